@@ -1,0 +1,97 @@
+"""Causal attention over SGLang's KV cache, with the signatures of `torch.ops.sgl_kernel`."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# Beyond this many new tokens a request is cheaper alone than padded into a batch.
+_MAX_BATCHED_QUERIES = 16
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Tensor, scale: float
+) -> Tensor:
+    """Attend from the last tokens of each request. `queries` is [requests, new, heads, dim]."""
+    requests, new, heads, dim = queries.shape
+    kv_heads = keys.shape[1]
+    position = torch.arange(int(lengths.max()))
+    slots = slots[:, : len(position)].where(position < lengths[:, None], 0).flatten()
+    visible = position <= (lengths[:, None] - new + torch.arange(new))[..., None]
+
+    def gather(cache: Tensor) -> Tensor:
+        return cache.index_select(0, slots).unflatten(0, (requests, -1)).transpose(1, 2)
+
+    # Heads that share a KV head become extra query rows, so the cache is read once.
+    grouped = queries.transpose(1, 2).reshape(requests, kv_heads, -1, dim)
+    mask = visible.repeat(1, heads // kv_heads, 1)[:, None]
+    out = scaled_dot_product_attention(grouped, gather(keys), gather(values), mask, scale=scale)
+    return out.reshape(requests * heads, new, -1).unflatten(0, (requests, heads)).transpose(1, 2)
+
+
+def _require_plain(logit_cap: float, cross: bool, window: int, sinks: Tensor | None) -> None:
+    if logit_cap or cross or window > 0 or sinks is not None:
+        raise NotImplementedError(
+            "The CPU engine has plain causal attention only: no logit cap, cross-attention, "
+            "sliding window or sinks. Run this model on a GPU."
+        )
+
+
+def extend_attention_cpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    key_scale: float,
+    value_scale: float,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    new_counts: Tensor,
+    new_starts: Tensor,
+    most_new: int,
+    scale: float,
+    logit_cap: float,
+    cross: bool,
+    window: int,
+    encoder_lengths: Tensor | None,
+    sinks: Tensor | None,
+    *tree_mask_and_causal: object,
+) -> None:
+    _require_plain(logit_cap, cross, window, sinks)
+    if most_new <= _MAX_BATCHED_QUERIES and bool((new_counts == most_new).all()):
+        batched = query.unflatten(0, (len(rows), -1))
+        out.copy_(_attend(batched, keys, values, table[rows], lengths, scale).flatten(0, 1))
+        return
+    for i, (start, count) in enumerate(zip(new_starts.tolist(), new_counts.tolist(), strict=True)):
+        own, one = slice(start, start + count), slice(i, i + 1)
+        out[own] = _attend(query[None, own], keys, values, table[rows[one]], lengths[one], scale)[0]
+
+
+def decode_attention_cpu(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    key_scale: float,
+    value_scale: float,
+    out: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    new_slots: Tensor,
+    scratch: Tensor,
+    table: Tensor,
+    rows: Tensor,
+    lengths: Tensor,
+    scale: float,
+    logit_cap: float,
+    cross: bool,
+    window: int,
+    encoder_lengths: Tensor | None,
+    sinks: Tensor | None,
+) -> None:
+    _require_plain(logit_cap, cross, window, sinks)
+    if key is not None and value is not None:
+        keys[new_slots] = key.reshape(-1, *keys.shape[1:])
+        values[new_slots] = value.reshape(-1, *values.shape[1:])
+    out.copy_(_attend(query[:, None], keys, values, table[rows], lengths, scale)[:, 0])

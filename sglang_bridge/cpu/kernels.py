@@ -1,0 +1,18 @@
+"""Puts the portable ops where SGLang looks for its compiled ones."""
+
+import sys
+
+import torch
+
+from sglang_bridge.cpu import attention, chain
+
+
+def install() -> None:
+    """Must run before SGLang is imported, which is why no plugin can do it.
+
+    SGLang takes its AMX paths only if it finds `convert_weight_packed` among these ops. Leaving
+    that out gives every x86-64 host the same code.
+    """
+    sys.modules["sgl_kernel"] = chain
+    torch.ops.sgl_kernel.extend_attention_cpu = attention.extend_attention_cpu
+    torch.ops.sgl_kernel.decode_attention_cpu = attention.decode_attention_cpu

@@ -1,0 +1,59 @@
+"""Exact sampling for CPU verification, which stock SGLang does by argmax at any temperature.
+
+Every node draws from the target's distribution, and a draft is accepted where it equals the draw.
+Each emitted token is therefore a draw from the target, whatever the draft proposed.
+"""
+
+from contextvars import ContextVar
+from typing import Any
+
+from sglang.srt.distributed import get_tp_group
+from sglang.srt.layers.sampler import top_k_top_p_min_p_sampling_from_probs_torch
+from torch import Tensor
+
+from sglang_bridge.hooks import Hook
+
+_step: ContextVar[tuple[Any, Any]] = ContextVar("verify_step")
+
+
+def _draw(logits: Tensor, sampling: Any) -> Tensor:
+    nodes = len(logits) // len(sampling.temperatures)
+    probs = (logits / sampling.temperatures.repeat_interleave(nodes, 0)).softmax(-1)
+    if sampling.need_top_k_sampling or sampling.need_top_p_sampling or sampling.need_min_p_sampling:
+        limits = (sampling.top_ks, sampling.top_ps, sampling.min_ps)
+        drawn: Tensor = top_k_top_p_min_p_sampling_from_probs_torch(
+            probs,
+            *(limit.repeat_interleave(nodes) for limit in limits),
+            need_min_p_sampling=sampling.need_min_p_sampling,
+            sampling_seed=None,
+            positions=None,
+        )
+    else:
+        drawn = probs.multinomial(1)
+    drawn = drawn.view(-1, nodes).long()
+    get_tp_group().broadcast(drawn, src=0)  # ranks that drew apart would deadlock
+    return drawn
+
+
+def _remember_step(
+    original: Hook, verify_input: Any, batch: Any, output: Any, *args: Any, **kwargs: Any
+) -> Any:
+    token = _step.set((batch.sampling_info, output))
+    try:
+        return original(verify_input, batch, output, *args, **kwargs)
+    finally:
+        _step.reset(token)
+
+
+def _verify_against_draws(original: Hook, **kwargs: Any) -> Any:
+    # By now SGLang has written the grammar mask and the penalties into these logits.
+    sampling, output = _step.get()
+    if not sampling.is_all_greedy:
+        kwargs["target_predict"] = _draw(output.next_token_logits, sampling)
+    return original(**kwargs)
+
+
+HOOKS: dict[str, Hook] = {
+    "speculative.eagle_utils.eagle_sample": _remember_step,
+    "speculative.eagle_utils.verify_tree_greedy_func": _verify_against_draws,
+}

@@ -1,0 +1,6 @@
+class EngineError(RuntimeError):
+    """An engine did not start, did not answer, or cannot do what was asked."""
+
+
+class EngineRefusalError(EngineError):
+    """An engine is alive and refused the request."""

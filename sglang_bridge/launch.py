@@ -1,0 +1,105 @@
+"""Runs an engine as a process tree that cannot outlive its owner."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from sglang_bridge.errors import EngineError
+from sglang_bridge.janitor import SHARED_MEMORY
+from sglang_bridge.spec import LOOPBACK, EngineSpec
+
+START_DEADLINE_S = 1800.0
+
+
+class Server(Protocol):
+    """The leader of a new process group."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+
+Spawn = Callable[[list[str], dict[str, str], Path | None], Server]
+
+
+def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) -> Server:
+    with open(log or os.dup(2), "ab") as output:
+        return subprocess.Popen(
+            # -P: a `draft.py` in the working directory must not shadow our package.
+            [sys.executable, "-P", "-m", "sglang_bridge.server", *flags],
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def _claim_port(port: int) -> int:
+    """Otherwise whatever already listens there would pass for our engine."""
+    try:
+        with socket.create_server((LOOPBACK, port)) as listener:
+            return int(listener.getsockname()[1])
+    except OSError as error:
+        raise EngineError(f"Cannot use port {port}: {error.strerror}. Choose another.") from None
+
+
+def _make_scratch(model: Path) -> Path:
+    """In shared memory if a staged push fits there; containers often have only 64 MB."""
+    checkpoint_bytes = sum(file.stat().st_size for file in model.glob("*.safetensors"))
+    # A float32 policy is twice its 16-bit checkpoint, and the draft comes on top.
+    fits = shutil.disk_usage(SHARED_MEMORY).free > 3 * checkpoint_bytes
+    return Path(tempfile.mkdtemp(prefix="specroll-", dir=SHARED_MEMORY if fits else None))
+
+
+class EngineProcess:
+    """Starts an engine. Its output goes to `log`, or else to standard error."""
+
+    def __init__(
+        self, spec: EngineSpec, log: Path | None, port: int = 0, spawn: Spawn = spawn_server
+    ) -> None:
+        port = _claim_port(port)
+        scratch = _make_scratch(spec.model)
+        self._url = f"http://{LOOPBACK}:{port}"
+        self._log = log
+        self._server = spawn(spec.flags(port), spec.environment(scratch), log)
+        self._janitor = subprocess.Popen(
+            [sys.executable, "-P", "-m", "sglang_bridge.janitor", str(self._server.pid), scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def check_alive(self) -> None:
+        if (status := self._server.poll()) is not None:
+            message = f"The engine at {self._url} exited with status {status}."
+            if self._log:
+                tail = self._log.read_text(errors="replace").splitlines()[-12:]
+                message += "\n  ".join([f" The end of {self._log}:", *tail])
+            raise EngineError(message)
+
+    def wait_until_ready(self) -> str:
+        """Returns the engine's URL."""
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        deadline = time.monotonic() + START_DEADLINE_S
+        while time.monotonic() < deadline:
+            self.check_alive()
+            with suppress(OSError), direct.open(f"{self._url}/health", timeout=30):
+                return self._url
+            time.sleep(0.1)
+        raise EngineError(f"{self._url} was not ready after {START_DEADLINE_S:g} s; see its log.")
+
+    def close(self) -> None:
+        """Returns once the engine's processes and files are gone."""
+        if self._janitor.returncode is None:
+            self._janitor.communicate()
+        self._server.poll()

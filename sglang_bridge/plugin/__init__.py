@@ -1,0 +1,8 @@
+"""The engine plugin, which SGLang loads through the `sglang.srt.plugins` entry point."""
+
+
+def register() -> None:
+    from sglang_bridge import hooks
+    from sglang_bridge.plugin import live_draft, report, updates
+
+    hooks.wrap(live_draft.HOOKS | report.HOOKS | updates.HOOKS)

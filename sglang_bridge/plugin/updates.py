@@ -1,0 +1,58 @@
+"""Sends each weight update to the one model that it is meant for."""
+
+import pickle
+from typing import Any
+
+from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
+
+from sglang_bridge.hooks import Hook
+from sglang_bridge.plugin import live_draft
+from sglang_bridge.plugin.staged import open_push
+from sglang_bridge.protocol import STAGED_FORMAT, StagedPush
+
+MANAGER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
+
+
+def _route(original: Hook, manager: Any, request: Any) -> Any:
+    """Keep the EAGLE3 draft out of every update that doesn't name it."""
+    draft = live_draft.current()
+    if draft is None:
+        return original(manager, request)
+    if getattr(request, "selector", None) == "draft":  # only some routes have a selector
+        reply = original(manager, request)
+        draft.refresh_map()
+        return reply
+    draft_worker, manager.draft_worker = manager.draft_worker, None
+    try:
+        return original(manager, request)
+    finally:
+        manager.draft_worker = draft_worker
+
+
+def _route_tensors(original: Hook, manager: Any, request: Any) -> Any:
+    if request.load_format != STAGED_FORMAT:
+        return _route(original, manager, request)
+    try:
+        push = StagedPush.model_validate_json(request.serialized_named_tensors[0])
+        model, tensors = open_push(push, manager.tp_worker.model_runner.model)
+    except Exception as error:  # whatever escapes a handler kills the engine
+        return UpdateWeightsFromTensorReqOutput(success=False, message=f"Push refused: {error}.")
+
+    # An empty stock update does SGLang's own checks, cache flush and version bookkeeping.
+    # No forward pass can run between it and the load.
+    request.load_format = None
+    request.serialized_named_tensors = [pickle.dumps([])] * manager.tp_cpu_group.size()
+    reply = _route(original, manager, request)
+    if reply.success:
+        model.load_weights(tensors.items())
+        if push.role == "draft" and (draft := live_draft.current()):
+            draft.refresh_map()
+    return reply
+
+
+HOOKS: dict[str, Hook] = {
+    f"{MANAGER}.update_weights_from_tensor": _route_tensors,
+    f"{MANAGER}.update_weights_from_distributed": _route,
+    f"{MANAGER}.update_weights_from_disk": _route,
+    f"{MANAGER}.update_weights_from_ipc": _route,
+}

@@ -1,0 +1,31 @@
+"""`python -m sglang_bridge.server SGLANG_FLAGS`: an SGLang server, portable when on CPU."""
+
+import os
+import sys
+
+
+def serve(flags: list[str]) -> None:
+    if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
+        from sglang_bridge.cpu import kernels
+
+        kernels.install()
+
+        from sglang_bridge.cpu import backend
+
+        backend.register()
+
+    from sglang.launch_server import run_server
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.server_args import prepare_server_args
+
+    from sglang_bridge import hooks
+
+    load_plugins()
+    if failed := hooks.failed():
+        # Without them a CPU engine would sample greedily, and a push could kill any engine.
+        sys.exit(f"specroll cannot hook {failed} in this SGLang. Install sglang==0.5.23.")
+    run_server(prepare_server_args(flags))
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1:])

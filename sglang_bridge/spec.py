@@ -1,0 +1,85 @@
+"""What an engine should be, as SGLang's flags and environment."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from sglang_bridge.protocol import STAGING_DIR_VARIABLE
+
+LOOPBACK = "127.0.0.1"
+Device = Literal["cpu", "cuda"]
+
+
+def default_device() -> Device:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: Path
+    draft: Path | None
+    device: Device
+    draft_steps: int = 3
+    tensor_parallel: int = 1
+    cpu_threads: int | None = None
+    """Per rank. By default the ranks share all cores."""
+    seed: int | None = None
+    extra_flags: tuple[str, ...] = ()
+    """Passed last, so they win."""
+
+    def flags(self, port: int) -> list[str]:
+        options: dict[str, object] = {
+            "--model-path": self.model,
+            "--host": LOOPBACK,
+            "--port": port,
+            "--tp-size": self.tensor_parallel,
+            # A group's samples share their prompt, which this policy computes once.
+            "--schedule-policy": "lpm",
+        }
+        switches = ["--sleep-on-idle"]
+        if self.seed is not None:
+            options["--random-seed"] = self.seed
+        if self.draft is not None:
+            options |= {
+                "--speculative-algorithm": "EAGLE3",
+                "--speculative-draft-model-path": self.draft,
+                "--speculative-num-steps": self.draft_steps,
+                "--speculative-eagle-topk": 1,
+                "--speculative-num-draft-tokens": self.draft_steps + 1,
+            }
+        if self.device == "cpu":
+            options |= {
+                "--device": "cpu",
+                "--dtype": "float32",
+                "--attention-backend": "torch_native",
+                "--max-total-tokens": 16384,  # the default pool takes most of the host's memory
+            }
+            switches += ["--disable-overlap-schedule", "--skip-server-warmup"]
+        words = [str(word) for option in options.items() for word in option]
+        return [*words, *switches, *self.extra_flags]
+
+    def environment(self, scratch: Path) -> dict[str, str]:
+        """`scratch` is a folder of the engine's own, which goes when the engine does."""
+        variables = {
+            STAGING_DIR_VARIABLE: str(scratch),
+            "SGLANG_HOST_IP": LOOPBACK,
+            "HOST_IP": LOOPBACK,
+            "GLOO_SOCKET_IFNAME": "lo",
+            # Torch's default rendezvous listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        }
+        if self.device == "cpu":
+            cores = len(os.sched_getaffinity(0))
+            variables |= {
+                "SGLANG_USE_CPU_ENGINE": "1",
+                "CUDA_VISIBLE_DEVICES": "",
+                "TORCHDYNAMO_DISABLE": "1",
+                "TMPDIR": str(scratch),
+                "OMP_NUM_THREADS": str(self.cpu_threads or max(1, cores // self.tensor_parallel)),
+                # Only AMX kernels bind to these, but SGLang wants an entry per rank.
+                "SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(self.tensor_parallel))),
+            }
+        return variables

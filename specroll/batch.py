@@ -1,0 +1,102 @@
+"""An iteration's episodes, in the form that a training loop needs."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draft.features import Features
+from draft.masks import TokenMasks
+from draft.target import ForwardPass
+from rollout import Trajectory
+from specroll.packing import Packer
+
+
+class Part:
+    """Episodes for one forward pass. Its vectors have an entry per sampled token, in order."""
+
+    def __init__(
+        self,
+        trajectories: Sequence[Trajectory],
+        advantages: Sequence[float],
+        packer: Packer,
+        temperature: float,
+    ) -> None:
+        self.trajectories = list(trajectories)
+        self._temperature = temperature
+        self._sampled = [torch.tensor(episode.sampled_positions) for episode in trajectories]
+        self._packed = packer.pack([episode.tokens for episode in trajectories], self._sampled)
+        self._masks = TokenMasks.concat([episode.masks for episode in trajectories])
+        self.inputs: dict[str, Any] = self._packed.inputs
+        device = self.inputs["input_ids"].device
+
+        index, tokens, log_probs = [], [], []
+        for number, episode in enumerate(trajectories):
+            response = episode.tokens[-episode.response_length :]
+            for token, own, log_prob in zip(
+                response, episode.loss_mask, episode.rollout_log_probs, strict=True
+            ):
+                if own:
+                    index.append(number)
+                    tokens.append(token)
+                    log_probs.append(log_prob)
+        self._tokens = torch.tensor(tokens, device=device)
+        self.trajectory_index = torch.tensor(index, device=device)
+        self.rollout_log_probs = torch.tensor(log_probs, device=device)
+        self.advantages = torch.tensor(advantages, device=device)[self.trajectory_index]
+
+    def log_probs(self, logits: Tensor) -> Tensor:
+        """Log-probs of the sampled tokens, at the engine's temperature and under its masks."""
+        expected = (len(self.inputs["input_ids"]), len(self.inputs["logits_to_keep"]))
+        if logits.shape[:-1] != expected:
+            raise ValueError(
+                f"These logits have shape {tuple(logits.shape)}, which does not begin with "
+                f"{expected}. Pass `model(**part.inputs).logits` of this same part."
+            )
+        scores = logits.flatten(0, 1)[self._packed.logit_rows].float() / self._temperature
+        allowed = self._masks.allowed(torch.arange(scores.shape[1], device=scores.device))
+        scores = scores.masked_fill(~allowed, -torch.inf)
+        return scores.log_softmax(-1).gather(1, self._tokens[:, None])[:, 0]
+
+    def _features(self, forward: ForwardPass) -> list[Features]:
+        each = zip(self._packed.rows, self._sampled, self.trajectories, strict=True)
+        return [forward.features(rows, sampled, episode.masks) for rows, sampled, episode in each]
+
+
+def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
+    rewards = [episode.reward for episode in group]
+    if len(set(rewards)) == 1:
+        return [0.0] * len(rewards)
+    mean, spread = fmean(rewards), stdev(rewards)
+    return [(reward - mean) / (spread + 1e-6) for reward in rewards]
+
+
+class Batch:
+    def __init__(self, groups: list[list[Trajectory]], packer: Packer, temperature: float) -> None:
+        self.groups = groups
+        self._packer = packer
+        self._temperature = temperature
+        self._parts: list[Part] = []
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return [episode for group in self.groups for episode in group]
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(sum(episode.loss_mask) for episode in self.trajectories)
+
+    def split(self, size: int) -> list[Part]:
+        """Parts of at most `size` episodes, with rewards standardised within each group."""
+        if size < 1:
+            raise ValueError(f"A part needs at least one episode, not {size}.")
+        episodes = self.trajectories
+        advantages = [value for group in self.groups for value in _group_advantages(group)]
+        parts = [
+            Part(episodes[i : i + size], advantages[i : i + size], self._packer, self._temperature)
+            for i in range(0, len(episodes), size)
+        ]
+        self._parts += parts
+        return parts

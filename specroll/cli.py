@@ -1,0 +1,114 @@
+"""The `specroll` command. Each command imports what it needs, which keeps `--help` quick."""
+
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+QUICKSTART = Path(__file__).parent / "quickstart" / "config.yaml"
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _describe() -> None:
+    """Speculative RL rollouts on SGLang, with an EAGLE3 draft that is proved to be live."""
+
+
+@contextmanager
+def _reporting_errors() -> Iterator[None]:
+    """Turns our errors into a message and an exit status, and SIGTERM into Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from draft import DraftError
+        from rollout import RolloutError, TaskError
+        from sglang_bridge.errors import EngineError
+        from specroll.errors import ConfigError
+
+        try:
+            yield
+        except (ConfigError, TaskError, DraftError) as error:
+            print(f"specroll: {error}", file=sys.stderr)
+            raise typer.Exit(2) from None
+        except (EngineError, RolloutError, OSError) as error:
+            print(f"specroll: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        print("specroll: interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+@app.command()
+def train(
+    config: Annotated[
+        Path | None, typer.Argument(help="A YAML config. Without one, the quickstart runs.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder; by default runs/<time>.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as steps=3."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check config and task, print the config and stop.")
+    ] = False,
+) -> None:
+    """Run GRPO with speculative rollouts and a draft that is trained online."""
+    with _reporting_errors():
+        from specroll.config import load_config
+        from specroll.run_folder import check_unused
+        from specroll.task import Task
+
+        settings = load_config(config or QUICKSTART, overrides or ())
+        task = Task.load(settings)
+        if out:
+            check_unused(out)
+        if dry_run:
+            print(settings.to_yaml(), end="")
+            return
+
+        from transformers.utils import logging
+
+        from specroll import grpo
+
+        logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        grpo.train(settings, task, out)
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Option(help="A checkpoint folder or hub name.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 picks one.")],
+    draft: Annotated[str | None, typer.Option(help="An EAGLE3 draft: folder or hub name.")] = None,
+    sglang_flags: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- SGLANG_FLAGS]", help="Passed to SGLang.")
+    ] = None,
+) -> None:
+    """Run one engine, on a GPU if there is one, and print `ready URL`."""
+    with _reporting_errors():
+        from sglang_bridge.launch import EngineProcess
+        from sglang_bridge.spec import EngineSpec, default_device
+        from specroll.hub import local_folder
+
+        spec = EngineSpec(
+            model=local_folder(model),
+            draft=local_folder(draft) if draft else None,
+            device=default_device(),
+            extra_flags=tuple(sglang_flags or ()),
+        )
+        with closing(EngineProcess(spec, log=None, port=port)) as engine:
+            with suppress(KeyboardInterrupt):  # the way to stop a server, so no failure
+                print("ready", engine.wait_until_ready(), flush=True)
+                while True:
+                    time.sleep(0.5)
+                    engine.check_alive()
+
+
+def main() -> None:
+    app()

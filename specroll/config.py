@@ -1,0 +1,165 @@
+"""The settings of a run. docs/configuration.md describes each one."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
+
+from rollout import RolloutSettings
+from rollout.tracking import WandbSettings
+from specroll.errors import ConfigError
+
+LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+_PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward")
+# Set from the config, or (the keys) secrets that would be written to the run folder and to wandb.
+_RESERVED_FLAGS = ("--model", "--port", "--host", "--api-key", "--admin-api-key", "--tp")
+
+
+class _Section(BaseModel, extra="forbid", frozen=True):
+    pass
+
+
+class DataSettings(_Section, frozen=True):
+    prompts: str | None = None
+    input_key: str = "prompt"
+    label_key: str | None = "label"
+    prompts_per_step: PositiveInt = 8
+
+
+class TaskSettings(_Section, frozen=True):
+    tools: tuple[str, ...] = ()
+    reward: str | None = None
+
+
+class EngineSettings(_Section, frozen=True, coerce_numbers_to_str=True):
+    count: PositiveInt = 1
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    tensor_parallel: PositiveInt = 1
+    draft_steps: PositiveInt = 3
+    flags: tuple[str, ...] = ()
+
+    @field_validator("flags")
+    @classmethod
+    def _leaves_ours_alone(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
+        for flag in flags:
+            name = flag.partition("=")[0]
+            if name.removesuffix("-path").removesuffix("-size") in _RESERVED_FLAGS:
+                raise ValueError(f"{name} is specroll's to set; remove it")
+        return flags
+
+
+class DraftSettings(_Section, frozen=True):
+    path: str | None = None
+    vocab_size: PositiveInt = 32000
+    distill_episodes: PositiveInt = 1024
+    distill_updates: PositiveInt = 2000
+    distill_learning_rate: LearningRate = 5e-4
+    updates_per_sync: PositiveInt = 32
+    learning_rate: LearningRate = 5e-5
+    buffer_mb: PositiveInt = 4096
+
+
+class TrainSettings(_Section, frozen=True):
+    learning_rate: LearningRate = 1e-6
+    micro_batch: PositiveInt = 8
+    share_prefixes: bool = False
+
+
+class Config(_Section, frozen=True):
+    model: str
+    steps: PositiveInt = 100
+    seed: int = Field(default=0, ge=0, lt=2**30)
+    data: DataSettings = DataSettings()
+    task: TaskSettings = TaskSettings()
+    engine: EngineSettings = EngineSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    draft: DraftSettings = DraftSettings()
+    train: TrainSettings = TrainSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML would let a repeated key silently replace the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: bytes | str, origin: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _anchor(value: Any, folder: Path) -> Any:
+    """Makes paths absolute. What names no file (a hub model, a Python module) stays as it is."""
+    if isinstance(value, list):
+        return [_anchor(item, folder) for item in value]
+    if isinstance(value, str) and value:
+        path = folder / os.path.expanduser(value)
+        if os.path.exists(path) or os.path.isfile(str(path).rpartition(":")[0]):
+            return os.path.abspath(path)
+    return value
+
+
+def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
+    *sections, leaf = key.split(".")
+    for section in sections:
+        raw = raw.setdefault(section, {})
+        if not isinstance(raw, dict):
+            raise ConfigError(f"Cannot set {key}, because {section} is not a section.")
+    raw[leaf] = _anchor(value, folder) if key in _PATH_KEYS else value
+
+
+def _describe(problem: Any) -> str:
+    where = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        return f"{where}: {problem['msg'].removeprefix('Value error, ')}"
+    section: Any = Config
+    for name in problem["loc"][:-1]:
+        section = section.model_fields[name].annotation
+    return f"{where}: no such setting. Choose from {', '.join(section.model_fields)}"
+
+
+def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """Reads a YAML file and applies `a.b=value` overrides.
+
+    Paths in the file are relative to it, and paths in overrides to the working directory.
+    """
+    path = Path(path)
+    try:
+        document = _parse_yaml(path.read_bytes(), path)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
+
+    raw: dict[str, Any] = {}
+    for name, value in document.items():
+        if isinstance(value, dict):
+            for leaf, setting in value.items():
+                _assign(raw, f"{name}.{leaf}", setting, path.parent)
+        elif value is not None:
+            _assign(raw, str(name), value, path.parent)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ConfigError(f"Write --set {override} as KEY=VALUE, such as steps=3.")
+        _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}"), Path())
+    try:
+        return Config.model_validate(raw)
+    except ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        raise ConfigError(f"Bad settings for {path}:{problems}") from None

@@ -1,0 +1,48 @@
+"""From a config to running engines."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError
+from sglang_bridge.fleet import launch_fleet
+from sglang_bridge.spec import Device, EngineSpec, default_device
+from specroll.blocking import wait_for
+from specroll.config import Config
+from specroll.errors import ConfigError
+from specroll.run_folder import RunFolder
+
+# SGLang would take nearly all of a GPU that the trainer may share.
+_SHARED_GPU_FLAGS = ("--mem-fraction-static", "0.4")
+
+
+def engine_device(config: Config) -> Device:
+    if config.engine.device == "cuda" and default_device() != "cuda":
+        raise ConfigError("engine.device is cuda, but torch sees no GPU. Set it to auto or cpu.")
+    return default_device() if config.engine.device == "auto" else config.engine.device
+
+
+def launch(config: Config, model: Path, run: RunFolder) -> AbstractContextManager[list[str]]:
+    engine, device = config.engine, engine_device(config)
+    spec = EngineSpec(
+        model=model,
+        draft=run.draft,
+        device=device,
+        draft_steps=engine.draft_steps,
+        tensor_parallel=engine.tensor_parallel,
+        seed=config.seed,
+        extra_flags=(_SHARED_GPU_FLAGS if device == "cuda" else ()) + engine.flags,
+    )
+    return launch_fleet(spec, engine.count, run.logs)
+
+
+def common_draft_steps(urls: Sequence[str]) -> int:
+    steps = {url: wait_for(EngineClient(url).handshake()).draft_steps for url in urls}
+    first = steps[urls[0]]
+    if first is None or set(steps.values()) != {first}:
+        raise EngineError(
+            f"All engines need an EAGLE3 draft and the same step count, but they have {steps}. "
+            "Start them with `specroll serve --draft DRAFT`."
+        )
+    return first

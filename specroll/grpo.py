@@ -1,0 +1,85 @@
+"""The reference loop behind `specroll train`: GRPO on the public `Session` API."""
+
+import random
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from specroll import Batch, Config, Part, Prompt, Session
+from specroll.console import note, progress
+from specroll.engines import engine_device
+from specroll.errors import ConfigError
+from specroll.hub import local_folder
+from specroll.task import Task
+
+CLIP_RANGE = 0.2
+MAX_GRAD_NORM = 1.0
+SUMMARY = {
+    "rollout/reward": "reward {:.2f}",
+    "spec/accept_length": "accept {:.2f}",
+    "tools/valid_call_rate": "valid calls {:.0%}",
+    "train/logprob_gap": "logprob gap {:.0e}",
+    "sync/verified_engines": "verified engines {:d}",
+    "rollout/tokens_per_s": "{:.0f} tokens/s",
+}
+
+
+def train(config: Config, task: Task, out: Path | None) -> None:
+    torch.manual_seed(config.seed)
+    model = local_folder(config.model)
+    policy = load_policy(model).to(engine_device(config))
+    optimizer = torch.optim.AdamW(
+        policy.parameters(), lr=config.train.learning_rate, weight_decay=0.0, fused=True
+    )
+    prompts = shuffled_forever(task.prompts, config.seed)
+
+    with Session(config, policy=policy, tools=task.tools, reward=task.reward, out=out) as session:
+        started = time.monotonic()
+        for step in range(config.steps):
+            batch = session.rollout(islice(prompts, config.data.prompts_per_step))
+            parts = batch.split(config.train.micro_batch)
+            with session.capture(batch), progress("Training the policy", len(parts)) as advance:
+                for part in parts:
+                    logits = policy(**part.inputs).logits
+                    grpo_loss(part.log_probs(logits), part, batch).backward()
+                    advance()
+            grad_norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), MAX_GRAD_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+            metrics = session.sync({"train/grad_norm": float(grad_norm)})
+
+            figures = [form.format(metrics[key]) for key, form in SUMMARY.items() if key in metrics]
+            elapsed = f"{time.monotonic() - started:.0f} s"
+            print(f"step {step + 1}/{config.steps}", *figures, elapsed, sep=" | ", flush=True)
+
+        checkpoint = session.out / "checkpoints" / "policy"
+        policy.save_pretrained(checkpoint)
+        AutoTokenizer.from_pretrained(model).save_pretrained(checkpoint)
+    note(f"Done. Metrics, trajectories, policy and draft are in {session.out}.")
+
+
+def grpo_loss(log_probs: torch.Tensor, part: Part, batch: Batch) -> Any:
+    """This part's share of the clipped objective, averaged over the batch's sampled tokens."""
+    ratio = (log_probs - part.rollout_log_probs).exp()
+    clipped = ratio.clamp(1 - CLIP_RANGE, 1 + CLIP_RANGE)
+    gain = torch.minimum(ratio * part.advantages, clipped * part.advantages)
+    return -gain.sum() / batch.sampled_tokens
+
+
+def load_policy(folder: Path) -> Any:
+    try:
+        # In 16 bits, an update of this size would round to nothing.
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    except Exception as error:  # each file format and model class has errors of its own
+        raise ConfigError(f"Cannot load {folder} as a causal language model: {error}") from None
+
+
+def shuffled_forever(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
+    order = random.Random(seed)
+    while True:
+        yield from order.sample(prompts, len(prompts))

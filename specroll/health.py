@@ -1,0 +1,97 @@
+"""Checks that engines run the draft that they hold, by comparing a probe with the trainer's."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from draft.masks import TokenMasks
+from draft.target import ForwardPass, Target
+from rollout.diagnosis import Alarm, Evidence, diagnose
+from sglang_bridge.client import EngineClient
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.probe import Probe
+from specroll.blocking import wait_for
+from specroll.online_draft import OnlineDraft
+from specroll.packing import Packer
+from weight_sync import EngineReport, Verdict
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """For our own forward passes: no gradients, no dropout, and the caller's modes kept."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@dataclass(frozen=True)
+class Health:
+    alarms: list[Alarm]
+    metrics: dict[str, float | None]
+
+
+class HealthCheck:
+    def __init__(self, target: Target, packer: Packer, draft: OnlineDraft) -> None:
+        self._target = target
+        self._packer = packer
+        self._draft = draft
+        self._probe: Probe | None = None
+
+    def fix_probe(self, prompts: Sequence[list[int]]) -> None:
+        """The first prompts of a run stay its probe, so that readings can be compared."""
+        self._probe = self._probe or Probe(prompts[:4])
+
+    def _expect(self, probe: Probe, replies: list[list[int]]) -> AcceptCounts:
+        sequences = [[*p, *reply] for p, reply in zip(probe.prompts, replies, strict=True)]
+        sampled = [
+            torch.arange(len(p), len(s)) for p, s in zip(probe.prompts, sequences, strict=True)
+        ]
+        packed = self._packer.pack(sequences, sampled)
+        passes: list[ForwardPass] = []
+        with inference(self._target.model), self._target.watch(self._draft.layers, passes.append):
+            self._target.model(**packed.inputs)
+        accepts = []
+        for rows, positions in zip(packed.rows, sampled, strict=True):
+            masks = TokenMasks.unconstrained(len(positions), len(self._target.head))
+            features = passes[0].features(rows, positions, masks)
+            accepts += self._draft.trainer.expected_accepts(features, probe.new_tokens)
+        return AcceptCounts(tuple(torch.tensor(accepts).bincount().tolist()))
+
+    def _run_probe(self, probe: Probe, urls: list[str]) -> tuple[list[AcceptCounts], AcceptCounts]:
+        async def ask() -> tuple[list[AcceptCounts], list[list[int]]]:
+            measuring = asyncio.gather(*(probe.measure(EngineClient(url)) for url in urls))
+            replying = probe.replies(EngineClient(urls[0]), self._draft.steps)
+            return await asyncio.gather(measuring, replying)
+
+        measured, replies = wait_for(ask())
+        return measured, self._expect(probe, replies)
+
+    def run(self, reports: Sequence[EngineReport]) -> Health:
+        measured, expected = [AcceptCounts()] * len(reports), AcceptCounts()
+        if self._probe:
+            measured, expected = self._run_probe(self._probe, [report.url for report in reports])
+        alarms = []
+        for report, counts in zip(reports, measured, strict=True):
+            verified = report.verdict is Verdict.VERIFIED
+            lengths = (counts.accept_length, expected.accept_length)
+            alarms += diagnose(Evidence(report.url, verified, report.drifted, *lengths))
+        return Health(
+            alarms,
+            {
+                "spec/probe_accept_length": AcceptCounts.total(measured).accept_length,
+                "spec/expected_accept_length": expected.accept_length,
+                "sync/verified_engines": sum(r.verdict is Verdict.VERIFIED for r in reports),
+                "sync/pause_s": max(report.pause_s for report in reports),
+                "health/alarms": len(alarms),
+                "health/repairs": sum(alarm.repaired for alarm in alarms),
+            },
+        )

@@ -1,0 +1,89 @@
+# What `specroll train` runs with no config. Sized for two CPU cores.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+steps: 6
+
+data:
+  prompts: prompts.jsonl  # synthetic, from eight sentence templates
+  prompts_per_step: 4
+
+task:
+  tools: [task.py:calculator]
+  reward: task.py:reward
+
+rollout:
+  samples_per_prompt: 8
+  tool_choice: required
+  reasoning: true
+  max_reasoning_chars: 80
+  max_turns: 2
+  max_turn_tokens: 192  # room for the longest call that the grammar allows, spelt byte by byte
+  # This model was not trained to call tools, so it gets worked examples.
+  preamble:
+    - role: system
+      content: Solve each problem with the calculator.
+    - role: user
+      content: A jar has 45 beads and 18 are lost. How many beads are left?
+    - role: assistant
+      content: |-
+        <think>I need to subtract 18 from 45.</think>
+
+        <tool_call>
+        {"name": "calculator", "arguments": {"expression": "45 - 18"}}
+        </tool_call>
+    - role: tool
+      content: "27"
+    - role: assistant
+      content: The answer is 27.
+    - role: user
+      content: There are 6 rows with 14 seats in each. How many seats are there?
+    - role: assistant
+      content: |-
+        <think>I need to multiply 6 by 14.</think>
+
+        <tool_call>
+        {"name": "calculator", "arguments": {"expression": "6 * 14"}}
+        </tool_call>
+    - role: tool
+      content: "84"
+    - role: assistant
+      content: The answer is 84.
+    - role: user
+      content: 72 plums are split equally into 8 bowls. How many are in each bowl?
+    - role: assistant
+      content: |-
+        <think>I need to divide 72 by 8.</think>
+
+        <tool_call>
+        {"name": "calculator", "arguments": {"expression": "72 / 8"}}
+        </tool_call>
+    - role: tool
+      content: "9"
+    - role: assistant
+      content: The answer is 9.
+    - role: user
+      content: A pond has 23 ducks and 39 more arrive. How many ducks are there now?
+    - role: assistant
+      content: |-
+        <think>I need to add 23 and 39.</think>
+
+        <tool_call>
+        {"name": "calculator", "arguments": {"expression": "23 + 39"}}
+        </tool_call>
+    - role: tool
+      content: "62"
+    - role: assistant
+      content: The answer is 62.
+
+draft:
+  vocab_size: 2048
+  distill_episodes: 48
+  distill_updates: 120
+  distill_learning_rate: 2.0e-3
+  updates_per_sync: 16
+  learning_rate: 3.0e-4
+  buffer_mb: 512
+
+train:
+  learning_rate: 1.0e-5
+  micro_batch: 16
+  share_prefixes: true  # the examples above are computed once per forward pass

@@ -1,0 +1,194 @@
+"""What a training script talks to."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+from statistics import fmean
+from types import TracebackType
+from typing import Any, Self
+
+import torch.distributed as dist
+from torch import nn
+
+from draft.target import Target
+from rollout import Prompt, RolloutManager, TaskError, Trajectory, read_prompts
+from rollout.metrics import episode_metrics
+from rollout.tracking import STEP_KEY, Tracker
+from specroll import engines as fleet
+from specroll.batch import Batch
+from specroll.blocking import wait_for
+from specroll.capture import Capture
+from specroll.config import Config, load_config
+from specroll.console import note, progress
+from specroll.errors import ConfigError
+from specroll.health import HealthCheck, inference
+from specroll.hub import local_folder
+from specroll.online_draft import OnlineDraft, starting_draft
+from specroll.packing import Packer
+from specroll.run_folder import RunFolder
+from weight_sync import WeightSync
+
+
+@dataclass
+class _Iteration:
+    step: int
+    episodes: list[Trajectory] = field(default_factory=list)
+    rollout_s: float = 0.0
+    logprob_gaps: list[float] = field(default_factory=list)
+
+
+class Session:
+    """Speculative rollouts for `policy`, from engines that are proved to hold it.
+
+    Launches the configured engines, or joins the running ones at `engines`. Writes the run folder
+    `out`, by default `runs/<time>`. Use it in a `with` block, or call `close`.
+    """
+
+    def __init__(
+        self,
+        config: Config | str | Path,
+        *,
+        policy: nn.Module,
+        reward: Callable[[Trajectory], float],
+        tools: Iterable[Callable[..., Any]] = (),
+        engines: Sequence[str] | None = None,
+        out: str | Path | None = None,
+    ) -> None:
+        if dist.is_initialized() and dist.get_world_size() > 1:
+            raise ConfigError("A Session works with one trainer process. Run without torchrun.")
+        if engines is not None and (isinstance(engines, str) or not engines):
+            raise ConfigError("`engines` is a list of URLs. Leave it out to launch engines.")
+        self.config = config = config if isinstance(config, Config) else load_config(config)
+        model = local_folder(config.model)
+        self._target = Target(policy)
+        self._packer = Packer(policy, config.train.share_prefixes)
+        self._manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
+        draft = starting_draft(config, self._target)
+        self._iteration = _Iteration(step=0)
+        self._failed = True
+
+        self._run = RunFolder(out, config)
+        self.out = self._run.path
+        draft.save(self._run.draft)
+        with ExitStack() as resources:
+            self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
+            resources.callback(lambda: self._tracker.close(self._failed))
+            if engines is None:
+                note(f"Starting SGLang. Its output goes to {self._run.logs}.")
+                with progress("Starting engines"):
+                    engines = resources.enter_context(fleet.launch(config, model, self._run))
+            self.engines = tuple(engines)
+            steps = fleet.common_draft_steps(self.engines)
+            self._draft = OnlineDraft(draft, config, self._target, steps)
+            self._health = HealthCheck(self._target, self._packer, self._draft)
+            self._sync = WeightSync(self.engines)
+            wait_for(self._sync.sync(target=policy, draft=draft))
+            self._resources = resources.pop_all()
+        self._failed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._failed = error is not None
+        self.close()
+
+    def close(self) -> None:
+        """Ends the engines, Ray instance and wandb run that this session started."""
+        self._resources.close()
+
+    def rollout(self, prompts: Iterable[Prompt | str]) -> Batch:
+        """A group of scored episodes per prompt. The first call distils a draft, if need be."""
+        if isinstance(prompts, str):
+            raise TaskError("`rollout` takes a list of prompts. Put this one in a list.")
+        given = [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]
+        if not given:
+            raise TaskError("`rollout` needs at least one prompt.")
+        if self._draft.needs_distilling:
+            self._distill(given)
+        started = time.perf_counter()
+        batch = self._sample("Rolling out", given, self.config.rollout.samples_per_prompt)
+        self._iteration.rollout_s += time.perf_counter() - started
+        self._iteration.episodes += batch.trajectories
+        self._run.log_trajectories(self._iteration.step, batch.trajectories)
+        self._health.fix_probe([group[0].prompt_tokens for group in batch.groups])
+        return batch
+
+    @contextmanager
+    def capture(self, batch: Batch) -> Iterator[None]:
+        """Keeps the draft's features from the policy's forward passes over `batch.split(...)`."""
+        capture = Capture(batch, self._draft.keep)
+        with self._target.watch(self._draft.layers, capture):
+            yield
+        if not capture.logprob_gaps:
+            raise RuntimeError(
+                "Nothing was captured, so the draft cannot learn. Inside `capture`, call "
+                "`policy(**part.inputs)` for the parts of `batch.split(n)`."
+            )
+        self._iteration.logprob_gaps += capture.logprob_gaps
+
+    def sync(self, metrics: Mapping[str, float] | None = None) -> dict[str, float]:
+        """Ends the iteration: trains the draft, pushes policy and draft, verifies and logs.
+
+        `metrics` are logged along with ours. Returns all that was logged.
+        """
+        now, draft = self._iteration, self._draft
+        extra = {key: float(value) for key, value in (metrics or {}).items()}
+        draft_metrics = draft.update(now.episodes, now.step)
+        with progress("Syncing"):
+            policy, version = self._target.model, now.step + 1
+            reports = wait_for(self._sync.sync(target=policy, draft=draft.current, version=version))
+            draft.current.save(self._run.draft)
+            health = self._health.run(reports)
+        for alarm in health.alarms:
+            note(f"Alarm: {alarm.name} on {alarm.engine}: {alarm.evidence}. {alarm.fix}")
+            self._run.log_event({"step": now.step, **asdict(alarm)})
+        measured = {
+            STEP_KEY: now.step,
+            **episode_metrics(now.episodes, now.rollout_s, draft.steps),
+            **draft_metrics,
+            **health.metrics,
+            "sync/target_version": version,
+            "sync/draft_version": draft.current.version,
+            "train/logprob_gap": fmean(now.logprob_gaps) if now.logprob_gaps else None,
+        }
+        row = {key: value for key, value in measured.items() if value is not None}
+        row |= {key: value for key, value in extra.items() if key not in row}
+        self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
+        self._tracker.log(row)
+        self._iteration = _Iteration(step=version)
+        return row
+
+    def _sample(self, description: str, prompts: list[Prompt], samples: int) -> Batch:
+        with progress(description, len(prompts) * samples) as advance:
+            playing = self._manager.rollout(
+                self.engines, prompts, samples_per_prompt=samples, on_episode=advance
+            )
+            return Batch(wait_for(playing), self._packer, self.config.rollout.temperature)
+
+    def _distill(self, prompts: list[Prompt]) -> None:
+        data, count = self.config.data, self.config.draft.distill_episodes
+        if data.prompts:
+            prompts = read_prompts(data.prompts, data.input_key, data.label_key)
+            Random(self.config.seed).shuffle(prompts)
+        note(f"No draft was given, so one is distilled from {count} episodes of the policy.")
+        batch = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
+        parts = batch.split(self.config.train.micro_batch)
+        with (
+            progress("Reading hidden states", len(parts)) as advance,
+            inference(self._target.model),
+            self._target.watch(self._draft.layers, Capture(batch, self._draft.keep)),
+        ):
+            for part in parts:
+                self._target.model(**part.inputs)
+                advance()
+        self._draft.distill(batch.trajectories, self._iteration.step)
+        self._draft.current.save(self._run.draft)
+        wait_for(self._sync.sync(draft=self._draft.current))

@@ -1,0 +1,56 @@
+"""Loads the prompts, tools and reward that a config names."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from rollout import Prompt, read_prompts
+from rollout.tools import make_tools
+from specroll.config import Config
+from specroll.errors import ConfigError
+
+
+@cache
+def _import_file(path: str) -> ModuleType:
+    spec = spec_from_file_location(f"specroll_task_{Path(path).stem}", path)
+    assert spec and spec.loader  # true of every name that ends in .py
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load_function(reference: str) -> Callable[..., Any]:
+    source, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(source) if source.endswith(".py") else import_module(source)
+        function: Callable[..., Any] = getattr(module, name)
+    except Exception as error:  # importing runs the user's code
+        raise ConfigError(
+            f"Cannot load {reference}: {error!r}. Write file.py:function or module:function."
+        ) from error
+    if not callable(function):
+        raise ConfigError(f"{reference} is not a function.")
+    return function
+
+
+@dataclass(frozen=True)
+class Task:
+    prompts: list[Prompt]
+    tools: list[Callable[..., Any]]
+    reward: Callable[..., float]
+
+    @classmethod
+    def load(cls, config: Config) -> "Task":
+        data, task = config.data, config.task
+        if data.prompts is None or task.reward is None:
+            raise ConfigError("Set data.prompts to a JSONL file, and task.reward to a function.")
+        tools = [_load_function(reference) for reference in task.tools]
+        make_tools(tools)  # refuses a bad tool before any model is loaded
+        prompts = read_prompts(data.prompts, data.input_key, data.label_key)
+        return cls(prompts, tools, _load_function(task.reward))
