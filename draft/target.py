@@ -36,8 +36,8 @@ class ForwardPass:
 
 
 class Target:
-    def __init__(self, model: nn.Module) -> None:
-        self.model: Any = model
+    def __init__(self, model: Any) -> None:
+        self.model = model
         try:
             self._layers = self.model.model.layers
             self._norm = self.model.model.norm

@@ -82,11 +82,14 @@ class RolloutManager:
             return "none"
         return wanted if turn == 0 else "auto"
 
+    def _room(self, episode: Trajectory) -> int:
+        return self._settings.max_response_tokens - episode.response_length
+
     async def _sample(self, episode: Trajectory, structural_tag: str | None) -> Generation:
         turn = await EngineClient(episode.engine).generate(
             episode.tokens,
             temperature=self._settings.temperature,
-            max_new_tokens=self._settings.max_turn_tokens,
+            max_new_tokens=self._room(episode),
             structural_tag=structural_tag,
         )
         # A verify step can emit tokens beyond the stop.
@@ -119,7 +122,10 @@ class RolloutManager:
             made = await asyncio.gather(*map(self._call, calls))
             episode.tool_calls += made
             results = [call.result or "" for call in made]
-            episode.add_given(self._chat.tool_results(results, turn.tokens[-1]))
+            given = self._chat.tool_results(results, turn.tokens[-1])
+            if len(given) >= self._room(episode):
+                break
+            episode.add_given(given)
         episode.response = self._chat.decode(episode.tokens[-episode.response_length :])
 
     def _score(self, episode: Trajectory) -> float:

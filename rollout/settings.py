@@ -14,7 +14,8 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True):
     """Whether a required call comes after a `<think>` block."""
     max_reasoning_chars: PositiveInt | None = None
     max_turns: PositiveInt = 4
-    max_turn_tokens: PositiveInt = 512
+    max_response_tokens: PositiveInt = 1024
+    """For all turns of an episode together, tool results included."""
     preamble: tuple[dict[str, Any], ...] = ()
     """Messages put before every prompt, such as a system prompt and worked examples."""
 

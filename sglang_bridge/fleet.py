@@ -12,7 +12,6 @@ from ray.exceptions import RayError, RayTaskError
 
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch import EngineProcess
-from sglang_bridge.local_ray import ray_instance
 from sglang_bridge.spec import EngineSpec
 
 _STOP_DEADLINE_S = 90.0
@@ -40,32 +39,31 @@ def _results(calls: list[Any]) -> list[Any]:
 
 @contextmanager
 def launch_fleet(spec: EngineSpec, count: int, log_dir: Path) -> Iterator[list[str]]:
-    """Yields the URLs of `count` ready engines. Each gets its own seed."""
+    """Yields the URLs of `count` ready engines on the current Ray. Each gets its own seed."""
     cores = len(os.sched_getaffinity(0))
     spec = replace(spec, cpu_threads=max(1, cores // (count * spec.tensor_parallel)))
     gpus = spec.tensor_parallel if spec.device == "cuda" else 0
-    with ray_instance(log_dir / "ray"):
-        if count * gpus > (free := ray.available_resources().get("GPU", 0)):
-            raise EngineError(
-                f"The engines need {count * gpus} GPUs, but Ray has {free:g} free. "
-                "Lower engine.count or engine.tensor_parallel."
+    if count * gpus > (free := ray.available_resources().get("GPU", 0)):
+        raise EngineError(
+            f"The engines need {count * gpus} GPUs, but Ray has {free:g} free. "
+            "Lower engine.count or engine.tensor_parallel."
+        )
+    # Two threads, so that `stop` need not wait for an engine that is still starting.
+    actor_class = ray.remote(EngineActor).options(num_cpus=0, num_gpus=gpus, max_concurrency=2)
+    actors: list[Any] = [actor_class.remote() for _ in range(count)]
+    try:
+        launches = [
+            actor.launch.remote(
+                replace(spec, seed=None if spec.seed is None else spec.seed + index),
+                log_dir.resolve() / f"engine-{index}.log",
             )
-        # Two threads, so that `stop` need not wait for an engine that is still starting.
-        actor_class = ray.remote(num_cpus=0, num_gpus=gpus, max_concurrency=2)(EngineActor)
-        actors: list[Any] = [actor_class.remote() for _ in range(count)]
-        try:
-            launches = [
-                actor.launch.remote(
-                    replace(spec, seed=None if spec.seed is None else spec.seed + index),
-                    log_dir.resolve() / f"engine-{index}.log",
-                )
-                for index, actor in enumerate(actors)
-            ]
-            _results(launches)
-            yield _results([actor.wait_until_ready.remote() for actor in actors])
-        finally:
-            stops = [actor.stop.remote() for actor in actors]
-            with suppress(RayError):  # the engine of a dead actor is cleaned up all the same
-                ray.wait(stops, num_returns=count, timeout=_STOP_DEADLINE_S)
-            for actor in actors:
-                ray.kill(actor)
+            for index, actor in enumerate(actors)
+        ]
+        _results(launches)
+        yield _results([actor.wait_until_ready.remote() for actor in actors])
+    finally:
+        stops = [actor.stop.remote() for actor in actors]
+        with suppress(RayError):  # the engine of a dead actor is cleaned up all the same
+            ray.wait(stops, num_returns=count, timeout=_STOP_DEADLINE_S)
+        for actor in actors:
+            ray.kill(actor)

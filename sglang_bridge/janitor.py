@@ -1,16 +1,16 @@
-"""Ends an engine and removes its files once its owner is gone, however the owner went.
+"""Ends process trees and removes their files once their owner is gone, however the owner went.
 
-`python -m sglang_bridge.janitor PID SCRATCH` waits until standard input closes, which the kernel
-sees to even after SIGKILL. PID leads the engine's process group. Standard output closes when all
-is clean.
+The janitor is a detached process that watches a pipe from the owner, which the kernel closes even
+after SIGKILL. It closes its own output when all is clean.
 """
 
 import os
 import select
 import shutil
-import signal
+import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,56 +23,72 @@ _POLL_S = 1.0
 _EXIT_DEADLINE_S = 60.0
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+class Janitor:
+    def __init__(self, pids: Iterable[int], scratch: Path | None = None) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, scratch or "", *map(str, pids)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # out of reach of Ctrl-C
+        )
+
+    def close(self) -> None:
+        """Returns once the processes and their files are gone."""
+        if self._process.returncode is None:
+            self._process.communicate(b"\n")  # a fork of ours could hold the pipe open
 
 
-def _members(group: int) -> list[psutil.Process]:
-    members = []
-    for pid in psutil.pids():
-        with suppress(OSError, psutil.NoSuchProcess):
-            if os.getpgid(pid) == group and _is_alive(process := psutil.Process(pid)):
-                members.append(process)
-    return members
-
-
-def _mapped_inodes(processes: list[psutil.Process]) -> set[int]:
-    """By inode, because a semaphore is mapped under another name than the one that it keeps."""
-    inodes = set()
+def _alive(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    alive = set()
     for process in processes:
-        with suppress(OSError):
-            lines = Path(f"/proc/{process.pid}/maps").read_bytes().splitlines()
-            inodes |= {int(line.split()[4]) for line in lines if b" /dev/shm/" in line}
-    return inodes
+        with suppress(psutil.NoSuchProcess):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.add(process)
+    return alive
 
 
-def _watch(group: int) -> set[int]:
-    """Notes the engine's shared memory while it lives: a crash leaves nobody to ask."""
-    inodes: set[int] = set()
-    released = False
-    while members := _members(group):
-        inodes |= _mapped_inodes(members)
-        if released or group not in {member.pid for member in members}:
-            break
+def _mapped_inodes(process: psutil.Process) -> set[int]:
+    """By inode, because a semaphore is mapped under another name than the one that it keeps."""
+    lines = Path(f"/proc/{process.pid}/maps").read_bytes().splitlines()
+    return {int(line.split()[4]) for line in lines if b" /dev/shm/" in line}
+
+
+def _watch(roots: set[psutil.Process]) -> tuple[set[psutil.Process], set[int]]:
+    """Notes descendants and their shared memory while they live: a crash leaves nobody to ask."""
+    family, inodes, released = set(roots), set(), False
+    while True:
+        for root in _alive(roots):
+            with suppress(psutil.NoSuchProcess):
+                family.update(root.children(recursive=True))
+        family = _alive(family)
+        for process in family:
+            with suppress(OSError):
+                inodes |= _mapped_inodes(process)
+        if released or not family & roots:
+            return family, inodes
         released = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
-    return inodes
 
 
-def clean_up_after(group: int, scratch: Path) -> None:
-    inodes = _watch(group)
-    with suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
+def _clean_up_after(pids: list[int], scratch: str) -> None:
+    roots = set()
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            roots.add(psutil.Process(pid))
+    family, inodes = _watch(roots)
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
     deadline = time.monotonic() + _EXIT_DEADLINE_S
-    while _members(group) and time.monotonic() < deadline:
+    while _alive(family) and time.monotonic() < deadline:
         time.sleep(0.05)
     for entry in os.scandir(SHARED_MEMORY):
         if entry.name.startswith(_LEAKED) and entry.inode() in inodes:
             Path(entry.path).unlink(missing_ok=True)
-    shutil.rmtree(scratch, ignore_errors=True)
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    if os.fork() == 0:  # Ray kills the direct children of a worker that exits
-        clean_up_after(int(sys.argv[1]), Path(sys.argv[2]))
+    if os.fork():  # Ray kills the direct children of a worker that exits
+        os._exit(0)
+    _clean_up_after([int(pid) for pid in sys.argv[2:]], sys.argv[1])

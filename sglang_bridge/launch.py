@@ -14,15 +14,13 @@ from pathlib import Path
 from typing import Protocol
 
 from sglang_bridge.errors import EngineError
-from sglang_bridge.janitor import SHARED_MEMORY
+from sglang_bridge.janitor import SHARED_MEMORY, Janitor
 from sglang_bridge.spec import LOOPBACK, EngineSpec
 
 START_DEADLINE_S = 1800.0
 
 
 class Server(Protocol):
-    """The leader of a new process group."""
-
     pid: int
 
     def poll(self) -> int | None: ...
@@ -40,7 +38,7 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            start_new_session=True,
+            start_new_session=True,  # Ctrl-C is for the owner to handle
         )
 
 
@@ -72,12 +70,7 @@ class EngineProcess:
         self._url = f"http://{LOOPBACK}:{port}"
         self._log = log
         self._server = spawn(spec.flags(port), spec.environment(scratch), log)
-        self._janitor = subprocess.Popen(
-            [sys.executable, "-P", "-m", "sglang_bridge.janitor", str(self._server.pid), scratch],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self._janitor = Janitor([self._server.pid], scratch)
 
     def check_alive(self) -> None:
         if (status := self._server.poll()) is not None:
@@ -100,6 +93,5 @@ class EngineProcess:
 
     def close(self) -> None:
         """Returns once the engine's processes and files are gone."""
-        if self._janitor.returncode is None:
-            self._janitor.communicate()
+        self._janitor.close()
         self._server.poll()

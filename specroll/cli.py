@@ -102,12 +102,12 @@ def serve(
             device=default_device(),
             extra_flags=tuple(sglang_flags or ()),
         )
-        with closing(EngineProcess(spec, log=None, port=port)) as engine:
-            with suppress(KeyboardInterrupt):  # the way to stop a server, so no failure
-                print("ready", engine.wait_until_ready(), flush=True)
-                while True:
-                    time.sleep(0.5)
-                    engine.check_alive()
+        # An interrupt is the way to stop a server, and no failure.
+        with suppress(KeyboardInterrupt), closing(EngineProcess(spec, None, port)) as engine:
+            print("ready", engine.wait_until_ready(), flush=True)
+            while True:
+                time.sleep(0.5)
+                engine.check_alive()
 
 
 def main() -> None:

@@ -1,15 +1,17 @@
 """From a config to running engines."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.fleet import launch_fleet
+from sglang_bridge.local_ray import ray_instance
 from sglang_bridge.spec import Device, EngineSpec, default_device
 from specroll.blocking import wait_for
 from specroll.config import Config
+from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.run_folder import RunFolder
 
@@ -23,7 +25,8 @@ def engine_device(config: Config) -> Device:
     return default_device() if config.engine.device == "auto" else config.engine.device
 
 
-def launch(config: Config, model: Path, run: RunFolder) -> AbstractContextManager[list[str]]:
+@contextmanager
+def launch(config: Config, model: Path, run: RunFolder) -> Iterator[list[str]]:
     engine, device = config.engine, engine_device(config)
     spec = EngineSpec(
         model=model,
@@ -34,7 +37,11 @@ def launch(config: Config, model: Path, run: RunFolder) -> AbstractContextManage
         seed=config.seed,
         extra_flags=(_SHARED_GPU_FLAGS if device == "cuda" else ()) + engine.flags,
     )
-    return launch_fleet(spec, engine.count, run.logs)
+    note(f"Starting Ray and SGLang. Their output goes to {run.logs}.")
+    with ray_instance(run.logs / "ray"), ExitStack() as running:
+        with progress("Starting engines"):
+            urls = running.enter_context(launch_fleet(spec, engine.count, run.logs))
+        yield urls
 
 
 def common_draft_steps(urls: Sequence[str]) -> int:

@@ -1,5 +1,6 @@
 """Turns a folder or a hub name into a folder."""
 
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -9,6 +10,7 @@ from specroll.errors import ConfigError
 _FILES = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
 
 
+@cache
 def local_folder(name: str) -> Path:
     """SGLang gets folders only: given a hub name, it retries each optional file that is absent."""
     folder = Path(name).expanduser()

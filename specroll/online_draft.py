@@ -75,7 +75,7 @@ class OnlineDraft:
     def distill(self, episodes: Sequence[Trajectory], step: int) -> None:
         """Chooses the vocabulary from `episodes`, whose features are kept, and trains anew."""
         if not self._has_new_features:
-            raise DraftError("No turn had two tokens to distil from. Raise max_turn_tokens.")
+            raise DraftError("No turn had two tokens to distil from. Raise max_response_tokens.")
         shape, settings = self.current.config, self._config.draft
         sampled = _sampled_tokens(episodes).bincount(minlength=shape.vocab_size)
         # Policies copy from their prompts, so those tokens rank next.

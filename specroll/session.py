@@ -79,9 +79,7 @@ class Session:
             self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
             resources.callback(lambda: self._tracker.close(self._failed))
             if engines is None:
-                note(f"Starting SGLang. Its output goes to {self._run.logs}.")
-                with progress("Starting engines"):
-                    engines = resources.enter_context(fleet.launch(config, model, self._run))
+                engines = resources.enter_context(fleet.launch(config, model, self._run))
             self.engines = tuple(engines)
             steps = fleet.common_draft_steps(self.engines)
             self._draft = OnlineDraft(draft, config, self._target, steps)

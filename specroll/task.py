@@ -19,7 +19,8 @@ from specroll.errors import ConfigError
 @cache
 def _import_file(path: str) -> ModuleType:
     spec = spec_from_file_location(f"specroll_task_{Path(path).stem}", path)
-    assert spec and spec.loader  # true of every name that ends in .py
+    if spec is None or spec.loader is None:
+        raise ImportError(path)
     sys.modules[spec.name] = module = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

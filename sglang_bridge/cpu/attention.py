@@ -19,13 +19,13 @@ def _attend(
     visible = position <= (lengths[:, None] - new + torch.arange(new))[..., None]
 
     def gather(cache: Tensor) -> Tensor:
-        return cache.index_select(0, slots).unflatten(0, (requests, -1)).transpose(1, 2)
+        return cache.index_select(0, slots).view(requests, -1, *cache.shape[1:]).transpose(1, 2)
 
     # Heads that share a KV head become extra query rows, so the cache is read once.
     grouped = queries.transpose(1, 2).reshape(requests, kv_heads, -1, dim)
     mask = visible.repeat(1, heads // kv_heads, 1)[:, None]
     out = scaled_dot_product_attention(grouped, gather(keys), gather(values), mask, scale=scale)
-    return out.reshape(requests * heads, new, -1).unflatten(0, (requests, heads)).transpose(1, 2)
+    return out.reshape(requests, heads, new, -1).transpose(1, 2)
 
 
 def _require_plain(logit_cap: float, cross: bool, window: int, sinks: Tensor | None) -> None:

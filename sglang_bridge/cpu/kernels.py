@@ -14,5 +14,5 @@ def install() -> None:
     that out gives every x86-64 host the same code.
     """
     sys.modules["sgl_kernel"] = chain
-    torch.ops.sgl_kernel.extend_attention_cpu = attention.extend_attention_cpu
-    torch.ops.sgl_kernel.decode_attention_cpu = attention.decode_attention_cpu
+    for op in (attention.extend_attention_cpu, attention.decode_attention_cpu):
+        setattr(torch.ops.sgl_kernel, op.__name__, op)

@@ -7,6 +7,7 @@ Each emitted token is therefore a draw from the target, whatever the draft propo
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers.sampler import top_k_top_p_min_p_sampling_from_probs_torch
 from torch import Tensor
@@ -29,7 +30,10 @@ def _draw(logits: Tensor, sampling: Any) -> Tensor:
             positions=None,
         )
     else:
-        drawn = probs.multinomial(1)
+        # One random number per row, where `multinomial` makes one per token of the vocabulary.
+        totals = probs.cumsum(-1, dtype=torch.float64)
+        points = torch.rand_like(totals[:, -1:]) * totals[:, -1:]
+        drawn = torch.searchsorted(totals, points, right=True).clamp(max=probs.shape[1] - 1)
     drawn = drawn.view(-1, nodes).long()
     get_tp_group().broadcast(drawn, src=0)  # ranks that drew apart would deadlock
     return drawn

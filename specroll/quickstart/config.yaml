@@ -1,6 +1,6 @@
 # What `specroll train` runs with no config. Sized for two CPU cores.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-steps: 6
+steps: 5
 
 data:
   prompts: prompts.jsonl  # synthetic, from eight sentence templates
@@ -16,7 +16,7 @@ rollout:
   reasoning: true
   max_reasoning_chars: 80
   max_turns: 2
-  max_turn_tokens: 192  # room for the longest call that the grammar allows, spelt byte by byte
+  max_response_tokens: 120
   # This model was not trained to call tools, so it gets worked examples.
   preamble:
     - role: system
@@ -76,8 +76,8 @@ rollout:
 
 draft:
   vocab_size: 2048
-  distill_episodes: 48
-  distill_updates: 120
+  distill_episodes: 32
+  distill_updates: 100
   distill_learning_rate: 2.0e-3
   updates_per_sync: 16
   learning_rate: 3.0e-4

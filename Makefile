@@ -1,0 +1,27 @@
+PYTHON ?= python3
+UV_VERSION := 0.13.15
+# Your uv if it is new enough to read the lock file, or else a private one.
+UV := $(shell uv --version 2>/dev/null | { echo uv $(UV_VERSION); cat; } | sort -CV && command -v uv || echo .uv/bin/uv)
+BIN := .venv/bin
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
+
+.PHONY: demo test lint install
+
+demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
+	$(BIN)/specroll train $(ARGS)
+
+test: install  ## ARGS goes to pytest.
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(UV)
+	$(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode $(CUDA)
+
+.uv/bin/uv:
+	$(PYTHON) -m pip install --quiet --upgrade --target .uv uv==$(UV_VERSION) \
+		|| ($(PYTHON) -m venv .uv && .uv/bin/pip install --quiet uv==$(UV_VERSION))

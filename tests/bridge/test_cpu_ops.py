@@ -1,0 +1,51 @@
+"""The ops that a healthy chain doesn't exercise, or exercises only in part."""
+
+import pytest
+import torch
+
+from sglang_bridge.cpu import attention, chain
+
+
+def extend(new_counts, lengths, window=0):
+    """Returns our attention and a token-by-token reference, over scattered cache slots."""
+    torch.manual_seed(0)
+    keys, values = torch.randn(2, 200, 2, 8)
+    table, rows = torch.randperm(200).view(4, 50).int(), torch.tensor([2, 0, 3])
+    counts, query = torch.tensor(new_counts), torch.randn(sum(new_counts), 6, 8)
+    out, starts = torch.empty_like(query), counts.cumsum(0) - counts
+    attention.extend_attention_cpu(
+        *(query, None, None, out, keys, values, 1.0, 1.0, table, rows, torch.tensor(lengths)),
+        *(counts, starts, max(new_counts), 0.3, 0.0, False, window, None, None),
+    )
+    expected = []
+    for row, count, length in zip(rows, new_counts, lengths, strict=True):
+        for seen in range(length - count + 1, length + 1):
+            k, v = (cache[table[row, :seen]].repeat_interleave(3, 1) for cache in (keys, values))
+            weights = (0.3 * (k * query[len(expected)]).sum(-1)).softmax(0)
+            expected.append((weights[..., None] * v).sum(0))
+    return out, torch.stack(expected)
+
+
+@pytest.mark.parametrize("new_counts", [[4, 4, 4], [1, 1, 1], [9, 1, 20]])
+def test_attention_equals_a_token_by_token_reference(new_counts):
+    torch.testing.assert_close(*extend(new_counts, [9, 40, 23]))
+
+
+def test_a_sliding_window_is_refused_rather_than_ignored():
+    with pytest.raises(NotImplementedError, match="sliding window"):
+        extend([4, 4, 4], [9, 40, 23], window=8)
+
+
+def test_cache_rows_that_overlap_are_read_before_they_are_written():
+    cache = torch.arange(12.0).view(4, 3)
+    expected = cache[[0, 0, 1, 3]]
+    addresses, sizes = torch.tensor([cache.data_ptr()]), torch.tensor([12])
+    chain.copy_all_layer_kv_cache_cpu(addresses, sizes, torch.tensor([1, 2]), torch.tensor([0, 1]))
+    assert cache.equal(expected)
+
+
+def test_accepted_slots_are_packed():
+    out = torch.zeros(6, dtype=torch.long)
+    accepted = torch.tensor([0, -1, -1, 3, 4, -1])
+    chain.fill_accept_out_cache_loc_cpu(accepted, torch.arange(10, 16), out)
+    assert out.tolist() == [10, 13, 14, 0, 0, 0]

@@ -1,0 +1,59 @@
+"""Speculation never changes what is sampled."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from sglang_bridge.counts import AcceptCounts
+from tests.support.tiny import log_probs, sampled_logits
+
+
+@pytest.mark.parametrize("tensor_parallel", [1, 2])
+def test_greedy_output_is_the_same_with_and_without_speculation(
+    tiny, start_engine, tensor_parallel
+):
+    plain = start_engine(tiny, draft=None).greedy(48)
+    speculative = start_engine(tiny, tensor_parallel=tensor_parallel).greedy(48)
+
+    assert [reply.tokens for reply in speculative] == [reply.tokens for reply in plain]
+    assert AcceptCounts.total(reply.counts for reply in plain).accept_length is None
+    assert AcceptCounts.total(reply.counts for reply in speculative).accept_length > 2
+    model = tiny.load()
+    for prompt, reply in zip(tiny.prompts(), speculative, strict=True):
+        assert reply.tokens == sampled_logits(model, prompt, reply.tokens).argmax(-1).tolist()
+        assert reply.log_probs == pytest.approx(log_probs(model, prompt, reply.tokens), abs=1e-4)
+
+
+def sampling_p_value(engine, temperature, top_k=-1, requests=40):
+    """Each token's randomised quantile under Hugging Face's distribution must be uniform."""
+    model, jitter, quantiles, counts = engine.tiny.load(), np.random.default_rng(0), [], []
+    sampling = {"temperature": temperature, "top_k": top_k, "max_new_tokens": 64}
+    # One at a time, so that the engine's seed alone decides the draws.
+    for prompt in engine.tiny.prompts(requests):
+        (reply,) = engine.generate([prompt], ignore_eos=True, **sampling)
+        counts.append(reply.counts)
+        logits = sampled_logits(model, prompt, reply.tokens).double() / temperature
+        if top_k > 0:
+            logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
+        # The first token comes from the prefill, which is not speculative.
+        for probs, token in zip(logits.softmax(-1)[1:], reply.tokens[1:], strict=True):
+            likelier = probs[probs > probs[token]].sum()
+            quantiles.append(float(likelier + jitter.random() * probs[token]))
+    assert AcceptCounts.total(counts).accept_length > 1.3
+    return chisquare(np.histogram(np.minimum(quantiles, 1), bins=20, range=(0, 1))[0]).pvalue
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "tensor_parallel"), [(1.0, -1, 1), (1.4, 3, 1), (1.0, -1, 2)]
+)
+def test_sampled_output_follows_hugging_face_probabilities(
+    qwen3, start_engine, temperature, top_k, tensor_parallel
+):
+    engine = start_engine(qwen3, tensor_parallel=tensor_parallel)
+    requests = 40 // tensor_parallel**2
+    assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
+
+
+def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
+    assert sampling_p_value(start_engine(qwen3, exact_sampling=False), 1.0) < 1e-9

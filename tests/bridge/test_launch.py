@@ -1,0 +1,38 @@
+import asyncio
+import socket
+
+import pytest
+
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError
+from sglang_bridge.launch import EngineProcess
+from sglang_bridge.spec import EngineSpec
+
+
+def test_an_engine_that_fails_to_start_is_reported_with_its_log(qwen3, start_engine):
+    with pytest.raises(EngineError, match=r"(?s)exited with status.*--no-such-flag"):
+        start_engine(qwen3, extra_flags=("--no-such-flag",))
+
+
+def test_a_port_in_use_is_refused(qwen3):
+    with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(EngineError, match="port"):
+        EngineProcess(EngineSpec(qwen3.model, None, "cpu"), None, other.getsockname()[1])
+
+
+def test_closing_an_engine_removes_its_own_files_only(engine, start_engine, leftovers):
+    second = start_engine(engine.tiny, tensor_parallel=2)
+    assert any(name.startswith("sgl_shm_") for name in leftovers.files())
+    staging_dir = asyncio.run(engine.client.handshake()).staging_dir
+
+    second.close()
+
+    assert not leftovers.remaining(patience_s=5)
+    assert not leftovers.removed_files()
+    assert asyncio.run(engine.client.handshake()).staging_dir == staging_dir
+
+
+def test_a_call_to_a_silent_server_has_a_deadline():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = EngineClient(f"http://127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(EngineError, match="did not answer within"):
+            asyncio.run(client.post("flush_cache", {}, deadline_s=0.2))

@@ -1,0 +1,64 @@
+import os
+from contextlib import ExitStack, closing
+from itertools import count
+
+import pytest
+import torch
+
+from tests.support.engines import Engine
+from tests.support.leftovers import Leftovers
+from tests.support.tiny import Tiny
+
+os.environ |= {
+    "WANDB_MODE": "offline",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "SLIME_HOST_IP": "127.0.0.1",
+}
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return Tiny.build(tmp_path_factory.mktemp("llama"), "llama", tied=True)
+
+
+@pytest.fixture(scope="session")
+def qwen3(tmp_path_factory):
+    return Tiny.build(tmp_path_factory.mktemp("qwen3"), "qwen3", tied=False)
+
+
+@pytest.fixture(params=["llama", "qwen3"])
+def tiny(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def start_engine(tmp_path):
+    """Starts engines that the test may change or kill."""
+    numbers = count()
+    with ExitStack() as engines:
+
+        def start(tiny, **options):
+            log = tmp_path / f"engine-{next(numbers)}.log"
+            return engines.enter_context(closing(Engine(tiny, log, **options)))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def engine(qwen3, tmp_path_factory):
+    """One engine for all the tests that leave its weights alone."""
+    with closing(Engine(qwen3, tmp_path_factory.mktemp("engine") / "engine.log")) as shared:
+        yield shared
+
+
+@pytest.fixture
+def leftovers():
+    watch = Leftovers()
+    yield watch
+    watch.kill()

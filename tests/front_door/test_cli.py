@@ -1,0 +1,135 @@
+"""The installed command, with its own Ray instance and freshly imported engines."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from sglang_bridge.client import EngineClient
+from specroll.cli import app
+from tests.support.runs import METRIC_KEYS, read_lines, wandb_history, write_config
+
+SPECROLL = Path(sys.executable).with_name("specroll")
+
+
+def start(*arguments, stderr=subprocess.PIPE):
+    return subprocess.Popen(
+        [SPECROLL, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        text=True,
+        start_new_session=True,
+        # A test run in the background would pass on its ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def listening_addresses(processes):
+    sockets = [s for process in processes for s in process.net_connections("tcp")]
+    addresses = (s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN)
+    return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in addresses}
+
+
+def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine):
+    out = tmp_path / "run"
+    driver = start("train", write_config(tmp_path, llama), "--out", out, "--set", "engine.count=2")
+    stdout, stderr = driver.communicate()
+
+    assert driver.returncode == 0, stderr
+    assert not leftovers.remaining()
+    assert [line[:8] for line in stdout.splitlines()] == ["step 1/2", "step 2/2"]
+    assert [line.split()[0] for line in stderr.splitlines()] == ["Starting", "No", "Done."]
+    rows = read_lines(out / "metrics.jsonl")
+    assert wandb_history(out) == rows
+    for row in rows:
+        assert set(row) == METRIC_KEYS | {"train/grad_norm"}
+        assert (row["sync/verified_engines"], row["tools/valid_call_rate"]) == (2, 1.0)
+        assert row["spec/accept_length_min"] > 1.5
+        assert row["train/logprob_gap"] < 1e-4
+    assert {"engine-0.log", "engine-1.log", "raylet.out"} <= {p.name for p in out.rglob("*")}
+
+    before = llama.load().state_dict()
+    after = AutoModelForCausalLM.from_pretrained(out / "checkpoints" / "policy").state_dict()
+    assert not any(after[name].equal(tensor) for name, tensor in before.items())
+    results = {"model": out / "checkpoints" / "policy", "draft": out / "draft"}
+    assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
+
+
+@pytest.mark.parametrize("ending", ["ctrl-c", "kill -9"])
+def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, ending):
+    settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
+    driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run", *settings)
+    assert driver.stdout.readline().startswith("step 1/"), driver.communicate()
+    # The kernel keeps 15 characters of a name.
+    assert {"raylet", "sglang::schedul"} <= {p.name()[:15] for p in leftovers.processes()}
+    assert leftovers.files()
+    assert all(address.is_loopback for address in listening_addresses(leftovers.processes()))
+
+    if ending == "ctrl-c":
+        os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+        stderr = driver.communicate()[1]
+        assert (driver.returncode, stderr.splitlines()[1:]) == (130, ["specroll: interrupted."])
+    else:
+        driver.kill()
+    assert not leftovers.remaining()
+    assert read_lines(tmp_path / "run" / "metrics.jsonl")
+
+
+def test_serve_runs_until_sigterm(qwen3, leftovers):
+    flags = ["--", "--weight-version", "mine"]
+    server = start(
+        *("serve", "--model", qwen3.model, "--draft", qwen3.draft, "--port", 0, *flags), stderr=None
+    )
+    word, url = server.stdout.readline().split()
+    reply = asyncio.run(EngineClient(url).generate(qwen3.prompts()[0], max_new_tokens=16))
+    assert (word, reply.weight_version) == ("ready", "mine")
+    assert reply.counts.verify_steps > 0
+
+    server.terminate()
+    assert server.wait() == 0
+    assert not leftovers.remaining()
+
+
+@pytest.mark.gpu
+def test_the_quickstart_runs_on_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    driver = start("train", "--out", tmp_path, "--set", "steps=2", "--set", "engine.device=cuda")
+    stderr = driver.communicate()[1]
+    assert driver.returncode == 0, stderr
+    last = read_lines(tmp_path / "metrics.jsonl")[-1]
+    assert (last["sync/verified_engines"], last["health/alarms"]) == (1, 0)
+    assert last["spec/accept_length"] > 2
+
+
+def test_a_dry_run_prints_the_config_and_writes_nothing(tmp_path):
+    arguments = ["train", "--dry-run", "--set", "steps=9", "--out", str(tmp_path / "run")]
+    result = CliRunner().invoke(app, arguments)
+    assert (result.exit_code, yaml.safe_load(result.stdout)["steps"]) == (0, 9)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (["absent.yaml"], "Cannot read the config"),
+        (["--set", "data.prompts=absent.jsonl"], "Cannot read the prompts"),
+        (["--set", "task.reward=absent.py:score"], "Cannot load absent.py:score"),
+        (["--set", "model=/no/such/folder"], "neither a folder nor a hub model"),
+        (["--out", __file__], "never overwritten"),
+    ],
+)
+def test_bad_input_exits_with_2_and_a_message(arguments, reason, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(app, ["train", *arguments])
+    assert result.exit_code == 2
+    assert reason in result.stderr
+    assert not list(tmp_path.iterdir())

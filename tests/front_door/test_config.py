@@ -1,0 +1,81 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from specroll import Config, Prompt, Trajectory, load_config
+from specroll.cli import QUICKSTART
+from specroll.errors import ConfigError
+from specroll.task import Task
+
+
+def load(tmp_path, text, *overrides):
+    (tmp_path / "c.yaml").write_text(text)
+    return load_config(tmp_path / "c.yaml", overrides)
+
+
+def test_the_quickstart_loads_and_survives_being_saved_elsewhere(tmp_path):
+    config = load_config(QUICKSTART)
+    assert load(tmp_path, config.to_yaml()) == config
+
+    task = Task.load(config)
+    (calculator,) = task.tools
+    assert (calculator("12 * 3"), calculator("7 / 2")) == ("36", "3.5")
+    for prompt in task.prompts:
+        a, b = re.findall(r"\d+", prompt.content)
+        assert prompt.label in {calculator(f"{a} {symbol} {b}") for symbol in "+-*/"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "reward"),
+    [
+        ("12 * 3 is 36.", "completed", 1),
+        ("36 or 360", "completed", 0),
+        ("-36", "completed", 0),
+        ("No idea.", "completed", 0),
+        ("It is 36", "truncated", 0),
+    ],
+)
+def test_the_quickstart_rewards_the_last_number(answer, status, reward):
+    episode = Trajectory(Prompt("?", "36"), "", [], answer=answer, status=status)
+    assert Task.load(load_config(QUICKSTART)).reward(episode) == reward
+
+
+def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, monkeypatch):
+    for folder in (tmp_path, tmp_path / "here"):
+        (folder / "m").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "here")
+    config = load(tmp_path, "model: m\ndraft:\n", "draft.path=m", "train.learning_rate=1e-5")
+    assert (config.model, config.draft.path) == (str(tmp_path / "m"), str(tmp_path / "here" / "m"))
+    assert config.train.learning_rate == 1e-5
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "reason"),
+    [
+        ("model: m", "rollout.temprature=1", "no such setting. Choose from .*temperature"),
+        ("model: m", "steps=0", "steps: .*greater than 0"),
+        ("model: m", "steps", "KEY=VALUE"),
+        ("model: m", "model.size=1", "model is not a section"),
+        ("model: m", "rollout.reasoning=true", "needs tool_choice: required"),
+        ("model: m", "engine.flags=[--api-key=secret]", "--api-key is specroll's to set"),
+        ("model: m\nsteps: 1\nsteps: 2", "seed=1", "steps is set twice"),
+        ("model: [", "seed=1", "not valid YAML"),
+        ("", "seed=1", "must hold `key: value`"),
+        ("steps: 1", "seed=1", "model: Field required"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, text, override, reason):
+    with pytest.raises(ConfigError, match=reason) as refused:
+        load(tmp_path, text, override)
+    assert "secret" not in str(refused.value)
+
+
+def test_the_manual_lists_exactly_the_settings():
+    keys = set()
+    for name, value in Config(model="m"):
+        section = isinstance(value, BaseModel)
+        keys |= {f"{name}.{leaf}" for leaf, _ in value} if section else {name}
+    page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    assert set(re.findall(r"^\| `([a-z_.]+)` \|", page, re.MULTILINE)) == keys

@@ -1,0 +1,131 @@
+import asyncio
+from dataclasses import replace
+
+import pytest
+import torch
+import wandb
+
+from draft import Draft, DraftError
+from specroll import Prompt, Session, load_config
+from specroll.errors import ConfigError
+from tests.support import task
+from tests.support.runs import METRIC_KEYS, read_lines, wandb_history, write_config
+from tests.support.tiny import new_model, question
+
+PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
+
+
+@pytest.fixture
+def join(tmp_path):
+    def session(engine, *overrides, policy=None):
+        draft = f"draft.path={engine.tiny.draft}"
+        return Session(
+            load_config(write_config(tmp_path, engine.tiny), [draft, *overrides]),
+            policy=policy or engine.tiny.load(),
+            tools=[task.add],
+            reward=task.reward,
+            engines=[engine.url],
+            out=tmp_path / "run",
+        )
+
+    return session
+
+
+def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, start_engine, join):
+    policy = tiny.load()
+    optimizer, rows = torch.optim.Adam(policy.parameters(), lr=2e-4), []
+    with join(start_engine(tiny), policy=policy) as session:
+        for _ in range(3):
+            batch = session.rollout(PROMPTS)
+            with session.capture(batch):
+                for part in batch.split(8):
+                    log_probs = part.log_probs(policy(**part.inputs).logits)
+                    (-log_probs * part.advantages).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            rows.append(session.sync({"train/mine": 1.5}))
+
+    assert read_lines(session.out / "metrics.jsonl") == wandb_history(session.out) == rows
+    for step, row in enumerate(rows):
+        assert set(row) == METRIC_KEYS | {"train/mine"}
+        assert (row["rollout/step"], row["sync/target_version"]) == (step, step + 1)
+        assert (row["sync/draft_version"], row["draft/lag"]) == (step + 2, 0)
+        assert (row["sync/verified_engines"], row["health/alarms"]) == (1, 0)
+        assert row["train/logprob_gap"] < 1e-4
+        assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 2
+        episodes = read_lines(session.out / "trajectories" / f"{step:06d}.jsonl")
+        assert len(episodes) == 12
+        assert {version for e in episodes for version in e["weight_versions"]} == {str(step)}
+    assert Draft.load(session.out / "draft").version == 4
+
+
+def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, start_engine, join):
+    policy = qwen3.load()
+    with join(start_engine(qwen3), policy=policy) as session:
+        batch = session.rollout(PROMPTS)
+        policy.lm_head.weight.data *= 0.8
+        with session.capture(batch):
+            policy(**batch.split(12)[0].inputs)
+        assert session.sync()["train/logprob_gap"] > 0.01
+
+        session.rollout(PROMPTS)
+        uncaptured = session.sync()
+        assert uncaptured["draft/lag"] == 1
+        assert not {"draft/loss", "train/logprob_gap"} & set(uncaptured)
+        with pytest.raises(RuntimeError, match="Nothing was captured"), session.capture(batch):
+            policy(torch.tensor([[1, 2, 3]]))
+
+
+def test_an_overwritten_draft_is_caught_and_restored(qwen3, start_engine, join):
+    engine = start_engine(qwen3)
+    with join(engine) as session:
+        session.rollout(PROMPTS)
+        healthy = session.sync()
+        engine.push_stock({"norm.weight": torch.zeros(64)}, selector="draft")
+        session.rollout(PROMPTS)
+        broken = session.sync()
+
+    assert broken["spec/accept_length"] < 1.1
+    assert (broken["health/alarms"], broken["health/repairs"]) == (1, 1)
+    assert broken["spec/probe_accept_length"] == healthy["spec/probe_accept_length"]
+    (event,) = read_lines(session.out / "events.jsonl")
+    assert (event["step"], event["name"], event["engine"]) == (1, "weights-changed", engine.url)
+    assert "draft:norm.weight" in event["evidence"]
+
+
+def test_the_probe_catches_what_digests_cannot(qwen3, start_engine, join, tmp_path):
+    draft = qwen3.load_draft()
+    # An epsilon this large makes the engine's norms squash every input.
+    wrong = draft.config.model_copy(update={"rms_norm_eps": 1e3, "aux_layers": (0, 1, 2)})
+    replace(draft, config=wrong).save(tmp_path / "wrong")
+    with join(start_engine(qwen3, draft=tmp_path / "wrong")) as session:
+        session.rollout(PROMPTS)
+        assert session.sync()["sync/verified_engines"] == 1
+    assert [e["name"] for e in read_lines(session.out / "events.jsonl")] == ["draft-not-running"]
+
+
+def test_a_notebook_keeps_its_event_loop_and_its_wandb_run(qwen3, start_engine, join, tmp_path):
+    engine = start_engine(qwen3)
+
+    async def cell():
+        with join(engine) as session:
+            session.rollout(PROMPTS)
+            return session.sync()
+
+    with wandb.init(dir=tmp_path) as run:
+        row = asyncio.run(cell())
+        run.log({"later": 1})
+    first, second = wandb_history(tmp_path)
+    assert (first, second["later"]) == (row, 1)
+
+
+def test_bad_input_is_refused_before_anything_is_written(engine, join, tmp_path):
+    with pytest.raises(DraftError, match="for a target with 333 tokens"):
+        join(engine, policy=new_model("qwen3", tied=False, vocab_size=300))
+    assert not (tmp_path / "run").exists()
+
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "metrics.jsonl").write_text("precious")
+    with pytest.raises(ConfigError, match="never overwritten"):
+        join(engine)
+    assert [file.read_text() for file in (tmp_path / "run").iterdir()] == ["precious"]

@@ -1,0 +1,47 @@
+"""Finds the processes and shared-memory files that a command leaves behind."""
+
+import ctypes
+import os
+import time
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _descendants():
+    alive = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                alive.add(process)
+    return alive
+
+
+class Leftovers:
+    def __init__(self):
+        # Orphans become our children, so a process cannot hide by detaching itself.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        self._processes = _descendants()
+        self._files = set(os.listdir("/dev/shm"))
+
+    def processes(self):
+        return _descendants() - self._processes
+
+    def files(self):
+        return set(os.listdir("/dev/shm")) - self._files
+
+    def removed_files(self):
+        return self._files - set(os.listdir("/dev/shm"))
+
+    def remaining(self, patience_s=60):
+        deadline = time.monotonic() + patience_s
+        while (left := self.processes() | self.files()) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return left
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -1,0 +1,89 @@
+"""Writes a tiny run's config, and reads what the run wrote."""
+
+import json
+from pathlib import Path
+
+import yaml
+from wandb.proto.wandb_internal_pb2 import Record
+
+from tests.support import task
+from tests.support.tiny import question
+
+METRIC_KEYS = {
+    "rollout/step",
+    "rollout/reward",
+    "rollout/tokens_per_s",
+    "spec/accept_length",
+    "spec/accept_length_min",
+    "spec/probe_accept_length",
+    "spec/expected_accept_length",
+    "spec/accept_rate_pos/1",
+    "spec/accept_rate_pos/2",
+    "spec/accept_rate_pos/3",
+    "sync/target_version",
+    "sync/draft_version",
+    "sync/verified_engines",
+    "sync/pause_s",
+    "draft/loss",
+    "draft/lag",
+    "draft/vocab_coverage",
+    "tools/valid_call_rate",
+    "train/logprob_gap",
+    "health/alarms",
+    "health/repairs",
+}
+ROLLOUT = {
+    "samples_per_prompt": 4,
+    "tool_choice": "required",
+    "reasoning": True,
+    "max_reasoning_chars": 30,
+    "max_turns": 2,
+    "max_response_tokens": 128,
+}
+
+
+def write_config(folder, tiny):
+    rows = [{"prompt": question(a, b), "label": str(a + b)} for a in range(4) for b in range(4)]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {
+        "model": str(tiny.model),
+        "steps": 2,
+        "data": {"prompts": "prompts.jsonl", "prompts_per_step": 2},
+        "task": {"tools": [f"{task.__file__}:add"], "reward": f"{task.__file__}:reward"},
+        "engine": {"device": "cpu"},
+        "rollout": ROLLOUT,
+        "draft": {
+            "vocab_size": 96,
+            "distill_episodes": 16,
+            "distill_updates": 100,
+            "distill_learning_rate": 5e-3,
+            "updates_per_sync": 2,
+        },
+        "train": {"learning_rate": 1e-4},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def wandb_history(run_folder):
+    """The rows in an offline run's file: a LevelDB log of protobuf records."""
+    (file,) = Path(run_folder).glob("wandb/offline-run-*/*.wandb")
+    data, block, header = file.read_bytes(), 32768, 7
+    rows, offset, pending = [], header, b""
+    while offset + header <= len(data):
+        if block - offset % block < header:
+            offset += block - offset % block
+            continue
+        length, kind = int.from_bytes(data[offset + 4 : offset + 6], "little"), data[offset + 6]
+        pending += data[offset + header : offset + header + length]
+        offset += header + length
+        if kind in (1, 4):  # a whole record, or the last part of one
+            items, pending = Record.FromString(pending).history.item, b""
+            row = {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
+            if row:
+                rows.append({key: value for key, value in row.items() if key[0] != "_"})
+    return rows

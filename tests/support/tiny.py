@@ -1,0 +1,165 @@
+"""Tiny chat models that have learnt to call a tool, each with a distilled draft."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+from draft import Draft, VocabMap
+from draft.config import DraftConfig
+from draft.masks import TokenMasks
+from draft.target import Target
+from draft.trainer import DraftTrainer
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+DRAFT_VOCAB_SIZE = 96
+
+
+def question(a, b):
+    return f"What is {a} plus {b}?"
+
+
+def conversation(rng):
+    a, b = rng.randrange(10), rng.randrange(10)
+    words = rng.choices(["so", "well", "now", "hm", "right"], [8, 4, 2, 1, 1], k=rng.randint(2, 5))
+    call = json.dumps({"name": "add", "arguments": {"a": a, "b": b}})
+    turn = f"<think>{' '.join(words)}</think>\n\n<tool_call>\n{call}\n</tool_call>"
+    return [
+        {"role": "user", "content": question(a, b)},
+        {"role": "assistant", "content": turn},
+        {"role": "tool", "content": str(a + b)},
+        {"role": "assistant", "content": f"{rng.choice(['It is', 'That makes'])} {a + b}."},
+    ]
+
+
+def make_tokenizer():
+    rng = random.Random(0)
+    texts = [f"{m['role']}\n{m['content']}" for _ in range(200) for m in conversation(rng)]
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=333,  # no multiple of 32 or 64, so engines and bitmasks must pad
+        special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(texts, trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bpe,
+        eos_token="<|im_end|>",
+        pad_token="<|pad|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def new_model(model_type, *, tied, vocab_size=333):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        model_type,
+        vocab_size=vocab_size,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=8,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        max_position_embeddings=1024,
+        tie_word_embeddings=tied,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
+    return AutoModelForCausalLM.from_config(config)
+
+
+def conversations(tokenizer, count, rng):
+    chats = [conversation(rng) for _ in range(count)]
+    return tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
+
+
+def teach(model, tokenizer, steps=120):
+    rng = random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, betas=(0.9, 0.95), fused=True)
+    for _ in range(steps):
+        batch = conversations(tokenizer, 8, rng)
+        labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+        model(**batch, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.eval()
+
+
+def features_of(target, layers, tokens, first_sampled=1):
+    passes = []
+    with torch.no_grad(), target.watch(layers, passes.append):
+        target.model(torch.as_tensor(tokens)[None])
+    sampled = torch.arange(first_sampled, len(tokens))
+    masks = TokenMasks.unconstrained(len(sampled), len(target.head))
+    return passes[0].features(torch.arange(len(tokens)), sampled, masks)
+
+
+def distill(model, tokenizer, updates=150):
+    target = Target(model)
+    config = DraftConfig.for_target(target.config, DRAFT_VOCAB_SIZE)
+    batch = conversations(tokenizer, 48, random.Random(1))
+    sequences = [row[row != tokenizer.pad_token_id] for row in batch["input_ids"]]
+    counts = torch.cat(sequences).bincount(minlength=config.vocab_size)
+    draft = Draft.untrained(config, VocabMap.most_frequent(counts, DRAFT_VOCAB_SIZE), target.head)
+    pool = [features_of(target, target.layers_for(config), tokens) for tokens in sequences]
+    trainer = DraftTrainer(draft, target, steps=3, temperature=1.0)
+    for _ in range(updates):
+        trainer.update(pool, 5e-3)
+    return trainer.publish()
+
+
+@dataclass(frozen=True)
+class Tiny:
+    model: Path
+    draft: Path
+
+    @classmethod
+    def build(cls, folder, model_type, *, tied):
+        tiny, tokenizer = cls(folder / "model", folder / "draft"), make_tokenizer()
+        model = new_model(model_type, tied=tied, vocab_size=len(tokenizer))
+        teach(model, tokenizer)
+        model.save_pretrained(tiny.model)
+        tokenizer.save_pretrained(tiny.model)
+        distill(model, tokenizer).save(tiny.draft)
+        return tiny
+
+    def load(self):
+        return AutoModelForCausalLM.from_pretrained(self.model)
+
+    def load_draft(self):
+        return Draft.load(self.draft)
+
+    def prompts(self, count=4):
+        chats = [[{"role": "user", "content": question(i % 10, i * 7 % 9)}] for i in range(count)]
+        tokenizer = AutoTokenizer.from_pretrained(self.model)
+        return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
+def perturb(model, scale=0.01):
+    """Changes every parameter, as an optimizer step does."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += scale * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def sampled_logits(model, prompt, reply):
+    with torch.no_grad():
+        return model(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1]
+
+
+def log_probs(model, prompt, reply):
+    return sampled_logits(model, prompt, reply).log_softmax(-1)[range(len(reply)), reply].tolist()
