@@ -22,6 +22,8 @@ class DraftConfig(BaseModel, frozen=True):
     max_position_embeddings: PositiveInt
     vocab_size: PositiveInt
     draft_vocab_size: PositiveInt
+    dtype: str = "bfloat16"
+    """What SGLang serves it in by default, which must be what it serves the target in."""
     aux_layers: tuple[int, int, int] | None = None
     """The target layers whose inputs the draft reads. None leaves the choice to SGLang."""
 
@@ -29,6 +31,7 @@ class DraftConfig(BaseModel, frozen=True):
     def _read(cls, raw: dict[str, Any], **fields: Any) -> "DraftConfig":
         rope = raw.get("rope_parameters") or raw
         fields = {"rope_theta": rope.get("rope_theta", 10000.0)} | fields
+        fields["dtype"] = raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"
         if not raw.get("head_dim") and raw.get("num_attention_heads"):
             fields["head_dim"] = raw.get("hidden_size", 0) // raw["num_attention_heads"]
         try:

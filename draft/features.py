@@ -40,6 +40,7 @@ class FeatureBuffer:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
+        self.has_overflowed = False
         self.items: deque[Features] = deque()
 
     def extend(self, features: Iterable[Features]) -> None:
@@ -48,3 +49,4 @@ class FeatureBuffer:
             self._bytes += item.nbytes
             while self._bytes > self._max_bytes and len(self.items) > 1:
                 self._bytes -= self.items.popleft().nbytes
+                self.has_overflowed = True

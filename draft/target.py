@@ -41,7 +41,6 @@ class Target:
         try:
             self._layers = self.model.model.layers
             self._norm = self.model.model.norm
-            self.config: dict[str, Any] = self.model.config.to_dict()
         except AttributeError:
             raise DraftError(
                 f"{type(model).__name__} is not a Llama-style Hugging Face model. Pass what "

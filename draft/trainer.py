@@ -41,15 +41,19 @@ class DraftTrainer:
         )
 
     @torch.enable_grad()
-    def update(self, pool: Sequence[Features], learning_rate: float) -> float:
-        """One optimizer step on a few sequences of `pool`, which need anchors. Returns the loss."""
+    def update(self, pool: Sequence[Features], learning_rate: float) -> float | None:
+        """One optimizer step on a few sequences of `pool`, which need anchors.
+
+        Returns the loss, or None if the step was dropped because its gradient was not finite.
+        """
         chosen = self._random.sample(pool, min(len(pool), _SEQUENCES_PER_UPDATE))
         head = self._target.head[self._token_ids].float()
         sums = torch.stack([self._weighted_loss(features, head) for features in chosen]).sum(0)
         loss = sums[0] / sums[1].clamp(min=1e-6)
         self._optimizer.zero_grad()
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        if not torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0).isfinite():
+            return None
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         self._optimizer.step()

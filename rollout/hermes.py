@@ -4,7 +4,6 @@ import json
 from collections.abc import Collection
 from typing import Any
 
-import xgrammar
 from xgrammar.structural_tag import AnyTextFormat
 
 from rollout.errors import TaskError
@@ -16,12 +15,10 @@ _FREE_TEXT = {"type": "any_text", "excludes": [_OPEN]}
 
 
 def _call(tool: Tool) -> dict[str, Any]:
-    # With free whitespace, a weak model can fill its whole turn with it.
-    arguments = xgrammar.Grammar.from_json_schema(tool.parameters, any_whitespace=False)
     return {
         "type": "tag",
         "begin": f'{_OPEN}\n{{"name": "{tool.name}", "arguments": ',
-        "content": {"type": "grammar", "grammar": str(arguments)},
+        "content": {"type": "grammar", "grammar": tool.grammar},
         "end": "}" + _CLOSE,
     }
 

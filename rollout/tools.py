@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic_core import SchemaError
+from xgrammar import Grammar
 
 from rollout.errors import TaskError
 from rollout.trajectory import ToolCall
@@ -24,9 +26,12 @@ class Tool:
                 self.name, __config__=ConfigDict(extra="forbid"), **self._fields()
             )
             self.parameters = self._arguments.model_json_schema()
-        except (NameError, PydanticUserError) as error:
-            reason = str(error).splitlines()[0]
-            raise TaskError(f"The tool {self.name} needs JSON argument types: {reason}") from None
+            # With free whitespace, a weak model can fill its whole turn with it.
+            self.grammar = str(Grammar.from_json_schema(self.parameters, any_whitespace=False))
+        except (NameError, PydanticUserError, SchemaError, RuntimeError) as error:
+            raise TaskError(
+                f"The tool {self.name} needs JSON argument types and plain patterns: {error}"
+            ) from None
         self.definition = {
             "type": "function",
             "function": {

@@ -1,4 +1,4 @@
-"""Digests and shape checks, computed alike by the trainer and the engine."""
+"""Digests and checks, computed alike by the trainer and the engine."""
 
 from collections.abc import Iterable, Mapping
 
@@ -18,6 +18,13 @@ def expected_digest(shard: Shard, tensor: Tensor) -> str:
     """The digest of `shard` in an engine that has loaded the checkpoint tensor `tensor`."""
     piece = tensor.narrow(shard.dim, shard.start, shard.stop - shard.start)
     return digest(piece.to(getattr(torch, shard.dtype)))
+
+
+def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+            return name
+    return None
 
 
 def misfit(tensors: Mapping[str, Tensor], shards: Iterable[Shard], *, complete: bool) -> str | None:

@@ -4,6 +4,7 @@ The janitor is a detached process that watches a pipe from the owner, which the 
 after SIGKILL. It closes its own output when all is clean.
 """
 
+import json
 import os
 import select
 import shutil
@@ -24,9 +25,10 @@ _EXIT_DEADLINE_S = 60.0
 
 
 class Janitor:
-    def __init__(self, pids: Iterable[int], scratch: Path | None = None) -> None:
+    def __init__(self, pids: Iterable[int] = (), folders: Iterable[Path] = ()) -> None:
+        orders = json.dumps([list(pids), list(map(str, folders))])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, scratch or "", *map(str, pids)],
+            [sys.executable, "-P", "-m", __name__, orders],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # out of reach of Ctrl-C
@@ -64,12 +66,12 @@ def _watch(roots: set[psutil.Process]) -> tuple[set[psutil.Process], set[int]]:
         for process in family:
             with suppress(OSError):
                 inodes |= _mapped_inodes(process)
-        if released or not family & roots:
+        if released or (roots and not family & roots):
             return family, inodes
         released = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
 
 
-def _clean_up_after(pids: list[int], scratch: str) -> None:
+def _clean_up_after(pids: list[int], folders: list[str]) -> None:
     roots = set()
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
@@ -84,11 +86,11 @@ def _clean_up_after(pids: list[int], scratch: str) -> None:
     for entry in os.scandir(SHARED_MEMORY):
         if entry.name.startswith(_LEAKED) and entry.inode() in inodes:
             Path(entry.path).unlink(missing_ok=True)
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
     if os.fork():  # Ray kills the direct children of a worker that exits
         os._exit(0)
-    _clean_up_after([int(pid) for pid in sys.argv[2:]], sys.argv[1])
+    _clean_up_after(*json.loads(sys.argv[1]))

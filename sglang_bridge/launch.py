@@ -9,9 +9,12 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
+
+from packaging.specifiers import SpecifierSet
 
 from sglang_bridge.errors import EngineError
 from sglang_bridge.janitor import SHARED_MEMORY, Janitor
@@ -24,6 +27,8 @@ class Server(Protocol):
     pid: int
 
     def poll(self) -> int | None: ...
+
+    def kill(self) -> None: ...
 
 
 Spawn = Callable[[list[str], dict[str, str], Path | None], Server]
@@ -40,6 +45,12 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
             stderr=output,
             start_new_session=True,  # Ctrl-C is for the owner to handle
         )
+
+
+def _check_sglang_version() -> None:
+    installed = version("sglang")
+    if not SpecifierSet(">=0.5.23,<1").contains(installed, prereleases=True):
+        raise EngineError(f"specroll cannot launch SGLang {installed}. Install sglang==0.5.23.")
 
 
 def _claim_port(port: int) -> int:
@@ -65,12 +76,17 @@ class EngineProcess:
     def __init__(
         self, spec: EngineSpec, log: Path | None, port: int = 0, spawn: Spawn = spawn_server
     ) -> None:
+        _check_sglang_version()
         port = _claim_port(port)
-        scratch = _make_scratch(spec.model)
         self._url = f"http://{LOOPBACK}:{port}"
         self._log = log
-        self._server = spawn(spec.flags(port), spec.environment(scratch), log)
-        self._janitor = Janitor([self._server.pid], scratch)
+        with ExitStack() as unguarded:
+            scratch = _make_scratch(spec.model)
+            unguarded.callback(shutil.rmtree, scratch)
+            self._server = spawn(spec.flags(port), spec.environment(scratch), log)
+            unguarded.callback(self._server.kill)
+            self._janitor = Janitor([self._server.pid], [scratch])
+            unguarded.pop_all()
 
     def check_alive(self) -> None:
         if (status := self._server.poll()) is not None:

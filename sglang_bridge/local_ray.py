@@ -3,7 +3,9 @@
 import logging
 import os
 import shutil
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -33,6 +35,15 @@ def _stderr_to(file: Path) -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
+@contextmanager
+def _own_sigterm_handler_kept() -> Iterator[None]:
+    """Ray replaces the caller's handler, which may be there to save a checkpoint."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
 def _start(home: Path) -> None:
     with (
         mock.patch.dict(os.environ, _VARIABLES),
@@ -41,6 +52,7 @@ def _start(home: Path) -> None:
         mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
         # With dashboard and usage statistics off, this still queries cloud metadata services.
         mock.patch.object(node.Node, "start_api_server"),
+        _own_sigterm_handler_kept(),
     ):
         ray.init(
             address="local",

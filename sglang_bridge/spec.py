@@ -1,6 +1,9 @@
 """What an engine should be, as SGLang's flags and environment."""
 
 import os
+import sys
+from argparse import ArgumentParser
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,6 +11,9 @@ from typing import Literal
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
+# The launcher has to know these, so extra flags must not change them.
+LAUNCHER_FLAGS = ("--model-path", "--host", "--port")
+TP_FLAGS = ("--tp-size", "--tensor-parallel-size")
 Device = Literal["cpu", "cuda"]
 
 
@@ -15,6 +21,20 @@ def default_device() -> Device:
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def find_flag(flags: Iterable[str], names: Collection[str]) -> str | None:
+    """The first of `flags` that SGLang would take for one of `names`, which may be abbreviated."""
+    for flag in (word.partition("=")[0] for word in flags):
+        if flag.startswith("--") and any(name.startswith(flag) for name in names):
+            return flag
+    return None
+
+
+def tensor_parallel_in(flags: Sequence[str]) -> int:
+    parser = ArgumentParser(prog="SGLANG_FLAGS", add_help=False)
+    parser.add_argument(*TP_FLAGS, type=int, default=1, dest="size")
+    return int(parser.parse_known_args(flags)[0].size)
 
 
 @dataclass(frozen=True)
@@ -36,6 +56,8 @@ class EngineSpec:
             "--host": LOOPBACK,
             "--port": port,
             "--tp-size": self.tensor_parallel,
+            # Left to SGLang, target and draft can each get a dtype of their own.
+            "--dtype": "float32" if self.device == "cpu" else "bfloat16",
             # A group's samples share their prompt, which this policy computes once.
             "--schedule-policy": "lpm",
         }
@@ -53,7 +75,6 @@ class EngineSpec:
         if self.device == "cpu":
             options |= {
                 "--device": "cpu",
-                "--dtype": "float32",
                 "--attention-backend": "torch_native",
                 "--max-total-tokens": 16384,  # the default pool takes most of the host's memory
             }
@@ -65,6 +86,8 @@ class EngineSpec:
         """`scratch` is a folder of the engine's own, which goes when the engine does."""
         variables = {
             STAGING_DIR_VARIABLE: str(scratch),
+            # SGLang builds GPU kernels with the `ninja` of this environment, active or not.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
             "SGLANG_HOST_IP": LOOPBACK,
             "HOST_IP": LOOPBACK,
             "GLOO_SOCKET_IFNAME": "lo",

@@ -6,33 +6,37 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollout import Prompt, Trajectory, read_prompts
-    from specroll.batch import Batch, Part
-    from specroll.config import Config, load_config
-    from specroll.session import Session
-
-__all__ = [
-    "Batch",
-    "Config",
-    "Part",
-    "Prompt",
-    "Session",
-    "Trajectory",
-    "load_config",
-    "read_prompts",
-]
+    from draft import DraftError as DraftError
+    from rollout import Prompt as Prompt
+    from rollout import RolloutError as RolloutError
+    from rollout import TaskError as TaskError
+    from rollout import Trajectory as Trajectory
+    from rollout import read_prompts as read_prompts
+    from sglang_bridge.errors import EngineError as EngineError
+    from specroll.batch import Batch as Batch
+    from specroll.batch import Part as Part
+    from specroll.config import Config as Config
+    from specroll.config import load_config as load_config
+    from specroll.errors import ConfigError as ConfigError
+    from specroll.session import Session as Session
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
     "Batch": "specroll.batch",
     "Config": "specroll.config",
+    "ConfigError": "specroll.errors",
+    "DraftError": "draft",
+    "EngineError": "sglang_bridge.errors",
     "Part": "specroll.batch",
     "Prompt": "rollout",
+    "RolloutError": "rollout",
     "Session": "specroll.session",
+    "TaskError": "rollout",
     "Trajectory": "rollout",
     "load_config": "specroll.config",
     "read_prompts": "rollout",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

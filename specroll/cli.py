@@ -25,10 +25,7 @@ def _reporting_errors() -> Iterator[None]:
     """Turns our errors into a message and an exit status, and SIGTERM into Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from draft import DraftError
-        from rollout import RolloutError, TaskError
-        from sglang_bridge.errors import EngineError
-        from specroll.errors import ConfigError
+        from specroll import ConfigError, DraftError, EngineError, RolloutError, TaskError
 
         try:
             yield
@@ -92,15 +89,20 @@ def serve(
 ) -> None:
     """Run one engine, on a GPU if there is one, and print `ready URL`."""
     with _reporting_errors():
+        from sglang_bridge import spec as specs
         from sglang_bridge.launch import EngineProcess
-        from sglang_bridge.spec import EngineSpec, default_device
+        from specroll import ConfigError
         from specroll.hub import local_folder
 
-        spec = EngineSpec(
+        flags = tuple(sglang_flags or ())
+        if flag := specs.find_flag(flags, specs.LAUNCHER_FLAGS):
+            raise ConfigError(f"{flag} is specroll's to set. Remove it from the SGLang flags.")
+        spec = specs.EngineSpec(
             model=local_folder(model),
             draft=local_folder(draft) if draft else None,
-            device=default_device(),
-            extra_flags=tuple(sglang_flags or ()),
+            device=specs.default_device(),
+            tensor_parallel=specs.tensor_parallel_in(flags),
+            extra_flags=flags,
         )
         # An interrupt is the way to stop a server, and no failure.
         with suppress(KeyboardInterrupt), closing(EngineProcess(spec, None, port)) as engine:

@@ -10,13 +10,14 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_valid
 
 from rollout import RolloutSettings
 from rollout.tracking import WandbSettings
+from sglang_bridge.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from specroll.errors import ConfigError
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward")
-# Set from the config, or (the keys) secrets that would be written to the run folder and to wandb.
-_RESERVED_FLAGS = ("--model", "--port", "--host", "--api-key", "--admin-api-key", "--tp")
+# The keys are secrets, which would be written to the run folder and to wandb.
+_RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
 
 class _Section(BaseModel, extra="forbid", frozen=True):
@@ -45,10 +46,8 @@ class EngineSettings(_Section, frozen=True, coerce_numbers_to_str=True):
     @field_validator("flags")
     @classmethod
     def _leaves_ours_alone(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
-        for flag in flags:
-            name = flag.partition("=")[0]
-            if name.removesuffix("-path").removesuffix("-size") in _RESERVED_FLAGS:
-                raise ValueError(f"{name} is specroll's to set; remove it")
+        if flag := find_flag(flags, _RESERVED_FLAGS):
+            raise ValueError(f"{flag} is specroll's to set; remove it")
         return flags
 
 

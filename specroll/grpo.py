@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from specroll import Batch, Config, Part, Prompt, Session
+from specroll import Batch, Config, ConfigError, Part, Prompt, Session
 from specroll.console import note, progress
 from specroll.engines import engine_device
-from specroll.errors import ConfigError
 from specroll.hub import local_folder
 from specroll.task import Task
 
@@ -39,27 +38,31 @@ def train(config: Config, task: Task, out: Path | None) -> None:
     prompts = shuffled_forever(task.prompts, config.seed)
 
     with Session(config, policy=policy, tools=task.tools, reward=task.reward, out=out) as session:
-        started = time.monotonic()
-        for step in range(config.steps):
-            batch = session.rollout(islice(prompts, config.data.prompts_per_step))
-            parts = batch.split(config.train.micro_batch)
-            with session.capture(batch), progress("Training the policy", len(parts)) as advance:
-                for part in parts:
-                    logits = policy(**part.inputs).logits
-                    grpo_loss(part.log_probs(logits), part, batch).backward()
-                    advance()
-            grad_norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), MAX_GRAD_NORM)
-            optimizer.step()
-            optimizer.zero_grad()
-            metrics = session.sync({"train/grad_norm": float(grad_norm)})
+        started, trained = time.monotonic(), False
+        try:
+            for step in range(1, config.steps + 1):
+                batch = session.rollout(islice(prompts, config.data.prompts_per_step))
+                parts = batch.split(config.train.micro_batch)
+                with session.capture(batch), progress("Training", len(parts)) as advance:
+                    for part in parts:
+                        logits = policy(**part.inputs).logits
+                        grpo_loss(part.log_probs(logits), part, batch).backward()
+                        advance()
+                grad_norm = torch.nn.utils.clip_grad_norm_(policy.parameters(), MAX_GRAD_NORM)
+                if grad_norm.isfinite():
+                    optimizer.step()
+                    trained = True
+                optimizer.zero_grad()
+                metrics = session.sync({"train/grad_norm": float(grad_norm)})
 
-            figures = [form.format(metrics[key]) for key, form in SUMMARY.items() if key in metrics]
-            elapsed = f"{time.monotonic() - started:.0f} s"
-            print(f"step {step + 1}/{config.steps}", *figures, elapsed, sep=" | ", flush=True)
-
-        checkpoint = session.out / "checkpoints" / "policy"
-        policy.save_pretrained(checkpoint)
-        AutoTokenizer.from_pretrained(model).save_pretrained(checkpoint)
+                shown = [form.format(metrics[k]) for k, form in SUMMARY.items() if k in metrics]
+                elapsed = f"{time.monotonic() - started:.0f} s"
+                print(f"step {step}/{config.steps}", *shown, elapsed, sep=" | ", flush=True)
+        finally:
+            if trained:  # an error or Ctrl-C must not cost the steps so far
+                checkpoint = session.out / "checkpoints" / "policy"
+                policy.save_pretrained(checkpoint)
+                AutoTokenizer.from_pretrained(model).save_pretrained(checkpoint)
     note(f"Done. Metrics, trajectories, policy and draft are in {session.out}.")
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
 import torch
+from transformers import AutoConfig
 
 from draft import Draft, DraftError, VocabMap
 from draft.config import DraftConfig
@@ -13,18 +15,20 @@ from draft.target import Target
 from draft.trainer import DraftTrainer
 from rollout import Trajectory
 from specroll.config import Config
-from specroll.console import progress
+from specroll.console import note, progress
 from specroll.hub import local_folder
 
 _WARMUP_SHARE = 0.05
 
 
-def starting_draft(config: Config, target: Target) -> Draft:
+def starting_draft(config: Config, model: Path, target: Target) -> Draft:
     """The configured draft, or a placeholder: an engine cannot gain a draft after its start."""
     if config.draft.path:
         draft = Draft.load(local_folder(config.draft.path))
     else:
-        shape = DraftConfig.for_target(target.config, config.draft.vocab_size)
+        # Not the policy's own config: the trainer may hold it in another dtype than engines do.
+        served = AutoConfig.from_pretrained(model).to_dict()
+        shape = DraftConfig.for_target(served, config.draft.vocab_size)
         vocab = VocabMap(torch.arange(shape.draft_vocab_size), shape.vocab_size)
         draft = Draft.untrained(shape, vocab, target.head, config.seed)
     target.layers_for(draft.config)
@@ -57,12 +61,16 @@ class OnlineDraft:
             seed=self._config.seed,
         )
 
+    @property
+    def buffer_is_full(self) -> bool:
+        return self._buffer.has_overflowed
+
     def keep(self, features: list[Features]) -> None:
         usable = [item for item in features if len(item.anchors)]
         self._buffer.extend(usable)
         self._has_new_features |= bool(usable)
 
-    def _train(self, description: str, learning_rates: list[float], step: int) -> list[float]:
+    def _train(self, description: str, learning_rates: list[float], step: int) -> float | None:
         pool, losses = list(self._buffer.items), []
         with progress(description, len(learning_rates)) as advance:
             for learning_rate in learning_rates:
@@ -70,7 +78,10 @@ class OnlineDraft:
                 advance()
         self.current = self.trainer.publish()
         self._has_new_features, self._data_step = False, step
-        return losses
+        finite = [loss for loss in losses if loss is not None]
+        if dropped := len(losses) - len(finite):
+            note(f"{dropped} of {len(losses)} draft updates were not finite, and were dropped.")
+        return fmean(finite) if finite else None
 
     def distill(self, episodes: Sequence[Trajectory], step: int) -> None:
         """Chooses the vocabulary from `episodes`, whose features are kept, and trains anew."""
@@ -85,6 +96,7 @@ class OnlineDraft:
         untrained = Draft.untrained(shape, vocab, self._target.head, self._config.seed)
         self._restart_from(replace(untrained, version=self.current.version))
 
+        note(f"No draft was given, so one is distilled from {len(self._buffer.items)} episodes.")
         shares = [(i + 0.5) / settings.distill_updates for i in range(settings.distill_updates)]
         factors = [min(x / _WARMUP_SHARE, (1 - x) / (1 - _WARMUP_SHARE)) for x in shares]
         self._train("Distilling", [settings.distill_learning_rate * f for f in factors], step)
@@ -96,6 +108,6 @@ class OnlineDraft:
         loss = None
         if self._has_new_features:
             rates = [self._config.draft.learning_rate] * self._config.draft.updates_per_sync
-            loss = fmean(self._train("Training the draft", rates, step))
+            loss = self._train("Training the draft", rates, step)
         lag = None if self._data_step is None else step - self._data_step
         return {"draft/loss": loss, "draft/lag": lag, "draft/vocab_coverage": coverage}

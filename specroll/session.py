@@ -31,7 +31,9 @@ from specroll.hub import local_folder
 from specroll.online_draft import OnlineDraft, starting_draft
 from specroll.packing import Packer
 from specroll.run_folder import RunFolder
-from weight_sync import WeightSync
+from weight_sync import EngineReport, SyncError, WeightSync
+
+_DISTILL_ROUND = 64
 
 
 @dataclass
@@ -68,13 +70,13 @@ class Session:
         self._target = Target(policy)
         self._packer = Packer(policy, config.train.share_prefixes)
         self._manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
-        draft = starting_draft(config, self._target)
+        draft = starting_draft(config, model, self._target)
         self._iteration = _Iteration(step=0)
         self._failed = True
 
         self._run = RunFolder(out, config)
         self.out = self._run.path
-        draft.save(self._run.draft)
+        draft.save(self._run.draft)  # engines start from it
         with ExitStack() as resources:
             self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
             resources.callback(lambda: self._tracker.close(self._failed))
@@ -85,7 +87,7 @@ class Session:
             self._draft = OnlineDraft(draft, config, self._target, steps)
             self._health = HealthCheck(self._target, self._packer, self._draft)
             self._sync = WeightSync(self.engines)
-            wait_for(self._sync.sync(target=policy, draft=draft))
+            self._push(version=0)
             self._resources = resources.pop_all()
         self._failed = False
 
@@ -109,6 +111,8 @@ class Session:
         given = [prompt if isinstance(prompt, Prompt) else Prompt(prompt) for prompt in prompts]
         if not given:
             raise TaskError("`rollout` needs at least one prompt.")
+        if not self._engines_are_current:
+            raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
         if self._draft.needs_distilling:
             self._distill(given)
         started = time.perf_counter()
@@ -137,13 +141,11 @@ class Session:
 
         `metrics` are logged along with ours. Returns all that was logged.
         """
-        now, draft = self._iteration, self._draft
+        now, draft, version = self._iteration, self._draft, self._iteration.step + 1
         extra = {key: float(value) for key, value in (metrics or {}).items()}
         draft_metrics = draft.update(now.episodes, now.step)
         with progress("Syncing"):
-            policy, version = self._target.model, now.step + 1
-            reports = wait_for(self._sync.sync(target=policy, draft=draft.current, version=version))
-            draft.current.save(self._run.draft)
+            reports = self._push(version)
             health = self._health.run(reports)
         for alarm in health.alarms:
             note(f"Alarm: {alarm.name} on {alarm.engine}: {alarm.evidence}. {alarm.fix}")
@@ -164,6 +166,14 @@ class Session:
         self._iteration = _Iteration(step=version)
         return row
 
+    def _push(self, version: int) -> list[EngineReport]:
+        policy, draft = self._target.model, self._draft.current
+        self._engines_are_current = False
+        reports = wait_for(self._sync.sync(target=policy, draft=draft, version=version))
+        self._engines_are_current = True
+        draft.save(self._run.draft)
+        return reports
+
     def _sample(self, description: str, prompts: list[Prompt], samples: int) -> Batch:
         with progress(description, len(prompts) * samples) as advance:
             playing = self._manager.rollout(
@@ -176,17 +186,19 @@ class Session:
         if data.prompts:
             prompts = read_prompts(data.prompts, data.input_key, data.label_key)
             Random(self.config.seed).shuffle(prompts)
-        note(f"No draft was given, so one is distilled from {count} episodes of the policy.")
-        batch = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
-        parts = batch.split(self.config.train.micro_batch)
-        with (
-            progress("Reading hidden states", len(parts)) as advance,
-            inference(self._target.model),
-            self._target.watch(self._draft.layers, Capture(batch, self._draft.keep)),
-        ):
-            for part in parts:
-                self._target.model(**part.inputs)
-                advance()
-        self._draft.distill(batch.trajectories, self._iteration.step)
-        self._draft.current.save(self._run.draft)
-        wait_for(self._sync.sync(draft=self._draft.current))
+        queue, episodes = islice(cycle(prompts), count), []
+        # In rounds, so that no episode is sampled only to fall out of the feature buffer.
+        while not self._draft.buffer_is_full and (chunk := list(islice(queue, _DISTILL_ROUND))):
+            batch = self._sample("Sampling for the draft", chunk, 1)
+            episodes += batch.trajectories
+            parts = batch.split(self.config.train.micro_batch)
+            with (
+                progress("Reading hidden states", len(parts)) as advance,
+                inference(self._target.model),
+                self._target.watch(self._draft.layers, Capture(batch, self._draft.keep)),
+            ):
+                for part in parts:
+                    self._target.model(**part.inputs)
+                    advance()
+        self._draft.distill(episodes, self._iteration.step)
+        self._push(self._iteration.step)

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from torch import Tensor
 
-from sglang_bridge.digest import expected_digest, misfit
+from sglang_bridge.digest import expected_digest, first_non_finite, misfit
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Holdings, Role, Shard
 
@@ -34,6 +34,11 @@ class Expectation:
     """The tensors that engines should hold in one role. Each digest is computed once."""
 
     def __init__(self, role: Role, tensors: Mapping[str, Tensor]) -> None:
+        if name := first_non_finite(tensors):
+            raise SyncError(
+                f"The {role}'s {name} holds NaN or infinity, so nothing was pushed. "
+                "Look at the loss and the learning rate."
+            )
         self.role = role
         self.tensors = tensors
         self._digests: dict[Shard, str] = {}

@@ -1,11 +1,13 @@
 """This scheduler's EAGLE3 draft, if it has one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from draft import DraftError, VocabMap
 from sglang_bridge.hooks import Hook
 
 
@@ -29,8 +31,12 @@ class LiveDraft:
     def refresh_map(self) -> None:
         """SGLang copies the map once at start-up. Write in place: CUDA graphs hold its address."""
         live, loaded = self.worker.hot_token_id, self.model.hot_token_id
-        if live is not None and live.shape == loaded.shape:
-            live.copy_(loaded)
+        if loaded is None:
+            return
+        self.model.hot_token_id = live  # so that a refused map is not tried again
+        if live is None or live.shape != loaded.shape:
+            raise DraftError("The vocabulary map (d2t) must keep the size that it had at start-up")
+        live.copy_(VocabMap(loaded, self.model.config.vocab_size).token_ids)
 
 
 _current: LiveDraft | None = None
@@ -47,4 +53,12 @@ def _remember(original: Hook, worker: Any) -> None:
         _current = LiveDraft(worker)
 
 
-HOOKS: dict[str, Hook] = {"speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _remember}
+def _load_map_on_host(original: Hook, model: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
+    # SGLang moves pushed tensors to the GPU, and then adds a CPU range to this one.
+    return original(model, ((name, t.cpu() if "d2t" in name else t) for name, t in weights))
+
+
+HOOKS: dict[str, Hook] = {
+    "speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _remember,
+    "models.llama_eagle3.LlamaForCausalLMEagle3.load_weights": _load_map_on_host,
+}

@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
 from draft import VocabMap
-from sglang_bridge.digest import misfit
+from sglang_bridge.digest import first_non_finite, misfit
 from sglang_bridge.plugin import live_draft
 from sglang_bridge.plugin.layout import draft_layout, target_layout
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, StagedPush
@@ -34,9 +33,8 @@ def open_push(push: StagedPush, target: Any) -> tuple[Any, dict[str, Tensor]]:
     tensors = load_file(push.path)
     if problem := misfit(tensors, (s for s, _ in layout.pieces), complete=not layout.opaque):
         raise ValueError(problem)
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity")
+    if name := first_non_finite(tensors):
+        raise ValueError(f"{name} holds NaN or infinity")
     if "d2t" in tensors:
         VocabMap.from_d2t(tensors["d2t"], target.config.vocab_size)
     return model, tensors

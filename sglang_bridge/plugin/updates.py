@@ -5,6 +5,7 @@ from typing import Any
 
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
 
+from draft import DraftError
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import live_draft
 from sglang_bridge.plugin.staged import open_push
@@ -20,7 +21,10 @@ def _route(original: Hook, manager: Any, request: Any) -> Any:
         return original(manager, request)
     if getattr(request, "selector", None) == "draft":  # only some routes have a selector
         reply = original(manager, request)
-        draft.refresh_map()
+        try:
+            draft.refresh_map()
+        except DraftError as error:
+            reply.success, reply.message = False, f"{error}. The old map stays; push again."
         return reply
     draft_worker, manager.draft_worker = manager.draft_worker, None
     try:

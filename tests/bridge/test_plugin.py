@@ -69,6 +69,15 @@ def test_a_new_map_ruins_the_draft_on_stock_sglang(qwen3, start_engine):
     assert engine.accept_length() < 1.2
 
 
+@pytest.mark.parametrize("d2t", [torch.full((96,), 300), torch.zeros(95, dtype=torch.long)])
+def test_a_bad_map_from_another_client_does_not_go_live(qwen3, start_engine, d2t):
+    engine = start_engine(qwen3)
+    before = engine.holdings()
+    with pytest.raises(EngineRefusalError, match="The old map stays"):
+        engine.push_stock({"d2t": d2t}, selector="draft")
+    assert engine.holdings() == before
+
+
 def test_the_handshake_names_a_missing_plugin(qwen3, start_engine):
     with pytest.raises(EngineError, match="without the specroll plugin"):
         asyncio.run(start_engine(qwen3, plugin=False).client.handshake())

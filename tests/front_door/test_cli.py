@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -64,7 +65,7 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine):
     assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "kill -9"])
+@pytest.mark.parametrize("ending", ["ctrl-c", "kill", "kill -9"])
 def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, ending):
     settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run", *settings)
@@ -74,18 +75,32 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
     assert leftovers.files()
     assert all(address.is_loopback for address in listening_addresses(leftovers.processes()))
 
-    if ending == "ctrl-c":
-        os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+    if ending == "kill -9":
+        driver.kill()
+    else:
+        if ending == "ctrl-c":
+            os.killpg(driver.pid, signal.SIGINT)  # as a terminal does
+        else:
+            driver.terminate()
         stderr = driver.communicate()[1]
         assert (driver.returncode, stderr.splitlines()[1:]) == (130, ["specroll: interrupted."])
-    else:
-        driver.kill()
+        assert (tmp_path / "run" / "checkpoints" / "policy" / "model.safetensors").exists()
     assert not leftovers.remaining()
     assert read_lines(tmp_path / "run" / "metrics.jsonl")
 
 
+def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, leftovers):
+    driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run")
+    while not (tmp_path / "run" / "logs" / "engine-0.log").exists():
+        assert driver.poll() is None, driver.communicate()
+        time.sleep(0.05)
+    os.killpg(driver.pid, signal.SIGINT)
+    assert driver.wait() == 130
+    assert not leftovers.remaining()
+
+
 def test_serve_runs_until_sigterm(qwen3, leftovers):
-    flags = ["--", "--weight-version", "mine"]
+    flags = ["--", "--weight-version", "mine", "--tp", "2"]
     server = start(
         *("serve", "--model", qwen3.model, "--draft", qwen3.draft, "--port", 0, *flags), stderr=None
     )
@@ -97,6 +112,11 @@ def test_serve_runs_until_sigterm(qwen3, leftovers):
     server.terminate()
     assert server.wait() == 0
     assert not leftovers.remaining()
+
+
+def test_serve_refuses_a_flag_that_would_hide_the_engine():
+    result = CliRunner().invoke(app, ["serve", "--model", "m", "--port", "0", "--", "--port=9"])
+    assert (result.exit_code, "--port is specroll's to set" in result.stderr) == (2, True)
 
 
 @pytest.mark.gpu

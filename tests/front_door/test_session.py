@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -6,8 +7,7 @@ import torch
 import wandb
 
 from draft import Draft, DraftError
-from specroll import Prompt, Session, load_config
-from specroll.errors import ConfigError
+from specroll import ConfigError, EngineError, Prompt, Session, load_config
 from tests.support import task
 from tests.support.runs import METRIC_KEYS, read_lines, wandb_history, write_config
 from tests.support.tiny import new_model, question
@@ -74,6 +74,32 @@ def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, start_engin
         assert not {"draft/loss", "train/logprob_gap"} & set(uncaptured)
         with pytest.raises(RuntimeError, match="Nothing was captured"), session.capture(batch):
             policy(torch.tensor([[1, 2, 3]]))
+
+
+def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, start_engine, join):
+    policy = qwen3.load()
+    with join(start_engine(qwen3), policy=policy) as session:
+        batch, good = session.rollout(PROMPTS), policy.model.norm.weight.data.clone()
+        policy.model.norm.weight.data.fill_(torch.nan)
+        with session.capture(batch):  # these features must not poison the draft
+            policy(**batch.split(12)[0].inputs)
+        with pytest.raises(EngineError, match=r"target's model\.norm\.weight holds NaN"):
+            session.sync()
+        with pytest.raises(EngineError, match="last sync failed"):
+            session.rollout(PROMPTS)
+
+        policy.model.norm.weight.data.copy_(good)
+        assert session.sync()["spec/probe_accept_length"] > 2
+
+
+def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, join, tmp_path):
+    half = replace(qwen3, model=shutil.copytree(qwen3.model, tmp_path / "half"))
+    qwen3.load().bfloat16().save_pretrained(half.model)
+    with join(start_engine(half), "draft.path=null", policy=qwen3.load()) as session:
+        session.rollout(PROMPTS)
+    engine = start_engine(half, draft=session.out / "draft", extra_flags=("--dtype", "auto"))
+    assert {shard.dtype for shard, _ in engine.holdings().draft.digests} == {"bfloat16", "int64"}
+    assert engine.accept_length() > 1.5
 
 
 def test_an_overwritten_draft_is_caught_and_restored(qwen3, start_engine, join):

@@ -1,6 +1,8 @@
 import asyncio
+from typing import Annotated
 
 import pytest
+from pydantic import Field
 
 from rollout import TaskError, ToolCall
 from rollout.hermes import parse_calls
@@ -43,6 +45,10 @@ def untyped(a):
     """Echo."""
 
 
+def lookahead(text: Annotated[str, Field(pattern="^(?=a).*$")]):
+    """Echo."""
+
+
 def opaque(loop: asyncio.Lock):
     """Echo."""
 
@@ -53,6 +59,7 @@ def opaque(loop: asyncio.Lock):
         ([undocumented], "docstring"),
         ([untyped], "make `a` a typed"),
         ([opaque], "JSON argument types"),
+        ([lookahead], "plain patterns"),
         ([add, add], "Two tools"),
     ],
 )

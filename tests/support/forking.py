@@ -31,6 +31,7 @@ class ForkedServer:
         self._process = _context.Process(target=_run, args=(flags, variables, log, exact_sampling))
         self._process.start()
         self.pid = self._process.pid
+        self.kill = self._process.kill
 
     def poll(self):
         return self._process.exitcode

@@ -108,7 +108,7 @@ def features_of(target, layers, tokens, first_sampled=1):
 
 def distill(model, tokenizer, updates=150):
     target = Target(model)
-    config = DraftConfig.for_target(target.config, DRAFT_VOCAB_SIZE)
+    config = DraftConfig.for_target(model.config.to_dict(), DRAFT_VOCAB_SIZE)
     batch = conversations(tokenizer, 48, random.Random(1))
     sequences = [row[row != tokenizer.pad_token_id] for row in batch["input_ids"]]
     counts = torch.cat(sequences).bincount(minlength=config.vocab_size)
