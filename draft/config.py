@@ -11,7 +11,7 @@ _AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 _UNSUPPORTED = ("fc_norm", "use_aux_norm", "norm_before_fc", "norm_output", "bias")
 
 
-class DraftConfig(BaseModel, frozen=True):
+class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
