@@ -26,10 +26,11 @@ def _reporting_errors() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from specroll import ConfigError, DraftError, EngineError, RolloutError, TaskError
+        from weight_sync import SourceError
 
         try:
             yield
-        except (ConfigError, TaskError, DraftError) as error:
+        except (ConfigError, TaskError, DraftError, SourceError) as error:
             print(f"specroll: {error}", file=sys.stderr)
             raise typer.Exit(2) from None
         except (EngineError, RolloutError, OSError) as error:
@@ -110,6 +111,20 @@ def serve(
             while True:
                 time.sleep(0.5)
                 engine.check_alive()
+
+
+@app.command()
+def push(
+    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Engines on this host.")],
+    model: Annotated[str | None, typer.Option(help="A checkpoint folder or hub name.")] = None,
+    draft: Annotated[str | None, typer.Option(help="An EAGLE3 draft: folder or hub name.")] = None,
+) -> None:
+    """Load a target, a draft or both into running engines, and prove that they arrived."""
+    with _reporting_errors():
+        from specroll.pushing import push_checkpoints
+
+        if not push_checkpoints(urls, model, draft):
+            raise typer.Exit(1)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "HF_HUB_OFFLINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
     "SLIME_HOST_IP": "127.0.0.1",
 }
 

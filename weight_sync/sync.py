@@ -12,6 +12,7 @@ from torch import nn
 from draft import Draft
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Holdings, Role
+from weight_sync.sources import target_tensors
 from weight_sync.staging import Staging
 from weight_sync.verdict import EngineReport, Expectation, SyncError, Verdict
 
@@ -100,11 +101,11 @@ class WeightSync:
     async def sync(
         self,
         *,
-        target: nn.Module | None = None,
+        target: nn.Module | str | Path | None = None,
         draft: Draft | None = None,
         version: int | None = None,
     ) -> list[EngineReport]:
-        """Push a Hugging Face model, a draft, or both, and verify them.
+        """Push a Hugging Face model or checkpoint folder, a draft, or both, and verify them.
 
         `version` becomes the label of what the target generates. A draft that an engine already
         holds is not sent. An engine that fails stays paused, so it serves nothing until a later
@@ -112,8 +113,7 @@ class WeightSync:
         """
         wanted = []
         if target is not None:
-            tensors = {name: parameter.detach() for name, parameter in target.named_parameters()}
-            wanted.append(Expectation("target", tensors))
+            wanted.append(Expectation("target", target_tensors(target)))
         if draft is not None:
             wanted.append(Expectation("draft", draft.tensors()))
         if not wanted:

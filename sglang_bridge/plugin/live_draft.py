@@ -48,9 +48,14 @@ def current() -> LiveDraft | None:
 
 def _remember(original: Hook, worker: Any) -> None:
     global _current
-    original(worker)
     if worker.speculative_algorithm.is_eagle3():
         _current = LiveDraft(worker)
+    elif "Eagle3" in type(worker.draft_runner.model).__name__:
+        raise RuntimeError(
+            "This draft is an EAGLE3 checkpoint, and under any other algorithm it accepts almost "
+            "nothing. Use --speculative-algorithm EAGLE3."
+        )
+    original(worker)
 
 
 def _load_map_on_host(original: Hook, model: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:

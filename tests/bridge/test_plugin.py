@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 
 from draft import VocabMap
 from sglang_bridge.errors import EngineError, EngineRefusalError
+from tests.support.stock_client import ROUTES
 from tests.support.tiny import log_probs, perturb
 from weight_sync import WeightSync
 
@@ -26,16 +27,12 @@ def test_a_default_target_push_kills_stock_sglang(tiny, start_engine):
     assert "llama_eagle3.py" in engine.log.read_text()  # it died in the draft's loader
 
 
-@pytest.mark.parametrize("route", ["tensor", "disk"])
+@pytest.mark.parametrize("route", ROUTES)
 def test_a_default_target_push_leaves_the_draft_untouched(tiny, start_engine, route, tmp_path):
     engine, policy = start_engine(tiny), perturb(tiny.load(), 0.002)
     before = engine.holdings()
 
-    if route == "tensor":
-        engine.push_stock(dict(policy.named_parameters()))
-    else:
-        policy.save_pretrained(tmp_path / "policy")
-        engine.update("update_weights_from_disk", {"model_path": str(tmp_path / "policy")})
+    route(engine, policy, tmp_path)
 
     after = engine.holdings()
     assert after.draft == before.draft
@@ -76,6 +73,13 @@ def test_a_bad_map_from_another_client_does_not_go_live(qwen3, start_engine, d2t
     with pytest.raises(EngineRefusalError, match="The old map stays"):
         engine.push_stock({"d2t": d2t}, selector="draft")
     assert engine.holdings() == before
+
+
+def test_an_eagle3_draft_under_the_eagle_algorithm_is_refused_at_start(qwen3, start_engine):
+    flags = ("--speculative-algorithm", "EAGLE")
+    assert start_engine(qwen3, extra_flags=flags, plugin=False).accept_length() < 1.5
+    with pytest.raises(EngineError, match="Use --speculative-algorithm EAGLE3"):
+        start_engine(qwen3, extra_flags=flags)
 
 
 def test_the_handshake_names_a_missing_plugin(qwen3, start_engine):

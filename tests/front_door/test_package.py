@@ -22,7 +22,7 @@ def python(code, **options):
 def test_import_and_help_load_nothing_heavy():
     result = python(
         "import sys, specroll.cli\n"
-        "for command in ([], ['train'], ['serve']):\n"
+        "for command in ([], ['train'], ['serve'], ['push']):\n"
         "    specroll.cli.app([*command, '--help'], standalone_mode=False)\n"
         "print({'torch', 'ray', 'transformers', 'wandb', 'sglang', 'numpy'} & set(sys.modules))"
     )
