@@ -4,19 +4,20 @@ import base64
 import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import aiohttp
 
-from sglang_bridge import protocol
+from sglang_bridge import protocol, versions
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.errors import EngineError, EngineRefusalError
+from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError
 from sglang_bridge.protocol import EngineHoldings, Handshake, Role, StagedPush
 
 CONTROL_DEADLINE_S = 300.0
 GENERATE_DEADLINE_S = 3600.0
+_ERROR_BY_STATUS = {400: EngineRefusalError, 404: MissingRouteError}
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,15 @@ class Generation:
 @dataclass(frozen=True)
 class EngineClient:
     url: str
+    admin_key: str | None = field(default=None, repr=False)
 
     async def post(self, route: str, body: Any, deadline_s: float = CONTROL_DEADLINE_S) -> Any:
         address = f"{self.url.rstrip('/')}/{route}"
         timeout = aiohttp.ClientTimeout(total=deadline_s)
+        headers = {"Authorization": f"Bearer {self.admin_key}"} if self.admin_key else {}
         try:
-            async with aiohttp.request("POST", address, json=body, timeout=timeout) as response:
+            request = aiohttp.request("POST", address, json=body, headers=headers, timeout=timeout)
+            async with request as response:
                 text = await response.text()
         except TimeoutError:
             raise EngineError(f"{address} did not answer within {deadline_s:g} s.") from None
@@ -43,8 +47,13 @@ class EngineClient:
             raise EngineError(
                 f"{address} did not answer ({error}). Check that the engine runs, and its log."
             ) from None
+        if response.status in (401, 403):
+            raise EngineError(
+                f"{address} answered {response.status}. The engine needs an --admin-api-key, and "
+                f"{protocol.ADMIN_KEY_VARIABLE} must hold it. `specroll serve` reads that too."
+            )
         if not response.ok:
-            kind = EngineRefusalError if response.status == 400 else EngineError
+            kind = _ERROR_BY_STATUS.get(response.status, EngineError)
             raise kind(f"{address} answered {response.status}: {text[:1000]}")
         return json.loads(text)
 
@@ -75,7 +84,7 @@ class EngineClient:
             raise EngineError(
                 f"The plugin in {self.url} does not fit (protocol {handshake.version}, ours is "
                 f"{protocol.VERSION}; failed hooks: {handshake.failed_hooks}). Install this "
-                "specroll and sglang==0.5.23 there."
+                f"specroll and SGLang {versions.TESTED} there."
             )
         return handshake
 
@@ -92,14 +101,18 @@ class EngineClient:
 
     @asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:
-        """The bracket that SGLang wants around pushes."""
+        """The bracket that SGLang wants around pushes, if it is new enough to have one."""
+        bracketed = True
         try:
             await self.post("begin_weight_update", {})
+        except MissingRouteError:
+            bracketed = False
         except EngineRefusalError:  # a trainer that died in mid-push left its bracket open
             await self.post("end_weight_update", {})
             await self.post("begin_weight_update", {})
         yield
-        await self.post("end_weight_update", {})
+        if bracketed:
+            await self.post("end_weight_update", {})
 
     async def push(self, role: Role, staged: Path, weight_version: str | None = None) -> None:
         """Load a whole model from a safetensors file in the engine's staging folder."""

@@ -4,3 +4,7 @@ class EngineError(RuntimeError):
 
 class EngineRefusalError(EngineError):
     """An engine is alive and refused the request."""
+
+
+class MissingRouteError(EngineError):
+    """This version of SGLang has no such route."""

@@ -10,11 +10,8 @@ import time
 import urllib.request
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Protocol
-
-from packaging.specifiers import SpecifierSet
 
 from sglang_bridge.errors import EngineError
 from sglang_bridge.janitor import SHARED_MEMORY, Janitor
@@ -47,12 +44,6 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
         )
 
 
-def _check_sglang_version() -> None:
-    installed = version("sglang")
-    if not SpecifierSet(">=0.5.23,<1").contains(installed, prereleases=True):
-        raise EngineError(f"specroll cannot launch SGLang {installed}. Install sglang==0.5.23.")
-
-
 def _claim_port(port: int) -> int:
     """Otherwise whatever already listens there would pass for our engine."""
     try:
@@ -76,7 +67,6 @@ class EngineProcess:
     def __init__(
         self, spec: EngineSpec, log: Path | None, port: int = 0, spawn: Spawn = spawn_server
     ) -> None:
-        _check_sglang_version()
         port = _claim_port(port)
         self._url = f"http://{LOOPBACK}:{port}"
         self._log = log

@@ -14,6 +14,7 @@ HANDSHAKE_ACTION = "specroll:handshake"
 HOLDINGS_ACTION = "specroll:holdings"
 STAGED_FORMAT = "specroll:staged"
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
+ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
 
 Role = Literal["target", "draft"]
 

@@ -1,7 +1,22 @@
 """`python -m sglang_bridge.server SGLANG_FLAGS`: an SGLang server, portable when on CPU."""
 
+import logging
 import os
 import sys
+from typing import Any
+
+
+def _keep_out_of_logs(secret: str) -> None:
+    """Older versions of SGLang log their arguments, keys and all."""
+    make_record = logging.getLogRecordFactory()
+
+    def redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        if isinstance(record.msg, str):
+            record.msg = record.msg.replace(repr(secret), "<hidden>")
+        return record
+
+    logging.setLogRecordFactory(redacted)
 
 
 def serve(flags: list[str]) -> None:
@@ -18,12 +33,15 @@ def serve(flags: list[str]) -> None:
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
-    from sglang_bridge import hooks
+    from sglang_bridge import hooks, protocol, versions
 
     load_plugins()
     if failed := hooks.failed():
         # Without them a CPU engine would sample greedily, and a push could kill any engine.
-        sys.exit(f"specroll cannot hook {failed} in this SGLang. Install sglang==0.5.23.")
+        sys.exit(f"specroll cannot hook {failed} in this SGLang. Install {versions.TESTED}.")
+    if key := os.environ.get(protocol.ADMIN_KEY_VARIABLE):
+        flags = ["--admin-api-key", key, *flags]  # on the command line, every user could read it
+        _keep_out_of_logs(key)
     run_server(prepare_server_args(flags))
 
 

@@ -4,11 +4,11 @@ import os
 import sys
 from argparse import ArgumentParser
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sglang_bridge.protocol import STAGING_DIR_VARIABLE
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 # The launcher has to know these, so extra flags must not change them.
@@ -47,6 +47,7 @@ class EngineSpec:
     cpu_threads: int | None = None
     """Per rank. By default the ranks share all cores."""
     seed: int | None = None
+    admin_key: str | None = field(default=None, repr=False)
     extra_flags: tuple[str, ...] = ()
     """Passed last, so they win."""
 
@@ -94,6 +95,8 @@ class EngineSpec:
             # Torch's default rendezvous listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
+        if self.admin_key:
+            variables[ADMIN_KEY_VARIABLE] = self.admin_key
         if self.device == "cpu":
             cores = len(os.sched_getaffinity(0))
             variables |= {

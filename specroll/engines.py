@@ -1,13 +1,17 @@
 """From a config to running engines."""
 
+import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.fleet import launch_fleet
 from sglang_bridge.local_ray import ray_instance
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from sglang_bridge.spec import Device, EngineSpec, default_device
 from specroll.blocking import wait_for
 from specroll.config import Config
@@ -25,8 +29,15 @@ def engine_device(config: Config) -> Device:
     return default_device() if config.engine.device == "auto" else config.engine.device
 
 
+def admin_key(launching: bool) -> str | None:
+    """The user's, or a new one for engines of our own that cannot do without."""
+    if key := os.environ.get(ADMIN_KEY_VARIABLE):
+        return key
+    return secrets.token_hex() if launching and versions.installed().needs_admin_key else None
+
+
 @contextmanager
-def launch(config: Config, model: Path, run: RunFolder) -> Iterator[list[str]]:
+def launch(config: Config, model: Path, run: RunFolder, key: str | None) -> Iterator[list[str]]:
     engine, device = config.engine, engine_device(config)
     spec = EngineSpec(
         model=model,
@@ -35,6 +46,7 @@ def launch(config: Config, model: Path, run: RunFolder) -> Iterator[list[str]]:
         draft_steps=engine.draft_steps,
         tensor_parallel=engine.tensor_parallel,
         seed=config.seed,
+        admin_key=key,
         extra_flags=(_SHARED_GPU_FLAGS if device == "cuda" else ()) + engine.flags,
     )
     note(f"Starting Ray and SGLang. Their output goes to {run.logs}.")
@@ -44,8 +56,8 @@ def launch(config: Config, model: Path, run: RunFolder) -> Iterator[list[str]]:
         yield urls
 
 
-def common_draft_steps(urls: Sequence[str]) -> int:
-    steps = {url: wait_for(EngineClient(url).handshake()).draft_steps for url in urls}
+def common_draft_steps(urls: Sequence[str], key: str | None) -> int:
+    steps = {url: wait_for(EngineClient(url, key).handshake()).draft_steps for url in urls}
     first = steps[urls[0]]
     if first is None or set(steps.values()) != {first}:
         raise EngineError(

@@ -80,13 +80,14 @@ class Session:
         with ExitStack() as resources:
             self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
             resources.callback(lambda: self._tracker.close(self._failed))
+            key = fleet.admin_key(launching=engines is None)
             if engines is None:
-                engines = resources.enter_context(fleet.launch(config, model, self._run))
+                engines = resources.enter_context(fleet.launch(config, model, self._run, key))
             self.engines = tuple(engines)
-            steps = fleet.common_draft_steps(self.engines)
+            steps = fleet.common_draft_steps(self.engines, key)
             self._draft = OnlineDraft(draft, config, self._target, steps)
             self._health = HealthCheck(self._target, self._packer, self._draft)
-            self._sync = WeightSync(self.engines)
+            self._sync = WeightSync(self.engines, admin_key=key)
             self._push(version=0)
             self._resources = resources.pop_all()
         self._failed = False

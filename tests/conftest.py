@@ -5,11 +5,12 @@ from itertools import count
 import pytest
 import torch
 
-from tests.support.engines import Engine
+from tests.support.engines import ADMIN_KEY, Engine
 from tests.support.leftovers import Leftovers
 from tests.support.tiny import Tiny
 
 os.environ |= {
+    "SPECROLL_ADMIN_KEY": ADMIN_KEY,
     "WANDB_MODE": "offline",
     "HF_HUB_OFFLINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",

@@ -1,6 +1,7 @@
 """One transaction per engine: stage, pause, push, verify, resume."""
 
 import asyncio
+import os
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -11,7 +12,7 @@ from torch import nn
 
 from draft import Draft
 from sglang_bridge.client import EngineClient
-from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Holdings, Role
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE, Holdings, Role
 from weight_sync.sources import target_tensors
 from weight_sync.staging import Staging
 from weight_sync.verdict import EngineReport, Expectation, SyncError, Verdict
@@ -20,8 +21,8 @@ from weight_sync.verdict import EngineReport, Expectation, SyncError, Verdict
 class _Engine:
     """One engine, and what has been proved about it."""
 
-    def __init__(self, url: str) -> None:
-        self._client = EngineClient(url)
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
         self._proved: dict[Role, Holdings] = {}
         self._in_doubt: set[Role] = set()
 
@@ -95,8 +96,9 @@ class _Plan:
 class WeightSync:
     """Keeps the engines at `urls` in step with a trainer on the same host."""
 
-    def __init__(self, urls: Sequence[str]) -> None:
-        self._engines = [_Engine(url) for url in urls]
+    def __init__(self, urls: Sequence[str], *, admin_key: str | None = None) -> None:
+        admin_key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
+        self._engines = [_Engine(EngineClient(url, admin_key)) for url in urls]
 
     async def sync(
         self,

@@ -28,7 +28,27 @@ def _attend(
     return out.reshape(requests, heads, new, -1).transpose(1, 2)
 
 
-def _require_plain(logit_cap: float, cross: bool, window: int, sinks: Tensor | None) -> None:
+def extend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+    new_counts: Tensor,
+    scale: float,
+) -> Tensor:
+    """`query` holds the new tokens of all requests back to back, and `slots` a row for each."""
+    counts = new_counts.tolist()
+    if len(set(counts)) == 1 and counts[0] <= _MAX_BATCHED_QUERIES:
+        batched = query.unflatten(0, (len(counts), -1))
+        return _attend(batched, keys, values, slots, lengths, scale).flatten(0, 1)
+    each = zip(query.split(counts), slots, lengths, strict=True)
+    return torch.cat(
+        [_attend(q[None], keys, values, s[None], n[None], scale)[0] for q, s, n in each]
+    )
+
+
+def require_plain(logit_cap: float, cross: bool, window: int, sinks: Tensor | None) -> None:
     if logit_cap or cross or window > 0 or sinks is not None:
         raise NotImplementedError(
             "The CPU engine has plain causal attention only: no logit cap, cross-attention, "
@@ -59,14 +79,8 @@ def extend_attention_cpu(
     sinks: Tensor | None,
     *tree_mask_and_causal: object,
 ) -> None:
-    _require_plain(logit_cap, cross, window, sinks)
-    if most_new <= _MAX_BATCHED_QUERIES and bool((new_counts == most_new).all()):
-        batched = query.unflatten(0, (len(rows), -1))
-        out.copy_(_attend(batched, keys, values, table[rows], lengths, scale).flatten(0, 1))
-        return
-    for i, (start, count) in enumerate(zip(new_starts.tolist(), new_counts.tolist(), strict=True)):
-        own, one = slice(start, start + count), slice(i, i + 1)
-        out[own] = _attend(query[None, own], keys, values, table[rows[one]], lengths[one], scale)[0]
+    require_plain(logit_cap, cross, window, sinks)
+    out.copy_(extend(query, keys, values, table[rows], lengths, new_counts, scale))
 
 
 def decode_attention_cpu(
@@ -90,7 +104,7 @@ def decode_attention_cpu(
     encoder_lengths: Tensor | None,
     sinks: Tensor | None,
 ) -> None:
-    _require_plain(logit_cap, cross, window, sinks)
+    require_plain(logit_cap, cross, window, sinks)
     if key is not None and value is not None:
         keys[new_slots] = key.reshape(-1, *keys.shape[1:])
         values[new_slots] = value.reshape(-1, *values.shape[1:])

@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
-from sglang_bridge import hooks
+from sglang_bridge import hooks, versions
 from sglang_bridge.cpu import sampling
 from sglang_bridge.hooks import Hook
 
@@ -27,14 +27,22 @@ def _without_nccl(original: Hook, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"use_pynccl": False})
 
 
-def register() -> None:
+def _prepare_cpu_speculation() -> dict[str, Hook]:
+    if not versions.installed().has_cpu_speculation:
+        from sglang_bridge.cpu import backport
+
+        return backport.prepare()
     # `intel_amx` is the backend that calls our ops, but SGLang renames it on hosts without AMX.
     ATTENTION_BACKENDS["torch_native"] = ATTENTION_BACKENDS["intel_amx"]
+    return {"speculative.draft_utils.DraftBackendFactory._create_backend": _alias_draft_backend}
+
+
+def register() -> None:
     hooks.wrap(
         {
-            "speculative.draft_utils.DraftBackendFactory._create_backend": _alias_draft_backend,
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
+            **_prepare_cpu_speculation(),
             **sampling.HOOKS,
         }
     )

@@ -20,14 +20,12 @@ _step: ContextVar[tuple[Any, Any]] = ContextVar("verify_step")
 def _draw(logits: Tensor, sampling: Any) -> Tensor:
     nodes = len(logits) // len(sampling.temperatures)
     probs = (logits / sampling.temperatures.repeat_interleave(nodes, 0)).softmax(-1)
-    if sampling.need_top_k_sampling or sampling.need_top_p_sampling or sampling.need_min_p_sampling:
-        limits = (sampling.top_ks, sampling.top_ps, sampling.min_ps)
+    limits = top_ks, top_ps, min_ps = sampling.top_ks, sampling.top_ps, sampling.min_ps
+    if ((top_ks < probs.shape[1]) | (top_ps < 1) | (min_ps > 0)).any():
+        per_node = (limit.repeat_interleave(nodes) for limit in limits)
+        # By position, as the names vary by version: with min-p, no seeds and no positions.
         drawn: Tensor = top_k_top_p_min_p_sampling_from_probs_torch(
-            probs,
-            *(limit.repeat_interleave(nodes) for limit in limits),
-            need_min_p_sampling=sampling.need_min_p_sampling,
-            sampling_seed=None,
-            positions=None,
+            probs, *per_node, True, None, None
         )
     else:
         # One random number per row, where `multinomial` makes one per token of the vocabulary.
@@ -52,7 +50,7 @@ def _remember_step(
 def _verify_against_draws(original: Hook, **kwargs: Any) -> Any:
     # By now SGLang has written the grammar mask and the penalties into these logits.
     sampling, output = _step.get()
-    if not sampling.is_all_greedy:
+    if (sampling.top_ks > 1).any():  # SGLang turns temperature 0 into top-k 1
         kwargs["target_predict"] = _draw(output.next_token_logits, sampling)
     return original(**kwargs)
 

@@ -1,11 +1,14 @@
 """Sends each weight update to the one model that it is meant for."""
 
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sglang.srt.managers.io_struct import UpdateWeightsFromTensorReqOutput
 
 from draft import DraftError
+from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import live_draft
 from sglang_bridge.plugin.staged import open_push
@@ -33,6 +36,19 @@ def _route(original: Hook, manager: Any, request: Any) -> Any:
         manager.draft_worker = draft_worker
 
 
+@contextmanager
+def _waiting_requests_set_aside(scheduler: Any) -> Iterator[None]:
+    """They hold nothing in the cache, so they need not stand in the way of its flush."""
+    if versions.installed().flushes_while_paused:
+        yield
+        return
+    waiting, scheduler.waiting_queue = scheduler.waiting_queue, []
+    try:
+        yield
+    finally:
+        scheduler.waiting_queue = waiting
+
+
 def _route_tensors(original: Hook, manager: Any, request: Any) -> Any:
     if request.load_format != STAGED_FORMAT:
         return _route(original, manager, request)
@@ -46,7 +62,8 @@ def _route_tensors(original: Hook, manager: Any, request: Any) -> Any:
     # No forward pass can run between it and the load.
     request.load_format = None
     request.serialized_named_tensors = [pickle.dumps([])] * manager.tp_cpu_group.size()
-    reply = _route(original, manager, request)
+    with _waiting_requests_set_aside(manager.scheduler):
+        reply = _route(original, manager, request)
     if reply.success:
         model.load_weights(tensors.items())
         if push.role == "draft" and (draft := live_draft.current()):

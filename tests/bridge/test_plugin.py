@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from draft import VocabMap
+from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, EngineRefusalError
 from tests.support.stock_client import ROUTES
 from tests.support.tiny import log_probs, perturb
@@ -85,6 +86,15 @@ def test_an_eagle3_draft_under_the_eagle_algorithm_is_refused_at_start(qwen3, st
 def test_the_handshake_names_a_missing_plugin(qwen3, start_engine):
     with pytest.raises(EngineError, match="without the specroll plugin"):
         asyncio.run(start_engine(qwen3, plugin=False).client.handshake())
+
+
+@pytest.mark.parametrize("key", [None, "another-key"])
+def test_the_plugin_is_behind_sglangs_admin_key(engine, key):
+    stranger = EngineClient(engine.url, key)
+    for call in (stranger.holdings(), stranger.push("target", engine.tiny.model)):
+        with pytest.raises(EngineError, match="SPECROLL_ADMIN_KEY must hold it"):
+            asyncio.run(call)
+    assert engine.client.admin_key not in engine.log.read_text()
 
 
 def refusal(engine, role, path):

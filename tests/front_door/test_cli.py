@@ -40,7 +40,8 @@ def listening_addresses(processes):
     return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in addresses}
 
 
-def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine):
+def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, monkeypatch):
+    monkeypatch.delenv("SPECROLL_ADMIN_KEY")
     out = tmp_path / "run"
     driver = start("train", write_config(tmp_path, llama), "--out", out, "--set", "engine.count=2")
     stdout, stderr = driver.communicate()

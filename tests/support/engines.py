@@ -11,17 +11,19 @@ from sglang_bridge.probe import Probe
 from sglang_bridge.spec import EngineSpec
 from tests.support.forking import ForkedServer
 
+ADMIN_KEY = "key-for-these-tests"
+
 
 class Engine:
     def __init__(self, tiny, log, *, plugin=True, exact_sampling=True, **spec):
         spec = {"model": tiny.model, "draft": tiny.draft, "device": "cpu", "seed": 0} | spec
-        self.spec = EngineSpec(**spec)
+        self.spec = EngineSpec(**spec, admin_key=ADMIN_KEY)
         self.tiny = tiny
         self.log = log
         spawn = partial(ForkedServer, plugin=plugin, exact_sampling=exact_sampling)
         self.process = EngineProcess(self.spec, log, spawn=spawn)
         self.url = self.process.wait_until_ready()
-        self.client = EngineClient(self.url)
+        self.client = EngineClient(self.url, ADMIN_KEY)
 
     def close(self):
         self.process.close()

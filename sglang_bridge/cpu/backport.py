@@ -1,0 +1,76 @@
+"""EAGLE3 on CPU for an SGLang that has no such path: slow, but enough to test slime's version."""
+
+from typing import Any
+
+import torch
+import xgrammar
+from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.speculative import eagle_utils
+from sglang.srt.speculative.triton_ops import cache_locs
+from torch import Tensor
+
+from sglang_bridge.cpu.attention import extend, require_plain
+from sglang_bridge.hooks import Hook
+
+
+def _attend_by_position(
+    original: Hook,
+    backend: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layer: Any,
+    batch: Any,
+    *_: Any,
+    sinks: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """One rule for prefill, drafting and verification: a token sees the cache up to itself."""
+    require_plain(layer.logit_cap, layer.is_cross_attention, layer.sliding_window_size + 1, sinks)
+    keys = backend.token_to_kv_pool.get_key_buffer(layer.layer_id)
+    values = backend.token_to_kv_pool.get_value_buffer(layer.layer_id)
+    keys[batch.out_cache_loc] = k.reshape(-1, *keys.shape[1:])
+    values[batch.out_cache_loc] = v.reshape(-1, *values.shape[1:])
+
+    rows, table = batch.req_pool_indices, backend.req_to_token_pool.req_to_token
+    ragged = batch.forward_mode.name in ("EXTEND", "MIXED")
+    counts = batch.extend_seq_lens if ragged else torch.full_like(rows, len(q) // len(rows))
+    lengths = batch.positions[counts.cumsum(0) - 1] + 1
+    queries = q.reshape(len(q), -1, layer.qk_head_dim)
+    return extend(queries, keys, values, table[rows], lengths, counts, layer.scaling).flatten(1)
+
+
+class _DraftSteps:
+    def __init__(self, runner: Any, steps: int) -> None:
+        self.attn_backends = [TorchNativeAttnBackend(runner) for _ in range(steps - 1)]
+
+    def init_forward_metadata(self, batch: Any) -> None:
+        """The positions say it all."""
+
+
+def _draft_decode_backend(original: Hook, factory: Any) -> _DraftSteps | None:
+    steps = factory.speculative_num_steps
+    return _DraftSteps(factory.draft_model_runner, steps) if steps > 1 else None
+
+
+def _draft_extend_backend(original: Hook, factory: Any) -> Any:
+    return TorchNativeAttnBackend(factory.draft_model_runner)
+
+
+def _mask_on_cpu(original: Hook, grammar: Any, logits: Tensor, vocab_mask: Tensor) -> None:
+    xgrammar.apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
+
+
+def prepare() -> dict[str, Hook]:
+    # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
+    eagle_utils._is_xpu = cache_locs._is_xpu = True
+    torch.cuda.synchronize = lambda device=None: None  # Llama's `set_embed` calls it
+    attention = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
+    factory = "speculative.draft_utils.DraftBackendFactory"
+    return {
+        f"{attention}.forward_extend": _attend_by_position,
+        f"{attention}.forward_decode": _attend_by_position,
+        f"{factory}.create_decode_backend": _draft_decode_backend,
+        f"{factory}.create_draft_extend_backend": _draft_extend_backend,
+        "constrained.xgrammar_backend.XGrammarGrammar.apply_vocab_mask": _mask_on_cpu,
+    }
