@@ -2,16 +2,27 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 # Your uv if it is new enough to read the lock file, or else a private one.
 UV := $(shell uv --version 2>/dev/null | { echo uv $(UV_VERSION); cat; } | sort -CV && command -v uv || echo .uv/bin/uv)
+SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode
+CONTRACT := -m "contract and not gpu"
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-compat lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
 
 test: install  ## ARGS goes to pytest.
 	$(BIN)/pytest $(ARGS)
+
+test-compat: contract-oldest contract-pinned contract-newest  ## Three versions of SGLang.
+
+contract-pinned: install
+	$(BIN)/pytest $(CONTRACT) $(ARGS)
+
+contract-%: $(UV)
+	UV_PROJECT_ENVIRONMENT=.venv-$* $(SYNC) --no-group engine --group sglang-$*
+	.venv-$*/bin/pytest $(CONTRACT) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -20,7 +31,7 @@ lint: install
 	$(BIN)/lint-imports
 
 install: $(UV)
-	$(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode $(CUDA)
+	$(SYNC) $(CUDA)
 
 .uv/bin/uv:
 	$(PYTHON) -m pip install --quiet --upgrade --target .uv uv==$(UV_VERSION) \

@@ -25,6 +25,11 @@ class Alarm:
     repaired: bool = False
 
 
+def out_of_service(engine: str, problem: str) -> Alarm:
+    fix = "It gets no rollouts, and each sync tries to bring it back."
+    return Alarm("out-of-service", engine, problem.removesuffix("."), fix)
+
+
 def diagnose(seen: Evidence) -> list[Alarm]:
     alarms = []
     if seen.drifted:
@@ -33,7 +38,7 @@ def diagnose(seen: Evidence) -> list[Alarm]:
         alarms.append(Alarm("weights-changed", seen.engine, evidence, fix, repaired=True))
     if not seen.verified:
         evidence = "some of its tensors cannot be compared with the trainer's"
-        fix = "Watch train/logprob_gap, or serve a dense, unquantised model."
+        fix = "Watch train/logprob_gap, or serve an unquantised Llama or Qwen."
         alarms.append(Alarm("unverifiable", seen.engine, evidence, fix))
     measured, expected = seen.probe_accept_length, seen.expected_accept_length
     if (

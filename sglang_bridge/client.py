@@ -2,22 +2,29 @@
 
 import base64
 import json
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
+from pydantic import BaseModel
 
 from sglang_bridge import protocol, versions
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError
-from sglang_bridge.protocol import EngineHoldings, Handshake, Role, StagedPush
+from sglang_bridge.errors import (
+    EngineError,
+    EngineRefusalError,
+    MissingPluginError,
+    MissingRouteError,
+    NoAnswerError,
+)
+from sglang_bridge.protocol import Delivery, Handshake, Holdings, Layout, Question, Role
 
 CONTROL_DEADLINE_S = 300.0
 GENERATE_DEADLINE_S = 3600.0
 _ERROR_BY_STATUS = {400: EngineRefusalError, 404: MissingRouteError}
+
+Answer = TypeVar("Answer", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -28,23 +35,36 @@ class Generation:
     counts: AcceptCounts
 
 
+def _reason(text: str) -> str:
+    try:
+        return str(json.loads(text)["message"])[:1000]
+    except (ValueError, LookupError, TypeError):
+        return text[:1000]
+
+
+def _plugins_answer(reply: Any) -> Any:
+    """SGLang may add words of its own after it."""
+    return json.JSONDecoder().raw_decode(reply["message"])[0]
+
+
 @dataclass(frozen=True)
 class EngineClient:
     url: str
     admin_key: str | None = field(default=None, repr=False)
+    deadline_s: float = CONTROL_DEADLINE_S
 
-    async def post(self, route: str, body: Any, deadline_s: float = CONTROL_DEADLINE_S) -> Any:
+    async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
         address = f"{self.url.rstrip('/')}/{route}"
         timeout = aiohttp.ClientTimeout(total=deadline_s)
         headers = {"Authorization": f"Bearer {self.admin_key}"} if self.admin_key else {}
         try:
-            request = aiohttp.request("POST", address, json=body, headers=headers, timeout=timeout)
+            request = aiohttp.request(method, address, json=body, headers=headers, timeout=timeout)
             async with request as response:
-                text = await response.text()
+                text = await response.text(errors="replace")
         except TimeoutError:
-            raise EngineError(f"{address} did not answer within {deadline_s:g} s.") from None
+            raise NoAnswerError(f"{address} did not answer within {deadline_s:g} s.") from None
         except aiohttp.ClientError as error:
-            raise EngineError(
+            raise NoAnswerError(
                 f"{address} did not answer ({error}). Check that the engine runs, and its log."
             ) from None
         if response.status in (401, 403):
@@ -54,8 +74,19 @@ class EngineClient:
             )
         if not response.ok:
             kind = _ERROR_BY_STATUS.get(response.status, EngineError)
-            raise kind(f"{address} answered {response.status}: {text[:1000]}")
-        return json.loads(text)
+            raise kind(f"{address} answered {response.status}: {_reason(text)}")
+        if route == "flush_cache":  # the one route that answers in prose
+            return text
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise EngineError(f"{address} is no SGLang engine: it answered {text!r:.80}.") from None
+
+    async def post(self, route: str, body: Any, deadline_s: float | None = None) -> Any:
+        return await self._call("POST", route, body, deadline_s or self.deadline_s)
+
+    async def get(self, route: str) -> Any:
+        return await self._call("GET", route, None, self.deadline_s)
 
     async def generate(self, prompt: Sequence[int], **sampling: Any) -> Generation:
         """Tokens in, tokens out. `sampling` holds SGLang's `sampling_params`."""
@@ -70,28 +101,6 @@ class EngineClient:
             counts=AcceptCounts(tuple(meta.get("spec_correct_drafts_histogram") or ())),
         )
 
-    async def handshake(self) -> Handshake:
-        """Raises unless the plugin is live, since SGLang carries on without a broken one."""
-        try:
-            reply = await self.post("weights_checker", {"action": protocol.HANDSHAKE_ACTION})
-        except EngineRefusalError:
-            raise EngineError(
-                f"{self.url} runs without the specroll plugin. Install specroll beside SGLang, "
-                "add it to SGLANG_PLUGINS if that is set, and restart the engine."
-            ) from None
-        handshake = Handshake.model_validate_json(reply["message"])
-        if handshake.version != protocol.VERSION or handshake.failed_hooks:
-            raise EngineError(
-                f"The plugin in {self.url} does not fit (protocol {handshake.version}, ours is "
-                f"{protocol.VERSION}; failed hooks: {handshake.failed_hooks}). Install this "
-                f"specroll and SGLang {versions.TESTED} there."
-            )
-        return handshake
-
-    async def holdings(self) -> EngineHoldings:
-        reply = await self.post("weights_checker", {"action": protocol.HOLDINGS_ACTION})
-        return EngineHoldings.model_validate_json(reply["message"])
-
     async def pause(self) -> None:
         """Requests in flight keep their tokens, and go on after `resume`."""
         await self.post("pause_generation", {"mode": "retract"})
@@ -99,27 +108,44 @@ class EngineClient:
     async def resume(self) -> None:
         await self.post("continue_generation", {"torch_empty_cache": False})
 
-    @asynccontextmanager
-    async def updating(self) -> AsyncIterator[None]:
-        """The bracket that SGLang wants around pushes, if it is new enough to have one."""
-        bracketed = True
-        try:
-            await self.post("begin_weight_update", {})
-        except MissingRouteError:
-            bracketed = False
-        except EngineRefusalError:  # a trainer that died in mid-push left its bracket open
-            await self.post("end_weight_update", {})
-            await self.post("begin_weight_update", {})
-        yield
-        if bracketed:
-            await self.post("end_weight_update", {})
+    async def _ask(self, question: Question) -> Any:
+        action = protocol.QUESTION_PREFIX + question.model_dump_json()
+        return _plugins_answer(await self.post("weights_checker", {"action": action}))
 
-    async def push(self, role: Role, staged: Path, weight_version: str | None = None) -> None:
-        """Load a whole model from a safetensors file in the engine's staging folder."""
-        push = StagedPush(role=role, path=str(staged)).model_dump_json().encode()
+    async def ask(self, question: Question, answer: type[Answer]) -> Answer:
+        return answer.model_validate(await self._ask(question))
+
+    async def handshake(self) -> Handshake:
+        """Raises unless the plugin is live, since SGLang carries on without a broken one."""
+        try:
+            answer = await self._ask(protocol.Greet())
+        except (EngineRefusalError, MissingRouteError):
+            raise MissingPluginError(
+                f"{self.url} runs without the specroll plugin. Install specroll beside SGLang, "
+                "add it to SGLANG_PLUGINS if that is set, and restart the engine."
+            ) from None
+        versions.of_engine(self.url, answer["sglang_version"])
+        if answer["version"] != protocol.VERSION or answer["failed_hooks"]:
+            raise EngineError(
+                f"The plugin in {self.url} does not fit (protocol {answer['version']}, ours is "
+                f"{protocol.VERSION}; failed hooks: {answer['failed_hooks']}). Install this "
+                f"specroll and SGLang {versions.TESTED} there."
+            )
+        return Handshake.model_validate(answer)
+
+    async def layouts(self) -> dict[Role, Layout]:
+        return (await self.ask(protocol.Describe(), protocol.Layouts)).roles
+
+    async def holdings(self) -> Holdings:
+        return await self.ask(protocol.Digest(), Holdings)
+
+    async def deliver(self, delivery: Delivery, ranks: int, version: str | None = None) -> Holdings:
+        """The answer has digests of the roles that `delivery` seals."""
+        payload = base64.b64encode(delivery.model_dump_json().encode()).decode()
         body = {
-            "serialized_named_tensors": [base64.b64encode(push).decode()],
-            "load_format": protocol.STAGED_FORMAT,
-            "weight_version": weight_version,
+            "serialized_named_tensors": [payload] * ranks,
+            "load_format": protocol.DELIVERY_FORMAT,
+            "weight_version": version,
         }
-        await self.post("update_weights_from_tensor", body)
+        reply = await self.post("update_weights_from_tensor", body)
+        return Holdings.model_validate(_plugins_answer(reply))

@@ -1,40 +1,46 @@
-"""Digests and checks, computed alike by the trainer and the engine."""
+"""Digests, computed alike by the trainer and the engine, on the tensor's own device.
 
-from collections.abc import Iterable, Mapping
+A tensor's bytes are read as a grid of 64-bit words, and only the grid's row sums and column sums
+go to the host to be hashed. Wrapping integer sums don't depend on the order of addition, so CPU and
+CUDA agree. A change goes unseen only if it cancels in every row and every column, which takes at
+least four words. This guards against accidents, not against an adversary.
+"""
+
+from collections.abc import Iterable
 
 import torch
 import xxhash
 from torch import Tensor
 
 from sglang_bridge.protocol import Shard
+from sglang_bridge.tensors import dtype_named, raw_bytes
+
+_WORDS_PER_ROW = 509  # a prime, so that the grid's columns never line up with a matrix's
+_ROW_BYTES = 8 * _WORDS_PER_ROW
 
 
-def digest(tensor: Tensor) -> str:
-    raw = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return xxhash.xxh3_64_hexdigest(raw.numpy().data)
+def _summary(tensor: Tensor) -> Tensor:
+    raw = raw_bytes(tensor)
+    whole = len(raw) - len(raw) % _ROW_BYTES
+    if not whole:
+        return raw
+    if raw.storage_offset() % 8 or raw.data_ptr() % 8:
+        raw = raw.clone()
+    grid = raw[:whole].view(torch.int64).view(-1, _WORDS_PER_ROW)
+    return torch.cat([grid.sum(1).view(torch.uint8), grid.sum(0).view(torch.uint8), raw[whole:]])
 
 
-def expected_digest(shard: Shard, tensor: Tensor) -> str:
-    """The digest of `shard` in an engine that has loaded the checkpoint tensor `tensor`."""
+def digests(tensors: Iterable[Tensor]) -> list[str]:
+    summaries = [(_summary(t), t.nbytes) for t in tensors]  # a GPU gets all its work at once
+    return [xxhash.xxh3_64_hexdigest(s.cpu().numpy().data, seed=size) for s, size in summaries]
+
+
+def seal(parts: Iterable[str]) -> str:
+    """One digest for a sequence of them."""
+    return xxhash.xxh3_64_hexdigest("".join(parts).encode())
+
+
+def as_held(shard: Shard, tensor: Tensor) -> Tensor:
+    """What an engine holds in `shard` once it has loaded the checkpoint tensor `tensor`."""
     piece = tensor.narrow(shard.dim, shard.start, shard.stop - shard.start)
-    return digest(piece.to(getattr(torch, shard.dtype)))
-
-
-def first_non_finite(tensors: Mapping[str, Tensor]) -> str | None:
-    for name, tensor in tensors.items():
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
-            return name
-    return None
-
-
-def misfit(tensors: Mapping[str, Tensor], shards: Iterable[Shard], *, complete: bool) -> str | None:
-    """Why `tensors` are not the model made of `shards`. `complete`: it has no other parameters."""
-    shapes = {shard.name: shard.full_shape for shard in shards}
-    for name, tensor in tensors.items():
-        if name in shapes and tuple(tensor.shape) != shapes[name]:
-            return f"{name} has shape {tuple(tensor.shape)}, but the engine's has {shapes[name]}"
-        if name not in shapes and complete:
-            return f"the engine has no tensor of its own named {name}"
-    if missing := sorted(shapes.keys() - tensors.keys()):
-        return f"{len(missing)} of its tensors are missing, the first being {missing[0]}"
-    return None
+    return piece.to(dtype_named(shard.dtype))

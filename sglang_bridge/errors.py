@@ -2,9 +2,17 @@ class EngineError(RuntimeError):
     """An engine did not start, did not answer, or cannot do what was asked."""
 
 
+class NoAnswerError(EngineError):
+    """An engine hangs or is dead."""
+
+
 class EngineRefusalError(EngineError):
     """An engine is alive and refused the request."""
 
 
 class MissingRouteError(EngineError):
     """This version of SGLang has no such route."""
+
+
+class MissingPluginError(EngineError):
+    """An engine runs without the specroll plugin."""

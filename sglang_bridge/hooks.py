@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 Hook = Callable[..., Any]
+MANAGER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 
 _registered: set[str] = set()
 
@@ -21,3 +22,7 @@ def wrap(hooks: Mapping[str, Hook]) -> None:
 def failed() -> list[str]:
     """Our hooks that SGLang could not apply. It only logs those, so clients must ask."""
     return sorted(_registered - HookRegistry._patched)
+
+
+def live() -> list[str]:
+    return sorted(_registered & HookRegistry._patched)

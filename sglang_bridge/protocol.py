@@ -1,35 +1,55 @@
 """What the client and the engine plugin say to each other.
 
-SGLang ignores request fields that it doesn't know, so both directions use existing ones: questions
-go in the `action` of `/weights_checker` and are answered in its `message`, and a push is a tensor
-update whose `load_format` is ours.
+SGLang ignores request fields that it doesn't know, so both directions use existing ones, and stay
+behind SGLang's own auth: a question goes in the `action` of `/weights_checker`, a delivery is a
+tensor update whose `load_format` is ours, and either is answered in the reply's `message`.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 VERSION = 1
-HANDSHAKE_ACTION = "specroll:handshake"
-HOLDINGS_ACTION = "specroll:holdings"
-STAGED_FORMAT = "specroll:staged"
+QUESTION_PREFIX = "specroll:"
+DELIVERY_FORMAT = "specroll"
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
 
 Role = Literal["target", "draft"]
+Backend = Literal["gloo", "nccl"]
+
+
+class Rank(BaseModel):
+    hardware: str
+    gpu: str | None
+    """A UUID, which is the same in every process."""
+    visible_gpus: list[str]
+
+
+class Served(BaseModel):
+    """What a source must know of the engine's target to name and cut its tensors."""
+
+    architecture: str
+    vocab_size: int | None
+    tied: bool
 
 
 class Handshake(BaseModel):
     version: int
+    sglang_version: str
+    live_hooks: list[str]
     failed_hooks: list[str]
+    instance: str
+    """New at each start of the engine."""
+    served: Served
+    ranks: list[Rank]
+    reaches_all_ranks: bool
+    """False under pipeline or data parallelism."""
     staging_dir: str | None
+    group: str | None
+    """The broadcast group that the engine is in."""
     draft_steps: int | None
     """Tokens drafted per verify step; None without an EAGLE3 draft."""
-
-
-class StagedPush(BaseModel):
-    role: Role
-    path: str
 
 
 class Shard(BaseModel, frozen=True):
@@ -43,14 +63,106 @@ class Shard(BaseModel, frozen=True):
     stop: int
 
 
+class Layout(BaseModel):
+    """One model inside an engine, over all ranks."""
+
+    shards: list[Shard]
+    opaque: dict[str, str] = {}
+    """The dtypes of parameters that are no plain slice of a checkpoint, such as quantised ones."""
+    shared: list[str] = []
+    """In a draft: the names under which it uses the target's tensors."""
+
+
+class Layouts(BaseModel):
+    roles: dict[Role, Layout]
+
+
+class Digests(BaseModel):
+    shards: list[str]
+    """In the order of the layout's."""
+    opaque: dict[str, str]
+
+
 class Holdings(BaseModel):
-    """One model inside an engine."""
-
-    digests: list[tuple[Shard, str]]
-    opaque: list[str]
-    """Parameters that are no plain slice of a checkpoint tensor, such as quantised ones."""
+    roles: dict[Role, Digests]
+    unproved: list[Role]
+    """Written by a push that never finished or did not verify, whichever trainer sent it."""
 
 
-class EngineHoldings(BaseModel):
-    target: Holdings
-    draft: Holdings | None
+class Done(BaseModel):
+    done: bool
+
+
+class Greet(BaseModel):
+    ask: Literal["handshake"] = "handshake"
+
+
+class Describe(BaseModel):
+    ask: Literal["layouts"] = "layouts"
+
+
+class Digest(BaseModel):
+    ask: Literal["holdings"] = "holdings"
+
+
+class Look(BaseModel):
+    """Does every rank see this folder?"""
+
+    ask: Literal["look"] = "look"
+    folder: str
+
+
+class Stage(BaseModel):
+    """Open and vet a whole model while generation goes on. Asked again until it is done."""
+
+    ask: Literal["stage"] = "stage"
+    role: Role
+    files: list[str]
+
+
+class Join(BaseModel):
+    """Become ranks 1 and up of a broadcast group, in place of any earlier one."""
+
+    ask: Literal["join"] = "join"
+    group: str
+    backend: Backend
+    host: str
+    port: int
+    deadline_s: float
+
+
+Question = Annotated[Greet | Describe | Digest | Look | Stage | Join, Field(discriminator="ask")]
+
+
+class TensorSpec(BaseModel):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Broadcast(BaseModel):
+    ask: Literal["broadcast"] = "broadcast"
+    role: Role
+    tensors: list[TensorSpec]
+    group: str
+
+
+class SharedGpuBuffer(BaseModel):
+    ask: Literal["cuda-ipc"] = "cuda-ipc"
+    role: Role
+    tensors: list[TensorSpec]
+    gpu: str
+    handles: list[list[int | bool | str | None]]
+    """One for each rank."""
+
+
+Parcel = Annotated[Stage | Broadcast | SharedGpuBuffer, Field(discriminator="ask")]
+
+
+class Delivery(BaseModel):
+    """Part or all of a push into a paused engine."""
+
+    push: str
+    parcels: list[Parcel] = []
+    seals: dict[Role, str] | None = None
+    """Ends the push. For each role, the `seal` of the digests that the trainer expects."""

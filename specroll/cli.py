@@ -115,7 +115,7 @@ def serve(
 
 @app.command()
 def push(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Engines on this host.")],
+    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="The engines, not a router.")],
     model: Annotated[str | None, typer.Option(help="A checkpoint folder or hub name.")] = None,
     draft: Annotated[str | None, typer.Option(help="An EAGLE3 draft: folder or hub name.")] = None,
 ) -> None:

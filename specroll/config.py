@@ -12,6 +12,7 @@ from rollout import RolloutSettings
 from rollout.tracking import WandbSettings
 from sglang_bridge.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from specroll.errors import ConfigError
+from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -51,6 +52,12 @@ class EngineSettings(_Section, frozen=True, coerce_numbers_to_str=True):
         return flags
 
 
+class SyncSettings(_Section, frozen=True):
+    transport: TransportName | None = None
+    bucket_mb: PositiveInt = 256
+    deadline_s: float = Field(default=300, gt=0, allow_inf_nan=False)
+
+
 class DraftSettings(_Section, frozen=True):
     path: str | None = None
     vocab_size: PositiveInt = 32000
@@ -75,6 +82,7 @@ class Config(_Section, frozen=True):
     data: DataSettings = DataSettings()
     task: TaskSettings = TaskSettings()
     engine: EngineSettings = EngineSettings()
+    sync: SyncSettings = SyncSettings()
     rollout: RolloutSettings = RolloutSettings()
     draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()

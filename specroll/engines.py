@@ -18,6 +18,7 @@ from specroll.config import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.run_folder import RunFolder
+from weight_sync import WeightSync
 
 # SGLang would take nearly all of a GPU that the trainer may share.
 _SHARED_GPU_FLAGS = ("--mem-fraction-static", "0.4")
@@ -54,6 +55,16 @@ def launch(config: Config, model: Path, run: RunFolder, key: str | None) -> Iter
         with progress("Starting engines"):
             urls = running.enter_context(launch_fleet(spec, engine.count, run.logs))
         yield urls
+
+
+def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightSync:
+    return WeightSync(
+        urls,
+        admin_key=key,
+        transport=config.sync.transport,
+        bucket_bytes=config.sync.bucket_mb * 2**20,
+        deadline_s=config.sync.deadline_s,
+    )
 
 
 def common_draft_steps(urls: Sequence[str], key: str | None) -> int:

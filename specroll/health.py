@@ -10,7 +10,7 @@ from torch import nn
 
 from draft.masks import TokenMasks
 from draft.target import ForwardPass, Target
-from rollout.diagnosis import Alarm, Evidence, diagnose
+from rollout.diagnosis import Alarm, Evidence, diagnose, out_of_service
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
@@ -45,6 +45,7 @@ class HealthCheck:
         self._packer = packer
         self._draft = draft
         self._probe: Probe | None = None
+        self._out_of_service: set[str] = set()
 
     def fix_probe(self, prompts: Sequence[list[int]]) -> None:
         """The first prompts of a run stay its probe, so that readings can be compared."""
@@ -75,11 +76,17 @@ class HealthCheck:
         measured, replies = wait_for(ask())
         return measured, self._expect(probe, replies)
 
+    def _newly_out_of_service(self, reports: Sequence[EngineReport]) -> list[Alarm]:
+        known, failed = self._out_of_service, [report for report in reports if not report.serving]
+        self._out_of_service = {report.url for report in failed}
+        return [out_of_service(r.url, str(r.problem)) for r in failed if r.url not in known]
+
     def run(self, reports: Sequence[EngineReport]) -> Health:
+        alarms = self._newly_out_of_service(reports)
+        reports = [report for report in reports if report.serving]
         measured, expected = [AcceptCounts()] * len(reports), AcceptCounts()
         if self._probe:
             measured, expected = self._run_probe(self._probe, [report.url for report in reports])
-        alarms = []
         for report, counts in zip(reports, measured, strict=True):
             verified = report.verdict is Verdict.VERIFIED
             lengths = (counts.accept_length, expected.accept_length)

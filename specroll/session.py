@@ -31,7 +31,7 @@ from specroll.hub import local_folder
 from specroll.online_draft import OnlineDraft, starting_draft
 from specroll.packing import Packer
 from specroll.run_folder import RunFolder
-from weight_sync import EngineReport, SyncError, WeightSync
+from weight_sync import EngineReport, SyncError
 
 _DISTILL_ROUND = 64
 
@@ -87,7 +87,7 @@ class Session:
             steps = fleet.common_draft_steps(self.engines, key)
             self._draft = OnlineDraft(draft, config, self._target, steps)
             self._health = HealthCheck(self._target, self._packer, self._draft)
-            self._sync = WeightSync(self.engines, admin_key=key)
+            self._sync = fleet.weight_sync(config, self.engines, key)
             self._push(version=0)
             self._resources = resources.pop_all()
         self._failed = False
@@ -178,7 +178,7 @@ class Session:
     def _sample(self, description: str, prompts: list[Prompt], samples: int) -> Batch:
         with progress(description, len(prompts) * samples) as advance:
             playing = self._manager.rollout(
-                self.engines, prompts, samples_per_prompt=samples, on_episode=advance
+                self._sync.serving, prompts, samples_per_prompt=samples, on_episode=advance
             )
             return Batch(wait_for(playing), self._packer, self.config.rollout.temperature)
 

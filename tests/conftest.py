@@ -5,7 +5,8 @@ from itertools import count
 import pytest
 import torch
 
-from tests.support.engines import ADMIN_KEY, Engine
+from sglang_bridge import versions
+from tests.support.engines import ADMIN_KEY, Engine, sync
 from tests.support.leftovers import Leftovers
 from tests.support.tiny import Tiny
 
@@ -22,6 +23,9 @@ os.environ |= {
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("sglang"):
+        if not getattr(versions.installed(), marker.args[0]):
+            pytest.skip(f"this SGLang lacks {marker.args[0]}")
 
 
 @pytest.fixture(scope="session")
@@ -57,6 +61,21 @@ def engine(qwen3, tmp_path_factory):
     """One engine for all the tests that leave its weights alone."""
     with closing(Engine(qwen3, tmp_path_factory.mktemp("engine") / "engine.log")) as shared:
         yield shared
+
+
+@pytest.fixture(scope="module")
+def _sharded(qwen3, tmp_path_factory):
+    log = tmp_path_factory.mktemp("sharded") / "engine.log"
+    with closing(Engine(qwen3, log, tensor_parallel=2)) as shared:
+        yield shared
+
+
+@pytest.fixture
+def sharded(_sharded):
+    """A TP 2 engine that tests may change, but not kill. Each gets it back as it started."""
+    tiny = _sharded.tiny
+    sync(_sharded, target=tiny.model, draft=tiny.load_draft())
+    return _sharded
 
 
 @pytest.fixture

@@ -1,135 +1,132 @@
-"""One transaction per engine: stage, pause, push, verify, resume."""
+"""Keeps a fleet in step with a trainer, and knows which engines may serve."""
 
-import asyncio
+import logging
 import os
-import time
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from pathlib import Path
-
-from torch import nn
+from contextlib import suppress
+from dataclasses import replace
+from typing import get_args
+from urllib.parse import urlsplit
 
 from draft import Draft
-from sglang_bridge.client import EngineClient
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE, Holdings, Role
-from weight_sync.sources import target_tensors
-from weight_sync.staging import Staging
-from weight_sync.verdict import EngineReport, Expectation, SyncError, Verdict
+from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient
+from sglang_bridge.errors import EngineError
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Role
+from weight_sync import trainer_ranks
+from weight_sync.errors import SyncError
+from weight_sync.peers import outvoted
+from weight_sync.push import Engine
+from weight_sync.report import EngineReport, TransportName, Verdict
+from weight_sync.sources import Target, open_source
+from weight_sync.sources.base import Source
+from weight_sync.sources.named import HeldSource
+from weight_sync.transaction import Terms, Transaction
+
+_log = logging.getLogger(__name__)
 
 
-class _Engine:
-    """One engine, and what has been proved about it."""
-
-    def __init__(self, client: EngineClient) -> None:
-        self._client = client
-        self._proved: dict[Role, Holdings] = {}
-        self._in_doubt: set[Role] = set()
-
-    async def _holdings(self) -> dict[Role, Holdings]:
-        held = await self._client.holdings()
-        return {"target": held.target, **({"draft": held.draft} if held.draft else {})}
-
-    async def staging_dir(self) -> Path:
-        folder = (await self._client.handshake()).staging_dir
-        if folder is None or not Path(folder).is_dir():
-            raise SyncError(
-                f"{self._client.url} has no staging folder on this host. Start it with `specroll "
-                f"serve`, or with {STAGING_DIR_VARIABLE} set to a folder that both sides see."
-            )
-        return Path(folder)
-
-    async def plan(self, wanted: list[Expectation], staging: Staging, folder: Path) -> "_Plan":
-        held, files, drifted = await self._holdings(), {}, set()
-        for model in wanted:
-            role = model.role
-            model.check_fits(self._client.url, held.get(role))
-            # Comparing also computes the expected digests, which keeps that out of the pause.
-            stale = model.differences(held[role]) or held[role].opaque
-            if stale or role == "target":  # the target's push carries the version label
-                files[role] = staging.stage(role, model.tensors, folder)
-            if role in self._proved:
-                changed = set(held[role].digests) - set(self._proved[role].digests)
-                drifted |= {f"{role}:{shard.name}" for shard, _ in changed}
-        return _Plan(self, files, tuple(sorted(drifted)))
-
-    async def apply(
-        self, plan: "_Plan", wanted: list[Expectation], version: int | None
-    ) -> EngineReport:
-        client, roles = self._client, {model.role for model in wanted}
-        self._in_doubt |= roles
-        self._proved = {role: held for role, held in self._proved.items() if role not in roles}
-        paused_at = time.perf_counter()
-        await client.pause()
-        async with client.updating():
-            for role, file in plan.files.items():
-                labelled = role == "target" and version is not None
-                await client.push(role, file, str(version) if labelled else None)
-        held = await self._holdings()
-        if wrong := [name for model in wanted for name in model.differences(held[model.role])]:
-            raise SyncError(
-                f"After the push, {len(wrong)} tensors in {client.url} differ from the trainer's, "
-                f"the first being {wrong[0]}. The engine stays paused; sync again or restart it."
-            )
-        self._proved |= {role: held[role] for role in roles}
-        self._in_doubt -= roles
-        if self._in_doubt:
-            raise SyncError(
-                f"{client.url} stays paused, because the last sync of its {min(self._in_doubt)} "
-                "failed. Sync that too."
-            )
-        await client.resume()
-        opaque = any(held[role].opaque for role in roles)
-        verdict = Verdict.UNVERIFIABLE if opaque else Verdict.VERIFIED
-        return EngineReport(client.url, verdict, time.perf_counter() - paused_at, plan.drifted)
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """What one engine needs, worked out before any engine is paused."""
-
-    engine: _Engine
-    files: dict[Role, Path]
-    drifted: tuple[str, ...]
+def _distinct(urls: Sequence[str]) -> list[str]:
+    if isinstance(urls, str) or not urls:
+        raise ValueError("Give a list of engine URLs.")
+    for url in urls:
+        with suppress(ValueError):
+            if (
+                (parts := urlsplit(url)).scheme in ("http", "https")
+                and parts.hostname
+                and parts.port != 0
+            ):
+                continue
+        raise ValueError(f"{url} is not a URL. Write it like http://127.0.0.1:30000.")
+    return list({url.rstrip("/"): url for url in urls}.values())
 
 
 class WeightSync:
-    """Keeps the engines at `urls` in step with a trainer on the same host."""
+    """Pushes to the engines at `urls`. Keep it for a whole run: it remembers what it proved."""
 
-    def __init__(self, urls: Sequence[str], *, admin_key: str | None = None) -> None:
-        admin_key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
-        self._engines = [_Engine(EngineClient(url, admin_key)) for url in urls]
+    def __init__(
+        self,
+        urls: Sequence[str],
+        *,
+        admin_key: str | None = None,
+        transport: TransportName | None = None,
+        bucket_bytes: int = 256 * 2**20,
+        deadline_s: float = CONTROL_DEADLINE_S,
+    ) -> None:
+        if transport not in (None, *get_args(TransportName)):
+            raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
+        if not (bucket_bytes > 0 and deadline_s > 0):
+            raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
+        key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
+        self._engines = {url: Engine(EngineClient(url, key, deadline_s)) for url in _distinct(urls)}
+        self._transport = transport
+        self._bucket_bytes = bucket_bytes
+        self._latest: dict[str, EngineReport] = {}
+
+    @property
+    def serving(self) -> list[str]:
+        """The engines to sample from: those that their latest sync left in service."""
+        return [url for url in self._engines if url in self._latest and self._latest[url].serving]
 
     async def sync(
         self,
         *,
-        target: nn.Module | str | Path | None = None,
+        target: Target | None = None,
         draft: Draft | None = None,
         version: int | None = None,
     ) -> list[EngineReport]:
-        """Push a Hugging Face model or checkpoint folder, a draft, or both, and verify them.
+        """Make every engine hold `target`, `draft` or both, and prove it. One report per engine.
 
-        `version` becomes the label of what the target generates. A draft that an engine already
-        holds is not sent. An engine that fails stays paused, so it serves nothing until a later
-        sync succeeds. The others finish before this raises.
+        `version` becomes the label of what the target generates. What an engine already holds is
+        not sent. An engine that fails is left out of `serving` and tried again next time; this
+        raises only if none is left. Every rank calls it for a DDP, FSDP2 or Megatron target.
         """
-        wanted = []
+        sources: dict[Role, Source] = {}
         if target is not None:
-            wanted.append(Expectation("target", target_tensors(target)))
+            sources["target"] = open_source(target)
         if draft is not None:
-            wanted.append(Expectation("draft", draft.tensors()))
-        if not wanted:
+            sources["draft"] = HeldSource(draft.tensors().items())
+        if not sources:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
-        folders = {engine: await engine.staging_dir() for engine in self._engines}
-        with closing(Staging(folders.values())) as staging:
-            plans = [await engine.plan(wanted, staging, at) for engine, at in folders.items()]
-            outcomes = await asyncio.gather(
-                *(plan.engine.apply(plan, wanted, version) for plan in plans),
-                return_exceptions=True,
-            )
-        reports = []
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
-            reports.append(outcome)
+        first, label = next(iter(sources.values())), None if version is None else str(version)
+        if trainer_ranks.is_follower(first):
+            self._latest, error = trainer_ranks.follow(first)
+        else:
+            error = await self._lead(Terms(sources, label, self._transport, self._bucket_bytes))
+            if first.collective:
+                trainer_ranks.announce(self._latest, error)
+        if error:
+            raise error
+        reports = [self._latest[url] for url in self._engines]
+        if not self.serving:
+            raise SyncError("\n".join(str(report.problem) for report in reports), reports)
         return reports
+
+    async def _lead(self, terms: Terms) -> Exception | None:
+        transaction, with_target = Transaction(terms), "target" in terms.sources
+        reports = transaction.reports
+        try:
+            await transaction.run(list(self._engines.values()))
+            if with_target:
+                await self._compare_peers(reports)
+        except Exception as error:
+            return error
+        finally:
+            for url, report in reports.items():
+                self._record(self._engines[url], report, with_target)
+        return None
+
+    async def _compare_peers(self, reports: dict[str, EngineReport]) -> None:
+        for engine, name in outvoted([self._engines[u] for u, r in reports.items() if r.serving]):
+            url = engine.client.url
+            problem = f"The target in {url} differs from that of most engines in {name}."
+            reports[url] = replace(reports[url], verdict=Verdict.WRONG, problem=problem)
+            with suppress(EngineError):
+                await engine.client.pause()
+
+    def _record(self, engine: Engine, report: EngineReport, with_target: bool) -> None:
+        url = engine.client.url
+        if with_target:
+            engine.missed_target = not report.serving
+        before, self._latest[url] = self._latest.get(url), report
+        if not report.serving and (before is None or before.serving):
+            _log.warning("%s is out of service: %s", url, report.problem)

@@ -3,6 +3,6 @@
 
 def register() -> None:
     from sglang_bridge import hooks
-    from sglang_bridge.plugin import live_draft, report, updates
+    from sglang_bridge.plugin import live_draft, questions, routes
 
-    hooks.wrap(live_draft.HOOKS | report.HOOKS | updates.HOOKS)
+    hooks.wrap(live_draft.HOOKS | questions.HOOKS | routes.HOOKS)

@@ -1,37 +1,69 @@
-"""Traces the engine's fused, sharded and padded parameters back to checkpoint tensors."""
+"""Traces the engine's fused, sharded and padded parameters back to checkpoint tensors.
+
+SGLang's own loaders do the writing and know nothing of this module, so a digest taken through these
+views checks the loaders too. What cannot be traced with certainty is opaque, and is never wrong.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang.srt.distributed import get_tp_group
+import torch
 from sglang.srt.layers import linear
 from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from torch import Tensor, nn
 
-from sglang_bridge.plugin.live_draft import LiveDraft
+from sglang_bridge.plugin import ranks
 from sglang_bridge.protocol import Shard
+from sglang_bridge.tensors import Tensors, dtype_name
 
 Piece = tuple[Shard, Tensor]
 
+# Other loaders may rename, pad or transform what they load.
+_TRACED = {
+    "LlamaForCausalLM",
+    "LlamaForCausalLMEagle3",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+}
+# Kernels for which SGLang transposes, reorders or tiles unquantised experts.
+_REARRANGING = (
+    "use_triton_kernels",
+    "use_flashinfer_cutlass",
+    "use_flashinfer_trtllm_moe",
+    "w13_swiglu_interleaved",
+)
+# On CPU, SGLang pads these sizes with zeros until the ranks divide them. The first match counts.
+_PADDED = (
+    (("q_proj", "o_proj"), "num_attention_heads", "original_num_attention_heads"),
+    (("k_proj", "v_proj"), "num_key_value_heads", "original_total_num_kv_heads"),
+    ((".experts.",), "moe_intermediate_size", "original_moe_intermediate_size"),
+    (("gate_proj", "up_proj", "down_proj"), "intermediate_size", "original_intermediate_size"),
+)
+
 
 @dataclass
-class Layout:
+class Tracing:
     """One rank's part of a model: views of live memory, and the parameters left unexplained."""
 
     pieces: list[Piece] = field(default_factory=list)
-    opaque: list[str] = field(default_factory=list)
+    opaque: Tensors = field(default_factory=dict)
 
 
-def _piece(name: str, held: Tensor, dim: int = 0, start: int = 0, size: int | None = None) -> Piece:
+def is_traced(model: nn.Module) -> bool:
+    return type(model).__name__ in _TRACED
+
+
+def piece(name: str, held: Tensor, dim: int = 0, start: int = 0, size: int | None = None) -> Piece:
     shape = list(held.shape)
     if size is not None:
         shape[dim] = size
     shard = Shard(
         name=name,
         full_shape=tuple(shape),
-        dtype=str(held.dtype).removeprefix("torch."),
+        dtype=dtype_name(held.dtype),
         dim=dim,
         start=start,
         stop=start + held.shape[dim],
@@ -39,60 +71,86 @@ def _piece(name: str, held: Tensor, dim: int = 0, start: int = 0, size: int | No
     return shard, held
 
 
-def _even_share(name: str, held: Tensor, dim: int, replicas: int = 1) -> Piece:
-    group, width = get_tp_group(), held.shape[dim]
-    start = group.rank_in_group // replicas * width
-    return _piece(name, held, dim, start, width * group.world_size // replicas)
+def _share_of(name: str, held: Tensor, dim: int, size: int, replicas: int = 1) -> Piece:
+    """Of a tensor that is `size` long in `dim`, and split evenly over consecutive ranks."""
+    width = held.shape[dim]
+    return piece(name, held, dim, ranks.index() // replicas * width % size, size)
 
 
-def _trace(name: str, module: Any, held: Tensor) -> Iterator[Piece]:
+def _attention(name: str, module: Any, held: Tensor) -> Iterator[Piece]:
+    q, k, v = held.split([module.q_proj_shard_size, *[module.kv_proj_shard_size] * 2])
+    q_size = module.total_num_heads * module.head_size
+    kv_size = module.total_num_kv_heads * module.head_size
+    yield _share_of(name.replace("qkv_proj", "q_proj"), q, 0, q_size)
+    for part, rows in (("k_proj", k), ("v_proj", v)):
+        yield _share_of(
+            name.replace("qkv_proj", part), rows, 0, kv_size, module.num_kv_head_replicas
+        )
+
+
+def _experts(name: str, module: Any, held: Tensor) -> Iterator[Piece]:
+    if torch.version.hip or any(getattr(module.quant_method, flag, False) for flag in _REARRANGING):
+        return
+    prefix, _, kind = name.rpartition(".")
+    width = module.intermediate_size_per_partition
+    start, size = module.moe_tp_rank * width, module.moe_tp_size * width
+    for local, weight in enumerate(held):
+        expert = f"{prefix}.{module.moe_ep_rank * len(held) + local}"
+        if kind == "w13_weight":
+            yield piece(f"{expert}.gate_proj.weight", weight[:width], 0, start, size)
+            yield piece(f"{expert}.up_proj.weight", weight[width:], 0, start, size)
+        elif kind == "w2_weight":
+            yield piece(f"{expert}.down_proj.weight", weight, 1, start, size)
+
+
+def _trace(name: str, module: Any, held: Tensor, experts_stay: bool) -> Iterator[Piece]:
     """Yields nothing for a parameter that is no plain slice of the checkpoint."""
     method = getattr(module, "quant_method", None)
     if method is not None and not type(method).__name__.startswith("Unquantized"):
         return
+    if getattr(module, "use_intel_amx_backend", False):  # packed
+        return
     if isinstance(module, linear.QKVParallelLinear):
-        kv = module.kv_proj_shard_size
-        q, k, v = held.split([module.q_proj_shard_size, kv, module.v_proj_shard_size])
-        yield _even_share(name.replace("qkv_proj", "q_proj"), q, 0)
-        yield _even_share(name.replace("qkv_proj", "k_proj"), k, 0, module.num_kv_head_replicas)
-        yield _even_share(name.replace("qkv_proj", "v_proj"), v, 0, module.num_kv_head_replicas)
+        yield from _attention(name, module, held)
     elif isinstance(module, linear.MergedColumnParallelLinear) and "gate_up_proj" in name:
         for part, half in zip(("gate_proj", "up_proj"), held.chunk(2), strict=True):
-            yield _even_share(name.replace("gate_up_proj", part), half, 0)
+            yield _share_of(name.replace("gate_up_proj", part), half, 0, module.output_size // 2)
     elif isinstance(module, linear.RowParallelLinear):
-        yield _even_share(name, held, 1) if held.ndim == 2 else _piece(name, held)
+        yield _share_of(name, held, 1, module.input_size) if held.ndim == 2 else piece(name, held)
     elif isinstance(module, VocabParallelEmbedding):
         rows = module.shard_indices
         real = held[: rows.org_vocab_end_index - rows.org_vocab_start_index]
-        yield _piece(name, real, 0, rows.org_vocab_start_index, module.org_vocab_size)
+        yield piece(name, real, 0, rows.org_vocab_start_index, module.org_vocab_size)
     elif isinstance(module, RMSNorm | nn.Linear | linear.ReplicatedLinear):
-        yield _piece(name, held)
+        yield piece(name, held)
+    elif type(module).__name__ == "FusedMoE" and experts_stay:
+        yield from _experts(name, module, held)
 
 
-def _layout(model: nn.Module, names: dict[str, str]) -> Layout:
-    layout = Layout()
+def _unpadded(shard: Shard, held: Tensor, config: Any) -> Piece:
+    for parts, padded, original in _PADDED:
+        if any(part in shard.name for part in parts):
+            is_output_bias = shard.name.endswith(("o_proj.bias", "down_proj.bias"))
+            if is_output_bias or not hasattr(config, original):
+                break
+            size = (
+                shard.full_shape[shard.dim] * getattr(config, original) // getattr(config, padded)
+            )
+            start, stop = min(shard.start, size), min(shard.stop, size)
+            return piece(
+                shard.name, held.narrow(shard.dim, 0, stop - start), shard.dim, start, size
+            )
+    return shard, held
+
+
+def trace(model: Any, names: dict[str, str], experts_stay: bool) -> Tracing:
+    """`names` maps parameters to their names in a checkpoint."""
+    tracing = Tracing()
     for name, checkpoint_name in names.items():
-        module = model.get_submodule(name.rpartition(".")[0])
-        if pieces := list(_trace(checkpoint_name, module, model.get_parameter(name).data)):
-            layout.pieces += pieces
+        module, held = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name).data
+        traced = _trace(checkpoint_name, module, held, experts_stay) if is_traced(model) else ()
+        if pieces := list(traced):
+            tracing.pieces += [_unpadded(*found, model.config) for found in pieces]
         else:
-            layout.opaque.append(checkpoint_name)
-    return layout
-
-
-def target_layout(target: nn.Module) -> Layout:
-    return _layout(target, {name: name for name, _ in target.named_parameters()})
-
-
-def draft_layout(draft: LiveDraft, target: nn.Module) -> Layout:
-    """The draft's own tensors: whatever it shares with the target belongs to the target."""
-    shared = {parameter.data_ptr() for parameter in target.parameters()}
-    names = {
-        name: name.removeprefix("model.").replace("layers.0.", "midlayer.")
-        for name, parameter in draft.model.named_parameters()
-        if parameter.data_ptr() not in shared
-    }
-    layout = _layout(draft.model, names)
-    if (d2t := draft.d2t()) is not None:
-        layout.pieces.append(_piece("d2t", d2t))
-    return layout
+            tracing.opaque[checkpoint_name] = held
+    return tracing

@@ -1,13 +1,11 @@
-"""This scheduler's EAGLE3 draft, if it has one."""
+"""This scheduler's draft, if it has one."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from draft import DraftError, VocabMap
 from sglang_bridge.hooks import Hook
 
 
@@ -30,40 +28,38 @@ class LiveDraft:
 
     def refresh_map(self) -> None:
         """SGLang copies the map once at start-up. Write in place: CUDA graphs hold its address."""
-        live, loaded = self.worker.hot_token_id, self.model.hot_token_id
-        if loaded is None:
-            return
-        self.model.hot_token_id = live  # so that a refused map is not tried again
-        if live is None or live.shape != loaded.shape:
-            raise DraftError("The vocabulary map (d2t) must keep the size that it had at start-up")
-        live.copy_(VocabMap(loaded, self.model.config.vocab_size).token_ids)
+        if self.worker.hot_token_id is not None:
+            self.worker.hot_token_id.copy_(self.model.hot_token_id)
 
 
 _current: LiveDraft | None = None
+_mtp: Any = None
 
 
 def current() -> LiveDraft | None:
+    """The EAGLE3 draft."""
     return _current
 
 
+def mtp() -> Any:
+    """The draft's model if it is part of the target's checkpoint, and so of its pushes."""
+    return _mtp
+
+
 def _remember(original: Hook, worker: Any) -> None:
-    global _current
+    global _current, _mtp
+    model = worker.draft_runner.model
+    kind = type(model).__name__
     if worker.speculative_algorithm.is_eagle3():
         _current = LiveDraft(worker)
-    elif "Eagle3" in type(worker.draft_runner.model).__name__:
+    elif "Eagle3" in kind:
         raise RuntimeError(
             "This draft is an EAGLE3 checkpoint, and under any other algorithm it accepts almost "
             "nothing. Use --speculative-algorithm EAGLE3."
         )
+    elif "MTP" in kind or "NextN" in kind:
+        _mtp = model
     original(worker)
 
 
-def _load_map_on_host(original: Hook, model: Any, weights: Iterable[tuple[str, Tensor]]) -> Any:
-    # SGLang moves pushed tensors to the GPU, and then adds a CPU range to this one.
-    return original(model, ((name, t.cpu() if "d2t" in name else t) for name, t in weights))
-
-
-HOOKS: dict[str, Hook] = {
-    "speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _remember,
-    "models.llama_eagle3.LlamaForCausalLMEagle3.load_weights": _load_map_on_host,
-}
+HOOKS: dict[str, Hook] = {"speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _remember}

@@ -1,40 +1,78 @@
-"""Opens a staged push, and refuses a bad one before any byte is written."""
+"""Opens and vets staged files in a thread, so that generation need not stand still for it."""
 
 import os
+import threading
+import time
 from pathlib import Path
-from typing import Any
 
-from safetensors.torch import load_file
-from torch import Tensor
+from sglang_bridge.checkpoint import map_files
+from sglang_bridge.plugin import ranks
+from sglang_bridge.plugin.models import LiveModel
+from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, Stage
+from sglang_bridge.tensors import Tensors
 
-from draft import VocabMap
-from sglang_bridge.digest import first_non_finite, misfit
-from sglang_bridge.plugin import live_draft
-from sglang_bridge.plugin.layout import draft_layout, target_layout
-from sglang_bridge.protocol import STAGING_DIR_VARIABLE, StagedPush
+_POLL_S = 0.5
 
 
 def staging_dir() -> str | None:
     return os.environ.get(STAGING_DIR_VARIABLE) or None
 
 
-def open_push(push: StagedPush, target: Any) -> tuple[Any, dict[str, Tensor]]:
-    """The model that `push` is for, and its tensors. Raises if they must not be loaded."""
-    folder = staging_dir()
-    if folder is None or not Path(push.path).resolve().is_relative_to(Path(folder).resolve()):
-        raise ValueError(f"{push.path} is outside this engine's {STAGING_DIR_VARIABLE}")
-    if push.role == "target":
-        model, layout = target, target_layout(target)
-    elif draft := live_draft.current():
-        model, layout = draft.model, draft_layout(draft, target)
-    else:
-        raise ValueError("this engine was started without an EAGLE3 draft")
+def inside_staging_dir(path: str) -> Path:
+    folder, resolved = staging_dir(), Path(path).resolve()
+    if folder is None or not resolved.is_relative_to(Path(folder).resolve()):
+        raise ValueError(f"{path} is outside this engine's {STAGING_DIR_VARIABLE}")
+    return resolved
 
-    tensors = load_file(push.path)
-    if problem := misfit(tensors, (s for s, _ in layout.pieces), complete=not layout.opaque):
-        raise ValueError(problem)
-    if name := first_non_finite(tensors):
-        raise ValueError(f"{name} holds NaN or infinity")
-    if "d2t" in tensors:
-        VocabMap.from_d2t(tensors["d2t"], target.config.vocab_size)
-    return model, tensors
+
+class _Opening:
+    def __init__(self, order: Stage) -> None:
+        self.order = order
+        self.vetted = threading.Event()
+        self.problem: str | None = None
+        self.tensors: Tensors | None = None
+
+    def start(self, model: LiveModel) -> None:
+        threading.Thread(target=self._hold, args=(model,), daemon=True).start()
+
+    def _open(self, model: LiveModel) -> Tensors:
+        tensors = map_files(inside_staging_dir(file) for file in self.order.files)
+        model.check(tensors, ours=True, whole=True)  # which also pages them in
+        return tensors
+
+    def _hold(self, model: LiveModel) -> None:
+        try:
+            self.tensors = self._open(model)
+        except Exception as error:
+            self.problem = ranks.describe(error)
+        self.vetted.set()
+        # The files go when their trainer is done or dead, and only then can their memory.
+        while self.tensors and _openings[self.order.role] is self and self._files_exist():
+            time.sleep(_POLL_S)
+        self.tensors = None
+
+    def _files_exist(self) -> bool:
+        return all(map(os.path.exists, self.order.files))
+
+
+_openings: dict[Role, _Opening] = {}
+
+
+def is_ready(order: Stage, model: LiveModel) -> bool:
+    """Starts on `order` if it is new. Raises if it must not be loaded."""
+    if order.role not in _openings or _openings[order.role].order != order:
+        _openings[order.role] = _Opening(order)
+        _openings[order.role].start(model)
+    opening = _openings[order.role]
+    if not all(ranks.gather(opening.vetted.is_set())):
+        return False
+    ranks.vote(opening.problem)
+    return True
+
+
+def tensors_of(order: Stage) -> Tensors:
+    opening = _openings.get(order.role)
+    tensors = opening.tensors if opening and opening.order == order else None
+    if tensors is None:
+        raise ValueError(f"these files of the {order.role} are not staged, or are gone")
+    return tensors

@@ -6,10 +6,11 @@ import torch
 from scipy.stats import chisquare
 
 from sglang_bridge.counts import AcceptCounts
+from tests.support import patches
 from tests.support.tiny import log_probs, sampled_logits
 
 
-@pytest.mark.parametrize("tensor_parallel", [1, 2])
+@pytest.mark.parametrize("tensor_parallel", [pytest.param(1, marks=pytest.mark.contract), 2])
 def test_greedy_output_is_the_same_with_and_without_speculation(
     tiny, start_engine, tensor_parallel
 ):
@@ -45,7 +46,8 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=40):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "tensor_parallel"), [(1.0, -1, 1), (1.4, 3, 1), (1.0, -1, 2)]
+    ("temperature", "top_k", "tensor_parallel"),
+    [pytest.param(1.0, -1, 1, marks=pytest.mark.contract), (1.4, 3, 1), (1.0, -1, 2)],
 )
 def test_sampled_output_follows_hugging_face_probabilities(
     qwen3, start_engine, temperature, top_k, tensor_parallel
@@ -56,4 +58,4 @@ def test_sampled_output_follows_hugging_face_probabilities(
 
 
 def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
-    assert sampling_p_value(start_engine(qwen3, exact_sampling=False), 1.0) < 1e-9
+    assert sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0) < 1e-9

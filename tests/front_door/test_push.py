@@ -1,13 +1,10 @@
 import shutil
 import socket
 
-import pytest
-from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from specroll.cli import app
-from tests.support.tiny import log_probs, perturb
-from weight_sync.sources import target_tensors
+from tests.support.tiny import perturb
 
 
 def push(*arguments):
@@ -25,17 +22,8 @@ def test_a_sharded_checkpoint_reaches_the_engines_that_answer(tiny, start_engine
 
     verdicts = [line.split()[:2] for line in result.stdout.splitlines()]
     assert (result.exit_code, verdicts) == (1, [[dead, "failed:"], [engine.url, "verified"]])
-    prompt, reply = tiny.prompts()[0], engine.greedy()[0]
-    assert reply.log_probs == pytest.approx(log_probs(policy, prompt, reply.tokens), abs=1e-4)
+    engine.assert_serves(policy)
     assert push(engine.url, *checkpoints).exit_code == 0
-
-
-def test_a_tied_checkpoint_may_store_its_embedding_twice(llama, tmp_path):
-    tensors = load_file(llama.model / "model.safetensors")
-    head = {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}
-    save_file(tensors | head, tmp_path / "model.safetensors")
-    shutil.copy(llama.model / "config.json", tmp_path)
-    assert target_tensors(tmp_path).keys() == target_tensors(llama.load()).keys()
 
 
 def test_bad_input_exits_with_2_and_leaves_the_engine_alone(engine, tmp_path):

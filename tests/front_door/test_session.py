@@ -17,14 +17,14 @@ PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
 
 @pytest.fixture
 def join(tmp_path):
-    def session(engine, *overrides, policy=None):
+    def session(engine, *overrides, policy=None, others=()):
         draft = f"draft.path={engine.tiny.draft}"
         return Session(
             load_config(write_config(tmp_path, engine.tiny), [draft, *overrides]),
             policy=policy or engine.tiny.load(),
             tools=[task.add],
             reward=task.reward,
-            engines=[engine.url],
+            engines=[engine.url, *others],
             out=tmp_path / "run",
         )
 
@@ -98,7 +98,7 @@ def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, j
     with join(start_engine(half), "draft.path=null", policy=qwen3.load()) as session:
         session.rollout(PROMPTS)
     engine = start_engine(half, draft=session.out / "draft", extra_flags=("--dtype", "auto"))
-    assert {shard.dtype for shard, _ in engine.holdings().draft.digests} == {"bfloat16", "int64"}
+    assert {shard.dtype for shard, _ in engine.holdings()["draft"]} == {"bfloat16", "int64"}
     assert engine.accept_length() > 1.5
 
 
@@ -107,7 +107,9 @@ def test_an_overwritten_draft_is_caught_and_restored(qwen3, start_engine, join):
     with join(engine) as session:
         session.rollout(PROMPTS)
         healthy = session.sync()
-        engine.push_stock({"norm.weight": torch.zeros(64)}, selector="draft")
+        engine.push_stock(
+            qwen3.load_draft().tensors() | {"norm.weight": torch.zeros(64)}, selector="draft"
+        )
         session.rollout(PROMPTS)
         broken = session.sync()
 
@@ -117,6 +119,27 @@ def test_an_overwritten_draft_is_caught_and_restored(qwen3, start_engine, join):
     (event,) = read_lines(session.out / "events.jsonl")
     assert (event["step"], event["name"], event["engine"]) == (1, "weights-changed", engine.url)
     assert "draft:norm.weight" in event["evidence"]
+
+
+def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_engine, join):
+    healthy, mortal = start_engine(qwen3), start_engine(qwen3)
+    with join(healthy, others=[mortal.url]) as session:
+
+        def iterate():
+            used = {episode.engine for episode in session.rollout(PROMPTS).trajectories}
+            return used, session.sync()
+
+        mortal.close()
+        rows = [session.sync()]
+        used_while_dead, row = iterate()
+        start_engine(qwen3, port=mortal.port)
+        rows += [row, session.sync()]
+        used_after, _ = iterate()
+
+    assert [row["sync/verified_engines"] for row in rows] == [1, 1, 2]
+    assert (used_while_dead, used_after) == ({healthy.url}, {healthy.url, mortal.url})
+    events = [(e["step"], e["name"], e["engine"]) for e in read_lines(session.out / "events.jsonl")]
+    assert events == [(0, "out-of-service", mortal.url)]
 
 
 def test_the_probe_catches_what_digests_cannot(qwen3, start_engine, join, tmp_path):

@@ -1,32 +1,59 @@
 """A running engine as the tests drive it."""
 
 import asyncio
-import base64
-import pickle
+from contextlib import contextmanager
 from functools import partial
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
 
 from sglang_bridge.client import EngineClient
-from sglang_bridge.launch import EngineProcess
+from sglang_bridge.errors import NoAnswerError
+from sglang_bridge.launch import EngineProcess, spawn_server
 from sglang_bridge.probe import Probe
 from sglang_bridge.spec import EngineSpec
 from tests.support.forking import ForkedServer
+from tests.support.stock_client import StockClient
+from tests.support.tiny import log_probs
+from weight_sync import WeightSync
 
 ADMIN_KEY = "key-for-these-tests"
 
 
 class Engine:
-    def __init__(self, tiny, log, *, plugin=True, exact_sampling=True, **spec):
+    """`setup` is called in the engine's process before SGLang starts."""
+
+    def __init__(self, tiny, log, *, plugin=True, setup=None, port=0, **spec):
         spec = {"model": tiny.model, "draft": tiny.draft, "device": "cpu", "seed": 0} | spec
         self.spec = EngineSpec(**spec, admin_key=ADMIN_KEY)
         self.tiny = tiny
         self.log = log
-        spawn = partial(ForkedServer, plugin=plugin, exact_sampling=exact_sampling)
-        self.process = EngineProcess(self.spec, log, spawn=spawn)
+        forked = partial(ForkedServer, plugin=plugin, setup=setup)
+        spawn = forked if self.spec.device == "cpu" else spawn_server
+        self.process = EngineProcess(self.spec, log, port, spawn)
         self.url = self.process.wait_until_ready()
+        self.port = urlsplit(self.url).port
         self.client = EngineClient(self.url, ADMIN_KEY)
+        self.stock = StockClient(self.client, self.spec.tensor_parallel)
 
     def close(self):
         self.process.close()
+
+    def children(self):
+        return psutil.Process(self.process._server.pid).children()
+
+    @contextmanager
+    def frozen(self):
+        """Its schedulers stop, while its HTTP server goes on accepting requests."""
+        schedulers = self.children()
+        for process in schedulers:
+            process.suspend()
+        try:
+            yield
+        finally:
+            for process in schedulers:
+                process.resume()
 
     def generate(self, prompts, **sampling):
         async def together():
@@ -38,22 +65,42 @@ class Engine:
         options = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         return self.generate(self.tiny.prompts(), **options)
 
-    def accept_length(self):
-        return asyncio.run(Probe(self.tiny.prompts()).measure(self.client)).accept_length
+    def accept_length(self, new_tokens=16):
+        return asyncio.run(
+            Probe(self.tiny.prompts(), new_tokens).measure(self.client)
+        ).accept_length
+
+    def handshake(self):
+        return asyncio.run(self.client.handshake())
 
     def holdings(self):
-        return asyncio.run(self.client.holdings())
-
-    def update(self, route, body):
-        """An update as a client that knows nothing of specroll sends it."""
-
-        async def send():
-            async with self.client.updating():
-                await self.client.post(route, body)
-
-        asyncio.run(send())
+        """For each role, a set of (shard, digest)."""
+        layouts, held = asyncio.run(self.client.layouts()), asyncio.run(self.client.holdings())
+        return {
+            role: set(zip(layout.shards, held.roles[role].shards, strict=True))
+            for role, layout in layouts.items()
+        }
 
     def push_stock(self, tensors, **fields):
-        payload = pickle.dumps([(name, t.detach().clone()) for name, t in tensors.items()])
-        ranks = [base64.b64encode(payload).decode()] * self.spec.tensor_parallel
-        self.update("update_weights_from_tensor", {"serialized_named_tensors": ranks, **fields})
+        with self.stock.session():
+            self.stock.send_list(tensors, **fields)
+
+    def assert_serves(self, policy, version=None):
+        prompt = self.tiny.prompts()[0]
+        (reply,) = self.generate([prompt], temperature=0, max_new_tokens=8, ignore_eos=True)
+        assert reply.log_probs == pytest.approx(log_probs(policy, prompt, reply.tokens), abs=1e-4)
+        assert version in (None, reply.weight_version)
+
+    def assert_serves_nothing(self):
+        body = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}
+        with pytest.raises(NoAnswerError, match="did not answer within"):
+            asyncio.run(self.client.post("generate", body, deadline_s=2))
+
+
+def sync(*engines, target=None, draft=None, version=None, **options):
+    weights = WeightSync([engine.url for engine in engines], **options)
+    return asyncio.run(weights.sync(target=target, draft=draft, version=version))
+
+
+def changed(before, after):
+    return {shard.name for shard, _ in after - before}

@@ -6,29 +6,27 @@ import tempfile
 
 from sglang_bridge.server import serve
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preload"])
 
 
-def _run(flags, variables, log, exact_sampling):
+def _run(flags, variables, log, setup):
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.environ.update(variables)
     tempfile.tempdir = None
-    if not exact_sampling:
-        from sglang_bridge.cpu import sampling
-
-        sampling.HOOKS.clear()
+    if setup:
+        setup()
     serve(flags)
 
 
 class ForkedServer:
-    def __init__(self, flags, variables, log, *, plugin=True, exact_sampling=True):
+    def __init__(self, flags, variables, log, *, plugin=True, setup=None):
         variables = variables | {"SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0"}
         if not plugin:
             variables["SGLANG_PLUGINS"] = "none"
-        self._process = _context.Process(target=_run, args=(flags, variables, log, exact_sampling))
+        self._process = CONTEXT.Process(target=_run, args=(flags, variables, log, setup))
         self._process.start()
         self.pid = self._process.pid
         self.kill = self._process.kill

@@ -19,6 +19,13 @@ def _descendants():
     return alive
 
 
+def eventually(condition, patience_s=30):
+    deadline = time.monotonic() + patience_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
+
+
 class Leftovers:
     def __init__(self):
         # Orphans become our children, so a process cannot hide by detaching itself.

@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -20,6 +20,12 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 DRAFT_VOCAB_SIZE = 96
+MOE = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "norm_topk_prob": True,
+}
 
 
 def question(a, b):
@@ -60,22 +66,19 @@ def make_tokenizer():
     )
 
 
-def new_model(model_type, *, tied, vocab_size=333):
+def new_model(model_type, *, tied, vocab_size=333, **options):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(
-        model_type,
-        vocab_size=vocab_size,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=8,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        max_position_embeddings=1024,
-        tie_word_embeddings=tied,
-        bos_token_id=1,
-        eos_token_id=2,
-    )
+    sizes = {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "max_position_embeddings": 1024,
+    }
+    tokens = {"vocab_size": vocab_size, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(model_type, tie_word_embeddings=tied, **sizes | tokens | options)
     return AutoModelForCausalLM.from_config(config)
 
 
@@ -126,14 +129,21 @@ class Tiny:
     draft: Path
 
     @classmethod
-    def build(cls, folder, model_type, *, tied):
+    def build(cls, folder, model_type, *, tied, **options):
         tiny, tokenizer = cls(folder / "model", folder / "draft"), make_tokenizer()
-        model = new_model(model_type, tied=tied, vocab_size=len(tokenizer))
+        model = new_model(model_type, tied=tied, vocab_size=len(tokenizer), **options)
         teach(model, tokenizer)
         model.save_pretrained(tiny.model)
         tokenizer.save_pretrained(tiny.model)
         distill(model, tokenizer).save(tiny.draft)
         return tiny
+
+    @classmethod
+    def untrained(cls, folder, model):
+        """With no draft."""
+        model.save_pretrained(folder)
+        make_tokenizer().save_pretrained(folder)
+        return cls(folder, None)
 
     def load(self):
         return AutoModelForCausalLM.from_pretrained(self.model)
@@ -145,6 +155,13 @@ class Tiny:
         chats = [[{"role": "user", "content": question(i % 10, i * 7 % 9)}] for i in range(count)]
         tokenizer = AutoTokenizer.from_pretrained(self.model)
         return tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+
+
+def with_new_map(draft):
+    """The same draft, with its head's rows and its map rotated together."""
+    head = draft.weights["lm_head.weight"].roll(7, 0)
+    vocab = VocabMap(draft.vocab.token_ids.roll(7), draft.vocab.target_size)
+    return replace(draft, weights={**draft.weights, "lm_head.weight": head}, vocab=vocab)
 
 
 def perturb(model, scale=0.01):
@@ -163,3 +180,7 @@ def sampled_logits(model, prompt, reply):
 
 def log_probs(model, prompt, reply):
     return sampled_logits(model, prompt, reply).log_softmax(-1)[range(len(reply)), reply].tolist()
+
+
+def parameters(model):
+    return {name: parameter.detach() for name, parameter in model.named_parameters()}

@@ -1,0 +1,46 @@
+"""Rehearses a load, for tensors whose place only SGLang's loader knows."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from sglang_bridge.tensors import Tensors
+
+
+class _Rehearsal(TorchDispatchMode):
+    """Notes each write to a parameter, in place of making it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._protected = {p.untyped_storage().data_ptr() for p in model.parameters()}
+        self.loading = ""
+        self.written: set[str] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        writes = op._schema.is_mutable and isinstance(args[0], Tensor)
+        if not writes or args[0].untyped_storage().data_ptr() not in self._protected:
+            return op(*args, **kwargs or {})
+        if op is torch.ops.aten.copy_.default:
+            args[1].expand_as(args[0])  # raises as the copy would
+        self.written.add(self.loading)
+        return args[0]
+
+    def feed(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in tensors.items():
+            self.loading = name
+            yield name, tensor
+
+
+def rehearse(model: Any, tensors: Tensors) -> set[str]:
+    """The names that would change `model`. Raises, naming the tensor, where its loader would."""
+    rehearsal = _Rehearsal(model)
+    try:
+        with rehearsal:
+            type(model).load_weights(model, rehearsal.feed(tensors))
+    except Exception as error:
+        shape = tuple(tensors[rehearsal.loading].shape)
+        raise ValueError(f"{rehearsal.loading} {shape} cannot be loaded: {error!r}") from None
+    return rehearsal.written

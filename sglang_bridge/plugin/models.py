@@ -1,0 +1,163 @@
+"""This scheduler's target and EAGLE3 draft, as things to vet, load and digest."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from draft import VocabMap
+from sglang_bridge.digest import digests, seal
+from sglang_bridge.fit import Fit, peaks
+from sglang_bridge.plugin import layout, live_draft, ranks
+from sglang_bridge.plugin.dry_run import rehearse
+from sglang_bridge.protocol import Digests, Holdings, Layout, Role
+from sglang_bridge.tensors import Tensors, dtype_name
+
+
+class LiveModel:
+    """Every rank makes the same calls, because the ranks confer in most of them."""
+
+    def __init__(self, module: Any, experts_stay: bool) -> None:
+        self.module = module
+        self.unproved = False
+        self._experts_stay = experts_stay
+        self._traced_at: list[int] = []
+        self._tracing = layout.Tracing()
+        mine = ranks.together(self._trace)
+        opaque = {name: dtype_name(held.dtype) for name, held in mine.opaque.items()}
+        shards = [s for rank in ranks.gather([shard for shard, _ in mine.pieces]) for s in rank]
+        self.fit = Fit(Layout(shards=shards, opaque=opaque, shared=self._shared_names()))
+
+    def _own_names(self) -> dict[str, str]:
+        return {name: name for name, _ in self.module.named_parameters()}
+
+    def _shared_names(self) -> list[str]:
+        return []
+
+    def _trace(self) -> layout.Tracing:
+        addresses = [parameter.data_ptr() for parameter in self.module.parameters()]
+        if addresses != self._traced_at:  # post-processing can give a parameter new memory
+            self._tracing = layout.trace(self.module, self._own_names(), self._experts_stay)
+            self._traced_at = addresses
+        return self._tracing
+
+    def _canonical(self, tensors: Tensors) -> Tensors:
+        """Under the layout's names, from the other spellings that SGLang's loader takes."""
+        return {f"model.{n}" if self.fit.knows(f"model.{n}") else n: t for n, t in tensors.items()}
+
+    def check(self, tensors: Tensors, *, ours: bool, whole: bool) -> None:
+        """On this rank alone, and without touching the model, so any thread may call it."""
+        named = tensors if ours else self._canonical(tensors)
+        self.fit.check(named, peaks(named), strict=ours)
+        if whole:
+            self.fit.check_complete(named)
+
+    def rehearse(self, tensors: Tensors, *, ours: bool) -> None:
+        """Refuses what `check` could not place, if SGLang's loader would trip over it."""
+        if not layout.is_traced(self.module):  # some loaders write from threads, out of our sight
+            return
+        unplaced = {name: t for name, t in tensors.items() if not self.fit.knows(name)}
+        written = ranks.together(lambda: rehearse(self.module, unplaced) if unplaced else set())
+        if ours and unplaced:
+            # Checkpoints carry KV-cache scales that an engine may have no use for.
+            needed = {name for name in unplaced if not name.endswith("_scale")}
+            if unknown := needed.difference(*ranks.gather(written)):
+                raise ranks.Refusal(f"the engine has no tensor named {min(unknown)}")
+
+    def load(self, tensors: Tensors) -> None:
+        type(self.module).load_weights(self.module, tensors.items())
+
+    def write(self, load: Callable[[], object]) -> None:
+        try:
+            ranks.together(load)
+        except ranks.Refusal as refusal:
+            self.unproved = True
+            raise ranks.Refusal(f"the load failed with some weights written: {refusal}") from None
+
+    def digests(self) -> Digests:
+        def mine() -> tuple[list[str], dict[str, str]]:
+            tracing = self._trace()
+            opaque = dict(zip(tracing.opaque, digests(tracing.opaque.values()), strict=True))
+            return digests(held for _, held in tracing.pieces), opaque
+
+        everyone = ranks.gather(ranks.together(mine))
+        return Digests(
+            shards=[digest for shards, _ in everyone for digest in shards],
+            opaque={n: seal(opaque.get(n, "") for _, opaque in everyone) for n in everyone[0][1]},
+        )
+
+
+def _draft_name(name: str) -> str:
+    return name.removeprefix("model.").replace("layers.0.", "midlayer.")
+
+
+class LiveEagle3(LiveModel):
+    """The draft's own tensors and its map. Whatever it shares belongs to the target."""
+
+    def __init__(self, draft: live_draft.LiveDraft, target: Any) -> None:
+        self._draft = draft
+        self._target = target
+        super().__init__(draft.model, experts_stay=False)
+
+    def _names(self, *, shared: bool) -> dict[str, str]:
+        targets = {parameter.data_ptr() for parameter in self._target.parameters()}
+        return {
+            name: _draft_name(name)
+            for name, parameter in self.module.named_parameters(remove_duplicate=False)
+            if (parameter.data_ptr() in targets) == shared
+        }
+
+    def _own_names(self) -> dict[str, str]:
+        return self._names(shared=False)
+
+    def _shared_names(self) -> list[str]:
+        return list(self._names(shared=True).values())
+
+    def _trace(self) -> layout.Tracing:
+        weights, d2t = super()._trace(), self._draft.d2t()
+        if d2t is None:
+            return weights
+        return layout.Tracing([*weights.pieces, layout.piece("d2t", d2t)], weights.opaque)
+
+    def _canonical(self, tensors: Tensors) -> Tensors:
+        # SGLang takes any name that contains "d2t" for the map.
+        return {"d2t" if "d2t" in n else _draft_name(n): t for n, t in tensors.items()}
+
+    def check(self, tensors: Tensors, *, ours: bool, whole: bool) -> None:
+        super().check(tensors, ours=ours, whole=whole)
+        if (d2t := self._canonical(tensors).get("d2t")) is not None:
+            if not self.fit.knows("d2t"):
+                raise ValueError("d2t cannot be added to a draft that started without a map")
+            VocabMap.from_d2t(d2t.cpu(), self._target.config.vocab_size)
+
+    def load(self, tensors: Tensors) -> None:
+        # SGLang moves pushed tensors to the GPU, and then adds a CPU range to the map.
+        super().load({name: t.cpu() if "d2t" in name else t for name, t in tensors.items()})
+        self._draft.refresh_map()
+
+
+_models: dict[Role, LiveModel] = {}
+
+
+def of(manager: Any) -> dict[Role, LiveModel]:
+    if not _models:
+        runner = manager.tp_worker.model_runner
+        args = manager.scheduler.server_args
+        moved = args.enable_eplb or args.ep_num_redundant_experts
+        stay = not moved and args.init_expert_location == "trivial"
+        found: dict[Role, LiveModel] = {"target": LiveModel(runner.model, stay)}
+        if draft := live_draft.current():
+            found["draft"] = LiveEagle3(draft, runner.model)
+        _models.update(found)
+    return _models
+
+
+def one(manager: Any, role: Role) -> LiveModel:
+    if role not in of(manager):
+        raise ranks.Refusal("this engine was started without an EAGLE3 draft")
+    return of(manager)[role]
+
+
+def holdings(manager: Any, roles: Iterable[Role]) -> Holdings:
+    return Holdings(
+        roles={role: one(manager, role).digests() for role in roles},
+        unproved=[role for role, model in of(manager).items() if model.unproved],
+    )

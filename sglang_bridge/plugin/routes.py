@@ -1,0 +1,75 @@
+"""Sends each weight update to the one model that it is meant for."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sglang.srt.managers import io_struct
+
+from sglang_bridge import versions
+from sglang_bridge.hooks import MANAGER, Hook
+from sglang_bridge.plugin import deliveries, guard, live_draft, models, ranks
+from sglang_bridge.protocol import DELIVERY_FORMAT
+
+
+def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
+    draft_worker, manager.draft_worker = manager.draft_worker, None
+    try:
+        return original(manager, request)
+    finally:
+        manager.draft_worker = draft_worker
+
+
+def _to_target(original: Hook, manager: Any, request: Any) -> Any:
+    reply = _without_draft(original, manager, request)
+    if reply.success:  # it is now that client's to vouch for
+        models.one(manager, "target").unproved = False
+    return reply
+
+
+def _tensors(original: Hook, manager: Any, request: Any) -> Any:
+    if request.load_format == DELIVERY_FORMAT:
+        return deliveries.deliver(partial(_without_draft, original), manager, request)
+    return _guarded(original, manager, request)
+
+
+def _guarded(original: Hook, manager: Any, request: Any) -> Any:
+    if versions.installed().has_update_sessions and request.selector == "draft":
+        return guard.Guard(models.one(manager, "draft"), whole=True).run(original, manager, request)
+    target = guard.Guard(models.one(manager, "target"), whole=False)
+    return target.run(partial(_to_target, original), manager, request)
+
+
+def _disk(original: Hook, manager: Any, request: Any) -> Any:
+    guard.vet_checkpoint(models.one(manager, "target"), request)
+    return _to_target(original, manager, request)
+
+
+def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
+    def hook(original: Hook, manager: Any, request: Any) -> Any:
+        ours = handle is _tensors and request.load_format == DELIVERY_FORMAT
+        if not ours and live_draft.current() is None:
+            return original(manager, request)
+        try:
+            return handle(original, manager, request)
+        except ranks.Refusal as refusal:
+            return failure(success=False, message=f"Push refused: {refusal}.")
+        except Exception as error:  # whatever escapes a handler kills the engine
+            return failure(success=False, message=f"Push failed: {ranks.describe(error)}.")
+
+    return hook
+
+
+HOOKS: dict[str, Hook] = {
+    f"{MANAGER}.update_weights_from_tensor": _route(
+        _tensors, io_struct.UpdateWeightsFromTensorReqOutput
+    ),
+    f"{MANAGER}.update_weights_from_distributed": _route(
+        _guarded, io_struct.UpdateWeightsFromDistributedReqOutput
+    ),
+    f"{MANAGER}.update_weights_from_disk": _route(_disk, io_struct.UpdateWeightFromDiskReqOutput),
+    f"{MANAGER}.update_weights_from_ipc": _route(
+        _to_target, io_struct.UpdateWeightsFromIPCReqOutput
+    ),
+    f"{versions.installed().loading_module}._model_load_weights_direct": guard.load_directly,
+}

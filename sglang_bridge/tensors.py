@@ -1,0 +1,31 @@
+"""Tensors as bytes and as descriptions, for both ends of a transfer."""
+
+import torch
+from torch import Tensor
+
+from sglang_bridge.protocol import TensorSpec
+
+Tensors = dict[str, Tensor]
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
+        raise ValueError(f"{name} is not a dtype")
+    return dtype
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().contiguous().view(-1)
+    # A lone element counts as contiguous whatever its stride, which `view` does not accept.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def specs_of(tensors: Tensors) -> list[TensorSpec]:
+    return [
+        TensorSpec(name=name, dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape))
+        for name, tensor in tensors.items()
+    ]

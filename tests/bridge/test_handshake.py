@@ -1,0 +1,55 @@
+import asyncio
+
+import pytest
+
+from sglang_bridge import protocol
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError, EngineRefusalError, MissingPluginError
+from tests.support import patches
+from tests.support.engines import sync
+from tests.support.stock_client import StockClient
+from tests.support.tiny import parameters, perturb
+from weight_sync import SyncError
+
+pytestmark = pytest.mark.contract
+
+
+def test_it_lists_the_live_hooks(engine):
+    hello = engine.handshake()
+    routes = {f"update_weights_from_{route}" for route in ("tensor", "distributed", "disk", "ipc")}
+    assert routes | {"init_lm_head"} <= {hook.rpartition(".")[2] for hook in hello.live_hooks}
+    assert (hello.failed_hooks, hello.draft_steps) == ([], 3)
+
+
+def test_it_names_a_hook_that_failed(qwen3, start_engine):
+    engine = start_engine(qwen3, setup=patches.lose_a_hook)
+    with pytest.raises(SyncError, match=r"failed hooks: .*Scheduler\.no_such_method"):
+        sync(engine, target=qwen3.model)
+
+
+@pytest.mark.parametrize("plugin", [True, False])
+def test_an_older_sglang_is_refused(qwen3, start_engine, plugin):
+    engine = start_engine(qwen3, setup=patches.pose_as_old_sglang, plugin=plugin)
+    with pytest.raises(SyncError, match=r"0\.5\.14, and the minimum is 0\.5\.15"):
+        sync(engine, target=qwen3.model)
+    if not plugin:
+        with pytest.raises(MissingPluginError, match="Install specroll"):
+            engine.handshake()
+
+
+@pytest.mark.parametrize("key", [None, "another-key"])
+def test_the_plugin_is_behind_sglangs_admin_key(engine, key):
+    before, stranger = engine.holdings(), EngineClient(engine.url, key)
+    for call in (stranger.holdings(), stranger.deliver(protocol.Delivery(push="p"), 1)):
+        with pytest.raises(EngineError, match="SPECROLL_ADMIN_KEY must hold it"):
+            asyncio.run(call)
+    with pytest.raises(EngineError, match="answered 401"):
+        StockClient(stranger, 1).send_flattened(parameters(perturb(engine.tiny.load())))
+    assert engine.holdings() == before
+    assert engine.client.admin_key not in engine.log.read_text()
+
+
+def test_a_garbled_question_does_no_harm(engine):
+    with pytest.raises(EngineRefusalError, match="Refused"):
+        engine.stock.post("weights_checker", {"action": protocol.QUESTION_PREFIX + "{"})
+    engine.assert_serves(engine.tiny.load())

@@ -1,0 +1,50 @@
+"""Changes that a test makes inside an engine before it starts."""
+
+import os
+
+
+def unset_staging_dir():
+    del os.environ["SPECROLL_STAGING_DIR"]
+
+
+def sample_greedily():
+    from sglang_bridge.cpu import sampling
+
+    sampling.HOOKS.clear()
+
+
+def pose_as_old_sglang():
+    from sglang.srt.entrypoints import http_server
+
+    from sglang_bridge.plugin import questions
+
+    http_server.__version__ = questions.sglang_version = "0.5.14"
+
+
+def lose_a_hook():
+    """As when SGLang has moved a function. The stock launcher would carry on."""
+    from sglang_bridge import hooks
+
+    failed = hooks.failed
+
+    def none_at_start():
+        hooks.failed = failed
+        return []
+
+    hooks.wrap({"managers.scheduler.Scheduler.no_such_method": print})
+    hooks.failed = none_at_start
+
+
+def run_fp8_without_amx():
+    """SGLang's own FP8 parameters and loaders, with the matrix product done in plain torch."""
+    import torch
+    from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
+
+    def apply(self, layer, x, bias=None, **_):
+        rows, columns = self.quant_config.weight_block_size
+        scale = layer.weight_scale_inv.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
+        return torch.nn.functional.linear(x, (layer.weight.float() * scale).to(x.dtype), bias)
+
+    Fp8LinearMethod.process_weights_after_loading = lambda self, layer: None
+    Fp8LinearMethod.apply = apply
+    Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.float32])

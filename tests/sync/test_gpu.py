@@ -1,0 +1,70 @@
+"""The choice among the CUDA transports, and the transports themselves where there is a GPU."""
+
+import pytest
+import torch
+
+from sglang_bridge import cuda_ipc
+from sglang_bridge.protocol import Rank
+from sglang_bridge.tensors import specs_of
+from tests.support.engines import changed, sync
+from tests.support.tiny import (
+    Tiny,
+    perturb,
+    with_new_map,
+)
+from weight_sync import Verdict
+from weight_sync.transports.choice import usable
+
+
+@pytest.mark.parametrize(
+    ("trainer", "engine", "sees", "shares_folder", "best"),
+    [
+        ("a", "a", "a", True, "cuda-ipc"),
+        ("a", "b", "ab", False, "cuda-ipc"),
+        ("a", "b", "b", True, "file"),
+        ("a", "b", "b", False, "nccl"),
+        (None, "b", "b", False, "gloo"),
+        ("a", None, "", False, "gloo"),
+    ],
+)
+def test_the_best_transport_is_chosen(trainer, engine, sees, shares_folder, best):
+    ranks = [Rank(hardware="", gpu=engine, visible_gpus=list(sees))]
+    assert usable(trainer, ranks, shares_folder=shares_folder)[0] == best
+
+
+def test_nccl_is_never_used_within_one_gpu():
+    ranks = [Rank(hardware="", gpu=gpu, visible_gpus=[gpu]) for gpu in "ab"]
+    assert usable("a", ranks, shares_folder=False) == ["gloo"]
+
+
+def test_tensors_of_any_dtype_come_out_of_one_buffer():
+    tensors = {
+        "a": torch.rand(3).bfloat16(),
+        "b": torch.arange(5),
+        "c": torch.rand(9, 40).t(),
+        "d": torch.tensor(2.0),
+    }
+    unpacked = dict(cuda_ipc.views(cuda_ipc.pack(tensors, torch.device("cpu")), specs_of(tensors)))
+    torch.testing.assert_close(unpacked, tensors, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def wide_heads(tmp_path_factory):
+    """GPU attention kernels have no heads of 16."""
+    return Tiny.build(tmp_path_factory.mktemp("gpu"), "qwen3", tied=False, head_dim=64)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["cuda-ipc", "file", "gloo", "nccl"])
+def test_a_gpu_trainer_updates_an_engine_that_runs_cuda_graphs(wide_heads, start_engine, transport):
+    if transport == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    engine = start_engine(wide_heads, device="cuda", extra_flags=("--mem-fraction-static", "0.2"))
+    policy = perturb(wide_heads.load(), 0.001).to(f"cuda:{int(transport == 'nccl')}")
+    before, draft = engine.holdings(), with_new_map(wide_heads.load_draft())
+
+    (report,) = sync(engine, target=policy, draft=draft, transport=transport, bucket_bytes=400_000)
+
+    assert (report.verdict, report.transport) == (Verdict.VERIFIED, transport)
+    assert changed(before["draft"], engine.holdings()["draft"]) == {"d2t", "lm_head.weight"}
+    assert engine.accept_length() > 2

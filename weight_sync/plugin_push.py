@@ -1,0 +1,169 @@
+"""The transaction with an engine that has the plugin: stage, pause, load, verify, resume."""
+
+import math
+import uuid
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from sglang_bridge.cuda_ipc import gpu_uuid
+from sglang_bridge.digest import seal
+from sglang_bridge.errors import EngineError
+from sglang_bridge.protocol import Delivery, Done, Handshake, Holdings, Look, Parcel, Role
+from sglang_bridge.tensors import Tensors, dtype_named
+from weight_sync.expectation import Expectation, differing
+from weight_sync.push import Engine, Means, Push
+from weight_sync.report import EngineReport, TransportName, Verdict
+from weight_sync.transports import choice
+from weight_sync.transports.carriers import BroadcastCarrier, Carrier, CudaIpcCarrier, FileCarrier
+from weight_sync.transports.sender import Sender
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+class PluginPush(Push):
+    def __init__(
+        self, engine: Engine, hello: Handshake, before: Holdings, roles: Collection[Role]
+    ) -> None:
+        super().__init__(engine, {role: engine.layouts[role] for role in roles})
+        self.served = hello.served
+        self.staging_dir = Path(hello.staging_dir) if hello.staging_dir else None
+        self._hello = hello
+        self._before = before
+        self._name = uuid.uuid4().hex
+        self._transport: TransportName | None = None
+        self._carrier: Carrier | None = None
+        self._sent: set[Role] = set()
+
+    @classmethod
+    async def open(cls, engine: Engine, hello: Handshake, roles: Collection[Role]) -> "PluginPush":
+        client = engine.client
+        if not hello.reaches_all_ranks:
+            raise EngineError(
+                f"{client.url} uses pipeline or data parallelism, so some of its ranks cannot be "
+                "verified. Use tensor parallelism, and several engines."
+            )
+        if "draft" in roles and hello.draft_steps is None:
+            raise EngineError(
+                f"{client.url} has no EAGLE3 draft. Restart it with one of this shape."
+            )
+        if hello.instance != engine.instance:
+            layouts = await client.layouts()
+            engine.proved = {
+                r: d for r, d in engine.proved.items() if layouts.get(r) == engine.layouts[r]
+            }
+            engine.layouts, engine.instance = layouts, hello.instance
+            engine.kind = f"{hello.sglang_version} {[rank.hardware for rank in hello.ranks]}"
+        return cls(engine, hello, await client.holdings(), roles)
+
+    def lacks(self, expected: Expectation) -> bool:
+        layout, held = self.layouts[expected.role], self._before.roles[expected.role]
+        in_doubt = bool(layout.opaque) or expected.role in self._before.unproved
+        return in_doubt or held.shards != expected.digests(layout)
+
+    async def _shared_folder(self, means: Means) -> Path | None:
+        shards = {s.name: s for layout in self.layouts.values() for s in layout.shards}.values()
+        size = sum(math.prod(s.full_shape) * dtype_named(s.dtype).itemsize for s in shards)
+        # The trainer's float32 is twice the engine's bf16.
+        folder = self.staging_dir and means.staging.claim(self.staging_dir, 2 * size)
+        # Another host can have a folder of the same name.
+        if folder and (await self.client.ask(Look(folder=str(folder)), Done)).done:
+            return folder
+        return None
+
+    async def connect(self, means: Means) -> None:
+        if self._carrier:
+            return
+        engine, ranks, folder = self.engine, self._hello.ranks, await self._shared_folder(means)
+        gpu = gpu_uuid(means.device) if means.device.type == "cuda" else None
+        usable = choice.usable(gpu, ranks, shares_folder=folder is not None)
+        self._transport = name = means.transport or usable[0]
+        if name not in usable:
+            raise EngineError(
+                f"The {name} transport to {self.client.url} needs {choice.NEEDS[name]}. "
+                f"Use {usable[0]}, or leave the choice to specroll."
+            )
+        if name == "cuda-ipc":
+            self._carrier = CudaIpcCarrier(means.gpu_buffer, len(ranks))
+        elif name == "file":
+            assert folder
+            self._carrier = FileCarrier(self.client, means.staging, folder)
+        else:
+            joined = engine.sender and (engine.sender.terms.group, engine.sender.terms.backend)
+            if engine.sender is None or joined != (self._hello.group, name):
+                engine.disconnect()
+                engine.sender = await Sender.connect(
+                    self.client,
+                    name,
+                    means.device,
+                    len(ranks),
+                    lambda join: self.client.ask(join, Done),
+                )
+            self._carrier = BroadcastCarrier(engine.sender)
+
+    async def _deliver(
+        self, *parcels: Parcel, seals: dict[Role, str] | None = None, version: str | None = None
+    ) -> Holdings:
+        await self._pause()
+        delivery = Delivery(push=self._name, parcels=list(parcels), seals=seals)
+        return await self.client.deliver(delivery, len(self._hello.ranks), version)
+
+    async def send(self, role: Role, bucket: Tensors) -> None:
+        assert self._carrier
+        self._sent.add(role)
+        await self._carrier.carry(role, bucket, self._deliver)
+
+    def _drifted(self, role: Role) -> list[str]:
+        proved, held = self.engine.proved.get(role), self._before.roles.get(role)
+        if proved is None or held is None or role in self._before.unproved:
+            return []
+        names = differing(self.engine.layouts[role], proved.shards, held.shards)
+        names += [name for name, digest in held.opaque.items() if digest != proved.opaque.get(name)]
+        return [f"{role}:{name}" for name in names]
+
+    def _fault(self, after: Holdings, wanted: dict[Role, list[str]]) -> str | None:
+        url = self.client.url
+        for role, digests in wanted.items():
+            if names := differing(self.layouts[role], digests, after.roles[role].shards):
+                return f"The {role} pushed to {url} differs from the trainer's in {_some(names)}."
+        if after.unproved:
+            return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
+        if "target" not in wanted and (names := self._drifted("target")):
+            return f"The target in {url} has changed, in {_some(names)}. Sync that too."
+        return None
+
+    async def finish(
+        self, expected: Mapping[Role, Expectation], version: str | None
+    ) -> EngineReport:
+        url, after = self.client.url, self._before
+        wanted = {role: expected[role].digests(layout) for role, layout in self.layouts.items()}
+        if self._carrier or version is not None:
+            parcels = await self._carrier.undelivered() if self._carrier else []
+            # What was equal a moment ago, and is not written, need not be digested in the pause.
+            seals = {role: seal(wanted[role]) for role in self._sent}
+            held = await self._deliver(*parcels, seals=seals, version=version)
+            after = Holdings(roles=after.roles | held.roles, unproved=held.unproved)
+        if fault := self._fault(after, wanted):
+            await self._pause()
+            problem = f"{fault} The engine stays paused until a sync succeeds."
+            return EngineReport(url, Verdict.WRONG, problem, self._transport)
+        pause_s = await self._resume()
+        drifted = tuple(name for role in wanted for name in self._drifted(role))
+        self.engine.proved |= {role: after.roles[role] for role in wanted}
+        if opaque := [name for layout in self.layouts.values() for name in layout.opaque]:
+            problem = (
+                f"{url} holds {_some(opaque)} in a form that cannot be compared with the trainer's."
+            )
+            return EngineReport(
+                url, Verdict.UNVERIFIABLE, problem, self._transport, pause_s, drifted
+            )
+        return EngineReport(url, Verdict.VERIFIED, None, self._transport, pause_s, drifted)
+
+    async def back_out(self) -> bool:
+        if self._paused_at is None:
+            return True
+        if (await self._deliver(seals={})).unproved or self.engine.missed_target:
+            return False
+        await self._resume()
+        return True

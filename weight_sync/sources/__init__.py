@@ -1,0 +1,39 @@
+"""Where a target's tensors come from. All sources give whole tensors with Hugging Face names."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from weight_sync.errors import SourceError
+from weight_sync.sources.base import Source
+from weight_sync.sources.megatron import MegatronSource, is_megatron
+from weight_sync.sources.module import ModuleSource
+from weight_sync.sources.named import HeldSource, IteratorSource, read_folder
+
+Target = (
+    nn.Module
+    | Sequence[nn.Module]
+    | str
+    | Path
+    | Mapping[str, Tensor]
+    | Iterable[tuple[str, Tensor]]
+)
+
+
+def open_source(target: Target) -> Source:
+    if isinstance(target, str | os.PathLike):
+        return HeldSource(read_folder(Path(target)).items())
+    if isinstance(target, nn.Module):
+        return MegatronSource([target]) if is_megatron(target) else ModuleSource(target)
+    if isinstance(target, Mapping):
+        return HeldSource(target.items())
+    if isinstance(target, Sequence):
+        chunks = [item for item in target if isinstance(item, nn.Module) and is_megatron(item)]
+        return MegatronSource(chunks) if 0 < len(chunks) == len(target) else HeldSource(target)
+    if isinstance(target, Iterable):
+        return IteratorSource(target)
+    raise SourceError(
+        f"A {type(target).__name__} is no target. Give a model, a folder or named tensors."
+    )

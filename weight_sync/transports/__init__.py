@@ -1,0 +1,1 @@
+"""How tensors get to an engine. None of them travels over HTTP."""
