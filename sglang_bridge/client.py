@@ -42,9 +42,12 @@ def _reason(text: str) -> str:
         return text[:1000]
 
 
-def _plugins_answer(reply: Any) -> Any:
+def _plugins_answer(url: str, reply: Any) -> Any:
     """SGLang may add words of its own after it."""
-    return json.JSONDecoder().raw_decode(reply["message"])[0]
+    try:
+        return json.JSONDecoder().raw_decode(reply["message"])[0]
+    except (ValueError, LookupError, TypeError):
+        raise EngineError(f"{url} is no SGLang engine: it answered {reply!r:.80}.") from None
 
 
 @dataclass(frozen=True)
@@ -110,7 +113,7 @@ class EngineClient:
 
     async def _ask(self, question: Question) -> Any:
         action = protocol.QUESTION_PREFIX + question.model_dump_json()
-        return _plugins_answer(await self.post("weights_checker", {"action": action}))
+        return _plugins_answer(self.url, await self.post("weights_checker", {"action": action}))
 
     async def ask(self, question: Question, answer: type[Answer]) -> Answer:
         return answer.model_validate(await self._ask(question))
@@ -119,7 +122,9 @@ class EngineClient:
         """Raises unless the plugin is live, since SGLang carries on without a broken one."""
         try:
             answer = await self._ask(protocol.Greet())
-        except (EngineRefusalError, MissingRouteError):
+        except (EngineRefusalError, MissingRouteError) as error:
+            if protocol.REFUSED in str(error):  # by the plugin itself
+                raise
             raise MissingPluginError(
                 f"{self.url} runs without the specroll plugin. Install specroll beside SGLang, "
                 "add it to SGLANG_PLUGINS if that is set, and restart the engine."
@@ -148,4 +153,4 @@ class EngineClient:
             "weight_version": version,
         }
         reply = await self.post("update_weights_from_tensor", body)
-        return Holdings.model_validate(_plugins_answer(reply))
+        return Holdings.model_validate(_plugins_answer(self.url, reply))

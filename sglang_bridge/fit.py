@@ -36,6 +36,7 @@ class Fit:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._shards = {shard.name: shard for shard in layout.shards}
+        self._opaque = layout.opaque | layout.unsliced
 
     def knows(self, name: str) -> bool:
         return name in self._shards
@@ -47,13 +48,19 @@ class Fit:
                 raise MisfitError(f"{name} is shared with the target, which it would overwrite")
             if name in self._shards:
                 self._check_plain(name, tensor, peak_of.get(name))
-            elif name in self.layout.opaque:
+            elif name in self._opaque:
                 self._check_opaque(name, tensor)
             elif strict and not self.layout.opaque:
                 raise MisfitError(f"the engine has no tensor named {name}")
 
+    def missing(self, names: Collection[str]) -> list[str]:
+        needed = [*self._shards, *self.layout.unsliced]
+        if not needed and not any(name in names for name in self._opaque):
+            return list(self._opaque)  # all that is known of such a model is that these aren't it
+        return [name for name in needed if name not in names]
+
     def check_complete(self, names: Collection[str]) -> None:
-        if missing := [name for name in self._shards if name not in names]:
+        if missing := self.missing(names):
             others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise MisfitError(f"{missing[0]} is missing{others}")
 
@@ -70,7 +77,7 @@ class Fit:
             raise MisfitError(f"{name} holds {peak:g}, which is infinity in {shard.dtype}")
 
     def _check_opaque(self, name: str, tensor: Tensor) -> None:
-        held = self.layout.opaque[name]
+        held = self._opaque[name]
         quantised = name.endswith(".weight") and not _is_plain_float(dtype_named(held))
         if quantised and _is_plain_float(tensor.dtype):  # SGLang would cast it, with no scale
             raise MisfitError(

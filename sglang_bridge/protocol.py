@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 
 VERSION = 1
 QUESTION_PREFIX = "specroll:"
+REFUSED = "Refused by specroll:"
 DELIVERY_FORMAT = "specroll"
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
@@ -26,11 +27,11 @@ class Rank(BaseModel):
     visible_gpus: list[str]
 
 
-class Served(BaseModel):
+class Served(BaseModel, frozen=True):
     """What a source must know of the engine's target to name and cut its tensors."""
 
     architecture: str
-    vocab_size: int | None
+    vocab_size: int
     tied: bool
 
 
@@ -69,6 +70,9 @@ class Layout(BaseModel):
     shards: list[Shard]
     opaque: dict[str, str] = {}
     """The dtypes of parameters that are no plain slice of a checkpoint, such as quantised ones."""
+    opaque_bytes: int = 0
+    unsliced: dict[str, str] = {}
+    """The checkpoint tensors known to go into those, each with its parameter's dtype."""
     shared: list[str] = []
     """In a draft: the names under which it uses the target's tensors."""
 
@@ -87,6 +91,8 @@ class Holdings(BaseModel):
     roles: dict[Role, Digests]
     unproved: list[Role]
     """Written by a push that never finished or did not verify, whichever trainer sent it."""
+    in_mid_push: bool
+    """Some client has begun an update and not ended it."""
 
 
 class Done(BaseModel):

@@ -1,20 +1,28 @@
 """Compares engines with each other, in the tensors that cannot be compared with the trainer's."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from weight_sync.push import Engine
+
+@dataclass(frozen=True)
+class Opaque:
+    kind: str
+    """Engines of one kind pack a quantised weight alike."""
+    digests: dict[str, str]
 
 
-def outvoted(engines: Sequence[Engine]) -> Iterator[tuple[Engine, str]]:
-    """Each engine whose target differs from that of most of its kind, and where it does."""
-    alike: dict[tuple[str, str], list[Engine]] = defaultdict(list)
-    for engine in engines:
-        if "target" in engine.proved and engine.layouts["target"].opaque:
-            alike[engine.kind, engine.layouts["target"].model_dump_json()].append(engine)
-    for group in alike.values():
-        held = [tuple(engine.proved["target"].opaque.items()) for engine in group]
-        ((usual, count),) = Counter(held).most_common(1)
-        for engine, digests in zip(group, held, strict=True):
-            if digests != usual and 2 * count > len(group):
-                yield engine, min(set(digests) - set(usual))[0]
+@dataclass(frozen=True)
+class Dissent:
+    tensor: str
+    is_outvoted: bool
+    """Otherwise there is no majority."""
+
+
+def dissent(own: Opaque, fleet: Sequence[Opaque]) -> Dissent | None:
+    """`fleet` includes `own`."""
+    held = Counter(frozenset(other.digests.items()) for other in fleet if other.kind == own.kind)
+    mine, ((usual, count),) = frozenset(own.digests.items()), held.most_common(1)
+    if 2 * count > held.total():
+        return None if mine == usual else Dissent(min(mine - usual)[0], is_outvoted=True)
+    return Dissent(min(mine - frozenset.intersection(*held))[0], is_outvoted=False)

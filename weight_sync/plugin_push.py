@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sglang_bridge.cuda_ipc import gpu_uuid
@@ -11,6 +12,7 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Delivery, Done, Handshake, Holdings, Look, Parcel, Role
 from sglang_bridge.tensors import Tensors, dtype_named
 from weight_sync.expectation import Expectation, differing
+from weight_sync.peers import Dissent, Opaque
 from weight_sync.push import Engine, Means, Push
 from weight_sync.report import EngineReport, TransportName, Verdict
 from weight_sync.transports import choice
@@ -30,7 +32,8 @@ class PluginPush(Push):
         self.served = hello.served
         self.staging_dir = Path(hello.staging_dir) if hello.staging_dir else None
         self._hello = hello
-        self._before = before
+        self._before = self._after = before
+        self._wanted: dict[Role, list[str]] = {}
         self._name = uuid.uuid4().hex
         self._transport: TransportName | None = None
         self._carrier: Carrier | None = None
@@ -50,23 +53,32 @@ class PluginPush(Push):
             )
         if hello.instance != engine.instance:
             layouts = await client.layouts()
-            engine.proved = {
-                r: d for r, d in engine.proved.items() if layouts.get(r) == engine.layouts[r]
-            }
+            if layouts != engine.layouts and engine.proved:  # so its digests cannot be compared
+                engine.missed_target |= "target" in engine.proved
+                engine.proved = {}
             engine.layouts, engine.instance = layouts, hello.instance
-            engine.kind = f"{hello.sglang_version} {[rank.hardware for rank in hello.ranks]}"
-        return cls(engine, hello, await client.holdings(), roles)
+        if engine.missed_target and "target" not in roles:
+            raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
+        before = await client.holdings()
+        if before.in_mid_push and "target" not in roles and not before.unproved:
+            raise EngineError(
+                f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
+                "resume the engine, or sync a target too."
+            )
+        return cls(engine, hello, before, roles)
 
     def lacks(self, expected: Expectation) -> bool:
         layout, held = self.layouts[expected.role], self._before.roles[expected.role]
         in_doubt = bool(layout.opaque) or expected.role in self._before.unproved
+        in_doubt |= expected.role == "target" and self._before.in_mid_push
         return in_doubt or held.shards != expected.digests(layout)
 
     async def _shared_folder(self, means: Means) -> Path | None:
         shards = {s.name: s for layout in self.layouts.values() for s in layout.shards}.values()
         size = sum(math.prod(s.full_shape) * dtype_named(s.dtype).itemsize for s in shards)
-        # The trainer's float32 is twice the engine's bf16.
-        folder = self.staging_dir and means.staging.claim(self.staging_dir, 2 * size)
+        size *= 2  # the trainer's float32 is twice the engine's bf16
+        size += sum(layout.opaque_bytes for layout in self.layouts.values())
+        folder = self.staging_dir and means.staging.claim(self.staging_dir, size)
         # Another host can have a folder of the same name.
         if folder and (await self.client.ask(Look(folder=str(folder)), Done)).done:
             return folder
@@ -122,48 +134,67 @@ class PluginPush(Push):
         names += [name for name, digest in held.opaque.items() if digest != proved.opaque.get(name)]
         return [f"{role}:{name}" for name in names]
 
-    def _fault(self, after: Holdings, wanted: dict[Role, list[str]]) -> str | None:
-        url = self.client.url
-        for role, digests in wanted.items():
+    def _fault(self) -> str | None:
+        url, after = self.client.url, self._after
+        for role, digests in self._wanted.items():
             if names := differing(self.layouts[role], digests, after.roles[role].shards):
                 return f"The {role} pushed to {url} differs from the trainer's in {_some(names)}."
         if after.unproved:
             return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
-        if "target" not in wanted and (names := self._drifted("target")):
+        if "target" not in self._wanted and (names := self._drifted("target")):
             return f"The target in {url} has changed, in {_some(names)}. Sync that too."
         return None
 
-    async def finish(
-        self, expected: Mapping[Role, Expectation], version: str | None
-    ) -> EngineReport:
-        url, after = self.client.url, self._before
-        wanted = {role: expected[role].digests(layout) for role, layout in self.layouts.items()}
+    async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
+        self._wanted = {
+            role: expected[role].digests(layout) for role, layout in self.layouts.items()
+        }
         if self._carrier or version is not None:
             parcels = await self._carrier.undelivered() if self._carrier else []
             # What was equal a moment ago, and is not written, need not be digested in the pause.
-            seals = {role: seal(wanted[role]) for role in self._sent}
+            seals = {role: seal(self._wanted[role]) for role in self._sent}
             held = await self._deliver(*parcels, seals=seals, version=version)
-            after = Holdings(roles=after.roles | held.roles, unproved=held.unproved)
-        if fault := self._fault(after, wanted):
+            self._after = held.model_copy(update={"roles": self._before.roles | held.roles})
+
+    def opaque_target(self) -> Opaque | None:
+        if "target" not in self.layouts or not self.layouts["target"].opaque or self._fault():
+            return None
+        hardware = [rank.hardware for rank in self._hello.ranks]
+        kind = f"{self._hello.sglang_version} {hardware} {self.layouts['target']}"
+        return Opaque(kind, self._after.roles["target"].opaque)
+
+    async def release(self, dissent: Dissent | None = None) -> EngineReport:
+        url, fault = self.client.url, self._fault()
+        if dissent and dissent.is_outvoted:
+            fault = f"The target in {url} differs from that of most engines in {dissent.tensor}."
+            await self._deliver(seals={"target": "outvoted"})  # which the engine remembers
+        if fault:
             await self._pause()
             problem = f"{fault} The engine stays paused until a sync succeeds."
             return EngineReport(url, Verdict.WRONG, problem, self._transport)
         pause_s = await self._resume()
-        drifted = tuple(name for role in wanted for name in self._drifted(role))
-        self.engine.proved |= {role: after.roles[role] for role in wanted}
-        if opaque := [name for layout in self.layouts.values() for name in layout.opaque]:
-            problem = (
-                f"{url} holds {_some(opaque)} in a form that cannot be compared with the trainer's."
+        drifted = tuple(name for role in self._wanted for name in self._drifted(role))
+        self.engine.proved |= {role: self._after.roles[role] for role in self._wanted}
+        report = EngineReport(url, Verdict.VERIFIED, None, self._transport, pause_s, drifted)
+        if not (opaque := [name for layout in self.layouts.values() for name in layout.opaque]):
+            return report
+        problem = f"{url} holds {_some(opaque)} in a form that cannot be compared."
+        if dissent:
+            problem += (
+                f" Engines differ in {dissent.tensor}, with no majority to say which is right."
             )
-            return EngineReport(
-                url, Verdict.UNVERIFIABLE, problem, self._transport, pause_s, drifted
-            )
-        return EngineReport(url, Verdict.VERIFIED, None, self._transport, pause_s, drifted)
+        return replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
 
     async def back_out(self) -> bool:
-        if self._paused_at is None:
+        if not self.is_paused:
             return True
-        if (await self._deliver(seals={})).unproved or self.engine.missed_target:
+        held = await self._deliver(seals={})
+        if (
+            held.unproved
+            or held.in_mid_push
+            or self._before.in_mid_push
+            or self.engine.missed_target
+        ):
             return False
         await self._resume()
         return True

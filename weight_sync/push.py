@@ -15,6 +15,7 @@ from sglang_bridge.fit import Fit, MisfitError
 from sglang_bridge.protocol import Digests, Layout, Role, Served
 from sglang_bridge.tensors import Tensors
 from weight_sync.expectation import Expectation
+from weight_sync.peers import Dissent, Opaque
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.transports.carriers import GpuBuffer
 from weight_sync.transports.files import Staging
@@ -27,8 +28,6 @@ class Engine:
 
     client: EngineClient
     instance: str | None = None
-    kind: str = ""
-    """Engines of one kind pack a quantised weight alike."""
     layouts: dict[Role, Layout] = field(default_factory=dict)
     proved: dict[Role, Digests] = field(default_factory=dict)
     sender: Sender | None = None
@@ -64,6 +63,10 @@ class Push(ABC):
         self.layouts = layouts
         self._fits = {role: Fit(layout) for role, layout in layouts.items()}
         self._paused_at: float | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_at is not None
 
     @contextmanager
     def _naming_misfits(self, role: Role) -> Iterator[None]:
@@ -103,10 +106,16 @@ class Push(ABC):
     async def send(self, role: Role, bucket: Tensors) -> None: ...
 
     @abstractmethod
-    async def finish(
-        self, expected: Mapping[Role, Expectation], version: str | None
-    ) -> EngineReport:
-        """Loads what is left, verifies, and resumes the engine if it may serve."""
+    async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
+        """Loads what is left, and takes the digests."""
+
+    def opaque_target(self) -> Opaque | None:
+        """After `commit`: what only other engines can vouch for."""
+        return None
+
+    @abstractmethod
+    async def release(self, dissent: Dissent | None = None) -> EngineReport:
+        """Resumes the engine if it may serve."""
 
     @abstractmethod
     async def back_out(self) -> bool:

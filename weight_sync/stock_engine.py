@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
+from huggingface_hub import snapshot_download
 
 from draft import Draft, DraftError
 from sglang_bridge import versions
@@ -68,19 +69,23 @@ class StockEngine:
         return False
 
     def target(self) -> tuple[Served, Layout]:
-        """Shapes are known only if its checkpoint can be read from here."""
-        folder = Path(self.flags["model_path"])
+        """From its checkpoint. Stock SGLang would pad, cut or skip what doesn't fit."""
+        name = self.flags["model_path"]
         try:
+            folder = Path(
+                name if Path(name).is_dir() else snapshot_download(name, local_files_only=True)
+            )
             config = json.loads((folder / "config.json").read_bytes())
             served = Served(
                 architecture=self.architecture,
-                vocab_size=config.get("vocab_size"),
+                vocab_size=(config.get("text_config") or config)["vocab_size"],
                 tied=bool(config.get("tie_word_embeddings")),
             )
             return served, shapes_only(dict(conform(read_folder(folder).items(), served)))
-        except (OSError, ValueError):
-            served = Served(architecture=self.architecture, vocab_size=None, tied=False)
-            return served, Layout(shards=[], opaque={"*": ""})
+        except (OSError, ValueError, KeyError):
+            raise self.refusal(
+                f"only {name}, which cannot be read here, tells its shapes"
+            ) from None
 
     def _started_at(self) -> float | None:
         port = urlsplit(self.url).port

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 import torch
 
-from sglang_bridge.errors import EngineRefusalError
+from sglang_bridge.errors import EngineError, EngineRefusalError
 from sglang_bridge.protocol import Backend, Join, Layout, Role
 from sglang_bridge.tensors import Tensors, dtype_name
 from weight_sync.expectation import Expectation
+from weight_sync.peers import Dissent
 from weight_sync.push import Engine, Means, Push
 from weight_sync.report import EngineReport, Verdict
 from weight_sync.stock_engine import INSTALL, StockEngine, shapes_only
@@ -24,6 +25,8 @@ class StockPush(Push):
             raise stock.refusal("its data- or pipeline-parallel ranks cannot be reached")
         if stock.flags["quantization"] and "target" in roles:
             raise stock.refusal("it would cast pushed weights with no regard to its quantisation")
+        if engine.missed_target and "target" not in roles:
+            raise EngineError(f"{stock.url} does not hold the last target. Sync that too.")
         self.served, target = stock.target()
         layouts: dict[Role, Layout] = {"target": target} if "target" in roles else {}
         if "draft" in roles:
@@ -121,16 +124,16 @@ class StockPush(Push):
                 )
         self.engine.disconnect()
 
-    async def finish(
-        self, expected: Mapping[Role, Expectation], version: str | None
-    ) -> EngineReport:
-        assert self._sender
-        url, backend = self.client.url, self._sender.terms.backend
+    async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
         if version is not None:
             await self.client.post(
                 "update_weight_version", {"new_version": version, "abort_all_requests": False}
             )
         await self._end_session()
+
+    async def release(self, dissent: Dissent | None = None) -> EngineReport:
+        assert self._sender
+        url, backend = self.client.url, self._sender.terms.backend
         pause_s = await self._resume()
         await self._leave_group()
         problem = f"{url} runs without the specroll plugin, so it has no digests. {INSTALL}"

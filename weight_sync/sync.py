@@ -1,22 +1,20 @@
 """Keeps a fleet in step with a trainer, and knows which engines may serve."""
 
+import asyncio
 import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import get_args
 from urllib.parse import urlsplit
 
 from draft import Draft
 from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient
-from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Role
 from weight_sync import trainer_ranks
 from weight_sync.errors import SyncError
-from weight_sync.peers import outvoted
 from weight_sync.push import Engine
-from weight_sync.report import EngineReport, TransportName, Verdict
+from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
 from weight_sync.sources.named import HeldSource
@@ -88,6 +86,7 @@ class WeightSync:
         if not sources:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
         first, label = next(iter(sources.values())), None if version is None else str(version)
+        error: BaseException | None
         if trainer_ranks.is_follower(first):
             self._latest, error = trainer_ranks.follow(first)
         else:
@@ -101,27 +100,17 @@ class WeightSync:
             raise SyncError("\n".join(str(report.problem) for report in reports), reports)
         return reports
 
-    async def _lead(self, terms: Terms) -> Exception | None:
+    async def _lead(self, terms: Terms) -> BaseException | None:
         transaction, with_target = Transaction(terms), "target" in terms.sources
         reports = transaction.reports
         try:
             await transaction.run(list(self._engines.values()))
-            if with_target:
-                await self._compare_peers(reports)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:  # the other ranks must hear of it
             return error
         finally:
             for url, report in reports.items():
                 self._record(self._engines[url], report, with_target)
         return None
-
-    async def _compare_peers(self, reports: dict[str, EngineReport]) -> None:
-        for engine, name in outvoted([self._engines[u] for u, r in reports.items() if r.serving]):
-            url = engine.client.url
-            problem = f"The target in {url} differs from that of most engines in {name}."
-            reports[url] = replace(reports[url], verdict=Verdict.WRONG, problem=problem)
-            with suppress(EngineError):
-                await engine.client.pause()
 
     def _record(self, engine: Engine, report: EngineReport, with_target: bool) -> None:
         url = engine.client.url

@@ -1,5 +1,6 @@
 """Rank 0 talks to the engines. The others read the source in step, and share its outcome."""
 
+from asyncio import CancelledError
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,13 +38,13 @@ def reading(source: Source, served: Served) -> Iterator[Iterator[Named]]:
     _from_leader(served)
     try:
         yield tensors
-    except Exception:
+    except (Exception, CancelledError):
         _drain(tensors)
         raise
     _drain(tensors)
 
 
-def announce(latest: dict[str, EngineReport], error: Exception | None) -> None:
+def announce(latest: dict[str, EngineReport], error: BaseException | None) -> None:
     if error and not isinstance(error, SourceError | SyncError):  # which might not pickle
         error = SyncError(f"The sync failed on rank 0: {error!r}")
     _from_leader((latest, error))

@@ -7,11 +7,15 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import methodcaller
+from statistics import mode
 
 from sglang_bridge.errors import EngineError, MissingPluginError, NoAnswerError
 from sglang_bridge.protocol import Role
+from sglang_bridge.tensors import Tensors
 from weight_sync.expectation import Expectation
+from weight_sync.peers import Opaque, dissent
 from weight_sync.plugin_push import PluginPush
 from weight_sync.push import Engine, Means, Push
 from weight_sync.report import EngineReport, TransportName, Verdict
@@ -26,6 +30,7 @@ from weight_sync.transports.files import Staging
 # The whole fleet waits for the greetings, so an engine that is gone must not hold it up for long.
 _GREETING_S = 60.0
 _GREETING_WHEN_FAILING_S = 5.0
+_STRAGGLER_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,6 @@ class Transaction:
         hurried = replace(engine.client, deadline_s=min(patience, engine.client.deadline_s))
         engine.silent = False
         try:
-            if engine.missed_target and "target" not in self._terms.sources:
-                raise EngineError(f"{engine.client.url} missed the last target. Sync that too.")
             try:
                 return await PluginPush.open(engine, await hurried.handshake(), self._terms.sources)
             except MissingPluginError:
@@ -86,23 +89,53 @@ class Transaction:
         await self._each(to, methodcaller("connect", means))
         if not self._pushes or not (check or set(to) & set(self._pushes)):
             return
-        served, expected = self._pushes[0].served, self._expected[role]
+        served, expected = mode(push.served for push in self._pushes), self._expected[role]
         with reading(self._terms.sources[role], served) as tensors:
             named = conform(tensors, served) if role == "target" else tensors
             for bucket in buckets(named, self._terms.bucket_bytes):
                 if check:
                     peak_of = expected.add(bucket)
                     await self._each(self._pushes, methodcaller("check", role, bucket, peak_of))
-                await self._each(to, methodcaller("send", role, bucket))
+                await self._send(to, role, bucket)
                 means.gpu_buffer.release()
                 if not self._pushes:
                     return
         if check:
             await self._each(self._pushes, methodcaller("check_complete", role, expected.names))
 
-    async def _finish(self, push: Push) -> None:
-        self.reports[push.client.url] = await push.finish(self._expected, self._terms.version)
+    async def _send(self, pushes: Sequence[Push], role: Role, bucket: Tensors) -> None:
+        """Engines that have the bucket stand paused, so they wait only so long for the rest."""
+        clock = asyncio.get_running_loop().time
+        timers: list[asyncio.Timeout] = []
+        started = clock()
+
+        async def send(push: Push) -> None:
+            try:
+                async with asyncio.timeout(None) as timer:
+                    timers.append(timer)
+                    try:
+                        await push.send(role, bucket)
+                    finally:
+                        timers.remove(timer)
+            except TimeoutError:
+                raise NoAnswerError(
+                    f"{push.client.url} fell far behind the other engines."
+                ) from None
+            for timer in timers if push.is_paused else ():
+                if timer.when() is None:
+                    timer.reschedule(clock() + _STRAGGLER_S + 4 * (clock() - started))
+
+        await self._each(pushes, send)
+
+    async def _release(self, push: Push, fleet: Sequence[Opaque] = ()) -> None:
+        own = push.opaque_target()
+        self.reports[push.client.url] = await push.release(dissent(own, fleet) if own else None)
         self._pushes.remove(push)
+
+    async def _commit(self, push: Push) -> None:
+        await push.commit(self._expected, self._terms.version)
+        if not push.opaque_target():  # then it need not wait for its peers
+            await self._release(push)
 
     async def _push(self, means: Means) -> None:
         sources = self._terms.sources
@@ -116,7 +149,9 @@ class Transaction:
             once = not source.repeatable
             lacking = [push for push in self._pushes if once or push.lacks(self._expected[role])]
             await self._read(role, means, check=once, to=lacking)
-        await self._each(self._pushes, self._finish)
+        await self._each(self._pushes, self._commit)
+        fleet = [own for push in self._pushes if (own := push.opaque_target())]
+        await self._each(self._pushes, partial(self._release, fleet=fleet))
 
     async def run(self, engines: Sequence[Engine]) -> None:
         opened = await asyncio.gather(*map(self._open, engines))

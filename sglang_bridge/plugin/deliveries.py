@@ -2,9 +2,9 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import copy
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from sglang_bridge.tensors import Tensors
 @dataclass
 class _Push:
     name: str
+    stock: Hook
+    selector: str | None = None
+    """Of the update session that it has open."""
     draft: Tensors = field(default_factory=dict)
     """Its buckets wait here, because a draft is loaded whole or not at all."""
 
@@ -34,62 +37,63 @@ def _require(reply: Any) -> None:
 
 
 @contextmanager
-def _waiting_requests_set_aside(scheduler: Any) -> Iterator[None]:
-    """They hold nothing in the cache, so they need not stand in the way of its flush."""
-    if versions.installed().flushes_while_paused:
-        yield
-        return
-    waiting, scheduler.waiting_queue = scheduler.waiting_queue, []
+def _emptied(owner: Any, queue: str) -> Iterator[None]:
+    kept = getattr(owner, queue)
+    setattr(owner, queue, [])
     try:
         yield
     finally:
-        scheduler.waiting_queue = waiting
+        setattr(owner, queue, kept)
 
 
-def _update_nothing(stock: Hook, manager: Any, request: Any, **fields: Any) -> None:
-    """An empty update, for SGLang's own checks, cache flush and version bookkeeping."""
-    empty = copy(request)
-    empty.load_format = None
-    empty.serialized_named_tensors = [pickle.dumps([])] * len(request.serialized_named_tensors)
-    for name, value in fields.items():
-        setattr(empty, name, value)
-    with _waiting_requests_set_aside(manager.scheduler):
-        _require(stock(manager, empty))
+def _flush(manager: Any) -> None:
+    """Queued requests hold nothing in the cache, but SGLang would refuse for their sake."""
+    with ExitStack() as set_aside:
+        set_aside.enter_context(_emptied(manager.scheduler.grammar_manager, "grammar_queue"))
+        if not versions.installed().flushes_while_paused:
+            set_aside.enter_context(_emptied(manager.scheduler, "waiting_queue"))
+        flushed = manager.flush_cache(empty_cache=False)
+    ranks.vote(None if flushed else "the cache cannot be flushed, as the engine is not paused")
 
 
-def _begin(stock: Hook, manager: Any, request: Any) -> None:
-    # A trainer that died in mid-push has left its session open, and ours takes it over.
-    if versions.installed().has_update_sessions and manager._session is None:
-        _require(manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput()))
-    _update_nothing(stock, manager, request, flush_cache=True, weight_version=None)
-
-
-def _end(stock: Hook, manager: Any, request: Any) -> None:
-    if request.weight_version is not None:
-        _update_nothing(stock, manager, request, flush_cache=False)
-    if versions.installed().has_update_sessions:
+def _close_session(manager: Any) -> None:
+    if versions.installed().has_update_sessions and manager._session is not None:
         _require(manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
 
 
-def _load(manager: Any, role: Role, tensors: Tensors) -> None:
-    model, mtp = models.one(manager, role), live_draft.mtp()
+def _open_session(push: _Push, manager: Any, selector: str) -> None:
+    """For no more than is written: its end would post-process quantised weights a second time."""
+    if not versions.installed().has_update_sessions or push.selector == selector:
+        return
+    _close_session(manager)  # ours for the other role, or that of a trainer that died
+    _require(manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput(selector=selector)))
+    push.selector = selector
+    # An empty update, so that SGLang can object to any, as it does with a weight cache.
+    nothing = [pickle.dumps([])] * ranks.count()
+    fields = {"serialized_named_tensors": nothing, "selector": selector, "flush_cache": False}
+    _require(push.stock(manager, io_struct.UpdateWeightsFromTensorReqInput(**fields)))
+
+
+def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
+    model, mtp = models.one(manager, role), live_draft.mtp_models(manager)
+    _open_session(push, manager, "all" if mtp else role)
     model.rehearse(tensors, ours=True)
-    model.unproved = True
+    model.doubt()
     model.write(lambda: model.load(tensors))
-    if mtp is not None:
-        model.write(lambda: mtp.load_weights(tensors.items()))
+    for layers in mtp:
+        model.write(partial(layers.load_weights, tensors.items()))
 
 
 def _take(manager: Any, push: _Push, parcel: Parcel) -> None:
     model = models.one(manager, parcel.role)
     tensors = ranks.together(lambda: inbox.fetch(parcel))
     if isinstance(parcel, Stage):  # whole, and vetted already
-        _load(manager, parcel.role, tensors)
+        _load(manager, push, parcel.role, tensors)
     elif parcel.role == "draft":
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     else:
         ranks.together(lambda: model.check(tensors, ours=True, whole=False))
-        _load(manager, "target", tensors)
+        _load(manager, push, "target", tensors)
     if manager.tp_worker.model_runner.device == "cuda":
         ranks.together(torch.cuda.synchronize)  # the trainer frees its buffer on our answer
 
@@ -97,16 +101,18 @@ def _take(manager: Any, push: _Push, parcel: Parcel) -> None:
 def _verify(manager: Any, seals: dict[Role, str]) -> Holdings:
     held = models.holdings(manager, seals)
     for role, expected in seals.items():
-        models.one(manager, role).unproved = seal(held.roles[role].shards) != expected
-    return Holdings(roles=held.roles, unproved=models.holdings(manager, ()).unproved)
+        models.one(manager, role).conclude(proved=seal(held.roles[role].shards) == expected)
+    return models.holdings(manager, ()).model_copy(update={"roles": held.roles})
 
 
 def _deliver(stock: Hook, manager: Any, request: Any) -> Holdings:
     global _open
+    models.require_awake(manager)
     delivery = Delivery.model_validate_json(request.serialized_named_tensors[0])
     if _open is None or _open.name != delivery.push:
-        _begin(stock, manager, request)
-        _open = _Push(delivery.push)
+        if delivery.parcels or request.weight_version is not None:
+            _flush(manager)  # nothing can fill the cache again before the engine resumes
+        _open = _Push(delivery.push, stock)
     push = _open
     for parcel in delivery.parcels:
         _take(manager, push, parcel)
@@ -116,8 +122,11 @@ def _deliver(stock: Hook, manager: Any, request: Any) -> Holdings:
     if push.draft and "draft" in delivery.seals:
         draft = models.one(manager, "draft")
         ranks.together(lambda: draft.check(push.draft, ours=True, whole=True))
-        _load(manager, "draft", push.draft)
-    _end(stock, manager, request)
+        _load(manager, push, "draft", push.draft)
+    if push.selector:
+        _close_session(manager)
+    if request.weight_version is not None and versions.installed().has_update_sessions:
+        manager.record_weight_version_after_update(request.weight_version)
     return _verify(manager, delivery.seals)
 
 

@@ -31,6 +31,7 @@ class Guard:
         tensors = ranks.together(checked)
         self._model.rehearse(tensors, ours=False)
         self._model.write(lambda: self._model.load(tensors))
+        self._model.note_rewritten(tensors)
 
     def load_directly(self, original: Hook, weights: list[tuple[str, Tensor]]) -> None:
         """The `direct` format, which has each parameter as this rank holds it."""
@@ -81,7 +82,7 @@ def load_directly(original: Hook, model: Any, weights: list[tuple[str, Tensor]])
         _active.load_directly(original, weights)
 
 
-def vet_checkpoint(target: LiveModel, request: Any) -> None:
+def vet_checkpoint(target: LiveModel, request: Any) -> Tensors:
     """Ahead of SGLang, which unpacks quantised weights before it opens a file."""
 
     def checked() -> Tensors:
@@ -93,3 +94,4 @@ def vet_checkpoint(target: LiveModel, request: Any) -> None:
     tensors = ranks.together(checked)
     if not target.fit.layout.opaque:
         target.rehearse(tensors, ours=False)
+    return tensors

@@ -4,6 +4,7 @@ SGLang's own loaders do the writing and know nothing of this module, so a digest
 views checks the loaders too. What cannot be traced with certainty is opaque, and is never wrong.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,12 @@ _REARRANGING = (
     "use_flashinfer_trtllm_moe",
     "w13_swiglu_interleaved",
 )
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("gate_proj", "up_proj"),
+    "w2": ("down_proj",),
+}
 # On CPU, SGLang pads these sizes with zeros until the ranks divide them. The first match counts.
 _PADDED = (
     (("q_proj", "o_proj"), "num_attention_heads", "original_num_attention_heads"),
@@ -125,6 +132,24 @@ def _trace(name: str, module: Any, held: Tensor, experts_stay: bool) -> Iterator
         yield piece(name, held)
     elif type(module).__name__ == "FusedMoE" and experts_stay:
         yield from _experts(name, module, held)
+
+
+def checkpoint_names(model: Any, opaque: dict[str, str]) -> dict[str, str]:
+    """Checkpoint tensors that opaque parameters are surely made of, each with their dtype."""
+    names: dict[str, str] = {}
+    for name, dtype in opaque.items() if is_traced(model) else ():
+        owner, _, kind = name.rpartition(".")
+        if experts := re.fullmatch(r"(w13|w2)_(.*)", kind):
+            parts, kind = _FUSED[experts[1]], experts[2]
+            owners = [
+                f"{owner}.{e}.{part}" for e in range(model.config.num_experts) for part in parts
+            ]
+        else:
+            prefix, dot, layer = owner.rpartition(".")
+            owners = [prefix + dot + part for part in _FUSED.get(layer, (layer,))]
+        if kind in ("weight", "weight_scale_inv"):  # others can be derived after loading
+            names |= {f"{owner}.{kind}": dtype for owner in owners}
+    return names
 
 
 def _unpadded(shard: Shard, held: Tensor, config: Any) -> Piece:

@@ -1,11 +1,13 @@
 """This scheduler's draft, if it has one."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
 
 
@@ -33,7 +35,7 @@ class LiveDraft:
 
 
 _current: LiveDraft | None = None
-_mtp: Any = None
+_other_drafts: list[Any] = []
 
 
 def current() -> LiveDraft | None:
@@ -41,24 +43,27 @@ def current() -> LiveDraft | None:
     return _current
 
 
-def mtp() -> Any:
-    """The draft's model if it is part of the target's checkpoint, and so of its pushes."""
-    return _mtp
+def mtp_models(manager: Any) -> list[Any]:
+    """Draft models that are part of the target's checkpoint, and so of its pushes."""
+    if versions.installed().has_update_sessions and manager.draft_worker is not None:
+        drafts = [runner.model for _, runner in manager.draft_worker.weight_update_runners()]
+    else:
+        drafts = _other_drafts
+    return [model for model in drafts if re.search("MTP|NextN", type(model).__name__)]
 
 
 def _remember(original: Hook, worker: Any) -> None:
-    global _current, _mtp
+    global _current
     model = worker.draft_runner.model
-    kind = type(model).__name__
     if worker.speculative_algorithm.is_eagle3():
         _current = LiveDraft(worker)
-    elif "Eagle3" in kind:
+    elif "Eagle3" in type(model).__name__:
         raise RuntimeError(
             "This draft is an EAGLE3 checkpoint, and under any other algorithm it accepts almost "
             "nothing. Use --speculative-algorithm EAGLE3."
         )
-    elif "MTP" in kind or "NextN" in kind:
-        _mtp = model
+    else:
+        _other_drafts.append(model)
     original(worker)
 
 

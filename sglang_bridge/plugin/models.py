@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from draft import VocabMap
+from sglang_bridge import versions
 from sglang_bridge.digest import digests, seal
 from sglang_bridge.fit import Fit, peaks
 from sglang_bridge.plugin import layout, live_draft, ranks
@@ -18,13 +19,37 @@ class LiveModel:
     def __init__(self, module: Any, experts_stay: bool) -> None:
         self.module = module
         self.unproved = False
+        self.is_in_mid_push = False
+        """Of another client, which has yet to flush the cache or resume the engine."""
+        self._rewritten: set[str] = set()
         self._experts_stay = experts_stay
         self._traced_at: list[int] = []
         self._tracing = layout.Tracing()
         mine = ranks.together(self._trace)
         opaque = {name: dtype_name(held.dtype) for name, held in mine.opaque.items()}
         shards = [s for rank in ranks.gather([shard for shard, _ in mine.pieces]) for s in rank]
-        self.fit = Fit(Layout(shards=shards, opaque=opaque, shared=self._shared_names()))
+        self.fit = Fit(
+            Layout(
+                shards=shards,
+                opaque=opaque,
+                opaque_bytes=sum(ranks.gather(sum(held.nbytes for held in mine.opaque.values()))),
+                unsliced=layout.checkpoint_names(module, opaque),
+                shared=self._shared_names(),
+            )
+        )
+
+    def doubt(self) -> None:
+        self.unproved = True
+        self._rewritten.clear()
+
+    def conclude(self, *, proved: bool) -> None:
+        self.unproved, self.is_in_mid_push = not proved, False
+
+    def note_rewritten(self, tensors: Tensors) -> None:
+        """Once another client has replaced all of it, it is that client's to vouch for."""
+        if self.unproved:
+            self._rewritten.update(self._canonical(tensors))
+            self.unproved = bool(self.fit.missing(self._rewritten))
 
     def _own_names(self) -> dict[str, str]:
         return {name: name for name, _ in self.module.named_parameters()}
@@ -69,7 +94,7 @@ class LiveModel:
         try:
             ranks.together(load)
         except ranks.Refusal as refusal:
-            self.unproved = True
+            self.doubt()
             raise ranks.Refusal(f"the load failed with some weights written: {refusal}") from None
 
     def digests(self) -> Digests:
@@ -156,8 +181,21 @@ def one(manager: Any, role: Role) -> LiveModel:
     return of(manager)[role]
 
 
+def require_awake(manager: Any) -> None:
+    if "weights" in manager.offload_tags:  # on a GPU, touching them would kill the engine
+        raise ranks.Refusal("the engine's weights are released; resume their memory first")
+
+
+def end_foreign_push() -> None:
+    if "target" in _models:
+        _models["target"].is_in_mid_push = False
+
+
 def holdings(manager: Any, roles: Iterable[Role]) -> Holdings:
+    require_awake(manager)
+    in_session = versions.installed().has_update_sessions and manager._session is not None
     return Holdings(
         roles={role: one(manager, role).digests() for role in roles},
         unproved=[role for role, model in of(manager).items() if model.unproved],
+        in_mid_push=in_session or one(manager, "target").is_in_mid_push,
     )

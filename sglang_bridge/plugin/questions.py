@@ -83,9 +83,11 @@ def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
         question = _QUESTION.validate_json(request.action.removeprefix(protocol.QUESTION_PREFIX))
         answer = _answer(manager, question)
     except ranks.Refusal as refusal:
-        return CheckWeightsReqOutput(success=False, message=f"Refused: {refusal}.")
+        return CheckWeightsReqOutput(success=False, message=f"{protocol.REFUSED} {refusal}.")
     except Exception as error:  # whatever escapes a handler kills the engine
-        return CheckWeightsReqOutput(success=False, message=f"Refused: {ranks.describe(error)}.")
+        return CheckWeightsReqOutput(
+            success=False, message=f"{protocol.REFUSED} {ranks.describe(error)}."
+        )
     return CheckWeightsReqOutput(success=True, message=answer.model_dump_json())
 
 

@@ -22,14 +22,14 @@ def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
 
 def _to_target(original: Hook, manager: Any, request: Any) -> Any:
     reply = _without_draft(original, manager, request)
-    if reply.success:  # it is now that client's to vouch for
-        models.one(manager, "target").unproved = False
+    if reply.success:
+        models.one(manager, "target").is_in_mid_push = not request.flush_cache
     return reply
 
 
 def _tensors(original: Hook, manager: Any, request: Any) -> Any:
     if request.load_format == DELIVERY_FORMAT:
-        return deliveries.deliver(partial(_without_draft, original), manager, request)
+        return deliveries.deliver(original, manager, request)
     return _guarded(original, manager, request)
 
 
@@ -41,8 +41,21 @@ def _guarded(original: Hook, manager: Any, request: Any) -> Any:
 
 
 def _disk(original: Hook, manager: Any, request: Any) -> Any:
-    guard.vet_checkpoint(models.one(manager, "target"), request)
-    return _to_target(original, manager, request)
+    target = models.one(manager, "target")
+    tensors = guard.vet_checkpoint(target, request)
+    try:
+        reply = _to_target(original, manager, request)
+    except Exception:  # in a load that could not be rehearsed, with some weights written
+        target.doubt()
+        raise
+    if reply.success:
+        target.note_rewritten(tensors)
+    return reply
+
+
+def _resumed(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    models.end_foreign_push()
+    return original(*args, **kwargs)
 
 
 def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
@@ -61,6 +74,7 @@ def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
 
 
 HOOKS: dict[str, Hook] = {
+    "managers.scheduler.Scheduler.continue_generation": _resumed,
     f"{MANAGER}.update_weights_from_tensor": _route(
         _tensors, io_struct.UpdateWeightsFromTensorReqOutput
     ),

@@ -10,6 +10,7 @@ from sglang_bridge.errors import EngineError, NoAnswerError
 from tests.support.engines import changed, sync
 from tests.support.stock_client import ROUTES
 from tests.support.tiny import Tiny, new_model, parameters, perturb, with_new_map
+from weight_sync import SyncError
 
 pytestmark = pytest.mark.contract
 
@@ -156,3 +157,5 @@ def test_an_mtp_draft_still_gets_the_shared_stream(start_engine, tmp_path):
     assert watched <= moved_by(lambda: engine.stock.push("send_flattened", scaled(2), tmp_path))
     assert watched <= moved_by(lambda: engine.stock.push("disk", scaled(3), tmp_path))
     assert watched <= moved_by(lambda: sync(engine, target=scaled(4)))
+    with pytest.raises(SyncError, match="is missing"):  # although MiMo is opaque to the plugin
+        sync(engine, target={f"module.{name}": tensor for name, tensor in tensors.items()})

@@ -1,6 +1,7 @@
 """Changes that a test makes inside an engine before it starts."""
 
 import os
+import time
 
 
 def unset_staging_dir():
@@ -48,3 +49,32 @@ def run_fp8_without_amx():
     Fp8LinearMethod.process_weights_after_loading = lambda self, layer: None
     Fp8LinearMethod.apply = apply
     Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.float32])
+
+
+def release_memory_on_cpu():
+    """It frees nothing there, but without this it kills the engine."""
+    import torch
+
+    torch.get_device_module = lambda device=None: torch.cpu
+
+
+def compile_grammars_slowly():
+    from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend as Backend
+
+    compile_regex = Backend.dispatch_regex
+
+    def slowly(backend, pattern):
+        print("compiling a grammar", flush=True)
+        time.sleep(3)
+        return compile_regex(backend, pattern)
+
+    Backend.dispatch_regex = slowly
+
+
+def log_post_processing():
+    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
+
+    def log(method, layer):
+        print("post-processing a layer", flush=True)
+
+    Method.process_weights_after_loading = log

@@ -11,11 +11,12 @@ import pytest
 import torch
 
 from sglang_bridge import versions
+from tests.support import patches
 from tests.support.engines import sync
 from tests.support.leftovers import eventually
 from tests.support.tiny import parameters, perturb
 from tests.support.trainers import started
-from weight_sync import SyncError, Verdict, WeightSync
+from weight_sync import SyncError, Verdict, WeightSync, transaction
 from weight_sync.plugin_push import PluginPush
 
 pytestmark = pytest.mark.contract
@@ -196,9 +197,46 @@ def test_a_sync_takes_over_from_another_client_that_died(sharded):
     sharded.stock.post("pause_generation", {})
     if versions.installed().has_update_sessions:
         sharded.stock.post("begin_weight_update", {})
-    sharded.stock.send_list({V: torch.zeros(32, 64)})
+    sharded.stock.send_list({V: torch.zeros(32, 64)}, flush_cache=False)
+    with pytest.raises(SyncError, match="Another client is pushing"):
+        sync(sharded, draft=sharded.tiny.load_draft())
+    sharded.assert_serves_nothing()
     sync(sharded, target=policy, version=1)
     sharded.assert_serves(policy, "1")
+
+
+def test_another_client_lifts_the_doubt_only_with_a_whole_target(sharded, monkeypatch, tmp_path):
+    tensors, draft = parameters(perturb(sharded.tiny.load())), sharded.tiny.load_draft()
+    with monkeypatch.context() as patch:
+        intercept(patch, sharded.url, flip_a_bit)
+        with pytest.raises(SyncError, match="differs"):
+            sync(sharded, target=tensors)
+    sharded.push_stock({K: tensors[K]})
+    with pytest.raises(SyncError, match="unproved"):
+        sync(sharded, draft=draft)
+    sharded.stock.push("send_flattened", tensors, tmp_path, bucket_bytes=400_000)
+    assert sync(sharded, draft=draft)[0].verdict is Verdict.VERIFIED
+
+
+def test_paused_engines_do_not_wait_out_a_stragglers_deadline(pair, monkeypatch):
+    (good, hung), policy = pair, perturb(pair[0].tiny.load())
+    monkeypatch.setattr(transaction, "_STRAGGLER_S", 1.0)
+    with ExitStack() as freeze:
+        intercept(
+            monkeypatch, hung.url, lambda bucket: freeze.enter_context(hung.frozen()) or bucket
+        )
+        failed, _ = sync(hung, good, target=policy, version=1, transport="gloo")
+    assert failed.problem == f"{hung.url} fell far behind the other engines."
+    good.assert_serves(policy, "1")
+
+
+def test_a_sleeping_engine_is_not_touched(qwen3, start_engine):
+    engine = start_engine(qwen3, setup=patches.release_memory_on_cpu)
+    engine.stock.post("release_memory_occupation", {})
+    with pytest.raises(SyncError, match="weights are released"):
+        sync(engine, draft=qwen3.load_draft())
+    engine.stock.post("resume_memory_occupation", {})
+    assert sync(engine, draft=qwen3.load_draft())[0].verdict is Verdict.VERIFIED
 
 
 def test_an_iterator_that_fails_midway_leaves_no_half_updated_engine_serving(sharded):

@@ -20,7 +20,7 @@ from weight_sync.transports.choice import usable
     ("trainer", "engine", "sees", "shares_folder", "best"),
     [
         ("a", "a", "a", True, "cuda-ipc"),
-        ("a", "b", "ab", False, "cuda-ipc"),
+        ("a", "b", "ab", False, "nccl"),
         ("a", "b", "b", True, "file"),
         ("a", "b", "b", False, "nccl"),
         (None, "b", "b", False, "gloo"),

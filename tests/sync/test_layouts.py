@@ -80,6 +80,8 @@ def test_a_quantised_target_is_unverifiable_and_not_wrong(start_fp8):
     newer = quantise(perturb(new_model("qwen3", tied=False), 0.1))
     q_proj = O_PROJ.replace("o_proj", "q_proj")
     for target, reason in [
+        ({name: t for name, t in newer.items() if name != q_proj}, f"{q_proj} is missing"),
+        (newer | {q_proj: parameters(policy)[q_proj]}, f"{q_proj} is float32"),
         (policy, "the engine's is quantised to float8_e4m3fn"),
         (
             newer | {"model.layers.2.extra.weight": torch.ones(2)},
@@ -108,3 +110,6 @@ def test_quantised_engines_are_compared_with_each_other(start_fp8, monkeypatch):
     assert [report.serving for report in reports] == [True, False, True]
     assert f"most engines in {O_PROJ}" in reports[1].problem
     engines[1].assert_serves_nothing()
+
+    for undecided in sync(*engines[:2], target=tensors, transport="gloo"):
+        assert f"Engines differ in {O_PROJ}, with no majority" in undecided.problem

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import aiohttp
@@ -10,6 +11,7 @@ import pytest
 from sglang_bridge import versions
 from tests.support import patches
 from tests.support.engines import sync
+from tests.support.leftovers import eventually
 from tests.support.tiny import new_model, perturb, with_new_map
 from weight_sync import SyncError, Verdict, WeightSync
 from weight_sync.plugin_push import PluginPush
@@ -93,6 +95,36 @@ def test_a_request_in_flight_loses_no_token(start_engine, qwen3, transport):
     reply = asyncio.run(sync_meanwhile())
     assert reply["output_ids"] == undisturbed.tokens
     assert reply["meta_info"]["weight_version"] == "1"  # so it was still running
+
+
+def test_a_request_that_waits_for_its_grammar_is_kept(qwen3, start_engine):
+    engine, policy = (
+        start_engine(qwen3, setup=patches.compile_grammars_slowly),
+        perturb(qwen3.load()),
+    )
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(
+            engine.generate, qwen3.prompts(1), regex="[0-9]{9}", max_new_tokens=4
+        )
+        assert eventually(lambda: "compiling a grammar" in engine.log.read_text())
+        sync(engine, target=policy, version=1)
+        (reply,) = waiting.result()
+    assert (len(reply.tokens), reply.weight_version) == (4, "1")
+
+
+@pytest.mark.sglang("has_update_sessions")
+def test_only_what_is_written_is_post_processed(qwen3, start_engine):
+    """A second pass would transpose or requantise FP8 weights."""
+    engine = start_engine(qwen3, setup=patches.log_post_processing)
+
+    def layers_processed(**models):
+        before = engine.log.read_text().count("post-processing a layer")
+        sync(engine, **models)
+        return engine.log.read_text().count("post-processing a layer") - before
+
+    assert layers_processed(draft=with_new_map(qwen3.load_draft()), version=1) == 4
+    assert layers_processed(target=qwen3.model, version=2) == 0
+    assert layers_processed(target=perturb(qwen3.load())) == 8 * 4
 
 
 def test_a_model_of_another_shape_is_refused_and_the_engine_goes_on(engine):

@@ -30,6 +30,14 @@ def test_a_target_goes_in_unverified_and_spares_the_draft(qwen3, start_engine):
     engine.assert_serves(policy, "2")
 
 
+def test_a_target_is_refused_if_the_engines_shapes_are_unknown(qwen3, start_engine, tmp_path):
+    folder = shutil.copytree(qwen3.model, tmp_path / "elsewhere")
+    engine = start_engine(qwen3, plugin=False, model=folder, draft=None)
+    shutil.rmtree(folder)
+    with pytest.raises(SyncError, match=r"tells its shapes\. Install specroll"):
+        sync(engine, target=qwen3.model)
+
+
 def test_a_draft_goes_in_only_with_the_map_that_the_engine_has(qwen3, start_engine, tmp_path):
     folder, draft = shutil.copytree(qwen3.draft, tmp_path / "draft"), qwen3.load_draft()
     engine = start_engine(qwen3, plugin=False, draft=folder)

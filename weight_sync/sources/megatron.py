@@ -132,11 +132,6 @@ class MegatronSource:
                     dist.send(self._mine[shard].contiguous(), 0)
 
     def tensors(self, served: Served) -> Iterator[Named]:
-        if served.vocab_size is None:
-            raise SourceError(
-                "Megatron pads its vocabulary, and the engines don't tell their own size. Install "
-                "specroll beside SGLang, and restart them."
-            )
         config = self._config
         sizes = Sizes(config.num_attention_heads, config.num_query_groups, served.vocab_size)
         return self._gathered(sizes)

@@ -24,7 +24,10 @@ class ModuleSource:
         replicated = [m for m in module.modules() if isinstance(m, DistributedDataParallel)]
         self._module: nn.Module = replicated[0].module if replicated else module
         # The state dict has buffers that training changes, and FSDP2 reshards for it.
-        self._state = self._module.state_dict()
+        state = self._module.state_dict().items()
+        self._state = {name: value for name, value in state if isinstance(value, torch.Tensor)}
+        for name, tensor in self._state.items():  # now, when every rank can still leave
+            checked((name, tensor.to_local() if isinstance(tensor, DTensor) else tensor))
         if not self._state:
             raise SourceError(f"The {type(module).__name__} has no parameters.")
         sharded = [tensor for tensor in self._state.values() if isinstance(tensor, DTensor)]
@@ -37,4 +40,4 @@ class ModuleSource:
         for name, tensor in self._state.items():
             if isinstance(tensor, DTensor):
                 tensor = cast(DTensor, tensor.to(self.device)).full_tensor()
-            yield checked((name, tensor))
+            yield name, tensor

@@ -95,4 +95,10 @@ class CudaIpcCarrier(_Streaming):
     ranks: int
 
     async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None:
-        await deliver(cuda_ipc.lend(role, bucket, self.buffer.holding(bucket), self.ranks))
+        try:
+            parcel = cuda_ipc.lend(role, bucket, self.buffer.holding(bucket), self.ranks)
+        except RuntimeError as error:
+            raise EngineError(
+                f"Cannot share GPU memory ({error}). Choose the file transport."
+            ) from None
+        await deliver(parcel)
