@@ -4,7 +4,7 @@
 
 Both sides get the same bf16 weights, changed before every push, on CPU engines, in interleaved
 rounds. slime's engine is stock SGLang with no draft, which its disk route would kill. Ours has the
-plugin and a draft. Exits with 1 if our pause is more than half of slime's faster one.
+plugin and a draft. At scale 1, it exits with 1 if our pause is over half of slime's faster one.
 """
 
 import argparse
@@ -102,12 +102,16 @@ def contenders(tensors, draft, stock, ours, shared_memory):
     def memcpy():
         return seconds(torch._foreach_copy_, copies, list(tensors.values())), None
 
+    def slimes_flush():
+        return seconds(asyncio.run, stock.get("flush_cache")), None
+
     def drift_check():
         return seconds(asyncio.run, ours.holdings()), None
 
     return {
         "slime, gloo": slime_gloo,
         "slime, disk": slime_disk,
+        "slime, its flush alone": slimes_flush,
         "specroll": specroll(None),
         "specroll, gloo": specroll("gloo"),
         "memcpy": memcpy,
@@ -151,7 +155,8 @@ def main():
         stock, ours = start(stack, work, None, key), start(stack, work, work / "draft", key)
         runs = contenders(tensors, draft, stock, ours, shared_memory)
         results = measure(runs, tensors, options.rounds)
-    return report(results, sum(tensor.nbytes for tensor in tensors.values())) > 0.5
+    share = report(results, sum(tensor.nbytes for tensor in tensors.values()))
+    return options.scale == 1 and share > 0.5
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from sglang_bridge.tensors import dtype_named, raw_bytes
 
 _WORDS_PER_ROW = 509  # a prime, so that the grid's columns never line up with a matrix's
 _ROW_BYTES = 8 * _WORDS_PER_ROW
+_ROWS_IN_CACHE = 512  # so that the second sum need not read memory again
 
 
 def _summary(tensor: Tensor) -> Tensor:
@@ -27,7 +28,10 @@ def _summary(tensor: Tensor) -> Tensor:
     if raw.storage_offset() % 8 or raw.data_ptr() % 8:
         raw = raw.clone()
     grid = raw[:whole].view(torch.int64).view(-1, _WORDS_PER_ROW)
-    return torch.cat([grid.sum(1).view(torch.uint8), grid.sum(0).view(torch.uint8), raw[whole:]])
+    blocks = grid.split(_ROWS_IN_CACHE) if grid.is_cpu else [grid]
+    rows, columns = zip(*((block.sum(1), block.sum(0)) for block in blocks), strict=True)
+    sums = torch.cat([*rows, torch.stack(columns).sum(0)])
+    return torch.cat([sums.view(torch.uint8), raw[whole:]])
 
 
 def digests(tensors: Iterable[Tensor]) -> list[str]:

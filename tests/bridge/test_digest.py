@@ -12,7 +12,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64]
 
 def samples():
     generator = torch.Generator().manual_seed(0)
-    for shape in [(), (1,), (7,), (1018,), (509, 8), (333, 64), (3, 129, 257)]:
+    for shape in [(), (1,), (7,), (1018,), (509, 8), (333, 64), (3, 129, 700)]:
         for dtype in DTYPES:
             yield (100 * torch.randn(shape, generator=generator)).to(dtype)
 
