@@ -2,6 +2,19 @@
 
 from draft.checkpoint import Draft
 from draft.errors import DraftError
+from draft.features import Features
+from draft.masks import TokenMasks
+from draft.megatron import MegatronTarget
+from draft.online import OnlineDraft, OnlineSettings
 from draft.vocab import VocabMap
 
-__all__ = ["Draft", "DraftError", "VocabMap"]
+__all__ = [
+    "Draft",
+    "DraftError",
+    "Features",
+    "MegatronTarget",
+    "OnlineDraft",
+    "OnlineSettings",
+    "TokenMasks",
+    "VocabMap",
+]

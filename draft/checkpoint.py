@@ -13,6 +13,9 @@ from torch import Tensor
 from draft.config import DraftConfig
 from draft.errors import DraftError
 from draft.model import Eagle3
+from draft.published.findings import Severity
+from draft.published.inspection import HEAD, inspect
+from draft.published.target_folder import TargetFolder
 from draft.vocab import VocabMap
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
@@ -28,17 +31,13 @@ class Draft:
     version: int = 0
 
     def __post_init__(self) -> None:
-        with torch.device("meta"):
-            expected = {name: t.shape for name, t in Eagle3(self.config).state_dict().items()}
-        expected["d2t"] = torch.Size([self.config.draft_vocab_size])
-        found = {name: tensor.shape for name, tensor in self.tensors().items()}
+        expected = Eagle3.shapes(self.config) | {"d2t": (self.config.draft_vocab_size,)}
+        found = {name: tuple(tensor.shape) for name, tensor in self.tensors().items()}
         for name in sorted(expected.keys() | found.keys()):
             if name not in found or name not in expected:
                 raise DraftError(f"{name} is {'missing' if name in expected else 'unknown'}")
             if found[name] != expected[name]:
-                raise DraftError(
-                    f"{name} has shape {tuple(found[name])}, not {tuple(expected[name])}"
-                )
+                raise DraftError(f"{name} has shape {found[name]}, not {expected[name]}")
 
     @classmethod
     def untrained(
@@ -48,7 +47,8 @@ class Draft:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             weights = dict(Eagle3(config).state_dict())
-        weights["lm_head.weight"] = target_head.detach()[vocab.token_ids].float().cpu()
+        if not config.has_own_embedding:  # or else its width is another
+            weights[HEAD] = target_head.detach()[vocab.token_ids].float().cpu()
         return cls(config, weights, vocab)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -63,28 +63,46 @@ class Draft:
         partial.write_text(json.dumps(self.config.to_json(), indent=2) + "\n")
         partial.replace(folder / _CONFIG)
         metadata = {"format": "pt", "draft_version": str(self.version)}
-        save_file(self.tensors() | {"t2d": self.vocab.t2d}, partial, metadata)
+        tensors = {name: t.contiguous() for name, t in self.tensors().items()}
+        try:
+            save_file(tensors | {"t2d": self.vocab.t2d}, partial, metadata)
+        except SafetensorError as error:
+            partial.unlink(missing_ok=True)
+            raise OSError(f"Cannot write the draft in {folder}: {error}.") from None
         partial.replace(folder / _WEIGHTS)
 
     @classmethod
-    def load(cls, folder: str | Path) -> "Draft":
-        folder = Path(folder)
-        try:
-            raw = json.loads((folder / _CONFIG).read_bytes())
-            if not isinstance(raw, dict):
-                raise DraftError(f"{_CONFIG} is not a JSON object")
-            config = DraftConfig.from_json(raw)
-            with safe_open(folder / _WEIGHTS, "pt") as file:
-                version = int((file.metadata() or {}).get("draft_version", 0))
-                # SGLang ignores the first, and uses the target's embedding for the second.
-                names = set(file.keys()) - {"t2d", "embed_tokens.weight"}
-                weights = {name: file.get_tensor(name) for name in names}
-            if "d2t" not in weights:
-                raise DraftError("d2t is missing")
-            vocab = VocabMap.from_d2t(weights.pop("d2t"), config.vocab_size)
-            return cls(config, weights, vocab, version)
-        except (OSError, ValueError, SafetensorError) as error:
-            raise DraftError(
-                f"Cannot read the draft in {folder}: {error}. Expected an EAGLE3 draft in "
-                f"SpecForge's layout, with {_CONFIG} and {_WEIGHTS}."
-            ) from None
+    def load(cls, folder: str | Path, model: str | Path | None = None) -> "Draft":
+        """Reads any published layout, and repairs what the tensors leave in no doubt.
+
+        With `model`, the target's folder, the draft is checked against that, and takes its dtype
+        and context length, and its head if the draft has none.
+        """
+        folder, target = Path(folder), TargetFolder(Path(model)) if model is not None else None
+        found = inspect(folder, target)
+        if faults := found.findings.of(Severity.FATAL):
+            raise DraftError("\n  ".join([f"Cannot use the draft in {folder}:", *map(str, faults)]))
+        assert found.config
+        assert found.weights
+        assert found.token_ids is not None
+        # Copied, because the file may be replaced or overwritten.
+        config, weights = found.config, {name: t.clone() for name, t in found.weights.items()}
+        if HEAD not in weights:
+            if target is None:
+                raise DraftError(
+                    f"The draft in {folder} uses its target's head. Give the model too."
+                )
+            weights[HEAD] = (target.embedding if found.is_tied else target.head).clone()
+        if target:
+            config = config.model_copy(update={"dtype": target.dtype or "float32"})
+        if target and found.context < target.context:
+            config = config.with_context(target.context)
+        return cls(config, weights, VocabMap(found.token_ids, config.vocab_size), _version(folder))
+
+
+def _version(folder: Path) -> int:
+    if not (folder / _WEIGHTS).exists():
+        return 0
+    with safe_open(folder / _WEIGHTS, "pt") as file:
+        version = (file.metadata() or {}).get("draft_version", "")
+    return int(version) if version.isdecimal() else 0

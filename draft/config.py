@@ -6,36 +6,78 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
 from draft.errors import DraftError
 
-_AUX_KEY = "eagle_aux_hidden_state_layer_ids"
-# Options that SGLang honours and our forward pass lacks. Training would silently differ.
-_UNSUPPORTED = ("fc_norm", "use_aux_norm", "norm_before_fc", "norm_output", "bias")
+ARCHITECTURE = "LlamaForCausalLMEagle3"
+AUX_KEY = "eagle_aux_hidden_state_layer_ids"
+
+
+def default_layers(depth: int) -> tuple[int, int, int]:
+    """The layers whose inputs SGLang captures when the draft's config names none."""
+    return 2, depth // 2, depth - 3
+
+
+def rope_of(raw: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
+    """RoPE's base and its scaling, from either of transformers' spellings."""
+    scaling = {**(raw.get("rope_scaling") or {}), **(raw.get("rope_parameters") or {})}
+    theta = scaling.pop("rope_theta", raw.get("rope_theta", 10000.0))
+    legacy_kind = scaling.pop("type", "default")
+    kind = scaling.get("rope_type", legacy_kind)
+    return theta, None if kind == "default" else scaling | {"rope_type": kind}
+
+
+def context_length(raw: dict[str, Any]) -> int:
+    """As SGLang derives it from a config."""
+    scaling = rope_of(raw)[1] or {}
+    is_scaled_already = "original_max_position_embeddings" in scaling
+    return int(
+        raw.get("max_position_embeddings", 2048)
+        * (1 if is_scaled_already else scaling.get("factor", 1))
+    )
+
+
+def dtype_of(raw: dict[str, Any]) -> Any:
+    return raw.get("dtype") or raw.get("torch_dtype")
 
 
 class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
     hidden_size: PositiveInt
+    target_hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
     head_dim: PositiveInt
+    num_hidden_layers: PositiveInt = 1
     rms_norm_eps: PositiveFloat
     rope_theta: PositiveFloat
+    rope_scaling: dict[str, Any] | None = None
     max_position_embeddings: PositiveInt
     vocab_size: PositiveInt
     draft_vocab_size: PositiveInt
+    bias: bool = False
+    """Of `fc` and `o_proj`."""
+    norm_before_fc: bool = False
+    """One norm over all aux states."""
+    fc_norm: bool = False
+    """A norm for each aux state."""
+    norm_output: bool = False
+    """The next draft step reads the state after the final norm."""
     dtype: str = "bfloat16"
     """What SGLang serves it in by default, which must be what it serves the target in."""
-    aux_layers: tuple[int, int, int] | None = None
+    aux_layers: tuple[int, ...] | None = None
     """The target layers whose inputs the draft reads. None leaves the choice to SGLang."""
 
+    @property
+    def aux_count(self) -> int:
+        return len(self.aux_layers) if self.aux_layers else 3
+
+    @property
+    def has_own_embedding(self) -> bool:
+        """Otherwise SGLang gives it the target's."""
+        return self.hidden_size != self.target_hidden_size
+
     @classmethod
-    def _read(cls, raw: dict[str, Any], **fields: Any) -> "DraftConfig":
-        rope = raw.get("rope_parameters") or raw
-        fields = {"rope_theta": rope.get("rope_theta", 10000.0)} | fields
-        fields["dtype"] = raw.get("dtype") or raw.get("torch_dtype") or "bfloat16"
-        if not raw.get("head_dim") and raw.get("num_attention_heads"):
-            fields["head_dim"] = raw.get("hidden_size", 0) // raw["num_attention_heads"]
+    def from_fields(cls, fields: dict[str, Any]) -> "DraftConfig":
         try:
-            return cls.model_validate(raw | fields)
+            return cls.model_validate(fields)
         except ValidationError as error:
             keys = ", ".join(str(problem["loc"][0]) for problem in error.errors())
             raise DraftError(f"config.json has no usable value for {keys}") from None
@@ -43,40 +85,72 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
     @classmethod
     def for_target(cls, target: dict[str, Any], draft_vocab_size: int) -> "DraftConfig":
         """One layer shaped like those of the target, whose Hugging Face config is given."""
-        return cls._read(target, draft_vocab_size=min(draft_vocab_size, target["vocab_size"]))
+        copied = (
+            "hidden_size",
+            "intermediate_size",
+            "num_attention_heads",
+            "vocab_size",
+            "rms_norm_eps",
+        )
+        fields = {key: target.get(key) for key in (*copied, "num_hidden_layers")}
+        if lacking := [key for key, value in fields.items() if not value]:
+            raise DraftError(
+                f"The target's config.json has no {lacking[0]}. Give a Llama- or Qwen-style model."
+            )
+        depth, heads = target["num_hidden_layers"], target["num_attention_heads"]
+        low, middle, high = default_layers(depth)
+        return cls.from_fields(
+            fields
+            | {
+                "num_hidden_layers": 1,
+                "target_hidden_size": target["hidden_size"],
+                "num_key_value_heads": target.get("num_key_value_heads") or heads,
+                "head_dim": target.get("head_dim") or target["hidden_size"] // heads,
+                "rope_theta": rope_of(target)[0],
+                "max_position_embeddings": context_length(target),
+                "draft_vocab_size": min(draft_vocab_size, target["vocab_size"]),
+                "dtype": dtype_of(target) or "float32",
+                "aux_layers": None if low < middle < high else (0, depth // 2, depth - 1),
+            }
+        )
 
-    @classmethod
-    def from_json(cls, raw: dict[str, Any]) -> "DraftConfig":
-        eagle = raw.get("eagle_config") or {}
-        rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-        unsupported = [key for key in _UNSUPPORTED if raw.get(key) or eagle.get(key)]
-        if rope.get("rope_type", rope.get("type", "default")) != "default":
-            unsupported.append("scaled RoPE")
-        if unsupported:
-            raise DraftError(f"config.json asks for {unsupported[0]}, which is not supported")
-        # The config names layer outputs, and the output of layer k is the input of k + 1.
-        outputs = eagle.get(_AUX_KEY)
-        return cls._read(raw, aux_layers=[layer + 1 for layer in outputs] if outputs else None)
+    def with_context(self, length: int) -> "DraftConfig":
+        scaling = self.rope_scaling
+        if scaling and scaling["rope_type"] == "yarn":  # whose frequencies follow the old length
+            scaling = {"original_max_position_embeddings": self.max_position_embeddings} | scaling
+        return self.model_copy(update={"max_position_embeddings": length, "rope_scaling": scaling})
 
     def to_json(self) -> dict[str, Any]:
-        raw = self.model_dump(exclude={"aux_layers"}) | {
-            "architectures": ["LlamaForCausalLMEagle3"],
+        # Left out when off, because SpecForge takes `norm_output: false` for no final norm at all.
+        fields = {
+            key: value for key, value in self.model_dump(exclude={"aux_layers"}).items() if value
+        }
+        raw = fields | {
+            "architectures": [ARCHITECTURE],
             "model_type": "llama",
-            "num_hidden_layers": 1,
             "hidden_act": "silu",
             "tie_word_embeddings": False,
         }
-        if self.aux_layers:
-            raw["eagle_config"] = {_AUX_KEY: [layer - 1 for layer in self.aux_layers]}
+        if self.aux_layers:  # the config names layer outputs, and output k is input k + 1
+            raw["eagle_config"] = {AUX_KEY: [layer - 1 for layer in self.aux_layers]}
         return raw
 
-    def captured_layers(self, target_depth: int) -> tuple[int, int, int]:
+    def captured_layers(self, target_depth: int) -> tuple[int, ...]:
         """The layers whose inputs SGLang feeds this draft, in a target of the given depth."""
-        low, middle, high = layers = self.aux_layers or (2, target_depth // 2, target_depth - 3)
-        if not 0 <= low < middle < high < target_depth:
+        layers = self.aux_layers or default_layers(target_depth)
+        if list(layers) != sorted(set(layers)) or not 0 <= layers[0] <= layers[-1] < target_depth:
             raise DraftError(
-                f"The draft reads layers {layers}, which are not three ascending layers of a "
-                f"target with {target_depth}. Use a draft made for this target; a new one needs "
-                "at least 7 layers."
+                f"The draft reads the inputs of aux layers {layers}, which are not distinct, "
+                f"ascending layers of a target with {target_depth}"
             )
         return layers
+
+    def layers_in(self, vocab_size: int, hidden_size: int, depth: int) -> tuple[int, ...]:
+        """`captured_layers`, for a target that this draft fits."""
+        if (self.vocab_size, self.target_hidden_size) != (vocab_size, hidden_size):
+            raise DraftError(
+                f"The draft is for a target with {self.vocab_size} tokens and width "
+                f"{self.target_hidden_size}, but this one has {vocab_size} and {hidden_size}. "
+                "Use a draft made for it, or make one with `specroll draft train`."
+            )
+        return self.captured_layers(depth)

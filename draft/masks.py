@@ -27,7 +27,8 @@ class TokenMasks:
         return cls(bitmasks[firsts], torch.tensor([row for row, _ in found], dtype=torch.long))
 
     @classmethod
-    def unconstrained(cls, positions: int, vocab_size: int) -> "TokenMasks":
+    def unconstrained(cls, positions: int, vocab_size: int = 1) -> "TokenMasks":
+        """`vocab_size` matters only to `concat`."""
         everything = torch.full((1, -(-vocab_size // 32)), -1, dtype=torch.int32)
         return cls(everything, torch.zeros(positions, dtype=torch.long))
 
@@ -39,7 +40,18 @@ class TokenMasks:
             offset += len(part.bitmasks)
         return cls(torch.cat([part.bitmasks for part in masks]), torch.cat(rows))
 
+    def take(self, positions: Tensor) -> "TokenMasks":
+        sets, rows = self.rows[positions].unique(return_inverse=True)
+        return TokenMasks(self.bitmasks[sets], rows)
+
+    @property
+    def allow_everything(self) -> bool:
+        return bool((self.bitmasks == -1).all())
+
     def allowed(self, token_ids: Tensor) -> Tensor:
         """bool [positions, len(token_ids)], on the device of `token_ids`."""
+        if self.allow_everything:
+            shape = (len(self.rows), len(token_ids))
+            return torch.ones((), dtype=torch.bool, device=token_ids.device).expand(shape)
         words = self.bitmasks.to(token_ids.device)[:, token_ids // 32]
         return ((words >> (token_ids % 32).int()) & 1).bool()[self.rows.to(token_ids.device)]

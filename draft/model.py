@@ -1,10 +1,28 @@
-"""The EAGLE3 network, computing what SGLang computes. Parameter names are the checkpoint's."""
+"""The EAGLE3 network, computing what SGLang computes. Parameter names are the checkpoint's.
+
+Drafting at *anchor* t starts when the target has read token t and sampled token t + 1. Step j reads
+token t + 1 + j and predicts the next. It sees the *context* up to t, which is built from the
+target's hidden states, and the anchor's own earlier steps.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 from draft.config import DraftConfig
+from draft.errors import DraftError
+from draft.rope import SCALINGS, Rope
+
+
+class Context(NamedTuple):
+    """A row for each position of a sequence."""
+
+    fused: Tensor
+    keys: Tensor
+    values: Tensor
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -12,53 +30,45 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class _Attention(nn.Module):
-    """Tensors of heads are [kv heads, query heads per kv head or 1, tokens, head size]."""
-
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig, input_size: int) -> None:
         super().__init__()
-        self.config = config
-        width, head = config.hidden_size, config.head_dim
-        self.q_proj = _linear(2 * width, config.num_attention_heads * head)
-        self.k_proj = _linear(2 * width, config.num_key_value_heads * head)
-        self.v_proj = _linear(2 * width, config.num_key_value_heads * head)
-        self.o_proj = _linear(config.num_attention_heads * head, width)
+        self._kv_heads, self._head_dim = config.num_key_value_heads, config.head_dim
+        self.q_proj = _linear(input_size, config.num_attention_heads * config.head_dim)
+        self.k_proj = _linear(input_size, self._kv_heads * config.head_dim)
+        self.v_proj = _linear(input_size, self._kv_heads * config.head_dim)
+        self.o_proj = nn.Linear(
+            config.num_attention_heads * config.head_dim, config.hidden_size, config.bias
+        )
 
     def _heads(self, flat: Tensor) -> Tensor:
-        shape = (len(flat), self.config.num_key_value_heads, -1, self.config.head_dim)
-        return flat.view(shape).permute(1, 2, 0, 3)
+        """[kv heads, query heads per kv head or 1, tokens, head size]"""
+        return flat.view(len(flat), self._kv_heads, -1, self._head_dim).permute(1, 2, 0, 3)
 
-    def _rotate(self, heads: Tensor, positions: Tensor) -> Tensor:
-        size = self.config.head_dim
-        exponents = torch.arange(0, size, 2, device=heads.device) / size
-        angles = positions[:, None] / self.config.rope_theta**exponents
-        cos, sin = angles.cos(), angles.sin()
-        first, second = heads.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-
-    def keys_and_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        keys = self._rotate(self._heads(self.k_proj(inputs)), positions)
-        return keys, self._heads(self.v_proj(inputs))
+    def keys_and_values(
+        self, inputs: Tensor, positions: Tensor, rope: Rope
+    ) -> tuple[Tensor, Tensor]:
+        """Each is [tokens, kv heads, head size]."""
+        keys = rope(self._heads(self.k_proj(inputs)), positions)[:, 0].transpose(0, 1)
+        return keys, self.v_proj(inputs).view(keys.shape)
 
     def forward(
         self,
         inputs: Tensor,
-        anchors: Tensor,
-        context: tuple[Tensor, Tensor],
-        chain: list[tuple[Tensor, Tensor]],
+        positions: Tensor,
+        rope: Rope,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor,
     ) -> Tensor:
-        """Each anchor sees the context up to itself, and its own earlier draft steps."""
-        queries = self._rotate(self._heads(self.q_proj(inputs)), anchors + len(chain))
-        queries = queries * self.config.head_dim**-0.5
-        keys, values = context
-        length = keys.shape[2]
-        future = torch.arange(length, device=anchors.device) > anchors[:, None]
-        scores = [(queries @ keys.mT).masked_fill(future, -torch.inf)]
-        scores += [(queries * key).sum(-1, keepdim=True) for key, _ in chain]
-        weights = torch.cat(scores, -1).softmax(-1)
-        mixed = weights[..., :length] @ values
-        for step, (_, value) in enumerate(chain):
-            mixed = mixed + weights[..., length + step, None] * value
-        output: Tensor = self.o_proj(mixed.permute(2, 0, 1, 3).flatten(1))
+        queries = rope(self._heads(self.q_proj(inputs)), positions)
+        # A group's heads pose as more queries: the fused kernels take a mask or groups, not both.
+        mixed = scaled_dot_product_attention(
+            queries.flatten(1, 2)[None],
+            keys.transpose(0, 1)[None],
+            values.transpose(0, 1)[None],
+            attn_mask=visible.repeat(queries.shape[1], 1),
+        )
+        output: Tensor = self.o_proj(mixed.reshape(queries.shape).permute(2, 0, 1, 3).flatten(1))
         return output
 
 
@@ -75,9 +85,9 @@ class _Mlp(nn.Module):
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: DraftConfig) -> None:
+    def __init__(self, config: DraftConfig, *, reads_embedding: bool) -> None:
         super().__init__()
-        self.self_attn = _Attention(config)
+        self.self_attn = _Attention(config, (1 + reads_embedding) * config.hidden_size)
         self.mlp = _Mlp(config)
         self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -87,37 +97,88 @@ class _Layer(nn.Module):
         return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden)], -1)
 
 
+def require_trainable(config: DraftConfig) -> None:
+    rope = (config.rope_scaling or {}).get("rope_type")
+    if config.num_hidden_layers > 1 or rope not in (None, *SCALINGS):
+        kind = "several layers" if config.num_hidden_layers > 1 else f"{rope} RoPE"
+        raise DraftError(
+            f"A draft with {kind} can be served and pushed, but not trained. Use another, or make "
+            "one with `specroll draft train`."
+        )
+
+
 class Eagle3(nn.Module):
-    """It has no embedding: in the engine the draft uses the target's."""
+    """Norms and the residual stream stay in float32 under autocast."""
+
+    rope: Rope
 
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
-        self.fc = _linear(3 * config.hidden_size, config.hidden_size)
-        self.midlayer = _Layer(config)
-        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.lm_head = _linear(config.hidden_size, config.draft_vocab_size)
+        self.config = config
+        width, aux_width = config.hidden_size, config.aux_count * config.target_hidden_size
+        if config.has_own_embedding:
+            self.embed_tokens = nn.Embedding(config.vocab_size, width, _freeze=True)
+        if config.norm_before_fc:
+            self.input_norm = nn.RMSNorm(aux_width, config.rms_norm_eps)
+        if config.fc_norm:
+            norms = (
+                nn.RMSNorm(config.target_hidden_size, config.rms_norm_eps)
+                for _ in range(config.aux_count)
+            )
+            self.fc_norm = nn.ModuleList(norms)
+        self.fc = nn.Linear(aux_width, width, bias=config.bias)
+        self.midlayer = _Layer(config, reads_embedding=True)
+        later = range(1, config.num_hidden_layers)
+        self.layers = nn.ModuleDict({str(i): _Layer(config, reads_embedding=False) for i in later})
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.lm_head = _linear(width, config.draft_vocab_size)
 
-    def forward(self, aux: Tensor, embeddings: Tensor, anchors: Tensor, steps: int) -> Tensor:
-        """Logits [steps, anchors, draft vocabulary] for one sequence.
+    @staticmethod
+    def shapes(config: DraftConfig) -> dict[str, tuple[int, ...]]:
+        with torch.device("meta"):
+            return {name: tuple(t.shape) for name, t in Eagle3(config).state_dict().items()}
 
-        `aux[t]` holds the target's hidden states at token t, and `embeddings[t]` is that token's
-        embedding. At anchor t the target has just sampled token t + 1, and step j predicts token
-        t + 2 + j from the true tokens before it. Steps beyond the sequence's end mean nothing.
-        """
-        layer, last = self.midlayer, len(aux) - 1
-        seen = int(anchors.max()) + 1
-        fused = self.fc(aux[:seen])
-        joined = layer.join(embeddings[1 : seen + 1], fused)
-        context = layer.self_attn.keys_and_values(joined, torch.arange(seen, device=aux.device))
+    @classmethod
+    def holding(
+        cls, config: DraftConfig, weights: Mapping[str, Tensor], device: torch.device, *, copy: bool
+    ) -> "Eagle3":
+        require_trainable(config)
+        with torch.device("meta"):
+            model = cls(config)
+        placed = {name: t.to(device, torch.float32, copy=copy) for name, t in weights.items()}
+        model.load_state_dict(placed, assign=True)
+        model.rope = Rope(config, device)
+        return model
 
-        hidden, inputs = fused[anchors], joined[anchors]
-        chain: list[tuple[Tensor, Tensor]] = []
-        logits = []
-        for step in range(steps):
-            if step:
-                inputs = layer.join(embeddings[(anchors + 1 + step).clamp(max=last)], hidden)
-                chain.append(layer.self_attn.keys_and_values(inputs, anchors + step))
-            hidden = hidden + layer.self_attn(inputs, anchors, context, chain)
+    def context(self, aux: Tensor, next_embeddings: Tensor, positions: Tensor) -> Context:
+        """Each row depends on its own position alone, so a sequence can be done in pieces."""
+        if self.config.norm_before_fc:
+            aux = self.input_norm(aux)
+        if self.config.fc_norm:
+            states = zip(self.fc_norm, aux.chunk(len(self.fc_norm), -1), strict=True)
+            aux = torch.cat([norm(state) for norm, state in states], -1)
+        fused = self.fc(aux).float()
+        inputs = self.midlayer.join(next_embeddings, fused)
+        return Context(
+            fused, *self.midlayer.self_attn.keys_and_values(inputs, positions, self.rope)
+        )
+
+    def forward(self, context: Context, anchors: Tensor, embeddings: Tensor) -> Tensor:
+        """What the head reads, as [steps, anchors, hidden]. `embeddings` has that shape too."""
+        layer, seen = self.midlayer, int(anchors.max()) + 1
+        hidden, keys, values = context.fused[anchors], context.keys[:seen], context.values[:seen]
+        visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]
+        own_step = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
+        outputs = []
+        for step, embedding in enumerate(embeddings):
+            inputs, positions = layer.join(embedding, hidden), anchors + step
+            if step:  # the first step's key is the context's last
+                key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
+                keys, values = torch.cat([keys, key]), torch.cat([values, value])
+                visible = torch.cat([visible, own_step], 1)
+            hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-            logits.append(self.lm_head(self.norm(hidden)))
-        return torch.stack(logits)
+            outputs.append(self.norm(hidden))
+            if self.config.norm_output:
+                hidden = outputs[-1]
+        return torch.stack(outputs)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,17 @@ class ForwardPass:
         )
 
 
-class Target:
+class TargetWeights(Protocol):
+    """Whole matrices [vocabulary, hidden], on the device where the draft is to train."""
+
+    @property
+    def embedding(self) -> Tensor: ...
+
+    @property
+    def head(self) -> Tensor: ...
+
+
+class HuggingFaceTarget:
     def __init__(self, model: Any) -> None:
         self.model = model
         try:
@@ -57,16 +67,10 @@ class Target:
         weight: Tensor = self.model.get_output_embeddings().weight
         return weight.detach()
 
-    def layers_for(self, draft: DraftConfig) -> tuple[int, int, int]:
+    def layers_for(self, draft: DraftConfig) -> tuple[int, ...]:
         """The layers that feed `draft`. Raises if it was made for another target."""
         vocab_size, hidden_size = self.embedding.shape
-        if (draft.vocab_size, draft.hidden_size) != (vocab_size, hidden_size):
-            raise DraftError(
-                f"The draft is for a target with {draft.vocab_size} tokens and width "
-                f"{draft.hidden_size}, but this one has {vocab_size} and {hidden_size}. "
-                "Use a draft made for it, or none, and one is distilled."
-            )
-        return draft.captured_layers(len(self._layers))
+        return draft.layers_in(vocab_size, hidden_size, len(self._layers))
 
     @contextmanager
     def watch(self, layers: Sequence[int], sink: Callable[[ForwardPass], None]) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """Distils the target's sampling distribution into a draft."""
 
+import math
 import random
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,105 +12,142 @@ from torch import Tensor
 from draft.checkpoint import Draft
 from draft.features import Features
 from draft.model import Eagle3
-from draft.target import Target
+from draft.objective import Objective, Recipe, objective_of
+from draft.replicas import Replicas
+from draft.target import TargetWeights
+from draft.vocab import VocabMap
 
-# A later draft token counts only if the earlier ones were accepted.
-_STEP_DECAY = 0.8
-_SEQUENCES_PER_UPDATE = 4
-# Bounds the attention scores, which are anchors x tokens.
-_MAX_ANCHORS = 512
+SEQUENCES_PER_UPDATE = 4
+# So that an update on long sequences takes about as long as one on short ones.
+_ANCHORS_PER_SEQUENCE = 512
+_ANCHORS_PER_SCORE = 2048
+_HEAD = "lm_head.weight"
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float | None
+    accept_length: float
+    """The mean, had a verify step begun at every anchor."""
 
 
 class DraftTrainer:
-    """Trains over `steps` draft tokens at once, as the engine will run them."""
+    """With a `group`, every method that computes is collective, and the ranks stay identical."""
 
     def __init__(
-        self, draft: Draft, target: Target, *, steps: int, temperature: float, seed: int = 0
+        self,
+        draft: Draft,
+        target: TargetWeights,
+        recipe: Recipe,
+        *,
+        seed: int = 0,
+        group: Any = None,
     ) -> None:
-        self._published = draft
+        self.config = draft.config
+        self.vocab = draft.vocab
+        self.replicas = Replicas(group, target.head.device)
         self._target = target
-        self._steps = steps
-        self._temperature = temperature
+        self._recipe = recipe
         self._random = random.Random(seed)
-        self._device = target.head.device
-        self._token_ids = draft.vocab.token_ids.to(self._device)
-        self._in_vocab = draft.vocab.t2d.to(self._device)
-        with torch.device("meta"):
-            self._model = Eagle3(draft.config)
-        self._model.to_empty(device=self._device).load_state_dict(draft.weights)
+        self._model = Eagle3.holding(draft.config, draft.weights, target.head.device, copy=True)
+        self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(
-            self._model.parameters(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
+            self._trained.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
         )
 
-    @torch.enable_grad()
-    def update(self, pool: Sequence[Features], learning_rate: float) -> float | None:
-        """One optimizer step on a few sequences of `pool`, which need anchors.
+    def _objective(self) -> Objective:
+        """Made anew each time, because the target's head moves."""
+        return Objective(self._model, self.vocab, self._target, self._recipe)
 
-        Returns the loss, or None if the step was dropped because its gradient was not finite.
-        """
-        chosen = self._random.sample(pool, min(len(pool), _SEQUENCES_PER_UPDATE))
-        head = self._target.head[self._token_ids].float()
-        sums = torch.stack([self._weighted_loss(features, head) for features in chosen]).sum(0)
-        loss = sums[0] / sums[1].clamp(min=1e-6)
+    def choose(self, pool: Sequence[Features], count: int = SEQUENCES_PER_UPDATE) -> list[Features]:
+        return self._random.sample(pool, min(len(pool), count))
+
+    def update(
+        self,
+        sequences: Sequence[Features],
+        learning_rate: float,
+        max_anchors: int = _ANCHORS_PER_SEQUENCE,
+    ) -> float | None:
+        """One optimizer step. Returns the loss, or None if it had none or no finite one."""
+        objective, sums = self._objective(), torch.zeros(2, device=self.replicas.device)
+        for features in sequences:
+            if anchors := features.anchors.tolist():
+                chosen = self._random.sample(anchors, min(len(anchors), max_anchors))
+                sums += objective.backward(features, torch.tensor(chosen))
+        loss, weight = self.replicas.sum(sums)
+        for parameter in self._trained.values():
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.replicas.sum(gradient).div_(weight)
+        is_finite = (torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0) + loss).isfinite()
+        if is_finite:
+            self._optimizer.param_groups[0]["lr"] = learning_rate
+            self._optimizer.step()
         self._optimizer.zero_grad()
-        loss.backward()
-        if not torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0).isfinite():
-            return None
-        for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
-        self._optimizer.step()
-        return loss.item()
+        return float(loss / weight) if is_finite else None
 
-    def publish(self) -> Draft:
-        """The current weights as the next version."""
-        weights = {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
-        self._published = replace(
-            self._published, weights=weights, version=self._published.version + 1
+    def score(self, sequences: Sequence[Features], draft: Draft | None = None) -> Score:
+        """Of `draft`, or else of the weights in training. Both get the same anchors."""
+        objective = objective_of(draft, self._target, self._recipe) if draft else self._objective()
+        stride = 1 + sum(len(features.anchors) for features in sequences) // _ANCHORS_PER_SCORE
+        totals = torch.zeros(4)
+        for features in sequences:
+            sums, accepted = objective.measure(features, features.anchors[::stride])
+            totals += torch.tensor([*sums.tolist(), int(accepted.sum()), len(accepted)])
+        loss, weight, accepts, anchors = self.replicas.sum(totals).tolist()
+        return Score(
+            loss / weight if weight and math.isfinite(loss) else None, 1 + accepts / max(anchors, 1)
         )
-        return self._published
+
+    def snapshot(self, version: int) -> Draft:
+        weights = {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
+        return Draft(self._model.config, weights, self.vocab, version)
 
     @torch.no_grad()
-    def expected_accepts(self, features: Features, new_tokens: int) -> list[int]:
-        """Draft tokens accepted in each verify step, had an engine decoded `features` greedily.
+    def remap(self, vocab: VocabMap) -> None:
+        """Surviving tokens keep their rows and moments. New ones start from the target's head."""
+        head, device = self._trained[_HEAD], self.replicas.device
+        old_rows = self.vocab.rows_of(vocab.token_ids).to(device)
+        new = old_rows < 0
+        targets = self._target.head[vocab.token_ids.to(device)[new]].float()
+        # A draft of another width has no use for the target's rows.
+        starts = head.mean(0) if self._model.config.has_own_embedding else targets
+        changes = [(head, starts)]
+        if state := self._optimizer.state.get(head):
+            # Adam's bias correction is spent by now, so a second moment of zero would be a leap.
+            changes += [
+                (state["exp_avg"], head.new_zeros(())),
+                (state["exp_avg_sq"], state["exp_avg_sq"].mean(0)),
+            ]
+        for tensor, start in changes:
+            tensor.copy_(tensor[old_rows])
+            tensor[new] = start
+        self.vocab = vocab
 
-        The engine stops at `new_tokens`; `features` must go on for `steps` tokens beyond that.
-        """
-        anchors = features.anchors[: new_tokens - 1]
-        proposed = self._token_ids[self._logits(features, anchors).argmax(-1)].cpu()
-        runs = (proposed == features.tokens[self._predicted(anchors)]).cumprod(0).sum(0).tolist()
-        accepts, index = [], 0
-        while index < len(runs):
-            accepts.append(runs[index])
-            index += runs[index] + 1
-        return accepts
+    def return_to(self, draft: Draft) -> None:
+        self._model.load_state_dict(draft.weights)
+        self._optimizer.state.clear()
+        self.vocab = draft.vocab
 
-    def _predicted(self, anchors: Tensor) -> Tensor:
-        """[steps, anchors]: the position of the token that each draft step predicts."""
-        return anchors + 2 + torch.arange(self._steps)[:, None]
+    def state(self) -> dict[str, Tensor]:
+        state = {f"weights.{name}": t for name, t in self._model.state_dict().items()}
+        for name, parameter in self._trained.items():
+            state |= {
+                f"{kind}.{name}": t for kind, t in self._optimizer.state.get(parameter, {}).items()
+            }
+        _, words, _ = self._random.getstate()
+        return state | {"token_ids": self.vocab.token_ids, "random": torch.tensor(words)}
 
-    def _logits(self, features: Features, anchors: Tensor) -> Tensor:
-        aux = features.aux.to(self._device, torch.float32)
-        embeddings = self._target.embedding[features.tokens.to(self._device)].float()
-        logits: Tensor = self._model(aux, embeddings, anchors.to(self._device), self._steps)
-        return logits
-
-    def _weighted_loss(self, features: Features, head: Tensor) -> Tensor:
-        """The weighted sum of cross-entropies, and the sum of the weights."""
-        anchors = features.anchors
-        if len(anchors) > _MAX_ANCHORS:
-            anchors = anchors[self._random.sample(range(len(anchors)), _MAX_ANCHORS)]
-        row_at = torch.full((len(features.tokens) + self._steps,), -1)
-        row_at[features.sampled] = torch.arange(len(features.sampled))
-        rows = row_at[self._predicted(anchors)].to(self._device)
-
-        # The engine doesn't mask the draft, so the draft has to learn the grammar from the teacher.
-        scores = features.final.to(head) @ head.T / self._temperature
-        forbidden = ~features.masks.allowed(self._token_ids)
-        teacher = scores.masked_fill(forbidden, torch.finfo(scores.dtype).min).softmax(-1)
-
-        # A chain ends at the end of a turn, and at a token that the draft cannot propose.
-        proposable = self._in_vocab[features.tokens[features.sampled].to(self._device)]
-        reached = ((rows >= 0) & proposable[rows]).cumprod(0)
-        weights = reached * _STEP_DECAY ** torch.arange(self._steps, device=self._device)[:, None]
-        losses = -(teacher[rows] * self._logits(features, anchors).log_softmax(-1)).sum(-1)
-        return torch.stack([(losses * weights).sum(), weights.sum()])
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._model.load_state_dict(
+            {name: state[f"weights.{name}"] for name in self._model.state_dict()}
+        )
+        self._optimizer.state.clear()
+        for name, parameter in self._trained.items():
+            if f"step.{name}" in state:
+                moments = {kind: state[f"{kind}.{name}"] for kind in ("step", *_MOMENTS)}
+                self._optimizer.state[parameter] = {
+                    k: t.to(parameter.device, copy=True) for k, t in moments.items()
+                }
+        self.vocab = VocabMap(state["token_ids"].clone(), self.vocab.target_size)
+        self._random.setstate((self._random.VERSION, tuple(state["random"].tolist()), None))

@@ -36,6 +36,18 @@ class VocabMap:
         ranked = counts.argsort(descending=True, stable=True)
         return cls(ranked[:size].sort().values, len(counts))
 
+    def reselected(self, counts: Tensor) -> "VocabMap":
+        """The commonest tokens, at this size. A token keeps its place unless another beats it."""
+        members_first = self.t2d.int().argsort(descending=True, stable=True)
+        ranked = members_first[counts[members_first].argsort(descending=True, stable=True)]
+        return VocabMap(ranked[: len(self)].sort().values, self.target_size)
+
+    def rows_of(self, token_ids: Tensor) -> Tensor:
+        """The head's row for each token, or -1."""
+        rows = torch.full((self.target_size,), -1)
+        rows[self.token_ids] = torch.arange(len(self))
+        return rows[token_ids]
+
     def __len__(self) -> int:
         return len(self.token_ids)
 

@@ -108,7 +108,7 @@ class RolloutManager:
             choice = self._choice(number)
             tag = self._tags.get(choice)
             turn = await self._sample(episode, tag)
-            episode.add_sampled(turn, self._grammars.replay(tag, turn.tokens))
+            episode.add_sampled(turn, tag, self._grammars.replay(tag, turn.tokens))
             finished = turn.tokens[-1] in self._chat.stop_tokens
             episode.answer = self._chat.decode(turn.tokens[:-1] if finished else turn.tokens)
             calls = hermes.parse_calls(episode.answer) if choice != "none" else []

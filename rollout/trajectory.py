@@ -37,6 +37,8 @@ class Trajectory:
     loss_mask: list[int] = field(default_factory=list)
     rollout_log_probs: list[float] = field(default_factory=list)
     weight_versions: list[str] = field(default_factory=list)
+    grammars: list[str | None] = field(default_factory=list)
+    """The structural tag of each turn."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     response: str = ""
     """The text of all turns, tool results included."""
@@ -74,11 +76,12 @@ class Trajectory:
     def counts(self) -> AcceptCounts:
         return AcceptCounts.total(self._counts)
 
-    def add_sampled(self, turn: Generation, masks: TokenMasks) -> None:
+    def add_sampled(self, turn: Generation, grammar: str | None, masks: TokenMasks) -> None:
         self.tokens += turn.tokens
         self.loss_mask += [1] * len(turn.tokens)
         self.rollout_log_probs += turn.log_probs
         self.weight_versions.append(turn.weight_version)
+        self.grammars.append(grammar)
         self._masks.append(masks)
         self._counts.append(turn.counts)
 
@@ -96,6 +99,7 @@ class Trajectory:
             "reward": self.reward,
             "tool_calls": [asdict(call) for call in self.tool_calls],
             "weight_versions": self.weight_versions,
+            "grammars": self.grammars,
             "response_length": self.response_length,
             "tokens": self.tokens,
             "loss_mask": self.loss_mask,

@@ -20,6 +20,8 @@ class Traits:
     """Without it, a request that waits out a pause makes the cache flush kill the engine."""
     has_update_sessions: bool
     """Pushes go between a begin and an end, and have a `selector` for target or draft."""
+    has_norm_before_fc: bool
+    """Without it, an EAGLE3 draft's `input_norm` is silently skipped."""
     needs_admin_key: bool
     """Control routes answer 403 on an engine that has none."""
     has_control_groups: bool
@@ -37,6 +39,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         has_cpu_speculation=release >= (0, 5, 23),
         flushes_while_paused=release >= (0, 5, 23),
         has_update_sessions=release >= (0, 5, 23),
+        has_norm_before_fc=release >= (0, 5, 23),
         needs_admin_key=release >= (1,),
         has_control_groups=release >= (1,),
     )

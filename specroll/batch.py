@@ -55,10 +55,21 @@ class Part:
                 f"These logits have shape {tuple(logits.shape)}, which does not begin with "
                 f"{expected}. Pass `model(**part.inputs).logits` of this same part."
             )
-        scores = logits.flatten(0, 1)[self._packed.logit_rows].float() / self._temperature
-        allowed = self._masks.allowed(torch.arange(scores.shape[1], device=scores.device))
+        return self._log_probs(logits, torch.arange(len(self._tokens)))
+
+    def _log_probs(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        scores = logits.flatten(0, 1)[self._packed.logit_rows[chosen]].float() / self._temperature
+        allowed = self._masks.take(chosen).allowed(
+            torch.arange(scores.shape[1], device=scores.device)
+        )
         scores = scores.masked_fill(~allowed, -torch.inf)
-        return scores.log_softmax(-1).gather(1, self._tokens[:, None])[:, 0]
+        return scores.log_softmax(-1).gather(1, self._tokens[chosen, None])[:, 0]
+
+    def _log_prob_gaps(self, logits: Tensor) -> list[float]:
+        """A few rows at a time, because all of the policy's activations are still in memory."""
+        pieces = torch.arange(len(self._tokens)).split(256)
+        ours = torch.cat([self._log_probs(logits, piece) for piece in pieces])
+        return (ours - self.rollout_log_probs).abs().tolist()
 
     def _features(self, forward: ForwardPass) -> list[Features]:
         each = zip(self._packed.rows, self._sampled, self.trajectories, strict=True)

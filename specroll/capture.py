@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
-
 from draft.features import Features
 from draft.target import ForwardPass
 from specroll.batch import Batch
@@ -24,6 +22,5 @@ class Capture:
             if self._unseen.issuperset(part.trajectories) and input_ids.equal(forward.input_ids):
                 self._unseen.difference_update(part.trajectories)
                 self._keep(part._features(forward))
-                gaps = torch.abs(part.log_probs(forward.logits) - part.rollout_log_probs)
-                self.logprob_gaps += gaps.tolist()
+                self.logprob_gaps += part._log_prob_gaps(forward.logits)
                 return

@@ -1,44 +1,25 @@
 """The `specroll` command. Each command imports what it needs, which keeps `--help` quick."""
 
-import signal
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from specroll import draft_cli
+from specroll.cli_errors import reporting_errors
+
 QUICKSTART = Path(__file__).parent / "quickstart" / "config.yaml"
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(draft_cli.app, name="draft")
+app.command()(draft_cli.check)
 
 
 @app.callback()
 def _describe() -> None:
     """Speculative RL rollouts on SGLang, with an EAGLE3 draft that is proved to be live."""
-
-
-@contextmanager
-def _reporting_errors() -> Iterator[None]:
-    """Turns our errors into a message and an exit status, and SIGTERM into Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        from specroll import ConfigError, DraftError, EngineError, RolloutError, TaskError
-        from weight_sync import SourceError
-
-        try:
-            yield
-        except (ConfigError, TaskError, DraftError, SourceError) as error:
-            print(f"specroll: {error}", file=sys.stderr)
-            raise typer.Exit(2) from None
-        except (EngineError, RolloutError, OSError) as error:
-            print(f"specroll: {error}", file=sys.stderr)
-            raise typer.Exit(1) from None
-    except KeyboardInterrupt:
-        print("specroll: interrupted.", file=sys.stderr)
-        raise typer.Exit(130) from None
 
 
 @app.command()
@@ -58,7 +39,7 @@ def train(
     ] = False,
 ) -> None:
     """Run GRPO with speculative rollouts and a draft that is trained online."""
-    with _reporting_errors():
+    with reporting_errors():
         from specroll.config import load_config
         from specroll.run_folder import check_unused
         from specroll.task import Task
@@ -71,11 +52,10 @@ def train(
             print(settings.to_yaml(), end="")
             return
 
-        from transformers.utils import logging
-
         from specroll import grpo
+        from specroll.console import silence_transformers
 
-        logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        silence_transformers()
         grpo.train(settings, task, out)
 
 
@@ -89,18 +69,18 @@ def serve(
     ] = None,
 ) -> None:
     """Run one engine, on a GPU if there is one, and print `ready URL`."""
-    with _reporting_errors():
+    with reporting_errors():
         from sglang_bridge import spec as specs
         from sglang_bridge.launch import EngineProcess
         from specroll import ConfigError
-        from specroll.hub import local_folder
+        from specroll.hub import DRAFT_FILES, local_folder
 
         flags = tuple(sglang_flags or ())
         if flag := specs.find_flag(flags, specs.LAUNCHER_FLAGS):
             raise ConfigError(f"{flag} is specroll's to set. Remove it from the SGLang flags.")
         spec = specs.EngineSpec(
             model=local_folder(model),
-            draft=local_folder(draft) if draft else None,
+            draft=local_folder(draft, DRAFT_FILES) if draft else None,
             device=specs.default_device(),
             tensor_parallel=specs.tensor_parallel_in(flags),
             extra_flags=flags,
@@ -120,7 +100,7 @@ def push(
     draft: Annotated[str | None, typer.Option(help="An EAGLE3 draft: folder or hub name.")] = None,
 ) -> None:
     """Load a target, a draft or both into running engines, and prove that they arrived."""
-    with _reporting_errors():
+    with reporting_errors():
         from specroll.pushing import push_checkpoints
 
         if not push_checkpoints(urls, model, draft):

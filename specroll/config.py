@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
+from draft import OnlineSettings
 from rollout import RolloutSettings
 from rollout.tracking import WandbSettings
 from sglang_bridge.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
@@ -58,15 +59,12 @@ class SyncSettings(_Section, frozen=True):
     deadline_s: float = Field(default=300, gt=0, allow_inf_nan=False)
 
 
-class DraftSettings(_Section, frozen=True):
+class DraftSettings(OnlineSettings, frozen=True):
     path: str | None = None
     vocab_size: PositiveInt = 32000
     distill_episodes: PositiveInt = 1024
     distill_updates: PositiveInt = 2000
     distill_learning_rate: LearningRate = 5e-4
-    updates_per_sync: PositiveInt = 32
-    learning_rate: LearningRate = 5e-5
-    buffer_mb: PositiveInt = 4096
 
 
 class TrainSettings(_Section, frozen=True):
@@ -152,14 +150,24 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
+    return _settle(document, path.parent, overrides, f" for {path}")
 
+
+def config_for(model: str, overrides: Iterable[str]) -> Config:
+    """The defaults, for a command that has no config file."""
+    return _settle({"model": model}, Path(), overrides, "")
+
+
+def _settle(
+    document: dict[Any, Any], folder: Path, overrides: Iterable[str], origin: str
+) -> Config:
     raw: dict[str, Any] = {}
     for name, value in document.items():
         if isinstance(value, dict):
             for leaf, setting in value.items():
-                _assign(raw, f"{name}.{leaf}", setting, path.parent)
+                _assign(raw, f"{name}.{leaf}", setting, folder)
         elif value is not None:
-            _assign(raw, str(name), value, path.parent)
+            _assign(raw, str(name), value, folder)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -169,4 +177,4 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         return Config.model_validate(raw)
     except ValidationError as error:
         problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
-        raise ConfigError(f"Bad settings for {path}:{problems}") from None
+        raise ConfigError(f"Bad settings{origin}:{problems}") from None

@@ -22,3 +22,10 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[..
         *columns, console=_console, transient=True, disable=not _console.is_terminal
     ) as bars:
         yield partial(bars.advance, bars.add_task(description, total=total))
+
+
+def silence_transformers() -> None:
+    """Its own bars would be drawn into log files too."""
+    from transformers.utils import logging
+
+    logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from specroll import Batch, Config, ConfigError, Part, Prompt, Session
+from specroll import Batch, Config, Part, Prompt, Session
 from specroll.console import note, progress
 from specroll.engines import engine_device
-from specroll.hub import local_folder
+from specroll.hub import load_model, local_folder
 from specroll.task import Task
 
 CLIP_RANGE = 0.2
@@ -31,7 +31,8 @@ SUMMARY = {
 def train(config: Config, task: Task, out: Path | None) -> None:
     torch.manual_seed(config.seed)
     model = local_folder(config.model)
-    policy = load_policy(model).to(engine_device(config))
+    # In 16 bits, an update of this size would round to nothing.
+    policy = load_model(model, torch.float32).to(engine_device(config))
     optimizer = torch.optim.AdamW(
         policy.parameters(), lr=config.train.learning_rate, weight_decay=0.0, fused=True
     )
@@ -72,14 +73,6 @@ def grpo_loss(log_probs: torch.Tensor, part: Part, batch: Batch) -> Any:
     clipped = ratio.clamp(1 - CLIP_RANGE, 1 + CLIP_RANGE)
     gain = torch.minimum(ratio * part.advantages, clipped * part.advantages)
     return -gain.sum() / batch.sampled_tokens
-
-
-def load_policy(folder: Path) -> Any:
-    try:
-        # In 16 bits, an update of this size would round to nothing.
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    except Exception as error:  # each file format and model class has errors of its own
-        raise ConfigError(f"Cannot load {folder} as a causal language model: {error}") from None
 
 
 def shuffled_forever(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:

@@ -1,36 +1,21 @@
 """Checks that engines run the draft that they hold, by comparing a probe with the trainer's."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
-from draft.masks import TokenMasks
-from draft.target import ForwardPass, Target
+from draft.target import HuggingFaceTarget
 from rollout.diagnosis import Alarm, Evidence, diagnose, out_of_service
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from specroll.blocking import wait_for
-from specroll.online_draft import OnlineDraft
+from specroll.distilling import Episode, read_features
 from specroll.packing import Packer
+from specroll.session_draft import SessionDraft
 from weight_sync import EngineReport, Verdict
-
-
-@contextmanager
-def inference(model: nn.Module) -> Iterator[None]:
-    """For our own forward passes: no gradients, no dropout, and the caller's modes kept."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 @dataclass(frozen=True)
@@ -40,7 +25,7 @@ class Health:
 
 
 class HealthCheck:
-    def __init__(self, target: Target, packer: Packer, draft: OnlineDraft) -> None:
+    def __init__(self, target: HuggingFaceTarget, packer: Packer, draft: SessionDraft) -> None:
         self._target = target
         self._packer = packer
         self._draft = draft
@@ -52,19 +37,16 @@ class HealthCheck:
         self._probe = self._probe or Probe(prompts[:4])
 
     def _expect(self, probe: Probe, replies: list[list[int]]) -> AcceptCounts:
-        sequences = [[*p, *reply] for p, reply in zip(probe.prompts, replies, strict=True)]
-        sampled = [
-            torch.arange(len(p), len(s)) for p, s in zip(probe.prompts, sequences, strict=True)
+        episodes = [
+            Episode.unconstrained([*prompt, *reply], len(prompt))
+            for prompt, reply in zip(probe.prompts, replies, strict=True)
         ]
-        packed = self._packer.pack(sequences, sampled)
-        passes: list[ForwardPass] = []
-        with inference(self._target.model), self._target.watch(self._draft.layers, passes.append):
-            self._target.model(**packed.inputs)
-        accepts = []
-        for rows, positions in zip(packed.rows, sampled, strict=True):
-            masks = TokenMasks.unconstrained(len(positions), len(self._target.head))
-            features = passes[0].features(rows, positions, masks)
-            accepts += self._draft.trainer.expected_accepts(features, probe.new_tokens)
+        objective = self._draft.served_objective()
+        accepts = [
+            accepted
+            for features in read_features(self._target, self._packer, self._draft.layers, episodes)
+            for accepted in objective.expected_accepts(features, probe.new_tokens)
+        ]
         return AcceptCounts(tuple(torch.tensor(accepts).bincount().tolist()))
 
     def _run_probe(self, probe: Probe, urls: list[str]) -> tuple[list[AcceptCounts], AcceptCounts]:

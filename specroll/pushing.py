@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from draft import Draft
 from specroll import ConfigError
-from specroll.hub import local_folder
+from specroll.hub import DRAFT_FILES, local_folder
 from weight_sync import EngineReport, SyncError, WeightSync
 
 
@@ -28,7 +28,7 @@ def push_checkpoints(urls: Sequence[str], model: str | None, draft: str | None) 
     except ValueError as error:
         raise ConfigError(str(error)) from None
     target = local_folder(model) if model is not None else None
-    loaded = Draft.load(local_folder(draft)) if draft is not None else None
+    loaded = Draft.load(local_folder(draft, DRAFT_FILES), target) if draft is not None else None
     logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the verdicts say the same
     try:
         reports: Sequence[EngineReport] = asyncio.run(weights.sync(target=target, draft=loaded))

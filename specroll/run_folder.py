@@ -13,7 +13,7 @@ from specroll.errors import ConfigError
 
 def check_unused(path: Path) -> None:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise ConfigError(f"{path} is in use, and a run is never overwritten. Choose a new folder.")
+        raise ConfigError(f"{path} is in use, and is never overwritten. Choose a new folder.")
 
 
 class RunFolder:

@@ -15,7 +15,7 @@ from typing import Any, Self
 import torch.distributed as dist
 from torch import nn
 
-from draft.target import Target
+from draft.target import HuggingFaceTarget
 from rollout import Prompt, RolloutManager, TaskError, Trajectory, read_prompts
 from rollout.metrics import episode_metrics
 from rollout.tracking import STEP_KEY, Tracker
@@ -25,15 +25,14 @@ from specroll.blocking import wait_for
 from specroll.capture import Capture
 from specroll.config import Config, load_config
 from specroll.console import note, progress
+from specroll.distilling import Episode
 from specroll.errors import ConfigError
-from specroll.health import HealthCheck, inference
+from specroll.health import HealthCheck
 from specroll.hub import local_folder
-from specroll.online_draft import OnlineDraft, starting_draft
 from specroll.packing import Packer
 from specroll.run_folder import RunFolder
+from specroll.session_draft import SessionDraft, starting_draft
 from weight_sync import EngineReport, SyncError
-
-_DISTILL_ROUND = 64
 
 
 @dataclass
@@ -67,7 +66,7 @@ class Session:
             raise ConfigError("`engines` is a list of URLs. Leave it out to launch engines.")
         self.config = config = config if isinstance(config, Config) else load_config(config)
         model = local_folder(config.model)
-        self._target = Target(policy)
+        self._target = HuggingFaceTarget(policy)
         self._packer = Packer(policy, config.train.share_prefixes)
         self._manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
         draft = starting_draft(config, model, self._target)
@@ -77,6 +76,7 @@ class Session:
         self._run = RunFolder(out, config)
         self.out = self._run.path
         draft.save(self._run.draft)  # engines start from it
+        self._saved_draft = draft
         with ExitStack() as resources:
             self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
             resources.callback(lambda: self._tracker.close(self._failed))
@@ -85,10 +85,11 @@ class Session:
                 engines = resources.enter_context(fleet.launch(config, model, self._run, key))
             self.engines = tuple(engines)
             steps = fleet.common_draft_steps(self.engines, key)
-            self._draft = OnlineDraft(draft, config, self._target, steps)
+            self._draft = SessionDraft(draft, config, self._target, self._packer, steps)
             self._health = HealthCheck(self._target, self._packer, self._draft)
             self._sync = fleet.weight_sync(config, self.engines, key)
             self._push(version=0)
+            resources.callback(self._draft.save, self._run.draft)
             self._resources = resources.pop_all()
         self._failed = False
 
@@ -172,7 +173,9 @@ class Session:
         self._engines_are_current = False
         reports = wait_for(self._sync.sync(target=policy, draft=draft, version=version))
         self._engines_are_current = True
-        draft.save(self._run.draft)
+        if draft is not self._saved_draft:
+            draft.save(self._run.draft)
+            self._saved_draft = draft
         return reports
 
     def _sample(self, description: str, prompts: list[Prompt], samples: int) -> Batch:
@@ -187,19 +190,6 @@ class Session:
         if data.prompts:
             prompts = read_prompts(data.prompts, data.input_key, data.label_key)
             Random(self.config.seed).shuffle(prompts)
-        queue, episodes = islice(cycle(prompts), count), []
-        # In rounds, so that no episode is sampled only to fall out of the feature buffer.
-        while not self._draft.buffer_is_full and (chunk := list(islice(queue, _DISTILL_ROUND))):
-            batch = self._sample("Sampling for the draft", chunk, 1)
-            episodes += batch.trajectories
-            parts = batch.split(self.config.train.micro_batch)
-            with (
-                progress("Reading hidden states", len(parts)) as advance,
-                inference(self._target.model),
-                self._target.watch(self._draft.layers, Capture(batch, self._draft.keep)),
-            ):
-                for part in parts:
-                    self._target.model(**part.inputs)
-                    advance()
-        self._draft.distill(episodes, self._iteration.step)
+        batch = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
+        self._draft.distill(list(map(Episode.of, batch.trajectories)), self._iteration.step)
         self._push(self._iteration.step)

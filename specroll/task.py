@@ -26,7 +26,7 @@ def _import_file(path: str) -> ModuleType:
     return module
 
 
-def _load_function(reference: str) -> Callable[..., Any]:
+def load_function(reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
     try:
         module = _import_file(source) if source.endswith(".py") else import_module(source)
@@ -51,7 +51,7 @@ class Task:
         data, task = config.data, config.task
         if data.prompts is None or task.reward is None:
             raise ConfigError("Set data.prompts to a JSONL file, and task.reward to a function.")
-        tools = [_load_function(reference) for reference in task.tools]
+        tools = [load_function(reference) for reference in task.tools]
         make_tools(tools)  # refuses a bad tool before any model is loaded
         prompts = read_prompts(data.prompts, data.input_key, data.label_key)
-        return cls(prompts, tools, _load_function(task.reward))
+        return cls(prompts, tools, load_function(task.reward))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from sglang_bridge.checkpoint import map_files, weight_files
+from draft.weight_files import map_files, weight_files
 from sglang_bridge.fit import MisfitError, peaks
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import ranks

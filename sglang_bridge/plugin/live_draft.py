@@ -23,14 +23,20 @@ class LiveDraft:
     def steps(self) -> int:
         return int(self.worker.speculative_num_steps)
 
-    def d2t(self) -> Tensor | None:
+    @property
+    def has_map(self) -> bool:
+        return self.worker.hot_token_id is not None
+
+    def d2t(self) -> Tensor:
         """The map that the draft loop really uses, in the checkpoint's form."""
-        ids: Tensor | None = self.worker.hot_token_id
-        return None if ids is None else ids - torch.arange(len(ids), device=ids.device)
+        if not self.has_map:
+            return torch.zeros(self.model.lm_head.org_vocab_size, dtype=torch.long)
+        ids: Tensor = self.worker.hot_token_id
+        return ids - torch.arange(len(ids), device=ids.device)
 
     def refresh_map(self) -> None:
         """SGLang copies the map once at start-up. Write in place: CUDA graphs hold its address."""
-        if self.worker.hot_token_id is not None:
+        if self.has_map:
             self.worker.hot_token_id.copy_(self.model.hot_token_id)
 
 

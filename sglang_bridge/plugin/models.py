@@ -138,8 +138,6 @@ class LiveEagle3(LiveModel):
 
     def _trace(self) -> layout.Tracing:
         weights, d2t = super()._trace(), self._draft.d2t()
-        if d2t is None:
-            return weights
         return layout.Tracing([*weights.pieces, layout.piece("d2t", d2t)], weights.opaque)
 
     def _canonical(self, tensors: Tensors) -> Tensors:
@@ -147,9 +145,11 @@ class LiveEagle3(LiveModel):
         return {"d2t" if "d2t" in n else _draft_name(n): t for n, t in tensors.items()}
 
     def check(self, tensors: Tensors, *, ours: bool, whole: bool) -> None:
+        if not self._draft.has_map and "d2t" not in self._canonical(tensors):
+            tensors = tensors | {"d2t": self._draft.d2t()}
         super().check(tensors, ours=ours, whole=whole)
         if (d2t := self._canonical(tensors).get("d2t")) is not None:
-            if not self.fit.knows("d2t"):
+            if not self._draft.has_map and d2t.any():
                 raise ValueError("d2t cannot be added to a draft that started without a map")
             VocabMap.from_d2t(d2t.cpu(), self._target.config.vocab_size)
 

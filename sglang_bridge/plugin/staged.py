@@ -5,7 +5,7 @@ import threading
 import time
 from pathlib import Path
 
-from sglang_bridge.checkpoint import map_files
+from draft.weight_files import map_files
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, Stage

@@ -79,7 +79,6 @@ draft:
   distill_episodes: 32
   distill_updates: 100
   distill_learning_rate: 2.0e-3
-  updates_per_sync: 16
   learning_rate: 3.0e-4
   buffer_mb: 512
 

@@ -1,12 +1,11 @@
-import json
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from draft import Draft, DraftError, VocabMap
-from draft.config import DraftConfig
+from tests.support import published
 
 
 def test_a_saved_draft_has_the_common_layout_and_loads_back(qwen3, tmp_path):
@@ -20,36 +19,45 @@ def test_a_saved_draft_has_the_common_layout_and_loads_back(qwen3, tmp_path):
     torch.testing.assert_close(loaded.tensors(), draft.tensors(), rtol=0, atol=0)
 
 
-def test_the_config_names_layer_outputs(qwen3):
-    raw = qwen3.load_draft().config.to_json()
-    assert DraftConfig.from_json(raw).captured_layers(30) == (2, 15, 27)
-    raw["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [1, 14, 26]}
-    config = DraftConfig.from_json(raw)
-    assert (config.captured_layers(30), config.to_json()) == ((2, 15, 27), raw)
+def test_the_config_names_layer_outputs(qwen3, tmp_path):
+    assert qwen3.load_draft().config.captured_layers(30) == (2, 15, 27)
+    config, tensors = published.parts(qwen3)
+    outputs = {"eagle_aux_hidden_state_layer_ids": [1, 14, 26]}
+    loaded = Draft.load(
+        published.write(tmp_path, config | {"eagle_config": outputs}, tensors)
+    ).config
+    assert (loaded.captured_layers(30), loaded.to_json()["eagle_config"]) == ((2, 15, 27), outputs)
     with pytest.raises(DraftError, match="target with 8"):
-        config.captured_layers(8)
+        loaded.captured_layers(8)
 
 
-@pytest.mark.parametrize(
-    ("tensors", "config", "reason"),
-    [
-        ({"fc.weight": None}, {}, "fc.weight is missing"),
-        ({"d2t": None}, {}, "d2t is missing"),
-        ({"extra": torch.ones(1)}, {}, "extra is unknown"),
-        ({"d2t": torch.arange(96) * 3}, {}, "must hold offsets"),
-        ({}, {"intermediate_size": 100}, "down_proj.weight has shape"),
-        ({}, {"draft_vocab_size": None}, "no usable value for draft_vocab_size"),
-        ({}, {"norm_output": True}, "norm_output, which is not supported"),
-        ({}, {"rope_scaling": {"rope_type": "yarn"}}, "scaled RoPE"),
-    ],
-)
-def test_a_faulty_draft_is_refused_with_the_reason(qwen3, tmp_path, tensors, config, reason):
-    stored = load_file(qwen3.draft / "model.safetensors") | tensors
-    save_file({k: v for k, v in stored.items() if v is not None}, tmp_path / "model.safetensors")
-    raw = json.loads((qwen3.draft / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(raw | config))
-    with pytest.raises(DraftError, match=reason):
+def test_speculators_names_layer_inputs(qwen3, tmp_path):
+    folder = published.speculators(qwen3, tmp_path, eagle_aux_hidden_state_layer_ids=[1, 3, 7])
+    assert Draft.load(folder).config.captured_layers(8) == (1, 3, 7)
+
+
+def test_the_tensors_outvote_the_config(qwen3, tmp_path):
+    config, tensors = published.parts(qwen3)
+    sizes = ("hidden_size", "intermediate_size", "draft_vocab_size", "vocab_size", "head_dim")
+    wrong = config | dict.fromkeys(sizes, 48) | {"num_hidden_layers": 8}
+    assert Draft.load(published.write(tmp_path, wrong, tensors)).config == qwen3.load_draft().config
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return self.marker.touch, ()
+
+
+def test_a_pickle_is_never_run(qwen3, tmp_path):
+    config, tensors = published.parts(qwen3)
+    published.write(tmp_path, config, tensors, "bin")
+    torch.save(tensors | {"extra": Payload(tmp_path / "ran")}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(DraftError, match="no pickle is run"):
         Draft.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_cut_off_file_is_refused(qwen3, tmp_path):
@@ -65,3 +73,8 @@ def test_the_vocabulary_takes_frequent_tokens_then_low_ids():
     vocab = VocabMap.most_frequent(torch.tensor([0, 0, 0, 5, 0, 1]), 3)
     assert (vocab.token_ids.tolist(), vocab.d2t.tolist()) == ([0, 3, 5], [0, 2, 3])
     assert vocab.coverage(torch.tensor([3, 3, 5, 1])) == 0.75
+
+
+def test_reselecting_replaces_only_tokens_that_are_beaten():
+    vocab = VocabMap(torch.tensor([2, 5, 7]), 8)
+    assert vocab.reselected(torch.tensor([0, 3, 0, 0, 0, 0, 0, 1])).token_ids.tolist() == [1, 2, 7]

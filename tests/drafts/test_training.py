@@ -1,42 +1,70 @@
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.functional import cosine_similarity, cross_entropy
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from draft import Draft
+from draft import Draft, Features, TokenMasks, VocabMap, objective
 from draft.features import FeatureBuffer
-from draft.masks import TokenMasks
-from draft.target import Target
+from draft.model import Eagle3
+from draft.objective import Objective, Recipe, objective_of
+from draft.target import HuggingFaceTarget
 from draft.trainer import DraftTrainer
 from sglang_bridge.probe import Probe
-from tests.support.tiny import features_of
+from tests.support.engines import sync
+from tests.support.tiny import RECIPE, distill, features_of, make_tokenizer, with_new_map
+from weight_sync import Verdict
 
 LAYERS = (2, 4, 5)
+SCALED = {"factor": 8.0, "original_max_position_embeddings": 128}
+YARN = {"rope_type": "yarn", **SCALED}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
 
 
-def test_the_trainer_predicts_every_verify_step_of_the_engine(tiny, start_engine, tmp_path):
+VARIANTS = {
+    "plain": {},
+    "EAGLE3.1": {"fc_norm": True, "norm_output": True, "bias": True, "rope_scaling": YARN},
+    "narrow": {
+        "hidden_size": 32,
+        "norm_before_fc": True,
+        "aux_layers": (0, 3, 6, 7),
+        "rope_scaling": LLAMA3,
+    },
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_trainer_predicts_every_verify_step_of_the_engine(
+    qwen3, start_engine, tmp_path, variant
+):
     torch.manual_seed(0)
-    draft, target = tiny.load_draft(), Target(tiny.load())
+    draft, target, tiny = qwen3.load_draft(), HuggingFaceTarget(qwen3.load()), qwen3
+    if options := VARIANTS[variant]:
+        draft = distill(target.model, make_tokenizer(), updates=60, **options)
     # A noisy draft makes narrow choices, which any difference in the forward pass would flip.
     weights = {name: t + 0.04 * torch.randn_like(t) for name, t in draft.weights.items()}
-    draft = replace(draft, weights=weights)
-    draft.save(tmp_path / "draft")
+    replace(draft, weights=weights).save(tmp_path / "draft")
     engine, probe = start_engine(tiny, draft=tmp_path / "draft"), Probe(tiny.prompts(8), 40)
-    trainer = DraftTrainer(draft, target, steps=3, temperature=1.0)
+    draft = Draft.load(tmp_path / "draft")
+    served, layers = objective_of(draft, target, RECIPE), target.layers_for(draft.config)
 
     replies, accepts = asyncio.run(probe.replies(engine.client, 3)), []
     for prompt, reply in zip(probe.prompts, replies, strict=True):
-        features = features_of(target, LAYERS, prompt + reply, len(prompt))
-        accepts += trainer.expected_accepts(features, probe.new_tokens)
+        features = features_of(target, layers, prompt + reply, len(prompt))
+        accepts += served.expected_accepts(features, probe.new_tokens)
 
     measured = asyncio.run(probe.measure(engine.client)).histogram
     assert tuple(torch.tensor(accepts).bincount().tolist()) == measured
     assert sum(steps > 0 for steps in measured) >= 3
+    assert sync(engine, draft=with_new_map(draft))[0].verdict is Verdict.VERIFIED
 
 
 def test_the_draft_learns_what_the_grammar_forces(qwen3):
-    target, trained = Target(qwen3.load()), qwen3.load_draft()
+    target, trained = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
     forced, prompt = int(trained.vocab.token_ids[40]), qwen3.prompts()[0]
     free = features_of(target, LAYERS, prompt + [forced] * 12, len(prompt))
     only_forced = torch.zeros(12, 11, dtype=torch.int32)
@@ -44,25 +72,99 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
 
     def accepts_after_training(features):
         draft = Draft.untrained(trained.config, trained.vocab, target.head)
-        trainer = DraftTrainer(draft, target, steps=3, temperature=1.0)
+        trainer = DraftTrainer(draft, target, RECIPE)
         for _ in range(30):
             trainer.update([features], 5e-3)
-        return trainer.expected_accepts(features, 9)
+        return objective_of(trainer.snapshot(1), target, RECIPE).expected_accepts(features, 9)
 
     masked = replace(free, masks=TokenMasks.from_bitmasks(only_forced))
     assert accepts_after_training(masked) == [3, 3]
     assert not any(accepts_after_training(free))
 
 
-def test_a_published_draft_does_not_change_with_more_training(qwen3):
-    target = Target(qwen3.load())
-    trainer = DraftTrainer(qwen3.load_draft(), target, steps=3, temperature=1.0)
-    first = trainer.publish()
-    trainer.update([features_of(target, LAYERS, qwen3.prompts()[0])], 1e-3)
-    second = trainer.publish()
-    assert second.version == first.version + 1
-    assert first.weights["fc.weight"].equal(qwen3.load_draft().weights["fc.weight"])
-    assert not first.weights["fc.weight"].equal(second.weights["fc.weight"])
+def gradients_on(draft, target, features, recipe=RECIPE):
+    model = Eagle3.holding(draft.config, draft.weights, target.head.device, copy=True)
+    loss, weight = Objective(model, draft.vocab, target, recipe).backward(
+        features, features.anchors
+    )
+    return loss / weight, {name: p.grad / weight for name, p in model.named_parameters()}
+
+
+def test_the_teacher_is_the_policy_at_its_temperature(qwen3):
+    """One step, where the loss is a plain cross-entropy that autograd can check."""
+    target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
+    tokens = torch.tensor(qwen3.prompts()[0])
+    features = features_of(target, LAYERS, tokens)
+    loss, gradients = gradients_on(draft, target, features, Recipe(steps=1, temperature=0.6))
+
+    model = Eagle3.holding(draft.config, draft.weights, torch.device("cpu"), copy=True)
+    anchors, read = torch.arange(len(tokens) - 2), target.embedding[tokens[1:-1]]
+    (states,) = model(model.context(features.aux[:-2], read, anchors), anchors, read[None])
+    logits = target.model(tokens[None]).logits[0, 1:-1, draft.vocab.token_ids].detach()
+    proposable = draft.vocab.t2d[tokens[2:]]
+    expected = cross_entropy(
+        model.lm_head(states)[proposable], (logits / 0.6).softmax(-1)[proposable]
+    )
+    expected.backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(gradients, {name: p.grad for name, p in model.named_parameters()})
+
+
+def random_features(length, vocab):
+    generator = torch.Generator().manual_seed(0)
+    tokens = vocab.token_ids[torch.randint(len(vocab), (length,), generator=generator)]
+    aux, final = torch.randn(length, 256, generator=generator).split([192, 64], 1)
+    return Features(
+        tokens, aux, torch.arange(8, length), final[8:], TokenMasks.unconstrained(length - 8)
+    )
+
+
+def test_chunks_and_blocks_change_no_gradient(qwen3, monkeypatch):
+    target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
+    features = random_features(200, draft.vocab)
+    whole = gradients_on(draft, target, features)
+    monkeypatch.setattr(objective, "_ANCHORS_PER_CHUNK", {"cpu": 23})
+    monkeypatch.setattr(objective, "_CONTEXT_BLOCK", 37)
+    torch.testing.assert_close(gradients_on(draft, target, features), whole)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bfloat16_gives_nearly_the_float32_gradient(qwen3, device):
+    draft = qwen3.load_draft()
+    features = random_features(64, draft.vocab)
+    loss, exact = gradients_on(draft, HuggingFaceTarget(qwen3.load()), features)
+    # It is the default on a GPU.
+    recipe = RECIPE if device == "cuda" else replace(RECIPE, dtype=torch.bfloat16)
+    rough_loss, rough = gradients_on(
+        draft, HuggingFaceTarget(qwen3.load().to(device)), features, recipe
+    )
+    assert 0 < abs(rough_loss.cpu() / loss - 1) < 0.02
+    for name, gradient in exact.items():
+        assert cosine_similarity(gradient.flatten(), rough[name].cpu().flatten(), 0) > 0.98
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not op.is_view:
+                self.elements = max(self.elements, tensor.numel())
+        return result
+
+
+def test_a_16k_response_trains_without_a_square_or_a_full_vocabulary(qwen3):
+    length, vocab_size, small = 16_384, 151_936, qwen3.load_draft()
+    matrix = torch.randn(vocab_size, 64, generator=torch.Generator().manual_seed(0))
+    config = small.config.model_copy(update={"vocab_size": vocab_size})
+    draft = Draft(config, small.weights, VocabMap(small.vocab.token_ids, vocab_size))
+    trainer = DraftTrainer(draft, SimpleNamespace(embedding=matrix, head=matrix), RECIPE)
+    features = random_features(length, draft.vocab)
+    with LargestTensor() as largest:
+        first = trainer.update([features], 1e-3, max_anchors=1024)
+    assert length < largest.elements < length**2 / 25
+    assert trainer.update([features], 1e-3, max_anchors=1024) < first
 
 
 @pytest.mark.parametrize("recompute", [False, True])
@@ -71,23 +173,34 @@ def test_watching_gives_the_layer_inputs_and_changes_no_gradient(tiny, recompute
     if recompute:
         model.gradient_checkpointing_enable()
 
+    for layer in model.model.layers:
+        layer.self_attn.attention_dropout = 0.1
+
     def gradients():
+        torch.manual_seed(0)
         model.zero_grad()
         model(tokens, labels=tokens, use_cache=False).loss.backward()
-        return [parameter.grad.clone() for parameter in model.parameters()]
+        return [torch.get_rng_state(), *(p.grad.clone() for p in model.parameters())]
 
     plain = gradients()
-    with Target(model).watch(LAYERS, passes.append):
+    with HuggingFaceTarget(model).watch(LAYERS, passes.append):
         torch.testing.assert_close(gradients(), plain, rtol=0, atol=0)
 
-    states = model.eval()(tokens, output_hidden_states=True).hidden_states
+    torch.manual_seed(0)
+    states = model(tokens, output_hidden_states=True, use_cache=False).hidden_states
     (seen,) = passes
     torch.testing.assert_close(seen.aux, torch.cat([states[k][0] for k in LAYERS], -1))
     torch.testing.assert_close(seen.final, states[-1][0])
 
 
 def test_the_buffer_drops_the_oldest_features(qwen3):
-    one = features_of(Target(qwen3.load()), LAYERS, qwen3.prompts()[0])
-    items, buffer = [replace(one) for _ in range(5)], FeatureBuffer(int(2.5 * one.nbytes))
-    buffer.extend(items)
-    assert list(buffer.items) == items[-2:]
+    one = features_of(HuggingFaceTarget(qwen3.load()), LAYERS, qwen3.prompts()[0])
+    items, buffer = [replace(one) for _ in range(9)], FeatureBuffer(int(4.5 * one.nbytes))
+    assert all(map(buffer.add, items))
+    assert list(buffer.items) == items[-4:]
+
+    tight = FeatureBuffer(3 * one.nbytes)
+    tight.add(one)
+    (cut,) = tight.items
+    assert cut.nbytes < one.nbytes
+    assert cut.aux.equal(one.aux[: len(cut.tokens)])

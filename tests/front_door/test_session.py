@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import wandb
+from safetensors.torch import load_file
 
 from draft import Draft, DraftError
 from specroll import ConfigError, EngineError, Prompt, Session, load_config
@@ -47,16 +48,20 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, start_en
 
     assert read_lines(session.out / "metrics.jsonl") == wandb_history(session.out) == rows
     for step, row in enumerate(rows):
-        assert set(row) == METRIC_KEYS | {"train/mine"}
+        assert set(row) | {"draft/lag"} == METRIC_KEYS | {"train/mine"}
         assert (row["rollout/step"], row["sync/target_version"]) == (step, step + 1)
-        assert (row["sync/draft_version"], row["draft/lag"]) == (step + 2, 0)
+        assert row["draft/updates"] == 2
+        published = row["sync/draft_version"] > (
+            rows[step - 1]["sync/draft_version"] if step else 1
+        )
+        assert (row.get("draft/lag") == 0) == published
         assert (row["sync/verified_engines"], row["health/alarms"]) == (1, 0)
         assert row["train/logprob_gap"] < 1e-4
         assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 2
         episodes = read_lines(session.out / "trajectories" / f"{step:06d}.jsonl")
         assert len(episodes) == 12
         assert {version for e in episodes for version in e["weight_versions"]} == {str(step)}
-    assert Draft.load(session.out / "draft").version == 4
+    assert Draft.load(session.out / "draft").version == rows[-1]["sync/draft_version"]
 
 
 def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, start_engine, join):
@@ -70,7 +75,7 @@ def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, start_engin
 
         session.rollout(PROMPTS)
         uncaptured = session.sync()
-        assert uncaptured["draft/lag"] == 1
+        assert uncaptured["draft/updates"] == 0
         assert not {"draft/loss", "train/logprob_gap"} & set(uncaptured)
         with pytest.raises(RuntimeError, match="Nothing was captured"), session.capture(batch):
             policy(torch.tensor([[1, 2, 3]]))
@@ -100,6 +105,24 @@ def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, j
     engine = start_engine(half, draft=session.out / "draft", extra_flags=("--dtype", "auto"))
     assert {shard.dtype for shard, _ in engine.holdings()["draft"]} == {"bfloat16", "int64"}
     assert engine.accept_length() > 1.5
+
+
+def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
+    qwen3, start_engine, join, tmp_path
+):
+    engine, policy = start_engine(qwen3), qwen3.load()
+
+    def optimizer_steps_after(name, *overrides):
+        with join(engine, "draft.learning_rate=1e-12", *overrides, policy=policy) as session:
+            batch = session.rollout(PROMPTS)
+            with session.capture(batch):
+                policy(**batch.split(12)[0].inputs)
+            session.sync()
+        saved = session.out.rename(tmp_path / name) / "draft" / "training" / "state.safetensors"
+        return load_file(saved)["step.fc.weight"]
+
+    assert optimizer_steps_after("first") == 2
+    assert optimizer_steps_after("second", f"draft.path={tmp_path}/first/draft") == 4
 
 
 def test_an_overwritten_draft_is_caught_and_restored(qwen3, start_engine, join):

@@ -19,10 +19,15 @@ moe_utils.te_general_gemm = None  # undefined without Transformer Engine
 PADDED_VOCAB = 512
 
 
-def build(hf, *, tp, pp, ep=1, etp=None, chunks=None):
+def build(hf, *, tp, pp, ep=1, etp=None, cp=1, chunks=None, adapt=None, **options):
     """This rank's chunks of a random model with the Hugging Face config `hf`."""
     parallel_state.initialize_model_parallel(
-        tp, pp, chunks, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+        tp,
+        pp,
+        chunks,
+        context_parallel_size=cp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=etp,
     )
     moe, qwen3 = hf.model_type == "qwen3_moe", hf.model_type.startswith("qwen3")
     experts = {}
@@ -47,7 +52,7 @@ def build(hf, *, tp, pp, ep=1, etp=None, chunks=None):
         add_bias_linear=False,
         add_qkv_bias=hf.model_type == "qwen2",
         qk_layernorm=qwen3,
-        hidden_dropout=0,
+        context_parallel_size=cp,
         attention_dropout=0,
         use_cpu_initialization=True,
         pipeline_dtype=torch.float32,
@@ -56,11 +61,13 @@ def build(hf, *, tp, pp, ep=1, etp=None, chunks=None):
         virtual_pipeline_model_parallel_size=chunks,
         expert_model_parallel_size=ep,
         expert_tensor_parallel_size=etp,
-        **experts,
+        **{"hidden_dropout": 0} | experts | options,
     )
     spec = get_gpt_layer_local_spec(
         experts.get("num_moe_experts"), qk_layernorm=qwen3, normalization="RMSNorm"
     )
+    if adapt:
+        adapt(spec)
     return [
         GPTModel(
             config,

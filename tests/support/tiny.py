@@ -12,7 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from draft import Draft, VocabMap
 from draft.config import DraftConfig
 from draft.masks import TokenMasks
-from draft.target import Target
+from draft.objective import Recipe
+from draft.target import HuggingFaceTarget
 from draft.trainer import DraftTrainer
 
 CHAT_TEMPLATE = (
@@ -20,6 +21,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 DRAFT_VOCAB_SIZE = 96
+RECIPE = Recipe(steps=3, temperature=1.0)
 MOE = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -109,18 +111,19 @@ def features_of(target, layers, tokens, first_sampled=1):
     return passes[0].features(torch.arange(len(tokens)), sampled, masks)
 
 
-def distill(model, tokenizer, updates=150):
-    target = Target(model)
+def distill(model, tokenizer, updates=150, **options):
+    target = HuggingFaceTarget(model)
     config = DraftConfig.for_target(model.config.to_dict(), DRAFT_VOCAB_SIZE)
+    config = config.model_copy(update=options)
     batch = conversations(tokenizer, 48, random.Random(1))
     sequences = [row[row != tokenizer.pad_token_id] for row in batch["input_ids"]]
     counts = torch.cat(sequences).bincount(minlength=config.vocab_size)
     draft = Draft.untrained(config, VocabMap.most_frequent(counts, DRAFT_VOCAB_SIZE), target.head)
     pool = [features_of(target, target.layers_for(config), tokens) for tokens in sequences]
-    trainer = DraftTrainer(draft, target, steps=3, temperature=1.0)
+    trainer = DraftTrainer(draft, target, RECIPE)
     for _ in range(updates):
-        trainer.update(pool, 5e-3)
-    return trainer.publish()
+        trainer.update(trainer.choose(pool), 5e-3)
+    return trainer.snapshot(1)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from draft.megatron_layout import unwrapped
 from sglang_bridge.protocol import Served
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
@@ -35,15 +36,9 @@ class _Shard:
     dtype: torch.dtype
 
 
-def _unwrapped(chunk: nn.Module) -> Any:
-    while isinstance(inner := getattr(chunk, "module", None), nn.Module):  # DDP, Float16Module
-        chunk = inner
-    return chunk
-
-
 def is_megatron(module: nn.Module) -> bool:
     gpt = sys.modules.get("megatron.core.models.gpt")  # whoever has such a model has imported it
-    return gpt is not None and isinstance(_unwrapped(module), gpt.GPTModel)
+    return gpt is not None and isinstance(unwrapped(module), gpt.GPTModel)
 
 
 def _rule(model: Any, name: str, state: Any) -> Rule | None:
@@ -86,7 +81,7 @@ class MegatronSource:
     collective = True
 
     def __init__(self, chunks: Sequence[Any]) -> None:
-        models = [_unwrapped(chunk) for chunk in chunks]
+        models = [unwrapped(chunk) for chunk in chunks]
         self._config = config = models[0].config
         if options := [option for option in _UNSUPPORTED if getattr(config, option, False)]:
             raise SourceError(f"A Megatron model with {options[0]} is not supported.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from sglang_bridge.checkpoint import map_files, weight_files
+from draft.weight_files import map_files, weight_files
 from sglang_bridge.protocol import Served
 from sglang_bridge.tensors import Tensors
 from weight_sync.errors import SourceError

@@ -1,0 +1,31 @@
+"""The vocabulary and the learning rates for a draft that is trained from nothing."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from draft.vocab import VocabMap
+
+_WARMUP_SHARE = 0.05
+
+
+def choose_vocabulary(
+    sequences: Iterable[tuple[Tensor, Tensor]], size: int, target_size: int
+) -> VocabMap:
+    """From each sequence's tokens, and the positions of those that the policy sampled."""
+    counts, read = (
+        torch.zeros(target_size, dtype=torch.long),
+        torch.zeros(target_size, dtype=torch.bool),
+    )
+    for tokens, sampled in sequences:
+        counts += tokens[sampled].bincount(minlength=target_size)
+        read[tokens] = True
+    # Policies copy from their prompts, so those tokens rank next.
+    return VocabMap.most_frequent(2 * counts + read, size)
+
+
+def learning_rates(peak: float, updates: int) -> list[float]:
+    """A linear warm-up and decay."""
+    shares = ((index + 0.5) / updates for index in range(updates))
+    return [peak * min(x / _WARMUP_SHARE, (1 - x) / (1 - _WARMUP_SHARE)) for x in shares]

@@ -1,0 +1,27 @@
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+
+@contextmanager
+def reporting_errors() -> Iterator[None]:
+    """Turns our errors into a message and an exit status, and SIGTERM into Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        from specroll import ConfigError, DraftError, EngineError, RolloutError, TaskError
+        from weight_sync import SourceError
+
+        try:
+            yield
+        except (ConfigError, TaskError, DraftError, SourceError) as error:
+            print(f"specroll: {error}", file=sys.stderr)
+            raise typer.Exit(2) from None
+        except (EngineError, RolloutError, OSError) as error:
+            print(f"specroll: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+    except KeyboardInterrupt:
+        print("specroll: interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None

@@ -1,0 +1,199 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from draft import Draft, DraftError, OnlineDraft, OnlineSettings, VocabMap, schedule
+from draft.target import HuggingFaceTarget
+from draft.trainer import DraftTrainer
+from tests.support.engines import sync
+from tests.support.tiny import RECIPE, conversations, features_of, make_tokenizer
+from tests.support.trainers import on_ranks
+
+UNHURRIED = {"time_share": 1e9, "max_updates": 8, "learning_rate": 3e-3, "good_acceptance": 1}
+
+
+@pytest.fixture(scope="module")
+def target(qwen3):
+    return HuggingFaceTarget(qwen3.load())
+
+
+def traffic_of(target, count=32):
+    tokenizer = make_tokenizer()
+    rows = conversations(tokenizer, count, random.Random(5))["input_ids"]
+    return [features_of(target, (2, 4, 5), row[row != tokenizer.pad_token_id]) for row in rows]
+
+
+@pytest.fixture(scope="module")
+def traffic(target):
+    return traffic_of(target)
+
+
+@pytest.fixture
+def weak(qwen3, target):
+    trained = qwen3.load_draft()
+    return Draft.untrained(trained.config, trained.vocab, target.head)
+
+
+def online(draft, target, group=None, **settings):
+    return OnlineDraft(draft, target, OnlineSettings(**UNHURRIED | settings), group=group)
+
+
+def play(learner, features):
+    learner.observe(features)
+    return learner.update()
+
+
+def test_a_better_candidate_is_published_as_a_new_value(weak, target, traffic):
+    learner, before = online(weak, target), {name: t.clone() for name, t in weak.weights.items()}
+    first, served = play(learner, traffic[:8]), learner.current
+    frozen = served.weights["fc.weight"].clone()
+    second = play(learner, traffic[8:16])
+
+    assert (first.published, second.published, learner.current.version) == (True, True, 2)
+    assert second.accept_length > first.accept_length
+    assert served.weights["fc.weight"].equal(frozen)
+    torch.testing.assert_close(weak.weights, before, rtol=0, atol=0)
+    assert learner.update().updates == 0  # with nothing new to judge by
+
+
+def test_a_worse_candidate_is_not_published(qwen3, target, traffic):
+    learner = online(good := qwen3.load_draft(), target, learning_rate=0.5)
+    done = play(learner, traffic[:8])
+    assert (done.updates, done.published, learner.current) == (8, False, good)
+    assert done.accept_length > 2
+    torch.testing.assert_close(learner._trainer.snapshot(0).weights, good.weights, rtol=0, atol=0)
+
+
+def test_held_out_sequences_are_not_trained_on(weak, target, traffic, monkeypatch):
+    trained, scored = set(), set()
+    update, score = DraftTrainer.update, DraftTrainer.score
+    monkeypatch.setattr(
+        DraftTrainer, "update", lambda t, s, *a: trained.update(s) or update(t, s, *a)
+    )
+    monkeypatch.setattr(DraftTrainer, "score", lambda t, s, *a: scored.update(s) or score(t, s, *a))
+    play(online(weak, target), traffic[:8])
+    assert (trained, scored) == (set(traffic[:6]), set(traffic[6:8]))
+
+
+def test_a_good_draft_is_left_alone(qwen3, target, traffic):
+    done = play(online(qwen3.load_draft(), target, good_acceptance=0.4), traffic[:8])
+    assert (done.updates, done.published) == (0, False)
+    assert done.loss > 0
+
+
+def test_a_draft_that_training_does_not_improve_rests_until_it_slips(qwen3, target, traffic):
+    learner = online(qwen3.load_draft(), target, learning_rate=1e-12, max_updates=1)
+    assert [play(learner, traffic[:4]).updates for _ in range(5)] == [1, 1, 1, 0, 0]
+    strange = [replace(features, aux=features.aux.roll(9, 1)) for features in traffic[:4]]
+    assert play(learner, strange).updates == 1
+
+
+@pytest.mark.parametrize("step_s", [10, 200])
+def test_training_takes_its_share_of_the_time(weak, target, traffic, monkeypatch, step_s):
+    now = 0.0
+
+    def one_second(*_):
+        nonlocal now
+        now += 1
+        return 1.0
+
+    monkeypatch.setattr(schedule, "monotonic", lambda: now)
+    monkeypatch.setattr(schedule.Patience, "rests", lambda *_: False)
+    monkeypatch.setattr(DraftTrainer, "update", one_second)
+    learner, spent = OnlineDraft(weak, target), 0
+    for _ in range(12):
+        now += step_s
+        spent += play(learner, traffic[:2]).seconds
+    assert spent == pytest.approx(0.1 * 12 * step_s, abs=1)
+
+
+def test_what_is_not_finite_is_dropped_and_counted(weak, qwen3, traffic):
+    target = HuggingFaceTarget(qwen3.load())
+    learner, head = online(weak, target), target.head.clone()
+    target.head.fill_(torch.nan)
+    done = play(learner, [replace(traffic[0], aux=traffic[0].aux * torch.inf), *traffic[1:8]])
+    assert (done.dropped, done.updates, done.published) == (9, 0, False)
+
+    target.head.copy_(head)
+    assert play(learner, traffic[:8]).published
+
+
+def test_a_resumed_draft_trains_as_if_it_had_never_stopped(weak, target, traffic, tmp_path):
+    straight = online(weak, target, buffer_mb=1)
+    play(straight, traffic[:8])
+    straight.save(tmp_path)
+    resumed, fresh = (online(Draft.load(tmp_path), target, buffer_mb=1) for _ in range(2))
+    assert resumed.resume(tmp_path)
+    for learner in (straight, resumed, fresh):
+        play(learner, traffic[8:])  # which pushes the earlier features out of the buffer
+
+    torch.testing.assert_close(resumed.current.weights, straight.current.weights, rtol=0, atol=0)
+    assert not fresh.current.weights["fc.weight"].equal(straight.current.weights["fc.weight"])
+    (tmp_path / "training" / "state.safetensors").write_bytes(b"junk")
+    with pytest.raises(DraftError, match="Cannot resume"):
+        online(weak, target).resume(tmp_path)
+
+
+def test_a_remap_carries_rows_and_moments_along(weak, target, traffic):
+    trainer = DraftTrainer(weak, target, RECIPE)
+    trainer.update(traffic[:4], 1e-3)
+    before = {name: tensor.clone() for name, tensor in trainer.state().items()}
+    newcomer = (~weak.vocab.t2d).nonzero()[-1]
+    trainer.remap(VocabMap(torch.cat([weak.vocab.token_ids[1:], newcomer]), 333))
+
+    after = trainer.state()
+    for kind in ("weights", "exp_avg", "exp_avg_sq"):
+        assert after[f"{kind}.lm_head.weight"][:-1].equal(before[f"{kind}.lm_head.weight"][1:])
+    assert after["weights.lm_head.weight"][-1:].equal(target.head[newcomer])
+    assert not after["exp_avg.lm_head.weight"][-1].any()
+    assert after["exp_avg_sq.lm_head.weight"][-1].all()
+
+
+def test_the_vocabulary_follows_the_policy_into_a_running_engine(
+    qwen3, target, traffic, start_engine, tmp_path
+):
+    trained = qwen3.load_draft()
+    counts = torch.cat([features.tokens for features in traffic]).bincount(minlength=333)
+    counts[counts.argsort(descending=True)[:16]] = -1  # it lacks the commonest tokens
+    draft = Draft.untrained(trained.config, VocabMap.most_frequent(counts, 96), target.head)
+    draft.save(tmp_path / "draft")
+    engine, reached = start_engine(qwen3, draft=tmp_path / "draft"), {}
+    for min_coverage in (0, 0.98):
+        learner = online(draft, target, min_coverage=min_coverage, max_updates=20)
+        remapped = sum(
+            play(learner, traffic[start : start + 16]).remapped_tokens for start in (0, 16)
+        )
+        sync(engine, draft=learner.current)
+        reached[min_coverage] = (remapped, engine.accept_length())
+
+    assert reached[0][0] == 0 < 16 <= reached[0.98][0]
+    assert reached[0.98][1] > 1.3 * reached[0][1]
+
+
+def train_on_a_rank(tiny, draft):
+    target, rank = HuggingFaceTarget(tiny.load()), dist.get_rank()
+    traffic = traffic_of(target, 8)
+    trainer = DraftTrainer(draft, target, RECIPE, group=dist.group.WORLD)
+    loss = trainer.update([traffic[:1], traffic[1:4]][rank], 1e-3)
+
+    learner = online(draft, target, group=dist.group.WORLD)
+    rounds = [play(learner, data) for data in (traffic[rank::2], traffic if rank else [])]
+    return (
+        loss,
+        trainer.state()["exp_avg.fc.weight"],
+        [r.published for r in rounds],
+        learner.current.weights,
+    )
+
+
+def test_data_parallel_ranks_take_the_step_of_one_process_and_stay_equal(qwen3, weak, target):
+    first, second = on_ranks(2, train_on_a_rank, qwen3, weak)
+
+    alone = DraftTrainer(weak, target, RECIPE)
+    assert first[0] == pytest.approx(alone.update(traffic_of(target, 8)[:4], 1e-3), rel=1e-5)
+    torch.testing.assert_close(first[1], alone.state()["exp_avg.fc.weight"])
+    assert first[2] == [True, True]
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
