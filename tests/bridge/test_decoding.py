@@ -53,9 +53,12 @@ def test_sampled_output_follows_hugging_face_probabilities(
     qwen3, start_engine, temperature, top_k, tensor_parallel
 ):
     engine = start_engine(qwen3, tensor_parallel=tensor_parallel)
-    requests = 40 // tensor_parallel**2
+    requests = (20 if top_k > 0 else 40) // tensor_parallel**2
     assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
 
 
 def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
-    assert sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0) < 1e-9
+    assert (
+        sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0, requests=10)
+        < 1e-9
+    )

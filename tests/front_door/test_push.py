@@ -33,7 +33,7 @@ def test_bad_input_exits_with_2_and_leaves_the_engine_alone(engine, tmp_path):
         ([engine.url], "nothing to push"),
         (["localhost:30000", "--model", tmp_path], "not a URL"),
         ([engine.url, "--model", tmp_path], "Cannot read the checkpoint"),
-        ([engine.url, "--draft", engine.tiny.model], "Cannot read the draft"),
+        ([engine.url, "--draft", engine.tiny.model], "not those of an EAGLE3 draft"),
     ]:
         result = push(*arguments)
         assert (result.exit_code, reason in result.stderr) == (2, True), result.stderr

@@ -87,6 +87,7 @@ def verdicts(weights, **models):
 def test_a_wrong_engine_is_left_out_while_the_other_goes_on(pair, monkeypatch, caplog):
     (good, bad), policy = pair, perturb(pair[0].tiny.load())
     weights = WeightSync([good.url, bad.url], transport="gloo")
+    caplog.set_level("WARNING", "weight_sync")  # `specroll push` raises it for its process
     with monkeypatch.context() as patch:
         intercept(patch, bad.url, flip_a_bit)
         assert verdicts(weights, target=policy, version=1) == [Verdict.VERIFIED, Verdict.WRONG]
