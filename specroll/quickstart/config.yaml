@@ -10,8 +10,12 @@ task:
   tools: [task.py:calculator]
   reward: task.py:reward
 
+engine:
+  # In one larger batch, every request would compute the examples below for itself.
+  flags: [--max-prefill-tokens, 512]
+
 rollout:
-  samples_per_prompt: 8
+  samples_per_prompt: 4
   tool_choice: required
   reasoning: true
   max_reasoning_chars: 80
