@@ -44,13 +44,19 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
         )
 
 
-def _claim_port(port: int) -> int:
-    """Otherwise whatever already listens there would pass for our engine."""
+def _reserve_port(port: int) -> socket.socket:
+    """Bound but not listening: the engine can bind it too, and no request for a free port gets it.
+
+    Otherwise gloo can take the port while the engine loads, and would then pass for the engine.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        with socket.create_server((LOOPBACK, port)) as listener:
-            return int(listener.getsockname()[1])
+        reservation.bind((LOOPBACK, port))
     except OSError as error:
+        reservation.close()
         raise EngineError(f"Cannot use port {port}: {error.strerror}. Choose another.") from None
+    return reservation
 
 
 def _make_scratch(model: Path) -> Path:
@@ -67,10 +73,11 @@ class EngineProcess:
     def __init__(
         self, spec: EngineSpec, log: Path | None, port: int = 0, spawn: Spawn = spawn_server
     ) -> None:
-        port = _claim_port(port)
-        self._url = f"http://{LOOPBACK}:{port}"
         self._log = log
         with ExitStack() as unguarded:
+            self._reservation = unguarded.enter_context(_reserve_port(port))
+            port = self._reservation.getsockname()[1]
+            self._url = f"http://{LOOPBACK}:{port}"
             scratch = _make_scratch(spec.model)
             unguarded.callback(shutil.rmtree, scratch)
             self._server = spawn(spec.flags(port), spec.environment(scratch), log)
@@ -101,3 +108,4 @@ class EngineProcess:
         """Returns once the engine's processes and files are gone."""
         self._janitor.close()
         self._server.poll()
+        self._reservation.close()

@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from contextlib import closing
 
 import pytest
 
@@ -7,6 +8,7 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch import EngineProcess
 from sglang_bridge.spec import EngineSpec
+from tests.support.forking import ForkedServer
 
 
 def test_an_engine_that_fails_to_start_is_reported_with_its_log(qwen3, start_engine):
@@ -17,6 +19,17 @@ def test_an_engine_that_fails_to_start_is_reported_with_its_log(qwen3, start_eng
 def test_a_port_in_use_is_refused(qwen3):
     with socket.create_server(("127.0.0.1", 0)) as other, pytest.raises(EngineError, match="port"):
         EngineProcess(EngineSpec(qwen3.model, None, "cpu"), None, other.getsockname()[1])
+
+
+def test_nothing_else_gets_the_port_while_the_engine_loads(qwen3, tmp_path):
+    def spawn(flags, variables, log):
+        with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+            rival.bind(("127.0.0.1", int(flags[flags.index("--port") + 1])))
+        return ForkedServer(flags, variables, log)
+
+    spec = EngineSpec(qwen3.model, None, "cpu")
+    with closing(EngineProcess(spec, tmp_path / "engine.log", spawn=spawn)) as process:
+        assert asyncio.run(EngineClient(process.wait_until_ready()).handshake()).staging_dir
 
 
 def test_closing_an_engine_removes_its_own_files_only(engine, start_engine, leftovers):
