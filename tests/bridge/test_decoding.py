@@ -26,9 +26,14 @@ def test_greedy_output_is_the_same_with_and_without_speculation(
         assert reply.log_probs == pytest.approx(log_probs(model, prompt, reply.tokens), abs=1e-4)
 
 
-def sampling_p_value(engine, temperature, top_k=-1, requests=40):
+def uniformity(quantiles, bins):
+    return chisquare(np.histogram(np.minimum(quantiles, 1), bins=bins, range=(0, 1))[0]).pvalue
+
+
+def sampling_p_value(engine, temperature, top_k=-1, requests=10):
     """Each token's randomised quantile under Hugging Face's distribution must be uniform."""
-    model, jitter, quantiles, counts = engine.tiny.load(), np.random.default_rng(0), [], []
+    model, jitter = engine.tiny.load(), np.random.default_rng(0)
+    quantiles, open_choices, counts = [], [], []
     sampling = {"temperature": temperature, "top_k": top_k, "max_new_tokens": 64}
     # One at a time, so that the engine's seed alone decides the draws.
     for prompt in engine.tiny.prompts(requests):
@@ -41,8 +46,11 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=40):
         for probs, token in zip(logits.softmax(-1)[1:], reply.tokens[1:], strict=True):
             likelier = probs[probs > probs[token]].sum()
             quantiles.append(float(likelier + jitter.random() * probs[token]))
+            if probs.max() < 0.9:
+                open_choices.append(quantiles[-1])
     assert AcceptCounts.total(counts).accept_length > 1.3
-    return chisquare(np.histogram(np.minimum(quantiles, 1), bins=20, range=(0, 1))[0]).pvalue
+    # Most tokens are all but certain, and would hide a bias among the rest.
+    return 2 * min(uniformity(quantiles, bins=20), uniformity(open_choices, bins=10))
 
 
 @pytest.mark.parametrize(
@@ -53,12 +61,9 @@ def test_sampled_output_follows_hugging_face_probabilities(
     qwen3, start_engine, temperature, top_k, tensor_parallel
 ):
     engine = start_engine(qwen3, tensor_parallel=tensor_parallel)
-    requests = (20 if top_k > 0 else 40) // tensor_parallel**2
+    requests = 20 // tensor_parallel
     assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
 
 
 def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
-    assert (
-        sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0, requests=10)
-        < 1e-9
-    )
+    assert sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0) < 1e-9

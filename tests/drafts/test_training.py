@@ -37,30 +37,40 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_trainer_predicts_every_verify_step_of_the_engine(
-    qwen3, start_engine, tmp_path, variant
-):
-    torch.manual_seed(0)
-    draft, target, tiny = qwen3.load_draft(), HuggingFaceTarget(qwen3.load()), qwen3
-    if options := VARIANTS[variant]:
-        draft = distill(target.model, make_tokenizer(), updates=60, **options)
-    # A noisy draft makes narrow choices, which any difference in the forward pass would flip.
-    weights = {name: t + 0.04 * torch.randn_like(t) for name, t in draft.weights.items()}
-    replace(draft, weights=weights).save(tmp_path / "draft")
-    engine, probe = start_engine(tiny, draft=tmp_path / "draft"), Probe(tiny.prompts(8), 40)
-    draft = Draft.load(tmp_path / "draft")
+def predicted_histogram(draft, target, probe, replies):
     served, layers = objective_of(draft, target, RECIPE), target.layers_for(draft.config)
-
-    replies, accepts = asyncio.run(probe.replies(engine.client, 3)), []
+    accepts = []
     for prompt, reply in zip(probe.prompts, replies, strict=True):
         features = features_of(target, layers, prompt + reply, len(prompt))
         accepts += served.expected_accepts(features, probe.new_tokens)
+    return tuple(torch.tensor(accepts).bincount().tolist())
 
-    measured = asyncio.run(probe.measure(engine.client)).histogram
-    assert tuple(torch.tensor(accepts).bincount().tolist()) == measured
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_trainer_predicts_every_verify_step_of_the_engine(
+    qwen3, engine, start_engine, tmp_path, variant
+):
+    torch.manual_seed(0)
+    draft, target = qwen3.load_draft(), HuggingFaceTarget(qwen3.load())
+    if options := VARIANTS[variant]:
+        draft = distill(target.model, make_tokenizer(), updates=60, **options)
+    probe = Probe(qwen3.prompts(8), 40)
+    replies = asyncio.run(probe.replies(engine.client, 3))
+    # A noisy draft makes narrow choices, which any difference in the forward pass would flip.
+    # How much noise that takes depends on the CPU that trained the fixtures.
+    for _ in range(20):
+        weights = {name: t + 0.02 * torch.randn_like(t) for name, t in draft.weights.items()}
+        draft = replace(draft, weights=weights)
+        predicted = predicted_histogram(draft, target, probe, replies)
+        if len(predicted) == 4 and all(predicted):
+            break
+    draft.save(tmp_path / "draft")
+    serving = start_engine(qwen3, draft=tmp_path / "draft")
+
+    measured = asyncio.run(probe.measure(serving.client)).histogram
+    assert predicted == measured
     assert sum(steps > 0 for steps in measured) >= 3
-    assert sync(engine, draft=with_new_map(draft))[0].verdict is Verdict.VERIFIED
+    assert sync(serving, draft=with_new_map(draft))[0].verdict is Verdict.VERIFIED
 
 
 def test_the_draft_learns_what_the_grammar_forces(qwen3):
