@@ -8,6 +8,7 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch import EngineProcess
 from sglang_bridge.spec import EngineSpec
+from tests.support.engines import ADMIN_KEY
 from tests.support.forking import ForkedServer
 
 
@@ -27,9 +28,10 @@ def test_nothing_else_gets_the_port_while_the_engine_loads(qwen3, tmp_path):
             rival.bind(("127.0.0.1", int(flags[flags.index("--port") + 1])))
         return ForkedServer(flags, variables, log)
 
-    spec = EngineSpec(qwen3.model, None, "cpu")
+    spec = EngineSpec(qwen3.model, None, "cpu", admin_key=ADMIN_KEY)
     with closing(EngineProcess(spec, tmp_path / "engine.log", spawn=spawn)) as process:
-        assert asyncio.run(EngineClient(process.wait_until_ready()).handshake()).staging_dir
+        client = EngineClient(process.wait_until_ready(), ADMIN_KEY)
+        assert asyncio.run(client.handshake()).staging_dir
 
 
 def test_closing_an_engine_removes_its_own_files_only(engine, start_engine, leftovers):
