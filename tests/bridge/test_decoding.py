@@ -50,7 +50,7 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=10):
                 open_choices.append(quantiles[-1])
     assert AcceptCounts.total(counts).accept_length > 1.3
     # Most tokens are all but certain, and would hide a bias among the rest.
-    return 2 * min(uniformity(quantiles, bins=20), uniformity(open_choices, bins=10))
+    return min(uniformity(quantiles, bins=20), uniformity(open_choices, bins=10))
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_sampled_output_follows_hugging_face_probabilities(
     qwen3, start_engine, temperature, top_k, tensor_parallel
 ):
     engine = start_engine(qwen3, tensor_parallel=tensor_parallel)
-    requests = 20 // tensor_parallel
+    requests = 40 // tensor_parallel**2
     assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
 
 
