@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import safe_open
 from torch import Tensor
 
-from draft.config import DraftConfig
+from draft.config import HEAD, DraftConfig
 from draft.errors import DraftError
 from draft.model import Eagle3
 from draft.published.findings import Severity
-from draft.published.inspection import HEAD, inspect
+from draft.published.inspection import Inspection, inspect
 from draft.published.target_folder import TargetFolder
 from draft.vocab import VocabMap
+from draft.weight_files import write_atomically
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
@@ -63,13 +63,7 @@ class Draft:
         partial.write_text(json.dumps(self.config.to_json(), indent=2) + "\n")
         partial.replace(folder / _CONFIG)
         metadata = {"format": "pt", "draft_version": str(self.version)}
-        tensors = {name: t.contiguous() for name, t in self.tensors().items()}
-        try:
-            save_file(tensors | {"t2d": self.vocab.t2d}, partial, metadata)
-        except SafetensorError as error:
-            partial.unlink(missing_ok=True)
-            raise OSError(f"Cannot write the draft in {folder}: {error}.") from None
-        partial.replace(folder / _WEIGHTS)
+        write_atomically(folder / _WEIGHTS, self.tensors() | {"t2d": self.vocab.t2d}, metadata)
 
     @classmethod
     def load(cls, folder: str | Path, model: str | Path | None = None) -> "Draft":
@@ -79,25 +73,26 @@ class Draft:
         and context length, and its head if the draft has none.
         """
         folder, target = Path(folder), TargetFolder(Path(model)) if model is not None else None
-        found = inspect(folder, target)
-        if faults := found.findings.of(Severity.FATAL):
-            raise DraftError("\n  ".join([f"Cannot use the draft in {folder}:", *map(str, faults)]))
-        assert found.config
-        assert found.weights
-        assert found.token_ids is not None
-        # Copied, because the file may be replaced or overwritten.
-        config, weights = found.config, {name: t.clone() for name, t in found.weights.items()}
-        if HEAD not in weights:
-            if target is None:
-                raise DraftError(
-                    f"The draft in {folder} uses its target's head. Give the model too."
-                )
-            weights[HEAD] = (target.embedding if found.is_tied else target.head).clone()
-        if target:
-            config = config.model_copy(update={"dtype": target.dtype or "float32"})
-        if target and found.context < target.context:
-            config = config.with_context(target.context)
-        return cls(config, weights, VocabMap(found.token_ids, config.vocab_size), _version(folder))
+        return repaired(inspect(folder, target), folder, target)
+
+
+def repaired(found: Inspection, folder: Path, target: TargetFolder | None) -> Draft:
+    if faults := found.findings.of(Severity.FATAL):
+        raise DraftError("\n  ".join([f"Cannot use the draft in {folder}:", *map(str, faults)]))
+    assert found.config
+    assert found.weights
+    assert found.token_ids is not None
+    # Copied, because the file may be replaced or overwritten.
+    config, weights = found.config, {name: t.clone() for name, t in found.weights.items()}
+    if HEAD not in weights:
+        if target is None:
+            raise DraftError(f"The draft in {folder} uses its target's head. Give the model too.")
+        weights[HEAD] = (target.embedding if found.is_tied else target.head).clone()
+    if target:
+        config = config.model_copy(update={"dtype": target.dtype or "float32"})
+    if target and found.context < target.context:
+        config = config.with_context(target.context)
+    return Draft(config, weights, VocabMap(found.token_ids, config.vocab_size), _version(folder))
 
 
 def _version(folder: Path) -> int:

@@ -8,6 +8,7 @@ from draft.errors import DraftError
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def default_layers(depth: int) -> tuple[int, int, int]:

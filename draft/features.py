@@ -66,7 +66,6 @@ class FeatureBuffer:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._bytes = 0
-        self.has_overflowed = False
         self.items: deque[Features] = deque()
 
     def add(self, item: Features) -> bool:
@@ -79,5 +78,4 @@ class FeatureBuffer:
         self._bytes += item.nbytes
         while self._bytes > self._max_bytes:
             self._bytes -= self.items.popleft().nbytes
-            self.has_overflowed = True
         return True

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from draft.checkpoint import Draft
+from draft.config import HEAD
 from draft.features import Features
 from draft.model import Eagle3
 from draft.objective import Objective, Recipe, objective_of
@@ -21,7 +22,6 @@ SEQUENCES_PER_UPDATE = 4
 # So that an update on long sequences takes about as long as one on short ones.
 _ANCHORS_PER_SEQUENCE = 512
 _ANCHORS_PER_SCORE = 2048
-_HEAD = "lm_head.weight"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -106,7 +106,7 @@ class DraftTrainer:
     @torch.no_grad()
     def remap(self, vocab: VocabMap) -> None:
         """Surviving tokens keep their rows and moments. New ones start from the target's head."""
-        head, device = self._trained[_HEAD], self.replicas.device
+        head, device = self._trained[HEAD], self.replicas.device
         old_rows = self.vocab.rows_of(vocab.token_ids).to(device)
         new = old_rows < 0
         targets = self._target.head[vocab.token_ids.to(device)[new]].float()

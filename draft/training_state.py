@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from draft.errors import DraftError
+from draft.weight_files import write_atomically
 
 FORMAT = "1"
 _FILE = Path("training", "state.safetensors")
@@ -16,13 +16,7 @@ _FILE = Path("training", "state.safetensors")
 def save(folder: Path, draft_version: int, state: dict[str, Tensor]) -> None:
     file = folder / _FILE
     file.parent.mkdir(exist_ok=True)
-    partial = file.with_suffix(".partial")
-    try:
-        save_file(state, partial, {"specroll_format": FORMAT, "draft_version": str(draft_version)})
-    except SafetensorError as error:
-        partial.unlink(missing_ok=True)
-        raise OSError(f"Cannot write {file}: {error}. Check the disk's space.") from None
-    partial.replace(file)
+    write_atomically(file, state, {"specroll_format": FORMAT, "draft_version": str(draft_version)})
 
 
 def load(folder: Path, draft_version: int, restore: Callable[[dict[str, Tensor]], None]) -> bool:

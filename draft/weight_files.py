@@ -1,4 +1,4 @@
-"""Reads checkpoints by mapping them into memory, so no tensor is copied and no pickle is run."""
+"""Checkpoint files. Reading maps them into memory, so no tensor is copied and no pickle is run."""
 
 import json
 import pickle
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
@@ -40,6 +40,16 @@ def map_files(files: Iterable[Path]) -> Tensors:
             raise ValueError(f"{min(twice)} is in {file} and in another file")
         tensors |= found
     return tensors
+
+
+def write_atomically(file: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    partial = file.with_name(".partial")
+    try:
+        save_file({name: t.contiguous() for name, t in tensors.items()}, partial, metadata)
+    except SafetensorError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(f"Cannot write {file}: {error}. Check the disk's space.") from None
+    partial.replace(file)
 
 
 def _unpickle_tensors(file: Path) -> Tensors:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from draft import Draft
+from draft.checkpoint import repaired
 from draft.published.findings import CONVERT, Findings, Severity
 from draft.published.inspection import Inspection, inspect
 from draft.published.target_folder import TargetFolder
@@ -78,16 +78,17 @@ def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -
 def convert_draft(source: str, model: str, out: Path) -> bool:
     """Prints what was repaired, or why nothing was written."""
     check_unused(out)
-    folder, target = local_folder(source, DRAFT_FILES), local_folder(model, CONFIG_ONLY)
-    found = inspect(folder, TargetFolder(target))
+    folder = local_folder(source, DRAFT_FILES)
+    target = TargetFolder(local_folder(model, CONFIG_ONLY))
+    found = inspect(folder, target)
     if found.needs_target_weights:
-        target = local_folder(model)
-        found = inspect(folder, TargetFolder(target))
+        target = TargetFolder(local_folder(model))
+        found = inspect(folder, target)
     _check_installed_sglang(found)
     if found.findings.of(Severity.FATAL):
         _show(found.findings, Severity.FATAL)
         return False
-    draft = Draft.load(folder, target)
+    draft = repaired(found, folder, target)
     draft.save(out)
     for finding in found.findings.of(Severity.REPAIRABLE):
         print(f"repaired: {finding.problem}.")

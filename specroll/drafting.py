@@ -98,21 +98,18 @@ def train_draft(
     model, device = local_folder(config.model), engine_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
     given = Draft.load(folder, model) if folder else None
+    stored = TargetFolder(model)
     shape = (
-        given.config
-        if given
-        else DraftConfig.for_target(TargetFolder(model).config, config.draft.vocab_size)
+        given.config if given else DraftConfig.for_target(stored.config, config.draft.vocab_size)
     )
     require_trainable(shape)
-    shape.captured_layers(TargetFolder(model).depth)
+    shape.captured_layers(stored.depth)
     _claim(out)
     episodes = _episodes(config, model, prompts, saved, out)
 
     policy = load_model(model, torch.bfloat16 if device == "cuda" else torch.float32).to(device)
-    target, recipe = (
-        HuggingFaceTarget(policy),
-        Recipe(config.engine.draft_steps, config.rollout.temperature),
-    )
+    target = HuggingFaceTarget(policy)
+    recipe = Recipe(config.engine.draft_steps, config.rollout.temperature)
     distiller = Distiller(config, target, Packer(policy, config.train.share_prefixes), recipe)
     draft = given or untrained_for(episodes, shape, target.head, config.seed)
     trainer = distiller.trainer_for(draft)

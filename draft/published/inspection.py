@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from draft.config import DraftConfig, context_length
+from draft.config import EMBEDDING, HEAD, DraftConfig, context_length
 from draft.errors import DraftError
 from draft.model import Eagle3
 from draft.published import dialects, maps, sizes
@@ -16,7 +16,6 @@ from draft.published.findings import CONVERT, OTHER_DRAFT, Findings
 from draft.published.target_folder import TargetFolder
 from draft.weight_files import map_any_format, read_config
 
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _EXPORT_AGAIN = "Download or export the draft again."
 _COMPARED_ROWS = 256
 # Fine-tuning leaves an embedding far closer to its origin than this.
@@ -85,9 +84,9 @@ def _check_tensors(
             findings.fatal(f"{name} has shape {shape}, not {expected[name]}", _EXPORT_AGAIN)
         elif not weights[name].is_floating_point() or weights[name].itemsize < 2:
             findings.fatal(f"{name} is {weights[name].dtype}", "Use an unquantised export.")
-        elif not torch.stack(weights[name].aminmax()).isfinite().all():
+        elif not (extremes := torch.stack(weights[name].aminmax())).isfinite().all():
             findings.fatal(f"{name} holds NaN or infinity", "Use an earlier checkpoint.")
-        elif not name.endswith(".bias") and not any(weights[name].aminmax()):
+        elif not name.endswith(".bias") and not extremes.any():
             findings.fatal(f"{name} is all zeros", _EXPORT_AGAIN)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from draft.config import HEAD
 from draft.published.findings import Findings
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
@@ -25,7 +26,7 @@ _WITNESSES = {
     ],
     "query_rows": [(f"{_ATTENTION}.q_proj.weight", 0), (f"{_ATTENTION}.o_proj.weight", 1)],
     "key_rows": [(f"{_ATTENTION}.k_proj.weight", 0), (f"{_ATTENTION}.v_proj.weight", 0)],
-    "draft_vocab_size": [("lm_head.weight", 0), ("d2t", 0)],
+    "draft_vocab_size": [(HEAD, 0), ("d2t", 0)],
     "aux_width": [("fc.weight", 1)],
 }
 _FLAG_TENSORS = {
@@ -105,7 +106,7 @@ def measured(
         sizes["target_hidden_size"] = aux_width // aux_count
     if "num_aux_hidden_states" in claims:
         sizes["num_aux_hidden_states"] = aux_count
-    if "lm_head.weight" in tensors or "d2t" in tensors:
+    if HEAD in tensors or "d2t" in tensors:
         sizes["draft_vocab_size"] = _vote(
             "draft_vocab_size", tensors, claims.get("draft_vocab_size")
         )

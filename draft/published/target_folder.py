@@ -5,11 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from draft.config import context_length, dtype_of
+from draft.config import EMBEDDING, HEAD, context_length, dtype_of
 from draft.errors import DraftError
 from draft.weight_files import map_files, read_config, weight_files
-
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 class TargetFolder:
@@ -45,8 +43,8 @@ class TargetFolder:
 
     @property
     def embedding(self) -> Tensor:
-        return self._mapped(_EMBEDDING)
+        return self._mapped(EMBEDDING)
 
     @property
     def head(self) -> Tensor:
-        return self._mapped(_HEAD, _EMBEDDING)  # a tied model stores only the second
+        return self._mapped(HEAD, EMBEDDING)  # a tied model stores only the second
