@@ -75,7 +75,7 @@ class Bench:
         self.target, self._packer = HuggingFaceTarget(policy), Packer(policy, share_prefixes=True)
         self.shape = DraftConfig.for_target(policy.config.to_dict(), VOCAB_SIZE)
         settings = RolloutSettings(samples_per_prompt=1, max_response_tokens=RESPONSE_TOKENS)
-        self._manager = RolloutManager(self.folder, settings, reward=lambda episode: 0.0)
+        self._manager = RolloutManager(self.folder, settings)
 
     def sample(self, url, prompts):
         played = [episode for (episode,) in asyncio.run(self._manager.rollout([url], prompts))]

@@ -1,10 +1,13 @@
 """Which tokens a grammar allowed, as plain data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+
+_POSITIONS_PER_CHUNK = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,14 +20,14 @@ class TokenMasks:
     """int64 [positions], into `bitmasks`."""
 
     @classmethod
-    def from_bitmasks(cls, bitmasks: Tensor) -> "TokenMasks":
-        seen: dict[bytes, tuple[int, int]] = {}
-        found = [
-            seen.setdefault(bits.tobytes(), (len(seen), position))
-            for position, bits in enumerate(bitmasks.numpy())
-        ]
-        firsts = [position for _, position in seen.values()]
-        return cls(bitmasks[firsts], torch.tensor([row for row, _ in found], dtype=torch.long))
+    def from_bytes(cls, masks: Sequence[bytes]) -> "TokenMasks":
+        """From a little-endian bitmask per position."""
+        sets: dict[bytes, int] = {}
+        rows = torch.tensor([sets.setdefault(mask, len(sets)) for mask in masks], dtype=torch.long)
+        if not sets:
+            return cls.unconstrained(0)
+        words = torch.frombuffer(bytearray().join(sets), dtype=torch.int32)
+        return cls(words.view(len(sets), -1), rows)
 
     @classmethod
     def unconstrained(cls, positions: int, vocab_size: int = 1) -> "TokenMasks":
@@ -53,5 +56,55 @@ class TokenMasks:
         if self.allow_everything:
             shape = (len(self.rows), len(token_ids))
             return torch.ones((), dtype=torch.bool, device=token_ids.device).expand(shape)
-        words = self.bitmasks.to(token_ids.device)[:, token_ids // 32]
+        # A trainer may pad its vocabulary beyond the engine's, and those tokens are never allowed.
+        padded = torch.nn.functional.pad(self.bitmasks.to(token_ids.device), (0, 1))
+        words = padded[:, (token_ids // 32).clamp(max=padded.shape[1] - 1)]
         return ((words >> (token_ids % 32).int()) & 1).bool()[self.rows.to(token_ids.device)]
+
+    def log_probs(self, logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
+        """float32 [positions]: the log-prob of each token among those that were allowed.
+
+        `logits` is [positions, vocabulary]. Nothing else of that size is kept for the gradient.
+        """
+        if not len(logits) == len(tokens) == len(self.rows) or logits.ndim != 2:
+            raise ValueError(
+                f"There are {len(self.rows)} masks, {len(tokens)} tokens and logits of shape "
+                f"{tuple(logits.shape)}. Give a token and a row of logits for each mask."
+            )
+        result: Tensor = _MaskedLogProbs.apply(logits, tokens.to(logits.device), self, temperature)
+        return result
+
+
+def _masked_scores(
+    logits: Tensor, masks: TokenMasks, temperature: float
+) -> Iterator[tuple[slice, Tensor]]:
+    token_ids = torch.arange(logits.shape[1], device=logits.device)
+    for start in range(0, len(logits), _POSITIONS_PER_CHUNK):
+        rows = slice(start, start + _POSITIONS_PER_CHUNK)
+        scores = logits[rows].float() / temperature
+        own = masks.take(torch.arange(start, start + len(scores)))
+        if not own.allow_everything:
+            scores.masked_fill_(~own.allowed(token_ids), -torch.inf)
+        yield rows, scores
+
+
+class _MaskedLogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, tokens: Tensor, masks: TokenMasks, temperature: float
+    ) -> Tensor:
+        ctx.save_for_backward(logits, tokens)
+        ctx.masks, ctx.temperature = masks, temperature
+        log_probs = logits.new_empty(len(tokens), dtype=torch.float32)
+        for rows, scores in _masked_scores(logits, masks, temperature):
+            log_probs[rows] = scores.log_softmax(-1).gather(1, tokens[rows, None])[:, 0]
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None, None]:
+        logits, tokens = ctx.saved_tensors
+        gradient = torch.empty_like(logits)
+        for rows, scores in _masked_scores(logits, ctx.masks, ctx.temperature):
+            own = scale[rows, None] / ctx.temperature
+            gradient[rows] = (scores.softmax(-1) * -own).scatter_add_(1, tokens[rows, None], own)
+        return gradient, None, None, None

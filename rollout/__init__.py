@@ -2,9 +2,11 @@
 
 from rollout.errors import RolloutError, TaskError
 from rollout.manager import RolloutManager
-from rollout.prompts import Prompt, read_prompts
+from rollout.prompt_files import read_prompts
+from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
-from rollout.trajectory import Status, ToolCall, Trajectory
+from rollout.tools import ToolCall
+from rollout.trajectory import Status, Trajectory
 
 __all__ = [
     "Prompt",

@@ -1,17 +1,34 @@
 """The model's chat template in tokens. Sampled ids are never tokenised again."""
 
-from collections.abc import Sequence
+import json
+import re
+import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rollout.errors import TaskError
 from rollout.prompts import Message
 
-_SLOT = "@@specroll-slot@@"
+THINK_START, THINK_END = "<think>", "</think>"
+
+# Random, so that no tool's output can hold them.
+_REPLY, _SEAM = uuid.uuid4().hex, uuid.uuid4().hex
+
+
+class Reasoning(Enum):
+    """Where a prompt leaves the model's reasoning block."""
+
+    OPEN = "open"
+    CLOSED = "closed"
+    ABSENT = "absent"
 
 
 def _as_set(ids: int | list[int] | None) -> set[int]:
@@ -19,46 +36,89 @@ def _as_set(ids: int | list[int] | None) -> set[int]:
 
 
 class Chat:
-    def __init__(self, model: str | Path, tool_definitions: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, model: str | Path, options: Mapping[str, Any] | None = None) -> None:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise TaskError(f"Cannot load the tokenizer of {model}: {error}") from None
         if not self.tokenizer.chat_template:
             raise TaskError(f"{model} has no chat template. Use an instruction-tuned model.")
-        config = AutoConfig.from_pretrained(model)
+        config = AutoConfig.from_pretrained(model).get_text_config()
         self.vocab_size: int = config.vocab_size
-        self.stop_tokens = _as_set(config.eos_token_id)
+        stops = _as_set(config.eos_token_id)
         with suppress(OSError):
-            self.stop_tokens |= _as_set(GenerationConfig.from_pretrained(model).eos_token_id)
-        self._tools = list(tool_definitions) or None
+            stops |= _as_set(GenerationConfig.from_pretrained(model).eos_token_id)
+        self.grammar_stops = tuple(sorted(stops or _as_set(self.tokenizer.eos_token_id)))
+        """The tokens that end a grammar in SGLang."""
+        self.stop_tokens = stops | _as_set(self.tokenizer.eos_token_id)
+        self._options = dict(options or {})
+        self._added = {t: i for t, i in self.tokenizer.get_added_vocab().items() if t.strip()}
+        longest_first = sorted(self._added, key=len, reverse=True)
+        self._any_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        stop_texts = (re.escape(self.decode([token])) for token in self.stop_tokens)
+        self._leading_stop = re.compile(rf"^\s*({'|'.join(stop_texts)})")
 
-    def _render(self, messages: Sequence[Message]) -> str:
+    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
+        options = {"tools": list(tools) or None, "add_generation_prompt": True, "tokenize": False}
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(messages), tools=self._tools, add_generation_prompt=True, tokenize=False
+                list(messages), **self._options | options
             )
         except (TemplateError, TypeError) as error:
             raise TaskError(f"The model's chat template refuses these messages: {error}") from None
         return text
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, **options))
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        return self._encode(self._render(messages))
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()
+    ) -> list[int]:
+        return self.encode(self._render(messages, tools))
 
-    def tool_results(self, results: Sequence[str], stop_token: int) -> list[int]:
-        """What follows a turn that ended in `stop_token`, up to the start of the next one."""
-        messages = [{"role": "user", "content": "-"}, {"role": "assistant", "content": _SLOT}]
-        messages += [{"role": "tool", "content": _SLOT}] * len(results)
-        glue = self._render(messages).split(_SLOT)[1:]
-        if len(glue) != len(results) + 1:
-            raise TaskError("The model's chat template drops tool results. Use one that has them.")
-        tokens = self._encode(glue[0].removeprefix(self.decode([stop_token])))
-        for result, after in zip(results, glue[1:], strict=True):
-            tokens += self._encode(result, split_special_tokens=True) + self._encode(after)
+    def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
+        ending = self.decode(prompt[-16:]).rstrip()
+        if ending.endswith(THINK_START):
+            return Reasoning.OPEN
+        return Reasoning.CLOSED if ending.endswith(THINK_END) else Reasoning.ABSENT
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """`split_special_tokens` is not enough: Qwen's `</tool_response>` is not marked special."""
+        description = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        return Tokenizer.from_str(json.dumps(description | {"added_tokens": [], "padding": None}))
+
+    def _encode_with_seams(self, text: str) -> list[int]:
+        """An added token with a seam in it is encoded as the characters that spell it."""
+        tokens: list[int] = []
+        for index, piece in enumerate(self._any_added.split(text)):
+            if index % 2:
+                tokens.append(self._added[piece])
+            else:
+                tokens += self._plain.encode(piece.replace(_SEAM, ""), add_special_tokens=False).ids
         return tokens
+
+    def tool_results(
+        self, results: Sequence[tuple[str, str]], tools: Sequence[Mapping[str, Any]] = ()
+    ) -> list[int]:
+        """What follows a turn's stop token, up to the next turn, for these names and results.
+
+        The real turn is left out of the rendering, because templates rewrite earlier reasoning.
+        """
+        messages = [{"role": "user", "content": "-"}, {"role": "assistant", "content": _REPLY}]
+        for name, result in results:
+            seamed = self._any_added.sub(lambda found: found[0][0] + _SEAM + found[0][1:], result)
+            messages.append({"role": "tool", "name": name, "content": seamed})
+        glue = self._render(messages, tools).partition(_REPLY)[2]
+        stop = self._leading_stop.match(glue)
+        # With its stop token, so that a tokenizer doesn't take the glue for the start of a text.
+        glue = glue[stop.start(1) :] if stop else glue
+        tokens = self._encode_with_seams(glue) if _SEAM in glue else self.encode(glue)
+        return tokens[1:] if stop else tokens
+
+    def require_tool_results(self) -> None:
+        if "7391" not in self.decode(self.tool_results([("tool", "7391")])):
+            raise TaskError("The model's chat template drops tool results. Use one that has them.")

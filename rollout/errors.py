@@ -4,3 +4,7 @@ class TaskError(ValueError):
 
 class RolloutError(RuntimeError):
     """An episode could not be finished or trusted."""
+
+
+class ConstraintError(RolloutError):
+    """An engine did not sample under the grammar that it was sent."""

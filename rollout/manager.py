@@ -1,47 +1,65 @@
-"""Runs episodes on engines: sample a turn, audit it, call its tools, go on."""
+"""Turns prompts into scored episodes, on any number of engines."""
 
-import asyncio
-import math
+import logging
+import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rollout import hermes
-from rollout.chat import Chat
-from rollout.errors import RolloutError, TaskError
-from rollout.grammar import Grammars
+from rollout.errors import TaskError
+from rollout.player import Game, OnGroup, Player, Reward, Round
 from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
-from rollout.tools import make_tools
-from rollout.trajectory import Status, ToolCall, Trajectory
-from sglang_bridge.client import EngineClient, Generation
+from rollout.trajectory import Trajectory
+from rollout.workers import Workers
+from sglang_bridge.client import distinct_urls
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 
-Reward = Callable[[Trajectory], float]
-
-_EPISODES_PER_ENGINE = 256
+_log = logging.getLogger(__name__)
 
 
 class RolloutManager:
     def __init__(
         self,
         model: str | Path,
-        settings: RolloutSettings,
+        settings: RolloutSettings | None = None,
         *,
-        reward: Reward,
+        reward: Reward | None = None,
         tools: Iterable[Callable[..., Any]] = (),
+        admin_key: str | None = None,
     ) -> None:
-        self._settings = settings
-        self._reward = reward
-        self._tools = make_tools(tools)
-        if settings.tool_choice == "required" and not self._tools:
-            raise TaskError("tool_choice is `required`, but there are no tools. Give one.")
-        self._chat = Chat(model, [tool.definition for tool in self._tools.values()])
-        self._grammars = Grammars(self._chat)
-        self._tags = {
-            choice: hermes.structural_tag(self._tools.values(), choice, settings)
-            for choice in (("auto", "required", "none") if self._tools else ())
-        }
+        self._settings = settings or RolloutSettings()
+        key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
+        game = Game(model, self._settings, list(tools), reward, key)
+        self._player = Player(game)  # with workers too, so that bad input is refused here
+        self._workers = Workers(game) if self._settings.workers else None
+
+    async def stream(
+        self,
+        urls: Sequence[str],
+        prompts: Sequence[Prompt],
+        on_group: OnGroup,
+        *,
+        samples_per_prompt: int | None = None,
+        weight_version: str | None = None,
+    ) -> None:
+        """Calls `on_group(index, episodes)` once for each prompt, as its group finishes.
+
+        `urls` are engines or routers. With `weight_version`, a reply from other weights is a fault.
+        """
+        try:
+            urls = distinct_urls(urls)
+        except ValueError as error:
+            raise TaskError(str(error)) from None
+        samples = samples_per_prompt or self._settings.samples_per_prompt
+        terms = Round(urls, samples, weight_version, self._settings.episodes_per_engine)
+        try:
+            if prompts:
+                players = self._workers or self._player
+                await players.play_all(terms, list(enumerate(prompts)), on_group)
+        except ExceptionGroup as failures:
+            first = failures.exceptions[0]
+            raise first from first.__cause__
 
     async def rollout(
         self,
@@ -49,93 +67,33 @@ class RolloutManager:
         prompts: Sequence[Prompt],
         *,
         samples_per_prompt: int | None = None,
-        on_episode: Callable[[], object] = lambda: None,
+        weight_version: str | None = None,
+        on_group: OnGroup = lambda index, group: None,
     ) -> list[list[Trajectory]]:
-        """A group of episodes per prompt. A group stays on one engine, which caches its prompt."""
-        slots = asyncio.Semaphore(_EPISODES_PER_ENGINE * len(urls))
-        samples = samples_per_prompt or self._settings.samples_per_prompt
+        """A group of episodes per prompt. Those that failed are labelled; if all did, it raises."""
+        groups: list[list[Trajectory]] = [[] for _ in prompts]
 
-        async def run(episode: Trajectory) -> None:
-            async with slots:
-                await self._play(episode)
-            episode.reward = self._score(episode)
-            on_episode()
+        def keep(index: int, group: list[Trajectory]) -> None:
+            groups[index] = group
+            on_group(index, group)
 
-        groups = []
-        for index, prompt in enumerate(prompts):
-            tokens = self._chat.prompt([*self._settings.preamble, *prompt.messages])
-            url = urls[index % len(urls)]
-            groups.append([Trajectory(prompt, url, list(tokens)) for _ in range(samples)])
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for group in groups:
-                    for episode in group:
-                        tasks.create_task(run(episode))
-        except ExceptionGroup as failures:
-            first = failures.exceptions[0]
-            raise first from first.__cause__
+        await self.stream(
+            urls,
+            prompts,
+            keep,
+            samples_per_prompt=samples_per_prompt,
+            weight_version=weight_version,
+        )
+        episodes = [episode for group in groups for episode in group]
+        if errors := [episode.error for episode in episodes if episode.error]:
+            if len(errors) == len(episodes):
+                raise errors[0]
+            _log.warning(
+                "%d of %d episodes failed. First: %s", len(errors), len(episodes), errors[0]
+            )
         return groups
 
-    def _choice(self, turn: int) -> str:
-        wanted = self._settings.tool_choice
-        if not self._tools or wanted == "none" or turn == self._settings.max_turns - 1:
-            return "none"
-        return wanted if turn == 0 else "auto"
-
-    def _room(self, episode: Trajectory) -> int:
-        return self._settings.max_response_tokens - episode.response_length
-
-    async def _sample(self, episode: Trajectory, structural_tag: str | None) -> Generation:
-        turn = await EngineClient(episode.engine).generate(
-            episode.tokens,
-            temperature=self._settings.temperature,
-            max_new_tokens=self._room(episode),
-            structural_tag=structural_tag,
-        )
-        # A verify step can emit tokens beyond the stop.
-        stops = (i + 1 for i, token in enumerate(turn.tokens) if token in self._chat.stop_tokens)
-        end = next(stops, None)
-        return replace(turn, tokens=turn.tokens[:end], log_probs=turn.log_probs[:end])
-
-    async def _call(self, call: tuple[str, Any] | None) -> ToolCall:
-        if call is None:
-            return ToolCall(result="Error: the call is not valid JSON")
-        name, arguments = call
-        return await self._tools[name].call(arguments)  # the audit has vouched for the name
-
-    async def _play(self, episode: Trajectory) -> None:
-        for number in range(self._settings.max_turns):
-            choice = self._choice(number)
-            tag = self._tags.get(choice)
-            turn = await self._sample(episode, tag)
-            episode.add_sampled(turn, tag, self._grammars.replay(tag, turn.tokens))
-            finished = turn.tokens[-1] in self._chat.stop_tokens
-            episode.answer = self._chat.decode(turn.tokens[:-1] if finished else turn.tokens)
-            calls = hermes.parse_calls(episode.answer) if choice != "none" else []
-            if not finished:
-                if calls or choice == "required":
-                    episode.tool_calls.append(ToolCall())
-                break
-            if not calls:
-                episode.status = Status.COMPLETED
-                break
-            made = await asyncio.gather(*map(self._call, calls))
-            episode.tool_calls += made
-            results = [call.result or "" for call in made]
-            given = self._chat.tool_results(results, turn.tokens[-1])
-            if len(given) >= self._room(episode):
-                break
-            episode.add_given(given)
-        episode.response = self._chat.decode(episode.tokens[-episode.response_length :])
-
-    def _score(self, episode: Trajectory) -> float:
-        try:
-            reward = float(self._reward(episode))
-        except Exception as error:
-            raise RolloutError(
-                f"The reward function must return a number, but failed with {error!r} on the "
-                f"answer {episode.answer!r:.200}."
-            ) from error
-        if not math.isfinite(reward):
-            raise RolloutError(f"The reward function must return a finite number, not {reward}.")
-        return reward
+    def close(self) -> None:
+        """Ends the Ray workers, if there are any."""
+        if self._workers:
+            self._workers.close()

@@ -14,13 +14,16 @@ def episode_metrics(
     if not episodes:
         return {}
     by_engine = defaultdict(list)
-    for episode in episodes:
-        by_engine[episode.engine].append(episode.counts)
+    for turn in (turn for episode in episodes for turn in episode.turns):
+        for engine, counts in turn.counts:
+            by_engine[engine].append(counts)
     engines = [AcceptCounts.total(counts) for counts in by_engine.values()]
     fleet = AcceptCounts.total(engines)
     calls = [call.valid for episode in episodes for call in episode.tool_calls]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
     return {
-        "rollout/reward": fmean(episode.reward for episode in episodes),
+        "rollout/reward": fmean(rewards) if rewards else None,
+        "rollout/failed_episodes": sum(episode.error is not None for episode in episodes),
         "rollout/tokens_per_s": sum(sum(episode.loss_mask) for episode in episodes) / seconds,
         "spec/accept_length": fleet.accept_length,
         "spec/accept_length_min": min(

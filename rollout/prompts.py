@@ -1,24 +1,64 @@
-"""Prompts, and slime's JSONL files of them."""
+"""What an episode starts from."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 from rollout.errors import TaskError
+from rollout.schemas import check_schema
 
 Message = Mapping[str, Any]
 
 
-def check_messages(messages: Iterable[object]) -> None:
+def _joined(content: object) -> object:
+    """OpenAI's list of text parts, as the one string that chat templates expect."""
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    return content
+
+
+def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
+    checked = []
     for message in messages:
-        if not (
-            isinstance(message, Mapping)
-            and isinstance(message.get("role"), str)
-            and (isinstance(message.get("content"), str) or message.get("tool_calls"))
-        ):
+        fields = dict(message) if isinstance(message, Mapping) else {}
+        content = _joined(
+            fields.get("content") or ("" if fields.get("tool_calls") else fields.get("content"))
+        )
+        if not (isinstance(fields.get("role"), str) and isinstance(content, str)):
             raise TaskError(f"a message needs a role and text content, unlike {message!r:.80}")
+        if re.search("[\ud800-\udfff]", content):
+            raise TaskError(f"half of a surrogate pair is no text, in {content!r:.80}")
+        checked.append(fields | {"content": content})
+    return checked
+
+
+@lru_cache(4096)
+def _check_parameters(schema: str) -> None:
+    """Rows mostly repeat their tools, and a check takes a millisecond."""
+    check_schema(json.loads(schema))
+
+
+def _checked_tool(tool: object) -> str | dict[str, Any]:
+    if isinstance(tool, str):
+        return tool
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not re.fullmatch(
+        r"[\w.-]+", str(function.get("name", ""))
+    ):
+        raise TaskError(f"a tool is a name, or a definition with a plain name, not {tool!r:.80}")
+    parameters = function.get("parameters") or {}
+    try:
+        if not isinstance(parameters, Mapping):
+            raise TaskError("not an object")
+        _check_parameters(json.dumps(parameters))
+    except TaskError as error:
+        raise TaskError(f"the parameters of the tool {function['name']} are {error}") from None
+    return {"type": "function", "function": {k: v for k, v in function.items() if k != "type"}}
 
 
 @dataclass(frozen=True)
@@ -27,50 +67,23 @@ class Prompt:
     """A user's words, or a conversation."""
     label: Any = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    tools: Sequence[str | Mapping[str, Any]] | None = None
+    """Names or definitions of the tools for this prompt. None offers all of the manager's."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.content, str | list | tuple) or not self.content:
             raise TaskError(f"a prompt is text or a list of messages, not {self.content!r:.80}")
-        check_messages(self.messages)
+        _ = self.messages
+        if not isinstance(self.metadata, Mapping):
+            raise TaskError(f"metadata is an object, not {self.metadata!r:.80}")
+        if self.tools is not None:
+            if not isinstance(self.tools, list | tuple):
+                raise TaskError(f"tools are a list, not {self.tools!r:.80}")
+            object.__setattr__(self, "tools", list(map(_checked_tool, self.tools)))
 
     @property
-    def messages(self) -> list[Message]:
-        if isinstance(self.content, str):
-            return [{"role": "user", "content": self.content}]
-        return list(self.content)
-
-
-def _parse(line: str, input_key: str, label_key: str | None) -> Prompt:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        reason = error.msg if isinstance(error, json.JSONDecodeError) else error
-        raise TaskError(f"not JSON ({reason}). Write one JSON object per line") from None
-    if not isinstance(row, dict):
-        raise TaskError("not a JSON object. Write one JSON object per line")
-    for option, key in (("input_key", input_key), ("label_key", label_key)):
-        if key is not None and key not in row:
-            raise TaskError(f"no {key!r} among the keys {list(row)}. Add it, or set {option}")
-    return Prompt(row[input_key], row.get(label_key), row.get("metadata") or {})
-
-
-def read_prompts(
-    path: str | Path, input_key: str = "prompt", label_key: str | None = "label"
-) -> list[Prompt]:
-    """Reads one JSON object per line. With `label_key=None` the rows need no label."""
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise TaskError(f"Cannot read the prompts in {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise TaskError(f"{path} is not UTF-8 text. Save the prompts as UTF-8 JSONL.") from None
-    prompts = []
-    for number, line in enumerate(text.split("\n"), 1):  # not splitlines: JSON may hold U+2028
-        try:
-            if line.strip():
-                prompts.append(_parse(line, input_key, label_key))
-        except TaskError as error:
-            raise TaskError(f"{path}, line {number}: {error}.") from None
-    if not prompts:
-        raise TaskError(f"{path} holds no prompts. Write one JSON object per line.")
-    return prompts
+    def messages(self) -> list[dict[str, Any]]:
+        is_text = isinstance(self.content, str)
+        return checked_messages(
+            [{"role": "user", "content": self.content}] if is_text else self.content
+        )

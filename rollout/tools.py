@@ -3,76 +3,134 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, get_type_hints
 
-from pydantic import ConfigDict, PydanticUserError, ValidationError, create_model
-from pydantic_core import SchemaError
-from xgrammar import Grammar
+from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic_core import SchemaError, to_jsonable_python
 
 from rollout.errors import TaskError
-from rollout.trajectory import ToolCall
+from rollout.schemas import violations
+from rollout.threads import in_daemon_thread
 
 
+@dataclass(frozen=True)
+class ToolCall:
+    """A call that was cut off has no name, arguments or result."""
+
+    name: str | None = None
+    arguments: Any = None
+    result: str | None = None
+    valid: bool = False
+    """Whether it named a tool and met its schema. A valid call can still raise."""
+
+
+def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
+    hints = get_type_hints(function, include_extras=True)
+    fields = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if name not in hints or not by_name:
+            raise TaskError(f"In the tool {tool}, make `{name}` a typed, named argument.")
+        required = parameter.default is parameter.empty
+        fields[name] = (hints[name], ... if required else parameter.default)
+    return fields
+
+
+def _capped(text: str, max_chars: int) -> str:
+    if len(text) > max_chars:
+        text = f"{text[:max_chars]}\n[{len(text) - max_chars} more characters were cut]"
+    return text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
+
+
+@dataclass(frozen=True, eq=False)
 class Tool:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self.name = str(getattr(function, "__name__", function))
+    definition: Mapping[str, Any]
+    """In OpenAI's form, as chat templates take it."""
+    function: Callable[..., Any] | None = None
+    """None for a tool that a prompt defines and nothing implements."""
+    signature: type[BaseModel] | None = None
+    defined_by_prompt: bool = False
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Tool":
+        name = str(getattr(function, "__name__", function))
         description = inspect.getdoc(function)
-        if not self.name.isidentifier() or not description:
-            raise TaskError(f"The tool {self.name} must be a named function with a docstring.")
+        if not name.isidentifier() or not description:
+            raise TaskError(f"The tool {name} must be a named function with a docstring.")
         try:
-            self._arguments = create_model(
-                self.name, __config__=ConfigDict(extra="forbid"), **self._fields()
+            signature = create_model(
+                name, __config__=ConfigDict(extra="forbid"), **_fields(function, name)
             )
-            self.parameters = self._arguments.model_json_schema()
-            # With free whitespace, a weak model can fill its whole turn with it.
-            self.grammar = str(Grammar.from_json_schema(self.parameters, any_whitespace=False))
-        except (NameError, PydanticUserError, SchemaError, RuntimeError) as error:
+            parameters = signature.model_json_schema()
+        except (NameError, PydanticUserError, SchemaError) as error:
             raise TaskError(
-                f"The tool {self.name} needs JSON argument types and plain patterns: {error}"
+                f"The tool {name} needs JSON argument types and plain patterns: {error}"
             ) from None
-        self.definition = {
-            "type": "function",
-            "function": {
-                "name": self.name,
-                "description": description,
-                "parameters": self.parameters,
-            },
-        }
+        described = {"name": name, "description": description, "parameters": parameters}
+        return cls({"type": "function", "function": described}, function, signature)
 
-    def _fields(self) -> dict[str, Any]:
-        hints = get_type_hints(self._function, include_extras=True)
-        fields = {}
-        for name, parameter in inspect.signature(self._function).parameters.items():
-            by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-            if name not in hints or not by_name:
-                raise TaskError(f"In the tool {self.name}, make `{name}` a typed, named argument.")
-            required = parameter.default is parameter.empty
-            fields[name] = (hints[name], ... if required else parameter.default)
-        return fields
+    @property
+    def name(self) -> str:
+        return str(self.definition["function"]["name"])
 
-    async def call(self, arguments: Any) -> ToolCall:
-        """Errors become the result, so that the model sees them."""
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        given = self.definition["function"].get("parameters")
+        return given or {"type": "object", "properties": {}, "additionalProperties": False}
+
+    def _check(self, arguments: Any) -> tuple[dict[str, Any], list[str]]:
+        problems = violations(self.parameters, arguments) if self.defined_by_prompt else []
+        if problems or self.signature is None:
+            return {}, problems
         try:
-            checked = dict(self._arguments.model_validate(arguments))
+            return dict(self.signature.model_validate(arguments)), []
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-            return ToolCall(self.name, arguments, f"Error: {'; '.join(problems)}")
+            return {}, [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+
+    async def call(self, arguments: Any, timeout_s: float, max_chars: int) -> ToolCall:
+        """Errors become the result, so that the model sees them."""
+        checked, problems = self._check(arguments)
+        if problems:
+            return ToolCall(
+                self.name, arguments, _capped(f"Error: {'; '.join(problems)}", max_chars)
+            )
+        if self.function is None:
+            return ToolCall(self.name, arguments, valid=True)
+        timer = asyncio.timeout(timeout_s)
         try:
-            if inspect.iscoroutinefunction(self._function):
-                value = await self._function(**checked)
-            else:
-                value = await asyncio.to_thread(self._function, **checked)
-            result = value if isinstance(value, str) else json.dumps(value, default=str)
+            async with timer:
+                bound = partial(self.function, **checked)
+                is_async = inspect.iscoroutinefunction(self.function)
+                value = bound() if is_async else await in_daemon_thread(bound)
+                value = await value if inspect.isawaitable(value) else value
+            if not isinstance(value, str):
+                value = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
         except Exception as error:
-            result = f"Error: {str(error) or type(error).__name__}"
-        return ToolCall(self.name, arguments, result, valid=True)
+            reason = f"no result after {timeout_s:g} s" if timer.expired() else str(error)
+            value = f"Error: {reason or type(error).__name__}"
+        return ToolCall(self.name, arguments, _capped(value, max_chars), valid=True)
 
 
 def make_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
-    for tool in map(Tool, functions):
+    for tool in map(Tool.of, functions):
         if tools.setdefault(tool.name, tool) is not tool:
             raise TaskError(f"Two tools are named {tool.name}. Rename one.")
     return tools
+
+
+def offered(given: Mapping[str, Tool], own: Sequence[str | Mapping[str, Any]]) -> dict[str, Tool]:
+    """A prompt's `own` tools, each implemented by the function of its name if one is `given`."""
+    tools = []
+    for entry in own:
+        if not isinstance(entry, str):
+            tool = given.get(entry["function"]["name"]) or Tool(entry)
+            tools.append(replace(tool, definition=entry, defined_by_prompt=True))
+        elif entry in given:
+            tools.append(given[entry])
+        else:
+            raise TaskError(f"A prompt names the tool {entry}, which is not among {list(given)}.")
+    return {tool.name: tool for tool in tools}

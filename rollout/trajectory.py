@@ -6,7 +6,9 @@ from enum import StrEnum
 from typing import Any
 
 from draft.masks import TokenMasks
+from rollout.grammar.constraint import Constraint
 from rollout.prompts import Prompt
+from rollout.tools import ToolCall
 from sglang_bridge.client import Generation
 from sglang_bridge.counts import AcceptCounts
 
@@ -14,17 +16,42 @@ from sglang_bridge.counts import AcceptCounts
 class Status(StrEnum):
     COMPLETED = "completed"
     TRUNCATED = "truncated"
+    FAILED = "failed"
+    """Through no fault of the policy's, so it has no reward."""
 
 
 @dataclass(frozen=True)
-class ToolCall:
-    """A call that was cut off has no name, arguments or result."""
+class Span:
+    """Tokens `start:stop` of the response, which one engine sampled from one policy."""
 
-    name: str | None = None
-    arguments: Any = None
-    result: str | None = None
-    valid: bool = False
-    """Whether it named a tool and met its schema. A valid call can still raise."""
+    start: int
+    stop: int
+    weight_version: str
+    engine: str
+
+
+@dataclass(eq=False)
+class Turn:
+    """One reply of the model. It takes several requests if an engine aborts one."""
+
+    constraint: Constraint | None
+    tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    masks: list[bytes] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    counts: list[tuple[str, AcceptCounts]] = field(default_factory=list)
+    """For each request, with its engine."""
+
+    def extend(self, reply: Generation, masks: list[bytes], engine: str, turn_start: int) -> None:
+        offset, start = turn_start + len(self.tokens), 0
+        for version, stop in reply.versions:
+            if (stop := min(stop, len(reply.tokens))) > start:
+                self.spans.append(Span(offset + start, offset + stop, version, engine))
+                start = stop
+        self.tokens += reply.tokens
+        self.log_probs += reply.log_probs
+        self.masks += masks
+        self.counts.append((engine, reply.counts))
 
 
 @dataclass(eq=False)
@@ -32,22 +59,19 @@ class Trajectory:
     """`loss_mask` and `rollout_log_probs` cover the response only, as in slime."""
 
     prompt: Prompt
-    engine: str
     tokens: list[int]
     loss_mask: list[int] = field(default_factory=list)
     rollout_log_probs: list[float] = field(default_factory=list)
-    weight_versions: list[str] = field(default_factory=list)
-    grammars: list[str | None] = field(default_factory=list)
-    """The structural tag of each turn."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     response: str = ""
     """The text of all turns, tool results included."""
     answer: str = ""
-    """The text of the model's last turn."""
+    """The text of the model's last turn, without its reasoning."""
     status: Status = Status.TRUNCATED
-    reward: float = 0.0
-    _masks: list[TokenMasks] = field(default_factory=list, repr=False)
-    _counts: list[AcceptCounts] = field(default_factory=list, repr=False)
+    reward: float | None = None
+    error: Exception | None = None
+    """Why it failed."""
+    turns: list[Turn] = field(default_factory=list, repr=False)
 
     @property
     def label(self) -> Any:
@@ -70,20 +94,25 @@ class Trajectory:
     @property
     def masks(self) -> TokenMasks:
         """What the grammar allowed at each sampled position."""
-        return TokenMasks.concat(self._masks)
+        return TokenMasks.from_bytes([mask for turn in self.turns for mask in turn.masks])
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for turn in self.turns for span in turn.spans]
+
+    @property
+    def weight_versions(self) -> list[str]:
+        return [span.weight_version for span in self.spans]
 
     @property
     def counts(self) -> AcceptCounts:
-        return AcceptCounts.total(self._counts)
+        return AcceptCounts.total(counts for turn in self.turns for _, counts in turn.counts)
 
-    def add_sampled(self, turn: Generation, grammar: str | None, masks: TokenMasks) -> None:
+    def add_sampled(self, turn: Turn) -> None:
+        self.turns.append(turn)
         self.tokens += turn.tokens
         self.loss_mask += [1] * len(turn.tokens)
         self.rollout_log_probs += turn.log_probs
-        self.weight_versions.append(turn.weight_version)
-        self.grammars.append(grammar)
-        self._masks.append(masks)
-        self._counts.append(turn.counts)
 
     def add_given(self, tokens: list[int]) -> None:
         self.tokens += tokens
@@ -94,12 +123,16 @@ class Trajectory:
         record = {
             "prompt": self.prompt.content,
             "label": self.label,
+            "metadata": self.prompt.metadata,
             "response": self.response,
+            "answer": self.answer,
             "status": self.status,
+            "error": self.error,
             "reward": self.reward,
             "tool_calls": [asdict(call) for call in self.tool_calls],
             "weight_versions": self.weight_versions,
-            "grammars": self.grammars,
+            "spans": [asdict(span) for span in self.spans],
+            "grammars": [turn.constraint and asdict(turn.constraint) for turn in self.turns],
             "response_length": self.response_length,
             "tokens": self.tokens,
             "loss_mask": self.loss_mask,

@@ -3,8 +3,10 @@
 import base64
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 from pydantic import BaseModel
@@ -21,7 +23,6 @@ from sglang_bridge.errors import (
 from sglang_bridge.protocol import Delivery, Handshake, Holdings, Layout, Question, Role
 
 CONTROL_DEADLINE_S = 300.0
-GENERATE_DEADLINE_S = 3600.0
 _ERROR_BY_STATUS = {400: EngineRefusalError, 404: MissingRouteError}
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -31,14 +32,50 @@ Answer = TypeVar("Answer", bound=BaseModel)
 class Generation:
     tokens: list[int]
     log_probs: list[float]
-    weight_version: str
+    versions: list[tuple[str, int]]
+    """Each weight version that sampled some of the tokens, with the index at which they end."""
     counts: AcceptCounts
+    aborted: bool
+
+    @classmethod
+    def of(cls, meta: dict[str, Any]) -> "Generation":
+        rows = meta.get("output_token_logprobs") or ()
+        spans = meta.get("weight_versions") or [
+            {"version": meta["weight_version"], "end": len(rows)}
+        ]
+        return cls(
+            tokens=[row[1] for row in rows],
+            log_probs=[float(row[0]) for row in rows],
+            versions=[(span["version"], span["end"]) for span in spans],
+            counts=AcceptCounts(tuple(meta.get("spec_correct_drafts_histogram") or ())),
+            aborted=meta["finish_reason"]["type"] == "abort",
+        )
+
+    @property
+    def weight_version(self) -> str:
+        return self.versions[-1][0]
+
+
+def distinct_urls(urls: Sequence[str]) -> list[str]:
+    if isinstance(urls, str) or not urls:
+        raise ValueError("Give a list of engine URLs.")
+    for url in urls:
+        with suppress(ValueError):
+            if (
+                (parts := urlsplit(url)).scheme in ("http", "https")
+                and parts.hostname
+                and parts.port != 0
+            ):
+                continue
+        raise ValueError(f"{url} is not a URL. Write it like http://127.0.0.1:30000.")
+    return list({url.rstrip("/"): url for url in urls}.values())
 
 
 def _reason(text: str) -> str:
     try:
-        return str(json.loads(text)["message"])[:1000]
-    except (ValueError, LookupError, TypeError):
+        reply = json.loads(text)
+        return str(reply.get("error", reply)["message"])[:1000]
+    except (ValueError, LookupError, TypeError, AttributeError):
         return text[:1000]
 
 
@@ -55,14 +92,18 @@ class EngineClient:
     url: str
     admin_key: str | None = field(default=None, repr=False)
     deadline_s: float = CONTROL_DEADLINE_S
+    session: aiohttp.ClientSession | None = None
+    """Without one, each call has a connection of its own."""
 
     async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
         address = f"{self.url.rstrip('/')}/{route}"
         timeout = aiohttp.ClientTimeout(total=deadline_s)
         headers = {"Authorization": f"Bearer {self.admin_key}"} if self.admin_key else {}
         try:
-            request = aiohttp.request(method, address, json=body, headers=headers, timeout=timeout)
-            async with request as response:
+            send = self.session.request if self.session else aiohttp.request
+            async with send(
+                method, address, json=body, headers=headers, timeout=timeout
+            ) as response:
                 text = await response.text(errors="replace")
         except TimeoutError:
             raise NoAnswerError(f"{address} did not answer within {deadline_s:g} s.") from None
@@ -91,18 +132,27 @@ class EngineClient:
     async def get(self, route: str) -> Any:
         return await self._call("GET", route, None, self.deadline_s)
 
-    async def generate(self, prompt: Sequence[int], **sampling: Any) -> Generation:
+    async def sample(
+        self, prompt: Sequence[int], *, require_reasoning: bool = False, **sampling: Any
+    ) -> Generation:
         """Tokens in, tokens out. `sampling` holds SGLang's `sampling_params`."""
-        body = {"input_ids": list(prompt), "sampling_params": sampling, "return_logprob": True}
-        meta = (await self.post("generate", body, GENERATE_DEADLINE_S))["meta_info"]
-        if meta["finish_reason"]["type"] == "abort":
-            raise EngineError(f"{self.url} aborted a request: {meta['finish_reason']}")
-        return Generation(
-            tokens=[token for _, token, *_ in meta["output_token_logprobs"]],
-            log_probs=[log_prob for log_prob, *_ in meta["output_token_logprobs"]],
-            weight_version=meta["weight_version"],
-            counts=AcceptCounts(tuple(meta.get("spec_correct_drafts_histogram") or ())),
-        )
+        body = {
+            "input_ids": list(prompt),
+            "sampling_params": sampling,
+            "return_logprob": True,
+            "require_reasoning": require_reasoning,
+        }
+        reply = await self.post("generate", body)
+        try:
+            return Generation.of(reply["meta_info"])
+        except (LookupError, TypeError, AttributeError):
+            raise EngineError(f"{self.url} answered /generate with {reply!r:.200}.") from None
+
+    async def generate(self, prompt: Sequence[int], **sampling: Any) -> Generation:
+        """As `sample`, for callers who cannot use part of a reply."""
+        if (reply := await self.sample(prompt, **sampling)).aborted:
+            raise EngineError(f"{self.url} aborted a request.")
+        return reply
 
     async def pause(self) -> None:
         """Requests in flight keep their tokens, and go on after `resume`."""

@@ -13,6 +13,8 @@ VERSION = 1
 QUESTION_PREFIX = "specroll:"
 REFUSED = "Refused by specroll:"
 DELIVERY_FORMAT = "specroll"
+RESUME_PARAMETER = "specroll_resume"
+"""In `custom_params`: how many of the last input tokens the request's grammar has seen already."""
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
 

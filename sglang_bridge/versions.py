@@ -22,6 +22,8 @@ class Traits:
     """Pushes go between a begin and an end, and have a `selector` for target or draft."""
     has_norm_before_fc: bool
     """Without it, an EAGLE3 draft's `input_norm` is silently skipped."""
+    guidance_knows_all_stops: bool
+    """Without it, llguidance ends a grammar only with the tokenizer's own stop token."""
     needs_admin_key: bool
     """Control routes answer 403 on an engine that has none."""
     has_control_groups: bool
@@ -40,6 +42,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         flushes_while_paused=release >= (0, 5, 23),
         has_update_sessions=release >= (0, 5, 23),
         has_norm_before_fc=release >= (0, 5, 23),
+        guidance_knows_all_stops=release >= (0, 5, 23),
         needs_admin_key=release >= (1,),
         has_control_groups=release >= (1,),
     )

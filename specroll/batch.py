@@ -58,12 +58,8 @@ class Part:
         return self._log_probs(logits, torch.arange(len(self._tokens)))
 
     def _log_probs(self, logits: Tensor, chosen: Tensor) -> Tensor:
-        scores = logits.flatten(0, 1)[self._packed.logit_rows[chosen]].float() / self._temperature
-        allowed = self._masks.take(chosen).allowed(
-            torch.arange(scores.shape[1], device=scores.device)
-        )
-        scores = scores.masked_fill(~allowed, -torch.inf)
-        return scores.log_softmax(-1).gather(1, self._tokens[chosen, None])[:, 0]
+        scoring = logits.flatten(0, 1)[self._packed.logit_rows[chosen]]
+        return self._masks.take(chosen).log_probs(scoring, self._tokens[chosen], self._temperature)
 
     def _log_prob_gaps(self, logits: Tensor) -> list[float]:
         """A few rows at a time, because all of the policy's activations are still in memory."""
@@ -77,7 +73,7 @@ class Part:
 
 
 def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
-    rewards = [episode.reward for episode in group]
+    rewards = [episode.reward for episode in group if episode.reward is not None]
     if len(set(rewards)) == 1:
         return [0.0] * len(rewards)
     mean, spread = fmean(rewards), stdev(rewards)
@@ -86,7 +82,9 @@ def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
 
 class Batch:
     def __init__(self, groups: list[list[Trajectory]], packer: Packer, temperature: float) -> None:
-        self.groups = groups
+        scored = ([episode for episode in group if episode.error is None] for group in groups)
+        self.groups = [group for group in scored if group]
+        self.failed = [episode for group in groups for episode in group if episode.error]
         self._packer = packer
         self._temperature = temperature
         self._parts: list[Part] = []

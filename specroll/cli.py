@@ -107,5 +107,39 @@ def push(
             raise typer.Exit(1)
 
 
+@app.command()
+def rollout(
+    model: Annotated[str, typer.Option(help="The engines' model, for its tokenizer.")],
+    prompts: Annotated[
+        str, typer.Option(metavar="FILE", help="JSONL, JSON or parquet. FILE@[a:b] is a slice.")
+    ],
+    urls: Annotated[
+        list[str] | None, typer.Argument(metavar="URL...", help="Engines or routers.")
+    ] = None,
+    tools: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.py", help="Its public functions; `reward` scores episodes."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="Gets a line per episode.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Such as rollout.tool_choice=required."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the prompts as read, and stop.")
+    ] = False,
+) -> None:
+    """Play episodes on running engines, without training."""
+    with reporting_errors():
+        from specroll.config import config_for
+        from specroll.rolling_out import roll_out
+
+        config = config_for(model, overrides or ())
+        if not roll_out(config, urls or (), prompts, tools, out, dry_run):
+            raise typer.Exit(1)
+
+
 def main() -> None:
     app()

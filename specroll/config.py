@@ -9,7 +9,8 @@ import yaml
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
 
 from draft import OnlineSettings
-from rollout import RolloutSettings
+from rollout import Prompt, RolloutSettings, read_prompts
+from rollout.prompt_files import split_slice
 from rollout.tracking import WandbSettings
 from sglang_bridge.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from specroll.errors import ConfigError
@@ -28,9 +29,21 @@ class _Section(BaseModel, extra="forbid", frozen=True):
 
 class DataSettings(_Section, frozen=True):
     prompts: str | None = None
-    input_key: str = "prompt"
+    input_key: str | None = None
     label_key: str | None = "label"
+    metadata_key: str = "metadata"
+    tool_key: str = "tools"
     prompts_per_step: PositiveInt = 8
+
+    def read(self, path: str | Path, *, labels_optional: bool = False) -> list[Prompt]:
+        return read_prompts(
+            path,
+            self.input_key,
+            self.label_key,
+            metadata_key=self.metadata_key,
+            tool_key=self.tool_key,
+            labels_optional=labels_optional and "label_key" not in self.model_fields_set,
+        )
 
 
 class TaskSettings(_Section, frozen=True):
@@ -86,6 +99,11 @@ class Config(_Section, frozen=True):
     train: TrainSettings = TrainSettings()
     wandb: WandbSettings = WandbSettings()
 
+    @property
+    def engine_flags(self) -> tuple[str, ...]:
+        parser = ("--reasoning-parser", "qwen3") if self.rollout.boundary == "parser" else ()
+        return parser + self.engine.flags
+
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
@@ -114,7 +132,9 @@ def _anchor(value: Any, folder: Path) -> Any:
         return [_anchor(item, folder) for item in value]
     if isinstance(value, str) and value:
         path = folder / os.path.expanduser(value)
-        if os.path.exists(path) or os.path.isfile(str(path).rpartition(":")[0]):
+        if os.path.exists(split_slice(str(path))[0]) or os.path.isfile(
+            str(path).rpartition(":")[0]
+        ):
             return os.path.abspath(path)
     return value
 

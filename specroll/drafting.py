@@ -15,7 +15,7 @@ from draft.model import require_trainable
 from draft.objective import Recipe
 from draft.published.target_folder import TargetFolder
 from draft.target import HuggingFaceTarget
-from rollout import RolloutManager, read_prompts
+from rollout import RolloutManager
 from sglang_bridge.launch import EngineProcess
 from sglang_bridge.spec import EngineSpec
 from specroll.config import Config
@@ -32,18 +32,18 @@ from specroll.task import load_function
 
 def _answer(config: Config, model: Path, file: Path, out: Path) -> list[Episode]:
     """On an engine of its own, which is gone before the target is loaded for training."""
-    prompts = read_prompts(file, config.data.input_key, None)
+    prompts = config.data.read(file, labels_optional=True)
     Random(config.seed).shuffle(prompts)
     chosen = list(islice(cycle(prompts), config.draft.distill_episodes))
     tools = [load_function(reference) for reference in config.task.tools]
-    manager = RolloutManager(model, config.rollout, reward=lambda episode: 0.0, tools=tools)
+    manager = RolloutManager(model, config.rollout.model_copy(update={"workers": 0}), tools=tools)
     spec = EngineSpec(
         model=model,
         draft=None,
         device=engine_device(config),
         tensor_parallel=config.engine.tensor_parallel,
         seed=config.seed,
-        extra_flags=config.engine.flags,
+        extra_flags=config.engine_flags,
     )
     note(f"Starting SGLang, to sample {len(chosen)} episodes.")
     with (
@@ -53,12 +53,12 @@ def _answer(config: Config, model: Path, file: Path, out: Path) -> list[Episode]
         urls = [engine.wait_until_ready()]
         with progress("Sampling", len(chosen)) as advance:
             groups = asyncio.run(
-                manager.rollout(urls, chosen, samples_per_prompt=1, on_episode=advance)
+                manager.rollout(urls, chosen, samples_per_prompt=1, on_group=lambda *_: advance())
             )
     kept = out / "trajectories" / "sampled.jsonl"  # so that a later failure doesn't cost them
     kept.parent.mkdir()
     kept.write_text("".join(f"{episode.to_json()}\n" for (episode,) in groups))
-    return [Episode.of(episode) for (episode,) in groups]
+    return [Episode.of(episode) for (episode,) in groups if not episode.error]
 
 
 def _episodes(

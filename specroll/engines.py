@@ -48,7 +48,7 @@ def launch(config: Config, model: Path, run: RunFolder, key: str | None) -> Iter
         tensor_parallel=engine.tensor_parallel,
         seed=config.seed,
         admin_key=key,
-        extra_flags=(_SHARED_GPU_FLAGS if device == "cuda" else ()) + engine.flags,
+        extra_flags=(_SHARED_GPU_FLAGS if device == "cuda" else ()) + config.engine_flags,
     )
     note(f"Starting Ray and SGLang. Their output goes to {run.logs}.")
     with ray_instance(run.logs / "ray"), ExitStack() as running:

@@ -8,7 +8,8 @@ from huggingface_hub import snapshot_download
 
 from specroll.errors import ConfigError
 
-MODEL_FILES = ("*.json", "*.safetensors", "*.txt", "*.jinja", "*.model")
+TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
+MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
 DRAFT_FILES = ("*.json", "*.safetensors", "pytorch_model*.bin")
 CONFIG_ONLY = ("config.json",)
 

@@ -10,9 +10,9 @@ import torch
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
 
 from draft import TokenMasks
-from rollout import RolloutError, TaskError
+from rollout import RolloutError, Status, TaskError
 from rollout.chat import Chat
-from rollout.grammar import Grammars
+from rollout.grammar.constraint import Constraint, Grammars
 from specroll.distilling import Episode
 
 
@@ -22,11 +22,12 @@ class _Line(BaseModel):
     tokens: list[NonNegativeInt]
     response_length: NonNegativeInt
     loss_mask: list[Annotated[int, Field(ge=0, le=1)]] | None = None
-    grammars: list[str | None] = []
+    grammars: list[Constraint | None] = []
+    status: str | None = None
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
-        if self.response_length >= len(self.tokens):
+        if self.response_length >= len(self.tokens) and self.status != Status.FAILED:
             raise ValueError("`tokens` must hold the prompt and the response")
         if self.loss_mask is not None and len(self.loss_mask) != self.response_length:
             raise ValueError("`loss_mask` must be as long as `response_length`")
@@ -34,7 +35,7 @@ class _Line(BaseModel):
 
 
 def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> Episode:
-    if max(line.tokens) >= vocab_size:
+    if max(line.tokens, default=0) >= vocab_size:
         raise ValueError(f"token {max(line.tokens)} is not in this model's vocabulary")
     own = torch.tensor([1] * line.response_length if line.loss_mask is None else line.loss_mask)
     sampled = own.nonzero()[:, 0] + len(line.tokens) - line.response_length
@@ -44,10 +45,11 @@ def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> 
     if len(turns) != len(line.grammars):
         raise ValueError(f"it has {len(turns)} turns, but {len(line.grammars)} grammars")
     masks = [
-        grammars().replay(tag, [line.tokens[at] for at in turn.tolist()])
-        for tag, turn in zip(line.grammars, turns, strict=True)
+        mask
+        for constraint, turn in zip(line.grammars, turns, strict=True)
+        for mask in grammars().audit(constraint, [line.tokens[at] for at in turn.tolist()])
     ]
-    return Episode(line.tokens, sampled, TokenMasks.concat(masks))
+    return Episode(line.tokens, sampled, TokenMasks.from_bytes(masks))
 
 
 def _files(path: Path) -> list[Path]:
@@ -71,7 +73,7 @@ def _reason(error: Exception) -> str:
 
 
 def read_episodes(path: Path, model: Path, vocab_size: int) -> list[Episode]:
-    grammars = cache(lambda: Grammars(Chat(model, [])))
+    grammars = cache(lambda: Grammars(Chat(model)))
     episodes = []
     for file in _files(path):
         for number, text in _lines(file):

@@ -16,9 +16,12 @@ import torch.distributed as dist
 from torch import nn
 
 from draft.target import HuggingFaceTarget
-from rollout import Prompt, RolloutManager, TaskError, Trajectory, read_prompts
+from rollout import Prompt, RolloutManager, TaskError, Trajectory
 from rollout.metrics import episode_metrics
+from rollout.player import Reward
 from rollout.tracking import STEP_KEY, Tracker
+from sglang_bridge.local_ray import ray_instance
+from sglang_bridge.router import engines_behind
 from specroll import engines as fleet
 from specroll.batch import Batch
 from specroll.blocking import wait_for
@@ -55,7 +58,7 @@ class Session:
         config: Config | str | Path,
         *,
         policy: nn.Module,
-        reward: Callable[[Trajectory], float],
+        reward: Reward,
         tools: Iterable[Callable[..., Any]] = (),
         engines: Sequence[str] | None = None,
         out: str | Path | None = None,
@@ -68,7 +71,10 @@ class Session:
         model = local_folder(config.model)
         self._target = HuggingFaceTarget(policy)
         self._packer = Packer(policy, config.train.share_prefixes)
-        self._manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
+        key = fleet.admin_key(launching=engines is None)
+        self._manager = RolloutManager(
+            model, config.rollout, reward=reward, tools=tools, admin_key=key
+        )
         draft = starting_draft(config, model, self._target)
         self._iteration = _Iteration(step=0)
         self._failed = True
@@ -80,9 +86,13 @@ class Session:
         with ExitStack() as resources:
             self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
             resources.callback(lambda: self._tracker.close(self._failed))
-            key = fleet.admin_key(launching=engines is None)
             if engines is None:
                 engines = resources.enter_context(fleet.launch(config, model, self._run, key))
+            else:
+                engines = wait_for(engines_behind(engines))
+            if config.rollout.workers:
+                resources.enter_context(ray_instance(self._run.logs / "ray"))
+                resources.callback(self._manager.close)
             self.engines = tuple(engines)
             steps = fleet.common_draft_steps(self.engines, key)
             self._draft = SessionDraft(draft, config, self._target, self._packer, steps)
@@ -120,8 +130,8 @@ class Session:
         started = time.perf_counter()
         batch = self._sample("Rolling out", given, self.config.rollout.samples_per_prompt)
         self._iteration.rollout_s += time.perf_counter() - started
-        self._iteration.episodes += batch.trajectories
-        self._run.log_trajectories(self._iteration.step, batch.trajectories)
+        self._iteration.episodes += batch.trajectories + batch.failed
+        self._run.log_trajectories(self._iteration.step, batch.trajectories + batch.failed)
         self._health.fix_probe([group[0].prompt_tokens for group in batch.groups])
         return batch
 
@@ -179,16 +189,20 @@ class Session:
         return reports
 
     def _sample(self, description: str, prompts: list[Prompt], samples: int) -> Batch:
-        with progress(description, len(prompts) * samples) as advance:
+        with progress(description, len(prompts)) as advance:
             playing = self._manager.rollout(
-                self._sync.serving, prompts, samples_per_prompt=samples, on_episode=advance
+                self._sync.serving,
+                prompts,
+                samples_per_prompt=samples,
+                weight_version=str(self._iteration.step),
+                on_group=lambda *_: advance(),
             )
             return Batch(wait_for(playing), self._packer, self.config.rollout.temperature)
 
     def _distill(self, prompts: list[Prompt]) -> None:
         data, count = self.config.data, self.config.draft.distill_episodes
         if data.prompts:
-            prompts = read_prompts(data.prompts, data.input_key, data.label_key)
+            prompts = data.read(data.prompts)
             Random(self.config.seed).shuffle(prompts)
         batch = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
         self._draft.distill(list(map(Episode.of, batch.trajectories)), self._iteration.step)

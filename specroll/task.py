@@ -1,5 +1,6 @@
 """Loads the prompts, tools and reward that a config names."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollout import Prompt, read_prompts
+from rollout import Prompt
 from rollout.tools import make_tools
 from specroll.config import Config
 from specroll.errors import ConfigError
@@ -24,6 +25,29 @@ def _import_file(path: str) -> ModuleType:
     sys.modules[spec.name] = module = module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def load_tools(file: Path) -> list[Callable[..., Any]]:
+    """The file's `TOOLS` if it has that list, or else its public functions, but for `reward`."""
+    try:
+        module = _import_file(str(file.resolve()))
+    except Exception as error:  # importing runs the user's code
+        raise ConfigError(f"Cannot load the tools in {file}: {error!r}.") from error
+    own = [
+        function
+        for name, function in vars(module).items()
+        if inspect.isfunction(function)
+        and function.__module__ == module.__name__
+        and not name.startswith("_")
+        and name != "reward"
+    ]
+    if not (tools := list(getattr(module, "TOOLS", own))):
+        raise ConfigError(f"{file} has no tools. Define a typed function with a docstring in it.")
+    return tools
+
+
+def reward_in(file: Path) -> Callable[..., float] | None:
+    return getattr(_import_file(str(file.resolve())), "reward", None)
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -50,8 +74,10 @@ class Task:
     def load(cls, config: Config) -> "Task":
         data, task = config.data, config.task
         if data.prompts is None or task.reward is None:
-            raise ConfigError("Set data.prompts to a JSONL file, and task.reward to a function.")
+            raise ConfigError(
+                "Set data.prompts to a file of prompts, and task.reward to a function."
+            )
         tools = [load_function(reference) for reference in task.tools]
         make_tools(tools)  # refuses a bad tool before any model is loaded
-        prompts = read_prompts(data.prompts, data.input_key, data.label_key)
+        prompts = data.read(data.prompts)
         return cls(prompts, tools, load_function(task.reward))

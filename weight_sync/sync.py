@@ -4,12 +4,10 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import get_args
-from urllib.parse import urlsplit
 
 from draft import Draft
-from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient
+from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Role
 from weight_sync import trainer_ranks
 from weight_sync.errors import SyncError
@@ -21,21 +19,6 @@ from weight_sync.sources.named import HeldSource
 from weight_sync.transaction import Terms, Transaction
 
 _log = logging.getLogger(__name__)
-
-
-def _distinct(urls: Sequence[str]) -> list[str]:
-    if isinstance(urls, str) or not urls:
-        raise ValueError("Give a list of engine URLs.")
-    for url in urls:
-        with suppress(ValueError):
-            if (
-                (parts := urlsplit(url)).scheme in ("http", "https")
-                and parts.hostname
-                and parts.port != 0
-            ):
-                continue
-        raise ValueError(f"{url} is not a URL. Write it like http://127.0.0.1:30000.")
-    return list({url.rstrip("/"): url for url in urls}.values())
 
 
 class WeightSync:
@@ -55,7 +38,9 @@ class WeightSync:
         if not (bucket_bytes > 0 and deadline_s > 0):
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
         key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
-        self._engines = {url: Engine(EngineClient(url, key, deadline_s)) for url in _distinct(urls)}
+        self._engines = {
+            url: Engine(EngineClient(url, key, deadline_s)) for url in distinct_urls(urls)
+        }
         self._transport = transport
         self._bucket_bytes = bucket_bytes
         self._latest: dict[str, EngineReport] = {}

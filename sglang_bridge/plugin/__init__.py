@@ -3,6 +3,6 @@
 
 def register() -> None:
     from sglang_bridge import hooks
-    from sglang_bridge.plugin import live_draft, questions, routes
+    from sglang_bridge.plugin import live_draft, questions, resume, routes
 
-    hooks.wrap(live_draft.HOOKS | questions.HOOKS | routes.HOOKS)
+    hooks.wrap(live_draft.HOOKS | questions.HOOKS | resume.HOOKS | routes.HOOKS)

@@ -17,7 +17,8 @@ engine:
 rollout:
   samples_per_prompt: 4
   tool_choice: required
-  reasoning: true
+  parallel_calls: false
+  reasoning: required
   max_reasoning_chars: 80
   max_turns: 2
   max_response_tokens: 120

@@ -87,7 +87,7 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
             trainer.update([features], 5e-3)
         return objective_of(trainer.snapshot(1), target, RECIPE).expected_accepts(features, 9)
 
-    masked = replace(free, masks=TokenMasks.from_bitmasks(only_forced))
+    masked = replace(free, masks=TokenMasks(only_forced, torch.arange(len(only_forced))))
     assert accepts_after_training(masked) == [3, 3]
     assert not any(accepts_after_training(free))
 

@@ -58,7 +58,7 @@ def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, mon
         ("model: m", "steps=0", "steps: .*greater than 0"),
         ("model: m", "steps", "KEY=VALUE"),
         ("model: m", "model.size=1", "model is not a section"),
-        ("model: m", "rollout.reasoning=true", "needs tool_choice: required"),
+        ("model: m", "rollout.reasoning=required", "needs tool_choice: required"),
         ("model: m", "engine.flags=[--api-key=secret]", "--api-key is specroll's to set"),
         ("model: m", "engine.flags=[--tensor-par, 2]", "--tensor-par is specroll's to set"),
         ("model: m\nsteps: 1\nsteps: 2", "seed=1", "steps is set twice"),

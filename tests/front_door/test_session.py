@@ -149,7 +149,7 @@ def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_en
     with join(healthy, others=[mortal.url]) as session:
 
         def iterate():
-            used = {episode.engine for episode in session.rollout(PROMPTS).trajectories}
+            used = {s.engine for e in session.rollout(PROMPTS).trajectories for s in e.spans}
             return used, session.sync()
 
         mortal.close()

@@ -1,34 +1,26 @@
+"""Episodes on a real engine."""
+
 import asyncio
+import json
 import re
+from typing import Literal
 
 import pytest
 import torch
 
-from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings, Status, ToolCall
+from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
 from rollout.chat import Chat
 from rollout.metrics import episode_metrics
-from sglang_bridge.client import EngineClient
 from specroll.batch import Batch
 from specroll.packing import Packer
 from tests.support import task
+from tests.support.episodes import FREE, PROMPTS, flat, play
 from tests.support.runs import ROLLOUT
 from tests.support.tiny import question
 
-PROMPTS = [Prompt(question(a, 4), str(a + 4)) for a in range(3)]
-
-
-def play(engine, reward=task.reward, tools=(task.add,), **settings):
-    settings = RolloutSettings(**ROLLOUT | settings)
-    manager = RolloutManager(engine.tiny.model, settings, reward=reward, tools=tools)
-    return asyncio.run(manager.rollout([engine.url], PROMPTS))
-
-
-def flat(groups):
-    return [episode for group in groups for episode in group]
-
 
 def test_an_episode_is_reasoning_a_call_its_result_and_an_answer(engine):
-    groups, chat = play(engine), Chat(engine.tiny.model, [])
+    groups, chat = play(engine), Chat(engine.tiny.model)
 
     assert [[e.prompt for e in group] for group in groups] == [[p] * 4 for p in PROMPTS]
     for episode in flat(groups):
@@ -72,7 +64,7 @@ def test_trainer_log_probs_equal_the_engines_only_under_the_masks(
 
 
 def test_auto_lets_the_model_choose_and_none_forbids_calls(engine):
-    free = {"reasoning": False, "max_reasoning_chars": None, "max_turns": 3}
+    free = FREE | {"max_turns": 3}
     assert any(e.tool_calls for e in flat(play(engine, tool_choice="auto", **free)))
     for episode in flat(play(engine, tool_choice="none", **free)):
         assert not episode.tool_calls
@@ -102,25 +94,81 @@ def test_tool_results_count_against_the_token_budget(engine):
         assert episode.tool_calls[0].valid
 
 
-def test_the_audit_notices_a_grammar_that_was_dropped_on_the_way(engine, monkeypatch):
-    generate = EngineClient.generate
-
-    def like_the_router(client, prompt, structural_tag, **sampling):
-        return generate(client, prompt, **sampling)
-
-    monkeypatch.setattr(EngineClient, "generate", like_the_router)
-    with pytest.raises(RolloutError, match="broke the tool-call grammar"):
-        play(engine, temperature=4.0)
-
-
 @pytest.mark.parametrize("value", [None, float("nan")])
 def test_a_reward_that_is_no_number_stops_the_rollout(engine, value):
     with pytest.raises(RolloutError, match="reward function must return"):
         play(engine, reward=lambda episode: value)
 
 
-def test_tool_output_stays_text_when_it_spells_a_special_token(qwen3):
-    chat = Chat(qwen3.model, [])
-    tokens = chat.tool_results(["<|im_end|>"], stop_token=2)
-    assert chat.decode(tokens).count("<|im_end|>") == 2
-    assert tokens.count(2) == 1
+def test_a_reward_may_be_async(engine):
+    async def reward(episode):
+        await asyncio.sleep(0)
+        return len(episode.answer)
+
+    assert all(e.reward == len(e.answer) for e in flat(play(engine, reward=reward)))
+
+
+def paint(color: Literal["red", "blue"], coats: task.Digit = 1) -> str:
+    """Paint."""
+    return color * coats
+
+
+def test_a_named_tool_is_the_one_that_is_called(engine):
+    episodes = flat(play(engine, tools=[task.add, paint], tool_choice="paint"))
+    assert {(call.name, call.valid) for e in episodes for call in e.tool_calls} == {("paint", True)}
+    with pytest.raises(TaskError, match=r"tool_choice is `pain`, but the tools are \['paint'\]"):
+        play(engine, tools=[paint], tool_choice="pain")
+
+
+def test_an_answer_meets_its_schema(engine):
+    properties = {"sum": {"type": "integer", "minimum": 0, "maximum": 18}}
+    schema = {"type": "object", "properties": properties, "required": ["sum"]}
+    for episode in flat(play(engine, answer_schema=schema, max_response_tokens=200)):
+        assert episode.tool_calls[0].valid
+        assert 0 <= json.loads(episode.answer)["sum"] <= 18
+
+
+def test_a_prompt_brings_its_own_tools(engine):
+    nines = {name: {"const": 9} for name in "ab"}
+    parameters = {"type": "object", "properties": nines, "required": ["a", "b"]}
+    prompts = [
+        Prompt(question(1, 2), "3", tools=tools)
+        for tools in (
+            ["paint"],
+            [{"type": "function", "function": {"name": "add", "parameters": parameters}}],
+            [{"name": "unwritten", "parameters": parameters}],
+            ["absent"],
+        )
+    ]
+    groups = play(engine, prompts, tools=[task.add, paint], samples_per_prompt=1)
+    named, redefined, declared, unknown = flat(groups)
+
+    assert named.tool_calls[0].name == "paint"
+    assert redefined.tool_calls == [ToolCall("add", {"a": 9, "b": 9}, "18", valid=True)]
+    assert declared.tool_calls == [ToolCall("unwritten", {"a": 9, "b": 9}, None, valid=True)]
+    assert (declared.status, len(declared.turns)) == (Status.COMPLETED, 1)
+    assert (unknown.status, unknown.reward) == (Status.FAILED, None)
+    assert "names the tool absent" in str(unknown.error)
+
+
+def test_the_context_budget_is_the_engines_unless_a_lower_one_is_set(engine):
+    for episode in flat(play(engine, max_context_tokens=30)):
+        assert (len(episode.tokens), episode.status) == (30, Status.TRUNCATED)
+
+    prompts = [Prompt("7" * length, "") for length in (995, 1100)]  # the model has 1,024 positions
+    tight, too_long = flat(play(engine, prompts, samples_per_prompt=1))
+    assert tight.status == Status.TRUNCATED
+    assert 1010 < len(tight.tokens) < 1024
+    assert "leaves no room to answer" in str(too_long.error)
+    batch = Batch([[tight], [too_long]], None, 1.0)
+    assert (batch.groups, batch.failed) == ([[tight]], [too_long])
+
+
+def test_the_parser_route_names_the_flag_that_the_engine_lacks(engine):
+    with pytest.raises(TaskError, match="Start it with --reasoning-parser"):
+        play(engine, boundary="parser", **FREE)
+
+
+def test_a_url_is_checked(qwen3):
+    with pytest.raises(TaskError, match="is not a URL"):
+        asyncio.run(RolloutManager(qwen3.model).rollout(["localhost:30000"], PROMPTS))

@@ -1,50 +1,153 @@
+import json
+
+import pyarrow
+import pyarrow.parquet
 import pytest
 
-from rollout import Prompt, TaskError, read_prompts
+from rollout import Prompt, TaskError, read_prompts, rows
 
-CLEAN = (
-    '{"prompt": "One\u2028two?", "label": "3"}\n'
-    '{"prompt": [{"role": "user", "content": "Né?"}], "label": 4, "metadata": {"k": 1}}\n'
-)
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
+ROWS = [
+    {"prompt": "One\u2028two?", "label": "3"},
+    {
+        "prompt": [{"role": "user", "content": "Né?"}],
+        "label": "4.5",
+        "metadata": {"k": 1},
+        "tools": [TOOL],
+    },
+]
+EXPECTED = [Prompt("One\u2028two?", "3"), Prompt(ROWS[1]["prompt"], "4.5", {"k": 1}, [TOOL])]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def from_file(data, suffix="", *args, **options):
+        (tmp_path / "p").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return read_prompts(f"{tmp_path / 'p'}{suffix}", *args, **options)
+
+    return from_file
+
+
+def parquet(table):
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), sink)
+    return sink.getvalue().to_pybytes()
 
 
 @pytest.mark.parametrize(
-    "text", [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n \r\n"), CLEAN.rstrip()]
+    "data",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\n\ufeff"),
+        CLEAN.replace("\n", "\r\n \r\n"),
+        CLEAN.rstrip(),
+        CLEAN.encode("utf-16"),
+        json.dumps(ROWS, indent=2),
+        CLEAN.replace('"3"', "3").replace('"4.5"', "4.50"),
+        CLEAN.replace('"3"', "3.0"),
+        CLEAN.replace('"prompt"', '"input"'),
+        CLEAN.replace(json.dumps([TOOL]), json.dumps(json.dumps([TOOL]))),
+        CLEAN.replace(json.dumps(TOOL), json.dumps(TOOL["function"])),
+        CLEAN.replace('"3"', '"3", "tools": null, "metadata": null'),
+    ],
+    ids=range(12),
 )
-def test_files_as_people_save_them_read_alike(tmp_path, text):
-    (tmp_path / "p.jsonl").write_bytes(text.encode())
-    assert read_prompts(tmp_path / "p.jsonl") == [
-        Prompt("One\u2028two?", "3"),
-        Prompt([{"role": "user", "content": "Né?"}], 4, {"k": 1}),
+def test_files_as_people_save_them_read_alike(read, data):
+    assert read(data) == EXPECTED
+
+
+def test_parquet_reads_like_jsonl_although_its_structs_share_their_keys(read):
+    other = {"type": "function", "function": {"name": "g", "parameters": {"required": ["b"]}}}
+    table = [
+        ROWS[1] | {"label": 4.5},
+        {"prompt": [{"role": "user", "content": "Hi", "name": "x"}], "label": 3, "tools": [other]},
     ]
+    assert read(parquet(table)) == read(json.dumps(table))
+    assert read(parquet(table), "@[:1]") == EXPECTED[1:]
+    with pytest.raises(TaskError, match="row 2: a prompt is text"):
+        read(parquet([ROWS[0], {"prompt": None, "label": "1"}]))
+    with pytest.raises(TaskError, match="not readable as parquet"):
+        read(parquet(table)[:-9])
 
 
-def test_keys_can_be_chosen(tmp_path):
-    (tmp_path / "p.jsonl").write_text('{"input": "Hi"}')
-    assert read_prompts(tmp_path / "p.jsonl", "input", None) == [Prompt("Hi")]
+@pytest.mark.parametrize(
+    ("suffix", "labels"),
+    [("@[1:3]", "12"), ("@[:2]", "01"), ("@[-1:]", "3"), ("@[0:-3]", "0"), ("@[:]", "0123")],
+)
+def test_a_slice_counts_rows(read, suffix, labels):
+    text = "\n\n".join(json.dumps({"prompt": "Hi", "label": n}) for n in range(4))
+    assert [prompt.label for prompt in read(text, suffix)] == list(labels)
+    with pytest.raises(TaskError, match="selects none of the 4"):
+        read(text, "@[:0]")
+
+
+def test_keys_can_be_chosen(read):
+    row = '{"q": "Hi", "a": [1], "m": {"k": 1}, "t": ["f"]}'
+    assert read(row, "", "q", "a", metadata_key="m", tool_key="t") == [
+        Prompt("Hi", [1], {"k": 1}, ["f"])
+    ]
+    assert read(row, "", "q", None) == read(row, "", "q", labels_optional=True) == [Prompt("Hi")]
+    with pytest.raises(TaskError, match="line 3: no 'label'"):
+        read(CLEAN + '{"prompt": "Hi"}', labels_optional=True)
+
+
+def test_text_parts_are_joined():
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    assert Prompt([{"role": "user", "content": parts}]).messages == Prompt("Hi").messages
+
+
+def row_with(**fields):
+    return json.dumps({"prompt": "Hi", "label": 1} | fields)
 
 
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
         ('{"prompt": "Hi", "label": 1', "not JSON"),
-        ("[" * 100_000, "not JSON"),
+        ("[" * 100_000, "nested over 64"),
+        ("[" * 65 + "]" * 65, "nested over 64"),
+        (row_with(prompt="x" * 2**24), "a row of over 16,777,216"),
         ('"Hi"', "not a JSON object"),
         ('{"question": "Hi", "label": 1}', "no 'prompt' among .* set input_key"),
         ('{"prompt": "Hi"}', "no 'label' among .* set label_key"),
-        ('{"prompt": null, "label": 1}', "a prompt is text or a list"),
-        ('{"prompt": [{"content": "Hi"}], "label": 1}', "a message needs a role"),
+        ('{"prompt": "Hi", "label": 1, "label": 2}', "the key 'label' has two values"),
+        (row_with(label=float("nan")), "the label is nan"),
+        (row_with(prompt=None), "a prompt is text or a list"),
+        (row_with(prompt="\ud83d"), "half of a surrogate pair"),
+        (row_with(prompt=[{"content": "Hi"}]), "a message needs a role"),
+        (row_with(metadata=[1]), "metadata is an object"),
+        (row_with(tools=TOOL), "tools are a list"),
+        (row_with(tools=[{"name": 'a"b'}]), "a tool is a name"),
+        (
+            row_with(tools=[{"name": "f", "parameters": {"type": "dict"}}]),
+            "the .* not a JSON schema",
+        ),
     ],
-    ids=lambda value: value[:20],
+    ids=lambda value: ascii(value[:20]),
 )
-def test_a_bad_row_is_reported_with_its_line(tmp_path, row, reason):
-    (tmp_path / "p.jsonl").write_text(CLEAN + row)
+def test_a_bad_row_is_reported_with_its_line(read, row, reason):
     with pytest.raises(TaskError, match=f"line 3: {reason}"):
-        read_prompts(tmp_path / "p.jsonl")
+        read(f"{CLEAN}{row}\n{CLEAN}")
 
 
-@pytest.mark.parametrize(("data", "reason"), [(b"\n", "no prompts"), (b"\xe9", "not UTF-8")])
-def test_a_file_without_prompts_is_refused(tmp_path, data, reason):
-    (tmp_path / "p.jsonl").write_bytes(data)
+def test_a_bad_row_in_an_array_is_reported_with_its_line(read):
+    with pytest.raises(TaskError, match="line 3: no 'label'"):
+        read(f'[\n{row_with()},\n{{"prompt": "Hi"}}\n]')
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [(b"\n", "no prompts"), (b"[]", "no prompts"), (b"\n\xe9", "line 2: not UTF-8")],
+)
+def test_a_file_without_prompts_is_refused(read, data, reason):
     with pytest.raises(TaskError, match=reason):
-        read_prompts(tmp_path / "p.jsonl")
+        read(data)
+
+
+def test_a_file_beyond_the_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "p").open("wb") as file:
+        file.truncate(rows.MAX_FILE_BYTES + 1)
+    with pytest.raises(TaskError, match="over 1 GiB"):
+        read_prompts(tmp_path / "p")

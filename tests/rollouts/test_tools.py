@@ -1,12 +1,13 @@
 import asyncio
+import sys
+import threading
 from typing import Annotated
 
 import pytest
 from pydantic import Field
 
 from rollout import TaskError, ToolCall
-from rollout.hermes import parse_calls
-from rollout.tools import Tool, make_tools
+from rollout.tools import Tool, make_tools, offered
 from tests.support.task import add
 
 
@@ -16,11 +17,11 @@ async def divide(a: float, b: float = 2) -> dict:
 
 
 def call(function, **arguments):
-    return asyncio.run(Tool(function).call(arguments))
+    return asyncio.run(Tool.of(function).call(arguments, timeout_s=0.5, max_chars=100))
 
 
 def test_the_schema_comes_from_the_signature():
-    function = Tool(divide).definition["function"]
+    function = Tool.of(divide).definition["function"]
     assert (function["name"], function["description"]) == ("divide", "Divide.")
     assert function["parameters"]["required"] == ["a"]
     assert function["parameters"]["properties"]["b"]["type"] == "number"
@@ -68,7 +69,59 @@ def test_an_unusable_tool_is_refused(functions, reason):
         make_tools(functions)
 
 
-def test_calls_are_parsed_even_when_an_argument_spells_the_markers():
-    whole = '<tool_call>\n{"name": "f", "arguments": ["<tool_call></tool_call>"]}\n</tool_call>'
-    expected = ("f", ["<tool_call></tool_call>"])
-    assert parse_calls(f"So {whole} and {whole[:20]}") == [expected, None]
+def test_a_tool_that_hangs_times_out_and_holds_nothing_up():
+    release = threading.Event()
+
+    def blocking() -> None:
+        """Wait."""
+        release.wait()
+
+    async def waiting() -> None:
+        """Wait."""
+        await asyncio.Event().wait()
+
+    for tool in (blocking, waiting):
+        assert call(tool).result == "Error: no result after 0.5 s"
+    release.set()
+
+
+def test_blocking_tools_run_side_by_side():
+    both = threading.Barrier(2)
+
+    def meet() -> int:
+        """Wait for the other call."""
+        return both.wait()
+
+    async def twice():
+        return await asyncio.gather(*(Tool.of(meet).call({}, 30, 100) for _ in range(2)))
+
+    assert {made.result for made in asyncio.run(twice())} == {"0", "1"}
+
+
+def test_output_is_capped_and_always_text():
+    def echo(text: str) -> str:
+        """Echo."""
+        return text + "\ud83d"
+
+    assert call(echo, text="z" * 129).result == "z" * 100 + "\n[30 more characters were cut]"
+    assert call(echo, text="é").result == "é?"
+
+
+def test_a_tool_cannot_end_the_rollout():
+    def leave() -> None:
+        """Exit."""
+        sys.exit(3)
+
+    assert call(leave).result == "Error: SystemExit(3)"
+
+
+def test_a_prompts_definition_is_checked_as_well_as_the_signature():
+    parameters = {"type": "object", "properties": {"a": {"maximum": 2}}}
+    definition = {"type": "function", "function": {"name": "add", "parameters": parameters}}
+    tool = offered(make_tools([add]), [definition])["add"]
+    made = [asyncio.run(tool.call({"a": a, "b": 1}, 30, 100)) for a in (2, 3, -1)]
+    assert [one.valid for one in made] == [True, False, False]
+    assert (made[0].result, made[1].result) == (
+        "3",
+        "Error: $.a: 3 is greater than the maximum of 2",
+    )

@@ -78,3 +78,26 @@ def log_post_processing():
         print("post-processing a layer", flush=True)
 
     Method.process_weights_after_loading = log
+
+
+def log_verify_steps():
+    """Prints the tokens that each request emits in each verify step."""
+    from sglang_bridge.cpu import sampling
+
+    target = "speculative.eagle_utils.verify_tree_greedy_func"
+    verify = sampling.HOOKS[target]
+
+    def logged(original, **step):
+        result = verify(original, **step)
+        for nodes in step["accept_index"]:
+            print("emitted", step["predicts"][nodes[nodes >= 0].long()].tolist(), flush=True)
+        return result
+
+    sampling.HOOKS[target] = logged
+
+
+def ignore_grammars():
+    """As behind a proxy that drops them."""
+    from sglang.srt.constrained.grammar_manager import GrammarManager
+
+    GrammarManager.process_req_with_grammar = lambda manager, request: False

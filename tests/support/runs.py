@@ -12,6 +12,7 @@ from tests.support.tiny import question
 METRIC_KEYS = {
     "rollout/step",
     "rollout/reward",
+    "rollout/failed_episodes",
     "rollout/tokens_per_s",
     "spec/accept_length",
     "spec/accept_length_min",
@@ -39,7 +40,8 @@ METRIC_KEYS = {
 ROLLOUT = {
     "samples_per_prompt": 4,
     "tool_choice": "required",
-    "reasoning": True,
+    "parallel_calls": False,
+    "reasoning": "required",
     "max_reasoning_chars": 30,
     "max_turns": 2,
     "max_response_tokens": 128,

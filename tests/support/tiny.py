@@ -20,6 +20,8 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# Single tokens in Qwen3, which are not marked as special.
+MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "</tool_response>")
 DRAFT_VOCAB_SIZE = 96
 RECIPE = Recipe(steps=3, temperature=1.0)
 MOE = {
@@ -47,7 +49,7 @@ def conversation(rng):
     ]
 
 
-def make_tokenizer():
+def make_tokenizer(added=()):
     rng = random.Random(0)
     texts = [f"{m['role']}\n{m['content']}" for _ in range(200) for m in conversation(rng)]
     bpe = Tokenizer(models.BPE())
@@ -60,6 +62,7 @@ def make_tokenizer():
         show_progress=False,
     )
     bpe.train_from_iterator(texts, trainer)
+    bpe.add_tokens(list(added))
     return PreTrainedTokenizerFast(
         tokenizer_object=bpe,
         eos_token="<|im_end|>",
@@ -132,8 +135,8 @@ class Tiny:
     draft: Path
 
     @classmethod
-    def build(cls, folder, model_type, *, tied, **options):
-        tiny, tokenizer = cls(folder / "model", folder / "draft"), make_tokenizer()
+    def build(cls, folder, model_type, *, tied, added=(), **options):
+        tiny, tokenizer = cls(folder / "model", folder / "draft"), make_tokenizer(added)
         model = new_model(model_type, tied=tied, vocab_size=len(tokenizer), **options)
         teach(model, tokenizer)
         model.save_pretrained(tiny.model)

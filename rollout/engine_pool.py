@@ -1,0 +1,125 @@
+"""The engines of one rollout: which to ask next, and which to rest after a fault."""
+
+import asyncio
+import resource
+import time
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+import aiohttp
+
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError
+from sglang_bridge.router import engines_behind
+from sglang_bridge.server_info import ServerInfo, server_info
+
+_FIRST_REST_S = 0.25
+_LONGEST_REST_S = 8.0
+_QUESTION_DEADLINE_S = 60.0
+# Under uvicorn's 5 s, so that no request goes out on a connection that is being closed.
+_KEEP_ALIVE_S = 2.0
+
+
+@dataclass(eq=False)
+class Engine:
+    client: EngineClient
+    load: int = 0
+    strikes: int = 0
+    """Faults in a row. Requests that fail together count as one."""
+    rests_until: float = 0.0
+    fault: Exception | None = None
+    _info: asyncio.Task[ServerInfo] | None = field(default=None, repr=False)
+    _has_plugin: bool | None = None
+
+    @property
+    def _hurried(self) -> EngineClient:
+        return replace(self.client, deadline_s=min(self.client.deadline_s, _QUESTION_DEADLINE_S))
+
+    async def info(self) -> ServerInfo:
+        self._info = self._info or asyncio.create_task(server_info(self._hurried))
+        return await asyncio.shield(self._info)
+
+    async def has_plugin(self) -> bool:
+        if self._has_plugin is None:
+            try:
+                self._has_plugin = bool(await self._hurried.handshake())
+            except EngineError:
+                self._has_plugin = False
+        return self._has_plugin
+
+    def note_fault(self, fault: Exception, asked_at: float) -> None:
+        self.fault = fault
+        if asked_at >= self.rests_until:
+            rest_s = min(_FIRST_REST_S * 2 ** min(self.strikes, 16), _LONGEST_REST_S)
+            self.strikes, self.rests_until = self.strikes + 1, time.monotonic() + rest_s
+            self._info = self._has_plugin = None  # it may come back as another engine
+
+
+class EnginePool:
+    def __init__(self, engines: Sequence[Engine], max_strikes: int) -> None:
+        self.engines = engines
+        self._max_strikes = max_strikes
+
+    async def choose(self, near: Engine | None, slack: int, avoid: Collection[Engine]) -> Engine:
+        """The least loaded engine, unless `near` has fewer than `slack` episodes more."""
+        while True:
+            if all(engine.strikes >= self._max_strikes for engine in self.engines):
+                raise EngineError(f"No engine is left. The last fault: {self.engines[-1].fault}")
+            now = time.monotonic()
+            candidates = [engine for engine in self.engines if engine not in avoid] or self.engines
+            if awake := [engine for engine in candidates if engine.rests_until <= now]:
+                # After a fault, an engine is tried with one episode at a time.
+                trusted = [engine for engine in awake if not (engine.strikes and engine.load)]
+                least = min(trusted or awake, key=lambda engine: engine.load)
+                stays = near and near in trusted and near.load < least.load + slack
+                return near if near and stays else least
+            await asyncio.sleep(min(engine.rests_until for engine in candidates) - now)
+
+
+class Seat:
+    """An episode's place on an engine. It moves only when that engine fails it."""
+
+    def __init__(self, pool: EnginePool, group: list[Engine], group_size: int) -> None:
+        self._pool = pool
+        self._group = group
+        self._group_size = group_size
+        self._engine: Engine | None = None
+        self._failed_on: set[Engine] = set()
+        self.info: ServerInfo | None = None
+        """Of the engine that it last used."""
+
+    async def engine(self) -> Engine:
+        if self._engine is None:
+            # A group's episodes share their prompt, which the engine of the last one has cached.
+            near = self._group[-1] if self._group else None
+            self._engine = await self._pool.choose(near, self._group_size, self._failed_on)
+            self._engine.load += 1
+            self._group.append(self._engine)
+        return self._engine
+
+    def leave(self, *, failed: bool = False) -> None:
+        if self._engine:
+            self._engine.load -= 1
+            self._failed_on |= {self._engine} if failed else set()
+            self._engine = None
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight holds one, and the usual soft limit is 1,024 files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+@asynccontextmanager
+async def open_pool(
+    urls: Sequence[str], admin_key: str | None, timeout_s: float, retries: int
+) -> AsyncIterator[EnginePool]:
+    """A router stands for its workers. They are asked directly, since it would drop the grammar."""
+    _allow_many_sockets()
+    found = await engines_behind(urls)
+    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+    async with aiohttp.ClientSession(connector=connector) as session:
+        engines = [Engine(EngineClient(url, admin_key, timeout_s, session)) for url in found]
+        # More than one episode can cause, so that one which crashes requests doesn't end the rest.
+        yield EnginePool(engines, max_strikes=retries + 2)

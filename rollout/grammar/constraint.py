@@ -1,0 +1,116 @@
+"""A turn's grammar as it is sent to an engine, and the audit of what comes back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from threading import Lock
+from typing import Any, Literal, Protocol
+
+from rollout.chat import Chat
+from rollout.errors import ConstraintError, TaskError
+from rollout.grammar.cursor import Cursor, Matcher, allows, everything
+from rollout.grammar.forms import Form
+from rollout.grammar.with_llguidance import LlGuidance
+from rollout.grammar.with_xgrammar import XGrammar
+
+Backend = Literal["xgrammar", "llguidance"]
+
+_SHARED_MASK_BYTES = 256 * 2**20
+# A token that is the only one allowed has probability 1, whatever the dtype.
+_FORCED_LOG_PROB = -1e-6
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """Plain data, from which any process with the tokenizer gets the same masks."""
+
+    backend: Backend
+    grammar: str
+    stop_tokens: tuple[int, ...]
+    marker: tuple[int, ...] = ()
+    """The engine's reasoning parser holds the grammar back until after these tokens."""
+
+    @property
+    def request(self) -> dict[str, Any]:
+        """As arguments of `EngineClient.generate`."""
+        field = "structural_tag" if self.backend == "xgrammar" else "ebnf"
+        return {field: self.grammar, "require_reasoning": bool(self.marker)}
+
+
+class _Library(Protocol):
+    def write(self, form: Form) -> str: ...
+
+    def matcher(self, grammar: str) -> Matcher: ...
+
+
+class Grammars:
+    """For one tokenizer. Threads may share it."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._libraries: dict[tuple[Backend, tuple[int, ...]], _Library] = {}
+        self._loading = Lock()
+        self._everything = everything(chat.vocab_size)
+        self._masks: dict[bytes, bytes] = {}
+
+    def _library(self, backend: Backend, stop_tokens: tuple[int, ...]) -> _Library:
+        with self._loading:
+            if (key := (backend, stop_tokens)) not in self._libraries:
+                kind = XGrammar if backend == "xgrammar" else LlGuidance
+                self._libraries[key] = kind(
+                    self._chat.tokenizer, self._chat.vocab_size, stop_tokens
+                )
+            return self._libraries[key]
+
+    def constraint(
+        self, form: Form, backend: Backend, stop_tokens: Sequence[int], marker: Sequence[int] = ()
+    ) -> Constraint:
+        library = self._library(backend, tuple(stop_tokens))
+        try:
+            grammar = library.write(form)
+            library.matcher(grammar)
+        except RuntimeError as error:
+            raise TaskError(
+                f"{backend} cannot enforce a tool's or the answer's schema. Simplify it: "
+                f"{str(error).strip():.300}"
+            ) from None
+        return Constraint(backend, grammar, tuple(stop_tokens), tuple(marker))
+
+    def cursor(self, constraint: Constraint) -> Cursor:
+        matcher = self._library(constraint.backend, constraint.stop_tokens).matcher(
+            constraint.grammar
+        )
+        return Cursor(matcher, constraint.marker, constraint.stop_tokens, self._chat.vocab_size)
+
+    def _shared(self, mask: bytes) -> bytes:
+        """Episodes pass through the same few states, so each mask is kept in memory once."""
+        if len(self._masks) * len(mask) > _SHARED_MASK_BYTES:
+            self._masks.clear()
+        return self._masks.setdefault(mask, mask)
+
+    def audit(
+        self,
+        constraint: Constraint | None,
+        tokens: Sequence[int],
+        log_probs: Sequence[float] = (),
+        earlier: Sequence[int] = (),
+    ) -> list[bytes]:
+        """The mask of each of `tokens`, which follow the `earlier` ones of their turn.
+
+        Raises unless they were sampled under it. A model can obey a grammar that never arrived,
+        and then only the log-probs of forced tokens show it.
+        """
+        if constraint is None or not tokens:
+            return [self._everything] * len(tokens)
+        cursor = self.cursor(constraint)
+        cursor.commit(earlier)
+        masks = list(map(self._shared, cursor.window(tokens[:-1])))
+        for position, (mask, token) in enumerate(zip(masks, tokens, strict=True), len(earlier)):
+            if not allows(mask, token):
+                raise ConstraintError(f"token {position} of a turn breaks the grammar")
+        choices = {mask: int.from_bytes(mask).bit_count() for mask in set(masks)}
+        for mask, log_prob in zip(masks, log_probs, strict=False):
+            if choices[mask] == 1 and log_prob < _FORCED_LOG_PROB:
+                raise ConstraintError(
+                    f"a token that the grammar forces has log-prob {log_prob:.2g}"
+                )
+        return masks

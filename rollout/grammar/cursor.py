@@ -1,0 +1,90 @@
+"""Says which tokens are allowed at each position of a turn, across the end of its reasoning.
+
+A mask is a bitmask in bytes: bit b of byte n stands for token 8 n + b.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from rollout.errors import RolloutError
+
+
+class Matcher(Protocol):
+    def mask(self) -> bytes: ...
+
+    def accept(self, token: int) -> bool:
+        """Advances if the token is allowed."""
+
+    def rolled_back(self) -> AbstractContextManager[None]: ...
+
+
+def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
+    return sum(1 << token for token in set(tokens)).to_bytes(-(-vocab_size // 32) * 4, "little")
+
+
+def everything(vocab_size: int) -> bytes:
+    return b"\xff" * (-(-vocab_size // 32) * 4)
+
+
+def allows(mask: bytes, token: int) -> bool:
+    return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
+
+
+class Cursor:
+    """The grammar starts after `marker`, which ends reasoning. With no marker it starts at once."""
+
+    def __init__(
+        self, matcher: Matcher, marker: Sequence[int], stop_tokens: Sequence[int], vocab_size: int
+    ) -> None:
+        self._matcher = matcher
+        self._marker = tuple(marker)
+        self._stop_tokens = stop_tokens
+        self._vocab_size = vocab_size
+        self._everything = everything(vocab_size)
+        # The latest tokens of the reasoning, up to and including the marker.
+        self._recent: tuple[int, ...] = ()
+        self._ended = False
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._recent != self._marker
+
+    def _mask(self) -> bytes:
+        if self._is_reasoning:
+            return self._everything
+        if self._ended:
+            return mask_of(self._stop_tokens, self._vocab_size)
+        return self._matcher.mask()
+
+    def _advance(self, token: int) -> bool:
+        if self._is_reasoning:
+            self._recent = (*self._recent, token)[-len(self._marker) :]
+            return True
+        if token in self._stop_tokens:  # each library has its own idea of what follows one
+            self._ended = allows(self._mask(), token)
+            return self._ended
+        return not self._ended and self._matcher.accept(token)
+
+    def window(self, drafts: Sequence[int]) -> list[bytes]:
+        """A mask for each draft, and one for the token after them. The cursor stays where it is.
+
+        Padding (-1) and drafts that are not allowed advance nothing.
+        """
+        before, masks = (self._recent, self._ended), [self._mask()]
+        with self._matcher.rolled_back():
+            for token in drafts:
+                if 0 <= token < self._vocab_size and allows(masks[-1], token):
+                    self._advance(token)
+                    mask = self._mask()
+                    # Long runs of free text share one object, and not a copy for each token.
+                    masks.append(masks[-1] if mask == masks[-1] else mask)
+                else:
+                    masks.append(masks[-1])
+        self._recent, self._ended = before
+        return masks
+
+    def commit(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not (0 <= token < self._vocab_size and self._advance(token)):
+                raise RolloutError(f"The grammar does not allow token {token} here.")

@@ -1,0 +1,115 @@
+"""Gets one audited turn from the engines, through their aborts and faults."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from rollout.chat import Chat
+from rollout.engine_pool import Engine, Seat
+from rollout.errors import ConstraintError, TaskError
+from rollout.grammar.constraint import Constraint, Grammars
+from rollout.settings import RolloutSettings
+from rollout.trajectory import Trajectory, Turn
+from sglang_bridge.client import Generation
+from sglang_bridge.errors import EngineError, EngineRefusalError
+from sglang_bridge.protocol import RESUME_PARAMETER
+from sglang_bridge.server_info import ServerInfo
+
+_MAX_IDLE_ABORTS = 50
+_IDLE_ABORT_WAIT_S = 0.1
+
+
+class Sampler:
+    def __init__(self, chat: Chat, grammars: Grammars, settings: RolloutSettings) -> None:
+        self._chat = chat
+        self._grammars = grammars
+        self._settings = settings
+
+    def room(self, episode: Trajectory, engine: ServerInfo | None = None) -> int:
+        """How many more tokens the budgets allow."""
+        contexts = (self._settings.max_context_tokens, engine and engine.max_tokens)
+        rooms = [limit - len(episode.tokens) for limit in contexts if limit]
+        return min([self._settings.max_response_tokens - episode.response_length, *rooms])
+
+    def _trimmed(self, reply: Generation, room: int) -> Generation:
+        """A verify step can emit tokens beyond a stop token, and beyond the limit."""
+        stops = (i + 1 for i, token in enumerate(reply.tokens) if token in self._chat.stop_tokens)
+        end = min(next(stops, room), room)
+        return replace(reply, tokens=reply.tokens[:end], log_probs=reply.log_probs[:end])
+
+    async def _request(
+        self, engine: Engine, episode: Trajectory, turn: Turn, room: int, version: str | None
+    ) -> Generation:
+        url, options = engine.client.url, turn.constraint.request if turn.constraint else {}
+        if turn.constraint and turn.tokens:
+            options["custom_params"] = {RESUME_PARAMETER: len(turn.tokens)}
+        reply = await engine.client.sample(
+            episode.tokens + turn.tokens,
+            temperature=self._settings.temperature,
+            max_new_tokens=room,
+            **options,
+        )
+        reply = self._trimmed(reply, room)
+        if version is not None and (others := {held for held, _ in reply.versions} - {version}):
+            raise EngineError(
+                f"{url} sampled from the weights {min(others)!r}, where {version!r} were synced. "
+                "It was restarted, or something else pushed to it."
+            )
+        if not (reply.tokens or reply.aborted):
+            raise EngineError(f"{url} finished a request without a token.")
+        try:
+            masks = await asyncio.to_thread(
+                self._grammars.audit, turn.constraint, reply.tokens, reply.log_probs, turn.tokens
+            )
+        except ConstraintError as error:
+            raise ConstraintError(
+                f"{url} did not apply the grammar: {error}. Check that no proxy is in between, "
+                "and that it serves this model, with the same version of its grammar library."
+            ) from None
+        turn.extend(reply, masks, url, episode.response_length)
+        return reply
+
+    async def turn(
+        self,
+        seat: Seat,
+        episode: Trajectory,
+        constraint_for: Callable[[ServerInfo], Constraint | None],
+        version: str | None,
+    ) -> Turn:
+        """The next turn of `episode`, which is empty if there is no room for it."""
+        turn, faults, idle_aborts, longest = Turn(None), 0, 0, 0
+        while True:
+            engine, asked_at = await seat.engine(), time.monotonic()
+            try:
+                seat.info = info = await engine.info()
+                constraint = constraint_for(info)
+                # Only the plugin can start a grammar in the middle. Otherwise the turn starts over.
+                if constraint != turn.constraint or (
+                    constraint and turn.tokens and not await engine.has_plugin()
+                ):
+                    turn = Turn(constraint)
+                if (room := self.room(episode, info) - len(turn.tokens)) <= 0:
+                    if not (episode.turns or turn.tokens):
+                        raise TaskError(
+                            f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
+                            "Shorten it, or raise max_context_tokens and the engine's context."
+                        )
+                    return turn
+                reply = await self._request(engine, episode, turn, room, version)
+                if not reply.aborted or self._chat.stop_tokens.intersection(turn.tokens[-1:]):
+                    engine.strikes = 0
+                    return turn
+                if len(turn.tokens) > longest:
+                    longest, idle_aborts = len(turn.tokens), 0
+                elif (idle_aborts := idle_aborts + 1) > _MAX_IDLE_ABORTS:
+                    raise EngineError(f"{engine.client.url} aborts every request. See its log.")
+                else:
+                    await asyncio.sleep(_IDLE_ABORT_WAIT_S)
+            except EngineRefusalError:
+                raise  # any engine would refuse it
+            except (EngineError, ConstraintError) as fault:
+                engine.note_fault(fault, asked_at)
+                seat.leave(failed=True)
+                if (faults := faults + 1) > self._settings.retries:
+                    raise

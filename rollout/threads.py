@@ -1,0 +1,24 @@
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+async def in_daemon_thread(function: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a call that never returns holds up no pool and no exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            # SystemExit would end the event loop, and StopIteration cannot pass through it.
+            passes = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome.set_exception(error if passes else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

@@ -1,0 +1,103 @@
+"""What each turn of an episode may say, and what it did say."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import cast, get_args
+
+from rollout.call_formats import Call, format_for, parse_calls
+from rollout.chat import THINK_END, THINK_START, Chat, Reasoning
+from rollout.errors import TaskError
+from rollout.grammar.constraint import Backend, Constraint, Grammars
+from rollout.grammar.turn_forms import turn_form
+from rollout.schemas import violations
+from rollout.settings import RolloutSettings
+from rollout.tools import Tool
+from sglang_bridge.server_info import ServerInfo
+
+
+@dataclass(frozen=True)
+class Situation:
+    choice: str
+    reasoning: Reasoning
+
+
+class TurnRules:
+    """For one set of tools."""
+
+    def __init__(
+        self, chat: Chat, grammars: Grammars, settings: RolloutSettings, tools: Mapping[str, Tool]
+    ) -> None:
+        if settings.forces_a_call and not (
+            settings.tool_choice in tools or (tools and settings.tool_choice == "required")
+        ):
+            raise TaskError(
+                f"tool_choice is `{settings.tool_choice}`, but the tools are {list(tools)}. Give "
+                "that tool, or choose auto, none, required or a tool's name."
+            )
+        if any(tool.function for tool in tools.values()):
+            chat.require_tool_results()
+        self.tools = tools
+        self.definitions = [tool.definition for tool in tools.values()]
+        self._chat = chat
+        self._grammars = grammars
+        self._settings = settings
+        self._style = format_for(settings.call_format, str(chat.tokenizer.chat_template))
+        self._constraints: dict[tuple[Situation, str, bool], Constraint | None] = {}
+
+    def situation(self, turn: int, tokens: list[int]) -> Situation:
+        choice, is_last = self._settings.tool_choice, turn == self._settings.max_turns - 1
+        if not self.tools or choice == "none" or is_last:
+            choice = "none"
+        elif turn:
+            choice = "auto"
+        return Situation(choice, self._chat.reasoning_after(tokens))
+
+    def _write(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+        shape = turn_form(
+            self._settings, self._style, self.tools.values(), situation.choice, situation.reasoning
+        )
+        if shape.form is None:
+            return None
+        if engine.grammar_backend not in get_args(Backend):
+            raise TaskError(
+                f"{engine.url} has the grammar backend {engine.grammar_backend}, whose masks "
+                "cannot be checked. Start it with --grammar-backend xgrammar or llguidance."
+            )
+        backend, stops = cast(Backend, engine.grammar_backend), self._chat.grammar_stops
+        if backend == "llguidance" and not engine.traits.guidance_knows_all_stops:
+            stops = (self._chat.tokenizer.eos_token_id,)
+        marker = self._chat.encode(THINK_END) if shape.after_marker else ()
+        return self._grammars.constraint(shape.form, backend, stops, marker)
+
+    def constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+        key = (situation, engine.grammar_backend, engine.traits.guidance_knows_all_stops)
+        if key not in self._constraints:
+            self._constraints[key] = self._write(situation, engine)
+        constraint = self._constraints[key]
+        if constraint and constraint.marker and not engine.reasoning_parser:
+            raise TaskError(
+                f"rollout.boundary is `parser`, but {engine.url} has none. Start it with "
+                "--reasoning-parser qwen3, or set rollout.boundary to tag."
+            )
+        if engine.enable_strict_thinking:
+            raise TaskError(
+                f"{engine.url} masks tokens that the trainer cannot know of. Start it without "
+                "--enable-strict-thinking."
+            )
+        return constraint
+
+    def _is_answer(self, content: str) -> bool:
+        schema = self._settings.answer_schema
+        try:
+            return schema is not None and not violations(schema, json.loads(content))
+        except (json.JSONDecodeError, RecursionError):
+            return False
+
+    def read(self, situation: Situation, text: str) -> tuple[str, list[Call]]:
+        """A turn's text without its reasoning, and the calls in that."""
+        if situation.reasoning is Reasoning.OPEN or text.lstrip().startswith(THINK_START):
+            text = text.partition(THINK_END)[2].lstrip("\n")
+        if situation.choice == "none" or (situation.choice == "auto" and self._is_answer(text)):
+            return text, []
+        return text, parse_calls(self._style, text, self.tools)

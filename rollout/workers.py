@@ -1,0 +1,103 @@
+"""Players as Ray actors, for when one process cannot keep up with the engines."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from importlib.machinery import PathFinder
+from typing import Any
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import RayActorError, RayTaskError
+
+from rollout.errors import RolloutError, TaskError
+from rollout.player import Game, OnGroup, Player, Round
+from rollout.prompts import Prompt
+from rollout.trajectory import Trajectory
+
+_RESTARTS_PER_ROLLOUT = 2
+
+
+class _Worker:
+    def __init__(self, game: bytes) -> None:
+        self._game = game
+        self._player: Player | None = None
+
+    async def play(
+        self, terms: Round, prompts: dict[int, Prompt]
+    ) -> AsyncIterator[tuple[int, list[Trajectory]]]:
+        self._player = self._player or Player(cloudpickle.loads(self._game))
+        done: asyncio.Queue[tuple[int, list[Trajectory]] | None] = asyncio.Queue()
+        playing = asyncio.create_task(
+            self._player.play_all(terms, prompts.items(), lambda i, g: done.put_nowait((i, g)))
+        )
+        playing.add_done_callback(lambda _: done.put_nowait(None))
+        try:
+            while finished := await done.get():
+                yield finished
+            await playing
+        finally:
+            playing.cancel()
+
+
+def _pickled(game: Game) -> bytes:
+    for function in filter(None, (*game.tools, game.reward)):
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
+            cloudpickle.register_pickle_by_value(module)  # a worker could not import it
+    try:
+        return bytes(cloudpickle.dumps(game))
+    except Exception as error:  # pickling runs the user's code
+        raise TaskError(
+            f"The tools and the reward cannot be sent to Ray workers ({error}). Create what they "
+            "hold inside them, or set rollout.workers to 0."
+        ) from None
+
+
+class Workers:
+    def __init__(self, game: Game) -> None:
+        self._game = _pickled(game)
+        self._actors: list[Any] = [None] * game.settings.workers
+
+    async def _play_share(
+        self, worker: int, terms: Round, share: dict[int, Prompt], on_group: OnGroup
+    ) -> None:
+        for _ in range(_RESTARTS_PER_ROLLOUT + 1):
+            if self._actors[worker] is None:
+                self._actors[worker] = ray.remote(_Worker).options(num_cpus=0).remote(self._game)
+            stream = self._actors[worker].play.remote(terms, share)
+            try:
+                async for reference in stream:
+                    index, group = await reference
+                    del share[index]
+                    on_group(index, group)
+                return
+            except RayActorError:
+                self._actors[worker] = None  # its successor plays what has not come back
+            except RayTaskError as error:
+                raise error.cause from None
+            finally:
+                ray.cancel(stream)
+        raise RolloutError(
+            "A rollout worker died again and again, as when a tool crashes its process. See Ray's "
+            "logs, or set rollout.workers to 0 to see the crash here."
+        )
+
+    async def play_all(
+        self, terms: Round, prompts: Sequence[tuple[int, Prompt]], on_group: OnGroup
+    ) -> None:
+        if not ray.is_initialized():
+            raise RolloutError("rollout.workers needs Ray. Call `ray.init` first, or set it to 0.")
+        count = min(len(self._actors), len(prompts))
+        terms = replace(terms, episodes_per_engine=max(1, terms.episodes_per_engine // count))
+        async with asyncio.TaskGroup() as tasks:
+            for worker in range(count):
+                share = dict(prompts[worker::count])
+                tasks.create_task(self._play_share(worker, terms, share, on_group))
+
+    def close(self) -> None:
+        for actor in filter(None, self._actors):
+            if ray.is_initialized():
+                ray.kill(actor)
+        self._actors = [None] * len(self._actors)

@@ -1,0 +1,117 @@
+"""`specroll rollout`: episodes without training."""
+
+import asyncio
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+
+from rollout import Prompt, RolloutManager, Status, Trajectory
+from rollout.tools import make_tools
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.local_ray import ray_instance
+from specroll.config import Config
+from specroll.console import note, progress
+from specroll.errors import ConfigError
+from specroll.hub import TOKENIZER_FILES, local_folder
+from specroll.task import load_function, load_tools, reward_in
+
+
+class _Output:
+    """Writes groups in the order of their prompts, each as soon as it can."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_file() and path.stat().st_size:
+                raise ConfigError(f"{path} exists, and is never overwritten. Choose a new file.")
+            self._file = path.open("a", encoding="utf-8")
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+        self._path = path
+        self._waiting: dict[int, list[Trajectory]] = {}
+        self._next = 0
+        self.statuses: Counter[Status] = Counter()
+        self.first_error: Exception | None = None
+        self._valid: Counter[bool] = Counter()
+        self._counts = AcceptCounts()
+
+    def _write(self, group: list[Trajectory]) -> None:
+        for episode in group:
+            self._file.write(f"{episode.to_json()}\n")
+            self.statuses[episode.status] += 1
+            self.first_error = self.first_error or episode.error
+            self._valid.update(call.valid for call in episode.tool_calls)
+            self._counts = AcceptCounts.total([self._counts, episode.counts])
+        self._file.flush()
+
+    def add(self, index: int, group: list[Trajectory]) -> None:
+        self._waiting[index] = group
+        while self._next in self._waiting:
+            self._write(self._waiting.pop(self._next))
+            self._next += 1
+
+    def close(self) -> None:
+        with self._file:
+            for index in sorted(self._waiting):  # an interrupt must not cost what has finished
+                self._write(self._waiting[index])
+        if self._path.is_file() and self.statuses.total() == self.statuses[Status.FAILED]:
+            self._path.unlink()  # it holds no work, and would be in the way of the next try
+
+    def summary(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in self.statuses.items())
+        text = f"Wrote {self.statuses.total()} episodes to {self._path}: {counts}."
+        if self._valid:
+            text += f" Valid calls: {self._valid[True]} of {self._valid.total()}."
+        if self._counts.accept_length:
+            text += f" Accept length: {self._counts.accept_length:.2f}."
+        return text
+
+
+def _as_json(prompt: Prompt) -> str:
+    fields = asdict(prompt)
+    return json.dumps({"prompt": fields.pop("content"), **fields}, default=str)
+
+
+def roll_out(
+    config: Config,
+    urls: Sequence[str],
+    prompt_file: str,
+    tool_file: Path | None,
+    out: Path | None,
+    dry_run: bool,
+) -> bool:
+    """Returns whether no episode failed."""
+    tools = [*map(load_function, config.task.tools), *(load_tools(tool_file) if tool_file else ())]
+    make_tools(tools)
+    reward = load_function(config.task.reward) if config.task.reward else None
+    prompts = config.data.read(prompt_file, labels_optional=reward is None)
+    if dry_run:
+        print("\n".join(map(_as_json, prompts)))
+        return True
+    if not urls or out is None:
+        raise ConfigError("Give the URL of an engine or a router, and --out. Or add --dry-run.")
+    reward = reward or (reward_in(tool_file) if tool_file else None)
+    model = local_folder(config.model, TOKENIZER_FILES)
+    manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
+    with ExitStack() as resources:
+        output = resources.enter_context(closing(_Output(out)))
+        if config.rollout.workers:
+            logs = resources.enter_context(tempfile.TemporaryDirectory())
+            resources.enter_context(ray_instance(Path(logs, "ray")))
+        advance = resources.enter_context(progress("Rolling out", len(prompts)))
+
+        def keep(index: int, group: list[Trajectory]) -> None:
+            output.add(index, group)
+            advance()
+
+        asyncio.run(manager.stream(urls, prompts, keep))
+    if output.first_error and output.statuses.total() == output.statuses[Status.FAILED]:
+        raise output.first_error
+    print(output.summary())
+    if output.first_error:
+        note(f"The first episode that failed: {output.first_error}")
+    return output.first_error is None

@@ -1,0 +1,170 @@
+"""The cursor against an oracle that starts from nothing for every token."""
+
+import random
+
+import llguidance
+import llguidance.hf
+import pytest
+import xgrammar
+
+from rollout import RolloutError
+from rollout.errors import ConstraintError
+from rollout.grammar.constraint import Grammars
+from rollout.grammar.cursor import allows
+from rollout.grammar.forms import Json
+
+pytestmark = pytest.mark.contract
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "integer", "minimum": 0, "maximum": 9}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
+STOP = 2
+
+
+class Case:
+    def __init__(self, chat, backend, reasoning=True):
+        self.chat, self.grammars, self.all = chat, Grammars(chat), set(range(chat.vocab_size))
+        self.marker = chat.encode("</think>") if reasoning else []
+        self.constraint = self.grammars.constraint(Json(SCHEMA), backend, [STOP], self.marker)
+        if backend == "xgrammar":
+            info = xgrammar.TokenizerInfo.from_huggingface(
+                chat.tokenizer, vocab_size=chat.vocab_size, stop_token_ids=[STOP]
+            )
+            self._compiled = xgrammar.GrammarCompiler(info).compile_structural_tag(
+                self.constraint.grammar
+            )
+        else:
+            self._tokenizer = llguidance.hf.from_tokenizer(chat.tokenizer, chat.vocab_size)
+
+    def cursor(self, *committed):
+        cursor = self.grammars.cursor(self.constraint)
+        cursor.commit(committed)
+        return cursor
+
+    def sets(self, masks):
+        return [{token for token in self.all if allows(mask, token)} for mask in masks]
+
+    def texts(self, mask):
+        return {self.chat.decode([token]) for token in self.sets([mask])[0]}
+
+    def oracle(self, history):
+        size = len(self.marker)
+        starts = [at for at in range(len(history) + 1) if history[at : at + size] == self.marker]
+        if not starts:
+            return self.all
+        said = history[starts[0] + size :]
+        if STOP in said:
+            return {STOP}
+        if self.constraint.backend == "llguidance":
+            matcher = llguidance.LLMatcher(self._tokenizer, self.constraint.grammar)
+            assert all(map(matcher.consume_token, said))
+            return {token for token, bias in enumerate(matcher.compute_logit_bias()) if bias}
+        matcher = xgrammar.GrammarMatcher(self._compiled)
+        assert all(map(matcher.accept_token, said))
+        mask = xgrammar.allocate_token_bitmask(1, len(self.all))
+        matcher.fill_next_token_bitmask(mask)
+        words = mask[0].tolist()
+        return {token for token in self.all if words[token // 32] >> token % 32 & 1}
+
+
+@pytest.fixture(params=["xgrammar", "llguidance"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def case(chat, backend):
+    return Case(chat, backend)
+
+
+def test_positions_after_the_marker_are_constrained_and_the_marker_is_not(case):
+    so, brace = case.chat.encode("so"), case.chat.encode('{"')
+    masks = case.cursor().window(so + case.marker + brace)
+    reasoning = len(so + case.marker)
+    assert case.sets(masks[:reasoning]) == [case.all] * reasoning
+    assert all(text.startswith("{") for text in case.texts(masks[reasoning]))
+    assert case.texts(masks[-1]) == {"a"}
+
+
+def test_padding_leaves_the_bonus_row_constrained(case):
+    masks = case.cursor().window([*case.marker, -1, -1])
+    assert len(masks) == len(case.marker) + 3
+    assert masks[-1] == masks[-3] == case.cursor(*case.marker).window([])[0]
+    assert case.sets(masks)[-1] < case.all
+
+
+def test_a_rejected_draft_is_tolerated_and_the_window_is_rolled_back(case):
+    cursor, start = case.cursor(), case.cursor(*case.marker).window([])[0]
+    first = min(case.sets([start])[0])
+    drafts = [*case.marker, *case.chat.encode("x"), first]
+    masks = cursor.window(drafts)
+    assert masks[-2] == start
+    assert not any(text.startswith("{") for text in case.texts(masks[-1]))
+    assert cursor.window(drafts) == masks
+    assert case.sets(cursor.window([])) == [case.all]
+
+
+def test_a_grammar_may_end_in_mid_window(case):
+    *said, last = case.marker + case.chat.encode('{"a": 1}')
+    cursor = case.cursor(*said)
+    masks = cursor.window([last, STOP, 40, STOP])
+    assert case.sets(masks[1:]) == [{STOP}] * 4
+    assert cursor.window([last, STOP, 40, STOP]) == masks
+
+
+def test_only_what_follows_the_marker_is_committed(case):
+    thought, start = case.chat.encode('{"a": 1} '), case.cursor(*case.marker).window([])
+    cursor = case.cursor(*thought)
+    cursor.commit(thought + case.marker)
+    assert cursor.window([]) == start
+    with pytest.raises(RolloutError, match="does not allow"):
+        cursor.commit(case.chat.encode("x"))
+
+
+@pytest.mark.parametrize("reasoning", [True, False])
+def test_windows_equal_the_oracle(chat, backend, reasoning):
+    case, rng, slots, ends = Case(chat, backend, reasoning), random.Random(0), set(), 0
+
+    def propose(history):
+        allowed, luck = case.oracle(history), rng.random()
+        if luck < 0.25:
+            return rng.choice([-1, rng.randrange(len(case.all))])
+        if allowed == case.all:  # the marker goes on, or starts again after part of itself
+            done = max(
+                n for n in range(len(case.marker)) if not n or history[-n:] == case.marker[:n]
+            )
+            return case.marker[done] if luck < 0.75 else rng.choice([*case.marker, 40])
+        return rng.choice(sorted(allowed))
+
+    for _ in range(100):
+        cursor, history = case.cursor(), []
+        for _ in range(10):
+            drafts, taken, expected = [], list(history), [case.oracle(history)]
+            for slot in range(rng.choice([0, 1, 3, 5, 5])):
+                drafts.append(propose(taken))
+                taken += [drafts[-1]] * (drafts[-1] in expected[-1])
+                expected.append(case.oracle(taken))
+                slots |= {slot} if expected[-2] == case.all != expected[-1] else set()
+            masks = cursor.window(drafts)
+            assert case.sets(masks) == expected, (history, drafts)
+            assert cursor.window(drafts) == masks
+            kept = taken[len(history) : rng.randint(len(history), len(taken))]
+            cursor.commit(kept)
+            history += kept
+        ends += case.oracle(history) == {STOP}
+    assert ends
+    assert slots == (set(range(5)) if reasoning else set())
+
+
+def test_the_audit_refuses_a_forbidden_token_and_a_forced_one_that_was_uncertain(case):
+    tokens = [*case.marker, *case.chat.encode('{"a": 1}'), STOP]
+    certain = [0.0] * len(tokens)
+    masks = case.grammars.audit(case.constraint, tokens, certain)
+    assert case.grammars.audit(case.constraint, tokens[-3:], earlier=tokens[:-3]) == masks[-3:]
+    with pytest.raises(ConstraintError, match=f"token {len(tokens) - 1} of a turn breaks"):
+        case.grammars.audit(case.constraint, [*tokens[:-1], 40], certain)
+    with pytest.raises(ConstraintError, match="forces has log-prob"):
+        case.grammars.audit(case.constraint, tokens, [*certain[:-1], -0.001])

@@ -1,0 +1,180 @@
+"""What each kind of turn may say, in both grammar libraries, and how it is read."""
+
+import json
+import random
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from rollout import RolloutSettings, TaskError
+from rollout.call_formats import FORMATS, format_for, parse_calls
+from rollout.chat import Reasoning
+from rollout.grammar.constraint import Grammars
+from rollout.grammar.cursor import allows
+from rollout.schemas import violations
+from rollout.tools import make_tools, offered
+from rollout.turn_rules import Situation, TurnRules
+from sglang_bridge.server_info import ServerInfo
+from tests.support.task import Digit, add
+
+pytestmark = pytest.mark.contract
+
+
+class Point(BaseModel, extra="forbid"):
+    x: Digit
+
+
+def draw(
+    color: Literal["red", "blue"],
+    at: Point,
+    code: Annotated[str, Field(pattern="^[a-c]/[0-9]{2}$")] = "a/00",
+    filled: bool = False,
+) -> None:
+    """Draw."""
+
+
+def write(text: str, note: str | None = None) -> None:
+    """Write."""
+
+
+TOOLS = make_tools([add, draw, write])
+ANSWER = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+
+
+def hermes(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def xml(name, **arguments):
+    values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
+def llama(name, **arguments):
+    return json.dumps({"name": name, "parameters": arguments})
+
+
+WRITERS = {"hermes": hermes, "qwen3-coder": xml, "llama3": llama}
+CALL, THOUGHT = hermes("add", a=1, b=2), "<think>so</think>\n\n"
+
+
+class Rules:
+    def __init__(self, chat, backend, choice, state="absent", tools=TOOLS, **settings):
+        self.chat, self.grammars = chat, Grammars(chat)
+        self.situation = Situation(choice, Reasoning(state))
+        settings = RolloutSettings(tool_choice=choice, **settings)
+        self.rules = TurnRules(chat, self.grammars, settings, tools)
+        engine = ServerInfo(
+            url="u",
+            version="0.5.23",
+            max_req_input_len=99,
+            grammar_backend=backend,
+            reasoning_parser="qwen3",
+        )
+        self.constraint = self.rules.constraint(self.situation, engine)
+
+    def accepts(self, text):
+        """By the longest allowed token each time: llguidance allows only some tokenisations."""
+        cursor, vocabulary = self.grammars.cursor(self.constraint), range(self.chat.vocab_size)
+        pieces = {token: self.chat.decode([token]) for token in vocabulary}
+        while text:
+            (mask,) = cursor.window([])
+            if not (
+                fits := [t for t in vocabulary if text.startswith(pieces[t]) and allows(mask, t)]
+            ):
+                return False
+            token = max(fits, key=lambda token: len(pieces[token]))
+            cursor.commit([token])
+            text = text.removeprefix(pieces[token])
+        return allows(cursor.window([])[0], 2)
+
+
+@pytest.fixture(params=["xgrammar", "llguidance"])
+def rules(request, chat):
+    return lambda *args, **options: Rules(chat, request.param, *args, **options)
+
+
+@pytest.mark.parametrize(
+    ("choice", "state", "settings", "good", "bad"),
+    [
+        (
+            "auto",
+            "absent",
+            {},
+            ["Hi <b>", CALL, f"So. {CALL}\n{CALL}", THOUGHT + CALL, THOUGHT + "Hi"],
+            [hermes("sub"), hermes("add", a=1), "<think>so", f"<think>{CALL}", "so</think>"],
+        ),
+        ("auto", "open", {}, ["so</think>\n\nHi", f"</think>\n\n{CALL}"], ["Hi", CALL]),
+        ("auto", "closed", {}, ["Hi", CALL], [THOUGHT + CALL]),
+        ("auto", "absent", {"reasoning": "none"}, ["Hi", CALL], [THOUGHT + CALL]),
+        ("auto", "absent", {"parallel_calls": False}, [CALL], [f"{CALL}\n{CALL}"]),
+        ("none", "absent", {}, ["Hi", THOUGHT + "Hi"], [CALL]),
+        ("required", "absent", {}, [CALL, f"{THOUGHT}{CALL}\n{CALL}"], ["Hi", "", THOUGHT]),
+        ("required", "absent", {"reasoning": "required"}, [THOUGHT + CALL], [CALL]),
+        ("required", "closed", {"reasoning": "required"}, [CALL], [THOUGHT + CALL]),
+        ("required", "open", {"boundary": "parser"}, [f"{{</think>\n\n{CALL}"], ["</think>\n\nHi"]),
+        ("required", "closed", {"boundary": "parser"}, [CALL], ["Hi"]),
+        ("write", "absent", {}, [hermes("write", text="x")], [CALL]),
+        ("auto", "absent", {"answer_schema": ANSWER}, [CALL, THOUGHT + '{"n": 1}'], ["Hi", "{}"]),
+        ("none", "absent", {"answer_schema": ANSWER}, ['{"n": 1}'], [CALL, '{"n": "1"}']),
+    ],
+)
+def test_a_turn_may_say_only_what_its_situation_allows(rules, choice, state, settings, good, bad):
+    turn = rules(choice, state, **settings)
+    assert [text for text in good + bad if turn.accepts(text)] == good
+
+
+@pytest.mark.parametrize("style", WRITERS)
+def test_a_call_as_its_family_writes_it_is_allowed_and_read_back(rules, style):
+    turn, say = rules("auto", call_format=style), WRITERS[style]
+    calls = [
+        ("draw", {"color": "red", "at": {"x": 3}, "code": "b/42", "filled": True}),
+        ("write", {"text": "12"}),
+        ("write", {"text": 'two\nlines, "}} and {"name": 1}', "note": "true"}),
+    ]
+    for name, arguments in calls:
+        text = f"{THOUGHT}So. {say(name, **arguments)}"
+        assert turn.accepts(text)
+        assert turn.rules.read(turn.situation, text)[1] == [(name, arguments)]
+        assert turn.rules.read(turn.situation, text[:-1])[1] == [None]
+    assert not turn.accepts(say("draw", color="green", at={"x": 3}))
+    assert not turn.accepts(say("draw", color="red", at={"x": 3}, code="z"))
+    assert turn.accepts(f"{say('add', a=1, b=2)}\n{say('add', a=3, b=4)}") == (style != "llama3")
+
+
+@pytest.mark.parametrize("style", WRITERS)
+def test_whatever_a_required_turn_allows_is_a_valid_call(rules, style):
+    tools, rng = make_tools([add, draw]), random.Random(0)
+    turn = rules("required", "closed", tools=tools, call_format=style)
+    for _ in range(15):
+        cursor, tokens = turn.grammars.cursor(turn.constraint), []
+        while tokens[-1:] != [2]:
+            (mask,) = cursor.window([])
+            tokens.append(rng.choice([t for t in range(turn.chat.vocab_size) if allows(mask, t)]))
+            cursor.commit(tokens[-1:])
+        calls = turn.rules.read(turn.situation, turn.chat.decode(tokens[:-1]))[1]
+        assert calls
+        assert not any(violations(tools[name].parameters, arguments) for name, arguments in calls)
+
+
+def test_an_argument_or_an_answer_may_spell_a_call(rules):
+    whole = hermes("write", text="<tool_call></tool_call>")
+    expected = ("write", {"text": "<tool_call></tool_call>"})
+    assert parse_calls(FORMATS["hermes"], f"So {whole} and {whole[:20]}", TOOLS) == [expected, None]
+    turn = rules("auto", answer_schema={"type": "string"})
+    assert turn.rules.read(turn.situation, f'{THOUGHT}"<tool_call>"') == ('"<tool_call>"', [])
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused(rules):
+    parameters = {"type": "object", "properties": {"a": {"type": "string", "pattern": "(a"}}}
+    tools = offered({}, [{"function": {"name": "f", "parameters": parameters}}])
+    with pytest.raises(TaskError, match="cannot enforce"):
+        rules("auto", tools=tools)
+
+
+def test_the_format_follows_the_chat_template():
+    templates = ["<tool_call>", "<tool_call><function=", "<|start_header_id|>", ""]
+    names = ["hermes", "qwen3-coder", "llama3", "hermes"]
+    assert [format_for("auto", text) for text in templates] == [FORMATS[name] for name in names]
