@@ -22,6 +22,22 @@ class Situation:
     reasoning: Reasoning
 
 
+def _unfit(engine: ServerInfo, constraint: Constraint | None) -> str | None:
+    if engine.enable_strict_thinking:
+        return "masks tokens unknown to the trainer. Start it without --enable-strict-thinking"
+    if constraint is None:
+        return None
+    if constraint.marker and not engine.reasoning_parser:
+        return (
+            "has no reasoning parser. Start it with --reasoning-parser qwen3, or set "
+            "rollout.boundary to tag"
+        )
+    uses_both = constraint.backend == "llguidance" and engine.reasoning_parser
+    if uses_both and not engine.traits.guidance_takes_a_parser:
+        return "cannot use llguidance with a reasoning parser before SGLang 1.0. Drop one of them"
+    return None
+
+
 class TurnRules:
     """For one set of tools."""
 
@@ -75,16 +91,8 @@ class TurnRules:
         if key not in self._constraints:
             self._constraints[key] = self._write(situation, engine)
         constraint = self._constraints[key]
-        if constraint and constraint.marker and not engine.reasoning_parser:
-            raise TaskError(
-                f"rollout.boundary is `parser`, but {engine.url} has none. Start it with "
-                "--reasoning-parser qwen3, or set rollout.boundary to tag."
-            )
-        if engine.enable_strict_thinking:
-            raise TaskError(
-                f"{engine.url} masks tokens that the trainer cannot know of. Start it without "
-                "--enable-strict-thinking."
-            )
+        if problem := _unfit(engine, constraint):
+            raise TaskError(f"{engine.url} {problem}.")
         return constraint
 
     def _is_answer(self, content: str) -> bool:

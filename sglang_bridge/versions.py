@@ -24,6 +24,8 @@ class Traits:
     """Without it, an EAGLE3 draft's `input_norm` is silently skipped."""
     guidance_knows_all_stops: bool
     """Without it, llguidance ends a grammar only with the tokenizer's own stop token."""
+    guidance_takes_a_parser: bool
+    """Without it, llguidance compiles no grammar on an engine with a reasoning parser."""
     needs_admin_key: bool
     """Control routes answer 403 on an engine that has none."""
     has_control_groups: bool
@@ -43,6 +45,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         has_update_sessions=release >= (0, 5, 23),
         has_norm_before_fc=release >= (0, 5, 23),
         guidance_knows_all_stops=release >= (0, 5, 23),
+        guidance_takes_a_parser=release >= (1,),
         needs_admin_key=release >= (1,),
         has_control_groups=release >= (1,),
     )

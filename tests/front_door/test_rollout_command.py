@@ -9,7 +9,8 @@ from tests.support.runs import read_lines
 from tests.support.tiny import question
 
 ROWS = [{"prompt": question(a, 1), "label": a + 1} for a in range(4)]
-STRICT = ["--set", "rollout.tool_choice=required", "--set", "rollout.samples_per_prompt=2"]
+SETTINGS = ["tool_choice=required", "samples_per_prompt=2", "max_reasoning_chars=30"]
+STRICT = [word for setting in SETTINGS for word in ("--set", f"rollout.{setting}")]
 
 
 @pytest.fixture

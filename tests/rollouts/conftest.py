@@ -6,8 +6,11 @@ from tests.support.tiny import MARKERS, Tiny, make_tokenizer, new_model
 
 @pytest.fixture(scope="session")
 def thinker(tmp_path_factory):
-    """Its reasoning and call markers are single tokens; those of `qwen3` take several."""
-    return Tiny.build(tmp_path_factory.mktemp("thinker"), "qwen3", tied=False, added=MARKERS)
+    """Its reasoning and call markers are single tokens; those of `qwen3` take several.
+
+    It is taught for longer, because under a parser nothing forces it to end its reasoning.
+    """
+    return Tiny.build(tmp_path_factory.mktemp("thinker"), "qwen3", tied=False, added=MARKERS, settling_steps=100)
 
 
 @pytest.fixture(scope="session")

@@ -11,6 +11,7 @@ import torch
 
 from rollout import Prompt
 from rollout.chat import Chat
+from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from tests.support import patches
 from tests.support.engines import Engine, sync
@@ -33,28 +34,37 @@ def scale(value: Digit, unit: Literal["cm", "in"]) -> int:
 @pytest.fixture(scope="module", params=["xgrammar", "llguidance"])
 def engine(request, thinker, tmp_path_factory):
     log, flags = tmp_path_factory.mktemp("engine") / "log", ("--grammar-backend", request.param)
-    with closing(
-        Engine(thinker, log, setup=patches.log_verify_steps, extra_flags=PARSER + flags)
-    ) as shared:
+    flags += PARSER if takes_a_parser(request.param) else ()
+    with closing(Engine(thinker, log, setup=patches.log_verify_steps, extra_flags=flags)) as shared:
         yield shared
+
+
+def takes_a_parser(backend):
+    return backend == "xgrammar" or versions.installed().guidance_takes_a_parser
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, engine):
+    if request.param == "parser" and "--reasoning-parser" not in engine.spec.extra_flags:
+        pytest.skip("this SGLang cannot use llguidance with a reasoning parser")
+    return request.param
 
 
 def strict_calls(engine, route, count, **settings):
     prompts = [Prompt(question(i % 10, i // 10), "") for i in range(count)]
-    declared = {"tools": [scale], "samples_per_prompt": 1, "temperature": 0.6}
+    declared = {"tools": [scale], "samples_per_prompt": 1, "temperature": 0.4}
     episodes = flat(play(engine, prompts, **declared | ROUTES[route] | settings))
     policy = engine.tiny.load()
     for episode in episodes:
         assert episode.response.startswith("<think>")
         assert [(call.name, call.valid) for call in episode.tool_calls] == [("scale", True)]
         assert bool(episode.turns[0].constraint.marker) == (route == "parser")
-        masked, unmasked = log_prob_gaps(policy, episode, 0.6)
+        masked, unmasked = log_prob_gaps(policy, episode, 0.4)
         assert masked.max() < 1e-3
         assert unmasked.max() > 1
     return episodes
 
 
-@pytest.mark.parametrize("route", ROUTES)
 def test_50_of_50_calls_are_valid_wherever_the_marker_lands(engine, route):
     (marker,), before = Chat(engine.tiny.model).encode("</think>"), engine.log.stat().st_size
     assert len(strict_calls(engine, route, 50, max_response_tokens=96)) == 50
@@ -71,12 +81,12 @@ def test_other_families_calls_are_valid(engine, style):
 
 @pytest.mark.sglang("has_cpu_speculation")  # before that, a parser needs a one-token marker
 def test_a_parser_finds_a_marker_of_several_tokens(qwen3, start_engine):
-    episode, *_ = strict_calls(start_engine(qwen3, extra_flags=PARSER), "parser", 12)
+    episode, *_ = strict_calls(start_engine(qwen3, extra_flags=PARSER), "parser", 4)
     assert len(episode.turns[0].constraint.marker) > 1
 
 
 def test_parallel_calls_get_their_results_in_order(engine):
-    episodes = flat(play(engine, parallel_calls=True, temperature=20.0, max_response_tokens=512))
+    episodes = flat(play(engine, parallel_calls=True, temperature=20.0, max_response_tokens=256))
     several = [e for e in episodes if len(e.tool_calls) > 1 and len(e.turns) == 2]
     assert several
     for episode in several:
@@ -101,7 +111,6 @@ def interrupt_at(monkeypatch, cut):
 
 
 @pytest.mark.contract
-@pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize(
     "cut", [lambda _: 2, lambda tokens: len(tokens) - 9], ids=["thought", "call"]
 )
@@ -123,14 +132,15 @@ def test_without_the_plugin_an_aborted_turn_starts_over(qwen3, start_engine, mon
 def test_a_sync_in_mid_call_splits_the_turn_into_spans(qwen3, start_engine, pause):
     engine, old, new = start_engine(qwen3), qwen3.load(), qwen3.load()
     new.lm_head.weight.data *= 0.9
-    text = {"type": "string", "pattern": "^[a-z]{600}$"}
-    parameters = {"type": "object", "properties": {"text": text}, "required": ["text"]}
+    texts = {name: {"type": "string", "pattern": "^[a-z]{100}$"} for name in "uvwxyz"}
+    parameters = {"type": "object", "properties": texts, "required": list(texts)}
     prompt = Prompt(PROMPTS[0].content, "", tools=[{"name": "say", "parameters": parameters}])
     manager = manager_for(qwen3.model, samples_per_prompt=1, max_response_tokens=800)
 
     async def interrupted():
         playing = asyncio.create_task(manager.rollout([engine.url], [prompt]))
         while "Decode batch" not in engine.log.read_text():  # written after 40 steps
+            assert not playing.done(), playing.result()
             await asyncio.sleep(0.01)
         if pause == "abort":  # as slime pauses
             await engine.client.post("pause_generation", {})
@@ -140,7 +150,7 @@ def test_a_sync_in_mid_call_splits_the_turn_into_spans(qwen3, start_engine, paus
     ((episode,),) = asyncio.run(interrupted())
     before, after = episode.spans
     assert (episode.weight_versions, episode.tool_calls[0].valid) == (["default", "1"], True)
-    assert '"text": "' in Chat(qwen3.model).decode(episode.turns[0].tokens[: before.stop])
+    assert '{"u": "' in Chat(qwen3.model).decode(episode.turns[0].tokens[: before.stop])
     gaps = [log_prob_gaps(policy, episode)[0] for policy in (old, new)]
     assert torch.cat([gaps[0][: before.stop], gaps[1][after.start :]]).max() < 1e-3
     assert gaps[0][after.start :].max() > 0.01

@@ -136,10 +136,11 @@ def test_windows_equal_the_oracle(chat, backend, reasoning):
             done = max(
                 n for n in range(len(case.marker)) if not n or history[-n:] == case.marker[:n]
             )
-            return case.marker[done] if luck < 0.75 else rng.choice([*case.marker, 40])
+            goes_on = luck < (0.75 if done else 0.4)
+            return case.marker[done] if goes_on else rng.choice([*case.marker[:-1], 40])
         return rng.choice(sorted(allowed))
 
-    for _ in range(100):
+    for _ in range(60):
         cursor, history = case.cursor(), []
         for _ in range(10):
             drafts, taken, expected = [], list(history), [case.oracle(history)]

@@ -68,7 +68,7 @@ class Rules:
         self.rules = TurnRules(chat, self.grammars, settings, tools)
         engine = ServerInfo(
             url="u",
-            version="0.5.23",
+            version="1.0.1",
             max_req_input_len=99,
             grammar_backend=backend,
             reasoning_parser="qwen3",

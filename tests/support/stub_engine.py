@@ -40,7 +40,8 @@ class StubEngine:
 
     def close(self):
         self._process.kill()
-        self._process.communicate()
+        self._process.wait()
+        self._process.stdout.close()
 
 
 def _application(plan):

@@ -92,10 +92,13 @@ def conversations(tokenizer, count, rng):
     return tokenizer.apply_chat_template(chats, padding=True, return_tensors="pt", return_dict=True)
 
 
-def teach(model, tokenizer, steps=120):
+def teach(model, tokenizer, settling_steps, steps=120):
+    """A falling learning rate at the end makes a stray token far less likely."""
     rng = random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3, betas=(0.9, 0.95), fused=True)
-    for _ in range(steps):
+    for step in range(steps + settling_steps):
+        if step > steps:
+            optimizer.param_groups[0]["lr"] = 4e-3 * (1 - (step - steps) / settling_steps)
         batch = conversations(tokenizer, 8, rng)
         labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
         model(**batch, labels=labels).loss.backward()
@@ -135,10 +138,10 @@ class Tiny:
     draft: Path
 
     @classmethod
-    def build(cls, folder, model_type, *, tied, added=(), **options):
+    def build(cls, folder, model_type, *, tied, added=(), settling_steps=0, **options):
         tiny, tokenizer = cls(folder / "model", folder / "draft"), make_tokenizer(added)
         model = new_model(model_type, tied=tied, vocab_size=len(tokenizer), **options)
-        teach(model, tokenizer)
+        teach(model, tokenizer, settling_steps)
         model.save_pretrained(tiny.model)
         tokenizer.save_pretrained(tiny.model)
         distill(model, tokenizer).save(tiny.draft)
