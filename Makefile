@@ -7,13 +7,16 @@ CONTRACT := -m "contract and not gpu"
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
-.PHONY: demo test test-compat lint install
+.PHONY: demo test test-soak test-compat lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
 
 test: install  ## ARGS goes to pytest.
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "not soak" $(ARGS)
+
+test-soak: install  ## The tests that take minutes each.
+	$(BIN)/pytest -m soak $(ARGS)
 
 test-compat: contract-oldest contract-pinned contract-newest  ## Three versions of SGLang.
 

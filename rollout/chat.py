@@ -41,6 +41,8 @@ class Chat:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
         except (OSError, ValueError) as error:
             raise TaskError(f"Cannot load the tokenizer of {model}: {error}") from None
+        if not self.tokenizer.is_fast:
+            raise TaskError(f"{model} has no tokenizer.json, which grammars need. Convert it.")
         if not self.tokenizer.chat_template:
             raise TaskError(f"{model} has no chat template. Use an instruction-tuned model.")
         config = AutoConfig.from_pretrained(model).get_text_config()
@@ -72,7 +74,7 @@ class Chat:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False))
 
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()

@@ -12,6 +12,8 @@ from rollout.schemas import check_schema
 
 Message = Mapping[str, Any]
 
+_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
+
 
 def _joined(content: object) -> object:
     """OpenAI's list of text parts, as the one string that chat templates expect."""
@@ -33,7 +35,11 @@ def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
             raise TaskError(f"a message needs a role and text content, unlike {message!r:.80}")
         if re.search("[\ud800-\udfff]", content):
             raise TaskError(f"half of a surrogate pair is no text, in {content!r:.80}")
-        checked.append(fields | {"content": content})
+        if (role := fields["role"].strip().lower()) not in _ROLES:  # templates would drop it
+            raise TaskError(
+                f"a role is system, user, assistant or tool, not {fields['role']!r:.80}"
+            )
+        checked.append(fields | {"role": role, "content": content})
     return checked
 
 

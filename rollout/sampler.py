@@ -110,6 +110,7 @@ class Sampler:
                 raise  # any engine would refuse it
             except (EngineError, ConstraintError) as fault:
                 engine.note_fault(fault, asked_at)
+                episode.faults.append((engine.client.url, fault.with_traceback(None)))
                 seat.leave(failed=True)
                 if (faults := faults + 1) > self._settings.retries:
                     raise

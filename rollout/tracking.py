@@ -1,17 +1,23 @@
-"""Logs metrics to wandb, on slime's step axis."""
+"""Logs metrics, tables and alarms to wandb, on slime's step axis."""
 
 import logging
 import netrc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlparse
 
 import wandb
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt
+
+from rollout.alarms import ADVICE, Alarm
 
 STEP_KEY = "rollout/step"
+_FINISH_DEADLINE_S = 120.0
+
+Table = Sequence[Mapping[str, Any]]
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +26,7 @@ class WandbSettings(BaseModel, extra="forbid", frozen=True):
     project: str = "specroll"
     name: str | None = None
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    tables_every: NonNegativeInt = 10
 
 
 def default_mode() -> str:
@@ -35,40 +42,74 @@ def default_mode() -> str:
 
 
 class Tracker:
-    """Joins the caller's wandb run, or else starts one in `folder`."""
+    """Joins the caller's wandb run, or else starts one in `folder`. No fault of wandb's escapes."""
 
-    def __init__(self, settings: WandbSettings, folder: Path, config: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: WandbSettings, folder: Path | None, config: dict[str, Any]
+    ) -> None:
+        self._settings = settings
         self._owns_run = wandb.run is None
-        self._run = wandb.run or self._start(settings, folder, config)
+        self._run: Any = wandb.run
         self._defined: set[str] = set()
+        self._logged = 0
+        self._has_failed = False
+        if folder and self._owns_run:
+            mode = default_mode() if settings.mode == "auto" else settings.mode
+            for attempt in dict.fromkeys([mode, "offline"]):
+                with self._surviving(f"did not start {attempt}"):
+                    self._run = self._run or self._start(attempt, folder, config)
 
-    @staticmethod
-    def _start(settings: WandbSettings, folder: Path, config: dict[str, Any]) -> Any:
-        def init(mode: Any) -> Any:
-            if mode != "online":
-                os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-            return wandb.init(
-                project=settings.project,
-                name=settings.name or folder.name,
-                mode=mode,
-                dir=folder,
-                config=config,
-                settings=wandb.Settings(silent=True, console="off"),
-            )
+    def _start(self, mode: Any, folder: Path, config: dict[str, Any]) -> Any:
+        if mode != "online":
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        options: dict[str, Any] = {"silent": True, "console": "off"}
+        if "finish_timeout" in wandb.Settings.model_fields:  # older versions wait out an outage
+            options["finish_timeout"] = _FINISH_DEADLINE_S
+        return wandb.init(
+            project=self._settings.project,
+            name=self._settings.name or folder.name,
+            mode=mode,
+            dir=folder,
+            config=config,
+            settings=wandb.Settings(**options),
+        )
 
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
         try:
-            return init(default_mode() if settings.mode == "auto" else settings.mode)
-        except wandb.Error as error:
-            logger.warning("wandb did not start (%s), so this run is logged offline.", error)
-            return init("offline")
+            yield
+        except Exception as error:  # its service process and its network each have their own
+            if not self._has_failed:
+                logger.warning("wandb %s (%s). The run goes on.", what, error)
+            self._has_failed = True
 
-    def log(self, metrics: Mapping[str, float]) -> None:
-        # Key by key: a wildcard would also move the metrics of a run that we have joined.
-        for key in sorted(metrics.keys() - self._defined):
-            self._run.define_metric(key, step_metric=None if key == STEP_KEY else STEP_KEY)
-            self._defined.add(key)
-        self._run.log(dict(metrics))
+    def log(self, metrics: Mapping[str, float], tables: Mapping[str, Table]) -> None:
+        if self._run is None:
+            return
+        with self._surviving("cannot log"):
+            # Key by key: a wildcard would also move the metrics of a run that we have joined.
+            for key in sorted(metrics.keys() - self._defined):
+                self._run.define_metric(key, step_metric=None if key == STEP_KEY else STEP_KEY)
+                self._defined.add(key)
+            self._run.log(dict(metrics))
+            every, self._logged = self._settings.tables_every, self._logged + 1
+            if every and (self._logged - 1) % every == 0:  # each table is an artifact
+                shown = {
+                    name: wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
+                    for name, rows in tables.items()
+                    if rows
+                }
+                self._run.log({STEP_KEY: metrics[STEP_KEY], **shown})
+
+    def alert(self, alarm: Alarm) -> None:
+        if self._run is not None:
+            with self._surviving("cannot alert"):
+                level = "WARN" if alarm.repaired or alarm.name in ADVICE else "ERROR"
+                # wandb drops an alert whose title it has sent in the last minute.
+                title = f"{alarm.name}: {alarm.engine}"[:63]
+                self._run.alert(title, str(alarm)[:4000], level, wait_duration=1)
 
     def close(self, failed: bool) -> None:
-        if self._owns_run:
-            self._run.finish(exit_code=int(failed))
+        if self._owns_run and self._run is not None:
+            with self._surviving("did not finish"):
+                self._run.finish(exit_code=int(failed))

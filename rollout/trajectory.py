@@ -71,6 +71,8 @@ class Trajectory:
     reward: float | None = None
     error: Exception | None = None
     """Why it failed."""
+    faults: list[tuple[str, Exception]] = field(default_factory=list, repr=False)
+    """Each request that was retried, with its engine."""
     turns: list[Turn] = field(default_factory=list, repr=False)
 
     @property

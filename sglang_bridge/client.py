@@ -23,6 +23,7 @@ from sglang_bridge.errors import (
 from sglang_bridge.protocol import Delivery, Handshake, Holdings, Layout, Question, Role
 
 CONTROL_DEADLINE_S = 300.0
+_ROUNDING_LOG_PROB = 0.5
 _ERROR_BY_STATUS = {400: EngineRefusalError, 404: MissingRouteError}
 
 Answer = TypeVar("Answer", bound=BaseModel)
@@ -36,19 +37,25 @@ class Generation:
     """Each weight version that sampled some of the tokens, with the index at which they end."""
     counts: AcceptCounts
     aborted: bool
+    passed_over_best: bool = False
+    """Some token was far less likely than the best one. Known only if asked for `with_best`."""
 
     @classmethod
     def of(cls, meta: dict[str, Any]) -> "Generation":
         rows = meta.get("output_token_logprobs") or ()
         spans = meta.get("weight_versions") or [
-            {"version": meta["weight_version"], "end": len(rows)}
+            {"version": meta.get("weight_version", "default"), "end": len(rows)}
         ]
         return cls(
             tokens=[row[1] for row in rows],
             log_probs=[float(row[0]) for row in rows],
             versions=[(span["version"], span["end"]) for span in spans],
-            counts=AcceptCounts(tuple(meta.get("spec_correct_drafts_histogram") or ())),
+            counts=AcceptCounts.of_reply(meta),
             aborted=meta["finish_reason"]["type"] == "abort",
+            passed_over_best=any(
+                best and best[0][0] - row[0] > _ROUNDING_LOG_PROB
+                for best, row in zip(meta.get("output_top_logprobs") or (), rows, strict=False)
+            ),
         )
 
     @property
@@ -60,6 +67,8 @@ def distinct_urls(urls: Sequence[str]) -> list[str]:
     if isinstance(urls, str) or not urls:
         raise ValueError("Give a list of engine URLs.")
     for url in urls:
+        if "@" in url:  # it would go into logs, trajectories and wandb
+            raise ValueError(f"A URL must hold no password. Set {protocol.ADMIN_KEY_VARIABLE}.")
         with suppress(ValueError):
             if (
                 (parts := urlsplit(url)).scheme in ("http", "https")
@@ -133,7 +142,12 @@ class EngineClient:
         return await self._call("GET", route, None, self.deadline_s)
 
     async def sample(
-        self, prompt: Sequence[int], *, require_reasoning: bool = False, **sampling: Any
+        self,
+        prompt: Sequence[int],
+        *,
+        require_reasoning: bool = False,
+        with_best: bool = False,
+        **sampling: Any,
     ) -> Generation:
         """Tokens in, tokens out. `sampling` holds SGLang's `sampling_params`."""
         body = {
@@ -141,6 +155,7 @@ class EngineClient:
             "sampling_params": sampling,
             "return_logprob": True,
             "require_reasoning": require_reasoning,
+            "top_logprobs_num": int(with_best),
         }
         reply = await self.post("generate", body)
         try:

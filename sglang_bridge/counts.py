@@ -1,30 +1,59 @@
 """Speculation counts, and the accept length that follows from them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import Any
+
+# Newest first.
+_HISTOGRAM_KEYS = ("spec_correct_drafts_histogram", "spec_accept_histogram")
+_ACCEPTED_KEYS = ("spec_num_correct_drafts", "spec_accepted_drafts", "spec_accept_token_num")
 
 
 @dataclass(frozen=True)
 class AcceptCounts:
+    verify_steps: int = 0
+    accepted: int = 0
     histogram: tuple[int, ...] = ()
-    """Entry k is the number of verify steps that accepted exactly k draft tokens."""
+    """Entry k counts the verify steps that accepted exactly k drafts. Old engines send none."""
+    idle_steps: int = 0
+    """Steps for which adaptive speculation drafted nothing. They are no verify steps."""
+
+    @classmethod
+    def binned(cls, histogram: Iterable[int], idle_steps: int = 0) -> "AcceptCounts":
+        bins = tuple(histogram)
+        return cls(sum(bins), sum(k * steps for k, steps in enumerate(bins)), bins, idle_steps)
+
+    @classmethod
+    def of_reply(cls, meta: Mapping[str, Any]) -> "AcceptCounts":
+        steps = meta.get("spec_verify_ct") or 0
+        for key in _HISTOGRAM_KEYS:
+            if histogram := meta.get(key):
+                return cls.binned(histogram, idle_steps=max(0, steps - sum(histogram)))
+        accepted = next((meta[key] for key in _ACCEPTED_KEYS if meta.get(key) is not None), None)
+        return cls() if accepted is None else cls(steps, accepted)
 
     @classmethod
     def total(cls, counts: Iterable["AcceptCounts"]) -> "AcceptCounts":
-        return cls(tuple(map(sum, zip_longest(*(c.histogram for c in counts), fillvalue=0))))
-
-    @property
-    def verify_steps(self) -> int:
-        return sum(self.histogram)
+        counts = list(counts)
+        return cls(
+            sum(c.verify_steps for c in counts),
+            sum(c.accepted for c in counts),
+            tuple(map(sum, zip_longest(*(c.histogram for c in counts), fillvalue=0))),
+            sum(c.idle_steps for c in counts),
+        )
 
     @property
     def accept_length(self) -> float | None:
         """Unlike SGLang's figure this leaves out the prefill token, so a dead draft reads 1.0."""
-        if not self.verify_steps:
-            return None
-        return 1 + sum(k * steps for k, steps in enumerate(self.histogram)) / self.verify_steps
+        return 1 + self.accepted / self.verify_steps if self.verify_steps else None
+
+    @property
+    def off_share(self) -> float | None:
+        steps = self.verify_steps + self.idle_steps
+        return self.idle_steps / steps if steps else None
 
     def rate_at(self, position: int) -> float | None:
         """The share of verify steps that accepted draft token `position`, counted from 1."""
-        return sum(self.histogram[position:]) / self.verify_steps if self.verify_steps else None
+        steps = sum(self.histogram)
+        return sum(self.histogram[position:]) / steps if steps else None

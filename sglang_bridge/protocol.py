@@ -15,6 +15,8 @@ REFUSED = "Refused by specroll:"
 DELIVERY_FORMAT = "specroll"
 RESUME_PARAMETER = "specroll_resume"
 """In `custom_params`: how many of the last input tokens the request's grammar has seen already."""
+PIN_PARAMETER = "specroll_pin_steps"
+"""In `custom_params`: draft as many tokens as the engine started with, even if it is adaptive."""
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
 
@@ -53,6 +55,7 @@ class Handshake(BaseModel):
     """The broadcast group that the engine is in."""
     draft_steps: int | None
     """Tokens drafted per verify step; None without an EAGLE3 draft."""
+    simulates_acceptance: bool
 
 
 class Shard(BaseModel, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 
-_DEADLINE_S = 10.0
+_DEADLINE_S = 5.0
 
 
 async def _workers(url: str) -> list[str]:

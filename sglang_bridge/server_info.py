@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
-from sglang_bridge.errors import EngineError
+from sglang_bridge.errors import EngineError, MissingRouteError
 
 
 class ServerInfo(BaseModel, frozen=True):
@@ -16,7 +16,14 @@ class ServerInfo(BaseModel, frozen=True):
     grammar_backend: str = "xgrammar"
     reasoning_parser: str | None = None
     enable_strict_thinking: bool = False
+    max_running_requests: int | None = None
+    speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_adaptive: bool = False
+    speculative_num_steps: int | None = None
     speculative_num_draft_tokens: int | None = None
+    speculative_accept_threshold_single: float = 1.0
+    speculative_accept_threshold_acc: float = 1.0
 
     @cached_property
     def traits(self) -> versions.Traits:
@@ -27,12 +34,23 @@ class ServerInfo(BaseModel, frozen=True):
         """For prompt and reply together. A verify step needs room for its drafts."""
         return self.max_req_input_len - (self.speculative_num_draft_tokens or 0)
 
+    @property
+    def accept_threshold(self) -> float:
+        return min(self.speculative_accept_threshold_single, self.speculative_accept_threshold_acc)
+
 
 async def server_info(engine: EngineClient) -> ServerInfo:
-    reply = await engine.get("server_info")
     try:
-        given = {key: value for key, value in reply.items() if value is not None}
+        reply = await engine.get("server_info")
+    except MissingRouteError:
+        reply = await engine.get("get_server_info")  # its name in older versions
+    try:
+        # The flags are as at the start. The scheduler's own copy has what was changed since.
+        states = [reply, *(reply.get("internal_states") or ())[:1]]
+        given = {
+            key: value for state in states for key, value in state.items() if value is not None
+        }
         return ServerInfo.model_validate(given | {"url": engine.url})
-    except (ValidationError, AttributeError):
+    except (ValidationError, AttributeError, TypeError):
         # Not the reply itself, which can hold the server's keys.
         raise EngineError(f"{engine.url} is no SGLang engine, by its /server_info.") from None

@@ -72,6 +72,7 @@ class EngineSpec:
                 "--speculative-num-steps": self.draft_steps,
                 "--speculative-eagle-topk": 1,
                 "--speculative-num-draft-tokens": self.draft_steps + 1,
+                "--max-running-requests": 256,  # under speculation, SGLang's default is 48
             }
         if self.device == "cpu":
             options |= {

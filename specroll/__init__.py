@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from specroll.config import Config as Config
     from specroll.config import load_config as load_config
     from specroll.errors import ConfigError as ConfigError
+    from specroll.errors import HealthError as HealthError
     from specroll.session import Session as Session
 
 # Imported on first use, since torch alone takes seconds.
@@ -27,6 +28,7 @@ _HOMES = {
     "ConfigError": "specroll.errors",
     "DraftError": "draft",
     "EngineError": "sglang_bridge.errors",
+    "HealthError": "specroll.errors",
     "Part": "specroll.batch",
     "Prompt": "rollout",
     "RolloutError": "rollout",

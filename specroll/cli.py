@@ -141,5 +141,54 @@ def rollout(
             raise typer.Exit(1)
 
 
+@app.command()
+def doctor(
+    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Engines or routers.")],
+    model: Annotated[
+        str | None, typer.Option(help="What they should hold: folder or hub name.")
+    ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="The EAGLE3 draft that they should hold.")
+    ] = None,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Push those to the engines that differ.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+) -> None:
+    """Diagnose running engines, and exit with 1 if a finding is left."""
+    with reporting_errors():
+        from specroll.doctor_output import run_doctor
+
+        if not run_doctor(urls, model, draft, repair=repair, as_json=as_json):
+            raise typer.Exit(1)
+
+
+@app.command()
+def report(run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder.")]) -> None:
+    """Write RUN_DIR/report.html: plots, alarms and episodes, in one file."""
+    with reporting_errors():
+        from specroll.report.page import write_report
+
+        print(write_report(run))
+
+
+@app.command()
+def workspace(project: Annotated[str, typer.Argument(metavar="ENTITY/PROJECT")]) -> None:
+    """Save a view of specroll's metrics to a wandb project."""
+    with reporting_errors():
+        from rollout.workspace import workspace as view
+        from specroll import ConfigError
+
+        entity, _, name = project.partition("/")
+        if not (entity and name):
+            raise ConfigError(f"Write {project} as ENTITY/PROJECT, as in the project's URL.")
+        try:
+            print(view(entity, name).save().url)
+        except ImportError:
+            raise ConfigError("This needs `pip install wandb-workspaces`.") from None
+        except Exception as error:  # the client passes on its HTTP library's errors too
+            raise OSError(f"wandb did not save the view ({error}). Check `wandb login`.") from None
+
+
 def main() -> None:
     app()

@@ -11,7 +11,14 @@ def reporting_errors() -> Iterator[None]:
     """Turns our errors into a message and an exit status, and SIGTERM into Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        from specroll import ConfigError, DraftError, EngineError, RolloutError, TaskError
+        from specroll import (
+            ConfigError,
+            DraftError,
+            EngineError,
+            HealthError,
+            RolloutError,
+            TaskError,
+        )
         from weight_sync import SourceError
 
         try:
@@ -19,7 +26,7 @@ def reporting_errors() -> Iterator[None]:
         except (ConfigError, TaskError, DraftError, SourceError) as error:
             print(f"specroll: {error}", file=sys.stderr)
             raise typer.Exit(2) from None
-        except (EngineError, RolloutError, OSError) as error:
+        except (EngineError, HealthError, RolloutError, OSError) as error:
             print(f"specroll: {error}", file=sys.stderr)
             raise typer.Exit(1) from None
     except KeyboardInterrupt:

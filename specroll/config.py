@@ -1,6 +1,7 @@
 """The settings of a run. docs/configuration.md describes each one."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -63,6 +64,9 @@ class EngineSettings(_Section, frozen=True, coerce_numbers_to_str=True):
     def _leaves_ours_alone(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
         if flag := find_flag(flags, _RESERVED_FLAGS):
             raise ValueError(f"{flag} is specroll's to set; remove it")
+        for flag in (word.partition("=")[0] for word in flags):
+            if re.fullmatch(r"--[\w-]*(password|secret|(auth|access|api|hf)-(token|key))", flag):
+                raise ValueError(f"{flag} would put a secret into the run folder and wandb")
         return flags
 
 
@@ -78,6 +82,13 @@ class DraftSettings(OnlineSettings, frozen=True):
     distill_episodes: PositiveInt = 1024
     distill_updates: PositiveInt = 2000
     distill_learning_rate: LearningRate = 5e-4
+
+
+class MonitorSettings(_Section, frozen=True):
+    on_alarm: Literal["warn", "stop"] = "warn"
+    probe_prompts: PositiveInt = 4
+    probe_tokens: int = Field(default=32, ge=16)
+    probe_context: PositiveInt = 2048
 
 
 class TrainSettings(_Section, frozen=True):
@@ -97,6 +108,7 @@ class Config(_Section, frozen=True):
     rollout: RolloutSettings = RolloutSettings()
     draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()
+    monitor: MonitorSettings = MonitorSettings()
     wandb: WandbSettings = WandbSettings()
 
     @property

@@ -1,14 +1,10 @@
 """What a training script talks to."""
 
-import math
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
-from statistics import fmean
 from types import TracebackType
 from typing import Any, Self
 
@@ -16,10 +12,10 @@ import torch.distributed as dist
 from torch import nn
 
 from draft.target import HuggingFaceTarget
-from rollout import Prompt, RolloutManager, TaskError, Trajectory
-from rollout.metrics import episode_metrics
+from rollout import Prompt, RolloutManager, TaskError
 from rollout.player import Reward
-from rollout.tracking import STEP_KEY, Tracker
+from rollout.tracking import Tracker
+from sglang_bridge.client import EngineClient, distinct_urls
 from sglang_bridge.local_ray import ray_instance
 from sglang_bridge.router import engines_behind
 from specroll import engines as fleet
@@ -27,23 +23,18 @@ from specroll.batch import Batch
 from specroll.blocking import wait_for
 from specroll.capture import Capture
 from specroll.config import Config, load_config
-from specroll.console import note, progress
+from specroll.console import progress
 from specroll.distilling import Episode
 from specroll.errors import ConfigError
-from specroll.health import HealthCheck
 from specroll.hub import local_folder
+from specroll.iteration import Iteration
+from specroll.monitor import Monitor
 from specroll.packing import Packer
+from specroll.recorder import Recorder
+from specroll.report.page import write_report
 from specroll.run_folder import RunFolder
 from specroll.session_draft import SessionDraft, starting_draft
 from weight_sync import EngineReport, SyncError
-
-
-@dataclass
-class _Iteration:
-    step: int
-    episodes: list[Trajectory] = field(default_factory=list)
-    rollout_s: float = 0.0
-    logprob_gaps: list[float] = field(default_factory=list)
 
 
 class Session:
@@ -65,18 +56,21 @@ class Session:
     ) -> None:
         if dist.is_initialized() and dist.get_world_size() > 1:
             raise ConfigError("A Session works with one trainer process. Run without torchrun.")
-        if engines is not None and (isinstance(engines, str) or not engines):
-            raise ConfigError("`engines` is a list of URLs. Leave it out to launch engines.")
+        try:
+            engines = None if engines is None else distinct_urls(engines)
+        except ValueError as error:
+            raise ConfigError(f"{error} Or leave `engines` out, to launch some.") from None
         self.config = config = config if isinstance(config, Config) else load_config(config)
         model = local_folder(config.model)
         self._target = HuggingFaceTarget(policy)
         self._packer = Packer(policy, config.train.share_prefixes)
+        tools = list(tools)
         key = fleet.admin_key(launching=engines is None)
         self._manager = RolloutManager(
             model, config.rollout, reward=reward, tools=tools, admin_key=key
         )
         draft = starting_draft(config, model, self._target)
-        self._iteration = _Iteration(step=0)
+        self._iteration = Iteration(step=0)
         self._failed = True
 
         self._run = RunFolder(out, config)
@@ -84,8 +78,10 @@ class Session:
         draft.save(self._run.draft)  # engines start from it
         self._saved_draft = draft
         with ExitStack() as resources:
-            self._tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
-            resources.callback(lambda: self._tracker.close(self._failed))
+            tracker = Tracker(config.wandb, self.out, config.model_dump(mode="json"))
+            resources.callback(lambda: tracker.close(self._failed))
+            resources.callback(lambda: self._iteration.step and write_report(self.out))
+            self._recorder = Recorder(self._run, tracker)
             if engines is None:
                 engines = resources.enter_context(fleet.launch(config, model, self._run, key))
             else:
@@ -96,12 +92,19 @@ class Session:
             self.engines = tuple(engines)
             steps = fleet.common_draft_steps(self.engines, key)
             self._draft = SessionDraft(draft, config, self._target, self._packer, steps)
-            self._health = HealthCheck(self._target, self._packer, self._draft)
+            self._monitor = Monitor(
+                config.monitor,
+                [EngineClient(url, key, config.sync.deadline_s) for url in self.engines],
+                lambda alarm, is_news: self._recorder.event(self._iteration.step, alarm, is_news),
+                expect=self._draft.expect,
+                check_grammars=bool(tools or config.rollout.answer_schema),
+            )
             self._sync = fleet.weight_sync(config, self.engines, key)
-            self._push(version=0)
+            self._monitor.check(self._push(version=0))
+            self._monitor.enforce()
             resources.callback(self._draft.save, self._run.draft)
             self._resources = resources.pop_all()
-        self._failed = False
+        self._iteration, self._failed = Iteration(step=0), False  # start-up is no part of it
 
     def __enter__(self) -> Self:
         return self
@@ -125,14 +128,19 @@ class Session:
             raise TaskError("`rollout` needs at least one prompt.")
         if not self._engines_are_current:
             raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
+        now, settings = self._iteration, self.config.rollout
+        self._guard()
         if self._draft.needs_distilling:
-            self._distill(given)
-        started = time.perf_counter()
-        batch = self._sample("Rolling out", given, self.config.rollout.samples_per_prompt)
-        self._iteration.rollout_s += time.perf_counter() - started
-        self._iteration.episodes += batch.trajectories + batch.failed
-        self._run.log_trajectories(self._iteration.step, batch.trajectories + batch.failed)
-        self._health.fix_probe([group[0].prompt_tokens for group in batch.groups])
+            with now.timing("draft"):
+                self._distill(given)
+        with now.timing("rollout"):
+            batch = self._sample("Rolling out", given, settings.samples_per_prompt)
+        episodes = batch.trajectories + batch.failed
+        now.episodes += episodes
+        per_engine = min(settings.episodes_per_engine, len(episodes) // len(self._sync.serving))
+        now.concurrency = max(now.concurrency, per_engine)
+        self._run.log_trajectories(now.step, episodes)
+        self._fix_probe(batch)
         return batch
 
     @contextmanager
@@ -155,33 +163,56 @@ class Session:
         """
         now, draft, version = self._iteration, self._draft, self._iteration.step + 1
         extra = {key: float(value) for key, value in (metrics or {}).items()}
-        draft_metrics = draft.update(now.episodes, now.step)
+        with now.timing("draft"):
+            draft_metrics = draft.update(now.episodes, now.step)
+        traffic = now.traffic()
         with progress("Syncing"):
-            reports = self._push(version)
-            health = self._health.run(reports)
-        for alarm in health.alarms:
-            note(f"Alarm: {alarm.name} on {alarm.engine}: {alarm.evidence}. {alarm.fix}")
-            self._run.log_event({"step": now.step, **asdict(alarm)})
+            with now.timing("sync"):
+                reports = self._push(version)
+            with now.timing("checks"):
+                self._monitor.check(reports, traffic)
         measured = {
-            STEP_KEY: now.step,
-            **episode_metrics(now.episodes, now.rollout_s, draft.steps),
+            **now.metrics(),
             **draft_metrics,
-            **health.metrics,
+            **self._monitor.summarise(traffic, draft.steps),
             "sync/target_version": version,
             "sync/draft_version": draft.current.version,
-            "train/logprob_gap": fmean(now.logprob_gaps) if now.logprob_gaps else None,
         }
         row = {key: value for key, value in measured.items() if value is not None}
         row |= {key: value for key, value in extra.items() if key not in row}
-        self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
-        self._tracker.log(row)
-        self._iteration = _Iteration(step=version)
+        self._recorder.iteration(
+            row, self._monitor.engine_metrics(traffic, draft.steps), now.episodes
+        )
+        self._iteration = Iteration(step=version)
+        self._monitor.end_iteration()
         return row
+
+    def _fix_probe(self, batch: Batch) -> None:
+        """A forced call makes replies long enough to probe with. Free ones may end at once."""
+        first = batch.groups[0][0]
+        constraint = first.turns[0].constraint if self.config.rollout.forces_a_call else None
+        prompts = [group[0].prompt_tokens for group in batch.groups]
+        self._monitor.fix_probe(prompts, constraint.request if constraint else {})
+
+    def _guard(self) -> None:
+        """What has changed since the sync is put right before it can sample anything."""
+        with self._iteration.timing("checks"):
+            if wait_for(self._sync.is_intact()):
+                return
+        with self._iteration.timing("sync"):
+            reports = self._push(self._iteration.step)
+        with self._iteration.timing("checks"):
+            self._monitor.check(reports)
+        self._monitor.enforce()
 
     def _push(self, version: int) -> list[EngineReport]:
         policy, draft = self._target.model, self._draft.current
         self._engines_are_current = False
-        reports = wait_for(self._sync.sync(target=policy, draft=draft, version=version))
+        try:
+            reports = wait_for(self._sync.sync(target=policy, draft=draft, version=version))
+        except SyncError as error:
+            self._monitor.check(error.reports)  # which names the cause in the run's events
+            raise
         self._engines_are_current = True
         if draft is not self._saved_draft:
             draft.save(self._run.draft)

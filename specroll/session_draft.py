@@ -8,13 +8,15 @@ import torch
 from draft import Draft, Features, OnlineDraft, VocabMap
 from draft.config import DraftConfig
 from draft.model import require_trainable
-from draft.objective import Objective, Recipe, objective_of
+from draft.objective import Recipe
 from draft.published.target_folder import TargetFolder
 from draft.target import HuggingFaceTarget
 from rollout import Trajectory
+from sglang_bridge.counts import AcceptCounts
 from specroll.config import Config
 from specroll.console import note
 from specroll.distilling import Distiller, Episode, untrained_for
+from specroll.expecting import expected_counts
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.packing import Packer
 
@@ -63,8 +65,12 @@ class SessionDraft:
     def current(self) -> Draft:
         return self._online.current
 
-    def served_objective(self) -> Objective:
-        return objective_of(self.current, self._target, self._recipe)
+    def expect(
+        self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
+    ) -> AcceptCounts:
+        return expected_counts(
+            self._target, self._packer, self.current, self.steps, prompts, replies
+        )
 
     def keep(self, features: list[Features]) -> None:
         self._online.observe(features)

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from sglang_bridge.digest import as_held, digests
+from sglang_bridge.drift import MAP_TENSOR, Drift
 from sglang_bridge.fit import MisfitError, peaks
-from sglang_bridge.protocol import Layout, Role, Shard
+from sglang_bridge.protocol import Digests, Layout, Role, Shard
 from sglang_bridge.tensors import Tensors
 from weight_sync.errors import SourceError, SyncError
 
@@ -40,9 +41,22 @@ class Expectation:
         return peak_of
 
     def digests(self, layout: Layout) -> list[str]:
-        return [self._digests[shard] for shard in layout.shards]
+        """Empty for a slice that the model has no tensor for."""
+        return [self._digests.get(shard, "") for shard in layout.shards]
 
 
-def differing(layout: Layout, ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
+def _differing(layout: Layout, ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
     entries = zip(layout.shards, ours, theirs, strict=True)
     return sorted({shard.name for shard, one, other in entries if one != other})
+
+
+def drift_between(role: Role, layout: Layout, right: Digests, held: Digests) -> Drift | None:
+    names = _differing(layout, right.shards, held.shards)
+    names += [name for name, digest in held.opaque.items() if digest != right.opaque.get(name)]
+    weights = {*(shard.name for shard in layout.shards), *held.opaque} - {MAP_TENSOR}
+    return Drift(role, tuple(names), weights <= set(names)) if names else None
+
+
+def drift_from(role: Role, layout: Layout, expected: list[str], held: Digests) -> Drift | None:
+    """Opaque tensors are left out, as nothing can be expected of them."""
+    return drift_between(role, layout, Digests(shards=expected, opaque=held.opaque), held)

@@ -2,25 +2,27 @@
 
 import math
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from sglang_bridge.cuda_ipc import gpu_uuid
 from sglang_bridge.digest import seal
+from sglang_bridge.drift import Drift
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Delivery, Done, Handshake, Holdings, Look, Parcel, Role
 from sglang_bridge.tensors import Tensors, dtype_named
-from weight_sync.expectation import Expectation, differing
+from weight_sync.expectation import Expectation, drift_between, drift_from
 from weight_sync.peers import Dissent, Opaque
-from weight_sync.push import Engine, Means, Push
+from weight_sync.push import Engine, Means, Push, fingerprint
 from weight_sync.report import EngineReport, TransportName, Verdict
 from weight_sync.transports import choice
 from weight_sync.transports.carriers import BroadcastCarrier, Carrier, CudaIpcCarrier, FileCarrier
 from weight_sync.transports.sender import Sender
 
 
-def _some(names: list[str]) -> str:
+def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
@@ -38,6 +40,7 @@ class PluginPush(Push):
         self._transport: TransportName | None = None
         self._carrier: Carrier | None = None
         self._sent: set[Role] = set()
+        self._version: str | None = None
 
     @classmethod
     async def open(cls, engine: Engine, hello: Handshake, roles: Collection[Role]) -> "PluginPush":
@@ -56,10 +59,13 @@ class PluginPush(Push):
             if layouts != engine.layouts and engine.proved:  # so its digests cannot be compared
                 engine.missed_target |= "target" in engine.proved
                 engine.proved = {}
+            engine.restarted = engine.instance is not None
             engine.layouts, engine.instance = layouts, hello.instance
         if engine.missed_target and "target" not in roles:
             raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
         before = await client.holdings()
+        for held in () if engine.history else before.roles.values():
+            engine.remember(held, "the one that it held before the first sync")
         if before.in_mid_push and "target" not in roles and not before.unproved:
             raise EngineError(
                 f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
@@ -126,26 +132,33 @@ class PluginPush(Push):
         self._sent.add(role)
         await self._carrier.carry(role, bucket, self._deliver)
 
-    def _drifted(self, role: Role) -> list[str]:
+    def _drift(self, role: Role) -> Drift | None:
         proved, held = self.engine.proved.get(role), self._before.roles.get(role)
         if proved is None or held is None or role in self._before.unproved:
-            return []
-        names = differing(self.engine.layouts[role], proved.shards, held.shards)
-        names += [name for name, digest in held.opaque.items() if digest != proved.opaque.get(name)]
-        return [f"{role}:{name}" for name in names]
+            return None
+        drift = drift_between(role, self.engine.layouts[role], proved, held)
+        return drift and replace(drift, equals=self.engine.history.get(fingerprint(held)))
+
+    def _unloaded(self) -> tuple[Drift, ...]:
+        found = (
+            drift_from(role, self.layouts[role], digests, self._after.roles[role])
+            for role, digests in self._wanted.items()
+        )
+        return tuple(replace(drift, after_push=True) for drift in found if drift)
 
     def _fault(self) -> str | None:
         url, after = self.client.url, self._after
-        for role, digests in self._wanted.items():
-            if names := differing(self.layouts[role], digests, after.roles[role].shards):
-                return f"The {role} pushed to {url} differs from the trainer's in {_some(names)}."
+        for unloaded in self._unloaded():
+            names = _some(unloaded.tensors)
+            return f"The {unloaded.role} pushed to {url} differs from the trainer's in {names}."
         if after.unproved:
             return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
-        if "target" not in self._wanted and (names := self._drifted("target")):
-            return f"The target in {url} has changed, in {_some(names)}. Sync that too."
+        if "target" not in self._wanted and (drift := self._drift("target")):
+            return f"The target in {url} has changed, in {_some(drift.tensors)}. Sync that too."
         return None
 
     async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
+        self._version = version
         self._wanted = {
             role: expected[role].digests(layout) for role, layout in self.layouts.items()
         }
@@ -168,14 +181,22 @@ class PluginPush(Push):
         if dissent and dissent.is_outvoted:
             fault = f"The target in {url} differs from that of most engines in {dissent.tensor}."
             await self._deliver(seals={"target": "outvoted"})  # which the engine remembers
+        # A draft that this sync leaves alone is not restored, and is no reason to stop serving.
+        roles = [role for role in self._before.roles if role == "target" or role in self._wanted]
+        drifts = tuple(filter(None, map(self._drift, roles)))
+        drifts = self._unloaded() or drifts
+        seen = partial(EngineReport, url, drifts=drifts, restarted=self.engine.restarted)
         if fault:
             await self._pause()
             problem = f"{fault} The engine stays paused until a sync succeeds."
-            return EngineReport(url, Verdict.WRONG, problem, self._transport)
+            return seen(Verdict.WRONG, problem, self._transport)
         pause_s = await self._resume()
-        drifted = tuple(name for role in self._wanted for name in self._drifted(role))
-        self.engine.proved |= {role: self._after.roles[role] for role in self._wanted}
-        report = EngineReport(url, Verdict.VERIFIED, None, self._transport, pause_s, drifted)
+        self.engine.restarted = False
+        for role in self._wanted:
+            self.engine.proved[role] = held = self._after.roles[role]
+            which = "an earlier sync" if self._version is None else f"sync {self._version}"
+            self.engine.remember(held, f"the one from {which}")
+        report = seen(Verdict.VERIFIED, None, self._transport, pause_s)
         if not (opaque := [name for layout in self.layouts.values() for name in layout.opaque]):
             return report
         problem = f"{url} holds {_some(opaque)} in a form that cannot be compared."

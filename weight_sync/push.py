@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from sglang_bridge.client import EngineClient
+from sglang_bridge.digest import seal
 from sglang_bridge.errors import EngineError
 from sglang_bridge.fit import Fit, MisfitError
 from sglang_bridge.protocol import Digests, Layout, Role, Served
@@ -21,6 +22,12 @@ from weight_sync.transports.carriers import GpuBuffer
 from weight_sync.transports.files import Staging
 from weight_sync.transports.sender import Sender
 
+_HISTORY = 256
+
+
+def fingerprint(held: Digests) -> str:
+    return seal([*held.shards, *held.opaque.values()])
+
 
 @dataclass
 class Engine:
@@ -30,10 +37,20 @@ class Engine:
     instance: str | None = None
     layouts: dict[Role, Layout] = field(default_factory=dict)
     proved: dict[Role, Digests] = field(default_factory=dict)
+    history: dict[str, str] = field(default_factory=dict)
+    """A name for each model that it has held, by its fingerprint."""
+    restarted: bool = False
+    """Since it was last in service."""
     sender: Sender | None = None
     missed_target: bool = False
     silent: bool = False
     """Its last call went unanswered."""
+
+    def remember(self, held: Digests, name: str) -> None:
+        self.history.setdefault(fingerprint(held), name)
+        if len(self.history) > _HISTORY:
+            # The first two are what it started with, and comes back with after a restart.
+            del self.history[list(self.history)[2]]
 
     def disconnect(self) -> None:
         if self.sender:

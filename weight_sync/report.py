@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+from sglang_bridge.drift import Drift
+
 TransportName = Literal["file", "cuda-ipc", "nccl", "gloo"]
 
 
@@ -26,8 +28,15 @@ class EngineReport:
     transport: TransportName | None = None
     """None if nothing was sent."""
     pause_s: float = 0.0
-    drifted: tuple[str, ...] = ()
-    """Tensors that had changed behind our back since the last sync, and are now restored."""
+    drifts: tuple[Drift, ...] = ()
+    """What had changed behind our back since the last sync. If it serves, that is restored."""
+    restarted: bool = False
+    has_digests: bool = True
+    """False without the plugin."""
+
+    @property
+    def drifted(self) -> tuple[str, ...]:
+        return tuple(f"{drift.role}:{name}" for drift in self.drifts for name in drift.tensors)
 
     @property
     def serving(self) -> bool:

@@ -137,7 +137,7 @@ class StockPush(Push):
         pause_s = await self._resume()
         await self._leave_group()
         problem = f"{url} runs without the specroll plugin, so it has no digests. {INSTALL}"
-        return EngineReport(url, Verdict.UNVERIFIABLE, problem, backend, pause_s)
+        return EngineReport(url, Verdict.UNVERIFIABLE, problem, backend, pause_s, has_digests=False)
 
     async def back_out(self) -> bool:
         if self._paused_at is not None and self._may_resume:

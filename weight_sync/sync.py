@@ -8,6 +8,7 @@ from typing import get_args
 
 from draft import Draft
 from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls
+from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Role
 from weight_sync import trainer_ranks
 from weight_sync.errors import SyncError
@@ -49,6 +50,23 @@ class WeightSync:
     def serving(self) -> list[str]:
         """The engines to sample from: those that their latest sync left in service."""
         return [url for url in self._engines if url in self._latest and self._latest[url].serving]
+
+    async def is_intact(self) -> bool:
+        """Whether each engine in service is still the process that was proved, with those weights.
+
+        It reads no source and pauses nothing. An engine without the plugin is taken on trust.
+        """
+
+        async def unchanged(engine: Engine) -> bool:
+            try:
+                hello, held = await engine.client.handshake(), await engine.client.holdings()
+            except EngineError:
+                return False
+            same = all(held.roles.get(role) == proved for role, proved in engine.proved.items())
+            return same and hello.instance == engine.instance and not held.in_mid_push
+
+        proved = (self._engines[url] for url in self.serving if self._latest[url].has_digests)
+        return all(await asyncio.gather(*map(unchanged, proved)))
 
     async def sync(
         self,

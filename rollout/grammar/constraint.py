@@ -70,9 +70,8 @@ class Grammars:
             library.matcher(grammar)
         except RuntimeError as error:
             raise TaskError(
-                f"{backend} cannot enforce a tool's or the answer's schema. Simplify it, such as by "
-                "removing large counts from patterns: "
-                f"{str(error).strip():.300}"
+                f"{backend} cannot enforce a tool's or the answer's schema. Simplify it, such as "
+                f"by removing large counts from patterns: {str(error).strip():.300}"
             ) from None
         return Constraint(backend, grammar, tuple(stop_tokens), tuple(marker))
 

@@ -3,6 +3,7 @@
 
 def register() -> None:
     from sglang_bridge import hooks
-    from sglang_bridge.plugin import live_draft, questions, resume, routes
+    from sglang_bridge.plugin import adaptive, live_draft, questions, resume, routes
 
-    hooks.wrap(live_draft.HOOKS | questions.HOOKS | resume.HOOKS | routes.HOOKS)
+    for module in (adaptive, live_draft, questions, resume, routes):
+        hooks.wrap(module.HOOKS)

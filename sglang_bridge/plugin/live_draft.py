@@ -14,14 +14,12 @@ from sglang_bridge.hooks import Hook
 @dataclass(frozen=True)
 class LiveDraft:
     worker: Any
+    steps: int
+    """As at the start. Adaptive speculation changes the worker's own."""
 
     @property
     def model(self) -> Any:
         return self.worker.draft_runner.model
-
-    @property
-    def steps(self) -> int:
-        return int(self.worker.speculative_num_steps)
 
     @property
     def has_map(self) -> bool:
@@ -62,7 +60,7 @@ def _remember(original: Hook, worker: Any) -> None:
     global _current
     model = worker.draft_runner.model
     if worker.speculative_algorithm.is_eagle3():
-        _current = LiveDraft(worker)
+        _current = LiveDraft(worker, int(worker.speculative_num_steps))
     elif "Eagle3" in type(model).__name__:
         raise RuntimeError(
             "This draft is an EAGLE3 checkpoint, and under any other algorithm it accepts almost "

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from pydantic import BaseModel, TypeAdapter
+from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 from sglang.version import __version__ as sglang_version
 
@@ -55,6 +56,7 @@ def _handshake(manager: Any) -> Handshake:
         staging_dir=staged.staging_dir(),
         group=inbox.group_name(),
         draft_steps=draft.steps if draft else None,
+        simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
     )
 
 

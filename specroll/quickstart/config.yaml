@@ -87,6 +87,11 @@ draft:
   learning_rate: 3.0e-4
   buffer_mb: 512
 
+monitor:  # on two cores, the default probe would take a tenth of each iteration
+  probe_prompts: 1
+  probe_tokens: 24
+  probe_context: 64
+
 train:
   learning_rate: 1.0e-5
   micro_batch: 16

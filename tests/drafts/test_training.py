@@ -14,6 +14,7 @@ from draft.model import Eagle3
 from draft.objective import Objective, Recipe, objective_of
 from draft.target import HuggingFaceTarget
 from draft.trainer import DraftTrainer
+from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from tests.support.engines import sync
 from tests.support.tiny import RECIPE, distill, features_of, make_tokenizer, with_new_map
@@ -55,7 +56,8 @@ def test_the_trainer_predicts_every_verify_step_of_the_engine(
     if options := VARIANTS[variant]:
         draft = distill(target.model, make_tokenizer(), updates=60, **options)
     probe = Probe(qwen3.prompts(8), 40)
-    replies = asyncio.run(probe.replies(engine.client, 3))
+    # With the tokens that the last verify step sees beyond the end.
+    replies = [r.tokens for r in asyncio.run(replace(probe, new_tokens=43).run(engine.client))]
     # A noisy draft makes narrow choices, which any difference in the forward pass would flip.
     # How much noise that takes depends on the CPU that trained the fixtures.
     for _ in range(20):
@@ -67,7 +69,9 @@ def test_the_trainer_predicts_every_verify_step_of_the_engine(
     draft.save(tmp_path / "draft")
     serving = start_engine(qwen3, draft=tmp_path / "draft")
 
-    measured = asyncio.run(probe.measure(serving.client)).histogram
+    measured = AcceptCounts.total(
+        r.counts for r in asyncio.run(probe.run(serving.client))
+    ).histogram
     assert predicted == measured
     assert sum(steps > 0 for steps in measured) >= 3
     assert sync(serving, draft=with_new_map(draft))[0].verdict is Verdict.VERIFIED

@@ -10,7 +10,9 @@ def thinker(tmp_path_factory):
 
     It is taught for longer, because under a parser nothing forces it to end its reasoning.
     """
-    return Tiny.build(tmp_path_factory.mktemp("thinker"), "qwen3", tied=False, added=MARKERS, settling_steps=100)
+    return Tiny.build(
+        tmp_path_factory.mktemp("thinker"), "qwen3", tied=False, added=MARKERS, settling_steps=100
+    )
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,7 @@ def test_an_episode_that_fails_is_labelled_and_has_no_reward(qwen3, stub, script
         True,
     )
     assert [episode.reward for episode in others] == [1.0, 1.0]
-    metrics = episode_metrics(episodes, 1.0, 3)
+    metrics = episode_metrics(episodes, 1.0)
     assert (metrics["rollout/reward"], metrics["rollout/failed_episodes"]) == (1.0, 1)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
 from rollout.chat import Chat
-from rollout.metrics import episode_metrics
+from rollout.metrics import counts_by_engine, episode_metrics, fleet_accept_metrics
 from specroll.batch import Batch
 from specroll.packing import Packer
 from tests.support import task
@@ -39,7 +39,7 @@ def test_an_episode_is_reasoning_a_call_its_result_and_an_answer(engine):
 
 def test_the_grammar_keeps_calls_valid_when_the_model_is_nearly_random(engine):
     episodes = flat(play(engine, temperature=4.0, max_response_tokens=256))
-    assert episode_metrics(episodes, 1.0, 3)["tools/valid_call_rate"] == 1.0
+    assert episode_metrics(episodes, 1.0)["tools/valid_call_rate"] == 1.0
 
 
 @pytest.mark.parametrize("share_prefixes", [False, True])
@@ -75,12 +75,12 @@ def test_auto_lets_the_model_choose_and_none_forbids_calls(engine):
 def test_a_required_call_that_is_cut_off_counts_as_invalid(engine):
     episodes = flat(play(engine, max_response_tokens=6))
     assert {(e.status, *e.tool_calls) for e in episodes} == {(Status.TRUNCATED, ToolCall())}
-    assert episode_metrics(episodes, 1.0, 3)["tools/valid_call_rate"] == 0.0
+    assert episode_metrics(episodes, 1.0)["tools/valid_call_rate"] == 0.0
 
 
 def test_accept_length_is_missing_when_no_verify_step_ran(engine):
     episodes = flat(play(engine, max_response_tokens=1))
-    assert episode_metrics(episodes, 1.0, 3)["spec/accept_length"] is None
+    assert fleet_accept_metrics(counts_by_engine(episodes), 3)["spec/accept_length"] is None
 
 
 def test_tool_results_count_against_the_token_budget(engine):

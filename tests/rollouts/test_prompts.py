@@ -95,7 +95,7 @@ def test_keys_can_be_chosen(read):
 
 def test_text_parts_are_joined():
     parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
-    assert Prompt([{"role": "user", "content": parts}]).messages == Prompt("Hi").messages
+    assert Prompt([{"role": "User", "content": parts}]).messages == Prompt("Hi").messages
 
 
 def row_with(**fields):
@@ -117,6 +117,7 @@ def row_with(**fields):
         (row_with(prompt=None), "a prompt is text or a list"),
         (row_with(prompt="\ud83d"), "half of a surrogate pair"),
         (row_with(prompt=[{"content": "Hi"}]), "a message needs a role"),
+        (row_with(prompt=[{"role": "human", "content": "Hi"}]), "a role is system"),
         (row_with(metadata=[1]), "metadata is an object"),
         (row_with(tools=TOOL), "tools are a list"),
         (row_with(tools=[{"name": 'a"b'}]), "a tool is a name"),

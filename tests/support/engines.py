@@ -11,7 +11,7 @@ import pytest
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import NoAnswerError
 from sglang_bridge.launch import EngineProcess, spawn_server
-from sglang_bridge.probe import Probe
+from sglang_bridge.probe import Probe, reading
 from sglang_bridge.spec import EngineSpec
 from tests.support.forking import ForkedServer
 from tests.support.stock_client import StockClient
@@ -66,9 +66,8 @@ class Engine:
         return self.generate(self.tiny.prompts(), **options)
 
     def accept_length(self, new_tokens=16):
-        return asyncio.run(
-            Probe(self.tiny.prompts(), new_tokens).measure(self.client)
-        ).accept_length
+        replies = asyncio.run(Probe(self.tiny.prompts(), new_tokens).run(self.client))
+        return reading(replies).accept_length
 
     def handshake(self):
         return asyncio.run(self.client.handshake())

@@ -10,6 +10,10 @@ from tests.support.runs import ROLLOUT
 from tests.support.tiny import question
 
 PROMPTS = [Prompt(question(a, 4), str(a + 4)) for a in range(3)]
+_TEXT = {"type": "string", "pattern": "^[A-Z]{100}$"}
+_SAY = {"type": "object", "properties": {"u": _TEXT}, "required": ["u"]}
+SHIFTED = Prompt(question(1, 1), "", tools=[{"name": "say", "parameters": _SAY}])
+"""Its tool's grammar forces letters that no draft has seen."""
 FREE = {"reasoning": "auto", "max_reasoning_chars": None}
 
 

@@ -1,0 +1,85 @@
+"""What can be wrong with an engine, and what to do about it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+FLEET = "all engines"
+_PUSH = "A push restores it: `specroll doctor URL --model MODEL --draft DRAFT --repair`."
+_WHO_PUSHES = f"{_PUSH} Find what else pushes to this engine."
+
+WEIGHT_FAULTS = {
+    "target-corrupted": f"{_PUSH} What it sampled since the last check is off-policy. If nothing "
+    "else pushes to it, suspect its memory.",
+    "stale-target": f"{_WHO_PUSHES} What it sampled since the last check is off-policy.",
+    "draft-not-loaded": f"{_PUSH} An engine that was started without a draft needs a restart.",
+    "draft-overwritten": _WHO_PUSHES,
+    "draft-lost": f"{_PUSH} Across offloads, --enable-draft-weights-cpu-backup keeps it.",
+    "stale-draft": _WHO_PUSHES,
+    "stale-map": f"{_PUSH} Always send the map with its head.",
+    "engine-restarted": f"{_PUSH} Its log says why it ended.",
+}
+FIXES = WEIGHT_FAULTS | {
+    "wrong-algorithm": "Restart it with --speculative-algorithm EAGLE3.",
+    "plugin-missing": "Install this specroll beside SGLang, add it to SGLANG_PLUGINS if that is "
+    "set, and restart the engine.",
+    "lossy-acceptance": "It changes what is sampled. Set --speculative-accept-threshold-single "
+    "and --speculative-accept-threshold-acc to 1.",
+    "simulated-acceptance": "Its output is not the policy's. Restart it without "
+    "SGLANG_SIMULATE_ACC_LEN.",
+    "constraint-not-applied": "Give the engine's own URL, with no proxy in between, and check its "
+    "--grammar-backend.",
+    "concurrency-capped": "SGLang sets that under speculation. Restart it with a higher "
+    "--max-running-requests.",
+    "draft-not-running": "Restart the engine from this draft's config.json: its aux layers or "
+    "RoPE may differ.",
+    "bad-engine": "Restart it with the flags, the draft folder and the SGLang of the others.",
+    "draft-accepts-nothing": "It is dead or out of its domain. --model and --draft tell which.",
+    "draft-unsuited": "Nothing failed to load. Train the draft on this traffic: raise "
+    "draft.time_share, or run `specroll draft train`.",
+    "unverifiable": "Watch train/logprob_gap, or serve an unquantised Llama or Qwen.",
+    "out-of-service": "It gets no rollouts. Restart it at the same URL if need be, and the next "
+    "sync takes it back.",
+}
+ADVICE = ("draft-unsuited", "unverifiable", "concurrency-capped")
+"""Nothing is broken, so these never stop a run."""
+
+
+@dataclass(frozen=True)
+class Alarm:
+    name: str
+    engine: str
+    evidence: str
+    repaired: bool = False
+
+    @property
+    def fix(self) -> str:
+        return (
+            FIXES[self.name].replace(_PUSH, "It is repaired.")
+            if self.repaired
+            else FIXES[self.name]
+        )
+
+    def as_record(self) -> dict[str, str | bool]:
+        return vars(self) | {"fix": self.fix}
+
+    def __str__(self) -> str:
+        return f"{self.name} on {self.engine}: {self.evidence}. {self.fix}"
+
+
+class AlarmLog:
+    """An alarm is news unless the iteration before had it too."""
+
+    def __init__(self) -> None:
+        self._before: set[tuple[str, str]] = set()
+        self._now: set[tuple[str, str]] = set()
+
+    def news(self, alarms: Iterable[Alarm]) -> list[Alarm]:
+        fresh = []
+        for alarm in alarms:
+            if (key := (alarm.name, alarm.engine)) not in self._before | self._now:
+                fresh.append(alarm)
+            self._now.add(key)
+        return fresh
+
+    def end_iteration(self) -> None:
+        self._before, self._now = self._now, set()

@@ -1,0 +1,143 @@
+"""A run's health: checks engines after each push, and says what is new."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout.alarms import ADVICE, Alarm, AlarmLog
+from rollout.diagnosis import MIN_TOLERANCE, Evidence, calibrated_tolerance, diagnose
+from rollout.metrics import Metrics, accept_metrics, fleet_accept_metrics
+from rollout.traffic import TrafficWatch
+from sglang_bridge.client import EngineClient
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.probe import Probe
+from specroll.blocking import wait_for
+from specroll.config import MonitorSettings
+from specroll.errors import HealthError
+from specroll.examining import Expect, add_expectations, examine_all
+from weight_sync import EngineReport, Verdict
+
+_FAILING_DEADLINE_S = 5.0
+
+
+@dataclass
+class Traffic:
+    """What the engines did in an iteration's rollouts."""
+
+    counts: Mapping[str, AcceptCounts] = field(default_factory=dict)
+    concurrency: int = 0
+    """Requests at once, on each engine."""
+    broken_grammars: Mapping[str, str] = field(default_factory=dict)
+
+
+class Monitor:
+    """`on_event(alarm, is_news)` hears of each new alarm, and of each repair."""
+
+    def __init__(
+        self,
+        settings: MonitorSettings,
+        engines: Sequence[EngineClient],
+        on_event: Callable[[Alarm, bool], object],
+        *,
+        expect: Expect | None,
+        check_grammars: bool,
+    ) -> None:
+        self._settings = settings
+        self._engines = {engine.url: engine for engine in engines}
+        self._on_event = on_event
+        self._expect = expect
+        self._check_grammars = check_grammars
+        self._probe: Probe | None = None
+        self._tolerance: float | None = None
+        self._log = AlarmLog()
+        self._traffic = TrafficWatch()
+        self._latest: list[tuple[EngineReport, Evidence]] = []
+        self._alarms: list[Alarm] = []
+        self._news = 0
+
+    def fix_probe(self, prompts: Sequence[list[int]], grammar: Mapping[str, Any]) -> None:
+        """The first prompts of a run stay its probe, so that readings can be compared."""
+        settings = self._settings
+        tails = [prompt[-settings.probe_context :] for prompt in prompts[: settings.probe_prompts]]
+        self._probe = self._probe or Probe(tails, settings.probe_tokens, grammar)
+
+    def _evidence(self, report: EngineReport, traffic: Traffic) -> tuple[EngineClient, Evidence]:
+        engine = self._engines[report.url]
+        if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
+            engine = EngineClient(engine.url, engine.admin_key, _FAILING_DEADLINE_S)
+        return engine, Evidence(
+            report.url,
+            problem=None if report.serving else report.problem,
+            unverifiable=report.problem if report.verdict is Verdict.UNVERIFIABLE else None,
+            drifts=report.drifts,
+            restarted=report.restarted,
+            draft_is_proved=report.serving and report.has_digests,
+            concurrency=traffic.concurrency,
+            broke_grammar=traffic.broken_grammars.get(report.url),
+        )
+
+    def _announce(self, alarms: Sequence[Alarm]) -> None:
+        news = self._log.news(alarms)
+        for alarm in alarms:
+            if alarm in news or alarm.repaired:
+                self._on_event(alarm, alarm in news)
+        self._alarms += alarms
+        self._news += len(news)
+
+    def check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
+        """After a sync, which has repaired what it could."""
+        engines = [self._evidence(report, traffic or Traffic()) for report in reports]
+        fleet = [seen for _, seen in engines]
+        replies = wait_for(examine_all(engines, self._probe, check_grammars=self._check_grammars))
+        if self._probe and self._expect:
+            add_expectations(fleet, self._probe, replies, self._expect)
+            self._tolerance = self._tolerance or calibrated_tolerance(fleet)
+        self._latest = list(zip(reports, fleet, strict=True))
+        self._announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
+
+    def enforce(self) -> None:
+        lasting = [a for a in self._alarms if not (a.repaired or a.name in ADVICE)]
+        if lasting and self._settings.on_alarm == "stop":
+            raise HealthError(f"{lasting[0]} The run stops, because monitor.on_alarm is `stop`.")
+
+    def engine_metrics(self, traffic: Traffic, draft_steps: int) -> dict[str, Metrics]:
+        def length(counts: AcceptCounts | None) -> float | None:
+            return counts.accept_length if counts else None
+
+        return {
+            report.url: {
+                **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
+                "spec/probe_accept_length": length(seen.probe),
+                "spec/expected_accept_length": length(seen.expected),
+                "sync/verified_engines": int(report.verdict is Verdict.VERIFIED),
+                "sync/pause_s": report.pause_s if report.serving else None,
+            }
+            for report, seen in self._latest
+        }
+
+    def summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
+        """The iteration's `spec/`, `health/` and per-engine metrics."""
+        faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
+        sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
+        self._announce(self._traffic.observe(AcceptCounts.total(sound)))
+        reports, fleet = [r for r, _ in self._latest], [seen for _, seen in self._latest]
+        each = self.engine_metrics(traffic, draft_steps).values()
+        probes = AcceptCounts.total(seen.probe for seen in fleet if seen.probe)
+        expected = AcceptCounts.total(seen.expected for seen in fleet if seen.expected)
+        return {
+            **fleet_accept_metrics(traffic.counts, draft_steps),
+            "spec/probe_accept_length": probes.accept_length,
+            "spec/expected_accept_length": expected.accept_length,
+            "sync/verified_engines": sum(report.verdict is Verdict.VERIFIED for report in reports),
+            "sync/pause_s": max(report.pause_s for report in reports),
+            "health/alarms": self._news,
+            "health/repairs": sum(alarm.repaired for alarm in self._alarms),
+            **{f"engine/{n}/{key}": v for n, own in enumerate(each) for key, v in own.items()},
+        }
+
+    def end_iteration(self) -> None:
+        try:
+            self.enforce()
+        finally:
+            self._log.end_iteration()
+            self._alarms, self._news = [], 0

@@ -1,0 +1,62 @@
+import pytest
+
+from rollout.alarms import FIXES, Alarm, AlarmLog
+from rollout.diagnosis import Evidence, calibrated_tolerance, diagnose
+from rollout.traffic import TrafficWatch
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.drift import Drift
+from tests.monitoring.test_fault_matrix import MANUAL
+
+
+def probed(steps, expected=None, engine="e", **more):
+    """For 120 tokens."""
+    counts = [count and AcceptCounts(count, 120 - count) for count in (steps, expected)]
+    return Evidence(engine, probe=counts[0], expected=counts[1], **{"draft_is_proved": True} | more)
+
+
+@pytest.mark.parametrize(
+    ("fleet", "names"),
+    [
+        ([probed(42, 40)], []),
+        ([probed(119, 110)], []),
+        ([probed(120)], []),
+        ([probed(120, draft_is_proved=False)], ["draft-accepts-nothing"]),
+        ([probed(50, 40)], ["draft-not-running"]),
+        ([probed(40), probed(42), probed(90)], ["bad-engine"]),
+        ([probed(40, 40), probed(90, 88)], []),
+        ([Evidence("e", unverifiable="it is quantised")], ["unverifiable"]),
+    ],
+)
+def test_a_low_accept_length_is_a_finding_only_if_more_was_expected(fleet, names):
+    assert [alarm.name for alarm in diagnose(fleet, 0.15)] == names
+
+
+def test_a_push_is_a_repair_only_if_the_probe_recovers():
+    drifts = [Drift("draft", ("fc.weight",), is_total=False)]
+    assert [alarm.repaired for alarm in diagnose([probed(40, 40, drifts=drifts)])] == [True]
+    assert [alarm.repaired for alarm in diagnose([probed(99, 40, drifts=drifts)])] == [False] * 2
+
+
+def test_calibration_widens_the_tolerance_but_cannot_hide_a_dead_draft():
+    assert calibrated_tolerance([probed(40, 40)]) == 0.15
+    assert calibrated_tolerance([probed(43, 40)]) == pytest.approx(0.225)
+    assert diagnose(dead := [probed(120, 40)], calibrated_tolerance(dead))
+
+
+def test_an_alarm_is_news_again_only_after_it_has_cleared():
+    log, alarm, news = AlarmLog(), Alarm("bad-engine", "e", ""), []
+    for alarms in ([alarm, alarm], [alarm], [], [alarm]):
+        news.append(len(log.news(alarms)))
+        log.end_iteration()
+    assert news == [1, 0, 0, 1]
+
+
+def test_traffic_is_judged_on_enough_steps_and_does_not_flap():
+    watch = TrafficWatch()
+    steps = [(300, 600), (10, 0), (300, 600), (300, 250), (300, 330), (300, 500)]
+    raised = [bool(watch.observe(AcceptCounts(*counts))) for counts in steps]
+    assert raised == [False, False, False, True, True, False]
+
+
+def test_the_manual_explains_every_alarm():
+    assert [name for name in FIXES if f"\n| `{name}` |" not in MANUAL.read_text()] == []

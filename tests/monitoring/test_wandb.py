@@ -1,0 +1,66 @@
+"""The real client, offline or against a port that refuses it."""
+
+import psutil
+import pytest
+import wandb
+
+from rollout.alarms import Alarm
+from rollout.tracking import Tracker, WandbSettings, default_mode
+from specroll import ConfigError
+from specroll.config import config_for
+from specroll.recorder import Recorder
+from specroll.run_folder import RunFolder
+from tests.support.runs import read_lines, wandb_history
+
+
+@pytest.fixture(autouse=True)
+def _own_service():
+    """wandb reads its environment once, and keeps one service process."""
+    wandb.teardown()
+    yield
+    wandb.teardown()
+
+
+def test_wandb_is_offline_unless_the_user_is_logged_in(monkeypatch, tmp_path):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    assert default_mode() == "offline"
+    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password not-a-key\n")
+    assert default_mode() == "online"
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert default_mode() == "disabled"
+
+
+def test_a_server_that_is_down_leaves_an_offline_run(monkeypatch, tmp_path, caplog):
+    variables = {"BASE_URL": "http://127.0.0.1:1", "API_KEY": "a1" * 20, "INIT_TIMEOUT": "1"}
+    for name, value in (variables | {"ERROR_REPORTING": "false", "MODE": "online"}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    tracker = Tracker(WandbSettings(), tmp_path, {})
+    tracker.log({"rollout/step": 0, "spec/accept_length": 2.5}, {})
+    tracker.close(failed=False)
+    assert wandb_history(tmp_path) == [{"rollout/step": 0, "spec/accept_length": 2.5}]
+    assert "wandb did not start online" in caplog.text
+
+
+def test_a_service_that_dies_stops_nothing_and_loses_no_metrics(tmp_path, caplog):
+    run = RunFolder(tmp_path / "run", config_for("m", []))
+    others = set(psutil.Process().children())
+    tracker = Tracker(WandbSettings(tables_every=1), run.path, {})
+    recorder = Recorder(run, tracker)
+    (service,) = set(psutil.Process().children()) - others
+    for step in range(4):
+        if step == 1:
+            service.kill()
+        recorder.event(step, Alarm("bad-engine", "e", ""), is_news=True)
+        recorder.iteration({"rollout/step": step}, {"e": {"spec/accept_length": 2.0}}, [])
+    tracker.close(failed=False)
+    assert [row["rollout/step"] for row in read_lines(run.path / "metrics.jsonl")] == [0, 1, 2, 3]
+    assert caplog.text.count("The run goes on") == 1
+
+
+@pytest.mark.parametrize("flag", ["--api-key", "--ssl-keyfile-password", "--hf-token"])
+def test_a_flag_with_a_secret_is_refused_without_repeating_it(flag):
+    with pytest.raises(ConfigError, match=flag) as refusal:
+        config_for("m", [f"engine.flags=[{flag}=hunter2]"])
+    assert "hunter2" not in str(refusal.value)
