@@ -47,6 +47,9 @@ def _of_drift(drift: Drift, was_proved: bool) -> tuple[str, str]:
     if drift.equals and drift.tensors != (MAP_TENSOR,):
         return f"stale-{drift.role}", f"its {drift.role} is {drift.equals}"
     where = f"its {drift.role} differs in {_some(drift.tensors)}"
+    if drift.after_push:
+        name = "draft-not-loaded" if drift.role == "draft" else "target-corrupted"
+        return name, f"just after a push, {where}"
     if drift.role == "target":
         return "stale-target" if drift.is_total and not was_proved else "target-corrupted", where
     if drift.tensors == (MAP_TENSOR,):
@@ -119,7 +122,7 @@ def _of_probe(
         return "bad-engine", f"{evidence}, where the other engines have {peers:.2f}"
     if is_short:
         return "draft-not-running", f"{evidence}, where {expected:.2f} is expected"
-    if is_short is None and measured < _DEAD_ACCEPT_LENGTH and seen.draft_is_proved is False:
+    if is_short is None and measured < _DEAD_ACCEPT_LENGTH and not seen.draft_is_proved:
         return "draft-accepts-nothing", evidence
     return None
 
@@ -131,7 +134,7 @@ def diagnose(
     alarms = []
     for seen in fleet:
         weights = [_of_drift(drift, synced) for drift in seen.drifts]
-        if seen.restarted:
+        if seen.restarted and not any(drift.after_push for drift in seen.drifts):
             weights = [
                 ("engine-restarted", "; ".join(["it is a new process", *(e for _, e in weights)]))
             ]

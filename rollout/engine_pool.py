@@ -5,7 +5,7 @@ import resource
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import aiohttp
 
@@ -32,18 +32,16 @@ class Engine:
     _info: asyncio.Task[ServerInfo] | None = field(default=None, repr=False)
     _has_plugin: bool | None = None
 
-    @property
-    def _hurried(self) -> EngineClient:
-        return replace(self.client, deadline_s=min(self.client.deadline_s, _QUESTION_DEADLINE_S))
-
     async def info(self) -> ServerInfo:
-        self._info = self._info or asyncio.create_task(server_info(self._hurried))
+        self._info = self._info or asyncio.create_task(
+            server_info(self.client.hurried(_QUESTION_DEADLINE_S))
+        )
         return await asyncio.shield(self._info)
 
     async def has_plugin(self) -> bool:
         if self._has_plugin is None:
             try:
-                self._has_plugin = bool(await self._hurried.handshake())
+                self._has_plugin = bool(await self.client.hurried(_QUESTION_DEADLINE_S).handshake())
             except EngineError:
                 self._has_plugin = False
         return self._has_plugin

@@ -93,7 +93,7 @@ class Tracker:
                 self._defined.add(key)
             self._run.log(dict(metrics))
             every, self._logged = self._settings.tables_every, self._logged + 1
-            if every and (self._logged - 1) % every == 0:  # each table is an artifact
+            if tables and every and (self._logged - 1) % every == 0:  # each table is an artifact
                 shown = {
                     name: wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
                     for name, rows in tables.items()

@@ -4,7 +4,7 @@ from typing import Any
 
 from rollout.tracking import STEP_KEY
 
-_PLOTS = {
+_PLOTS: dict[str, dict[str, str | list[str]]] = {
     "Speculation": {
         "Accept length: live, probe and expected": [
             "spec/accept_length",
@@ -39,7 +39,7 @@ def workspace(entity: str, project: str) -> Any:
     from wandb_workspaces.reports.v2 import LinePlot
     from wandb_workspaces.workspaces import Section, Workspace, WorkspaceSettings
 
-    def plot(title: str, keys: Any) -> Any:
+    def plot(title: str, keys: str | list[str]) -> Any:
         if isinstance(keys, str):
             return LinePlot(title=title, x=STEP_KEY, metric_regex=keys)
         return LinePlot(title=title, x=STEP_KEY, y=keys)

@@ -4,7 +4,7 @@ import base64
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -103,6 +103,9 @@ class EngineClient:
     deadline_s: float = CONTROL_DEADLINE_S
     session: aiohttp.ClientSession | None = None
     """Without one, each call has a connection of its own."""
+
+    def hurried(self, deadline_s: float) -> "EngineClient":
+        return replace(self, deadline_s=min(deadline_s, self.deadline_s))
 
     async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
         address = f"{self.url.rstrip('/')}/{route}"

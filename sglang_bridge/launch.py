@@ -18,6 +18,7 @@ from sglang_bridge.janitor import SHARED_MEMORY, Janitor
 from sglang_bridge.spec import LOOPBACK, EngineSpec
 
 START_DEADLINE_S = 1800.0
+_EXIT_DEADLINE_S = 10.0
 
 
 class Server(Protocol):
@@ -107,5 +108,8 @@ class EngineProcess:
     def close(self) -> None:
         """Returns once the engine's processes and files are gone."""
         self._janitor.close()
-        self._server.poll()
+        # Its last threads can hold the port for a moment after the process looks dead.
+        deadline = time.monotonic() + _EXIT_DEADLINE_S
+        while self._server.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
         self._reservation.close()

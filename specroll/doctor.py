@@ -80,7 +80,7 @@ class Doctor:
     def __init__(
         self, engines: Sequence[EngineClient], model: Path | None, draft: Draft | None
     ) -> None:
-        self._engines = [replace(engine, deadline_s=_CALL_DEADLINE_S) for engine in engines]
+        self._engines = [engine.hurried(_CALL_DEADLINE_S) for engine in engines]
         self._model = model
         self._draft = draft
 

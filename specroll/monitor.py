@@ -64,7 +64,7 @@ class Monitor:
     def _evidence(self, report: EngineReport, traffic: Traffic) -> tuple[EngineClient, Evidence]:
         engine = self._engines[report.url]
         if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
-            engine = EngineClient(engine.url, engine.admin_key, _FAILING_DEADLINE_S)
+            engine = engine.hurried(_FAILING_DEADLINE_S)
         return engine, Evidence(
             report.url,
             problem=None if report.serving else report.problem,
@@ -86,10 +86,12 @@ class Monitor:
 
     def check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
         """After a sync, which has repaired what it could."""
+        if not reports:
+            return
         engines = [self._evidence(report, traffic or Traffic()) for report in reports]
         fleet = [seen for _, seen in engines]
         replies = wait_for(examine_all(engines, self._probe, check_grammars=self._check_grammars))
-        if self._probe and self._expect:
+        if self._probe and self._expect and any(replies):
             add_expectations(fleet, self._probe, replies, self._expect)
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)
         self._latest = list(zip(reports, fleet, strict=True))

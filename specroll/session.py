@@ -237,4 +237,4 @@ class Session:
             Random(self.config.seed).shuffle(prompts)
         batch = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
         self._draft.distill(list(map(Episode.of, batch.trajectories)), self._iteration.step)
-        self._push(self._iteration.step)
+        self._monitor.check(self._push(self._iteration.step))

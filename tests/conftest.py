@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from sglang_bridge import versions
+from specroll import Session, load_config
+from tests.support import task
 from tests.support.engines import ADMIN_KEY, Engine, sync
 from tests.support.leftovers import Leftovers
+from tests.support.runs import write_config
 from tests.support.tiny import Tiny
 
 os.environ |= {
@@ -83,3 +86,19 @@ def leftovers():
     watch = Leftovers()
     yield watch
     watch.kill()
+
+
+@pytest.fixture
+def join(tmp_path):
+    def session(engine, *overrides, policy=None, others=()):
+        draft = f"draft.path={engine.tiny.draft}"
+        return Session(
+            load_config(write_config(tmp_path, engine.tiny), [draft, *overrides]),
+            policy=policy or engine.tiny.load(),
+            tools=[task.add],
+            reward=task.reward,
+            engines=[engine.url, *others],
+            out=tmp_path / "run",
+        )
+
+    return session

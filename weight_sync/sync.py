@@ -17,7 +17,7 @@ from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
 from weight_sync.sources.named import HeldSource
-from weight_sync.transaction import Terms, Transaction
+from weight_sync.transaction import GREETING_S, Terms, Transaction
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,8 @@ class WeightSync:
 
         async def unchanged(engine: Engine) -> bool:
             try:
-                hello, held = await engine.client.handshake(), await engine.client.holdings()
+                client = engine.client.hurried(GREETING_S)
+                hello, held = await client.handshake(), await client.holdings()
             except EngineError:
                 return False
             same = all(held.roles.get(role) == proved for role, proved in engine.proved.items())

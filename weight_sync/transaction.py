@@ -6,7 +6,7 @@ Engines take each step concurrently. One that fails drops out, and the others go
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 from statistics import mode
@@ -28,7 +28,7 @@ from weight_sync.transports.carriers import GpuBuffer
 from weight_sync.transports.files import Staging
 
 # The whole fleet waits for the greetings, so an engine that is gone must not hold it up for long.
-_GREETING_S = 60.0
+GREETING_S = 60.0
 _GREETING_WHEN_FAILING_S = 5.0
 _STRAGGLER_S = 15.0
 
@@ -55,8 +55,8 @@ class Transaction:
         engine.disconnect()
 
     async def _open(self, engine: Engine) -> Push | None:
-        patience = _GREETING_WHEN_FAILING_S if engine.silent else _GREETING_S
-        hurried = replace(engine.client, deadline_s=min(patience, engine.client.deadline_s))
+        patience = _GREETING_WHEN_FAILING_S if engine.silent else GREETING_S
+        hurried = engine.client.hurried(patience)
         engine.silent = False
         try:
             try:

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from sglang_bridge.client import EngineClient
 from specroll.cli import app
-from tests.support.runs import METRIC_KEYS, read_lines, wandb_history, write_config
+from tests.support.runs import metric_keys, read_lines, wandb_history, write_config
 
 SPECROLL = Path(sys.executable).with_name("specroll")
 
@@ -53,11 +53,13 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     rows = read_lines(out / "metrics.jsonl")
     assert wandb_history(out) == rows
     for row in rows:
-        assert set(row) == METRIC_KEYS | {"train/grad_norm"}
+        assert set(row) == metric_keys(2) | {"train/grad_norm"}
         assert (row["sync/verified_engines"], row["tools/valid_call_rate"]) == (2, 1.0)
         assert row["spec/accept_length_min"] > 1.5
         assert row["train/logprob_gap"] < 1e-4
     assert {"engine-0.log", "engine-1.log", "raylet.out"} <= {p.name for p in out.rglob("*")}
+
+    assert "Accept length" in (out / "report.html").read_text()
 
     before = llama.load().state_dict()
     after = AutoModelForCausalLM.from_pretrained(out / "checkpoints" / "policy").state_dict()

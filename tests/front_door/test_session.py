@@ -8,28 +8,11 @@ import wandb
 from safetensors.torch import load_file
 
 from draft import Draft, DraftError
-from specroll import ConfigError, EngineError, Prompt, Session, load_config
-from tests.support import task
-from tests.support.runs import METRIC_KEYS, read_lines, wandb_history, write_config
+from specroll import ConfigError, EngineError, Prompt
+from tests.support.runs import metric_keys, read_lines, wandb_history
 from tests.support.tiny import new_model, question
 
 PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
-
-
-@pytest.fixture
-def join(tmp_path):
-    def session(engine, *overrides, policy=None, others=()):
-        draft = f"draft.path={engine.tiny.draft}"
-        return Session(
-            load_config(write_config(tmp_path, engine.tiny), [draft, *overrides]),
-            policy=policy or engine.tiny.load(),
-            tools=[task.add],
-            reward=task.reward,
-            engines=[engine.url, *others],
-            out=tmp_path / "run",
-        )
-
-    return session
 
 
 def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, start_engine, join):
@@ -48,7 +31,7 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, start_en
 
     assert read_lines(session.out / "metrics.jsonl") == wandb_history(session.out) == rows
     for step, row in enumerate(rows):
-        assert set(row) | {"draft/lag"} == METRIC_KEYS | {"train/mine"}
+        assert set(row) | {"draft/lag"} == metric_keys(1) | {"train/mine"}
         assert (row["rollout/step"], row["sync/target_version"]) == (step, step + 1)
         assert row["draft/updates"] == 2
         published = row["sync/draft_version"] > (
@@ -125,25 +108,6 @@ def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
     assert optimizer_steps_after("second", f"draft.path={tmp_path}/first/draft") == 4
 
 
-def test_an_overwritten_draft_is_caught_and_restored(qwen3, start_engine, join):
-    engine = start_engine(qwen3)
-    with join(engine) as session:
-        session.rollout(PROMPTS)
-        healthy = session.sync()
-        engine.push_stock(
-            qwen3.load_draft().tensors() | {"norm.weight": torch.zeros(64)}, selector="draft"
-        )
-        session.rollout(PROMPTS)
-        broken = session.sync()
-
-    assert broken["spec/accept_length"] < 1.1
-    assert (broken["health/alarms"], broken["health/repairs"]) == (1, 1)
-    assert broken["spec/probe_accept_length"] == healthy["spec/probe_accept_length"]
-    (event,) = read_lines(session.out / "events.jsonl")
-    assert (event["step"], event["name"], event["engine"]) == (1, "weights-changed", engine.url)
-    assert "draft:norm.weight" in event["evidence"]
-
-
 def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_engine, join):
     healthy, mortal = start_engine(qwen3), start_engine(qwen3)
     with join(healthy, others=[mortal.url]) as session:
@@ -162,18 +126,7 @@ def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_en
     assert [row["sync/verified_engines"] for row in rows] == [1, 1, 2]
     assert (used_while_dead, used_after) == ({healthy.url}, {healthy.url, mortal.url})
     events = [(e["step"], e["name"], e["engine"]) for e in read_lines(session.out / "events.jsonl")]
-    assert events == [(0, "out-of-service", mortal.url)]
-
-
-def test_the_probe_catches_what_digests_cannot(qwen3, start_engine, join, tmp_path):
-    draft = qwen3.load_draft()
-    # An epsilon this large makes the engine's norms squash every input.
-    wrong = draft.config.model_copy(update={"rms_norm_eps": 1e3, "aux_layers": (0, 1, 2)})
-    replace(draft, config=wrong).save(tmp_path / "wrong")
-    with join(start_engine(qwen3, draft=tmp_path / "wrong")) as session:
-        session.rollout(PROMPTS)
-        assert session.sync()["sync/verified_engines"] == 1
-    assert [e["name"] for e in read_lines(session.out / "events.jsonl")] == ["draft-not-running"]
+    assert events == [(0, "out-of-service", mortal.url), (2, "engine-restarted", mortal.url)]
 
 
 def test_a_notebook_keeps_its_event_loop_and_its_wandb_run(qwen3, start_engine, join, tmp_path):

@@ -40,7 +40,8 @@ def test_a_push_is_a_repair_only_if_the_probe_recovers():
 def test_calibration_widens_the_tolerance_but_cannot_hide_a_dead_draft():
     assert calibrated_tolerance([probed(40, 40)]) == 0.15
     assert calibrated_tolerance([probed(43, 40)]) == pytest.approx(0.225)
-    assert diagnose(dead := [probed(120, 40)], calibrated_tolerance(dead))
+    dead = [probed(120, 40)]
+    assert diagnose(dead, calibrated_tolerance(dead))
 
 
 def test_an_alarm_is_news_again_only_after_it_has_cleared():

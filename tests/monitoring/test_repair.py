@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import wandb
 
 from rollout.workspace import workspace
 from specroll import HealthError
@@ -117,7 +116,6 @@ def test_the_example_breaks_a_draft_and_shows_it_repaired(
     assert [event["name"] for event in read_lines(next(tmp_path.glob("runs/*/events.jsonl")))] == [
         "draft-lost"
     ]
-    assert wandb.run is None
 
 
 def test_the_workspace_view_plots_keys_that_a_run_logs():

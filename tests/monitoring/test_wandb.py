@@ -1,5 +1,7 @@
 """The real client, offline or against a port that refuses it."""
 
+from contextlib import suppress
+
 import psutil
 import pytest
 import wandb
@@ -18,7 +20,8 @@ def _own_service():
     """wandb reads its environment once, and keeps one service process."""
     wandb.teardown()
     yield
-    wandb.teardown()
+    with suppress(OSError):  # a test has killed it
+        wandb.teardown()
 
 
 def test_wandb_is_offline_unless_the_user_is_logged_in(monkeypatch, tmp_path):

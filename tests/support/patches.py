@@ -101,3 +101,17 @@ def ignore_grammars():
     from sglang.srt.constrained.grammar_manager import GrammarManager
 
     GrammarManager.process_req_with_grammar = lambda manager, request: False
+
+
+def simulate_acceptance():
+    from sglang.srt.speculative import eagle_utils, spec_utils
+
+    os.environ["SGLANG_SIMULATE_ACC_LEN"] = "3"
+    eagle_utils.SIMULATE_ACC_LEN = spec_utils.SIMULATE_ACC_LEN = 3.0  # read when it was imported
+
+
+def skip_pushed_drafts():
+    """As when SGLang's loader doesn't know a draft's names."""
+    from sglang_bridge.plugin.models import LiveEagle3
+
+    LiveEagle3.load = lambda draft, tensors: None

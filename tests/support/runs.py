@@ -34,6 +34,8 @@ METRIC_KEYS = {
     "draft/vocab_coverage",
     "tools/valid_call_rate",
     "train/logprob_gap",
+    "spec/off_share",
+    *(f"time/{phase}_s" for phase in ("rollout", "train", "draft", "sync", "checks")),
     "health/alarms",
     "health/repairs",
 }
@@ -46,6 +48,12 @@ ROLLOUT = {
     "max_turns": 2,
     "max_response_tokens": 128,
 }
+
+
+def metric_keys(engines):
+    own = {key for key in METRIC_KEYS if key.startswith("spec/")} - {"spec/accept_length_min"}
+    own |= {"sync/verified_engines", "sync/pause_s"}
+    return METRIC_KEYS | {f"engine/{number}/{key}" for number in range(engines) for key in own}
 
 
 def write_config(folder, tiny):
@@ -77,11 +85,11 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
-def wandb_history(run_folder):
-    """The rows in an offline run's file: a LevelDB log of protobuf records."""
+def wandb_records(run_folder):
+    """Those in an offline run's file: a LevelDB log of protobuf records."""
     (file,) = Path(run_folder).glob("wandb/offline-run-*/*.wandb")
     data, block, header = file.read_bytes(), 32768, 7
-    rows, offset, pending = [], header, b""
+    offset, pending = header, b""
     while offset + header <= len(data):
         if block - offset % block < header:
             offset += block - offset % block
@@ -90,8 +98,17 @@ def wandb_history(run_folder):
         pending += data[offset + header : offset + header + length]
         offset += header + length
         if kind in (1, 4):  # a whole record, or the last part of one
-            items, pending = Record.FromString(pending).history.item, b""
-            row = {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
-            if row:
-                rows.append({key: value for key, value in row.items() if key[0] != "_"})
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def wandb_history(run_folder, *, tables=False):
+    """The rows of numbers, or else those of tables."""
+    rows = []
+    for record in wandb_records(run_folder):
+        row = {
+            i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in record.history.item
+        }
+        if row and tables == any(key.startswith("tables/") for key in row):
+            rows.append({key: value for key, value in row.items() if key[0] != "_"})
     return rows
