@@ -36,6 +36,8 @@ async def examine(
         seen.vitals = await take_vitals(engine, check_grammars=check_grammars and not seen.problem)
         if seen.problem or not (probe and seen.vitals.info.speculative_algorithm):
             return []
+        if isinstance(plugin := seen.vitals.plugin, Handshake) and plugin.simulates_acceptance:
+            return []  # its counts are made up, and its tokens would break a grammar
         replies = await _run_probe(engine, seen, probe)
     except EngineError as error:
         seen.problem = seen.problem or str(error)
