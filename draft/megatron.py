@@ -56,14 +56,19 @@ class _MicroBatch:
 class _Recorder:
     """Hooks on one model chunk, which meets the micro-batches in the same order as every other."""
 
-    def __init__(self, batches: dict[int, _MicroBatch], max_tokens: int, shards: int) -> None:
+    def __init__(
+        self, batches: dict[int, _MicroBatch], max_tokens: int, shards: int, training_only: bool
+    ) -> None:
         self._batches = batches
         self._room = max_tokens
         self._shards = shards
+        self._training_only = training_only
         self._calls = 0
         self._open: _MicroBatch | None = None
 
     def begin(self, chunk: Any, args: Any, kwargs: Any) -> None:
+        if self._training_only and not torch.is_grad_enabled():
+            return
         given = signature(chunk.forward).bind_partial(*args, **kwargs).arguments
         if chunk.pre_process:
             size, length = given["input_ids"].shape
@@ -141,8 +146,10 @@ class MegatronTarget:
         return keys
 
     @contextmanager
-    def capture(self, max_bytes: int = 2**32) -> Iterator[list[SequenceStates]]:
-        """Spans a whole schedule.
+    def capture(
+        self, max_bytes: int = 2**32, *, training_only: bool = False
+    ) -> Iterator[list[SequenceStates]]:
+        """Spans whole schedules. With `training_only`, those without gradients are ignored.
 
         Then a leader's list holds the sequences of the first micro-batches that fit in
         `max_bytes`, and its `embedding` and `head` are up to date.
@@ -154,7 +161,10 @@ class MegatronTarget:
         sequences: list[SequenceStates] = []
         batches: dict[int, _MicroBatch] = defaultdict(_MicroBatch)
         with ExitStack() as hooks:
-            recorders = [(chunk, _Recorder(batches, max_tokens, shards)) for chunk in self._chunks]
+            recorders = [
+                (chunk, _Recorder(batches, max_tokens, shards, training_only))
+                for chunk in self._chunks
+            ]
             mine = [
                 key for chunk, recorder in recorders for key in self._attach(chunk, recorder, hooks)
             ]

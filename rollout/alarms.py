@@ -19,6 +19,8 @@ WEIGHT_FAULTS = {
     "engine-restarted": f"{_PUSH} Its log says why it ended.",
 }
 FIXES = WEIGHT_FAULTS | {
+    "target-differs": "slime's push or its conversion of weights is at fault, so rollouts are "
+    "off-policy. Run slime with --check-weight-update-equal.",
     "wrong-algorithm": "Restart it with --speculative-algorithm EAGLE3.",
     "plugin-missing": "Install this specroll beside SGLang, add it to SGLANG_PLUGINS if that is "
     "set, and restart the engine.",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
+from rollout.errors import ConstraintError
 from rollout.trajectory import Trajectory
 from sglang_bridge.counts import AcceptCounts
 
@@ -13,9 +14,15 @@ Metrics = dict[str, float | None]
 def counts_by_engine(episodes: Iterable[Trajectory]) -> dict[str, AcceptCounts]:
     found = defaultdict(list)
     for turn in (turn for episode in episodes for turn in episode.turns):
-        for engine, counts in turn.counts:
-            found[engine].append(counts)
+        for engine, reply in turn.replies:
+            found[engine].append(reply.counts)
     return {engine: AcceptCounts.total(counts) for engine, counts in found.items()}
+
+
+def broken_grammars(episodes: Iterable[Trajectory]) -> dict[str, str]:
+    """For each engine whose reply failed its audit, how."""
+    faults = (fault for episode in episodes for fault in episode.faults)
+    return {url: str(e).partition(". ")[0] for url, e in faults if isinstance(e, ConstraintError)}
 
 
 def accept_metrics(counts: AcceptCounts, draft_steps: int) -> Metrics:

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import math
+import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from rollout.engine_pool import Engine, Seat, open_pool
 from rollout.errors import ConstraintError, RolloutError, TaskError
 from rollout.grammar.constraint import Grammars
 from rollout.prompts import Prompt
-from rollout.sampler import Sampler
+from rollout.sampler import Sampler, Terms
 from rollout.settings import RolloutSettings
 from rollout.tools import ToolCall, make_tools, offered
 from rollout.trajectory import Status, Trajectory
@@ -80,16 +81,16 @@ class Player:
                 arguments, self._settings.tool_timeout_s, self._settings.max_tool_output_chars
             )
 
-    async def play(
-        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, version: str | None
+    async def _play_turns(
+        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, terms: Terms
     ) -> None:
         rules = self.rules_for(episode.prompt)
-        for number in range(self._settings.max_turns):
+        for number in range(len(episode.turns), self._settings.max_turns):
             situation = rules.situation(number, episode.tokens)
             turn = await self._sampler.turn(
-                seat, episode, partial(rules.constraint, situation), version
+                seat, episode, partial(rules.constraint, situation), terms
             )
-            if not turn.tokens:
+            if not (turn and turn.tokens):
                 return
             episode.add_sampled(turn)
             finished = turn.tokens[-1] in self.chat.stop_tokens
@@ -100,16 +101,31 @@ class Player:
                     episode.tool_calls.append(ToolCall())
                 episode.status = Status.COMPLETED if finished else Status.TRUNCATED
                 return
+            started = time.monotonic()
             made = await asyncio.gather(*(self._call(rules, call, tool_slots) for call in calls))
+            episode.tool_s += time.monotonic() - started
             episode.tool_calls += made
             if any(call.result is None for call in made):  # nothing implements it
                 episode.status = Status.COMPLETED
                 return
             results = [(call.name or "", call.result or "") for call in made]
             given = self.chat.tool_results(results, rules.definitions)
-            if len(given) >= self._sampler.room(episode, seat.info):
+            if len(given) >= self._sampler.room(episode, terms, seat.info):
                 return
             episode.add_given(given)
+
+    async def play(
+        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, terms: Terms
+    ) -> None:
+        """From wherever it stands, to its end or until it is told to stop."""
+        try:
+            if episode.error is None:
+                await self._play_turns(episode, seat, tool_slots, terms)
+        except (EngineError, ConstraintError, TaskError) as error:
+            episode.status, episode.error = Status.FAILED, error.with_traceback(None)
+        finally:
+            seat.leave()
+        episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
 
     async def _score(self, reward: Reward, episode: Trajectory) -> float:
         try:
@@ -126,7 +142,7 @@ class Player:
             raise RolloutError(f"The reward function must return a finite number, not {score}.")
         return score
 
-    def _start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
+    def start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
         try:
             messages = [*self._settings.preamble, *prompt.messages]
             tokens = self.chat.prompt(messages, self.rules_for(prompt).definitions)
@@ -142,16 +158,12 @@ class Player:
         settings, reward = self._settings, self._game.reward
         tool_slots = asyncio.Semaphore(settings.tool_concurrency)
         playing: dict[int, int] = {}
+        sampling = {"temperature": settings.temperature}
+        each = Terms(sampling, settings.max_response_tokens, terms.weight_version)
 
         async def run(index: int, group: list[Trajectory], episode: Trajectory, seat: Seat) -> None:
-            try:
-                if episode.error is None:
-                    await self.play(episode, seat, tool_slots, terms.weight_version)
-            except (EngineError, ConstraintError, TaskError) as error:
-                episode.status, episode.error = Status.FAILED, error.with_traceback(None)
-            seat.leave()
+            await self.play(episode, seat, tool_slots, each)
             slots.release()
-            episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
             if reward and episode.error is None:
                 episode.reward = await self._score(reward, episode)
             playing[index] -= 1
@@ -165,7 +177,7 @@ class Player:
         async with engines as pool, asyncio.TaskGroup() as tasks:
             slots = asyncio.Semaphore(terms.episodes_per_engine * len(pool.engines))
             for index, prompt in prompts:
-                group, playing[index] = self._start(prompt, terms.samples), terms.samples
+                group, playing[index] = self.start(prompt, terms.samples), terms.samples
                 used: list[Engine] = []
                 for episode in group:
                     await slots.acquire()

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from rollout.chat import Chat
 from rollout.engine_pool import Engine, Seat
@@ -20,17 +21,28 @@ _MAX_IDLE_ABORTS = 50
 _IDLE_ABORT_WAIT_S = 0.1
 
 
+@dataclass(frozen=True)
+class Terms:
+    """What can differ from one episode to the next."""
+
+    sampling: Mapping[str, Any]
+    """SGLang's `sampling_params`."""
+    max_response_tokens: int
+    weight_version: str | None = None
+    should_stop: Callable[[], bool] = bool
+
+
 class Sampler:
     def __init__(self, chat: Chat, grammars: Grammars, settings: RolloutSettings) -> None:
         self._chat = chat
         self._grammars = grammars
         self._settings = settings
 
-    def room(self, episode: Trajectory, engine: ServerInfo | None = None) -> int:
+    def room(self, episode: Trajectory, terms: Terms, engine: ServerInfo | None) -> int:
         """How many more tokens the budgets allow."""
         contexts = (self._settings.max_context_tokens, engine and engine.max_tokens)
         rooms = [limit - len(episode.tokens) for limit in contexts if limit]
-        return min([self._settings.max_response_tokens - episode.response_length, *rooms])
+        return min([terms.max_response_tokens - episode.response_length, *rooms])
 
     def _trimmed(self, reply: Generation, room: int) -> Generation:
         """A verify step can emit tokens beyond a stop token, and beyond the limit."""
@@ -39,16 +51,15 @@ class Sampler:
         return replace(reply, tokens=reply.tokens[:end], log_probs=reply.log_probs[:end])
 
     async def _request(
-        self, engine: Engine, episode: Trajectory, turn: Turn, room: int, version: str | None
+        self, engine: Engine, episode: Trajectory, turn: Turn, room: int, terms: Terms
     ) -> Generation:
-        url, options = engine.client.url, turn.constraint.request if turn.constraint else {}
+        url, version = engine.client.url, terms.weight_version
+        options = {**terms.sampling, **(turn.constraint.request if turn.constraint else {})}
         if turn.constraint and turn.tokens:
-            options["custom_params"] = {RESUME_PARAMETER: len(turn.tokens)}
+            resume = {RESUME_PARAMETER: len(turn.tokens)}
+            options["custom_params"] = options.get("custom_params", {}) | resume
         reply = await engine.client.sample(
-            episode.tokens + turn.tokens,
-            temperature=self._settings.temperature,
-            max_new_tokens=room,
-            **options,
+            episode.tokens + turn.tokens, max_new_tokens=room, **options
         )
         reply = self._trimmed(reply, room)
         if version is not None and (others := {held for held, _ in reply.versions} - {version}):
@@ -75,11 +86,18 @@ class Sampler:
         seat: Seat,
         episode: Trajectory,
         constraint_for: Callable[[ServerInfo], Constraint | None],
-        version: str | None,
-    ) -> Turn:
-        """The next turn of `episode`, which is empty if there is no room for it."""
-        turn, faults, idle_aborts, longest = Turn(None), 0, 0, 0
+        terms: Terms,
+    ) -> Turn | None:
+        """The next turn of `episode`, which is empty if there is no room for it.
+
+        None if told to stop. What there is of the turn is then in `episode.unfinished`.
+        """
+        turn, episode.unfinished = episode.unfinished or Turn(None), None
+        faults = idle_aborts = longest = 0
         while True:
+            if terms.should_stop():
+                episode.unfinished = turn
+                return None
             engine, asked_at = await seat.engine(), time.monotonic()
             try:
                 seat.info = info = await engine.info()
@@ -89,14 +107,14 @@ class Sampler:
                     constraint and turn.tokens and not await engine.has_plugin()
                 ):
                     turn = Turn(constraint)
-                if (room := self.room(episode, info) - len(turn.tokens)) <= 0:
+                if (room := self.room(episode, terms, info) - len(turn.tokens)) <= 0:
                     if not (episode.turns or turn.tokens):
                         raise TaskError(
                             f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
                             "Shorten it, or raise max_context_tokens and the engine's context."
                         )
                     return turn
-                reply = await self._request(engine, episode, turn, room, version)
+                reply = await self._request(engine, episode, turn, room, terms)
                 if not reply.aborted or self._chat.stop_tokens.intersection(turn.tokens[-1:]):
                     engine.strikes = 0
                     return turn

@@ -83,7 +83,9 @@ class Tracker:
                 logger.warning("wandb %s (%s). The run goes on.", what, error)
             self._has_failed = True
 
-    def log(self, metrics: Mapping[str, float], tables: Mapping[str, Table]) -> None:
+    def log(
+        self, metrics: Mapping[str, float], tables: Mapping[str, Table], *, axes_only: bool = False
+    ) -> None:
         if self._run is None:
             return
         with self._surviving("cannot log"):
@@ -91,7 +93,8 @@ class Tracker:
             for key in sorted(metrics.keys() - self._defined):
                 self._run.define_metric(key, step_metric=None if key == STEP_KEY else STEP_KEY)
                 self._defined.add(key)
-            self._run.log(dict(metrics))
+            if not axes_only:
+                self._run.log(dict(metrics))
             every, self._logged = self._settings.tables_every, self._logged + 1
             if tables and every and (self._logged - 1) % every == 0:  # each table is an artifact
                 shown = {

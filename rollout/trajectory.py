@@ -39,8 +39,8 @@ class Turn:
     log_probs: list[float] = field(default_factory=list)
     masks: list[bytes] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    counts: list[tuple[str, AcceptCounts]] = field(default_factory=list)
-    """For each request, with its engine."""
+    replies: list[tuple[str, Generation]] = field(default_factory=list)
+    """Each with its engine."""
 
     def extend(self, reply: Generation, masks: list[bytes], engine: str, turn_start: int) -> None:
         offset, start = turn_start + len(self.tokens), 0
@@ -51,7 +51,7 @@ class Turn:
         self.tokens += reply.tokens
         self.log_probs += reply.log_probs
         self.masks += masks
-        self.counts.append((engine, reply.counts))
+        self.replies.append((engine, reply))
 
 
 @dataclass(eq=False)
@@ -74,6 +74,9 @@ class Trajectory:
     faults: list[tuple[str, Exception]] = field(default_factory=list, repr=False)
     """Each request that was retried, with its engine."""
     turns: list[Turn] = field(default_factory=list, repr=False)
+    unfinished: Turn | None = field(default=None, repr=False)
+    """Where it goes on from, if it was told to stop."""
+    tool_s: float = 0.0
 
     @property
     def label(self) -> Any:
@@ -108,7 +111,7 @@ class Trajectory:
 
     @property
     def counts(self) -> AcceptCounts:
-        return AcceptCounts.total(counts for turn in self.turns for _, counts in turn.counts)
+        return AcceptCounts.total(r.counts for turn in self.turns for _, r in turn.replies)
 
     def add_sampled(self, turn: Turn) -> None:
         self.turns.append(turn)

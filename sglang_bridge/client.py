@@ -37,6 +37,8 @@ class Generation:
     """Each weight version that sampled some of the tokens, with the index at which they end."""
     counts: AcceptCounts
     aborted: bool
+    meta: dict[str, Any] = field(repr=False)
+    """SGLang's `meta_info`, without the log-probs."""
     passed_over_best: bool = False
     """Some token was far less likely than the best one. Known only if asked for `with_best`."""
 
@@ -52,6 +54,7 @@ class Generation:
             versions=[(span["version"], span["end"]) for span in spans],
             counts=AcceptCounts.of_reply(meta),
             aborted=meta["finish_reason"]["type"] == "abort",
+            meta={key: value for key, value in meta.items() if "logprobs" not in key},
             passed_over_best=any(
                 best and best[0][0] - row[0] > _ROUNDING_LOG_PROB
                 for best, row in zip(meta.get("output_top_logprobs") or (), rows, strict=False)
@@ -140,6 +143,9 @@ class EngineClient:
 
     async def post(self, route: str, body: Any, deadline_s: float | None = None) -> Any:
         return await self._call("POST", route, body, deadline_s or self.deadline_s)
+
+    async def delete(self, route: str) -> Any:
+        return await self._call("DELETE", route, None, self.deadline_s)
 
     async def get(self, route: str) -> Any:
         return await self._call("GET", route, None, self.deadline_s)

@@ -43,6 +43,10 @@ class AcceptCounts:
             sum(c.idle_steps for c in counts),
         )
 
+    def since(self, earlier: "AcceptCounts") -> "AcceptCounts":
+        bins = zip_longest(self.histogram, earlier.histogram, fillvalue=0)
+        return self.binned((now - then for now, then in bins), self.idle_steps - earlier.idle_steps)
+
     @property
     def accept_length(self) -> float | None:
         """Unlike SGLang's figure this leaves out the prefill token, so a dead draft reads 1.0."""

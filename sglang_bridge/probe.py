@@ -1,7 +1,7 @@
 """A fixed greedy workload that shows whether an engine really runs its draft."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,13 @@ from sglang_bridge.client import EngineClient, Generation
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, NoAnswerError
 from sglang_bridge.protocol import PIN_PARAMETER
+
+_QUESTIONS = (
+    "What is 3 plus 4?",
+    "A shop has 60 apples and gets 64 more. How many apples does it have now?",
+    "Write a Python function that reverses a string.",
+    "Explain why the sky is blue.",
+)
 
 
 @dataclass(frozen=True)
@@ -27,20 +34,16 @@ class Probe:
         return await asyncio.gather(*(engine.generate(p, **sampling) for p in self.prompts))
 
 
-def probe_counts(lengths: Iterable[int], verify_steps: int) -> AcceptCounts:
-    """For replies of these lengths. What a last step accepts beyond the end cannot be predicted."""
-    return AcceptCounts(verify_steps, max(0, sum(n - 1 for n in lengths) - verify_steps))
-
-
 def reading(replies: Sequence[Generation]) -> AcceptCounts:
+    """What a last step accepts beyond a reply's end cannot be predicted, so it is left out."""
     total = AcceptCounts.total(reply.counts for reply in replies)
     # The prefill gives one token, and so does each step without drafts.
-    lengths = (len(reply.tokens) - reply.counts.idle_steps for reply in replies)
-    return probe_counts(lengths, total.verify_steps)
+    verified = sum(len(reply.tokens) - 1 for reply in replies) - total.idle_steps
+    return AcceptCounts(total.verify_steps, max(0, verified - total.verify_steps))
 
 
-async def chat_prompts(engine: EngineClient, questions: Iterable[str]) -> list[list[int]]:
-    """In the engine's own tokens, and in its chat template if it can apply one."""
+async def chat_prompts(engine: EngineClient) -> list[list[int]]:
+    """General questions in the engine's own tokens, and in its chat template if it has one."""
 
     async def encode(question: str) -> list[int]:
         messages = [{"role": "user", "content": question}]
@@ -52,4 +55,4 @@ async def chat_prompts(engine: EngineClient, questions: Iterable[str]) -> list[l
             reply = await engine.post("tokenize", {"model": "default", "prompt": question})
         return list(reply["tokens"])
 
-    return await asyncio.gather(*map(encode, questions))
+    return await asyncio.gather(*map(encode, _QUESTIONS))

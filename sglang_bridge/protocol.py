@@ -55,6 +55,9 @@ class Handshake(BaseModel):
     """The broadcast group that the engine is in."""
     draft_steps: int | None
     """Tokens drafted per verify step; None without an EAGLE3 draft."""
+    accept_histogram: list[int]
+    """Of all verify steps since the start."""
+    idle_steps: int
     simulates_acceptance: bool
 
 

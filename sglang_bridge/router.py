@@ -7,6 +7,7 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 
 _DEADLINE_S = 5.0
+_SETTLING_S, _POLL_S = 60.0, 0.1
 
 
 async def _workers(url: str) -> list[str]:
@@ -25,3 +26,28 @@ async def engines_behind(urls: Sequence[str]) -> list[str]:
     """Each engine once, with each router replaced by its workers."""
     found = await asyncio.gather(*map(_workers, urls))
     return list({url.rstrip("/"): url for workers in found for url in workers}.values())
+
+
+async def _ids(router: EngineClient) -> dict[str, str]:
+    return {worker["url"]: worker["id"] for worker in (await router.get("workers"))["workers"]}
+
+
+async def _settle(router: EngineClient, url: str, *, listed: bool) -> None:
+    """The router accepts a change at once, and makes it later."""
+    for _ in range(int(_SETTLING_S / _POLL_S)):
+        if (url in await _ids(router)) == listed:
+            return
+        await asyncio.sleep(_POLL_S)
+    raise EngineError(f"{router.url} did not {'add' if listed else 'remove'} {url}. See its log.")
+
+
+async def add_worker(router_url: str, url: str) -> None:
+    if url not in await _ids(router := EngineClient(router_url, deadline_s=_DEADLINE_S)):
+        await router.post("workers", {"url": url, "worker_type": "regular"})
+        await _settle(router, url, listed=True)
+
+
+async def remove_worker(router_url: str, url: str) -> None:
+    if worker := (await _ids(router := EngineClient(router_url, deadline_s=_DEADLINE_S))).get(url):
+        await router.delete(f"workers/{worker}")
+        await _settle(router, url, listed=False)

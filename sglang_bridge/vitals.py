@@ -28,7 +28,7 @@ class Vitals:
     has_eagle3_checkpoint: bool
 
 
-def _is_eagle3(draft: str | None) -> bool:
+def is_eagle3(draft: str | None) -> bool:
     """By its config where that can be read from here, and otherwise by its name."""
     try:
         return (
@@ -62,4 +62,4 @@ async def take_vitals(engine: EngineClient, *, check_grammars: bool) -> Vitals:
         plugin = error
     ignores = check_grammars and await _ignores_grammars(engine, info)
     draft = info.speculative_draft_model_path
-    return Vitals(info, plugin, ignores, draft is not None and _is_eagle3(draft))
+    return Vitals(info, plugin, ignores, draft is not None and is_eagle3(draft))

@@ -11,7 +11,7 @@ from draft.features import Features
 from draft.masks import TokenMasks
 from draft.target import ForwardPass
 from rollout import Trajectory
-from specroll.packing import Packer
+from specroll.packing import Packs
 
 
 class Part:
@@ -21,11 +21,12 @@ class Part:
         self,
         trajectories: Sequence[Trajectory],
         advantages: Sequence[float],
-        packer: Packer,
+        packer: Packs,
         temperature: float,
     ) -> None:
         self.trajectories = list(trajectories)
         self._temperature = temperature
+        self._seen_gaps: list[float] = []
         self._sampled = [torch.tensor(episode.sampled_positions) for episode in trajectories]
         self._packed = packer.pack([episode.tokens for episode in trajectories], self._sampled)
         self._masks = TokenMasks.concat([episode.masks for episode in trajectories])
@@ -49,16 +50,20 @@ class Part:
 
     def log_probs(self, logits: Tensor) -> Tensor:
         """Log-probs of the sampled tokens, at the engine's temperature and under its masks."""
-        expected = (len(self.inputs["input_ids"]), len(self.inputs["logits_to_keep"]))
+        expected = self._packed.logits_shape
         if logits.shape[:-1] != expected:
             raise ValueError(
                 f"These logits have shape {tuple(logits.shape)}, which does not begin with "
                 f"{expected}. Pass `model(**part.inputs).logits` of this same part."
             )
-        return self._log_probs(logits, torch.arange(len(self._tokens)))
+        log_probs = self._log_probs(logits, torch.arange(len(self._tokens)))
+        self._seen_gaps = (
+            self._seen_gaps or (log_probs.detach() - self.rollout_log_probs).abs().tolist()
+        )
+        return log_probs
 
     def _log_probs(self, logits: Tensor, chosen: Tensor) -> Tensor:
-        scoring = logits.flatten(0, 1)[self._packed.logit_rows[chosen]]
+        scoring = logits.flatten(0, 1)[self._packed.logit_rows[chosen], : self._packed.vocab_size]
         return self._masks.take(chosen).log_probs(scoring, self._tokens[chosen], self._temperature)
 
     def _log_prob_gaps(self, logits: Tensor) -> list[float]:
@@ -81,7 +86,7 @@ def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
 
 
 class Batch:
-    def __init__(self, groups: list[list[Trajectory]], packer: Packer, temperature: float) -> None:
+    def __init__(self, groups: list[list[Trajectory]], packer: Packs, temperature: float) -> None:
         scored = ([episode for episode in group if episode.error is None] for group in groups)
         self.groups = [group for group in scored if group]
         self.failed = [episode for group in groups for episode in group if episode.error]

@@ -3,6 +3,8 @@ from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import torch
+
 T = TypeVar("T")
 
 
@@ -11,7 +13,10 @@ def wait_for(coroutine: Coroutine[Any, Any, T]) -> T:
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(coroutine)
+    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
     with ThreadPoolExecutor(1) as thread:
+        if device is not None:  # each thread has its own, on which NCCL puts what it sends
+            thread.submit(torch.cuda.set_device, device)
         try:
             return thread.submit(loop.run_until_complete, task).result()
         except KeyboardInterrupt:

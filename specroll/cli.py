@@ -1,5 +1,6 @@
 """The `specroll` command. Each command imports what it needs, which keeps `--help` quick."""
 
+import shlex
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -188,6 +189,19 @@ def workspace(project: Annotated[str, typer.Argument(metavar="ENTITY/PROJECT")])
             raise ConfigError("This needs `pip install wandb-workspaces`.") from None
         except Exception as error:  # the client passes on its HTTP library's errors too
             raise OSError(f"wandb did not save the view ({error}). Check `wandb login`.") from None
+
+
+@app.command()
+def slime_args(
+    config: Annotated[Path, typer.Argument(help="A YAML file with a `specroll` key.")],
+) -> None:
+    """Check model and draft, and print the flags to add to slime's train.py."""
+    with reporting_errors():
+        from specroll.slime.flags import slime_flags
+
+        if (flags := slime_flags(config)) is None:
+            raise typer.Exit(1)
+        print("\n".join(f"{name} {shlex.quote(str(value))}" for name, value in flags.items()))
 
 
 def main() -> None:

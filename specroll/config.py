@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
@@ -24,11 +24,15 @@ _PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward"
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
 
-class _Section(BaseModel, extra="forbid", frozen=True):
-    pass
+class Section(BaseModel, extra="forbid", frozen=True):
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-class DataSettings(_Section, frozen=True):
+Settings = TypeVar("Settings", bound=Section)
+
+
+class DataSettings(Section, frozen=True):
     prompts: str | None = None
     input_key: str | None = None
     label_key: str | None = "label"
@@ -47,12 +51,12 @@ class DataSettings(_Section, frozen=True):
         )
 
 
-class TaskSettings(_Section, frozen=True):
+class TaskSettings(Section, frozen=True):
     tools: tuple[str, ...] = ()
     reward: str | None = None
 
 
-class EngineSettings(_Section, frozen=True, coerce_numbers_to_str=True):
+class EngineSettings(Section, frozen=True, coerce_numbers_to_str=True):
     count: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     tensor_parallel: PositiveInt = 1
@@ -70,7 +74,7 @@ class EngineSettings(_Section, frozen=True, coerce_numbers_to_str=True):
         return flags
 
 
-class SyncSettings(_Section, frozen=True):
+class SyncSettings(Section, frozen=True):
     transport: TransportName | None = None
     bucket_mb: PositiveInt = 256
     deadline_s: float = Field(default=300, gt=0, allow_inf_nan=False)
@@ -84,20 +88,20 @@ class DraftSettings(OnlineSettings, frozen=True):
     distill_learning_rate: LearningRate = 5e-4
 
 
-class MonitorSettings(_Section, frozen=True):
+class MonitorSettings(Section, frozen=True):
     on_alarm: Literal["warn", "stop"] = "warn"
     probe_prompts: PositiveInt = 4
     probe_tokens: int = Field(default=32, ge=16)
     probe_context: PositiveInt = 2048
 
 
-class TrainSettings(_Section, frozen=True):
+class TrainSettings(Section, frozen=True):
     learning_rate: LearningRate = 1e-6
     micro_batch: PositiveInt = 8
     share_prefixes: bool = False
 
 
-class Config(_Section, frozen=True):
+class Config(Section, frozen=True):
     model: str
     steps: PositiveInt = 100
     seed: int = Field(default=0, ge=0, lt=2**30)
@@ -115,9 +119,6 @@ class Config(_Section, frozen=True):
     def engine_flags(self) -> tuple[str, ...]:
         parser = ("--reasoning-parser", "qwen3") if self.rollout.boundary == "parser" else ()
         return parser + self.engine.flags
-
-    def to_yaml(self) -> str:
-        return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 class _Loader(yaml.SafeLoader):
@@ -160,14 +161,31 @@ def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
     raw[leaf] = _anchor(value, folder) if key in _PATH_KEYS else value
 
 
-def _describe(problem: Any) -> str:
+def _describe(problem: Any, section: Any) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
         return f"{where}: {problem['msg'].removeprefix('Value error, ')}"
-    section: Any = Config
     for name in problem["loc"][:-1]:
         section = section.model_fields[name].annotation
     return f"{where}: no such setting. Choose from {', '.join(section.model_fields)}"
+
+
+def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
+    try:
+        return kind.model_validate(raw)
+    except ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem, kind)}" for problem in error.errors())
+        raise ConfigError(f"Bad settings{origin}:{problems}") from None
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    try:
+        document = _parse_yaml(path.read_bytes(), path)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
+    return document
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
@@ -176,13 +194,7 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     Paths in the file are relative to it, and paths in overrides to the working directory.
     """
     path = Path(path)
-    try:
-        document = _parse_yaml(path.read_bytes(), path)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
-    return _settle(document, path.parent, overrides, f" for {path}")
+    return _settle(read_yaml(path), path.parent, overrides, f" for {path}")
 
 
 def config_for(model: str, overrides: Iterable[str]) -> Config:
@@ -205,8 +217,4 @@ def _settle(
         if not equals:
             raise ConfigError(f"Write --set {override} as KEY=VALUE, such as steps=3.")
         _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}"), Path())
-    try:
-        return Config.model_validate(raw)
-    except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
-        raise ConfigError(f"Bad settings{origin}:{problems}") from None
+    return validated(Config, raw, origin)

@@ -36,7 +36,7 @@ class Episode:
 
 
 @contextmanager
-def _inference(model: nn.Module) -> Iterator[None]:
+def inference(model: nn.Module) -> Iterator[None]:
     """No gradients, no dropout, and the caller's modes kept."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -56,7 +56,7 @@ def read_features(
     inputs = packed.inputs | {"logits_to_keep": 1}  # the teacher needs no logits
     if packed.inputs["attention_mask"].ndim == 2:
         del inputs["attention_mask"]  # padding comes last, and a mask would be made dense
-    with _inference(target.model), target.watch(layers, passes.append):
+    with inference(target.model), target.watch(layers, passes.append):
         target.model(**inputs)
     each = zip(packed.rows, episodes, strict=True)
     return [passes[0].features(rows, episode.sampled, episode.masks) for rows, episode in each]

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -18,24 +18,18 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.probe import Probe, chat_prompts
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role
 from specroll.console import silence_transformers
-from specroll.examining import add_expectations, examine
-from specroll.expecting import expected_counts
+from specroll.distilling import read_features
+from specroll.examining import examine
+from specroll.expecting import predicted_counts, probe_episodes
 from specroll.hub import load_model
 from specroll.packing import Packer
 from weight_sync import SyncError, WeightSync
-from weight_sync.comparison import compare
-from weight_sync.expectation import drift_between
+from weight_sync.comparison import against_majority, compare
 
 _CALL_DEADLINE_S = 12.0
 _ENGINE_DEADLINE_S = 16.0
 _MAX_PREDICTED_BYTES = 2**30
 """A larger checkpoint would take minutes on a CPU."""
-_QUESTIONS = (
-    "What is 3 plus 4?",
-    "A shop has 60 apples and gets 64 more. How many apples does it have now?",
-    "Write a Python function that reverses a string.",
-    "Explain why the sky is blue.",
-)
 
 
 @dataclass
@@ -54,7 +48,7 @@ class _Patient:
     async def _look(self) -> None:
         seen = self.seen
         with suppress(EngineError):  # the examination says why
-            self.probe = Probe(await chat_prompts(self.engine, _QUESTIONS))
+            self.probe = Probe(await chat_prompts(self.engine))
         # First, because a paused engine still gives its digests, which say why it is paused.
         with suppress(EngineError):
             layouts, holdings = await self.engine.layouts(), await self.engine.holdings()
@@ -93,12 +87,8 @@ class Doctor:
             first = holding[0][0].plugin
             assert first
             drifts = compare(role, given, first.served, [held for _, held in holding])
-        else:  # then engines can only be held against a majority of their kind
-            drifts = []
-            for _, (layout, digests) in holding:
-                kind = [other for _, (theirs, other) in holding if theirs == layout]
-                usual = next((one for one in kind if 2 * kind.count(one) > len(kind)), digests)
-                drifts.append(drift_between(role, layout, usual, digests))
+        else:
+            drifts = against_majority(role, [held for _, held in holding])
         for (patient, (layout, _)), drift in zip(holding, drifts, strict=True):
             seen = patient.seen
             seen.drifts = [*seen.drifts, *filter(None, [drift])]
@@ -120,10 +110,11 @@ class Doctor:
         if seen.drifts or not (seen.draft_is_proved and patient.probe and steps and self._draft):
             return
         with suppress(DraftError):  # some drafts are served, but cannot be run here
-            if target := self._target:
-                packer = Packer(target.model, share_prefixes=False)
-                expect = partial(expected_counts, target, packer, self._draft, steps)
-                add_expectations([seen], patient.probe, [list(patient.replies)], expect)
+            if patient.replies and (target := self._target):
+                episodes = probe_episodes(patient.probe.prompts, patient.replies)
+                packer, layers = Packer(target.model, False), target.layers_for(self._draft.config)
+                features = read_features(target, packer, layers, episodes)
+                seen.expected = predicted_counts(features, target, self._draft, steps)
 
     async def examine(self) -> Checkup:
         patients = [

@@ -5,11 +5,9 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from rollout import Trajectory
-from rollout.errors import ConstraintError
-from rollout.metrics import Metrics, counts_by_engine, episode_metrics
+from rollout.metrics import Metrics, broken_grammars, counts_by_engine, episode_metrics
 from rollout.tracking import STEP_KEY
 from specroll.monitor import Traffic
 
@@ -20,7 +18,6 @@ _TIMED = ("rollout", "draft", "sync", "checks")
 class Iteration:
     step: int
     episodes: list[Trajectory] = field(default_factory=list)
-    logprob_gaps: list[float] = field(default_factory=list)
     concurrency: int = 0
     _started: float = field(default_factory=time.perf_counter)
     _seconds: Counter[str] = field(default_factory=Counter)
@@ -34,11 +31,9 @@ class Iteration:
             self._seconds.update({phase: time.perf_counter() - started})
 
     def traffic(self) -> Traffic:
-        faults = (fault for episode in self.episodes for fault in episode.faults)
-        broken = {
-            url: str(e).partition(". ")[0] for url, e in faults if isinstance(e, ConstraintError)
-        }
-        return Traffic(counts_by_engine(self.episodes), self.concurrency, broken)
+        return Traffic(
+            counts_by_engine(self.episodes), self.concurrency, broken_grammars(self.episodes)
+        )
 
     def metrics(self) -> Metrics:
         # The rest of the time is the caller's.
@@ -46,7 +41,6 @@ class Iteration:
         return {
             STEP_KEY: self.step,
             **episode_metrics(self.episodes, self._seconds["rollout"]),
-            "train/logprob_gap": fmean(self.logprob_gaps) if self.logprob_gaps else None,
             "time/train_s": rest,
             **{f"time/{phase}_s": float(self._seconds[phase]) for phase in _TIMED},
         }

@@ -36,14 +36,17 @@ class Monitor:
     def __init__(
         self,
         settings: MonitorSettings,
-        engines: Sequence[EngineClient],
+        admin_key: str | None,
         on_event: Callable[[Alarm, bool], object],
         *,
         expect: Expect | None,
         check_grammars: bool,
+        has_eagle3: bool = True,
     ) -> None:
         self._settings = settings
-        self._engines = {engine.url: engine for engine in engines}
+        self._admin_key = admin_key
+        self._has_eagle3 = has_eagle3
+        self._is_probe_fixed = False
         self._on_event = on_event
         self._expect = expect
         self._check_grammars = check_grammars
@@ -55,14 +58,29 @@ class Monitor:
         self._alarms: list[Alarm] = []
         self._news = 0
 
-    def fix_probe(self, prompts: Sequence[list[int]], grammar: Mapping[str, Any]) -> None:
+    def fix_probe(
+        self, prompts: Sequence[list[int]], grammar: Mapping[str, Any], *, for_now: bool = False
+    ) -> None:
         """The first prompts of a run stay its probe, so that readings can be compared."""
         settings = self._settings
         tails = [prompt[-settings.probe_context :] for prompt in prompts[: settings.probe_prompts]]
-        self._probe = self._probe or Probe(tails, settings.probe_tokens, grammar)
+        if not self._is_probe_fixed:
+            self._probe = Probe(tails, settings.probe_tokens, grammar)
+            self._is_probe_fixed = not for_now
+
+    @property
+    def draft_tokens(self) -> int:
+        """Per verify step, the one that is not drafted included."""
+        infos = (seen.vitals.info for _, seen in self._latest if seen.vitals)
+        return max((info.speculative_num_draft_tokens or 1 for info in infos), default=1)
+
+    @property
+    def draft_steps(self) -> int:
+        infos = (seen.vitals.info for _, seen in self._latest if seen.vitals)
+        return max((info.speculative_num_steps or 0 for info in infos), default=0)
 
     def _evidence(self, report: EngineReport, traffic: Traffic) -> tuple[EngineClient, Evidence]:
-        engine = self._engines[report.url]
+        engine = EngineClient(report.url, self._admin_key)
         if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
             engine = engine.hurried(_FAILING_DEADLINE_S)
         return engine, Evidence(
@@ -72,11 +90,12 @@ class Monitor:
             drifts=report.drifts,
             restarted=report.restarted,
             draft_is_proved=report.serving and report.has_digests,
+            should_have_draft=self._has_eagle3,
             concurrency=traffic.concurrency,
             broke_grammar=traffic.broken_grammars.get(report.url),
         )
 
-    def _announce(self, alarms: Sequence[Alarm]) -> None:
+    def announce(self, alarms: Sequence[Alarm]) -> None:
         news = self._log.news(alarms)
         for alarm in alarms:
             if alarm in news or alarm.repaired:
@@ -95,7 +114,7 @@ class Monitor:
             add_expectations(fleet, self._probe, replies, self._expect)
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)
         self._latest = list(zip(reports, fleet, strict=True))
-        self._announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
+        self.announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
 
     def enforce(self) -> None:
         lasting = [a for a in self._alarms if not (a.repaired or a.name in ADVICE)]
@@ -121,7 +140,7 @@ class Monitor:
         """The iteration's `spec/`, `health/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
         sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
-        self._announce(self._traffic.observe(AcceptCounts.total(sound)))
+        self.announce(self._traffic.observe(AcceptCounts.total(sound)))
         reports, fleet = [r for r, _ in self._latest], [seen for _, seen in self._latest]
         each = self.engine_metrics(traffic, draft_steps).values()
         probes = AcceptCounts.total(seen.probe for seen in fleet if seen.probe)

@@ -1,13 +1,14 @@
-"""Lays token sequences out as the inputs of one Hugging Face forward pass."""
+"""Lays token sequences out as the inputs of one forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from draft.megatron_layout import unwrapped
 from specroll.errors import ConfigError
 
 _Layout = tuple[dict[str, Tensor], list[Tensor]]
@@ -20,6 +21,14 @@ class Packed:
     """For each sequence, where its tokens are in `input_ids.flatten()`."""
     logit_rows: Tensor
     """For each sampled token in turn, the row of `logits.flatten(0, 1)` that scores it."""
+    logits_shape: tuple[int, int]
+    """Without the vocabulary."""
+    vocab_size: int | None = None
+    """If the logits are padded beyond it."""
+
+
+class Packs(Protocol):
+    def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed: ...
 
 
 def _padded(sequences: Sequence[Sequence[int]]) -> _Layout:
@@ -75,6 +84,39 @@ class Packer:
         scoring = torch.cat([own[at - 1] for own, at in zip(rows, sampled, strict=True)])
         inputs["logits_to_keep"], column = (scoring % width).unique(return_inverse=True)
         logit_rows = scoring // width * len(inputs["logits_to_keep"]) + column
+        shape = (len(inputs["input_ids"]), len(inputs["logits_to_keep"]))
         device = self._policy.device
         on_device = {name: tensor.to(device) for name, tensor in inputs.items()}
-        return Packed(on_device | {"use_cache": False}, rows, logit_rows.to(device))
+        return Packed(on_device | {"use_cache": False}, rows, logit_rows.to(device), shape)
+
+
+class MegatronPacker:
+    def __init__(self, chunk: Any, vocab_size: int) -> None:
+        self._chunk = unwrapped(chunk)
+        self._vocab_size = vocab_size
+
+    def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed:
+        device, shards = (
+            next(self._chunk.parameters()).device,
+            self._chunk.config.tensor_model_parallel_size,
+        )
+        size, length = len(sequences), -(-max(map(len, sequences)) // shards) * shards
+        input_ids = torch.tensor([[*tokens, *[0] * (length - len(tokens))] for tokens in sequences])
+        rows = [i * length + torch.arange(len(tokens)) for i, tokens in enumerate(sequences)]
+        # Transformer Engine is causal by itself, and Megatron's own attention needs the mask.
+        is_local = any(
+            type(part).__name__ == "DotProductAttention" for part in self._chunk.modules()
+        )
+        future = (
+            torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
+            if is_local
+            else None
+        )
+        inputs = {
+            "input_ids": input_ids.to(device),
+            "position_ids": torch.arange(length, device=device).expand(size, length),
+            "attention_mask": future,
+            "runtime_gather_output": True,
+        }
+        scoring = torch.cat([own[at - 1] for own, at in zip(rows, sampled, strict=True)])
+        return Packed(inputs, rows, scoring.to(device), (size, length), self._vocab_size)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 
 from rollout import Trajectory
 from rollout.alarms import Alarm
@@ -10,13 +11,34 @@ from rollout.tracking import Tracker
 from specroll.console import note
 from specroll.run_folder import RunFolder
 
-_SAMPLE_COLUMNS = ("prompt", "response", "label", "status", "reward")
+
+@dataclass(frozen=True)
+class Shown:
+    """An episode as a row of wandb's table."""
+
+    prompt: str
+    response: str
+    label: str
+    status: str
+    reward: float | None
+
+    @classmethod
+    def of(cls, episode: Trajectory) -> "Shown":
+        prompt = episode.prompt.messages[-1]["content"]
+        return cls(
+            prompt, episode.response, str(episode.label), episode.status.value, episode.reward
+        )
 
 
 class Recorder:
-    def __init__(self, run: RunFolder | None, tracker: Tracker) -> None:
+    """With `host_logs_rows`, another framework sends each row to wandb along with its own."""
+
+    def __init__(
+        self, run: RunFolder | None, tracker: Tracker, *, host_logs_rows: bool = False
+    ) -> None:
         self._run = run
         self._tracker = tracker
+        self._host_logs_rows = host_logs_rows
 
     def event(self, step: int, alarm: Alarm, is_news: bool) -> None:
         if self._run:
@@ -29,19 +51,15 @@ class Recorder:
         self,
         row: Mapping[str, float],
         engines: Mapping[str, Metrics],
-        episodes: Sequence[Trajectory],
+        episodes: Sequence[Shown],
     ) -> None:
         if self._run:
             self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
         ranked = sorted(episodes, key=lambda episode: episode.reward or 0.0)
         # The worst, the best, and two between them.
-        chosen = dict.fromkeys(ranked[(len(ranked) - 1) * n // 3] for n in range(4) if ranked)
-        texts = (
-            (e.prompt.messages[-1]["content"], e.response, str(e.label), str(e.status), e.reward)
-            for e in chosen
-        )
+        places = sorted({(len(ranked) - 1) * n // 3 for n in range(4) if ranked})
         tables = {
             "tables/engines": [{"engine": url, **metrics} for url, metrics in engines.items()],
-            "tables/episodes": [dict(zip(_SAMPLE_COLUMNS, text, strict=True)) for text in texts],
+            "tables/episodes": [asdict(ranked[place]) for place in places],
         }
-        self._tracker.log(row, tables)
+        self._tracker.log(row, tables, axes_only=self._host_logs_rows)

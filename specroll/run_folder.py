@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout import Trajectory
-from specroll.config import Config
+from specroll.config import Section
 from specroll.errors import ConfigError
 
 
@@ -17,7 +17,7 @@ def check_unused(path: Path) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: str | Path | None, config: Config) -> None:
+    def __init__(self, path: str | Path | None, config: Section) -> None:
         self.path = Path(path or time.strftime("runs/%Y%m%d-%H%M%S")).resolve()
         self.logs = self.path / "logs"
         self.draft = self.path / "draft"

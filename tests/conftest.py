@@ -10,6 +10,7 @@ from specroll import Session, load_config
 from tests.support import task
 from tests.support.engines import ADMIN_KEY, Engine, sync
 from tests.support.leftovers import Leftovers
+from tests.support.routers import router_for
 from tests.support.runs import write_config
 from tests.support.tiny import Tiny
 
@@ -102,3 +103,9 @@ def join(tmp_path):
         )
 
     return session
+
+
+@pytest.fixture
+def start_router():
+    with ExitStack() as routers:
+        yield lambda *engines: routers.enter_context(router_for(engines))

@@ -38,13 +38,22 @@ class WeightSync:
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
         if not (bucket_bytes > 0 and deadline_s > 0):
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
-        key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
-        self._engines = {
-            url: Engine(EngineClient(url, key, deadline_s)) for url in distinct_urls(urls)
-        }
+        self._key, self._deadline_s = admin_key or os.environ.get(ADMIN_KEY_VARIABLE), deadline_s
+        self._engines: dict[str, Engine] = {}
+        self.set_engines(urls)
         self._transport = transport
         self._bucket_bytes = bucket_bytes
         self._latest: dict[str, EngineReport] = {}
+
+    def set_engines(self, urls: Sequence[str]) -> None:
+        """For a fleet that changes. What was proved of the engines that stay is kept."""
+        wanted = distinct_urls(urls)
+        for url in self._engines.keys() - set(wanted):
+            self._engines[url].disconnect()
+        self._engines = {
+            url: self._engines.get(url) or Engine(EngineClient(url, self._key, self._deadline_s))
+            for url in wanted
+        }
 
     @property
     def serving(self) -> list[str]:

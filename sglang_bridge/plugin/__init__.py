@@ -3,7 +3,7 @@
 
 def register() -> None:
     from sglang_bridge import hooks
-    from sglang_bridge.plugin import adaptive, live_draft, questions, resume, routes
+    from sglang_bridge.plugin import live_draft, questions, resume, routes, steps
 
-    for module in (adaptive, live_draft, questions, resume, routes):
+    for module in (live_draft, questions, resume, routes, steps):
         hooks.wrap(module.HOOKS)

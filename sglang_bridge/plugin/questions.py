@@ -12,7 +12,7 @@ from sglang.version import __version__ as sglang_version
 
 from sglang_bridge import cuda_ipc, hooks, protocol
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import inbox, live_draft, models, ranks, staged
+from sglang_bridge.plugin import inbox, live_draft, models, ranks, staged, steps
 from sglang_bridge.protocol import Done, Handshake, Layouts, Question, Rank, Served
 
 _QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
@@ -36,6 +36,7 @@ def _handshake(manager: Any) -> Handshake:
     runner, draft = manager.tp_worker.model_runner, live_draft.current()
     everyone = ranks.gather(ranks.together(lambda: _this_rank(runner)))
     parameters = dict(runner.model.named_parameters())
+    histogram, idle_steps = steps.totals()
     return Handshake(
         version=protocol.VERSION,
         sglang_version=sglang_version,
@@ -56,6 +57,8 @@ def _handshake(manager: Any) -> Handshake:
         staging_dir=staged.staging_dir(),
         group=inbox.group_name(),
         draft_steps=draft.steps if draft else None,
+        accept_histogram=histogram,
+        idle_steps=idle_steps,
         simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
     )
 

@@ -22,7 +22,7 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
         for step in range(200):
             prompts = [SHIFTED] if 60 <= step < 110 else PROMPTS[: 1 if step else 2]
             if step % 4 == 3:  # the context has room for a few tokens only
-                prompts = [Prompt("7" * (47 + step % 3), "")]
+                prompts = [Prompt("7" * (51 + step % 3), "")]
             batch = session.rollout(prompts)
             lengths |= {episode.response_length for episode in batch.trajectories}
             with session.capture(batch):

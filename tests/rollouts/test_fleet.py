@@ -2,10 +2,6 @@
 
 import asyncio
 import os
-import socket
-import subprocess
-import sys
-import time
 from collections import Counter
 from contextlib import ExitStack, closing, suppress
 
@@ -14,7 +10,6 @@ import pytest
 from rollout import Prompt, RolloutError, Status
 from rollout.chat import Chat
 from rollout.metrics import episode_metrics
-from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.local_ray import ray_instance
 from tests.support import patches, task
@@ -153,30 +148,8 @@ def test_an_engine_that_ignores_grammars_is_caught_even_if_the_model_obeys(engin
     assert {span.engine for episode in flat(groups) for span in episode.spans} == {engine.url}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
-
-
-@pytest.fixture
-def router(engine):
-    port = free_port()
-    flags = ["--host", "127.0.0.1", "--port", port, "--worker-urls", engine.url]
-    flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
-    with subprocess.Popen([sys.executable, "-m", "sglang_router.launch_router", *flags]) as process:
-        client = EngineClient(f"http://127.0.0.1:{port}")
-        try:
-            while process.poll() is None:
-                with suppress(EngineError):
-                    asyncio.run(client.generate([1], max_new_tokens=1))
-                    break
-                time.sleep(0.2)
-            yield client
-        finally:
-            process.kill()
-
-
-def test_the_grammar_arrives_although_the_router_would_drop_it(engine, router):
+def test_the_grammar_arrives_although_the_router_would_drop_it(engine, start_router):
+    router = start_router(engine)
     manager = manager_for(engine.tiny.model, temperature=4.0, max_response_tokens=256)
     episodes = flat(asyncio.run(manager.rollout([router.url], PROMPTS)))
     assert all(episode.tool_calls[0].valid for episode in episodes)

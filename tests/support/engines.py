@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, tiny, log, *, plugin=True, setup=None, port=0, **spec):
         spec = {"model": tiny.model, "draft": tiny.draft, "device": "cpu", "seed": 0} | spec
-        self.spec = EngineSpec(**spec, admin_key=ADMIN_KEY)
+        self.spec = EngineSpec(**{"admin_key": ADMIN_KEY} | spec)
         self.tiny = tiny
         self.log = log
         forked = partial(ForkedServer, plugin=plugin, setup=setup)

@@ -14,6 +14,7 @@ def _run(flags, variables, log, setup):
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
+    os.environ.pop("SPECROLL_ADMIN_KEY", None)
     os.environ.update(variables)
     tempfile.tempdir = None
     if setup:

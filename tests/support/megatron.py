@@ -1,19 +1,18 @@
 """A real megatron-core GPTModel on CPU. Import it only in a trainer's process: it patches torch."""
 
 import zlib
-from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state, tensor_parallel
+from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 
-torch.cuda.current_device = lambda: "cpu"
-torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-tensor_parallel.get_cuda_rng_tracker().fork = lambda *_: nullcontext()
+from examples.megatron_on_cpu import patch_torch
+
+patch_torch()
 moe_utils.te_general_gemm = None  # undefined without Transformer Engine
 
 PADDED_VOCAB = 512

@@ -14,18 +14,6 @@ from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel
 from megatron.core.transformer import transformer_block
 from torch.nn.functional import scaled_dot_product_attention
 
-
-def _on_cpu(make):
-    def making(*args, **options):
-        return make(
-            *args, **options | ({"device": "cpu"} if options.get("device") == "cuda" else {})
-        )
-
-    return making
-
-
-torch.ones, torch.zeros, torch.empty = map(_on_cpu, (torch.ones, torch.zeros, torch.empty))
-torch.cuda.synchronize = lambda *_: None
 torch.tensor = partial(
     lambda make, *args, pin_memory=None, **options: make(*args, **options), torch.tensor
 )

@@ -1,0 +1,9 @@
+# For slime's --custom-config-path. `specroll slime-args` prints the flags that go with it.
+specroll:
+  model: /root/Qwen3-8B
+  draft:
+    # From `specroll draft convert SRC --model /root/Qwen3-8B --out /root/Qwen3-8B-eagle3`.
+    path: /root/Qwen3-8B-eagle3
+  engine:
+    draft_steps: 3
+    max_running_requests: 128

@@ -1,0 +1,112 @@
+"""slime's engines, which it starts, replaces and pushes targets to behind its router."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from draft import Draft
+from sglang_bridge import router
+from sglang_bridge.client import EngineClient
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.errors import EngineError
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Digests, Handshake, Layout
+from specroll.slime.exchange import Fleet
+from specroll.slime.targets import TargetCheck
+from weight_sync import EngineReport, SyncError, Verdict, WeightSync
+from weight_sync.transaction import GREETING_S
+
+
+class Engines:
+    def __init__(self, router_url: str) -> None:
+        self._router = router_url
+        self.admin_key = os.environ.get(ADMIN_KEY_VARIABLE)
+        self.targets = TargetCheck()
+        self.fleet: Fleet | None = None
+        self.serving: list[str] = []
+        self._benched: set[str] = set()
+        self._sync: WeightSync | None = None
+        self._layouts: dict[str, Layout] = {}
+
+    def client(self, url: str) -> EngineClient:
+        return EngineClient(url, self.admin_key, GREETING_S)
+
+    async def discover(self) -> list[str]:
+        return sorted({*await router.engines_behind([self._router]), *self._benched})
+
+    async def handshakes(self, urls: Sequence[str]) -> dict[str, Handshake]:
+        found = await asyncio.gather(
+            *(self.client(u).handshake() for u in urls), return_exceptions=True
+        )
+        return {
+            url: one for url, one in zip(urls, found, strict=True) if isinstance(one, Handshake)
+        }
+
+    async def _targets(self, hellos: dict[str, Handshake]) -> dict[str, tuple[Layout, Digests]]:
+        held = {}
+
+        async def ask(url: str, instance: str) -> None:
+            with suppress(EngineError):  # the monitor's own questions will say so
+                if instance not in self._layouts:
+                    self._layouts[instance] = (await self.client(url).layouts())["target"]
+                digests = (await self.client(url).holdings()).roles["target"]
+                held[url] = (self._layouts[instance], digests)
+
+        await asyncio.gather(*(ask(url, hello.instance) for url, hello in hellos.items()))
+        return held
+
+    async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
+        self._sync = self._sync or WeightSync(urls, admin_key=self.admin_key)
+        self._sync.set_engines(urls)
+        try:
+            return await self._sync.sync(draft=draft)
+        except SyncError as error:
+            if not error.reports:
+                raise
+            return error.reports
+
+    async def _bench(self, reports: Sequence[EngineReport]) -> None:
+        """The router would go on sending requests to a wrong engine, or to a paused one."""
+        for report in reports:
+            if report.serving and report.url in self._benched:
+                await router.add_worker(self._router, report.url)
+                self._benched.remove(report.url)
+            elif not report.serving:
+                await router.remove_worker(self._router, report.url)
+                self._benched.add(report.url)
+                if not await self.handshakes([report.url]):  # slime registers its replacement
+                    self._benched.remove(report.url)
+
+    async def reconcile(self, rollout_id: int, draft: Draft | None) -> list[EngineReport]:
+        """Without a `draft` of ours, the engines are only looked at."""
+        urls = await self.discover()
+        if draft is None:
+            reports = [EngineReport(url, Verdict.UNVERIFIABLE, has_digests=False) for url in urls]
+        else:
+            reports = list(await self._push(urls, draft))
+        hellos = await self.handshakes([report.url for report in reports if report.serving])
+        held = await self._targets(hellos)
+        if held:
+            kinds = {layout.model_dump_json(): layout for layout, _ in held.values()}
+            first = next(iter(hellos.values()))
+            self.fleet = Fleet(first.served, list(kinds.values()), first.draft_steps)
+        dissent = self.targets.dissent(rollout_id, held)
+        for index, report in enumerate(reports):
+            if drift := dissent.get(report.url):
+                problem = "its target differs from that of most engines, until slime's next push"
+                drifts = (*report.drifts, drift)
+                reports[index] = replace(
+                    report, verdict=Verdict.WRONG, problem=problem, drifts=drifts, restarted=False
+                )
+        self.serving = [report.url for report in reports if report.serving]
+        if self.serving and draft:
+            await self._bench(reports)
+        return reports
+
+    async def counts(self) -> dict[str, tuple[str, AcceptCounts]]:
+        """Each engine's process, and all that it has counted so far."""
+        return {
+            url: (hello.instance, AcceptCounts.binned(hello.accept_histogram, hello.idle_steps))
+            for url, hello in (await self.handshakes(self.serving)).items()
+        }

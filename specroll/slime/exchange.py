@@ -1,0 +1,148 @@
+"""A named Ray actor between slime's rollout manager and its trainers, and what it carries."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import ray
+import xxhash
+
+from draft import Draft
+from draft.config import DraftConfig
+from rollout.grammar.constraint import Constraint
+from rollout.metrics import Metrics
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.protocol import Layout, Served
+
+_NAME = "specroll-exchange"
+# The trainer reads a rollout's notes one iteration late, and an asynchronous run is one ahead.
+_ROLLOUTS_KEPT = 4
+
+
+def key_of(tokens: Any) -> bytes:
+    """slime drops a sample's metadata, so the trainer knows it by its tokens, less any padding."""
+    ids = numpy.trim_zeros(numpy.asarray(tokens, dtype=numpy.int64), "b")
+    return xxhash.xxh3_128_digest(ids.tobytes()) if len(ids) else b""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Tokens `start:stop` of a sample, which the policy sampled in one turn."""
+
+    start: int
+    stop: int
+    constraint: Constraint | None
+
+
+@dataclass(frozen=True)
+class Note:
+    stretches: Sequence[Stretch]
+    verify_steps: int
+    """0 unless `draft_version` drafted all of it."""
+    draft_version: int | None
+
+
+@dataclass(frozen=True)
+class Fleet:
+    served: Served
+    layouts: Sequence[Layout]
+    """Of the target, one for each kind of engine."""
+    draft_steps: int | None
+
+
+@dataclass
+class Findings:
+    """What one train-step hook has for the rollout side."""
+
+    rollout_id: int
+    metrics: Metrics = field(default_factory=dict)
+    target_digests: Sequence[tuple[Layout, list[str]]] = ()
+    measured: AcceptCounts = field(default_factory=AcceptCounts)
+    expected: AcceptCounts = field(default_factory=AcceptCounts)
+
+
+class _Store:
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+        self._queues: dict[str, list[Any]] = defaultdict(list)
+        self._notes: deque[dict[bytes, Note]] = deque(maxlen=_ROLLOUTS_KEPT)
+
+    def put(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+    def get(self, name: str) -> Any:
+        return self._values.get(name)
+
+    def append(self, name: str, value: Any) -> None:
+        self._queues[name].append(value)
+
+    def drain(self, name: str) -> list[Any]:
+        return self._queues.pop(name, [])
+
+    def publish(self, draft: Draft) -> None:
+        if "draft" not in self._values or draft.version > self._values["draft"].version:
+            self._values |= {"draft": draft, "draft_config": draft.config}
+
+    def draft(self, known: int | None) -> Draft | None:
+        draft: Draft | None = self._values.get("draft")
+        return draft if draft and draft.version != known else None
+
+    def add_notes(self, notes: dict[bytes, Note]) -> None:
+        self._notes.appendleft(notes)
+
+    def notes(self, keys: list[bytes]) -> list[Note | None]:
+        return [next((notes[key] for notes in self._notes if key in notes), None) for key in keys]
+
+
+def _ask(method: str, *args: Any) -> Any:
+    # Looked up each time: it ends with the process that made it, which slime may release.
+    store = ray.remote(_Store).options(name=_NAME, get_if_exists=True, num_cpus=0).remote()
+    _handles[:] = [store]
+    return ray.get(getattr(store, method).remote(*args))
+
+
+_handles: list[Any] = []
+"""Ray ends an actor once nobody holds it."""
+
+
+def publish_draft(draft: Draft) -> None:
+    """An older one than the newest is ignored."""
+    _ask("publish", draft)
+
+
+def newest_draft(known: int | None = None) -> Draft | None:
+    """None if there is none, or if its version is `known`."""
+    draft: Draft | None = _ask("draft", known)
+    return draft
+
+
+def draft_config() -> DraftConfig:
+    config: DraftConfig = _ask("get", "draft_config")
+    return config
+
+
+def describe_fleet(fleet: Fleet) -> None:
+    _ask("put", "fleet", fleet)
+
+
+def fleet() -> Fleet | None:
+    described: Fleet | None = _ask("get", "fleet")
+    return described
+
+
+def add_notes(notes: dict[bytes, Note]) -> None:
+    _ask("add_notes", notes)
+
+
+def notes_for(keys: Iterable[bytes]) -> list[Note | None]:
+    return list(_ask("notes", list(keys)))
+
+
+def report(findings: Findings) -> None:
+    _ask("append", "findings", findings)
+
+
+def take_findings() -> list[Findings]:
+    return list(_ask("drain", "findings"))

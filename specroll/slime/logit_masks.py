@@ -1,0 +1,69 @@
+"""Masks a Megatron model's logits as the engine did, in every pass that slime makes."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+from weakref import WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from draft.megatron_layout import boundaries_of, rows_of_sequences, unwrapped
+from draft.megatron_ranks import context_group, vocabulary_shard
+from rollout import RolloutError
+from specroll.slime import exchange
+from specroll.slime.masks import sampled_under
+from specroll.slime.settings import GENERATE, uses
+
+# Its probability is exactly 0 in float32. With -inf, slime's entropy would be NaN.
+FILL = -1e4
+_ROWS_PER_CHUNK = 512
+
+_masked: WeakSet[Any] = WeakSet()
+
+
+def _all_tokens(input_ids: Tensor) -> Tensor:
+    """Of all context-parallel ranks, joined in rank order."""
+    mine, group = input_ids[0].contiguous(), context_group()
+    shards = [torch.empty_like(mine) for _ in range(group.size())]
+    if len(shards) == 1:
+        return mine.cpu()
+    dist.all_gather(shards, mine, group=group)
+    return torch.cat(shards).cpu()
+
+
+def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> None:
+    tokens, group = _all_tokens(kwargs["input_ids"]), context_group()
+    layout = rows_of_sequences(
+        len(tokens), boundaries_of(kwargs["packed_seq_params"]), group.size()
+    )
+    keys = [exchange.key_of(tokens[rows]) for rows in layout]
+    # Outside autograd: the gradient of a logit with probability 0 is 0 without any help.
+    logits = output.data[0]
+    token_ids = (
+        torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
+    )
+    for rows, key, note in zip(layout, keys, exchange.notes_for(keys), strict=True):
+        if key and note is None:
+            raise RolloutError(
+                "The trainer has a sample that specroll's rollout function did not return, so its "
+                "grammar is unknown. Don't change a sample's tokens after the rollout."
+            )
+        if constrained := [s for s in (note.stretches if note else ()) if s.constraint]:
+            positions, masks = sampled_under(model, tokens[rows], constrained)
+            scoring = rows[positions - 1] - group.rank() * len(logits)
+            for own in (
+                ((scoring >= 0) & (scoring < len(logits))).nonzero()[:, 0].split(_ROWS_PER_CHUNK)
+            ):
+                at = scoring[own].to(logits.device)
+                logits[at] = logits[at].masked_fill_(~masks.take(own).allowed(token_ids), FILL)
+
+
+def mask_logits(args: Namespace, model: Sequence[Any]) -> None:
+    """From now on. The reference and old policies are the same modules with other weights."""
+    for chunk in map(unwrapped, model):
+        if uses(args, GENERATE) and chunk.post_process and chunk not in _masked:
+            chunk.register_forward_hook(partial(_mask, args.hf_checkpoint), with_kwargs=True)
+            _masked.add(chunk)

@@ -1,0 +1,104 @@
+"""What specroll reads from slime's samples, and mends in them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+from rollout.grammar.constraint import Constraint
+from rollout.metrics import Metrics
+from sglang_bridge.counts import AcceptCounts
+from specroll.recorder import Shown
+from specroll.slime.exchange import Note, Stretch
+
+TURNS_KEY = "specroll_turns"
+"""In a sample's metadata: `start`, `stop` and `constraint` of each turn, as plain data."""
+
+
+def flattened(samples: Any) -> Iterator[Any]:
+    """Groups can be nested, when one episode gives several samples."""
+    if isinstance(samples, list | tuple):
+        for item in samples:
+            yield from flattened(item)
+    else:
+        yield samples
+
+
+def counts_of(sample: Any) -> AcceptCounts:
+    info = sample.spec_info
+    return AcceptCounts(info.spec_verify_ct, info.spec_accept_token_num)
+
+
+def mend_spec_info(sample: Any, draft_tokens: int) -> None:
+    """slime reads keys that SGLang no longer sends. Those that it does get imply the others."""
+    info = sample.spec_info
+    if info.spec_verify_ct and not info.spec_draft_token_num:
+        # A request's prefill gives one token, and each verify step one besides its drafts.
+        undrafted = info.spec_verify_ct + max(1, len(sample.weight_versions))
+        info.spec_accept_token_num = max(0, info.completion_token_num - undrafted)
+        info.spec_draft_token_num = info.spec_verify_ct * (draft_tokens - 1)
+
+
+def spare_failed_samples(groups: Sequence[Any]) -> None:
+    """slime scores a failed sample too, which would move the advantages of its group."""
+    for group in (list(flattened(group)) for group in groups):
+        ours = [sample for sample in group if TURNS_KEY in sample.metadata]
+        failed = [sample for sample in ours if sample.status.value == "failed"]
+        rewards = [sample.reward for sample in group if not any(sample is f for f in failed)]
+        if rewards and isinstance(rewards[0], Mapping):
+            numbers = [key for key, value in rewards[0].items() if isinstance(value, int | float)]
+            for sample in failed:
+                sample.reward = {**rewards[0], **{k: fmean(r[k] for r in rewards) for k in numbers}}
+        elif rewards:
+            for sample in failed:
+                sample.reward = fmean(rewards)
+
+
+def _stretches(sample: Any) -> Iterator[Stretch]:
+    if TURNS_KEY in sample.metadata:
+        for turn in sample.metadata[TURNS_KEY]:
+            fields = turn["constraint"]
+            yield Stretch(turn["start"], turn["stop"], fields and Constraint(**fields))
+        return
+    start = len(sample.tokens) - sample.response_length
+    for own, run in groupby(sample.loss_mask or [1] * sample.response_length):
+        stop = start + len(list(run))
+        if own:
+            yield Stretch(start, stop, None)
+        start = stop
+
+
+def note_of(sample: Any, draft_version: int | None) -> Note:
+    is_whole = "start_rollout_id" not in sample.metadata  # or else earlier rollouts made some of it
+    steps = sample.spec_info.spec_verify_ct if is_whole else 0
+    return Note(list(_stretches(sample)), steps, draft_version)
+
+
+def _reward(sample: Any, reward_key: str | None) -> float | None:
+    reward = sample.reward[reward_key] if reward_key and sample.reward else sample.reward
+    return float(reward) if isinstance(reward, int | float) else None
+
+
+def shown(sample: Any, reward_key: str | None) -> Shown:
+    reward = _reward(sample, reward_key)
+    return Shown(
+        str(sample.prompt), sample.response, str(sample.label), sample.status.value, reward
+    )
+
+
+def sample_metrics(finished: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
+    rewards = [r for sample in finished if (r := _reward(sample, reward_key)) is not None]
+    calls = [
+        call["valid"]
+        for sample in finished
+        for call in sample.metadata.get("tool_calls", ())
+        if TURNS_KEY in sample.metadata
+    ]
+    versions = [v for sample in finished for v in sample.weight_versions if str(v).isdecimal()]
+    tokens = sum(sum(s.loss_mask) if s.loss_mask else s.response_length for s in finished)
+    return {
+        "rollout/reward": fmean(rewards) if rewards else None,
+        "rollout/tokens_per_s": tokens / seconds,
+        "tools/valid_call_rate": fmean(calls) if calls else None,
+        "sync/target_version": max(map(int, versions), default=None),
+    }

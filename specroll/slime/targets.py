@@ -1,0 +1,65 @@
+"""Checks the target that slime pushed: among the engines at once, and with the trainer's later."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from rollout.alarms import Alarm
+from sglang_bridge.drift import Drift
+from sglang_bridge.protocol import Digests, Layout
+from specroll.errors import HealthError
+from specroll.slime.exchange import Findings
+from weight_sync.comparison import against_majority
+from weight_sync.expectation import drift_from
+
+Held = Mapping[str, tuple[Layout, Digests]]
+
+_ROLLOUTS_KEPT = 4
+
+
+class TargetCheck:
+    def __init__(self) -> None:
+        self._held: dict[int, Held] = {}
+        self._waiting: list[Findings] = []
+        self.verified_at: int | None = None
+        """The latest iteration whose target was found in the engines."""
+
+    def dissent(self, rollout_id: int, held: Held) -> dict[str, Drift]:
+        """The engines that differ from most of their kind."""
+        drifts = dict(zip(held, against_majority("target", list(held.values())), strict=True))
+        agreeing = {url: own for url, own in held.items() if not drifts[url]}
+        for url, (layout, digests) in agreeing.items():
+            for other, theirs in agreeing.items():
+                if theirs[0] == layout and theirs[1].shards != digests.shards:
+                    raise HealthError(
+                        f"{url} and {other} hold different targets after slime's push, and no "
+                        "majority says which is right. See their logs, and start the run again."
+                    )
+        self._held = {k: v for k, v in self._held.items() if k > rollout_id - _ROLLOUTS_KEPT}
+        self._held[rollout_id] = agreeing
+        return {url: drift for url, drift in drifts.items() if drift}
+
+    def _drifts(self, findings: Findings, rollout_id: int) -> Iterator[tuple[str, Drift | None]]:
+        for url, (layout, digests) in self._held.get(rollout_id, {}).items():
+            for described, expected in findings.target_digests:
+                if described == layout:
+                    yield url, drift_from("target", layout, expected, digests)
+
+    def alarms(self, arrived: Sequence[Findings]) -> list[Alarm]:
+        """Iteration k trains from the weights of rollout k, or if it is asynchronous, of k + 1."""
+        alarms, waiting = [], []
+        for findings in [*self._waiting, *(f for f in arrived if f.target_digests)]:
+            step = findings.rollout_id
+            now, later = dict(self._drifts(findings, step)), dict(self._drifts(findings, step + 1))
+            if any(drifts and not any(drifts.values()) for drifts in (now, later)):
+                self.verified_at = step
+            elif max(self._held) <= step:
+                waiting.append(findings)
+            else:
+                for url, drift in now.items():
+                    if drift:
+                        evidence = (
+                            f"in iteration {step}, its target differed from the trainer's in "
+                            f"{len(drift.tensors)} tensors, such as {drift.tensors[0]}"
+                        )
+                        alarms.append(Alarm("target-differs", url, evidence))
+        self._waiting = waiting
+        return alarms

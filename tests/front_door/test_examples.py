@@ -1,0 +1,96 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from specroll import Session, load_config
+from tests.support import task
+from tests.support.episodes import PROMPTS
+from tests.support.runs import read_lines, write_config
+from tests.support.trainers import on_ranks
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def config(qwen3, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = write_config(tmp_path, qwen3)
+    settings = yaml.safe_load(path.read_text())
+    settings["draft"]["path"], settings["rollout"]["samples_per_prompt"] = str(qwen3.draft), 2
+    path.write_text(yaml.safe_dump(settings))
+    return path
+
+
+def run(name, *arguments):
+    argv, path = sys.argv, list(sys.path)
+    sys.argv, sys.path[:0] = [name, *map(str, arguments)], [str(EXAMPLES)]
+    try:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    finally:
+        sys.argv, sys.path[:] = argv, path
+
+
+def assert_trained(folder):
+    rows = read_lines(next(folder.glob("run*/**/metrics.jsonl")))
+    assert [row["sync/target_version"] for row in rows] == [1, 2]
+    for row in rows:
+        assert (row["sync/verified_engines"], row["health/alarms"], row["draft/updates"]) == (
+            1,
+            0,
+            2,
+        )
+        assert row["train/logprob_gap"] < 1e-4
+        assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 1
+
+
+def test_the_hugging_face_example(qwen3, start_engine, config):
+    run("train_hugging_face.py", config, start_engine(qwen3).url)
+    assert_trained(config.parent)
+
+
+def test_the_megatron_example(qwen3, start_engine, config):
+    on_ranks(2, run, "train_megatron.py", config, start_engine(qwen3).url)
+    assert_trained(config.parent)
+
+
+def train_under_ddp(tiny, config, url):
+    policy = torch.nn.parallel.DistributedDataParallel(tiny.load())
+    optimizer, seen = torch.optim.Adam(policy.parameters(), lr=1e-4), []
+    options = {
+        "tools": [task.add],
+        "reward": task.reward,
+        "engines": [url],
+        "out": config.parent / "run",
+    }
+    with Session(load_config(config), policy=policy, **options) as session:
+        with pytest.raises(ValueError, match="a prompt for each data-parallel rank"):
+            session.rollout(PROMPTS[:1])
+        for _ in range(2):
+            batch = session.rollout(PROMPTS)
+            with session.capture(batch):
+                (part,) = batch.split(8)
+                part.log_probs(policy(**part.inputs).logits).mean().backward()
+            optimizer.step()
+            seen.append(([group[0].label for group in batch.groups], session.sync()))
+    return seen
+
+
+def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
+    qwen3, start_engine, config
+):
+    first, second = on_ranks(2, train_under_ddp, qwen3, config, start_engine(qwen3).url)
+    assert (first[0][0], second[0][0]) == (["4", "6"], ["5"])
+    assert [row for _, row in first] == [row for _, row in second]
+    assert_trained(config.parent)
+
+
+@pytest.mark.soak
+def test_the_acceptance_script_passes_on_cpu(config, capsys):
+    with pytest.raises(SystemExit) as ended:
+        run("acceptance.py", config)
+    lines = capsys.readouterr().out.splitlines()[1:]
+    assert (ended.value.code, [line[:2] for line in lines]) == (False, ["ok"] * 10), lines

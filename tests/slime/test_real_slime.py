@@ -1,0 +1,339 @@
+"""slime's own code against real engines. Put a checkout of slime on PYTHONPATH to run these."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import ray
+import torch
+import wandb
+
+import specroll.slime as hooks
+from sglang_bridge.client import EngineClient
+from specroll.slime.samples import TURNS_KEY, flattened
+from specroll.slime.settings import HOOKS, ROLLOUT
+from tests.slime.launch import TRAINING, join_ray, make_args
+from tests.slime.test_settings import for_tiny
+from tests.support import task
+from tests.support.runs import wandb_history
+from tests.support.tiny import parameters, perturb, question
+from tests.support.trainers import on_ranks
+
+stock = pytest.importorskip("slime.rollout.sglang_rollout")
+Sample = import_module("slime.utils.types").Sample
+
+pytestmark = pytest.mark.contract
+
+UNSET = """apply_chat_template_kwargs buffer_filter_path ci_test custom_generate_function_path
+custom_rollout_log_function_path dump_details dynamic_sampling_filter_path group_rm log_passrate
+load_debug_rollout_data log_reward_category mask_offpolicy_in_partial_rollout multimodal_keys
+partial_rollout rollout_all_samples_process_path rollout_max_prompt_len rollout_sample_filter_path
+rollout_shuffle rollout_skip_special_tokens rollout_stop rollout_stop_token_ids sglang_dp_size
+use_rollout_routing_replay use_tensorboard wandb_always_use_train_step use_distributed_post
+rollout_max_context_len allgather_cp eval_max_prompt_len eval_reward_key use_wandb"""
+TOOLS = {
+    "tools": [f"{task.__file__}:add"],
+    "rollout": {"tool_choice": "required", "parallel_calls": False, "max_turns": 2},
+}
+
+
+async def reward(args, sample):
+    return float(len(sample.response))
+
+
+@pytest.fixture
+def launch(qwen3, engine, tmp_path, monkeypatch):
+    rows = [{"input": question(a, 2), "label": str(a + 2)} for a in range(8)]
+    (tmp_path / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    monkeypatch.setattr(hooks, "_rollout_side", None)
+    monkeypatch.setattr(hooks, "_generator", None)
+    type(stock.GenerateState)._instances.clear()
+
+    def args_and_data(url, used, settings=(), **flags):
+        given = dict.fromkeys(UNSET.split()) | {
+            "prompt_data": str(tmp_path / "p.jsonl"),
+            "input_key": "input",
+            "label_key": "label",
+            "metadata_key": "metadata",
+            "tool_key": "tools",
+            "apply_chat_template": used == [ROLLOUT],
+            "rollout_global_dataset": True,
+            "over_sampling_batch_size": 2,
+            "custom_rm_path": f"{__name__}.reward",
+            "rollout_seed": 0,
+            "rollout_top_p": 1.0,
+            "rollout_top_k": -1,
+            "rollout_num_engines": 1,
+            "rollout_num_gpus": 1,
+            "advantage_estimator": "grpo",
+        }
+        given = {key: value for key, value in given.items() if key not in used}
+        args = make_args(
+            qwen3, url, used, {"chain": {}, "draft": TRAINING, **dict(settings)}, **given | flags
+        )
+        import_module("slime.utils.http_utils").init_http_client(args)
+        return args, import_module("slime.rollout.data_source").RolloutDataSourceWithBuffer(args)
+
+    return args_and_data
+
+
+def test_the_stock_rollout_gets_a_right_accept_rate_and_our_metrics(
+    engine, start_router, launch, tmp_path
+):
+    log = import_module("slime.observability.rollout_metrics").log_rollout_data
+    args, data = launch(start_router(engine).url, [ROLLOUT], use_wandb=True)
+    with wandb.init(dir=tmp_path):
+        for rollout_id, function in enumerate([stock.generate_rollout, hooks.generate_rollout]):
+            output = function(args, rollout_id, data, evaluation=False)
+            log(rollout_id, args, list(flattened(output.samples)), output.metrics, 1.0)
+    plain, ours = wandb_history(tmp_path)
+    assert (
+        plain["rollout/spec_accept_rate"] == 0 or "0.5.15" not in engine.handshake().sglang_version
+    )
+    assert ours["rollout/spec_accept_rate"] == pytest.approx(
+        (ours["spec/accept_length"] - 1) / 3, abs=0.15
+    )
+    assert (ours["rollout/step"], ours["spec/accept_length"] > 2) == (1, True)
+    assert all(sample.reward == len(sample.response) for sample in flattened(output.samples))
+
+    dataset = import_module("slime.utils.eval_config").EvalDatasetConfig(
+        name="set",
+        path=args.prompt_data + "@[:2]",
+        input_key="input",
+        label_key="label",
+        n_samples_per_eval_prompt=1,
+        temperature=1.0,
+        top_p=1.0,
+        top_k=-1,
+        max_response_len=16,
+    )
+    args.eval_datasets = [dataset]
+    evaluated = hooks.generate_rollout(args, 1, data, evaluation=True).data["set"]["samples"]
+    assert sum(sample.spec_info.spec_accept_rate for sample in evaluated) > 0
+
+
+def score_with_slime(cluster, tiny, args, samples, layout):
+    """Its own batches and log-probs, in a pass without gradients and in a training pass."""
+    from tests.slime import replay
+
+    join_ray(*cluster)
+    accelerator = import_module("slime.utils.accelerator")
+    accelerator.current_device = accelerator.device = lambda: "cpu"
+    data, loss, cp = (
+        import_module(f"slime.backends.megatron_utils.{n}") for n in ("data", "loss", "cp_utils")
+    )
+    model = replay.build(tiny, **layout)
+    lengths = {
+        "total_lengths": [len(sample.tokens) for sample in samples],
+        "response_lengths": [sample.response_length for sample in samples],
+    }
+
+    def score():
+        columns = {
+            "tokens": [torch.tensor(sample.tokens) for sample in samples],
+            "loss_masks": [torch.tensor(sample.loss_mask) for sample in samples],
+        }
+        feed = SimpleNamespace(get_next=lambda keys: columns | lengths)
+        batch = data.get_batch(feed, ["tokens"], 4)
+        inputs = {"input_ids": batch["tokens"], "packed_seq_params": batch["packed_seq_params"]}
+        logits = model(**inputs, position_ids=None, attention_mask=None)
+        return loss.get_log_probs_and_entropy(
+            logits,
+            args=args,
+            unconcat_tokens=batch["unconcat_tokens"],
+            with_entropy=True,
+            **lengths,
+        )[1]
+
+    def mine(name):
+        rows = zip(samples, *lengths.values(), strict=True)
+        return torch.cat(
+            [cp.slice_log_prob_with_cp(torch.tensor(getattr(s, name)), *n) for s, *n in rows]
+        )
+
+    with torch.no_grad():
+        unmasked = torch.cat(score()["log_probs"])
+        hooks.before_log_prob(args, [model], "ref_")
+        old = torch.cat(score()["log_probs"])
+    hooks.before_train_step(args, 0, 0, [model], None, None)
+    trained = score()
+    new, entropy, own = (
+        torch.cat(trained["log_probs"]),
+        torch.cat(trained["entropy"]),
+        mine("loss_mask").bool(),
+    )
+    (new[own].sum() + entropy.sum()).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert (new - old).exp().eq(1).all()
+    return [
+        float((values.detach() - mine("rollout_log_probs"))[own].abs().max())
+        for values in (new, unmasked)
+    ]
+
+
+def test_tool_calls_become_samples_that_slimes_trainer_scores_as_the_engine_did(
+    engine, start_router, launch, cluster
+):
+
+    flags = {"rollout_max_response_len": 96, "rollout_temperature": 0.7, "log_probs_chunk_size": -1}
+    settings = TOOLS | {"draft": {"time_share": 0}}
+    args, data = launch(start_router(engine).url, HOOKS, settings, **flags, entropy_coef=0.1)
+    samples = list(flattened(hooks.generate_rollout(args, 0, data).samples))
+
+    assert {type(sample) for sample in samples} == {Sample}
+    for sample in (sample for sample in samples if sample.status is Sample.Status.COMPLETED):
+        (call,) = sample.metadata["tool_calls"]
+        assert f"tool\n{sum(call['arguments'].values())}<|im_end|>" in sample.response
+        assert 0 < sum(sample.loss_mask) < sample.response_length == len(sample.rollout_log_probs)
+        assert (sample.weight_versions, sample.reward) == (["default"] * 2, len(sample.response))
+        assert 0 < sample.spec_info.spec_accept_rate <= 1
+    assert Sample.Status.COMPLETED in {sample.status for sample in samples}
+
+    here = (cluster[0], ray.get_runtime_context().namespace)
+    gaps = on_ranks(4, score_with_slime, here, engine.tiny, args, samples, {"tp": 2, "cp": 2})
+    assert max(masked for masked, _ in gaps) < 1e-3 < max(unmasked for _, unmasked in gaps)
+
+
+def generate(args, sample, **sampling):
+    sampling = stock.GenerateState(args).sampling_params | sampling
+    return import_module("slime.utils.async_utils").run(
+        stock.generate_and_rm(args, sample, sampling)
+    )
+
+
+def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
+    engine, launch, cluster, monkeypatch
+):
+    flags = {"partial_rollout": True, "mask_offpolicy_in_partial_rollout": True}
+    args, data = launch(
+        engine.url, HOOKS, TOOLS, **flags, rollout_max_response_len=96, rollout_temperature=0.3
+    )
+    hooks._rollout_side = hooks.RolloutSide(args)
+    hooks._rollout_side.prepare(0)
+    state, post = stock.GenerateState(args), EngineClient.post
+
+    async def aborted_and_with_nuclei(client, route, body, *more):
+        """Only slime's patched SGLang sends top-p data, so each token is made its own nucleus."""
+        reply = await post(client, route, body, *more)
+        if route == "generate":
+            meta = reply["meta_info"]
+            if (
+                "specroll_resume" not in body["sampling_params"]["custom_params"]
+                and not sample.tokens
+            ):
+                del meta["output_token_logprobs"][-6:]
+                meta["finish_reason"], state.aborted = {"type": "abort"}, True
+            ids = [row[1] for row in meta["output_token_logprobs"]] + [7]  # one beyond the stop
+            for key, values in (("ids", ids), ("offsets", range(len(ids) + 1))):
+                meta[f"top_p_token_{key}"] = base64.b64encode(
+                    numpy.int32(values).tobytes()
+                ).decode()
+        return reply
+
+    monkeypatch.setattr(EngineClient, "post", aborted_and_with_nuclei)
+    sample, top_p = data.get_samples(1)[0][0], {"custom_params": {"return_top_p_token_ids": True}}
+    generate(args, sample, **top_p)
+    begun, length = list(sample.tokens), sample.response_length
+    assert (sample.status, sample.reward, '"arguments' in sample.response) == (
+        Sample.Status.ABORTED,
+        None,
+        True,
+    )
+
+    state.reset()
+    generate(args, sample, **top_p)
+    assert (sample.status, sample.tokens[: len(begun)]) == (Sample.Status.COMPLETED, begun)
+    assert (sample.metadata["tool_calls"][0]["valid"], len(sample.weight_versions)) == (True, 3)
+    assert sample.loss_mask[: length + 1] == [0] * length + [1]
+    sampled = [
+        t
+        for turn in sample.metadata[TURNS_KEY]
+        for t in sample.tokens[turn["start"] : turn["stop"]]
+    ]
+    assert sample.rollout_top_p_token_ids.tolist() == sampled
+
+
+def test_a_failed_sample_is_not_trained_on_and_moves_no_advantage(
+    engine, start_router, launch, cluster
+):
+    args, data = launch(
+        start_router(engine).url, HOOKS, TOOLS, rollout_batch_size=1, over_sampling_batch_size=1
+    )
+    (group,) = data.get_samples(1)
+    group[0].prompt = "7" * 2000
+    data.add_samples([group])
+    ((failed, sound),) = hooks.generate_rollout(args, 0, data).samples
+    assert (failed.status, failed.remove_sample, failed.loss_mask) == (
+        Sample.Status.FAILED,
+        True,
+        [0],
+    )
+    assert failed.reward == sound.reward > 0
+
+
+def push_with_slime(port, tensors):
+    """The colocated updater's own bucket and serialiser, and the engine actor's own requests."""
+    import torch.distributed as dist
+
+    updater = import_module("slime.backends.megatron_utils.update_weight.update_weight_from_tensor")
+    torch.multiprocessing.set_sharing_strategy("file_system")
+    actor = slimes_client(port)
+    handle = SimpleNamespace(
+        update_weights_from_tensor=SimpleNamespace(remote=actor.update_weights_from_tensor)
+    )
+    actor.pause_generation()
+    actor.flush_cache()
+    updater._send_to_colocated_engine(
+        list(tensors.items()),
+        ipc_engine=handle,
+        ipc_gather_src=0,
+        ipc_gather_group=dist.group.WORLD,
+        weight_version=1,
+    )
+    actor.continue_generation()
+
+
+def slimes_client(port):
+    actor = import_module("slime.backends.sglang_utils.sglang_engine").SGLangEngine(None, 0)
+    actor.node_rank, actor.server_host, actor.server_port = 0, "127.0.0.1", port
+    return actor
+
+
+def test_slimes_own_pushes_leave_the_draft_alone(qwen3, start_engine, tmp_path):
+    engine, policy = start_engine(qwen3, admin_key=None), perturb(qwen3.load(), 1e-3)
+    if not engine.handshake().sglang_version.startswith("0.5.15"):
+        pytest.skip("slime's requests are those of SGLang 0.5.15")
+    draft = engine.holdings()["draft"]
+    on_ranks(1, push_with_slime, engine.port, parameters(policy))
+    engine.assert_serves(policy, "1")
+    perturb(policy, 1e-3).save_pretrained(tmp_path / "weight_v2")
+    slimes_client(engine.port).update_weights_from_disk(
+        str(tmp_path / "weight_v2"), weight_version="2"
+    )
+    engine.assert_serves(policy, "2")
+    assert engine.holdings()["draft"] == draft
+
+
+@pytest.mark.parametrize("mode", ["colocated", "disaggregated", "tools"])
+def test_a_launch_script_differs_from_slimes_in_at_most_10_lines(qwen3, tmp_path, mode):
+    original = Path(stock.__file__).parents[2] / "scripts" / "run-qwen3-4B.sh"
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts" / original.name).write_text(original.read_text())
+    config = for_tiny(f"slime-qwen3-8b{'-tools' * (mode == 'tools')}.yaml", qwen3, tmp_path)
+    script = Path(__file__).parents[2] / "examples" / "slime" / "run-qwen3-8b.sh"
+    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    subprocess.run([script, tmp_path, mode, config], check=True, env=variables)
+
+    written = tmp_path / "scripts" / "run-qwen3-8B-specroll.sh"
+    subprocess.run(["bash", "-n", written], check=True)
+    old, new = original.read_text().splitlines(), written.read_text().splitlines()
+    assert len(set(new) - set(old)) + ("--apply-chat-template" not in written.read_text()) <= 10
+    assert ("--colocate" in written.read_text()) == (mode != "disaggregated")
+    assert ("specroll.slime.generate " in written.read_text()) == (mode == "tools")

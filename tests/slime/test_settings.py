@@ -1,0 +1,103 @@
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import specroll.slime as hooks
+from specroll import ConfigError, load_config
+from specroll.cli import app
+from specroll.slime.settings import GENERATE, HOOKS, ROLLOUT, TRAIN_STEP, settings_in
+from tests.slime.launch import make_args
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+URL = "http://127.0.0.1:1"
+calls = []
+
+
+def record(*arguments):
+    calls.append(arguments[1:])
+
+
+def for_tiny(name, tiny, folder):
+    config = yaml.safe_load((CONFIGS / name).read_text())
+    config["specroll"]["model"], config["specroll"]["draft"]["path"] = (
+        str(tiny.model),
+        str(tiny.draft),
+    )
+    (folder / name).write_text(yaml.safe_dump(config))
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("used", "settings", "flags", "reason"),
+    [
+        (HOOKS, {"drafts": {}}, {}, "drafts: no such setting. Choose from .*draft"),
+        (HOOKS, {"rollout": {"temperature": 1}}, {}, "--rollout-temperature sets that"),
+        (HOOKS, {"chain": {"init": "specroll.slime.init"}}, {}, "would call itself"),
+        (
+            HOOKS,
+            {},
+            {"sglang_speculative_algorithm": "EAGLE"},
+            "--sglang-speculative-algorithm EAGLE3",
+        ),
+        (HOOKS, {}, {"sglang_speculative_algorithm": None}, "Add --sglang-speculative-algorithm"),
+        (HOOKS, {}, {"sglang_speculative_accept_threshold_acc": 0.9}, "changes what is sampled"),
+        (HOOKS, {}, {"release_train": True}, "cannot work with --release-train"),
+        (
+            HOOKS,
+            {},
+            {"overlap_moe_expert_parallel_comm": True},
+            "--overlap-moe-expert-parallel-comm",
+        ),
+        ([ROLLOUT, GENERATE], {}, {}, "needs --custom-megatron-before-log-prob-hook-path"),
+        ([ROLLOUT, TRAIN_STEP], {}, {}, "needs --custom-megatron-init-path"),
+        ([ROLLOUT], {"tools": ["a:b"]}, {}, "need --custom-generate-function-path"),
+    ],
+)
+def test_a_setting_that_cannot_work_stops_the_run_and_names_the_flag(
+    qwen3, used, settings, flags, reason
+):
+    with pytest.raises(ConfigError, match=reason):
+        hooks.init(make_args(qwen3, URL, used, settings, **flags))
+
+
+def test_the_users_own_hooks_are_called_too(qwen3):
+    chain = dict.fromkeys(["init", "before_log_prob", "before_train_step"], f"{__name__}.record")
+    settings = {"chain": chain, "draft": {"time_share": 0}}
+    args, critic = (
+        make_args(qwen3, URL, HOOKS, settings, release_train=True),
+        [SimpleNamespace(role="critic")],
+    )
+    hooks.init(args)
+    hooks.before_log_prob(args, critic, "ref_")
+    hooks.before_train_step(args, 3, 0, critic, "optimizer", "scheduler")
+    assert calls == [(), (critic, "ref_"), (3, 0, critic, "optimizer", "scheduler")]
+
+
+@pytest.mark.parametrize("name", ["slime-qwen3-8b.yaml", "slime-qwen3-8b-tools.yaml"])
+def test_the_flags_printed_for_a_shipped_config_pass_the_start_up_check(qwen3, tmp_path, name):
+    config = for_tiny(name, qwen3, tmp_path)
+    words = shlex.split(CliRunner().invoke(app, ["slime-args", str(config)]).stdout)
+    flags = {
+        flag[2:].replace("-", "_"): int(value) if value.isdecimal() else value
+        for flag, value in zip(words[::2], words[1::2], strict=True)
+    }
+    assert flags["sglang_max_running_requests"] == flags["sglang_cuda_graph_max_bs_decode"] == 128
+    settings = settings_in(SimpleNamespace(**flags, **yaml.safe_load(config.read_text())))
+    assert (GENERATE in flags) == bool(settings.tools) == ("tools" in name)
+
+
+def test_no_flags_are_printed_for_a_pair_that_does_not_fit(qwen3, tmp_path):
+    config, model = for_tiny("slime-qwen3-8b.yaml", qwen3, tmp_path), qwen3.load().config
+    model.vocab_size = 300
+    model.save_pretrained(tmp_path / "other")
+    config.write_text(config.read_text().replace(str(qwen3.model), str(tmp_path / "other")))
+    result = CliRunner().invoke(app, ["slime-args", str(config)])
+    assert (result.exit_code, result.stdout, "error:" in result.stderr) == (1, "", True)
+
+
+def test_the_shipped_session_config_loads():
+    assert load_config(CONFIGS / "qwen3-8b.yaml").rollout.max_response_tokens == 8192
