@@ -123,7 +123,12 @@ def main():
     args = parser.parse_args()
     os.environ.setdefault("SPECROLL_ADMIN_KEY", secrets.token_hex())
     # A cap on reasoning would need a newer xgrammar than slime's image has.
-    settings = ["wandb.mode=offline", "engine.count=1", "rollout.max_reasoning_chars=null"]
+    settings = [
+        "wandb.mode=offline",
+        "engine.count=1",
+        "monitor.probe_tokens=32",
+        "rollout.max_reasoning_chars=null",
+    ]
     config = load_config(args.config, settings)
     task, device = Task.load(config), "cuda" if ON_GPU else "cpu"
     policy = load_model(local_folder(config.model), torch.float32).to(device)

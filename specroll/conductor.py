@@ -133,7 +133,7 @@ class Conductor:
     def _fix_probe(self, episodes: Sequence[Trajectory]) -> None:
         """A forced call makes replies long enough to probe with. Free ones may end at once."""
         if episodes:
-            forced = self._config.rollout.forces_a_call
+            forced = self._config.rollout.forces_a_call and self._config.monitor.probe_with_grammar
             constraint = episodes[0].turns[0].constraint if forced else None
             prompts = [episode.prompt_tokens for episode in episodes]
             self._monitor.fix_probe(prompts, constraint.request if constraint else {})

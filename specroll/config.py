@@ -91,8 +91,9 @@ class DraftSettings(OnlineSettings, frozen=True):
 class MonitorSettings(Section, frozen=True):
     on_alarm: Literal["warn", "stop"] = "warn"
     probe_prompts: PositiveInt = 4
-    probe_tokens: int = Field(default=32, ge=16)
+    probe_tokens: int = Field(default=32, ge=12)
     probe_context: PositiveInt = 2048
+    probe_with_grammar: bool = True
 
 
 class TrainSettings(Section, frozen=True):

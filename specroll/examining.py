@@ -1,6 +1,5 @@
 """Gathers evidence from engines that serve: their settings, and their run of the probe."""
 
-import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -45,14 +44,6 @@ async def examine(
     seen.probe = reading(replies)
     seen.greedy_is_not_argmax = any(reply.passed_over_best for reply in replies)
     return [reply.tokens for reply in replies]
-
-
-async def examine_all(
-    engines: Sequence[tuple[EngineClient, Evidence]], probe: Probe | None, *, check_grammars: bool
-) -> list[list[list[int]]]:
-    return await asyncio.gather(
-        *(examine(engine, seen, probe, check_grammars=check_grammars) for engine, seen in engines)
-    )
 
 
 def add_expectations(

@@ -1,5 +1,6 @@
 """A run's health: checks engines after each push, and says what is new."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +15,7 @@ from sglang_bridge.probe import Probe
 from specroll.blocking import wait_for
 from specroll.config import MonitorSettings
 from specroll.errors import HealthError
-from specroll.examining import Expect, add_expectations, examine_all
+from specroll.examining import Expect, add_expectations, examine
 from weight_sync import EngineReport, Verdict
 
 _FAILING_DEADLINE_S = 5.0
@@ -52,6 +53,7 @@ class Monitor:
         self._check_grammars = check_grammars
         self._probe: Probe | None = None
         self._tolerance: float | None = None
+        self._obeying: set[str] = set()
         self._log = AlarmLog()
         self._traffic = TrafficWatch()
         self._latest: list[tuple[EngineReport, Evidence]] = []
@@ -95,6 +97,27 @@ class Monitor:
             broke_grammar=traffic.broken_grammars.get(report.url),
         )
 
+    async def _examine(
+        self, engines: Sequence[tuple[EngineClient, Evidence]]
+    ) -> list[list[list[int]]]:
+        """An engine that has obeyed a grammar is not asked again: each turn's audit watches it."""
+        self._obeying -= {seen.engine for _, seen in engines if seen.restarted or seen.problem}
+        replies = await asyncio.gather(
+            *(
+                examine(
+                    engine,
+                    seen,
+                    self._probe,
+                    check_grammars=self._check_grammars and seen.engine not in self._obeying,
+                )
+                for engine, seen in engines
+            )
+        )
+        self._obeying |= {
+            s.engine for _, s in engines if s.probe and s.vitals and not s.vitals.ignores_grammars
+        }
+        return replies
+
     def announce(self, alarms: Sequence[Alarm]) -> None:
         news = self._log.news(alarms)
         for alarm in alarms:
@@ -109,7 +132,7 @@ class Monitor:
             return
         engines = [self._evidence(report, traffic or Traffic()) for report in reports]
         fleet = [seen for _, seen in engines]
-        replies = wait_for(examine_all(engines, self._probe, check_grammars=self._check_grammars))
+        replies = wait_for(self._examine(engines))
         if self._probe and self._expect and any(replies):
             add_expectations(fleet, self._probe, replies, self._expect)
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)

@@ -47,6 +47,7 @@ class Grammars:
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
+        self.vocab_size = chat.vocab_size
         self._libraries: dict[tuple[Backend, tuple[int, ...]], _Library] = {}
         self._loading = Lock()
         self._everything = everything(chat.vocab_size)

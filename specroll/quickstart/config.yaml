@@ -87,10 +87,11 @@ draft:
   learning_rate: 3.0e-4
   buffer_mb: 512
 
-monitor:  # on two cores, the default probe would take a tenth of each iteration
+monitor:  # on two cores, the default probe would take over 3% of an iteration
   probe_prompts: 1
-  probe_tokens: 24
-  probe_context: 64
+  probe_tokens: 12
+  probe_context: 128
+  probe_with_grammar: false
 
 train:
   learning_rate: 1.0e-5

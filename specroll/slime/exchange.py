@@ -3,11 +3,13 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy
 import ray
 import xxhash
+from ray.exceptions import RayActorError
 
 from draft import Draft
 from draft.config import DraftConfig
@@ -96,15 +98,18 @@ class _Store:
         return [next((notes[key] for notes in self._notes if key in notes), None) for key in keys]
 
 
+@cache
+def _store() -> Any:
+    """Kept, because the actor ends when the process that made it lets go."""
+    return ray.remote(_Store).options(name=_NAME, get_if_exists=True, num_cpus=0).remote()
+
+
 def _ask(method: str, *args: Any) -> Any:
-    # Looked up each time: it ends with the process that made it, which slime may release.
-    store = ray.remote(_Store).options(name=_NAME, get_if_exists=True, num_cpus=0).remote()
-    _handles[:] = [store]
-    return ray.get(getattr(store, method).remote(*args))
-
-
-_handles: list[Any] = []
-"""Ray ends an actor once nobody holds it."""
+    try:
+        return ray.get(getattr(_store(), method).remote(*args))
+    except RayActorError:  # slime has released the trainer that made it
+        _store.cache_clear()
+        return ray.get(getattr(_store(), method).remote(*args))
 
 
 def publish_draft(draft: Draft) -> None:

@@ -14,7 +14,7 @@ from draft.megatron_layout import boundaries_of, rows_of_sequences, unwrapped
 from draft.megatron_ranks import context_group, vocabulary_shard
 from rollout import RolloutError
 from specroll.slime import exchange
-from specroll.slime.masks import sampled_under
+from specroll.slime.masks import grammars_of, sampled_under
 from specroll.slime.settings import GENERATE, uses
 
 # Its probability is exactly 0 in float32. With -inf, slime's entropy would be NaN.
@@ -45,6 +45,7 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
     token_ids = (
         torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
     )
+    is_padding = token_ids >= grammars_of(model).vocab_size
     for rows, key, note in zip(layout, keys, exchange.notes_for(keys), strict=True):
         if key and note is None:
             raise RolloutError(
@@ -58,7 +59,9 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
                 ((scoring >= 0) & (scoring < len(logits))).nonzero()[:, 0].split(_ROWS_PER_CHUNK)
             ):
                 at = scoring[own].to(logits.device)
-                logits[at] = logits[at].masked_fill_(~masks.take(own).allowed(token_ids), FILL)
+                logits[at] = logits[at].masked_fill_(
+                    ~masks.take(own).allowed(token_ids) | is_padding, FILL
+                )
 
 
 def mask_logits(args: Namespace, model: Sequence[Any]) -> None:

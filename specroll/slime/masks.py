@@ -14,7 +14,7 @@ from specroll.slime.exchange import Stretch
 
 
 @cache
-def _grammars(model: str) -> Grammars:
+def grammars_of(model: str) -> Grammars:
     return Grammars(Chat(local_folder(model, TOKENIZER_FILES)))
 
 
@@ -30,7 +30,7 @@ def sampled_under(
     masks = [
         mask
         for stretch in stretches
-        for mask in _grammars(model).audit(
+        for mask in grammars_of(model).audit(
             stretch.constraint, tokens[stretch.start : stretch.stop].tolist()
         )
     ]

@@ -54,10 +54,11 @@ class TargetCheck:
             elif max(self._held) <= step:
                 waiting.append(findings)
             else:
-                for url, drift in now.items():
-                    if drift:
+                for url, drift in (later or now).items():
+                    both = filter(None, (drift, now.get(url)))
+                    if drift and (drift := min(both, key=lambda one: len(one.tensors))):
                         evidence = (
-                            f"in iteration {step}, its target differed from the trainer's in "
+                            f"its target differed from the trainer's of iteration {step} in "
                             f"{len(drift.tensors)} tensors, such as {drift.tensors[0]}"
                         )
                         alarms.append(Alarm("target-differs", url, evidence))

@@ -134,7 +134,7 @@ class Run:
         if self.is_first:
             Path(self.args.save, "latest_checkpointed_iteration.txt").write_text(f"{iteration}\n")
             self.args.load, self.args.specroll["out"] = self.args.save, f"{self.args.save}/resumed"
-            ray.kill(exchange._handles.pop())
+            ray.kill(exchange._store())
             hooks._rollout_side = None
             hooks.init(self.args)
         self.rollout(iteration + 1)

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,12 +17,14 @@ import torch
 import wandb
 
 import specroll.slime as hooks
+from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from specroll.slime.samples import TURNS_KEY, flattened
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
 from tests.support import task
+from tests.support.engines import Engine
 from tests.support.runs import wandb_history
 from tests.support.tiny import parameters, perturb, question
 from tests.support.trainers import on_ranks
@@ -46,6 +49,16 @@ TOOLS = {
 
 async def reward(args, sample):
     return float(len(sample.response))
+
+
+@pytest.fixture(scope="module")
+def engine(qwen3, tmp_path_factory):
+    if versions.installed().needs_admin_key:
+        pytest.skip("slime sends no admin key")
+    with closing(
+        Engine(qwen3, tmp_path_factory.mktemp("engine") / "log", admin_key=None)
+    ) as shared:
+        yield shared
 
 
 @pytest.fixture
@@ -94,9 +107,7 @@ def test_the_stock_rollout_gets_a_right_accept_rate_and_our_metrics(
             output = function(args, rollout_id, data, evaluation=False)
             log(rollout_id, args, list(flattened(output.samples)), output.metrics, 1.0)
     plain, ours = wandb_history(tmp_path)
-    assert (
-        plain["rollout/spec_accept_rate"] == 0 or "0.5.15" not in engine.handshake().sglang_version
-    )
+    assert plain["rollout/spec_accept_rate"] == 0
     assert ours["rollout/spec_accept_rate"] == pytest.approx(
         (ours["spec/accept_length"] - 1) / 3, abs=0.15
     )
@@ -307,9 +318,9 @@ def slimes_client(port):
 
 
 def test_slimes_own_pushes_leave_the_draft_alone(qwen3, start_engine, tmp_path):
-    engine, policy = start_engine(qwen3, admin_key=None), perturb(qwen3.load(), 1e-3)
-    if not engine.handshake().sglang_version.startswith("0.5.15"):
+    if versions.installed().has_update_sessions:
         pytest.skip("slime's requests are those of SGLang 0.5.15")
+    engine, policy = start_engine(qwen3, admin_key=None), perturb(qwen3.load(), 1e-3)
     draft = engine.holdings()["draft"]
     on_ranks(1, push_with_slime, engine.port, parameters(policy))
     engine.assert_serves(policy, "1")
