@@ -152,7 +152,7 @@ class EngineClient:
 
     async def sample(
         self,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | str,
         *,
         require_reasoning: bool = False,
         with_best: bool = False,
@@ -160,7 +160,7 @@ class EngineClient:
     ) -> Generation:
         """Tokens in, tokens out. `sampling` holds SGLang's `sampling_params`."""
         body = {
-            "input_ids": list(prompt),
+            **({"text": prompt} if isinstance(prompt, str) else {"input_ids": list(prompt)}),
             "sampling_params": sampling,
             "return_logprob": True,
             "require_reasoning": require_reasoning,
@@ -172,7 +172,7 @@ class EngineClient:
         except (LookupError, TypeError, AttributeError):
             raise EngineError(f"{self.url} answered /generate with {reply!r:.200}.") from None
 
-    async def generate(self, prompt: Sequence[int], **sampling: Any) -> Generation:
+    async def generate(self, prompt: Sequence[int] | str, **sampling: Any) -> Generation:
         """As `sample`, for callers who cannot use part of a reply."""
         if (reply := await self.sample(prompt, **sampling)).aborted:
             raise EngineError(f"{self.url} aborted a request.")

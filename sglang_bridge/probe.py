@@ -20,10 +20,15 @@ _QUESTIONS = (
 
 @dataclass(frozen=True)
 class Probe:
-    prompts: Sequence[Sequence[int]]
+    prompts: Sequence[Sequence[int] | str]
     new_tokens: int = 32
     grammar: Mapping[str, Any] = field(default_factory=dict)
     """Arguments of `EngineClient.generate`. Without any, a reply goes on past its end."""
+
+    @property
+    def token_prompts(self) -> list[Sequence[int]]:
+        """Empty if they are text, for which nothing can be predicted."""
+        return [prompt for prompt in self.prompts if not isinstance(prompt, str)]
 
     async def run(self, engine: EngineClient, **options: Any) -> list[Generation]:
         sampling = {"temperature": 0, "max_new_tokens": self.new_tokens, **options}
@@ -42,17 +47,16 @@ def reading(replies: Sequence[Generation]) -> AcceptCounts:
     return AcceptCounts(total.verify_steps, max(0, verified - total.verify_steps))
 
 
-async def chat_prompts(engine: EngineClient) -> list[list[int]]:
-    """General questions in the engine's own tokens, and in its chat template if it has one."""
+async def general_prompts(engine: EngineClient) -> Sequence[Sequence[int] | str]:
+    """In the engine's own chat template, or as bare text if it cannot apply one."""
 
-    async def encode(question: str) -> list[int]:
+    async def encode(question: str) -> Any:
         messages = [{"role": "user", "content": question}]
-        try:
-            reply = await engine.post("tokenize", {"model": "default", "messages": messages})
-        except NoAnswerError:
-            raise
-        except EngineError:
-            reply = await engine.post("tokenize", {"model": "default", "prompt": question})
-        return list(reply["tokens"])
+        return (await engine.post("tokenize", {"model": "default", "messages": messages}))["tokens"]
 
-    return await asyncio.gather(*map(encode, _QUESTIONS))
+    try:
+        return await asyncio.gather(*map(encode, _QUESTIONS))
+    except NoAnswerError:
+        raise
+    except EngineError:
+        return _QUESTIONS

@@ -15,7 +15,7 @@ from rollout.alarms import WEIGHT_FAULTS, Alarm
 from rollout.diagnosis import Evidence, diagnose
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
-from sglang_bridge.probe import Probe, chat_prompts
+from sglang_bridge.probe import Probe, general_prompts
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role
 from specroll.console import silence_transformers
 from specroll.distilling import read_features
@@ -48,7 +48,7 @@ class _Patient:
     async def _look(self) -> None:
         seen = self.seen
         with suppress(EngineError):  # the examination says why
-            self.probe = Probe(await chat_prompts(self.engine))
+            self.probe = Probe(await general_prompts(self.engine))
         # First, because a paused engine still gives its digests, which say why it is paused.
         with suppress(EngineError):
             layouts, holdings = await self.engine.layouts(), await self.engine.holdings()
@@ -110,8 +110,8 @@ class Doctor:
         if seen.drifts or not (seen.draft_is_proved and patient.probe and steps and self._draft):
             return
         with suppress(DraftError):  # some drafts are served, but cannot be run here
-            if patient.replies and (target := self._target):
-                episodes = probe_episodes(patient.probe.prompts, patient.replies)
+            if patient.replies and patient.probe.token_prompts and (target := self._target):
+                episodes = probe_episodes(patient.probe.token_prompts, patient.replies)
                 packer, layers = Packer(target.model, False), target.layers_for(self._draft.config)
                 features = read_features(target, packer, layers, episodes)
                 seen.expected = predicted_counts(features, target, self._draft, steps)

@@ -54,5 +54,5 @@ def add_expectations(
     for seen, own in zip(fleet, replies, strict=True):
         if own:
             if (key := str(own)) not in known:
-                known[key] = expect(probe.prompts, own)
+                known[key] = expect(probe.token_prompts, own)
             seen.expected = known[key]

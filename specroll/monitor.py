@@ -61,7 +61,11 @@ class Monitor:
         self._news = 0
 
     def fix_probe(
-        self, prompts: Sequence[list[int]], grammar: Mapping[str, Any], *, for_now: bool = False
+        self,
+        prompts: Sequence[Sequence[int] | str],
+        grammar: Mapping[str, Any],
+        *,
+        for_now: bool = False,
     ) -> None:
         """The first prompts of a run stay its probe, so that readings can be compared."""
         settings = self._settings

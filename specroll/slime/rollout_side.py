@@ -12,7 +12,7 @@ from rollout.metrics import Metrics
 from rollout.tracking import STEP_KEY, Tracker, WandbSettings
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, MissingPluginError
-from sglang_bridge.probe import chat_prompts
+from sglang_bridge.probe import general_prompts
 from specroll.blocking import wait_for
 from specroll.errors import ConfigError
 from specroll.monitor import Monitor, Traffic
@@ -70,7 +70,7 @@ class RolloutSide:
                     "--sglang-pp-size, and run more engines."
                 )
         self._monitor.fix_probe(
-            wait_for(chat_prompts(self.engines.client(urls[0]))), {}, for_now=True
+            wait_for(general_prompts(self.engines.client(urls[0]))), {}, for_now=True
         )
 
     def _take_findings(self) -> None:

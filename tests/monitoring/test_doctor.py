@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
+from sglang_bridge.client import EngineClient
 from specroll import doctor as doctor_module
 from specroll.cli import app
 from tests.monitoring.test_repair import zero_the_draft
@@ -61,6 +62,20 @@ def test_it_works_without_the_plugin(qwen3, start_engine, tmp_path):
         (0, [[]]),
     ]
     assert json.loads(doctor(engines[2].url, "--json").stdout)["engines"][0]["speculation"] == "off"
+
+
+def test_an_engine_that_cannot_apply_its_chat_template_is_probed_with_text(engine, monkeypatch):
+    post = EngineClient.post
+
+    def without_tokenize(client, route, *rest):
+        return post(client, route.replace("tokenize", "absent"), *rest)
+
+    monkeypatch.setattr(EngineClient, "post", without_tokenize)
+    result = doctor(
+        engine.url, "--model", engine.tiny.model, "--draft", engine.tiny.draft, "--json"
+    )
+    (chart,) = json.loads(result.stdout)["engines"]
+    assert (chart["probe_accept_length"] >= 1, chart["expected_accept_length"]) == (True, None)
 
 
 def test_an_engine_that_hangs_or_is_gone_is_a_finding(engine, monkeypatch):

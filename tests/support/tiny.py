@@ -68,6 +68,7 @@ def make_tokenizer(added=()):
         eos_token="<|im_end|>",
         pad_token="<|pad|>",
         chat_template=CHAT_TEMPLATE,
+        model_max_length=4096,  # without one, /tokenize fails on SGLang 0.5.15
     )
 
 
