@@ -1,9 +1,9 @@
-"""Zeroes the draft of a live engine, and shows the run catching and repairing it.
+"""Zeroes the draft of a live engine in mid-rollout, and shows the run catching and repairing it.
 
-    specroll serve --model MODEL --draft DRAFT --port 30000
-    python examples/break_a_draft.py http://127.0.0.1:30000 --model MODEL --draft DRAFT
+With the draft that `make demo` leaves:
 
-`make demo` leaves a pair to use: runs/<time>/checkpoints/policy and runs/<time>/draft.
+    specroll serve --model HuggingFaceTB/SmolLM2-135M-Instruct --draft runs/TIME/draft --port 30000
+    python examples/break_a_draft.py http://127.0.0.1:30000 runs/TIME/draft
 """
 
 import argparse
@@ -13,42 +13,37 @@ from dataclasses import replace
 from transformers import AutoModelForCausalLM
 
 from draft import Draft
-from rollout import RolloutManager
-from specroll import Config, Prompt, Session
+from specroll import Session, load_config
+from specroll.cli import QUICKSTART
+from specroll.task import Task
 from weight_sync import WeightSync
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("url")
-parser.add_argument("--model", required=True)
-parser.add_argument("--draft", required=True, help="A folder.")
-parser.add_argument("--prompt", default="What is 45 - 18?", help="From the draft's domain.")
+parser.add_argument("draft")
+parser.add_argument("--config", default=QUICKSTART)
 args = parser.parse_args()
 
-config = Config(
-    model=args.model,
-    draft={"path": args.draft},
-    rollout={"samples_per_prompt": 4, "max_response_tokens": 32},
+config = load_config(args.config, [f"draft.path={args.draft}", "rollout.episodes_per_engine=1"])
+task, policy = (
+    Task.load(config),
+    AutoModelForCausalLM.from_pretrained(config.model, dtype="float32"),
 )
-policy = AutoModelForCausalLM.from_pretrained(args.model)
+draft = Draft.load(args.draft)
+zeroed = replace(draft, weights={name: tensor * 0 for name, tensor in draft.weights.items()})
+sabotage = []
 
-with Session(config, policy=policy, reward=lambda episode: 0.0, engines=[args.url]) as session:
 
-    def zero_the_draft():
-        """Behind the session's back, as an offload without a backup would."""
-        draft = Draft.load(args.draft)
-        zeros = {name: tensor * 0 for name, tensor in draft.weights.items()}
-        asyncio.run(WeightSync([args.url]).sync(draft=replace(draft, weights=zeros)))
+def reward(episode):
+    while sabotage:  # behind the session's back, once the rollout is under way
+        asyncio.run(WeightSync([args.url]).sync(draft=sabotage.pop()))
+    return task.reward(episode)
 
-    def accept_length_now():
-        manager = RolloutManager(args.model, config.rollout)
-        ((episode, *_),) = asyncio.run(manager.rollout([args.url], [Prompt(args.prompt)]))
-        return episode.counts.accept_length
 
-    for step in range(4):
-        session.rollout([args.prompt])
-        if step == 2:
-            zero_the_draft()
-            print(f"broken {accept_length_now():.2f}", end=" | ")
+with Session(config, policy=policy, tools=task.tools, reward=reward, engines=[args.url]) as session:
+    for step in range(6):
+        sabotage += [zeroed] if step == 3 else []
+        session.rollout([task.prompts[step]])
         row = session.sync()
         print(
             f"step {step}: live {row['spec/accept_length']:.2f}",

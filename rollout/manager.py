@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import TaskError
+from rollout.errors import TaskError, first_error_alone
 from rollout.player import Game, OnGroup, Player, Reward, Round
 from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
@@ -53,13 +53,11 @@ class RolloutManager:
             raise TaskError(str(error)) from None
         samples = samples_per_prompt or self._settings.samples_per_prompt
         terms = Round(urls, samples, weight_version, self._settings.episodes_per_engine)
-        try:
-            if prompts:
-                players = self._workers or self._player
-                await players.play_all(terms, list(enumerate(prompts)), on_group)
-        except ExceptionGroup as failures:
-            first = failures.exceptions[0]
-            raise first from first.__cause__
+        if prompts:
+            with first_error_alone():
+                await (self._workers or self._player).play_all(
+                    terms, list(enumerate(prompts)), on_group
+                )
 
     async def rollout(
         self,

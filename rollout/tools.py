@@ -13,7 +13,7 @@ from pydantic_core import SchemaError, to_jsonable_python
 
 from rollout.errors import TaskError
 from rollout.schemas import violations
-from rollout.threads import in_daemon_thread
+from sglang_bridge.threads import in_daemon_thread
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Tool:
             async with timer:
                 bound = partial(self.function, **checked)
                 is_async = inspect.iscoroutinefunction(self.function)
-                value = bound() if is_async else await in_daemon_thread(bound)
+                value = bound() if is_async else await asyncio.wrap_future(in_daemon_thread(bound))
                 value = await value if inspect.isawaitable(value) else value
             if not isinstance(value, str):
                 value = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)

@@ -11,7 +11,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayTaskError
 
-from rollout.errors import RolloutError, TaskError
+from rollout.errors import RolloutError, TaskError, first_error_alone
 from rollout.player import Game, OnGroup, Player, Round
 from rollout.prompts import Prompt
 from rollout.trajectory import Trajectory
@@ -36,7 +36,8 @@ class _Worker:
         try:
             while finished := await done.get():
                 yield finished
-            await playing
+            with first_error_alone():
+                await playing
         finally:
             playing.cancel()
 

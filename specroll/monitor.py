@@ -69,7 +69,13 @@ class Monitor:
     ) -> None:
         """The first prompts of a run stay its probe, so that readings can be compared."""
         settings = self._settings
-        tails = [prompt[-settings.probe_context :] for prompt in prompts[: settings.probe_prompts]]
+        rooms = [
+            seen.vitals.info.max_tokens - settings.probe_tokens
+            for _, seen in self._latest
+            if seen.vitals
+        ]
+        context = min([settings.probe_context, *rooms])
+        tails = [prompt[-context:] for prompt in prompts[: settings.probe_prompts]]
         if not self._is_probe_fixed:
             self._probe = Probe(tails, settings.probe_tokens, grammar)
             self._is_probe_fixed = not for_now

@@ -1,6 +1,7 @@
 """Checks the target that slime pushed: among the engines at once, and with the trainer's later."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from rollout.alarms import Alarm
 from sglang_bridge.drift import Drift
@@ -33,6 +34,11 @@ class TargetCheck:
                         f"{url} and {other} hold different targets after slime's push, and no "
                         "majority says which is right. See their logs, and start the run again."
                     )
+        for url, drift in drifts.items():
+            if drift and (
+                same := [k for k, then in self._held.items() if then.get(url) == held[url]]
+            ):
+                drifts[url] = replace(drift, equals=f"still that of iteration {max(same)}")
         self._held = {k: v for k, v in self._held.items() if k > rollout_id - _ROLLOUTS_KEPT}
         self._held[rollout_id] = agreeing
         return {url: drift for url, drift in drifts.items() if drift}

@@ -1,3 +1,4 @@
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -86,6 +87,18 @@ def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
     assert (first[0][0], second[0][0]) == (["4", "6"], ["5"])
     assert [row for _, row in first] == [row for _, row in second]
     assert_trained(config.parent)
+
+
+def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, start_engine, config, capsys):
+    config.write_text(config.read_text().replace("samples_per_prompt: 2", "samples_per_prompt: 3"))
+    run("break_a_draft.py", start_engine(qwen3).url, qwen3.draft, "--config", config)
+    lines = capsys.readouterr().out.splitlines()[:6]
+    steps = [{k: float(v) for k, v in re.findall(r"(\w+) ([\d.]+)", line)} for line in lines]
+    assert [step["repairs"] for step in steps] == [0, 0, 0, 1, 0, 0]
+    assert min(steps, key=lambda step: step["live"]) is steps[3]
+    assert all(step["probe"] == steps[0]["probe"] > 2 for step in steps)
+    events = read_lines(next(config.parent.glob("runs/*/events.jsonl")))
+    assert [event["name"] for event in events] == ["draft-lost"]
 
 
 @pytest.mark.soak

@@ -1,9 +1,6 @@
 import asyncio
 import json
 import re
-import runpy
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -97,25 +94,6 @@ def test_a_run_that_is_set_to_stop_stops_for_what_no_push_repairs(qwen3, start_e
         with pytest.raises(HealthError, match=r"lossy-acceptance on .* monitor.on_alarm"):
             session.sync()
     assert len(read_lines(session.out / "metrics.jsonl")) == 2
-
-
-def test_the_example_breaks_a_draft_and_shows_it_repaired(
-    qwen3, start_engine, tmp_path, monkeypatch, capsys
-):
-    arguments = [start_engine(qwen3).url, "--model", str(qwen3.model), "--draft", str(qwen3.draft)]
-    monkeypatch.setattr(sys, "argv", ["example", *arguments, "--prompt", PROMPTS[0].content])
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(
-        str(Path(__file__).parents[2] / "examples" / "break_a_draft.py"), run_name="__main__"
-    )
-    lines = capsys.readouterr().out.splitlines()
-    steps = [dict(re.findall(r"(\w+) ([\d.]+)", line)) for line in lines[:4]]
-    assert [step["repairs"] for step in steps] == list("0010")
-    assert float(steps[2]["broken"]) < 1.1
-    assert all(float(step["probe"]) == float(steps[0]["probe"]) > 2 for step in steps)
-    assert [event["name"] for event in read_lines(next(tmp_path.glob("runs/*/events.jsonl")))] == [
-        "draft-lost"
-    ]
 
 
 def test_the_workspace_view_plots_keys_that_a_run_logs():

@@ -178,6 +178,9 @@ def test_ray_workers_play_each_episode_once_although_one_dies(engine, tmp_path):
             groups = asyncio.run(
                 manager.rollout([engine.url], prompts, on_group=lambda i, _: finished.append(i))
             )
+            broken = manager_for(engine.tiny.model, reward=lambda episode: None, workers=1)
+            with pytest.raises(RolloutError, match="reward function must return"):
+                asyncio.run(broken.rollout([engine.url], prompts))
     assert (sorted(finished), died.exists()) == (list(range(6)), True)
     assert [[e.prompt for e in group] for group in groups] == [[prompt] * 4 for prompt in prompts]
     assert all(len(e.masks.rows) == sum(e.loss_mask) for e in flat(groups))

@@ -1,10 +1,8 @@
 """The trainer's end of a broadcast group. Each engine has its own, so each can fail alone."""
 
 import asyncio
-import threading
 import uuid
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import nullcontext
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -16,6 +14,7 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, NoAnswerError
 from sglang_bridge.protocol import Backend, Join
 from sglang_bridge.tensors import Tensors
+from sglang_bridge.threads import in_daemon_thread
 
 T = TypeVar("T")
 
@@ -26,17 +25,7 @@ def engine_host(url: str) -> str:
 
 async def _alongside(client: EngineClient, request: Awaitable[object], work: Callable[[], T]) -> T:
     """Our half of a collective, while `request` has the engine do its half."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    # A thread that nothing joins, because it may be stuck on an engine that is.
-    threading.Thread(target=run, daemon=True).start()
+    outcome = in_daemon_thread(work)  # it may be stuck on an engine that is
     await request
     try:
         return await asyncio.wait_for(asyncio.wrap_future(outcome), client.deadline_s)

@@ -1,4 +1,3 @@
-import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,8 +6,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-async def in_daemon_thread(function: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns holds up no pool and no exit."""
+def in_daemon_thread(function: Callable[[], T]) -> Future[T]:
+    """Starts it at once. A call that never returns holds up no pool and no exit."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 
@@ -21,4 +20,4 @@ async def in_daemon_thread(function: Callable[[], T]) -> T:
             outcome.set_exception(error if passes else RuntimeError(repr(error)))
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return outcome
