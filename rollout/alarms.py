@@ -21,6 +21,7 @@ WEIGHT_FAULTS = {
 FIXES = WEIGHT_FAULTS | {
     "target-differs": "slime's push or its conversion of weights is at fault, so rollouts are "
     "off-policy. Run slime with --check-weight-update-equal.",
+    "engines-disagree": "Give --model and --draft, to see which is right.",
     "wrong-algorithm": "Restart it with --speculative-algorithm EAGLE3.",
     "plugin-missing": "Install this specroll beside SGLang, add it to SGLANG_PLUGINS if that is "
     "set, and restart the engine.",

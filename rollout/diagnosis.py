@@ -27,6 +27,8 @@ class Evidence:
     """Why it does not serve."""
     unverifiable: str | None = None
     drifts: Sequence[Drift] = ()
+    disagrees_on: str | None = None
+    """A model in which it differs from another engine, where no majority says which is right."""
     restarted: bool = False
     vitals: Vitals | None = None
     should_have_draft: bool = True
@@ -143,6 +145,10 @@ def diagnose(
         is_known = explained or (weights and not synced)
         if shortfall := None if is_known else _of_probe(seen, fleet, tolerance):
             found.append(shortfall)
+        if seen.disagrees_on:
+            found.append(
+                ("engines-disagree", f"its {seen.disagrees_on} is not that of every other engine")
+            )
         if seen.problem:
             found.append(("out-of-service", seen.problem.removesuffix(".")))
         elif seen.unverifiable and "plugin-missing" not in dict(found):

@@ -1,6 +1,7 @@
 """An iteration's episodes, in the form that a training loop needs."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from statistics import fmean, stdev
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from draft.features import Features
 from draft.masks import TokenMasks
 from draft.target import ForwardPass
-from rollout import Trajectory
+from rollout import RolloutError, Trajectory
 from specroll.packing import Packs
 
 
@@ -86,7 +87,22 @@ def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
 
 
 class Batch:
-    def __init__(self, groups: list[list[Trajectory]], packer: Packs, temperature: float) -> None:
+    def __init__(
+        self,
+        groups: list[list[Trajectory]],
+        packer: Packs,
+        temperature: float,
+        rank: int = 0,
+        ranks: int = 1,
+    ) -> None:
+        """Takes the share of data-parallel rank `rank`."""
+        groups = sorted(groups, key=lambda group: all(episode.error for episode in group))
+        self._shares = [
+            sum(not e.error for group in groups[r::ranks] for e in group) for r in range(ranks)
+        ]
+        if not all(self._shares):
+            raise RolloutError("Too many episodes failed to give each data-parallel rank one.")
+        groups = groups[rank::ranks]
         scored = ([episode for episode in group if episode.error is None] for group in groups)
         self.groups = [group for group in scored if group]
         self.failed = [episode for group in groups for episode in group if episode.error]
@@ -108,9 +124,13 @@ class Batch:
             raise ValueError(f"A part needs at least one episode, not {size}.")
         episodes = self.trajectories
         advantages = [value for group in self.groups for value in _group_advantages(group)]
+        edges = [*range(0, len(episodes), size), len(episodes)]
+        if len(set(self._shares)) > 1:  # ranks that made unequal numbers of passes would hang
+            count = min(-(-max(self._shares) // size), *self._shares)
+            edges = [len(episodes) * number // count for number in range(count + 1)]
         parts = [
-            Part(episodes[i : i + size], advantages[i : i + size], self._packer, self._temperature)
-            for i in range(0, len(episodes), size)
+            Part(episodes[start:stop], advantages[start:stop], self._packer, self._temperature)
+            for start, stop in pairwise(edges)
         ]
         self._parts += parts
         return parts

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 
 import torch
@@ -24,7 +25,7 @@ from specroll.expecting import predicted_counts, probe_episodes
 from specroll.hub import load_model
 from specroll.packing import Packer
 from weight_sync import SyncError, WeightSync
-from weight_sync.comparison import against_majority, compare
+from weight_sync.comparison import against_majority, compare, deadlocked
 
 _CALL_DEADLINE_S = 12.0
 _ENGINE_DEADLINE_S = 16.0
@@ -88,7 +89,9 @@ class Doctor:
             assert first
             drifts = compare(role, given, first.served, [held for _, held in holding])
         else:
-            drifts = against_majority(role, [held for _, held in holding])
+            drifts = against_majority(role, engines := [held for _, held in holding])
+            for patient, _ in compress(holding, deadlocked(engines, drifts)):
+                patient.seen.disagrees_on = role
         for (patient, (layout, _)), drift in zip(holding, drifts, strict=True):
             seen = patient.seen
             seen.drifts = [*seen.drifts, *filter(None, [drift])]

@@ -75,7 +75,7 @@ class HuggingFacePolicy:
         capture = Capture(batch, keep)
         with self.target.watch(self._layers, capture):
             yield capture.logprob_gaps
-        if batch.trajectories and not capture.logprob_gaps:
+        if not capture.logprob_gaps:
             raise _nothing_captured()
 
     def features(self, episodes: Sequence[Episode]) -> list[Features]:
@@ -103,7 +103,7 @@ class MegatronPolicy:
         with self.target.capture(self._max_bytes) as sequences:
             yield gaps
         gaps += (gap for part in batch._parts for gap in part._seen_gaps)
-        if self.learns and batch.trajectories and not sequences:
+        if self.learns and not sequences:
             raise _nothing_captured()
         unseen = set(batch.trajectories)
         for states in sequences:

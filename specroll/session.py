@@ -90,9 +90,8 @@ class Session:
             return given
 
         groups = self._ranks.lead(lambda: self._first.rollout(checked()))
-        return Batch(
-            groups[rank::size], self._trainer.policy.packer, self.config.rollout.temperature
-        )
+        temperature = self.config.rollout.temperature
+        return Batch(groups, self._trainer.policy.packer, temperature, rank, size)
 
     @contextmanager
     def capture(self, batch: Batch) -> Iterator[None]:

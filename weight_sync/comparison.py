@@ -48,3 +48,15 @@ def against_majority(role: Role, engines: Sequence[tuple[Layout, Digests]]) -> l
         usual = next((one for one in kind if 2 * kind.count(one) > len(kind)), digests)
         drifts.append(drift_between(role, layout, usual, digests))
     return drifts
+
+
+def deadlocked(
+    engines: Sequence[tuple[Layout, Digests]], drifts: Sequence[Drift | None]
+) -> list[bool]:
+    """For each engine, whether it differs from another although `against_majority` found neither."""
+    unblamed = [own for own, drift in zip(engines, drifts, strict=True) if not drift]
+    return [
+        not drift
+        and any(other[0] == layout and other[1].shards != held.shards for other in unblamed)
+        for (layout, held), drift in zip(engines, drifts, strict=True)
+    ]

@@ -35,10 +35,10 @@ def generate_rollout(
     """`--rollout-function-path`: reconciles and probes the draft, rolls out, and logs."""
     global _rollout_side
     _rollout_side = side = _rollout_side or RolloutSide(args)
-    side.prepare(rollout_id)
-    output = _call(
-        side.settings.chain.rollout_function, args, rollout_id, data_source, evaluation=evaluation
-    )
+    side.prepare(rollout_id, evaluation=evaluation)
+    chain = side.settings.chain
+    function = (evaluation and chain.eval_function) or chain.rollout_function
+    output = _call(function, args, rollout_id, data_source, evaluation=evaluation)
     return side.finish_evaluation(output) if evaluation else side.finish(rollout_id, output)
 
 

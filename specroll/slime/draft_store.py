@@ -32,10 +32,11 @@ def resume_folder(args: Namespace) -> Path | None:
 
 
 def is_saved_after(args: Namespace, rollout_id: int) -> bool:
-    interval = args.save and args.save_interval
-    return bool(interval) and (
-        (rollout_id + 1) % interval == 0 or rollout_id + 1 == args.num_rollout
-    )
+    """slime saves at its interval, at the end of an epoch if it counts those, and at the end."""
+    if not (args.save and args.save_interval):
+        return False
+    epoch = args.num_rollout // (getattr(args, "num_epoch", None) or 1)
+    return any((rollout_id + 1) % period == 0 for period in (args.save_interval, max(1, epoch)))
 
 
 def save_draft(args: Namespace, rollout_id: int, online: OnlineDraft, *, is_first: bool) -> None:

@@ -26,6 +26,7 @@ class Engines:
         self.fleet: Fleet | None = None
         self.serving: list[str] = []
         self._benched: set[str] = set()
+        self._known: set[str] = set()
         self._sync: WeightSync | None = None
         self._layouts: dict[str, Layout] = {}
 
@@ -33,7 +34,11 @@ class Engines:
         return EngineClient(url, self.admin_key, GREETING_S)
 
     async def discover(self) -> list[str]:
-        return sorted({*await router.engines_behind([self._router]), *self._benched})
+        listed = set(await router.engines_behind([self._router]))
+        if listed - self._known:  # slime has replaced what had died
+            self._benched &= set(await self.handshakes(sorted(self._benched)))
+        self._known = listed | self._benched
+        return sorted(self._known)
 
     async def handshakes(self, urls: Sequence[str]) -> dict[str, Handshake]:
         found = await asyncio.gather(
@@ -75,11 +80,9 @@ class Engines:
             elif not report.serving:
                 await router.remove_worker(self._router, report.url)
                 self._benched.add(report.url)
-                if not await self.handshakes([report.url]):  # slime registers its replacement
-                    self._benched.remove(report.url)
 
-    async def reconcile(self, rollout_id: int, draft: Draft | None) -> list[EngineReport]:
-        """Without a `draft` of ours, the engines are only looked at."""
+    async def reconcile(self, rollout_id: int | None, draft: Draft | None) -> list[EngineReport]:
+        """Without a `draft` of ours, nothing is pushed. An evaluation has no `rollout_id`."""
         urls = await self.discover()
         if draft is None:
             reports = [EngineReport(url, Verdict.UNVERIFIABLE, has_digests=False) for url in urls]
@@ -91,7 +94,11 @@ class Engines:
             kinds = {layout.model_dump_json(): layout for layout, _ in held.values()}
             first = next(iter(hellos.values()))
             self.fleet = Fleet(first.served, list(kinds.values()), first.draft_steps)
-        dissent = self.targets.dissent(rollout_id, held)
+        dissent = self.targets.dissent(held)
+        if rollout_id is not None:
+            self.targets.remember(
+                rollout_id, {u: own for u, own in held.items() if u not in dissent}
+            )
         for index, report in enumerate(reports):
             if drift := dissent.get(report.url):
                 problem = "its target differs from that of most engines, until slime's next push"
@@ -99,8 +106,15 @@ class Engines:
                 reports[index] = replace(
                     report, verdict=Verdict.WRONG, problem=problem, drifts=drifts, restarted=False
                 )
+            elif (
+                report.verdict is Verdict.VERIFIED
+                and report.url in held
+                and held[report.url][0].opaque
+            ):
+                problem = "parts of its target, quantised perhaps, are only compared among engines"
+                reports[index] = replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
         self.serving = [report.url for report in reports if report.serving]
-        if self.serving and draft:
+        if self.serving:
             await self._bench(reports)
         return reports
 

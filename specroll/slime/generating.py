@@ -16,10 +16,11 @@ from rollout.player import Game, Player
 from rollout.sampler import Terms
 from rollout.trajectory import Turn
 from sglang_bridge.client import Generation
+from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.rollout_side import RolloutSide
-from specroll.slime.samples import TURNS_KEY
+from specroll.slime.samples import OURS, has_failed
 from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, flag, uses
 from specroll.task import load_function
 
@@ -74,6 +75,7 @@ class Generator:
         model = local_folder(args.hf_checkpoint, TOKENIZER_FILES)
         self._player = Player(Game(model, self._settings, tools, None, side.engines.admin_key))
         self._tool_slots = asyncio.Semaphore(self._settings.tool_concurrency)
+        self._failures_in_a_row = 0
         self._opening = asyncio.Lock()
         self._connections = AsyncExitStack()
         self._pool: tuple[int, EnginePool] | None = None
@@ -117,7 +119,7 @@ class Generator:
             )
         sample.weight_versions += [span.weight_version for span in turn.spans]
         constraint = turn.constraint and asdict(turn.constraint)
-        sample.metadata[TURNS_KEY].append(
+        sample.metadata[OURS]["turns"].append(
             {"start": start, "stop": len(sample.tokens), "constraint": constraint}
         )
 
@@ -128,18 +130,15 @@ class Generator:
         sample.loss_mask, sample.rollout_log_probs = [], []
         sample.rollout_top_p_token_ids = sample.rollout_top_p_token_offsets = None
         sample.spec_info, sample.prefix_cache_info = sample.SpecInfo(), sample.PrefixCacheInfo()
-        sample.metadata[TURNS_KEY] = []
+        calls = [asdict(call) for call in episode.tool_calls]
+        sample.metadata[OURS] = {"turns": [], "tool_calls": calls, "answer": episode.answer}
         for turn in [*episode.turns, *filter(None, [episode.unfinished])]:
             if turn.tokens:
                 given = episode.tokens[len(sample.tokens) : len(prompt) + turn.spans[0].start]
                 sample.append_response_tokens(self._args, tokens=given, trainable=False)
                 self._write_turn(sample, turn)
         sample.response = self._player.chat.decode(sample.tokens[len(prompt) :])
-        sample.metadata["tool_calls"] = [asdict(call) for call in episode.tool_calls]
-        sample.metadata["answer"], sample.metadata["round_number"] = (
-            episode.answer,
-            len(episode.turns),
-        )
+        sample.metadata["round_number"] = len(episode.turns)
 
     def _write_failure(self, sample: Any, episode: Trajectory, replays_top_p: bool) -> None:
         """slime trains on it all the same, so it gets tokens that count for nothing."""
@@ -148,11 +147,22 @@ class Generator:
         if replays_top_p:
             sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0]
         sample.append_response_tokens(self._args, tokens=[stop], trainable=False)
-        sample.remove_sample, sample.metadata["error"] = True, str(episode.error)
+        sample.remove_sample, sample.metadata[OURS]["error"] = True, str(episode.error)
+
+    def _count_failures(self, episode: Trajectory) -> None:
+        """slime would train on empty masks for good, or have its filter ask for more for good."""
+        self._failures_in_a_row = self._failures_in_a_row + 1 if episode.error else 0
+        if episode.error and self._failures_in_a_row == 1:
+            note(f"An episode failed, and is left out of the loss: {episode.error}")
+        batch = self._args.rollout_batch_size * self._args.n_samples_per_prompt
+        if episode.error and self._failures_in_a_row >= batch:
+            raise episode.error
 
     async def generate(self, sample: Any, sampling: dict[str, Any]) -> Any:
         from slime.rollout.sglang_rollout import GenerateState
 
+        if has_failed(sample):  # it is back from the buffer, with the rest of an aborted group
+            sample.reward, sample.remove_sample, sample.response_length = None, False, 0
         episode = vars(sample).pop(_UNFINISHED, None) or self._start(sample)
         off_policy = sample.loss_mask if sample.response_length else None
         state, tool_s = GenerateState(self._args), episode.tool_s
@@ -163,6 +173,7 @@ class Generator:
         )
         await self._player.play(episode, await self._seat(sample), self._tool_slots, terms)
         self._side.broken_grammars |= broken_grammars([episode])
+        self._count_failures(episode)
         if episode.error:
             self._write_failure(sample, episode, sampling.get("top_p", 1) != 1)
         else:

@@ -90,13 +90,13 @@ class RolloutSide:
                 alarms.append(Alarm("draft-not-running", FLEET, evidence))
         self._monitor.announce(alarms)
 
-    def prepare(self, rollout_id: int) -> None:
+    def prepare(self, rollout_id: int, *, evaluation: bool = False) -> None:
         started, self._rollout_id = time.perf_counter(), rollout_id
         if has_eagle3(self._args):
             known = self._draft.version if self._draft else None
             newer = exchange.newest_draft(known) if self._has_trainer else None
             self._draft = newer or self._draft or launch_draft(self._args)
-        reports = wait_for(self.engines.reconcile(rollout_id, self._draft))
+        reports = wait_for(self.engines.reconcile(None if evaluation else rollout_id, self._draft))
         self._monitor.check(reports, self._traffic({}))
         if not self.engines.serving:
             raise EngineError(
@@ -126,6 +126,7 @@ class RolloutSide:
     def finish_evaluation(self, output: Any) -> Any:
         for dataset in getattr(output, "data", output).values():
             self._mend(list(samples.flattened(dataset.get("samples") or [])))
+            samples.drop_failed_samples(dataset)
         return output
 
     def _live_counts(self, finished: list[Any]) -> dict[str, AcceptCounts]:

@@ -1,7 +1,7 @@
 """What specroll reads from slime's samples, and mends in them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import compress, groupby
 from statistics import fmean
 from typing import Any
 
@@ -11,8 +11,8 @@ from sglang_bridge.counts import AcceptCounts
 from specroll.recorder import Shown
 from specroll.slime.exchange import Note, Stretch
 
-TURNS_KEY = "specroll_turns"
-"""In a sample's metadata: `start`, `stop` and `constraint` of each turn, as plain data."""
+OURS = "specroll"
+"""The key in a sample's metadata for `turns`, `tool_calls`, `answer` and `error`, as plain data."""
 
 
 def flattened(samples: Any) -> Iterator[Any]:
@@ -39,12 +39,23 @@ def mend_spec_info(sample: Any, draft_tokens: int) -> None:
         info.spec_draft_token_num = info.spec_verify_ct * (draft_tokens - 1)
 
 
+def has_failed(sample: Any) -> bool:
+    return OURS in sample.metadata and sample.status.value == "failed"
+
+
+def drop_failed_samples(dataset: dict[str, Any]) -> None:
+    """From an evaluation's results, where an engine's fault would count as a wrong answer."""
+    kept = [not has_failed(sample) for sample in dataset.get("samples") or ()]
+    if any(kept) and not all(kept):
+        for name in dataset.keys() & {"rewards", "truncated", "samples"}:
+            dataset[name] = list(compress(dataset[name], kept))
+
+
 def spare_failed_samples(groups: Sequence[Any]) -> None:
     """slime scores a failed sample too, which would move the advantages of its group."""
     for group in (list(flattened(group)) for group in groups):
-        ours = [sample for sample in group if TURNS_KEY in sample.metadata]
-        failed = [sample for sample in ours if sample.status.value == "failed"]
-        rewards = [sample.reward for sample in group if not any(sample is f for f in failed)]
+        failed = list(filter(has_failed, group))
+        rewards = [sample.reward for sample in group if not has_failed(sample)]
         if rewards and isinstance(rewards[0], Mapping):
             numbers = [key for key, value in rewards[0].items() if isinstance(value, int | float)]
             for sample in failed:
@@ -55,8 +66,8 @@ def spare_failed_samples(groups: Sequence[Any]) -> None:
 
 
 def _stretches(sample: Any) -> Iterator[Stretch]:
-    if TURNS_KEY in sample.metadata:
-        for turn in sample.metadata[TURNS_KEY]:
+    if OURS in sample.metadata:
+        for turn in sample.metadata[OURS]["turns"]:
             fields = turn["constraint"]
             yield Stretch(turn["start"], turn["stop"], fields and Constraint(**fields))
         return
@@ -88,16 +99,13 @@ def shown(sample: Any, reward_key: str | None) -> Shown:
 
 def sample_metrics(finished: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
     rewards = [r for sample in finished if (r := _reward(sample, reward_key)) is not None]
-    calls = [
-        call["valid"]
-        for sample in finished
-        for call in sample.metadata.get("tool_calls", ())
-        if TURNS_KEY in sample.metadata
-    ]
+    ours = [sample.metadata[OURS] for sample in finished if OURS in sample.metadata]
+    calls = [call["valid"] for episode in ours for call in episode["tool_calls"]]
     versions = [v for sample in finished for v in sample.weight_versions if str(v).isdecimal()]
     tokens = sum(sum(s.loss_mask) if s.loss_mask else s.response_length for s in finished)
     return {
         "rollout/reward": fmean(rewards) if rewards else None,
+        "rollout/failed_episodes": sum(map(has_failed, finished)),
         "rollout/tokens_per_s": tokens / seconds,
         "tools/valid_call_rate": fmean(calls) if calls else None,
         "sync/target_version": max(map(int, versions), default=None),

@@ -53,6 +53,7 @@ class Chain(Section, frozen=True):
     """The user's own functions for the flags that specroll takes, as dotted paths."""
 
     rollout_function: str = "slime.rollout.sglang_rollout.generate_rollout"
+    eval_function: str | None = None
     init: str | None = None
     before_log_prob: str | None = None
     before_train_step: str | None = None
@@ -122,10 +123,15 @@ def _conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
         "sglang_speculative_accept_threshold_single",
         "sglang_speculative_accept_threshold_acc",
     ):
-        if (getattr(args, name, None) or 1) < 1:
+        if (threshold := getattr(args, name, None)) is not None and threshold < 1:
             yield f"{flag(name)} below 1 changes what is sampled. Remove it"
     if "fully_async" in settings.chain.rollout_function:
         yield f"A fully asynchronous rollout has no moment between rollouts. Change {KEY}.chain"
+    if uses(args, ROLLOUT) and getattr(args, "eval_function_path", None) not in (
+        None,
+        HOOKS[ROLLOUT],
+    ):
+        yield f"--eval-function-path would bypass the checks. Move it to {KEY}.chain.eval_function"
     if uses(args, TRAIN_STEP):
         yield from needs("The train-step hook", ROLLOUT)
     if trains_draft(args, settings):

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from rollout.alarms import Alarm
 from sglang_bridge.drift import Drift
 from sglang_bridge.protocol import Digests, Layout
 from specroll.errors import HealthError
 from specroll.slime.exchange import Findings
-from weight_sync.comparison import against_majority
+from weight_sync.comparison import against_majority, deadlocked
 from weight_sync.expectation import drift_from
 
 Held = Mapping[str, tuple[Layout, Digests]]
@@ -23,25 +24,25 @@ class TargetCheck:
         self.verified_at: int | None = None
         """The latest iteration whose target was found in the engines."""
 
-    def dissent(self, rollout_id: int, held: Held) -> dict[str, Drift]:
+    def dissent(self, held: Held) -> dict[str, Drift]:
         """The engines that differ from most of their kind."""
-        drifts = dict(zip(held, against_majority("target", list(held.values())), strict=True))
-        agreeing = {url: own for url, own in held.items() if not drifts[url]}
-        for url, (layout, digests) in agreeing.items():
-            for other, theirs in agreeing.items():
-                if theirs[0] == layout and theirs[1].shards != digests.shards:
-                    raise HealthError(
-                        f"{url} and {other} hold different targets after slime's push, and no "
-                        "majority says which is right. See their logs, and start the run again."
-                    )
-        for url, drift in drifts.items():
-            if drift and (
-                same := [k for k, then in self._held.items() if then.get(url) == held[url]]
-            ):
-                drifts[url] = replace(drift, equals=f"still that of iteration {max(same)}")
+        engines = list(held.values())
+        drifts = against_majority("target", engines)
+        if split := list(compress(held, deadlocked(engines, drifts))):
+            raise HealthError(
+                f"{' and '.join(split)} hold different targets after slime's push, and no majority "
+                "says which is right. See their logs, and start the run again."
+            )
+        found = {url: drift for url, drift in zip(held, drifts, strict=True) if drift}
+        for url in found:
+            if same := [step for step, then in self._held.items() if then.get(url) == held[url]]:
+                found[url] = replace(found[url], equals=f"still that of iteration {max(same)}")
+        return found
+
+    def remember(self, rollout_id: int, held: Held) -> None:
+        """Not for an evaluation, which slime runs on the next iteration's weights."""
         self._held = {k: v for k, v in self._held.items() if k > rollout_id - _ROLLOUTS_KEPT}
-        self._held[rollout_id] = agreeing
-        return {url: drift for url, drift in drifts.items() if drift}
+        self._held[rollout_id] = held
 
     def _drifts(self, findings: Findings, rollout_id: int) -> Iterator[tuple[str, Drift | None]]:
         for url, (layout, digests) in self._held.get(rollout_id, {}).items():
@@ -56,8 +57,9 @@ class TargetCheck:
             step = findings.rollout_id
             now, later = dict(self._drifts(findings, step)), dict(self._drifts(findings, step + 1))
             if any(drifts and not any(drifts.values()) for drifts in (now, later)):
-                self.verified_at = step
-            elif max(self._held) <= step:
+                if not any(layout.opaque for layout, _ in findings.target_digests):
+                    self.verified_at = step
+            elif max(self._held, default=step) <= step:
                 waiting.append(findings)
             else:
                 for url, drift in (later or now).items():

@@ -73,8 +73,8 @@ def train_under_ddp(tiny, config, url):
         for _ in range(2):
             batch = session.rollout(PROMPTS)
             with session.capture(batch):
-                (part,) = batch.split(8)
-                part.log_probs(policy(**part.inputs).logits).mean().backward()
+                for part in batch.split(2):  # of 4 episodes on one rank, and 2 on the other
+                    part.log_probs(policy(**part.inputs).logits).mean().backward()
             optimizer.step()
             seen.append(([group[0].label for group in batch.groups], session.sync()))
     return seen

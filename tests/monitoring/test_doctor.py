@@ -41,7 +41,10 @@ def test_it_finds_a_dead_draft_unaided_and_repairs_it_when_given_the_weights(eng
     healthy = victim.accept_length()
     zero_the_draft(victim)
     assert findings(victim.url) == (1, [["draft-accepts-nothing"]])
-    assert findings(engine.url, victim.url) == (1, [[], ["bad-engine"]])
+    assert findings(engine.url, victim.url) == (
+        1,
+        [["engines-disagree"], ["bad-engine", "engines-disagree"]],
+    )
 
     victim.push_stock(parameters(perturb(tiny.load())), selector="target")
     assert findings(victim.url, *given, "--repair") == (0, [["stale-target", "draft-not-loaded"]])

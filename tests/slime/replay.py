@@ -148,6 +148,8 @@ def train(cluster, tiny, args, layout, modes, resume_from):
     for rollout_id, mode in enumerate(modes):
         run.train(rollout_id, run.rollout(rollout_id))
         run.update_weights(mode)
+        if run.is_first and rollout_id == 3:
+            hooks.generate_rollout(args, rollout_id, None, evaluation=True)
     run.resume(resume_from)
     return run.rows, run.gaps
 

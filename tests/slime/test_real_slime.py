@@ -19,7 +19,8 @@ import wandb
 import specroll.slime as hooks
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
-from specroll.slime.samples import TURNS_KEY, flattened
+from specroll import TaskError
+from specroll.slime.samples import OURS, flattened
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
@@ -200,7 +201,7 @@ def test_tool_calls_become_samples_that_slimes_trainer_scores_as_the_engine_did(
 
     assert {type(sample) for sample in samples} == {Sample}
     for sample in (sample for sample in samples if sample.status is Sample.Status.COMPLETED):
-        (call,) = sample.metadata["tool_calls"]
+        (call,) = sample.metadata[OURS]["tool_calls"]
         assert f"tool\n{sum(call['arguments'].values())}<|im_end|>" in sample.response
         assert 0 < sum(sample.loss_mask) < sample.response_length == len(sample.rollout_log_probs)
         assert (sample.weight_versions, sample.reward) == (["default"] * 2, len(sample.response))
@@ -261,11 +262,14 @@ def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
     state.reset()
     generate(args, sample, **top_p)
     assert (sample.status, sample.tokens[: len(begun)]) == (Sample.Status.COMPLETED, begun)
-    assert (sample.metadata["tool_calls"][0]["valid"], len(sample.weight_versions)) == (True, 3)
+    assert (sample.metadata[OURS]["tool_calls"][0]["valid"], len(sample.weight_versions)) == (
+        True,
+        3,
+    )
     assert sample.loss_mask[: length + 1] == [0] * length + [1]
     sampled = [
         t
-        for turn in sample.metadata[TURNS_KEY]
+        for turn in sample.metadata[OURS]["turns"]
         for t in sample.tokens[turn["start"] : turn["stop"]]
     ]
     assert sample.rollout_top_p_token_ids.tolist() == sampled
@@ -287,6 +291,19 @@ def test_a_failed_sample_is_not_trained_on_and_moves_no_advantage(
         [0],
     )
     assert failed.reward == sound.reward > 0
+
+    failed.prompt = sound.prompt  # as when its group comes back from the buffer
+    generate(args, failed)
+    assert (failed.remove_sample, failed.reward, any(failed.loss_mask)) == (
+        False,
+        len(failed.response),
+        True,
+    )
+    for sample in (group := data.get_samples(1)[0]):
+        sample.prompt = "7" * 2000
+    generate(args, group[0])
+    with pytest.raises(TaskError, match="leaves no room"):
+        generate(args, group[1])
 
 
 def push_with_slime(port, tensors):

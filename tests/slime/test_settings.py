@@ -44,7 +44,7 @@ def for_tiny(name, tiny, folder):
             "--sglang-speculative-algorithm EAGLE3",
         ),
         (HOOKS, {}, {"sglang_speculative_algorithm": None}, "Add --sglang-speculative-algorithm"),
-        (HOOKS, {}, {"sglang_speculative_accept_threshold_acc": 0.9}, "changes what is sampled"),
+        (HOOKS, {}, {"sglang_speculative_accept_threshold_acc": 0.0}, "changes what is sampled"),
         (HOOKS, {}, {"release_train": True}, "cannot work with --release-train"),
         (
             HOOKS,
@@ -52,6 +52,7 @@ def for_tiny(name, tiny, folder):
             {"overlap_moe_expert_parallel_comm": True},
             "--overlap-moe-expert-parallel-comm",
         ),
+        (HOOKS, {}, {"eval_function_path": "mine.evaluate"}, "specroll.chain.eval_function"),
         ([ROLLOUT, GENERATE], {}, {}, "needs --custom-megatron-before-log-prob-hook-path"),
         ([ROLLOUT, TRAIN_STEP], {}, {}, "needs --custom-megatron-init-path"),
         ([ROLLOUT], {"tools": ["a:b"]}, {}, "need --custom-generate-function-path"),
