@@ -53,7 +53,7 @@ def against_majority(role: Role, engines: Sequence[tuple[Layout, Digests]]) -> l
 def deadlocked(
     engines: Sequence[tuple[Layout, Digests]], drifts: Sequence[Drift | None]
 ) -> list[bool]:
-    """For each engine, whether it differs from another although `against_majority` found neither."""
+    """Whether each engine differs from another, and `against_majority` blames neither."""
     unblamed = [own for own, drift in zip(engines, drifts, strict=True) if not drift]
     return [
         not drift
