@@ -15,7 +15,7 @@ demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 test: install  ## ARGS goes to pytest.
 	$(BIN)/pytest -m "not soak" $(ARGS)
 
-test-soak: install  ## The tests that take minutes each.
+test-soak: install  ## The long tests.
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-compat: contract-oldest contract-pinned contract-newest  ## Three versions of SGLang.

@@ -154,7 +154,8 @@ class PluginPush(Push):
         if after.unproved:
             return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
         if "target" not in self._wanted and (drift := self._drift("target")):
-            return f"The target in {url} has changed, in {_some(drift.tensors)}. Sync that too."
+            names = _some([f"target:{name}" for name in drift.tensors])
+            return f"The target in {url} has changed, in {names}. Sync that too."
         return None
 
     async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:

@@ -41,6 +41,7 @@ def run(model, stubs, count, version=None, **settings):
     return flat(asyncio.run(manager.rollout(urls, numbered(count), weight_version=version)))
 
 
+@pytest.mark.soak
 def test_4096_episodes_at_once_survive_a_killed_engine(qwen3, stub):
     stubs, calls, finished = [stub(held=True) for _ in range(4)], [], Counter()
 

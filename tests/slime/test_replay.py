@@ -10,7 +10,7 @@ from tests.support import patches
 from tests.support.runs import read_lines
 from tests.support.trainers import on_ranks
 
-pytestmark = pytest.mark.contract
+pytestmark = [pytest.mark.contract, pytest.mark.soak]
 
 MODES = [mode for mode in ("colocated", "broadcast", "disk", "delta") for _ in range(3)]
 
