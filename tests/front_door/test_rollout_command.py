@@ -9,7 +9,12 @@ from tests.support.runs import read_lines
 from tests.support.tiny import question
 
 ROWS = [{"prompt": question(a, 1), "label": a + 1} for a in range(4)]
-SETTINGS = ["tool_choice=required", "samples_per_prompt=2", "max_reasoning_chars=30"]
+SETTINGS = [
+    "tool_choice=required",
+    "samples_per_prompt=2",
+    "max_reasoning_chars=30",
+    "parallel_calls=false",
+]
 STRICT = [word for setting in SETTINGS for word in ("--set", f"rollout.{setting}")]
 
 

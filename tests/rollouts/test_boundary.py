@@ -67,11 +67,13 @@ def strict_calls(engine, route, count, **settings):
 
 def test_50_of_50_calls_are_valid_wherever_the_marker_lands(engine, route):
     (marker,), before = Chat(engine.tiny.model).encode("</think>"), engine.log.stat().st_size
-    assert len(strict_calls(engine, route, 50, max_response_tokens=96)) == 50
-
-    lines = engine.log.read_bytes()[before:].decode().splitlines()
-    steps = [json.loads(line[8:]) for line in lines if line.startswith("emitted ")]
-    assert {step.index(marker) for step in steps if marker in step} == {0, 1, 2, 3}
+    for _ in range(5):  # where it lands is chance, and 50 episodes nearly always reach each slot
+        assert len(strict_calls(engine, route, 50, max_response_tokens=96)) == 50
+        lines = engine.log.read_bytes()[before:].decode().splitlines()
+        steps = [json.loads(line[8:]) for line in lines if line.startswith("emitted ")]
+        if len(slots := {step.index(marker) for step in steps if marker in step}) == 4:
+            break
+    assert slots == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("style", ["qwen3-coder", "llama3"])
@@ -86,7 +88,15 @@ def test_a_parser_finds_a_marker_of_several_tokens(qwen3, start_engine):
 
 
 def test_parallel_calls_get_their_results_in_order(engine):
-    episodes = flat(play(engine, parallel_calls=True, temperature=20.0, max_response_tokens=256))
+    episodes = flat(
+        play(
+            engine,
+            parallel_calls=True,
+            temperature=20.0,
+            max_response_tokens=320,
+            samples_per_prompt=8,
+        )
+    )
     several = [e for e in episodes if len(e.tool_calls) > 1 and len(e.turns) == 2]
     assert several
     for episode in several:

@@ -13,7 +13,7 @@ from rollout.metrics import episode_metrics
 from sglang_bridge.errors import EngineError
 from sglang_bridge.local_ray import ray_instance
 from tests.support import patches, task
-from tests.support.episodes import FREE, PROMPTS, flat, manager_for, play
+from tests.support.episodes import FREE, PROMPTS, flat, manager_for
 from tests.support.stub_engine import StubEngine
 
 CALL = (
@@ -143,8 +143,10 @@ def test_what_overshoots_a_stop_or_the_limit_is_trimmed(qwen3, stub):
 
 def test_an_engine_that_ignores_grammars_is_caught_even_if_the_model_obeys(engine, start_engine):
     lax = start_engine(engine.tiny, setup=patches.ignore_grammars)
-    with pytest.raises(RolloutError, match=r"did not apply the grammar: .* forces has log-prob"):
-        play(lax, PROMPTS[:1], samples_per_prompt=1, temperature=0.9, retries=0)
+    episodes, impatient = [], manager_for(lax.tiny.model, retries=0)
+    asyncio.run(impatient.stream([lax.url], PROMPTS, lambda _, group: episodes.extend(group)))
+    assert all("did not apply the grammar" in str(episode.error) for episode in episodes)
+    assert any("forces has log-prob" in str(episode.error) for episode in episodes)
     groups = asyncio.run(manager_for(lax.tiny.model).rollout([lax.url, engine.url], PROMPTS))
     assert {span.engine for episode in flat(groups) for span in episode.spans} == {engine.url}
 

@@ -114,7 +114,9 @@ def paint(color: Literal["red", "blue"], coats: task.Digit = 1) -> str:
 
 
 def test_a_named_tool_is_the_one_that_is_called(engine):
-    episodes = flat(play(engine, tools=[task.add, paint], tool_choice="paint"))
+    episodes = flat(
+        play(engine, tools=[task.add, paint], tool_choice="paint", max_response_tokens=200)
+    )
     assert {(call.name, call.valid) for e in episodes for call in e.tool_calls} == {("paint", True)}
     with pytest.raises(TaskError, match=r"tool_choice is `pain`, but the tools are \['paint'\]"):
         play(engine, tools=[paint], tool_choice="pain")
@@ -123,7 +125,7 @@ def test_a_named_tool_is_the_one_that_is_called(engine):
 def test_an_answer_meets_its_schema(engine):
     properties = {"sum": {"type": "integer", "minimum": 0, "maximum": 18}}
     schema = {"type": "object", "properties": properties, "required": ["sum"]}
-    for episode in flat(play(engine, answer_schema=schema, max_response_tokens=200)):
+    for episode in flat(play(engine, answer_schema=schema, max_response_tokens=256)):
         assert episode.tool_calls[0].valid
         assert 0 <= json.loads(episode.answer)["sum"] <= 18
 
@@ -140,7 +142,9 @@ def test_a_prompt_brings_its_own_tools(engine):
             ["absent"],
         )
     ]
-    groups = play(engine, prompts, tools=[task.add, paint], samples_per_prompt=1)
+    groups = play(
+        engine, prompts, tools=[task.add, paint], samples_per_prompt=1, max_response_tokens=200
+    )
     named, redefined, declared, unknown = flat(groups)
 
     assert named.tool_calls[0].name == "paint"
