@@ -186,11 +186,13 @@ class OnlineDraft:
 
     def save(self, folder: str | Path) -> None:
         """`current`, and the weights in training with their optimizer. The first rank writes."""
-        if self._replicas.is_first:
-            self.current.save(folder)
-            state = self._trainer.state() | {"counts": self._counts}
-            training_state.save(Path(folder), self.current.version, state)
-        self._replicas.all(True)  # no rank goes on to read it before it is there
+        try:
+            if self._replicas.is_first:
+                self.current.save(folder)
+                state = self._trainer.state() | {"counts": self._counts}
+                training_state.save(Path(folder), self.current.version, state)
+        finally:
+            self._replicas.all(True)  # no rank goes on to read it before it is there
 
     def resume(self, folder: str | Path) -> bool:
         """Takes up the training state that was saved with `current`. False if `folder` has none."""

@@ -39,11 +39,13 @@ FIXES = WEIGHT_FAULTS | {
     "draft-accepts-nothing": "It is dead or out of its domain. --model and --draft tell which.",
     "draft-unsuited": "Nothing failed to load. Train the draft on this traffic: raise "
     "draft.time_share, or run `specroll draft train`.",
+    "speculation-does-not-pay": "Nothing is broken, and engines draft only where it helps. Train "
+    "the draft further, or see `specroll bench` for a run without one.",
     "unverifiable": "Watch train/logprob_gap, or serve an unquantised Llama or Qwen.",
     "out-of-service": "It gets no rollouts. Restart it at the same URL if need be, and the next "
     "sync takes it back.",
 }
-ADVICE = ("draft-unsuited", "unverifiable", "concurrency-capped")
+ADVICE = ("draft-unsuited", "speculation-does-not-pay", "unverifiable", "concurrency-capped")
 """Nothing is broken, so these never stop a run."""
 
 

@@ -1,9 +1,10 @@
 """Logs metrics, tables and alarms to wandb, on slime's step axis."""
 
 import logging
+import math
 import netrc
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -45,8 +46,14 @@ class Tracker:
     """Joins the caller's wandb run, or else starts one in `folder`. No fault of wandb's escapes."""
 
     def __init__(
-        self, settings: WandbSettings, folder: Path | None, config: dict[str, Any]
+        self,
+        settings: WandbSettings,
+        folder: Path | None,
+        config: dict[str, Any],
+        run_id: str | None = None,
     ) -> None:
+        self._run_id = os.environ.get("WANDB_RUN_ID", run_id)
+        self._last_known_step = -1.0
         self._settings = settings
         self._owns_run = wandb.run is None
         self._run: Any = wandb.run
@@ -68,6 +75,8 @@ class Tracker:
         return wandb.init(
             project=self._settings.project,
             name=self._settings.name or folder.name,
+            id=self._run_id,
+            resume="allow" if self._run_id and mode == "online" else None,
             mode=mode,
             dir=folder,
             config=config,
@@ -83,10 +92,21 @@ class Tracker:
                 logger.warning("wandb %s (%s). The run goes on.", what, error)
             self._has_failed = True
 
+    def catch_up(self, rows: Iterable[Mapping[str, float | None]]) -> None:
+        """For a resumed run, given its rows so far: wandb ends up with each step once."""
+        if self._run is None:
+            return
+        with self._surviving("cannot resume"):
+            if self._run.resumed:
+                self._last_known_step = float(self._run.summary.get(STEP_KEY, -1))
+        for row in rows if self._owns_run else ():
+            self.log({key: math.nan if v is None else v for key, v in row.items()}, {})
+        self._logged = 0
+
     def log(
         self, metrics: Mapping[str, float], tables: Mapping[str, Table], *, axes_only: bool = False
     ) -> None:
-        if self._run is None:
+        if self._run is None or metrics[STEP_KEY] <= self._last_known_step:
             return
         with self._surviving("cannot log"):
             # Key by key: a wildcard would also move the metrics of a run that we have joined.

@@ -47,6 +47,10 @@ class AcceptCounts:
         bins = zip_longest(self.histogram, earlier.histogram, fillvalue=0)
         return self.binned((now - then for now, then in bins), self.idle_steps - earlier.idle_steps)
 
+    def first_drafts(self) -> "AcceptCounts":
+        """As if each step had drafted one token, so that a change of step count doesn't show."""
+        return self.binned((sum(self.histogram[:1]), sum(self.histogram[1:])))
+
     @property
     def accept_length(self) -> float | None:
         """Unlike SGLang's figure this leaves out the prefill token, so a dead draft reads 1.0."""

@@ -15,7 +15,7 @@ from typing import Protocol
 
 from sglang_bridge.errors import EngineError
 from sglang_bridge.janitor import SHARED_MEMORY, Janitor
-from sglang_bridge.spec import LOOPBACK, EngineSpec
+from sglang_bridge.spec import EngineSpec
 
 START_DEADLINE_S = 1800.0
 _EXIT_DEADLINE_S = 10.0
@@ -45,7 +45,7 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
         )
 
 
-def _reserve_port(port: int) -> socket.socket:
+def _reserve_port(host: str, port: int) -> socket.socket:
     """Bound but not listening: the engine can bind it too, and no request for a free port gets it.
 
     Otherwise gloo can take the port while the engine loads, and would then pass for the engine.
@@ -53,7 +53,7 @@ def _reserve_port(port: int) -> socket.socket:
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        reservation.bind((LOOPBACK, port))
+        reservation.bind((host, port))
     except OSError as error:
         reservation.close()
         raise EngineError(f"Cannot use port {port}: {error.strerror}. Choose another.") from None
@@ -76,15 +76,19 @@ class EngineProcess:
     ) -> None:
         self._log = log
         with ExitStack() as unguarded:
-            self._reservation = unguarded.enter_context(_reserve_port(port))
+            self._reservation = unguarded.enter_context(_reserve_port(spec.host, port))
             port = self._reservation.getsockname()[1]
-            self._url = f"http://{LOOPBACK}:{port}"
+            self._url = f"http://{spec.host}:{port}"
             scratch = _make_scratch(spec.model)
             unguarded.callback(shutil.rmtree, scratch)
-            self._server = spawn(spec.flags(port), spec.environment(scratch), log)
+            self._server = spawn(spec.flags(port, scratch), spec.environment(scratch), log)
             unguarded.callback(self._server.kill)
             self._janitor = Janitor([self._server.pid], [scratch])
             unguarded.pop_all()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._server.poll() is None
 
     def check_alive(self) -> None:
         if (status := self._server.poll()) is not None:
@@ -110,6 +114,6 @@ class EngineProcess:
         self._janitor.close()
         # Its last threads can hold the port for a moment after the process looks dead.
         deadline = time.monotonic() + _EXIT_DEADLINE_S
-        while self._server.poll() is None and time.monotonic() < deadline:
+        while self.is_alive and time.monotonic() < deadline:
             time.sleep(0.01)
         self._reservation.close()

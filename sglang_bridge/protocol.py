@@ -39,6 +39,17 @@ class Served(BaseModel, frozen=True):
     tied: bool
 
 
+class Pace(BaseModel, frozen=True):
+    """Of an engine that chooses its step count by throughput."""
+
+    speedups: dict[int, dict[int, float]]
+    """For batches up to each size, and each step count: tokens per second, over those at 0."""
+    spent_s: float
+    """Decoding time since the start, by the timed cost of each step."""
+    plain_s: float
+    """What the same tokens would have cost at 0 steps."""
+
+
 class Handshake(BaseModel):
     version: int
     sglang_version: str
@@ -59,6 +70,7 @@ class Handshake(BaseModel):
     """Of all verify steps since the start."""
     idle_steps: int
     simulates_acceptance: bool
+    pace: Pace | None
 
 
 class Shard(BaseModel, frozen=True):

@@ -1,22 +1,9 @@
 """`python -m sglang_bridge.server SGLANG_FLAGS`: an SGLang server, portable when on CPU."""
 
-import logging
 import os
 import sys
-from typing import Any
 
-
-def _keep_out_of_logs(secret: str) -> None:
-    """Older versions of SGLang log their arguments, keys and all."""
-    make_record = logging.getLogRecordFactory()
-
-    def redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
-        record = make_record(*args, **kwargs)
-        if isinstance(record.msg, str):
-            record.msg = record.msg.replace(repr(secret), "<hidden>")
-        return record
-
-    logging.setLogRecordFactory(redacted)
+from sglang_bridge import redaction
 
 
 def serve(flags: list[str]) -> None:
@@ -30,6 +17,7 @@ def serve(flags: list[str]) -> None:
         backend.register()
 
     from sglang.launch_server import run_server
+    from sglang.srt.entrypoints.http_server import app
     from sglang.srt.plugins import load_plugins
     from sglang.srt.server_args import prepare_server_args
 
@@ -41,7 +29,8 @@ def serve(flags: list[str]) -> None:
         sys.exit(f"specroll cannot hook {failed} in this SGLang. Install {versions.TESTED}.")
     if key := os.environ.get(protocol.ADMIN_KEY_VARIABLE):
         flags = ["--admin-api-key", key, *flags]  # on the command line, every user could read it
-        _keep_out_of_logs(key)
+        redaction.keep_out_of_logs(key)
+        app.add_middleware(redaction.KeptOutOfServerInfo, secret=key)
     run_server(prepare_server_args(flags))
 
 

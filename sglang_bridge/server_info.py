@@ -8,11 +8,15 @@ from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, MissingRouteError
 
+_AS_AT_THE_START = ("speculative_num_steps", "speculative_num_draft_tokens")
+
 
 class ServerInfo(BaseModel, frozen=True):
     url: str
     version: str
     max_req_input_len: int
+    device: str = "cuda"
+    enable_memory_saver: bool = False
     grammar_backend: str = "xgrammar"
     reasoning_parser: str | None = None
     enable_strict_thinking: bool = False
@@ -50,6 +54,8 @@ async def server_info(engine: EngineClient) -> ServerInfo:
         given = {
             key: value for state in states for key, value in state.items() if value is not None
         }
+        # Adaptive speculation changes these from step to step.
+        given |= {key: reply[key] for key in _AS_AT_THE_START if reply.get(key)}
         return ServerInfo.model_validate(given | {"url": engine.url})
     except (ValidationError, AttributeError, TypeError):
         # Not the reply itself, which can hold the server's keys.

@@ -1,5 +1,6 @@
 """What an engine should be, as SGLang's flags and environment."""
 
+import json
 import os
 import sys
 from argparse import ArgumentParser
@@ -8,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from sglang_bridge import pace
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 # The launcher has to know these, so extra flags must not change them.
 LAUNCHER_FLAGS = ("--model-path", "--host", "--port")
 TP_FLAGS = ("--tp-size", "--tensor-parallel-size")
+_ADAPTIVE_FLAGS = ("--speculative-adaptive-config",)
 Device = Literal["cpu", "cuda"]
 
 
@@ -43,6 +46,9 @@ class EngineSpec:
     draft: Path | None
     device: Device
     draft_steps: int = 3
+    adaptive_steps: bool = False
+    """Then `draft_steps` is the most, and each batch size gets the fastest count."""
+    host: str = LOOPBACK
     tensor_parallel: int = 1
     cpu_threads: int | None = None
     """Per rank. By default the ranks share all cores."""
@@ -51,16 +57,18 @@ class EngineSpec:
     extra_flags: tuple[str, ...] = ()
     """Passed last, so they win."""
 
-    def flags(self, port: int) -> list[str]:
+    def flags(self, port: int, scratch: Path) -> list[str]:
+        """`scratch` is a folder of the engine's own, which goes when the engine does."""
         options: dict[str, object] = {
             "--model-path": self.model,
-            "--host": LOOPBACK,
+            "--host": self.host,
             "--port": port,
             "--tp-size": self.tensor_parallel,
             # Left to SGLang, target and draft can each get a dtype of their own.
             "--dtype": "float32" if self.device == "cpu" else "bfloat16",
             # A group's samples share their prompt, which this policy computes once.
             "--schedule-policy": "lpm",
+            "--max-running-requests": 256,  # under speculation, SGLang's default is 48
         }
         switches = ["--sleep-on-idle"]
         if self.seed is not None:
@@ -72,8 +80,12 @@ class EngineSpec:
                 "--speculative-num-steps": self.draft_steps,
                 "--speculative-eagle-topk": 1,
                 "--speculative-num-draft-tokens": self.draft_steps + 1,
-                "--max-running-requests": 256,  # under speculation, SGLang's default is 48
             }
+            if self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
+                file = scratch / "steps.json"
+                file.write_text(json.dumps(pace.adaptive_config(self.draft_steps)))
+                options["--speculative-adaptive-config"] = file
+                switches.append("--speculative-adaptive")
         if self.device == "cpu":
             options |= {
                 "--device": "cpu",
@@ -85,17 +97,17 @@ class EngineSpec:
         return [*words, *switches, *self.extra_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:
-        """`scratch` is a folder of the engine's own, which goes when the engine does."""
         variables = {
             STAGING_DIR_VARIABLE: str(scratch),
             # SGLang builds GPU kernels with the `ninja` of this environment, active or not.
             "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
-            "SGLANG_HOST_IP": LOOPBACK,
-            "HOST_IP": LOOPBACK,
-            "GLOO_SOCKET_IFNAME": "lo",
+            "SGLANG_HOST_IP": self.host,
+            "HOST_IP": self.host,
             # Torch's default rendezvous listens on every interface.
             "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
         }
+        if self.host == LOOPBACK:
+            variables["GLOO_SOCKET_IFNAME"] = "lo"
         if self.admin_key:
             variables[ADMIN_KEY_VARIABLE] = self.admin_key
         if self.device == "cpu":
@@ -104,6 +116,9 @@ class EngineSpec:
                 "SGLANG_USE_CPU_ENGINE": "1",
                 "CUDA_VISIBLE_DEVICES": "",
                 "TORCHDYNAMO_DISABLE": "1",
+                # Or else glibc returns each large temporary, and pays for its pages again.
+                "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+                "MALLOC_TRIM_THRESHOLD_": str(2**30),
                 "TMPDIR": str(scratch),
                 "OMP_NUM_THREADS": str(self.cpu_threads or max(1, cores // self.tensor_parallel)),
                 # Only AMX kernels bind to these, but SGLang wants an entry per rank.

@@ -35,6 +35,9 @@ def train(
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as steps=3."),
     ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check config and task, print the config and stop.")
     ] = False,
@@ -42,12 +45,16 @@ def train(
     """Run GRPO with speculative rollouts and a draft that is trained online."""
     with reporting_errors():
         from specroll.config import load_config
+        from specroll.resuming import resumed_config
         from specroll.run_folder import check_unused
         from specroll.task import Task
 
-        settings = load_config(config or QUICKSTART, overrides or ())
+        if resume:
+            settings = resumed_config(out, config, QUICKSTART, overrides or ())
+        else:
+            settings = load_config(config or QUICKSTART, overrides or ())
         task = Task.load(settings)
-        if out:
+        if out and not resume:
             check_unused(out)
         if dry_run:
             print(settings.to_yaml(), end="")
@@ -57,7 +64,37 @@ def train(
         from specroll.console import silence_transformers
 
         silence_transformers()
-        grpo.train(settings, task, out)
+        grpo.train(settings, task, out, resume=resume)
+
+
+@app.command()
+def bench(
+    config: Annotated[
+        Path | None, typer.Argument(help="As for `train`. Without one, the quickstart's.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For results and logs; by default in runs/.")
+    ] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Such as draft.path=my-draft."),
+    ] = None,
+    batch_sizes: Annotated[
+        list[int] | None,
+        typer.Option("--batch", min=1, help="Episodes at once; repeat it. Default: 1, 4, 16, 64."),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Of each arm, at each batch size.")] = 3,
+    iterations: Annotated[int, typer.Option(min=1, help="Whole ones, with training.")] = 3,
+) -> None:
+    """Compare no speculation, a frozen draft and the online draft, on your task and hardware."""
+    with reporting_errors():
+        from specroll.bench.measuring import Plan, measure
+        from specroll.bench.results import show
+        from specroll.config import load_config
+
+        plan = Plan(sorted(set(batch_sizes or (1, 4, 16, 64))), rounds, iterations)
+        folder = out or Path(time.strftime("runs/bench-%Y%m%d-%H%M%S"))
+        show(measure(load_config(config or QUICKSTART, overrides or ()), plan, folder))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """A session's first rank: it owns the engines and the run folder, and orders each iteration."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -13,18 +13,19 @@ import torch
 from rollout import Prompt, RolloutManager, Trajectory
 from rollout.player import Reward
 from rollout.tracking import Tracker
-from sglang_bridge.local_ray import ray_instance
-from sglang_bridge.router import engines_behind
-from specroll import engines as fleet
+from specroll import checkpoints
 from specroll.blocking import wait_for
+from specroll.checkpoints import Checkpoint, Manifest
 from specroll.config import Config
 from specroll.console import progress
 from specroll.distilling import Episode
+from specroll.engines import admin_key, open_engines
 from specroll.hub import local_folder
 from specroll.iteration import Iteration
 from specroll.monitor import Monitor
 from specroll.ranks import Ranks
 from specroll.recorder import Recorder, Shown
+from specroll.replaying import play_through_restarts
 from specroll.report.page import write_report
 from specroll.run_folder import RunFolder
 from specroll.trainer_rank import TrainerRank
@@ -40,50 +41,93 @@ class Conductor:
         task: tuple[Reward, Sequence[Callable[..., Any]]],
         engines: Sequence[str] | None,
         out: str | Path | None,
+        *,
+        resume: bool,
+        checkpoint: Checkpoint | None,
     ) -> None:
         self._config, self._ranks, self._trainer = config, ranks, trainer
         (reward, tools), model = task, local_folder(config.model)
-        key = fleet.admin_key(launching=engines is None)
+        key = admin_key(config, launching=engines is None)
         self._manager = RolloutManager(
             model, config.rollout, reward=reward, tools=tools, admin_key=key
         )
-        self._iteration = Iteration(step=0)
-        self._failed = True
+        self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
+        self._failed, self._engines_are_current = True, False
 
-        self.run = RunFolder(out, config)
-        trainer.draft.save(self.run.draft)  # engines start from it
-        self._saved_draft = trainer.draft
         with ExitStack() as resources:
-            tracker = Tracker(config.wandb, self.run.path, config.model_dump(mode="json"))
+            self.run = run = RunFolder(out, config, resume=resume)
+            resources.callback(run.close)
+            if resume:
+                run.rewind(self.step)
+            trainer.draft.save(run.draft)  # engines start from it
+            self._saved_draft = trainer.draft
+            tracker = Tracker(config.wandb, run.path, config.model_dump(mode="json"), run.id)
             resources.callback(lambda: tracker.close(self._failed))
-            resources.callback(lambda: self._iteration.step and write_report(self.run.path))
-            self._recorder = Recorder(self.run, tracker)
-            if engines is None:
-                engines = resources.enter_context(fleet.launch(config, model, self.run, key))
-            self.engines = tuple(wait_for(engines_behind(engines)))
-            if config.rollout.workers:
-                resources.enter_context(ray_instance(self.run.logs / "ray"))
-                resources.callback(self._manager.close)
-            ranks.everywhere(
-                trainer.start, self.engines, key, fleet.common_draft_steps(self.engines, key)
-            )
+            resources.callback(self._write_report)
+            if resume:
+                tracker.catch_up(run.logged_rows())
+            self._recorder = Recorder(run, tracker)
+            self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
+            resources.callback(self._manager.close)
+            resources.callback(lambda: wait_for(self.engines.wake()))  # they may be another's
+            ranks.everywhere(trainer.start, self.engines.urls, key, self.engines.draft_steps())
             self._monitor = Monitor(
                 config.monitor,
                 key,
-                lambda alarm, is_news: self._recorder.event(self._iteration.step, alarm, is_news),
+                lambda alarm, is_news: self._recorder.event(self.step, alarm, is_news),
                 expect=partial(ranks.everywhere, trainer.expect),
                 check_grammars=bool(tools or config.rollout.answer_schema),
             )
-            self._monitor.check(self._push(version=0))
-            self._monitor.enforce()
+            if checkpoint:  # whose policy is not loaded yet
+                self._monitor.restore_probe(checkpoint.manifest.probe)
+            else:
+                self.begin()
             self._resources = resources.pop_all()
-        self._iteration, self._failed = Iteration(step=0), False  # start-up is no part of it
+        self._failed = False
+
+    @property
+    def step(self) -> int:
+        return self._iteration.step
+
+    def begin(self) -> None:
+        self._monitor.check(self._push(self.step))
+        self._monitor.enforce()
+        self._iteration = Iteration(self.step)  # start-up is no part of it
+
+    @contextmanager
+    def _keeping_the_first_error(self) -> Iterator[None]:
+        """After a full disk, each later write fails too."""
+        with suppress(*[OSError] if self._failed else []):
+            yield
+
+    def _write_report(self) -> None:
+        with self._keeping_the_first_error():
+            if (self.run.path / "metrics.jsonl").exists():
+                write_report(self.run.path)
 
     def close(self, *, failed: bool) -> None:
         self._failed = failed
-        with self._resources:
+        with self._resources, self._keeping_the_first_error():
             if self._ranks.size == 1 or not failed:  # or else the other ranks may be anywhere
                 self._ranks.everywhere(self._trainer.save, self.run.draft)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[Path]:
+        trainer = self._trainer
+        manifest = Manifest(
+            step=self.step,
+            has_draft=not trainer.needs_distilling,
+            draft_data_step=trainer.data_step,
+            probe=self._monitor.fixed_probe,
+        )
+        with checkpoints.writing(
+            self.run.checkpoints, manifest, self._config.checkpoint.keep
+        ) as at:
+            self._ranks.everywhere(trainer.save, at / "draft")
+            yield at
+
+    def sleep(self) -> None:
+        wait_for(self.engines.sleep(self._trainer.weights.serving))
 
     def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
         if not self._engines_are_current:
@@ -104,7 +148,7 @@ class Conductor:
         return groups
 
     def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
-        now, trainer, version = self._iteration, self._trainer, self._iteration.step + 1
+        now, trainer, version = self._iteration, self._trainer, self.step + 1
         sampled = [e.tokens[at] for e in now.episodes for at in e.sampled_positions]
         with now.timing("draft"):
             draft_metrics = self._ranks.everywhere(trainer.update, torch.tensor(sampled), now.step)
@@ -141,21 +185,29 @@ class Conductor:
     def _guard(self) -> None:
         """What has changed since the sync is put right before it can sample anything."""
         with self._iteration.timing("checks"):
+            wait_for(self.engines.wake())
             if wait_for(self._trainer.weights.is_intact()):
                 return
         with self._iteration.timing("sync"):
-            reports = self._push(self._iteration.step)
+            reports = self._push(self.step)
         with self._iteration.timing("checks"):
             self._monitor.check(reports)
         self._monitor.enforce()
 
     def _push(self, version: int) -> list[EngineReport]:
+        def push() -> list[EngineReport]:
+            return self._ranks.everywhere(self._trainer.push, self.engines.urls, version)
+
         self._engines_are_current = False
+        wait_for(self.engines.wake())
+        self.engines.revive()
         try:
-            reports = self._ranks.everywhere(self._trainer.push, version)
+            reports = push()
         except SyncError as error:
-            self._monitor.check(error.reports)  # which names the cause in the run's events
-            raise
+            if not self.engines.revive([report.url for report in error.reports]):
+                self._monitor.check(error.reports)  # which names the cause in the run's events
+                raise
+            reports = push()
         self._engines_are_current = True
         if (draft := self._trainer.draft) is not self._saved_draft:
             draft.save(self.run.draft)
@@ -163,15 +215,23 @@ class Conductor:
         return reports
 
     def _sample(self, title: str, prompts: list[Prompt], samples: int) -> list[list[Trajectory]]:
-        with progress(title, len(prompts)) as advance:
-            playing = self._manager.rollout(
+        def recover(suspects: set[str]) -> bool:
+            if is_back := self.engines.revive(suspects):
+                self._monitor.check(self._push(self.step))
+            return is_back
+
+        return play_through_restarts(
+            title,
+            prompts,
+            lambda chosen, on_group: self._manager.rollout(
                 self._trainer.weights.serving,
-                prompts,
+                chosen,
                 samples_per_prompt=samples,
-                weight_version=str(self._iteration.step),
-                on_group=lambda *_: advance(),
-            )
-            return wait_for(playing)
+                weight_version=str(self.step),
+                on_group=on_group,
+            ),
+            recover,
+        )
 
     def _distill(self, prompts: list[Prompt]) -> None:
         data, count = self._config.data, self._config.draft.distill_episodes
@@ -180,5 +240,5 @@ class Conductor:
             Random(self._config.seed).shuffle(prompts)
         groups = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
         episodes = [Episode.of(episode) for (episode,) in groups if not episode.error]
-        self._trainer.distill(episodes, self._iteration.step)
-        self._monitor.check(self._push(self._iteration.step))
+        self._trainer.distill(episodes, self.step)
+        self._monitor.check(self._push(self.step))

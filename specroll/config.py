@@ -61,6 +61,10 @@ class EngineSettings(Section, frozen=True, coerce_numbers_to_str=True):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     tensor_parallel: PositiveInt = 1
     draft_steps: PositiveInt = 3
+    adaptive_steps: bool = True
+    offload: bool = False
+    ray_address: str | None = None
+    listen: Literal["loopback", "node"] = "loopback"
     flags: tuple[str, ...] = ()
 
     @field_validator("flags")
@@ -102,6 +106,11 @@ class TrainSettings(Section, frozen=True):
     share_prefixes: bool = False
 
 
+class CheckpointSettings(Section, frozen=True):
+    every: PositiveInt = 1
+    keep: PositiveInt = 2
+
+
 class Config(Section, frozen=True):
     model: str
     steps: PositiveInt = 100
@@ -113,6 +122,7 @@ class Config(Section, frozen=True):
     rollout: RolloutSettings = RolloutSettings()
     draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
     wandb: WandbSettings = WandbSettings()
 
@@ -195,24 +205,30 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     Paths in the file are relative to it, and paths in overrides to the working directory.
     """
     path = Path(path)
-    return _settle(read_yaml(path), path.parent, overrides, f" for {path}")
+    return _settle(_read_with_bases(path, ()), overrides, f" for {path}")
 
 
 def config_for(model: str, overrides: Iterable[str]) -> Config:
     """The defaults, for a command that has no config file."""
-    return _settle({"model": model}, Path(), overrides, "")
+    return _settle({"model": _anchor(model, Path())}, overrides, "")
 
 
-def _settle(
-    document: dict[Any, Any], folder: Path, overrides: Iterable[str], origin: str
-) -> Config:
-    raw: dict[str, Any] = {}
+def _read_with_bases(path: Path, derived: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in derived:
+        raise ConfigError(f"{path} is its own `base`. Remove that key from one of the files.")
+    document = read_yaml(path)
+    base = document.pop("base", None)
+    raw = _read_with_bases(path.parent / str(base), (*derived, path.resolve())) if base else {}
     for name, value in document.items():
         if isinstance(value, dict):
             for leaf, setting in value.items():
-                _assign(raw, f"{name}.{leaf}", setting, folder)
+                _assign(raw, f"{name}.{leaf}", setting, path.parent)
         elif value is not None:
-            _assign(raw, str(name), value, folder)
+            _assign(raw, str(name), value, path.parent)
+    return raw
+
+
+def _settle(raw: dict[str, Any], overrides: Iterable[str], origin: str) -> Config:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:

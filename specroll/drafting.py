@@ -17,11 +17,10 @@ from draft.published.target_folder import TargetFolder
 from draft.target import HuggingFaceTarget
 from rollout import RolloutManager
 from sglang_bridge.launch import EngineProcess
-from sglang_bridge.spec import EngineSpec
 from specroll.config import Config
 from specroll.console import note, progress, silence_transformers
 from specroll.distilling import Distiller, Episode, untrained_for
-from specroll.engines import engine_device
+from specroll.engines import engine_spec, policy_device
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, load_model, local_folder
 from specroll.packing import Packer
@@ -37,14 +36,7 @@ def _answer(config: Config, model: Path, file: Path, out: Path) -> list[Episode]
     chosen = list(islice(cycle(prompts), config.draft.distill_episodes))
     tools = [load_function(reference) for reference in config.task.tools]
     manager = RolloutManager(model, config.rollout.model_copy(update={"workers": 0}), tools=tools)
-    spec = EngineSpec(
-        model=model,
-        draft=None,
-        device=engine_device(config),
-        tensor_parallel=config.engine.tensor_parallel,
-        seed=config.seed,
-        extra_flags=config.engine_flags,
-    )
+    spec = engine_spec(config, model, draft=None, key=None)
     note(f"Starting SGLang, to sample {len(chosen)} episodes.")
     with (
         tempfile.TemporaryDirectory() as logs,
@@ -95,7 +87,7 @@ def train_draft(
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
     silence_transformers()
-    model, device = local_folder(config.model), engine_device(config)
+    model, device = local_folder(config.model), policy_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
     given = Draft.load(folder, model) if folder else None
     stored = TargetFolder(model)

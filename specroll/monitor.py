@@ -8,10 +8,11 @@ from typing import Any
 from rollout.alarms import ADVICE, Alarm, AlarmLog
 from rollout.diagnosis import MIN_TOLERANCE, Evidence, calibrated_tolerance, diagnose
 from rollout.metrics import Metrics, accept_metrics, fleet_accept_metrics
-from rollout.traffic import TrafficWatch
+from rollout.traffic import SpeedupWatch, TrafficWatch
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
+from sglang_bridge.protocol import Handshake
 from specroll.blocking import wait_for
 from specroll.config import MonitorSettings
 from specroll.errors import HealthError
@@ -56,6 +57,7 @@ class Monitor:
         self._obeying: set[str] = set()
         self._log = AlarmLog()
         self._traffic = TrafficWatch()
+        self._speedup = SpeedupWatch()
         self._latest: list[tuple[EngineReport, Evidence]] = []
         self._alarms: list[Alarm] = []
         self._news = 0
@@ -79,6 +81,13 @@ class Monitor:
         if not self._is_probe_fixed:
             self._probe = Probe(tails, settings.probe_tokens, grammar)
             self._is_probe_fixed = not for_now
+
+    @property
+    def fixed_probe(self) -> Probe | None:
+        return self._probe if self._is_probe_fixed else None
+
+    def restore_probe(self, probe: Probe | None) -> None:
+        self._probe, self._is_probe_fixed = probe, probe is not None
 
     @property
     def draft_tokens(self) -> int:
@@ -173,13 +182,19 @@ class Monitor:
         """The iteration's `spec/`, `health/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
         sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
-        self.announce(self._traffic.observe(AcceptCounts.total(sound)))
         reports, fleet = [r for r, _ in self._latest], [seen for _, seen in self._latest]
+        vitals = [seen.vitals for seen in fleet if seen.vitals]
+        steps_vary = any(own.info.speculative_adaptive for own in vitals)
+        self.announce(self._traffic.observe(AcceptCounts.total(sound), steps_vary=steps_vary))
+        hellos = (own.plugin for own in vitals if isinstance(own.plugin, Handshake))
+        speedup, alarms = self._speedup.observe(hellos)
+        self.announce(alarms)
         each = self.engine_metrics(traffic, draft_steps).values()
         probes = AcceptCounts.total(seen.probe for seen in fleet if seen.probe)
         expected = AcceptCounts.total(seen.expected for seen in fleet if seen.expected)
         return {
             **fleet_accept_metrics(traffic.counts, draft_steps),
+            "spec/estimated_speedup": speedup,
             "spec/probe_accept_length": probes.accept_length,
             "spec/expected_accept_length": expected.accept_length,
             "sync/verified_engines": sum(report.verdict is Verdict.VERIFIED for report in reports),

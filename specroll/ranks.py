@@ -21,14 +21,13 @@ def _picklable(error: BaseException) -> BaseException:
     with suppress(Exception):
         pickle.loads(pickle.dumps(error))
         return error
-    return RuntimeError(f"Rank 0 failed with {error!r}.")
+    return RuntimeError(f"A rank failed with {error!r}.")
 
 
 class Ranks:
-    """`worker` is this rank's object, whose methods `everywhere` calls."""
-
-    def __init__(self, worker: object) -> None:
-        self._worker = worker
+    def __init__(self) -> None:
+        self.worker: object = None
+        """This rank's object, whose methods `everywhere` calls."""
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_first = self.size == 1 or dist.get_rank() == 0
         self._group: Any = (
@@ -52,6 +51,17 @@ class Ranks:
         self._from_first((method.__name__, args))
         return method(*args)
 
+    def each(self, work: Callable[[], object]) -> None:
+        """Collective. Every rank runs `work`, and an error on any is raised on all."""
+        own = None
+        try:
+            work()
+        except Exception as error:
+            own = error
+        errors = self.gather(own and _picklable(own))
+        if first := own or next(filter(None, errors), None):
+            raise first
+
     def lead(self, work: Callable[[], T]) -> T:
         """Collective. Only the first rank runs `work`, and all get its result or its error."""
         if self.is_first:
@@ -64,7 +74,7 @@ class Ranks:
             return result
         while (message := self._from_first())[0] is not None:
             with suppress(SyncError, SourceError, DraftError):  # the first rank has it too
-                getattr(self._worker, message[0])(*message[1])
+                getattr(self.worker, message[0])(*message[1])
         outcome: tuple[T, BaseException | None] = message[1]
         if outcome[1]:
             raise outcome[1]

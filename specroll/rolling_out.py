@@ -12,7 +12,7 @@ from pathlib import Path
 from rollout import Prompt, RolloutManager, Status, Trajectory
 from rollout.tools import make_tools
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.local_ray import ray_instance
+from sglang_bridge.ray_instance import ray_instance
 from specroll.config import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
@@ -101,7 +101,7 @@ def roll_out(
         output = resources.enter_context(closing(_Output(out)))
         if config.rollout.workers:
             logs = resources.enter_context(tempfile.TemporaryDirectory())
-            resources.enter_context(ray_instance(Path(logs, "ray")))
+            resources.enter_context(ray_instance(Path(logs, "ray"), config.engine.ray_address))
         advance = resources.enter_context(progress("Rolling out", len(prompts)))
 
         def keep(index: int, group: list[Trajectory]) -> None:

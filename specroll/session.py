@@ -1,10 +1,10 @@
 """What a training script talks to."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import nn
 
@@ -12,19 +12,23 @@ from rollout import Prompt, TaskError
 from rollout.player import Reward
 from sglang_bridge.client import distinct_urls
 from specroll.batch import Batch
+from specroll.blocking import wait_for
+from specroll.checkpoints import latest
 from specroll.conductor import Conductor
 from specroll.config import Config, load_config
 from specroll.errors import ConfigError
 from specroll.ranks import Ranks
 from specroll.trainer_rank import TrainerRank
 
+T = TypeVar("T")
+
 
 class Session:
     """Speculative rollouts for `policy`, from engines that are proved to hold it.
 
     Launches the configured engines, or joins the running ones at `engines`. Writes the run folder
-    `out`, by default `runs/<time>`. Use it in a `with` block, or call `close`. With several ranks,
-    each makes every call.
+    `out`, by default `runs/<time>`, or with `resume` goes on with the run that is there. Use it in
+    a `with` block, or call `close`. With several ranks, each makes every call.
     """
 
     def __init__(
@@ -36,23 +40,47 @@ class Session:
         tools: Iterable[Callable[..., Any]] = (),
         engines: Sequence[str] | None = None,
         out: str | Path | None = None,
+        resume: bool = False,
     ) -> None:
         try:
             urls = None if engines is None else distinct_urls(engines)
         except ValueError as error:
             raise ConfigError(f"{error} Or leave `engines` out, to launch some.") from None
         self.config = config if isinstance(config, Config) else load_config(config)
-        self._trainer = TrainerRank(self.config, policy)
-        self._ranks = Ranks(self._trainer)
+        if resume and out is None:
+            raise ConfigError("`resume` needs `out`, the folder of the run.")
+        self._ranks = Ranks()
+        self._unloaded = checkpoint = self._ranks.lead(
+            lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
+        )
+        self._trainer = self._ranks.worker = TrainerRank(self.config, policy, checkpoint)
+        self.step = checkpoint.manifest.step if checkpoint else 0
+        """The number of iterations that are done."""
         self._logprob_gaps: list[float] = []
         self._is_closed = False
 
         def start() -> tuple[Path, tuple[str, ...]]:
-            task = (reward, list(tools))
-            self._first = Conductor(self.config, self._ranks, self._trainer, task, urls, out)
-            return self._first.run.path, self._first.engines
+            parts = (self.config, self._ranks, self._trainer, (reward, list(tools)), urls, out)
+            self._first = Conductor(*parts, resume=resume, checkpoint=checkpoint)
+            return self._first.run.path, self._first.engines.urls
 
         self.out, self.engines = self._ranks.lead(start)
+
+    def _lead(self, work: Callable[[], T]) -> T:
+        if self._unloaded:
+            raise ConfigError(f"Call `load` first, to get the policy of {self._unloaded.path}.")
+        try:
+            result = self._ranks.lead(work)
+        except Exception:  # a `HealthError` comes after its iteration has ended
+            self._refresh()
+            raise
+        self._refresh()
+        return result
+
+    def _refresh(self) -> None:
+        self.step, self.engines = self._ranks.lead(
+            lambda: (self._first.step, self._first.engines.urls)
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -89,7 +117,7 @@ class Session:
                 raise TaskError(f"`rollout` needs a prompt for each data-parallel rank: {size}.")
             return given
 
-        groups = self._ranks.lead(lambda: self._first.rollout(checked()))
+        groups = self._lead(lambda: self._first.rollout(checked()))
         temperature = self.config.rollout.temperature
         return Batch(groups, self._trainer.policy.packer, temperature, rank, size)
 
@@ -108,4 +136,34 @@ class Session:
         extra = {key: float(value) for key, value in (metrics or {}).items()}
         gaps, self._logprob_gaps = self._logprob_gaps, []
         total, count = map(sum, zip(*self._ranks.gather((sum(gaps), len(gaps))), strict=True))
-        return self._ranks.lead(lambda: self._first.sync(extra, total / count if count else None))
+        return self._lead(lambda: self._first.sync(extra, total / count if count else None))
+
+    def sleep(self) -> None:
+        """Frees the engines' GPU memory for the trainer. `sync` and `rollout` wake them."""
+        self._lead(lambda: self._first.sleep())
+
+    def wake(self) -> None:
+        self._lead(lambda: wait_for(self._first.engines.wake()))
+
+    def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
+        """Writes a checkpoint after a `sync`, atomically, and returns its folder.
+
+        Each rank's `write(folder)` adds what is yours: policy, optimizer and data position.
+        """
+        with ExitStack() as writing:
+            folder = self._lead(lambda: writing.enter_context(self._first.checkpointing()))
+            self._ranks.each(lambda: write(folder))
+            self._ranks.lead(writing.close)
+        return folder.with_name(f"{self.step:06d}")
+
+    def load(self, read: Callable[[Path], object]) -> bool:
+        """Calls `read(folder)` for the checkpoint that is resumed, and pushes the policy.
+
+        Returns False, and does nothing, if there is none.
+        """
+        if (checkpoint := self._unloaded) is None:
+            return False
+        self._ranks.each(lambda: read(checkpoint.path))
+        self._unloaded = None
+        self._lead(lambda: self._first.begin())
+        return True

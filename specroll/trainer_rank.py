@@ -17,6 +17,7 @@ from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from specroll import engines
 from specroll.blocking import wait_for
+from specroll.checkpoints import Checkpoint
 from specroll.config import Config
 from specroll.console import note
 from specroll.distilling import Distiller, Episode, untrained_for
@@ -58,12 +59,20 @@ def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:
 class TrainerRank:
     """Its methods are collective, but for `keep` and `distill`."""
 
-    def __init__(self, config: Config, policy: nn.Module | Sequence[nn.Module]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        policy: nn.Module | Sequence[nn.Module],
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
         self._config = config
         model, chunks = local_folder(config.model), megatron_chunks(policy)
-        self.needs_distilling = config.draft.path is None
-        if config.draft.path:
-            self._draft = Draft.load(local_folder(config.draft.path, DRAFT_FILES), model)
+        self._folder = checkpoint.draft if checkpoint else None
+        if config.draft.path and not self._folder:
+            self._folder = local_folder(config.draft.path, DRAFT_FILES)
+        self.needs_distilling = self._folder is None
+        if self._folder:
+            self._draft = Draft.load(self._folder, model)
         elif isinstance(policy, nn.Module) and not (
             chunks or (dist.is_initialized() and dist.get_world_size() > 1)
         ):
@@ -80,7 +89,7 @@ class TrainerRank:
         else:
             self.policy = MegatronPolicy(chunks, shape, config)
         self._online: OnlineDraft | None = None
-        self._data_step: int | None = None
+        self.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
 
     @property
     def draft(self) -> Draft:
@@ -103,11 +112,12 @@ class TrainerRank:
         self.steps = steps
         self.weights = engines.weight_sync(self._config, urls, key)
         if self.policy.learns:
-            self._online, path = self._train_from(self._draft), self._config.draft.path
-            if path and self._online.resume(local_folder(path, DRAFT_FILES)):
+            self._online = self._train_from(self._draft)
+            if self._folder and self._online.resume(self._folder):
                 note("The draft's training goes on with its saved optimizer.")
 
-    def push(self, version: int) -> list[EngineReport]:
+    def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
+        self.weights.set_engines(urls)
         return wait_for(
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
         )
@@ -135,7 +145,7 @@ class TrainerRank:
         distiller.run(episodes, trainer)
         self._online = self._train_from(trainer.snapshot(self.draft.version + 1))
         self._online.remember(distiller.pool)
-        self.needs_distilling, self._data_step = False, step
+        self.needs_distilling, self.data_step = False, step
 
     def update(self, sampled: Tensor, step: int) -> Metrics:
         if self._online is None:
@@ -143,9 +153,9 @@ class TrainerRank:
         coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
         done = self._online.update()
         if done.published:
-            self._data_step = step
+            self.data_step = step
         return round_metrics(
-            done, coverage, None if self._data_step is None else step - self._data_step
+            done, coverage, None if self.data_step is None else step - self.data_step
         )
 
     def save(self, folder: Path) -> None:

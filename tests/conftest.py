@@ -91,7 +91,7 @@ def leftovers():
 
 @pytest.fixture
 def join(tmp_path):
-    def session(engine, *overrides, policy=None, others=()):
+    def session(engine, *overrides, policy=None, others=(), **options):
         draft = f"draft.path={engine.tiny.draft}"
         return Session(
             load_config(write_config(tmp_path, engine.tiny), [draft, *overrides]),
@@ -100,6 +100,7 @@ def join(tmp_path):
             reward=task.reward,
             engines=[engine.url, *others],
             out=tmp_path / "run",
+            **options,
         )
 
     return session

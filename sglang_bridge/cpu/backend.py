@@ -3,10 +3,11 @@
 import multiprocessing
 from typing import Any
 
+import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from sglang_bridge import hooks, versions
-from sglang_bridge.cpu import sampling
+from sglang_bridge.cpu import linear, sampling
 from sglang_bridge.hooks import Hook
 
 
@@ -38,11 +39,14 @@ def _prepare_cpu_speculation() -> dict[str, Hook]:
 
 
 def register() -> None:
+    # Torch would name CUDA, so a request to release memory would kill the engine.
+    setattr(torch, "get_device_module", lambda device=None: torch.cpu)  # noqa: B010
     hooks.wrap(
         {
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
             **_prepare_cpu_speculation(),
             **sampling.HOOKS,
+            **(linear.HOOKS if torch.backends.mkldnn.is_available() else {}),
         }
     )

@@ -7,7 +7,7 @@ from draft import VocabMap
 from sglang_bridge import versions
 from sglang_bridge.digest import digests, seal
 from sglang_bridge.fit import Fit, peaks
-from sglang_bridge.plugin import layout, live_draft, ranks
+from sglang_bridge.plugin import layout, live_draft, ranks, steps
 from sglang_bridge.plugin.dry_run import rehearse
 from sglang_bridge.protocol import Digests, Holdings, Layout, Role
 from sglang_bridge.tensors import Tensors, dtype_name
@@ -157,6 +157,7 @@ class LiveEagle3(LiveModel):
         # SGLang moves pushed tensors to the GPU, and then adds a CPU range to the map.
         super().load({name: t.cpu() if "d2t" in name else t for name, t in tensors.items()})
         self._draft.refresh_map()
+        steps.note_new_draft()
 
 
 _models: dict[Role, LiveModel] = {}

@@ -59,6 +59,7 @@ def _handshake(manager: Any) -> Handshake:
         draft_steps=draft.steps if draft else None,
         accept_histogram=histogram,
         idle_steps=idle_steps,
+        pace=steps.pace(),
         simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
     )
 

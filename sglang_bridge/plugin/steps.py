@@ -1,15 +1,24 @@
-"""Counts verify steps, and keeps the counts meaningful under `--speculative-adaptive`."""
+"""Counts verify steps, and sets their draft length under `--speculative-adaptive`."""
 
-from collections import Counter
+import json
+import time
+from collections import Counter, deque
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import live_draft
-from sglang_bridge.protocol import PIN_PARAMETER
+from sglang_bridge.pace import CONFIG_KEY, StepChooser
+from sglang_bridge.plugin import live_draft, ranks
+from sglang_bridge.protocol import PIN_PARAMETER, Pace
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 
 _steps: Counter[int | None] = Counter()
+_chooser: StepChooser | None = None
+_chosen: deque[tuple[int, bool] | None] = deque()
+"""For each step whose result is to come: its batch size and whether it is timed; None if pinned."""
+_last_result_at = 0.0
 
 
 def _pins(request: Any) -> bool:
@@ -17,16 +26,54 @@ def _pins(request: Any) -> bool:
     return isinstance(parameters, dict) and PIN_PARAMETER in parameters
 
 
+@cache
+def _make_chooser(worker: Any) -> None:
+    global _chooser
+    file = worker.server_args.speculative_adaptive_config
+    if file and json.loads(Path(file).read_bytes()).get(CONFIG_KEY):
+        candidates = worker.adaptive_controller.candidate_steps
+        _chooser = StepChooser(candidates, agree=lambda own: ranks.gather(own)[0])
+
+
+def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
+    """None leaves it to SGLang."""
+    is_pinned = any(map(_pins, batch.reqs))
+    if _chooser is None or not batch.forward_mode.is_decode():
+        return draft.steps if is_pinned else None
+    if is_pinned:
+        _chosen.append(None)
+        return draft.steps
+    steps, is_timed = _chooser.choose(len(batch.reqs))
+    _chosen.append((len(batch.reqs), is_timed))
+    return steps
+
+
 def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     controller, draft = worker.adaptive_controller, live_draft.current()
-    if controller is None or draft is None or not any(map(_pins, batch.reqs)):
+    if controller is None or draft is None:
         return original(worker, batch, *args, **kwargs)
-    controller._activate(draft.steps)
+    _make_chooser(worker)
+    if (steps := _step_count(batch, draft)) is None:
+        return original(worker, batch, *args, **kwargs)
+    controller._activate(steps)
     worker.adaptive_controller = None
     try:
         return original(worker, batch, *args, **kwargs)
     finally:
         worker.adaptive_controller = controller
+
+
+def _lap() -> float:
+    """From result to result, which holds whether or not the scheduler overlaps with the GPU."""
+    global _last_result_at
+    before, _last_result_at = _last_result_at, time.perf_counter()
+    return _last_result_at - before
+
+
+def _after_prefill(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    outcome = original(*args, **kwargs)
+    _lap()
+    return outcome
 
 
 def _count(
@@ -36,20 +83,25 @@ def _count(
     if not result.speculative_num_draft_tokens:
         return original(processor, batch, result, *args, **kwargs)
     live = [request for request in batch.reqs if not (request.finished() or request.is_retracted)]
-    is_idle, before = (
-        result.speculative_num_draft_tokens == 1,
-        [r.spec_num_correct_drafts for r in live],
-    )
-    for request in live if is_idle and live_draft.current() else ():
+    steps = result.speculative_num_draft_tokens - 1
+    before = [request.spec_num_correct_drafts for request in live]
+    for request in live if not steps and live_draft.current() else ():
         # In advance, because SGLang counts the step and replies in one call.
         histogram = request.spec_correct_drafts_histogram
         histogram[:1] = [sum(histogram[:1]) - 1]
     outcome = original(processor, batch, result, *args, **kwargs)
-    _steps.update(
-        None if is_idle else request.spec_num_correct_drafts - accepted
-        for request, accepted in zip(live, before, strict=True)
-    )
+    accepted = [r.spec_num_correct_drafts - had for r, had in zip(live, before, strict=True)]
+    _steps.update(count if steps else None for count in accepted)
+    seconds = _lap()
+    if _chooser and _chosen and (chosen := _chosen.popleft()):
+        batch_size, is_timed = chosen
+        _chooser.record(batch_size, steps, accepted, seconds if is_timed else None)
     return outcome
+
+
+def _unless_ours(original: Hook, *args: Any, **kwargs: Any) -> None:
+    if _chooser is None:
+        original(*args, **kwargs)
 
 
 def totals() -> tuple[list[int], int]:
@@ -58,7 +110,18 @@ def totals() -> tuple[list[int], int]:
     return [_steps[accepted] for accepted in range(longest + 1)], _steps[None]
 
 
+def note_new_draft() -> None:
+    if _chooser:
+        _chooser.note_new_draft()
+
+
+def pace() -> Pace | None:
+    return _chooser.pace() if _chooser else None
+
+
 HOOKS: dict[str, Hook] = {
     "speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation": _forward,
+    "speculative.eagle_worker_v2.EAGLEWorkerV2.on_verify_complete_cpu": _unless_ours,
+    f"{_RESULTS}.process_batch_result_prefill": _after_prefill,
     f"{_RESULTS}.process_batch_result_decode": _count,
 }

@@ -90,8 +90,11 @@ draft:
 monitor:  # on two cores, the default probe would take over 3% of an iteration
   probe_prompts: 1
   probe_tokens: 12
-  probe_context: 128
+  probe_context: 64
   probe_with_grammar: false
+
+checkpoint:
+  keep: 1  # of 1.7 GB
 
 train:
   learning_rate: 1.0e-5

@@ -1,9 +1,11 @@
 """The ops that a healthy chain doesn't exercise, or exercises only in part."""
 
+import ctypes
+
 import pytest
 import torch
 
-from sglang_bridge.cpu import attention, chain
+from sglang_bridge.cpu import attention, chain, linear
 
 
 def extend(new_counts, lengths, window=0):
@@ -49,3 +51,21 @@ def test_accepted_slots_are_packed():
     accepted = torch.tensor([0, -1, -1, 3, 4, -1])
     chain.fill_accept_out_cache_loc_cpu(accepted, torch.arange(10, 16), out)
     assert out.tolist() == [10, 13, 14, 0, 0, 0]
+
+
+@pytest.mark.parametrize("changed", ["weight", "copy"])
+def test_a_packed_weight_follows_its_parameter_after_a_push_or_a_digest(changed):
+    layer, inputs = torch.nn.Linear(40, 24).requires_grad_(False), torch.randn(4, 40)
+    torch.testing.assert_close(linear.linear(layer, inputs, layer.bias), layer(inputs))
+    copy = layer.packed_weight
+    linear.doubt_copies()
+    linear.linear(layer, inputs, layer.bias)
+    assert layer.packed_weight is copy
+
+    if changed == "weight":
+        layer.weight.data[3, 3] += 1
+    else:
+        ctypes.memset(torch.ops.mkldnn.data_ptr(copy.packed), 0, 4)
+    assert not linear.linear(layer, inputs, layer.bias).allclose(layer(inputs), atol=1e-5)
+    linear.doubt_copies()
+    torch.testing.assert_close(linear.linear(layer, inputs, layer.bias), layer(inputs))

@@ -51,3 +51,10 @@ def test_a_call_to_a_silent_server_has_a_deadline():
         client = EngineClient(f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(EngineError, match="did not answer within"):
             asyncio.run(client.post("flush_cache", {}, deadline_s=0.2))
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("route", ["server_info", "get_server_info"])
+def test_the_admin_key_is_not_given_to_whoever_asks(engine, route):
+    answer = str(asyncio.run(EngineClient(engine.url).get(route)))
+    assert ("tp_size" in answer, ADMIN_KEY in answer) == (True, False)

@@ -61,10 +61,11 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
 
     assert "Accept length" in (out / "report.html").read_text()
 
+    policy = out / "checkpoints" / "000002" / "policy"
     before = llama.load().state_dict()
-    after = AutoModelForCausalLM.from_pretrained(out / "checkpoints" / "policy").state_dict()
+    after = AutoModelForCausalLM.from_pretrained(policy).state_dict()
     assert not any(after[name].equal(tensor) for name, tensor in before.items())
-    results = {"model": out / "checkpoints" / "policy", "draft": out / "draft"}
+    results = {"model": policy, "draft": out / "draft"}
     assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
 
 
@@ -87,9 +88,19 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
             driver.terminate()
         stderr = driver.communicate()[1]
         assert (driver.returncode, stderr.splitlines()[1:]) == (130, ["specroll: interrupted."])
-        assert (tmp_path / "run" / "checkpoints" / "policy" / "model.safetensors").exists()
+        assert list((tmp_path / "run").glob("checkpoints/0*/policy/model.safetensors"))
     assert not leftovers.remaining()
-    assert read_lines(tmp_path / "run" / "metrics.jsonl")
+    before = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert before
+
+    if ending == "kill -9":
+        steps = len(before) + 1
+        driver = start("train", "--resume", "--out", tmp_path / "run", "--set", f"steps={steps}")
+        stdout, stderr = driver.communicate()
+        assert (driver.returncode, "step 1/" in stdout) == (0, False), stderr
+        rows = read_lines(tmp_path / "run" / "metrics.jsonl")
+        assert ([row["rollout/step"] for row in rows], rows[0]) == (list(range(steps)), before[0])
+        assert wandb_history(tmp_path / "run") == rows
 
 
 def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, leftovers):

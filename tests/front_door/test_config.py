@@ -42,6 +42,13 @@ def test_the_quickstart_rewards_the_last_number(answer, status, reward):
     assert Task.load(load_config(QUICKSTART)).reward(episode) == reward
 
 
+def test_the_longer_config_builds_on_the_quickstart_and_holds_prompts_out():
+    config = load_config(Path(__file__).parents[2] / "configs" / "word-problems.yaml")
+    quickstart = load_config(QUICKSTART)
+    assert (config.rollout, config.task) == (quickstart.rollout, quickstart.task)
+    assert Task.load(config).prompts == Task.load(quickstart).prompts[:192]
+
+
 def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, monkeypatch):
     for folder in (tmp_path, tmp_path / "here"):
         (folder / "m").mkdir(parents=True)
@@ -62,6 +69,8 @@ def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, mon
         ("model: m", "engine.flags=[--api-key=secret]", "--api-key is specroll's to set"),
         ("model: m", "engine.flags=[--tensor-par, 2]", "--tensor-par is specroll's to set"),
         ("model: m\nsteps: 1\nsteps: 2", "seed=1", "steps is set twice"),
+        ("base: c.yaml", "seed=1", "its own `base`"),
+        ("base: absent.yaml", "seed=1", "Cannot read the config .*absent.yaml"),
         ("model: [", "seed=1", "not valid YAML"),
         ("", "seed=1", "must hold `key: value`"),
         ("steps: 1", "seed=1", "model: Field required"),

@@ -77,6 +77,13 @@ def train_under_ddp(tiny, config, url):
                     part.log_probs(policy(**part.inputs).logits).mean().backward()
             optimizer.step()
             seen.append(([group[0].label for group in batch.groups], session.sync()))
+        rank = torch.distributed.get_rank()
+        with pytest.raises((OSError, ZeroDivisionError), match="by zero"):
+            session.save(lambda folder: 1 / (1 - rank))
+        folder = session.save(lambda folder: (folder / f"rank-{rank}").touch())
+    with Session(load_config(config), policy=policy, resume=True, **options) as session:
+        assert session.load(lambda folder: (folder / f"rank-{rank}").stat())
+        assert (session.step, list(folder.parent.iterdir())) == (2, [folder])
     return seen
 
 

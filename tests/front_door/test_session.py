@@ -154,3 +154,16 @@ def test_bad_input_is_refused_before_anything_is_written(engine, join, tmp_path)
     with pytest.raises(ConfigError, match="never overwritten"):
         join(engine)
     assert [file.read_text() for file in (tmp_path / "run").iterdir()] == ["precious"]
+
+
+def test_sleeping_engines_are_woken_by_whatever_needs_them(qwen3, start_engine, join):
+    engine = start_engine(qwen3)
+    with join(engine) as session:
+        for wake in (session.wake, session.sync, lambda: session.rollout(PROMPTS), session.close):
+            session.sleep()
+            session.sleep()
+            with pytest.raises(EngineError, match="weights are released"):
+                engine.holdings()
+            wake()
+            assert engine.holdings()
+    assert not read_lines(session.out / "events.jsonl")

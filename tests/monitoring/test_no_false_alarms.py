@@ -1,8 +1,10 @@
+import psutil
 import pytest
 import torch
 
 from rollout import Prompt
 from tests.support.episodes import PROMPTS, SHIFTED
+from tests.support.leftovers import Holdings
 from tests.support.runs import read_lines
 
 
@@ -17,7 +19,7 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
         "rollout.max_context_tokens=62",
         "monitor.probe_prompts=2",
     ]
-    rows, lengths = [], set()
+    rows, lengths, held = [], set(), []
     with join(engine, *settings, "monitor.on_alarm=stop", policy=policy) as session:
         for step in range(200):
             prompts = [SHIFTED] if 60 <= step < 110 else PROMPTS[: 1 if step else 2]
@@ -32,6 +34,9 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
             optimizer.step()
             optimizer.zero_grad()
             rows.append(session.sync())
+            if step % 10 == 9:
+                session.save()
+                held.append(Holdings.of(psutil.Process(), *engine.processes()))
 
     assert {event["name"] for event in read_lines(session.out / "events.jsonl")} <= {
         "draft-unsuited"
@@ -39,6 +44,8 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
     assert all(
         row["sync/verified_engines"] == 1 and "spec/expected_accept_length" in row for row in rows
     )
+    assert held[-1].files <= held[1].files + 2  # connections that are closing
+    assert held[-1].shared_bytes <= held[1].shared_bytes
     assert min(lengths) <= 2
     assert rows[-1]["sync/draft_version"] > 20
     assert rows[60]["spec/accept_length"] < 0.75 * rows[0]["spec/accept_length"]

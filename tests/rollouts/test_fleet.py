@@ -11,7 +11,7 @@ from rollout import Prompt, RolloutError, Status
 from rollout.chat import Chat
 from rollout.metrics import episode_metrics
 from sglang_bridge.errors import EngineError
-from sglang_bridge.local_ray import ray_instance
+from sglang_bridge.ray_instance import ray_instance
 from tests.support import patches, task
 from tests.support.episodes import FREE, PROMPTS, flat, manager_for
 from tests.support.stub_engine import StubEngine

@@ -3,7 +3,7 @@ import uuid
 import pytest
 import ray
 
-from sglang_bridge.local_ray import ray_instance
+from sglang_bridge.ray_instance import ray_instance
 
 
 @pytest.fixture(scope="package")

@@ -20,7 +20,7 @@ TRAINING = {"max_updates": 4, "time_share": 1000, "good_acceptance": 1, "learnin
 
 
 def join_ray(address, namespace):
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # as in sglang_bridge.local_ray
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # as in sglang_bridge.ray_instance
     ray_constants.ENABLE_RAY_CLUSTER = False
     ray.init(address, namespace=namespace, _node_ip_address="127.0.0.1", log_to_driver=False)
 

@@ -6,7 +6,6 @@ import pytest
 from draft import Draft
 from specroll.slime.settings import HOOKS
 from tests.slime.launch import make_args
-from tests.support import patches
 from tests.support.runs import read_lines
 from tests.support.trainers import on_ranks
 
@@ -27,7 +26,7 @@ def events(folder):
 
 
 def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, start_engine, cluster, tmp_path):
-    engine = start_engine(qwen3, setup=patches.release_memory_on_cpu)
+    engine = start_engine(qwen3)
     flags = {"save": str(tmp_path), "save_interval": 3, "num_rollout": len(MODES)}
     args = make_args(qwen3, engine.url, HOOKS, {"verify_target_every": 3}, **flags)
     (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES, 7)

@@ -43,6 +43,9 @@ class Engine:
     def children(self):
         return psutil.Process(self.process._server.pid).children()
 
+    def processes(self):
+        return [psutil.Process(self.process._server.pid), *self.children()]
+
     @contextmanager
     def frozen(self):
         """Its schedulers stop, while its HTTP server goes on accepting requests."""

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import shutil
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 
@@ -24,6 +26,20 @@ def eventually(condition, patience_s=30):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.1)
     return condition()
+
+
+@dataclass(frozen=True)
+class Holdings:
+    memory_bytes: int
+    files: int
+    shared_bytes: int
+    """In all of /dev/shm, where a file that is deleted and still mapped counts too."""
+
+    @classmethod
+    def of(cls, *processes):
+        memory = sum(process.memory_full_info().uss for process in processes)
+        files = sum(process.num_fds() for process in processes)
+        return cls(memory, files, shutil.disk_usage("/dev/shm").used)
 
 
 class Leftovers:

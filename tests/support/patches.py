@@ -51,13 +51,6 @@ def run_fp8_without_amx():
     Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.float32])
 
 
-def release_memory_on_cpu():
-    """It frees nothing there, but without this it kills the engine."""
-    import torch
-
-    torch.get_device_module = lambda device=None: torch.cpu
-
-
 def compile_grammars_slowly():
     from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend as Backend
 

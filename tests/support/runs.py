@@ -64,7 +64,7 @@ def write_config(folder, tiny):
         "steps": 2,
         "data": {"prompts": "prompts.jsonl", "prompts_per_step": 2},
         "task": {"tools": [f"{task.__file__}:add"], "reward": f"{task.__file__}:reward"},
-        "engine": {"device": "cpu"},
+        "engine": {"device": "cpu", "adaptive_steps": False},
         "rollout": ROLLOUT,
         "draft": {
             "vocab_size": 96,

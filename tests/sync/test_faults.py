@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from sglang_bridge import versions
-from tests.support import patches
 from tests.support.engines import sync
 from tests.support.leftovers import eventually
 from tests.support.tiny import parameters, perturb
@@ -232,7 +231,7 @@ def test_paused_engines_do_not_wait_out_a_stragglers_deadline(pair, monkeypatch)
 
 
 def test_a_sleeping_engine_is_not_touched(qwen3, start_engine):
-    engine = start_engine(qwen3, setup=patches.release_memory_on_cpu)
+    engine = start_engine(qwen3)
     engine.stock.post("release_memory_occupation", {})
     with pytest.raises(SyncError, match="weights are released"):
         sync(engine, draft=qwen3.load_draft())

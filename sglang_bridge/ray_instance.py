@@ -1,4 +1,4 @@
-"""A private Ray instance on loopback."""
+"""A private Ray instance on loopback, or a connection to a cluster."""
 
 import logging
 import os
@@ -15,6 +15,7 @@ import psutil
 import ray
 from ray._private import node, ray_constants
 
+from sglang_bridge.errors import EngineError
 from sglang_bridge.janitor import Janitor
 
 _VARIABLES = {
@@ -44,6 +45,20 @@ def _own_sigterm_handler_kept() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
+def _connect(address: str) -> None:
+    try:
+        with (
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
+            _own_sigterm_handler_kept(),
+        ):
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise EngineError(
+            f"Cannot join the Ray cluster at {address} ({error}). Run this on one of its nodes, "
+            "and check `ray status`."
+        ) from None
+
+
 def _start(home: Path) -> None:
     with (
         mock.patch.dict(os.environ, _VARIABLES),
@@ -71,12 +86,17 @@ def _keep_logs(logs: Path, log_dir: Path) -> None:
 
 
 @contextmanager
-def ray_instance(log_dir: Path) -> Iterator[None]:
-    """Starts Ray with its logs in `log_dir`, unless the caller is connected to one already."""
+def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
+    """Joins `address`, or starts Ray with its logs in `log_dir`, unless the caller is connected."""
     if ray.is_initialized():
         yield
         return
     with ExitStack() as cleanup:
+        if address:
+            _connect(address)
+            cleanup.callback(ray.shutdown)
+            yield
+            return
         # Ray's sockets need a short path, so its logs are linked while it runs and moved after.
         home = Path(tempfile.mkdtemp(prefix="ray-"))
         cleanup.callback(shutil.rmtree, home, ignore_errors=True)

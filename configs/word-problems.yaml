@@ -1,0 +1,14 @@
+# The quickstart, for long enough to learn, and with a better draft. The last 64 prompts are held out.
+base: ../specroll/quickstart/config.yaml
+steps: 20
+
+data:
+  prompts: ../specroll/quickstart/prompts.jsonl@[:192]
+
+draft:
+  distill_episodes: 192
+  distill_updates: 600
+  buffer_mb: 1024
+
+checkpoint:
+  every: 5

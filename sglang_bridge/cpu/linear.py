@@ -1,0 +1,87 @@
+"""Linear layers on oneDNN's packed weights, with which 4 rows cost about as much as 1.
+
+A packed weight is a copy. After any request about weights, a push or a digest, each copy is checked
+against its parameter before it is used. So what an engine computes with is what it has reported.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import TYPE_CHECKING, Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from sglang_bridge.hooks import Hook
+
+_TYPICAL_ROWS = 16
+
+_epoch = 0
+
+
+def _hash(address: int, size: int) -> int:
+    return xxhash.xxh3_64_intdigest(memoryview((ctypes.c_char * size).from_address(address)))
+
+
+class PackedWeight:
+    def __init__(self, weight: Tensor) -> None:
+        self.weight, self._checked_in = weight, _epoch
+        self.packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.data, _TYPICAL_ROWS)
+        self._hashes = self._hash_both()
+
+    def _hash_both(self) -> tuple[int, int]:
+        ops = torch.ops.mkldnn
+        return (
+            _hash(self.weight.data_ptr(), self.weight.nbytes),
+            _hash(ops.data_ptr(self.packed), ops._nbytes(self.packed)),
+        )
+
+    def stands_for(self, weight: Tensor) -> bool:
+        if self._checked_in != _epoch and self._hash_both() == self._hashes:
+            self._checked_in = _epoch
+        return weight is self.weight and self._checked_in == _epoch
+
+
+def doubt_copies() -> None:
+    global _epoch
+    _epoch += 1
+
+
+def linear(layer: nn.Module, inputs: Tensor, bias: Tensor | None) -> Tensor | None:
+    """None for a layer that is not packed."""
+    weight: Any = getattr(layer, "weight", None)
+    copy: PackedWeight | None = vars(layer).get("packed_weight")
+    if weight is None or not (weight.dtype == inputs.dtype == torch.float32 and len(inputs)):
+        return None
+    if not (copy and copy.stands_for(weight)):
+        if not weight.is_contiguous():
+            return None
+        copy = vars(layer)["packed_weight"] = None  # so that its memory is used again
+        copy = vars(layer)["packed_weight"] = PackedWeight(weight)
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, copy.packed, bias, "none", [], "")
+    return result
+
+
+def _apply(original: Hook, method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
+    result = linear(layer, x, bias)
+    return original(method, layer, x, bias) if result is None else result
+
+
+def _head(original: Hook, processor: Any, states: Tensor, head: Any, *args: Any, **kw: Any) -> Any:
+    result = None if hasattr(head, "apply_lora") else linear(head, states, bias=None)
+    return original(processor, states, head, *args, **kw) if result is None else result
+
+
+def _requests(original: Hook, scheduler: Any, requests: list[Any], *args: Any, **kw: Any) -> Any:
+    if any("Weight" in type(request).__name__ for request in requests):
+        doubt_copies()
+    return original(scheduler, requests, *args, **kw)
+
+
+HOOKS: dict[str, Hook] = {
+    "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply,
+    "layers.logits_processor.LogitsProcessor._compute_lm_head": _head,
+    "managers.scheduler.Scheduler.process_input_requests": _requests,
+}

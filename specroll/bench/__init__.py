@@ -1,0 +1,1 @@
+"""`specroll bench`: does speculation pay, on this task and this hardware?"""

@@ -1,0 +1,85 @@
+"""The three ways to roll out that are compared, each with an engine of its own."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rollout import Prompt, RolloutManager
+from sglang_bridge.launch import EngineProcess
+from specroll.batch import Batch
+from specroll.blocking import wait_for
+from specroll.config import Config
+from specroll.engines import engine_spec, weight_sync
+from specroll.hub import local_folder
+from specroll.packing import Packer
+from specroll.session import Session
+from specroll.task import Task
+
+NONE, FROZEN, ONLINE = ARMS = ("none", "frozen", "online")
+# SGLang takes each of what is free at its start, so all three get a fifth of the GPU.
+_GPU_FRACTIONS = {NONE: 1 / 5, FROZEN: 1 / 4, ONLINE: 1 / 3}
+
+
+class PlainSession:
+    """As much of a `Session` as there is without a draft."""
+
+    def __init__(self, config: Config, policy: nn.Module, task: Task, url: str) -> None:
+        self.config, self.engines, self._policy = config, (url,), policy
+        self._manager = RolloutManager(
+            local_folder(config.model), config.rollout, reward=task.reward, tools=task.tools
+        )
+        self._packer = Packer(policy, config.train.share_prefixes)
+        self._weights = weight_sync(config, self.engines, key=None)
+        self.sync()
+
+    def rollout(self, prompts: Iterable[Prompt]) -> Batch:
+        groups = wait_for(self._manager.rollout(self.engines, list(prompts)))
+        return Batch(groups, self._packer, self.config.rollout.temperature)
+
+    def capture(self, batch: Batch) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def sync(self) -> None:
+        wait_for(self._weights.sync(target=self._policy))
+
+
+Arm = Session | PlainSession
+
+
+def changed(config: Config, **sections: dict[str, Any]) -> Config:
+    updated = {name: getattr(config, name).model_copy(update=new) for name, new in sections.items()}
+    return config.model_copy(update=updated)
+
+
+@contextmanager
+def open_arms(
+    config: Config, policy: nn.Module, task: Task, draft: Path, key: str | None, out: Path
+) -> Iterator[dict[str, Arm]]:
+    """They share `policy`."""
+    config = changed(config, wandb={"mode": "disabled"}, rollout={"workers": 0})
+    # A share of all time, of which an arm has only its part.
+    shares = {FROZEN: 0.0, ONLINE: config.draft.time_share / len(ARMS)}
+    arms: dict[str, Arm] = {}
+    with ExitStack() as running:
+        for name in ARMS:
+            spec = engine_spec(config, local_folder(config.model), draft, key)
+            memory = ("--mem-fraction-static", f"{_GPU_FRACTIONS[name]:.3f}")
+            spec = replace(
+                spec,
+                draft=None if name == NONE else draft,
+                adaptive_steps=spec.adaptive_steps and name == ONLINE,
+                extra_flags=spec.extra_flags + (memory if spec.device == "cuda" else ()),
+            )
+            engine = running.enter_context(closing(EngineProcess(spec, out / f"{name}.log")))
+            url = engine.wait_until_ready()
+            if name == NONE:
+                arms[name] = PlainSession(config, policy, task, url)
+                continue
+            own = changed(config, draft={"path": str(draft), "time_share": shares[name]})
+            parts: dict[str, Any] = {"policy": policy, "reward": task.reward, "tools": task.tools}
+            arms[name] = running.enter_context(Session(own, **parts, engines=[url], out=out / name))
+        yield arms

@@ -1,0 +1,111 @@
+"""What `specroll bench` measured, as a file and as tables."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from pydantic import BaseModel
+from rich.console import Console
+from rich.table import Table
+
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.pace import bucket_of
+from specroll.bench.arms import ARMS, FROZEN, NONE, ONLINE
+
+_PHASES = {"rollout": "Rollout", "train": "Policy step", "upkeep": "Draft, sync, checks"}
+
+
+class Rollout(BaseModel):
+    tokens: int
+    seconds: float
+    verify_steps: int
+    accepted: int
+
+
+def _tokens_per_s(rollouts: Sequence[Rollout]) -> float:
+    return sum(r.tokens for r in rollouts) / sum(r.seconds for r in rollouts)
+
+
+class Results(BaseModel):
+    format: int = 1
+    concurrency: int
+    """The episodes that an engine has at once in this config's iterations."""
+    draft_steps: int
+    iterations: list[dict[str, dict[str, float]]] = []
+    """For each arm, the seconds of each phase."""
+    rollouts: dict[int, list[dict[str, Rollout]]] = {}
+    """For each batch size, its rounds."""
+    step_speedups: dict[int, dict[int, float]] = {}
+    """As the online arm's engine has timed them."""
+
+    def save(self, folder: Path) -> None:
+        (folder / "bench.json").write_text(self.model_dump_json(indent=1))
+
+    def of(self, size: int, arm: str) -> list[Rollout]:
+        return [arms[arm] for arms in self.rollouts[size]]
+
+    def speedup(self, size: int, arm: str) -> float:
+        return _tokens_per_s(self.of(size, arm)) / _tokens_per_s(self.of(size, NONE))
+
+    def iteration_s(self, arm: str) -> float:
+        return fmean(sum(arms[arm].values()) for arms in self.iterations)
+
+    def best_steps(self, size: int) -> int:
+        """By the engine's own timing where it has any, or else all or none."""
+        if speedups := self.step_speedups.get(bucket_of(size)):
+            return max(speedups, key=speedups.__getitem__)
+        nearest = min(self.rollouts, key=lambda other: max(other / size, size / other))
+        return self.draft_steps if self.speedup(nearest, FROZEN) > 1 else 0
+
+
+def _rollout_table(results: Results) -> Table:
+    columns = ("Batch", "Draft", "Tokens/s", "Speed-up", "By round", "Accept length", "Best steps")
+    table = Table(*columns, title="Rollouts")
+    for size, rounds in results.rollouts.items():
+        for arm in ARMS:
+            own = results.of(size, arm)
+            each = [_tokens_per_s([arms[arm]]) / _tokens_per_s([arms[NONE]]) for arms in rounds]
+            counts = AcceptCounts.total(AcceptCounts(r.verify_steps, r.accepted) for r in own)
+            table.add_row(
+                str(size) if arm == NONE else "",
+                arm,
+                f"{_tokens_per_s(own):.1f}",
+                f"{results.speedup(size, arm):.2f}",
+                "" if arm == NONE else f"{min(each):.2f}-{max(each):.2f}",
+                f"{counts.accept_length:.2f}" if counts.accept_length else "",
+                str(results.best_steps(size)) if arm == ONLINE else "",
+                end_section=arm == ONLINE,
+            )
+    return table
+
+
+def _iteration_table(results: Results) -> Table:
+    title = f"Seconds per iteration, at batch {results.concurrency}"
+    table = Table("Draft", *_PHASES.values(), "Whole", "Speed-up", title=title)
+    for arm in ARMS:
+        phases = [fmean(arms[arm][phase] for arms in results.iterations) for phase in _PHASES]
+        whole = results.iteration_s(arm)
+        speedup = results.iteration_s(NONE) / whole
+        table.add_row(arm, *(f"{s:.1f}" for s in (*phases, whole)), f"{speedup:.2f}")
+    return table
+
+
+def advice(results: Results) -> str:
+    best = {size: results.best_steps(size) for size in (*results.rollouts, results.concurrency)}
+    if not (most := max(best.values())):
+        return "Speculation does not pay here, at any of these batch sizes. Recommended steps: 0."
+    lines = [
+        f"Recommended: engine.draft_steps: {most}. With a fixed count, as under slime, take "
+        f"{best[results.concurrency]} for batch {results.concurrency}."
+    ]
+    if most == results.draft_steps:
+        lines.append(f"No more were tried: see --set engine.draft_steps={most + 2}.")
+    if results.iteration_s(ONLINE) > results.iteration_s(NONE):
+        lines.append("Over whole iterations, the online draft costs more time than it saves here.")
+    return "\n".join(lines)
+
+
+def show(results: Results) -> None:
+    console = Console(highlight=False, markup=False)
+    console.print(_rollout_table(results), _iteration_table(results))
+    print(advice(results))

@@ -1,0 +1,79 @@
+import random
+from collections import Counter
+from dataclasses import replace
+from itertools import takewhile
+
+import pytest
+
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.pace import StepChooser
+from tests.support.episodes import PROMPTS
+from tests.support.runs import read_lines
+from tests.support.tiny import with_new_map
+
+
+def cost(batch, steps):
+    """Bound by memory up to 32 rows, and by compute from there."""
+    return max(1, batch * (steps + 1) / 32) + 0.05 * steps
+
+
+def decode(chooser, batch, acceptance, rng, count=1000):
+    """Returns how often each step count ran, and the true speed-up."""
+    chosen, spent, plain = Counter(), 0, 0
+    for _ in range(count):
+        steps, is_timed = chooser.choose(batch)
+        draws = ([rng.random() < acceptance for _ in range(steps)] for _ in range(batch))
+        accepted = [len(list(takewhile(bool, own))) for own in draws]
+        seconds = cost(batch, steps) * rng.choice([0.97, 1, 1, 1.03] * 10 + [20])  # with stalls
+        chooser.record(batch, steps, accepted, seconds if is_timed else None)
+        chosen[steps] += 1
+        spent += cost(batch, steps)
+        plain += cost(batch, 0) * (1 + sum(accepted) / batch)
+    return chosen, plain / spent
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("batch", "best"), [(1, 3), (7, 3), (16, 1), (64, 0)])
+def test_each_batch_size_gets_its_fastest_count(batch, best, seed):
+    chooser = StepChooser(range(4), agree=dict)
+    chosen, speedup = decode(chooser, batch, 0.7, random.Random(seed))
+    assert chosen[best] > 900
+    assert speedup > 0.97
+    assert chooser.pace().plain_s / chooser.pace().spent_s == pytest.approx(speedup, rel=0.25)
+
+
+def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
+    chooser, rng = StepChooser(range(4), agree=dict), random.Random(0)
+    for acceptance, best in ((0.7, {3}), (0.0, {0, 1}), (0.7, {3})):  # 0 and 1 are 5% apart
+        chooser.note_new_draft()
+        chosen, _ = decode(chooser, 8, acceptance, rng)
+        assert sum(chosen[steps] for steps in best) > 900
+
+
+@pytest.mark.contract
+@pytest.mark.sglang("has_cpu_speculation")
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_engine_tries_each_count_and_its_output_does_not_change(
+    qwen3, engine, start_engine, ranks
+):
+    adaptive = start_engine(qwen3, adaptive_steps=True, tensor_parallel=ranks)
+    replies = adaptive.greedy(64)
+    assert [r.tokens for r in replies] == [r.tokens for r in engine.greedy(64)]
+    assert AcceptCounts.total(reply.counts for reply in replies).idle_steps > 0
+    speedups = adaptive.handshake().pace.speedups
+    assert (sorted(speedups[4]), speedups[4][0]) == ([0, 1, 2, 3], 1)
+    assert adaptive.accept_length() == engine.accept_length()
+    assert engine.handshake().pace is None
+
+
+def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, join, tmp_path):
+    draft = qwen3.load_draft()
+    replace(draft, vocab=with_new_map(draft).vocab).save(tmp_path / "useless")
+    engine = start_engine(qwen3, adaptive_steps=True)
+    with join(engine, f"draft.path={tmp_path}/useless", "monitor.on_alarm=stop") as session:
+        rows = [session.rollout(PROMPTS) and session.sync() for _ in range(4)]
+    assert rows[-1]["spec/off_share"] > 0
+    assert all(row["spec/estimated_speedup"] > 0 for row in rows)
+    names = Counter(event["name"] for event in read_lines(session.out / "events.jsonl"))
+    assert names["speculation-does-not-pay"] == 1
+    assert set(names) <= {"speculation-does-not-pay", "draft-unsuited"}
