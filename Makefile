@@ -7,7 +7,7 @@ CONTRACT := -m "contract and not gpu"
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
-.PHONY: demo test test-soak test-compat lint install
+.PHONY: demo test test-soak test-compat test-install lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
@@ -19,6 +19,10 @@ test-soak: install  ## The long tests.
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-compat: contract-oldest contract-pinned contract-newest  ## Three versions of SGLang.
+
+test-install: install  ## pip, into new environments.
+	$(UV) build --quiet --wheel --clear
+	tests/install.sh
 
 contract-pinned: install
 	$(BIN)/pytest $(CONTRACT) $(ARGS)

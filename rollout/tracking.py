@@ -4,7 +4,7 @@ import logging
 import math
 import netrc
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -92,13 +92,20 @@ class Tracker:
                 logger.warning("wandb %s (%s). The run goes on.", what, error)
             self._has_failed = True
 
-    def catch_up(self, rows: Iterable[Mapping[str, float | None]]) -> None:
+    def catch_up(self, rows: Sequence[Mapping[str, float | None]]) -> None:
         """For a resumed run, given its rows so far: wandb ends up with each step once."""
         if self._run is None:
             return
         with self._surviving("cannot resume"):
             if self._run.resumed:
                 self._last_known_step = float(self._run.summary.get(STEP_KEY, -1))
+        if self._last_known_step >= len(rows):
+            logger.warning(
+                "wandb cannot take rows back, so steps %d to %d there stay those of the last "
+                "attempt. metrics.jsonl gets the new ones.",
+                len(rows),
+                self._last_known_step,
+            )
         for row in rows if self._owns_run else ():
             self.log({key: math.nan if v is None else v for key, v in row.items()}, {})
         self._logged = 0

@@ -54,7 +54,7 @@ class SpeedupWatch:
         plain_s = sum(pace.plain_s for pace in now.values()) - sum(p.plain_s for p in before)
         speedup = plain_s / spent_s if spent_s > 0 else None
         if speedup and speedup < _IDLE_SPEEDUP:
-            evidence = f"decoding is about {speedup:.2f} times as fast as without drafting"
+            evidence = f"decoding is about {speedup:.2f} times as fast as at 0 steps"
             self._alarm = Alarm("speculation-does-not-pay", FLEET, evidence)
         elif speedup and speedup > _PAYING_SPEEDUP:
             self._alarm = None

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 from ray import cloudpickle
@@ -56,6 +57,12 @@ def _pickled(game: Game) -> bytes:
         ) from None
 
 
+def _place_for(urls: Sequence[str]) -> dict[str, float]:
+    """Engines on loopback can be reached from this host alone."""
+    is_local = any(urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in urls)
+    return {f"node:{ray.util.get_node_ip_address()}": 0.001} if is_local else {}
+
+
 class Workers:
     def __init__(self, game: Game) -> None:
         self._game = _pickled(game)
@@ -66,7 +73,8 @@ class Workers:
     ) -> None:
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
-                self._actors[worker] = ray.remote(_Worker).options(num_cpus=0).remote(self._game)
+                actor = ray.remote(_Worker).options(num_cpus=0, resources=_place_for(terms.urls))
+                self._actors[worker] = actor.remote(self._game)
             stream = self._actors[worker].play.remote(terms, share)
             try:
                 async for reference in stream:

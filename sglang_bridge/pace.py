@@ -33,8 +33,9 @@ def bucket_of(batch_size: int) -> int:
 
 @dataclass
 class _Bucket:
-    due: list[int] = field(default_factory=list)
-    """The step counts that the current trial has yet to run."""
+    due: list[tuple[int, bool]] = field(default_factory=list)
+    """The steps that the current trial has yet to run, and whether each is timed."""
+    rises: bool = False
     until_trial: int = 1
     """The first step at a new size is slow, and is left out."""
     gap: int = _FIRST_GAP
@@ -56,8 +57,14 @@ class StepChooser:
     """Each rank has one. They stay in step, as `agree` gives all the first rank's timings."""
 
     def __init__(
-        self, candidates: Sequence[int], agree: Callable[[dict[int, float]], dict[int, float]]
+        self,
+        candidates: Sequence[int],
+        agree: Callable[[dict[int, float]], dict[int, float]],
+        *,
+        overlaps: bool = False,
     ) -> None:
+        # Then a step's time includes the launch of the next, which must be one like it.
+        self._is_timed = (True, False) if overlaps else (True,)
         self._candidates = sorted(candidates, reverse=True)
         self._agree = agree
         self._buckets: dict[int, _Bucket] = {}
@@ -66,13 +73,16 @@ class StepChooser:
         self._spent_s = self._plain_s = 0.0
 
     def choose(self, batch_size: int) -> tuple[int, bool]:
-        """The step count, and whether the step is part of a trial."""
+        """The step count, and whether the step is to be timed."""
         bucket = self._buckets.setdefault(bucket_of(batch_size), _Bucket())
         if not (bucket.due or bucket.until_trial):
-            bucket.due, bucket.until_trial = list(self._candidates), bucket.gap
+            bucket.rises = not bucket.rises  # or else a shrinking batch would favour one end
+            order = sorted(self._candidates, reverse=not bucket.rises)
+            bucket.due = [(steps, is_timed) for steps in order for is_timed in self._is_timed]
+            bucket.until_trial = bucket.gap
             bucket.gap = min(2 * bucket.gap, _LAST_GAP)
         if bucket.due:
-            return bucket.due.pop(), True
+            return bucket.due.pop(0)
         bucket.until_trial -= 1
         rates = self._rates(bucket)
         good_enough = (1 - _NOISE) * max(rates.values(), default=0)

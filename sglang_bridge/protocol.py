@@ -71,6 +71,8 @@ class Handshake(BaseModel):
     idle_steps: int
     simulates_acceptance: bool
     pace: Pace | None
+    released: list[str]
+    """The tags of the memory that it has given up."""
 
 
 class Shard(BaseModel, frozen=True):

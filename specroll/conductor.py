@@ -69,7 +69,7 @@ class Conductor:
             self._recorder = Recorder(run, tracker)
             self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
             resources.callback(self._manager.close)
-            resources.callback(lambda: wait_for(self.engines.wake()))  # they may be another's
+            resources.callback(self.engines.wake)  # they may be another's
             ranks.everywhere(trainer.start, self.engines.urls, key, self.engines.draft_steps())
             self._monitor = Monitor(
                 config.monitor,
@@ -127,7 +127,12 @@ class Conductor:
             yield at
 
     def sleep(self) -> None:
-        wait_for(self.engines.sleep(self._trainer.weights.serving))
+        self.engines.sleep(self._trainer.weights.serving)
+
+    def wake(self) -> None:
+        if self.engines.may_be_asleep:
+            self._ranks.everywhere(self._trainer.free_gpu_cache)
+            self.engines.wake()
 
     def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
         if not self._engines_are_current:
@@ -184,8 +189,9 @@ class Conductor:
 
     def _guard(self) -> None:
         """What has changed since the sync is put right before it can sample anything."""
+        with self._iteration.timing("sync"):
+            self.wake()
         with self._iteration.timing("checks"):
-            wait_for(self.engines.wake())
             if wait_for(self._trainer.weights.is_intact()):
                 return
         with self._iteration.timing("sync"):
@@ -199,7 +205,7 @@ class Conductor:
             return self._ranks.everywhere(self._trainer.push, self.engines.urls, version)
 
         self._engines_are_current = False
-        wait_for(self.engines.wake())
+        self.wake()
         self.engines.revive()
         try:
             reports = push()

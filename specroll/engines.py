@@ -3,7 +3,7 @@
 import asyncio
 import os
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -68,7 +68,7 @@ class Engines:
 
     def __init__(self, urls: Sequence[str], key: str | None, fleet: Fleet | None = None) -> None:
         self.urls, self._key, self._fleet = tuple(urls), key, fleet
-        self._asleep: list[str] = []
+        self.may_be_asleep = fleet is None  # an earlier driver may have been killed
 
     def draft_steps(self) -> int:
         clients = [EngineClient(url, self._key) for url in self.urls]
@@ -88,25 +88,39 @@ class Engines:
         self.urls = tuple(self._fleet.urls)
         return True
 
-    async def _sleep(self, url: str) -> None:
-        client = EngineClient(url, self._key)
+    async def _sleep(self, client: EngineClient) -> None:
         info = await server_info(client)
         if info.device != "cpu" and not info.enable_memory_saver:  # it would only pretend
             raise ConfigError(
-                f"{url} cannot free its memory. Set engine.offload, or start it with "
+                f"{client.url} cannot free its memory. Set engine.offload, or start it with "
                 f"{' '.join(_OFFLOAD_FLAGS)}."
             )
-        await client.post("release_memory_occupation", {})
-        self._asleep.append(url)
+        if not (await client.handshake()).released:
+            await client.post("release_memory_occupation", {})
 
-    async def sleep(self, urls: Sequence[str]) -> None:
-        await asyncio.gather(*(self._sleep(url) for url in urls if url not in self._asleep))
+    async def _wake(self, client: EngineClient) -> None:
+        if tags := (await client.handshake()).released:  # any other tag would kill the engine
+            await client.post("resume_memory_occupation", {"tags": tags})
 
-    async def wake(self) -> None:
-        """One that fails to is found by the next check."""
-        asleep, self._asleep = self._asleep, []
-        calls = (EngineClient(u, self._key).post("resume_memory_occupation", {}) for u in asleep)
-        await asyncio.gather(*calls, return_exceptions=True)
+    async def _on_each(
+        self, urls: Sequence[str], act: Callable[[EngineClient], Awaitable[None]]
+    ) -> None:
+        async def surviving(url: str) -> None:
+            try:
+                await act(EngineClient(url, self._key))
+            except EngineError as error:  # the next sync restarts it, or takes it out of service
+                note(f"An engine did not go to sleep or wake up: {error}")
+
+        await asyncio.gather(*map(surviving, urls))
+
+    def sleep(self, urls: Sequence[str]) -> None:
+        self.may_be_asleep = True
+        wait_for(self._on_each(urls, self._sleep))
+
+    def wake(self) -> None:
+        if self.may_be_asleep:
+            wait_for(self._on_each(self.urls, self._wake))
+        self.may_be_asleep = False
 
 
 @contextmanager

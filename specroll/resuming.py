@@ -5,6 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from specroll.config import Config, load_config
+from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.run_folder import check_resumable
 
@@ -20,6 +21,7 @@ def resumed_config(
         raise ConfigError("--resume needs --out, the folder of the run.")
     check_resumable(out)
     if not (saved := out / "config.yaml").exists():
+        note(f"There is no run in {out} yet, so one is started from {given or 'the quickstart'}.")
         return load_config(given or default, overrides)
     config, before = load_config(given or saved, overrides), load_config(saved)
     for key in _FIXED:

@@ -97,7 +97,7 @@ class RunFolder:
 
     def rewind(self, step: int) -> None:
         """For a resumed run. What iterations from `step` on have left moves to `attempts/`."""
-        if not self.logs.exists():
+        if [entry.name for entry in self.path.iterdir()] == [_IDENTITY]:
             self._furnish()
             return
         (self.path / "attempts").mkdir(exist_ok=True)
@@ -114,7 +114,7 @@ class RunFolder:
                 _replace_text(self.path / name, "".join(lines[:kept]))
         later = (f for f in self.path.glob("trajectories/*.jsonl") if f.stem >= f"{step:06d}")
         # An offline wandb run cannot be added to, so the new one gets all rows again.
-        for entry in [*later, *self.path.glob("wandb/offline-run-*"), *self.logs.iterdir()]:
+        for entry in [*later, *self.path.glob("wandb/offline-run-*"), *self.logs.glob("*")]:
             (moved := aside / entry.relative_to(self.path)).parent.mkdir(exist_ok=True)
             entry.rename(moved)
         with suppress(FileNotFoundError):

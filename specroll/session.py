@@ -12,11 +12,10 @@ from rollout import Prompt, TaskError
 from rollout.player import Reward
 from sglang_bridge.client import distinct_urls
 from specroll.batch import Batch
-from specroll.blocking import wait_for
 from specroll.checkpoints import latest
 from specroll.conductor import Conductor
 from specroll.config import Config, load_config
-from specroll.errors import ConfigError
+from specroll.errors import ConfigError, HealthError
 from specroll.ranks import Ranks
 from specroll.trainer_rank import TrainerRank
 
@@ -71,7 +70,7 @@ class Session:
             raise ConfigError(f"Call `load` first, to get the policy of {self._unloaded.path}.")
         try:
             result = self._ranks.lead(work)
-        except Exception:  # a `HealthError` comes after its iteration has ended
+        except HealthError:  # which every rank gets, after its iteration has ended
             self._refresh()
             raise
         self._refresh()
@@ -143,7 +142,7 @@ class Session:
         self._lead(lambda: self._first.sleep())
 
     def wake(self) -> None:
-        self._lead(lambda: wait_for(self._first.engines.wake()))
+        self._lead(lambda: self._first.wake())
 
     def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
         """Writes a checkpoint after a `sync`, atomically, and returns its folder.

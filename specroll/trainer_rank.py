@@ -122,6 +122,13 @@ class TrainerRank:
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
         )
 
+    def free_gpu_cache(self) -> None:
+        """Torch keeps what the backward pass took, and a waking engine needs it."""
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            if dist.is_initialized():
+                dist.barrier()
+
     def keep(self, features: list[Features]) -> None:
         if self._online:
             self._online.observe(features)

@@ -60,6 +60,7 @@ def _handshake(manager: Any) -> Handshake:
         accept_histogram=histogram,
         idle_steps=idle_steps,
         pace=steps.pace(),
+        released=sorted(manager.offload_tags),
         simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
     )
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch import EngineProcess
+from sglang_bridge.spec import find_flag
 from specroll.batch import Batch
 from specroll.blocking import wait_for
 from specroll.config import Config
@@ -68,11 +69,12 @@ def open_arms(
         for name in ARMS:
             spec = engine_spec(config, local_folder(config.model), draft, key)
             memory = ("--mem-fraction-static", f"{_GPU_FRACTIONS[name]:.3f}")
+            divides_gpu = spec.device == "cuda" and not find_flag(config.engine.flags, memory[:1])
             spec = replace(
                 spec,
                 draft=None if name == NONE else draft,
                 adaptive_steps=spec.adaptive_steps and name == ONLINE,
-                extra_flags=spec.extra_flags + (memory if spec.device == "cuda" else ()),
+                extra_flags=spec.extra_flags + (memory if divides_gpu else ()),
             )
             engine = running.enter_context(closing(EngineProcess(spec, out / f"{name}.log")))
             url = engine.wait_until_ready()

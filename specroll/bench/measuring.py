@@ -90,8 +90,8 @@ def _sweep(
     order = shuffled_forever(task.prompts, config.seed + size)
     count = math.ceil(max(size, _MIN_EPISODES) / settings.samples_per_prompt)
     warm_up = list(islice(order, count))
-    for name, arm in arms.items():  # the online arm also times its step counts at this size
-        _roll_out(manager, arm, warm_up if name == ONLINE else warm_up[:1])
+    for arm in arms.values():
+        _roll_out(manager, arm, warm_up)
     measured = []
     for number in range(rounds):
         prompts = list(islice(order, count))
@@ -103,6 +103,8 @@ def _sweep(
 
 def measure(config: Config, plan: Plan, out: Path) -> Results:
     """Writes `out/bench.json` after each part."""
+    share = math.ceil(config.data.prompts_per_step / config.engine.count)  # of one engine
+    config = changed(config, data={"prompts_per_step": share})
     task, out = Task.load(config), out.resolve()
     check_unused(out)
     silence_transformers()
@@ -114,7 +116,7 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
     out.mkdir(parents=True, exist_ok=True)
     episodes = config.data.prompts_per_step * config.rollout.samples_per_prompt
     results = Results(
-        concurrency=min(episodes // config.engine.count or 1, config.rollout.episodes_per_engine),
+        concurrency=min(episodes, config.rollout.episodes_per_engine),
         draft_steps=config.engine.draft_steps,
     )
     note(f"Starting three engines. Their output goes to {out}.")
@@ -122,6 +124,8 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
         mock.patch.dict(os.environ, {ADMIN_KEY_VARIABLE: key} if key else {}),
         open_arms(config, learner.policy, task, draft, key, out) as arms,
     ):
+        note("Warming up")
+        _iterate(arms, learner, number=0)
         for number in range(plan.iterations):
             note(f"Iteration {number + 1} of {plan.iterations}")
             results.iterations.append(_iterate(arms, learner, number))

@@ -51,11 +51,12 @@ class Results(BaseModel):
         return fmean(sum(arms[arm].values()) for arms in self.iterations)
 
     def best_steps(self, size: int) -> int:
-        """By the engine's own timing where it has any, or else all or none."""
-        if speedups := self.step_speedups.get(bucket_of(size)):
-            return max(speedups, key=speedups.__getitem__)
+        """0 unless a draft beat no speculation. Then by the engine's own timing, if it has any."""
         nearest = min(self.rollouts, key=lambda other: max(other / size, size / other))
-        return self.draft_steps if self.speedup(nearest, FROZEN) > 1 else 0
+        if max(self.speedup(nearest, FROZEN), self.speedup(nearest, ONLINE)) <= 1:
+            return 0
+        speedups = self.step_speedups.get(bucket_of(size))
+        return max(speedups, key=speedups.__getitem__) if speedups else self.draft_steps
 
 
 def _rollout_table(results: Results) -> Table:
@@ -93,7 +94,7 @@ def _iteration_table(results: Results) -> Table:
 def advice(results: Results) -> str:
     best = {size: results.best_steps(size) for size in (*results.rollouts, results.concurrency)}
     if not (most := max(best.values())):
-        return "Speculation does not pay here, at any of these batch sizes. Recommended steps: 0."
+        return "Recommended: 0 steps, so no draft. Speculation does not pay at these batch sizes."
     lines = [
         f"Recommended: engine.draft_steps: {most}. With a fixed count, as under slime, take "
         f"{best[results.concurrency]} for batch {results.concurrency}."

@@ -158,6 +158,7 @@ def test_bad_input_is_refused_before_anything_is_written(engine, join, tmp_path)
 
 def test_sleeping_engines_are_woken_by_whatever_needs_them(qwen3, start_engine, join):
     engine = start_engine(qwen3)
+    engine.stock.post("release_memory_occupation", {})  # by a driver that was then killed
     with join(engine) as session:
         for wake in (session.wake, session.sync, lambda: session.rollout(PROMPTS), session.close):
             session.sleep()

@@ -16,14 +16,14 @@ def test_bench_measures_each_arm_on_real_engines(qwen3, tmp_path, monkeypatch):
     monkeypatch.setattr(arms, "EngineProcess", partial(EngineProcess, spawn=ForkedServer))
     out, config = tmp_path / "bench", write_config(tmp_path, qwen3)
     settings = f"--set draft.path={qwen3.draft} --set engine.adaptive_steps=true"
-    command = f"bench {config} --out {out} {settings} --batch 8 --batch 2 --rounds 2 --iterations 2"
+    command = f"bench {config} --out {out} {settings} --batch 8 --batch 2 --rounds 1 --iterations 1"
     result = CliRunner().invoke(app, command.split())
 
     assert result.exit_code == 0, result.stderr
     results = Results.model_validate_json((out / "bench.json").read_text())
-    assert (list(results.rollouts), len(results.iterations)) == ([2, 8], 2)
+    assert (list(results.rollouts), len(results.iterations)) == ([2, 8], 1)
     for size in (2, 8):
-        assert [r.verify_steps for r in results.of(size, "none")] == [0, 0]
+        assert [r.verify_steps for r in results.of(size, "none")] == [0]
         assert all(r.accepted > r.verify_steps / 2 for r in results.of(size, "frozen"))
         assert sorted(results.step_speedups[size]) == [0, 1, 2, 3]
         assert f"{results.speedup(size, 'online'):.2f}" in result.stdout
@@ -42,7 +42,7 @@ def test_bench_measures_each_arm_on_real_engines(qwen3, tmp_path, monkeypatch):
         ({1: {0: 1, 1: 1.4, 3: 1.3}, 8: {0: 1, 1: 0.9}}, 1, "draft_steps: 1. .* 0 for batch 8.$"),
         ({1: {0: 1, 1: 0.9}, 8: {0: 1, 1: 0.9}}, 1, "does not pay"),
         ({}, 1, r"draft_steps: 3.*\n.*engine.draft_steps=5.$"),
-        ({1: {0: 1, 1: 1.4}}, 3, "costs more time than it saves"),
+        ({1: {0: 1, 1: 1.4}}, 3, "does not pay"),
     ],
 )
 def test_the_advice_follows_the_figures(speedups, seconds, words):

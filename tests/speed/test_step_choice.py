@@ -35,9 +35,9 @@ def decode(chooser, batch, acceptance, rng, count=1000):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("batch", "best"), [(1, 3), (7, 3), (16, 1), (64, 0)])
 def test_each_batch_size_gets_its_fastest_count(batch, best, seed):
-    chooser = StepChooser(range(4), agree=dict)
-    chosen, speedup = decode(chooser, batch, 0.7, random.Random(seed))
-    assert chosen[best] > 900
+    chooser = StepChooser(range(4), agree=dict, overlaps=seed == 0)
+    chosen, speedup = decode(chooser, batch, 0.7, random.Random(seed), 4000)
+    assert chosen[best] > 3600
     assert speedup > 0.97
     assert chooser.pace().plain_s / chooser.pace().spent_s == pytest.approx(speedup, rel=0.25)
 

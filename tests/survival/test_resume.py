@@ -150,6 +150,7 @@ def test_a_line_that_was_cut_off_is_set_aside(tmp_path):
     run.log_metrics({"rollout/step": 0})
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"rollout/st')
+    run.logs.rmdir()  # to make room, say
     run.rewind(1)
     run.log_metrics({"rollout/step": 1})
     assert read_lines(tmp_path / "metrics.jsonl") == [{"rollout/step": 0}, {"rollout/step": 1}]
