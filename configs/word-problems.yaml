@@ -5,6 +5,9 @@ steps: 20
 data:
   prompts: ../specroll/quickstart/prompts.jsonl@[:192]
 
+engine:
+  adaptive_steps: true
+
 draft:
   distill_episodes: 192
   distill_updates: 600

@@ -73,7 +73,7 @@ def open_arms(
             spec = replace(
                 spec,
                 draft=None if name == NONE else draft,
-                adaptive_steps=spec.adaptive_steps and name == ONLINE,
+                adaptive_steps=name == ONLINE,
                 extra_flags=spec.extra_flags + (memory if divides_gpu else ()),
             )
             engine = running.enter_context(closing(EngineProcess(spec, out / f"{name}.log")))

@@ -11,6 +11,7 @@ task:
   reward: task.py:reward
 
 engine:
+  adaptive_steps: false  # so that every accept length is out of 4
   # In one larger batch, every request would compute the examples below for itself.
   flags: [--max-prefill-tokens, 512]
 
@@ -81,8 +82,8 @@ rollout:
 
 draft:
   vocab_size: 2048
-  distill_episodes: 32
-  distill_updates: 100
+  distill_episodes: 48
+  distill_updates: 150
   distill_learning_rate: 2.0e-3
   learning_rate: 3.0e-4
   buffer_mb: 512

@@ -15,7 +15,7 @@ from tests.support.runs import read_lines, write_config
 def test_bench_measures_each_arm_on_real_engines(qwen3, tmp_path, monkeypatch):
     monkeypatch.setattr(arms, "EngineProcess", partial(EngineProcess, spawn=ForkedServer))
     out, config = tmp_path / "bench", write_config(tmp_path, qwen3)
-    settings = f"--set draft.path={qwen3.draft} --set engine.adaptive_steps=true"
+    settings = f"--set draft.path={qwen3.draft}"
     command = f"bench {config} --out {out} {settings} --batch 8 --batch 2 --rounds 1 --iterations 1"
     result = CliRunner().invoke(app, command.split())
 
