@@ -4,6 +4,7 @@ steps: 20
 
 data:
   prompts: ../specroll/quickstart/prompts.jsonl@[:192]
+  prompts_per_step: 4
 
 engine:
   adaptive_steps: true
@@ -12,6 +13,9 @@ draft:
   distill_episodes: 192
   distill_updates: 600
   buffer_mb: 1024
+
+train:
+  micro_batch: 16
 
 checkpoint:
   every: 5

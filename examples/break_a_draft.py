@@ -24,7 +24,10 @@ parser.add_argument("draft")
 parser.add_argument("--config", default=QUICKSTART)
 args = parser.parse_args()
 
-config = load_config(args.config, [f"draft.path={args.draft}", "rollout.episodes_per_engine=1"])
+full_probe = ["monitor.probe_context=2048", "monitor.probe_tokens=32"]
+config = load_config(
+    args.config, [f"draft.path={args.draft}", "rollout.episodes_per_engine=1", *full_probe]
+)
 task, policy = (
     Task.load(config),
     AutoModelForCausalLM.from_pretrained(config.model, dtype="float32"),

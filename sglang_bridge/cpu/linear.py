@@ -1,7 +1,7 @@
 """Linear layers on oneDNN's packed weights, with which 4 rows cost about as much as 1.
 
-A packed weight is a copy. After any request about weights, a push or a digest, each copy is checked
-against its parameter before it is used. So what an engine computes with is what it has reported.
+A packed weight is a copy. Each is checked against its parameter after a push and with every digest,
+so what an engine computes with is what it has reported.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _TYPICAL_ROWS = 16
 
 _epoch = 0
+_copies: dict[nn.Module, PackedWeight] = {}
 
 
 def _hash(address: int, size: int) -> int:
@@ -44,22 +45,32 @@ class PackedWeight:
         return weight is self.weight and self._checked_in == _epoch
 
 
-def doubt_copies() -> None:
+def _copy_of(layer: nn.Module) -> PackedWeight | None:
+    weight = getattr(layer, "weight", None)
+    if weight is None or weight.dtype != torch.float32 or not weight.is_contiguous():
+        return None
+    if layer in _copies and not _copies[layer].stands_for(weight):
+        del _copies[layer]  # first, so that its memory is used again
+    if layer not in _copies:
+        _copies[layer] = PackedWeight(weight)
+    return _copies[layer]
+
+
+def _doubt_copies() -> None:
     global _epoch
     _epoch += 1
 
 
+def refresh_copies() -> None:
+    _doubt_copies()
+    for layer in list(_copies):
+        _copy_of(layer)
+
+
 def linear(layer: nn.Module, inputs: Tensor, bias: Tensor | None) -> Tensor | None:
     """None for a layer that is not packed."""
-    weight: Any = getattr(layer, "weight", None)
-    copy: PackedWeight | None = vars(layer).get("packed_weight")
-    if weight is None or not (weight.dtype == inputs.dtype == torch.float32 and len(inputs)):
+    if inputs.dtype != torch.float32 or not len(inputs) or (copy := _copy_of(layer)) is None:
         return None
-    if not (copy and copy.stands_for(weight)):
-        if not weight.is_contiguous():
-            return None
-        copy = vars(layer)["packed_weight"] = None  # so that its memory is used again
-        copy = vars(layer)["packed_weight"] = PackedWeight(weight)
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, copy.packed, bias, "none", [], "")
     return result
 
@@ -75,8 +86,8 @@ def _head(original: Hook, processor: Any, states: Tensor, head: Any, *args: Any,
 
 
 def _requests(original: Hook, scheduler: Any, requests: list[Any], *args: Any, **kw: Any) -> Any:
-    if any("Weight" in type(request).__name__ for request in requests):
-        doubt_copies()
+    if any("UpdateWeight" in type(request).__name__ for request in requests):
+        _doubt_copies()  # lazily, as a push can take many requests
     return original(scheduler, requests, *args, **kw)
 
 

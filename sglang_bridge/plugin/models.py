@@ -1,10 +1,11 @@
 """This scheduler's target and EAGLE3 draft, as things to vet, load and digest."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from draft import VocabMap
 from sglang_bridge import versions
+from sglang_bridge.cpu import linear
 from sglang_bridge.digest import digests, seal
 from sglang_bridge.fit import Fit, peaks
 from sglang_bridge.plugin import layout, live_draft, ranks, steps
@@ -192,8 +193,10 @@ def end_foreign_push() -> None:
         _models["target"].is_in_mid_push = False
 
 
-def holdings(manager: Any, roles: Iterable[Role]) -> Holdings:
+def holdings(manager: Any, roles: Collection[Role]) -> Holdings:
     require_awake(manager)
+    if roles:
+        linear.refresh_copies()  # of which only the CPU engine has any
     in_session = versions.installed().has_update_sessions and manager._session is not None
     return Holdings(
         roles={role: one(manager, role).digests() for role in roles},

@@ -4,7 +4,7 @@ steps: 5
 
 data:
   prompts: prompts.jsonl  # synthetic, from eight sentence templates
-  prompts_per_step: 4
+  prompts_per_step: 6
 
 task:
   tools: [task.py:calculator]
@@ -82,8 +82,8 @@ rollout:
 
 draft:
   vocab_size: 2048
-  distill_episodes: 48
-  distill_updates: 150
+  distill_episodes: 32
+  distill_updates: 100
   distill_learning_rate: 2.0e-3
   learning_rate: 3.0e-4
   buffer_mb: 512
@@ -91,7 +91,7 @@ draft:
 monitor:  # on two cores, the default probe would take over 3% of an iteration
   probe_prompts: 1
   probe_tokens: 12
-  probe_context: 64
+  probe_context: 128
   probe_with_grammar: false
 
 checkpoint:
@@ -99,5 +99,5 @@ checkpoint:
 
 train:
   learning_rate: 1.0e-5
-  micro_batch: 16
+  micro_batch: 12
   share_prefixes: true  # the examples above are computed once per forward pass

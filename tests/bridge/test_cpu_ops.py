@@ -57,15 +57,15 @@ def test_accepted_slots_are_packed():
 def test_a_packed_weight_follows_its_parameter_after_a_push_or_a_digest(changed):
     layer, inputs = torch.nn.Linear(40, 24).requires_grad_(False), torch.randn(4, 40)
     torch.testing.assert_close(linear.linear(layer, inputs, layer.bias), layer(inputs))
-    copy = layer.packed_weight
-    linear.doubt_copies()
+    copy = linear._copies[layer]
+    linear.refresh_copies()
     linear.linear(layer, inputs, layer.bias)
-    assert layer.packed_weight is copy
+    assert linear._copies[layer] is copy
 
     if changed == "weight":
         layer.weight.data[3, 3] += 1
     else:
         ctypes.memset(torch.ops.mkldnn.data_ptr(copy.packed), 0, 4)
     assert not linear.linear(layer, inputs, layer.bias).allclose(layer(inputs), atol=1e-5)
-    linear.doubt_copies()
+    linear.refresh_copies()
     torch.testing.assert_close(linear.linear(layer, inputs, layer.bias), layer(inputs))
