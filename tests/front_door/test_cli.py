@@ -69,7 +69,9 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
 
 
-@pytest.mark.parametrize("ending", ["ctrl-c", "kill", "kill -9"])
+@pytest.mark.parametrize(
+    "ending", ["ctrl-c", *(pytest.param(n, marks=pytest.mark.soak) for n in ("kill", "kill -9"))]
+)
 def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, ending):
     settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run", *settings)
@@ -103,6 +105,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
         assert wandb_history(tmp_path / "run") == rows
 
 
+@pytest.mark.soak
 def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, leftovers):
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run")
     while not (tmp_path / "run" / "logs" / "engine-0.log").exists():

@@ -66,6 +66,7 @@ def test_an_engine_tries_each_count_and_its_output_does_not_change(
     assert engine.handshake().pace is None
 
 
+@pytest.mark.soak
 def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, join, tmp_path):
     draft = qwen3.load_draft()
     replace(draft, vocab=with_new_map(draft).vocab).save(tmp_path / "useless")
