@@ -27,10 +27,11 @@ def _pins(request: Any) -> bool:
 
 
 @cache
-def _make_chooser(worker: Any, overlaps: bool) -> None:
+def _make_chooser(worker: Any) -> None:
     global _chooser
     file = worker.server_args.speculative_adaptive_config
     if file and json.loads(Path(file).read_bytes()).get(CONFIG_KEY):
+        overlaps = not worker.server_args.disable_overlap_schedule
         candidates = worker.adaptive_controller.candidate_steps
         _chooser = StepChooser(
             candidates, agree=lambda own: ranks.gather(own)[0], overlaps=overlaps
@@ -54,7 +55,7 @@ def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any)
     controller, draft = worker.adaptive_controller, live_draft.current()
     if controller is None or draft is None:
         return original(worker, batch, *args, **kwargs)
-    _make_chooser(worker, bool(batch.enable_overlap))
+    _make_chooser(worker)
     if (steps := _step_count(batch, draft)) is None:
         return original(worker, batch, *args, **kwargs)
     controller._activate(steps)
