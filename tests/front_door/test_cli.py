@@ -28,6 +28,8 @@ def start(*arguments, stderr=subprocess.PIPE):
         stdout=subprocess.PIPE,
         stderr=stderr,
         text=True,
+        # The tests' own wandb service would outlive a killed driver, and keep its run open.
+        env={name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"},
         start_new_session=True,
         # A test run in the background would pass on its ignored SIGINT.
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),

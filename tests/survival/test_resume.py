@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ STEPS = 8
 
 
 def train_on(url, config, out, marker):
+    os.environ.pop("WANDB_SERVICE", None)  # that of the tests, which would outlive this driver
     grpo.Session = partial(Session, engines=[url])
     marker.touch()
     grpo.train(config, Task.load(config), out, resume=True)
