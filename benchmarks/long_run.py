@@ -47,7 +47,7 @@ def main():
                 if session.step % EVERY == 0:
                     seen.append(now := holdings())
                     row = (session.step, now.memory_bytes >> 20, now.files, now.shared_bytes >> 10)
-                    print("", *row, "", sep=" | ", flush=True)
+                    print(f"| {' | '.join(map(str, row))} |", flush=True)
     pairs = zip(astuple(seen[0]), astuple(seen[-1]), strict=True)
     return any(last > 1.03 * first for first, last in pairs)
 
