@@ -41,14 +41,18 @@ class TrafficWatch:
         return [self._alarm] if self._alarm else []
 
 
+def _paces(engines: Iterable[Handshake]) -> dict[str, Pace]:
+    return {hello.instance: hello.pace for hello in engines if hello.pace}
+
+
 class SpeedupWatch:
-    def __init__(self) -> None:
-        self._before: dict[str, Pace] = {}
+    def __init__(self, since: Iterable[Handshake] = ()) -> None:
+        self._before = _paces(since)
         self._alarm: Alarm | None = None
 
     def observe(self, engines: Iterable[Handshake]) -> tuple[float | None, list[Alarm]]:
         """The speed-up of decoding since the last call, where engines have timed it."""
-        now = {hello.instance: hello.pace for hello in engines if hello.pace}
+        now = _paces(engines)
         before, self._before = [self._before[i] for i in now if i in self._before], now
         spent_s = sum(pace.spent_s for pace in now.values()) - sum(p.spent_s for p in before)
         plain_s = sum(pace.plain_s for pace in now.values()) - sum(p.plain_s for p in before)

@@ -92,6 +92,7 @@ class Conductor:
     def begin(self) -> None:
         self._monitor.check(self._push(self.step))
         self._monitor.enforce()
+        self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # start-up is no part of it
 
     @contextmanager
@@ -248,3 +249,4 @@ class Conductor:
         episodes = [Episode.of(episode) for (episode,) in groups if not episode.error]
         self._trainer.distill(episodes, self.step)
         self._monitor.check(self._push(self.step))
+        self._monitor.restart_speedup()

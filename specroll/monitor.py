@@ -178,16 +178,22 @@ class Monitor:
             for report, seen in self._latest
         }
 
+    def _handshakes(self) -> list[Handshake]:
+        plugins = (seen.vitals.plugin for _, seen in self._latest if seen.vitals)
+        return [plugin for plugin in plugins if isinstance(plugin, Handshake)]
+
+    def restart_speedup(self) -> None:
+        """What engines decoded up to the last check was with another draft, and does not count."""
+        self._speedup = SpeedupWatch(since=self._handshakes())
+
     def summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
         """The iteration's `spec/`, `health/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
         sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
         reports, fleet = [r for r, _ in self._latest], [seen for _, seen in self._latest]
-        vitals = [seen.vitals for seen in fleet if seen.vitals]
-        steps_vary = any(own.info.speculative_adaptive for own in vitals)
+        steps_vary = any(seen.vitals.info.speculative_adaptive for seen in fleet if seen.vitals)
         self.announce(self._traffic.observe(AcceptCounts.total(sound), steps_vary=steps_vary))
-        hellos = (own.plugin for own in vitals if isinstance(own.plugin, Handshake))
-        speedup, alarms = self._speedup.observe(hellos)
+        speedup, alarms = self._speedup.observe(self._handshakes())
         self.announce(alarms)
         each = self.engine_metrics(traffic, draft_steps).values()
         probes = AcceptCounts.total(seen.probe for seen in fleet if seen.probe)

@@ -7,6 +7,7 @@ import pytest
 
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.pace import StepChooser
+from specroll.conductor import Conductor
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines
 from tests.support.tiny import with_new_map
@@ -78,3 +79,23 @@ def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, 
     names = Counter(event["name"] for event in read_lines(session.out / "events.jsonl"))
     assert names["speculation-does-not-pay"] == 1
     assert set(names) <= {"speculation-does-not-pay", "draft-unsuited"}
+
+
+@pytest.mark.soak
+def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
+    qwen3, start_engine, join, monkeypatch
+):
+    engine, paces, distill = start_engine(qwen3, adaptive_steps=True), [], Conductor._distill
+
+    def noting_the_pace(*args):
+        distill(*args)
+        paces.append(engine.handshake().pace)
+
+    monkeypatch.setattr(Conductor, "_distill", noting_the_pace)
+    with join(engine, "draft.path=null") as session:
+        session.rollout(PROMPTS)
+        estimate = session.sync()["spec/estimated_speedup"]
+    (before,), after = paces, engine.handshake().pace
+    assert before.spent_s > 0
+    since = (after.plain_s - before.plain_s) / (after.spent_s - before.spent_s)
+    assert estimate == pytest.approx(since)
