@@ -2,9 +2,9 @@
 
     python -m benchmarks.learning_parity [--plot docs/learning-parity.png]
 
-A tiny model is taught to use a word that its draft never proposes, over many seeds, on an engine
-with speculation and on one without. Exits with 1 unless both learn, and the two curves' means are
-within 3 standard errors of each other.
+A tiny model is taught to use a rare word, over many seeds, on an engine with speculation and on
+one without. Exits with 1 unless both learn, and the two curves' means are within 3 standard errors
+of each other.
 """
 
 import argparse
