@@ -55,7 +55,11 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=10):
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "tensor_parallel"),
-    [pytest.param(1.0, -1, 1, marks=pytest.mark.contract), (1.4, 3, 1), (1.0, -1, 2)],
+    [
+        pytest.param(1.0, -1, 1, marks=pytest.mark.contract),
+        (1.4, 3, 1),
+        pytest.param(1.0, -1, 2, marks=pytest.mark.soak),
+    ],
 )
 def test_sampled_output_follows_hugging_face_probabilities(
     qwen3, start_engine, temperature, top_k, tensor_parallel

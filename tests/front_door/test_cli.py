@@ -71,9 +71,8 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
 
 
-@pytest.mark.parametrize(
-    "ending", ["ctrl-c", *(pytest.param(n, marks=pytest.mark.soak) for n in ("kill", "kill -9"))]
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("ending", ["ctrl-c", "kill", "kill -9"])
 def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, ending):
     settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run", *settings)

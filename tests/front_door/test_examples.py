@@ -96,6 +96,7 @@ def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
     assert_trained(config.parent)
 
 
+@pytest.mark.soak
 def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, start_engine, config, capsys):
     config.write_text(config.read_text().replace("samples_per_prompt: 2", "samples_per_prompt: 3"))
     run("break_a_draft.py", start_engine(qwen3).url, qwen3.draft, "--config", config)

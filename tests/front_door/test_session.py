@@ -80,6 +80,7 @@ def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, start_engine
         assert session.sync()["spec/probe_accept_length"] > 2
 
 
+@pytest.mark.soak
 def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, join, tmp_path):
     half = replace(qwen3, model=shutil.copytree(qwen3.model, tmp_path / "half"))
     qwen3.load().bfloat16().save_pretrained(half.model)

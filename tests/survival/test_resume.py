@@ -124,6 +124,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize("room", [0, 2**20, 3 * 2**20])
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
     qwen3, start_engine, join, small_disk, tmp_path, room
