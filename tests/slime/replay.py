@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import pad
 
 import specroll.slime as hooks
+from draft import schedule
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import Served
@@ -78,6 +79,8 @@ class Run:
             EngineClient(f"http://127.0.0.1:{args.sglang_router_port}", ADMIN_KEY), 1
         )
         self.model = build(tiny, **layout)
+        # One episode is held out, so three ties in a row are common, and would rest the draft.
+        schedule._RESTING_ROUNDS = 0
         hooks.init(args)
         dist.barrier()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=2e-5)
