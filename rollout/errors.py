@@ -1,3 +1,4 @@
+import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -22,3 +23,15 @@ def first_error_alone() -> Iterator[None]:
     except ExceptionGroup as failures:
         first = failures.exceptions[0]
         raise first from first.__cause__
+
+
+@contextmanager
+def as_ordinary_errors() -> Iterator[None]:
+    """For a user's code, whose exit would end the loop, and whose cancellation lose an episode."""
+    try:
+        yield
+    except (SystemExit, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():  # the rollout itself is being stopped
+            raise
+        raise RuntimeError(repr(error)) from error

@@ -15,7 +15,7 @@ from typing import Any
 from rollout.call_formats import Call
 from rollout.chat import Chat
 from rollout.engine_pool import Engine, Seat, open_pool
-from rollout.errors import ConstraintError, RolloutError, TaskError
+from rollout.errors import ConstraintError, RolloutError, TaskError, as_ordinary_errors
 from rollout.grammar.constraint import Grammars
 from rollout.prompts import Prompt
 from rollout.sampler import Sampler, Terms
@@ -128,11 +128,11 @@ class Player:
         episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
 
     async def _score(self, reward: Reward, episode: Trajectory) -> float:
+        loop = asyncio.get_running_loop()
         try:
-            outcome = await asyncio.get_running_loop().run_in_executor(
-                self._scorer, reward, episode
-            )
-            score = float(await outcome if inspect.isawaitable(outcome) else outcome)
+            with as_ordinary_errors():
+                outcome = await loop.run_in_executor(self._scorer, reward, episode)
+                score = float(await outcome if inspect.isawaitable(outcome) else outcome)
         except Exception as error:
             raise RolloutError(
                 f"The reward function must return a number, but failed with {error!r} on the "

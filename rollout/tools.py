@@ -11,7 +11,7 @@ from typing import Any, get_type_hints
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 from pydantic_core import SchemaError, to_jsonable_python
 
-from rollout.errors import TaskError
+from rollout.errors import TaskError, as_ordinary_errors
 from rollout.schemas import violations
 from sglang_bridge.threads import in_daemon_thread
 
@@ -37,6 +37,13 @@ def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
         required = parameter.default is parameter.empty
         fields[name] = (hints[name], ... if required else parameter.default)
     return fields
+
+
+async def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+    bound, is_async = partial(function, **arguments), inspect.iscoroutinefunction(function)
+    with as_ordinary_errors():
+        value = bound() if is_async else await asyncio.wrap_future(in_daemon_thread(bound))
+        return await value if inspect.isawaitable(value) else value
 
 
 def _capped(text: str, max_chars: int) -> str:
@@ -102,10 +109,7 @@ class Tool:
         timer = asyncio.timeout(timeout_s)
         try:
             async with timer:
-                bound = partial(self.function, **checked)
-                is_async = inspect.iscoroutinefunction(self.function)
-                value = bound() if is_async else await asyncio.wrap_future(in_daemon_thread(bound))
-                value = await value if inspect.isawaitable(value) else value
+                value = await _run(self.function, checked)
             if not isinstance(value, str):
                 value = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
         except Exception as error:

@@ -100,6 +100,14 @@ def test_a_reward_that_is_no_number_stops_the_rollout(engine, value):
         play(engine, reward=lambda episode: value)
 
 
+def test_a_reward_that_is_cancelled_stops_the_rollout_and_drops_no_group(engine):
+    async def reward(episode):
+        raise asyncio.CancelledError
+
+    with pytest.raises(RolloutError, match="CancelledError"):
+        play(engine, reward=reward)
+
+
 def test_a_reward_may_be_async(engine):
     async def reward(episode):
         await asyncio.sleep(0)

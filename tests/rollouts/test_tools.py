@@ -112,7 +112,28 @@ def test_a_tool_cannot_end_the_rollout():
         """Exit."""
         sys.exit(3)
 
-    assert call(leave).result == "Error: SystemExit(3)"
+    async def leave_the_loop() -> None:
+        """Exit."""
+        sys.exit(3)
+
+    assert call(leave).result == call(leave_the_loop).result == "Error: SystemExit(3)"
+
+
+def test_a_tools_own_cancellation_is_its_error_and_the_rollouts_is_not():
+    async def stranded() -> None:
+        """Wait for a job that was called off."""
+        job = asyncio.Future()
+        job.cancel()
+        await job
+
+    async def interrupted() -> None:
+        """Be cancelled from outside."""
+        asyncio.current_task().cancel()
+        await asyncio.Event().wait()
+
+    assert call(stranded).result == "Error: CancelledError()"
+    with pytest.raises(asyncio.CancelledError):
+        call(interrupted)
 
 
 def test_a_prompts_definition_is_checked_as_well_as_the_signature():
