@@ -77,8 +77,8 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
     settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run", *settings)
     assert driver.stdout.readline().startswith("step 1/"), driver.communicate()
-    # The kernel keeps 15 characters of a name.
-    assert {"raylet", "sglang::schedul"} <= {p.name()[:15] for p in leftovers.processes()}
+    assert "raylet" in {process.name() for process in leftovers.processes()}
+    assert len(leftovers.engine_processes()) >= 3  # server, scheduler and detokenizer
     assert leftovers.files()
     assert all(address.is_loopback for address in listening_addresses(leftovers.processes()))
 

@@ -52,6 +52,15 @@ class Leftovers:
     def processes(self):
         return _descendants() - self._processes
 
+    def engine_processes(self):
+        """By command line: SGLang's process titles can silently fail to be set."""
+        alive, found = self.processes(), set()
+        for process in alive:
+            with suppress(psutil.NoSuchProcess):
+                if "sglang_bridge.server" in process.cmdline():
+                    found |= {process, *process.children()}
+        return found & alive
+
     def files(self):
         return set(os.listdir("/dev/shm")) - self._files
 

@@ -101,9 +101,12 @@ def test_the_same_config_runs_on_a_cluster_and_outlives_an_actor(
                 asyncio.run(EngineClient(url).pause())
         assert iterate(session, policy)["sync/verified_engines"] == 2
 
+        engines = leftovers.engine_processes()
         server_at(session.engines[1]).parent().kill()
         assert iterate(session, policy)["sync/verified_engines"] == 2
+        engines |= leftovers.engine_processes()
     assert repairs(session) == [("engine-restarted", True)]
     assert not ray.is_initialized()
-    names = {p.name()[:15] for p in leftovers.processes()}
-    assert ("raylet" in names, "sglang::schedul" in names) == (True, False)
+    assert "raylet" in {process.name() for process in leftovers.processes()}
+    assert len(engines) >= 9  # three for each start
+    assert not engines & leftovers.processes()
