@@ -7,15 +7,18 @@ CONTRACT := -m "contract and not gpu"
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
-.PHONY: demo test test-soak test-compat test-install lint install
+.PHONY: demo test test-slow test-soak test-compat test-install lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
 
 test: install  ## ARGS goes to pytest.
-	$(BIN)/pytest -m "not soak" $(ARGS)
+	$(BIN)/pytest -m "not slow and not soak" $(ARGS)
 
-test-soak: install  ## The long tests.
+test-slow: install  ## The tests that `make test` has no time for.
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-soak: install  ## The tests that `.ci/run` has no time for.
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-compat: contract-oldest contract-pinned contract-newest  ## Three versions of SGLang.

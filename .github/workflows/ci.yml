@@ -12,6 +12,10 @@ jobs:
   checks:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-soak]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -19,4 +23,4 @@ jobs:
           python-version: "3.11"
       - name: Make room for torch's CUDA wheels
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc /opt/hostedtoolcache/CodeQL
-      - run: .ci/run
+      - run: ${{ matrix.command }}

@@ -10,7 +10,10 @@ from tests.support import patches
 from tests.support.tiny import log_probs, sampled_logits
 
 
-@pytest.mark.parametrize("tensor_parallel", [pytest.param(1, marks=pytest.mark.contract), 2])
+@pytest.mark.parametrize(
+    "tensor_parallel",
+    [pytest.param(1, marks=pytest.mark.contract), pytest.param(2, marks=pytest.mark.slow)],
+)
 def test_greedy_output_is_the_same_with_and_without_speculation(
     tiny, start_engine, tensor_parallel
 ):
@@ -57,7 +60,7 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=10):
     ("temperature", "top_k", "tensor_parallel"),
     [
         pytest.param(1.0, -1, 1, marks=pytest.mark.contract),
-        (1.4, 3, 1),
+        pytest.param(1.4, 3, 1, marks=pytest.mark.slow),
         pytest.param(1.0, -1, 2, marks=pytest.mark.soak),
     ],
 )

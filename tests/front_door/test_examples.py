@@ -48,11 +48,13 @@ def assert_trained(folder):
         assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 1
 
 
+@pytest.mark.slow
 def test_the_hugging_face_example(qwen3, start_engine, config):
     run("train_hugging_face.py", config, start_engine(qwen3).url)
     assert_trained(config.parent)
 
 
+@pytest.mark.slow
 def test_the_megatron_example(qwen3, start_engine, config):
     on_ranks(2, run, "train_megatron.py", config, start_engine(qwen3).url)
     assert_trained(config.parent)
@@ -87,6 +89,7 @@ def train_under_ddp(tiny, config, url):
     return seen
 
 
+@pytest.mark.slow
 def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
     qwen3, start_engine, config
 ):
@@ -96,7 +99,7 @@ def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
     assert_trained(config.parent)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, start_engine, config, capsys):
     config.write_text(config.read_text().replace("samples_per_prompt: 2", "samples_per_prompt: 3"))
     run("break_a_draft.py", start_engine(qwen3).url, qwen3.draft, "--config", config)
@@ -109,7 +112,7 @@ def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, start_engine, 
     assert [event["name"] for event in events] == ["draft-lost"]
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_the_acceptance_script_passes_on_cpu(config, capsys):
     with pytest.raises(SystemExit) as ended:
         run("acceptance.py", config)

@@ -121,7 +121,7 @@ class Saboteur:
         return findings
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, join, tmp_path):
     saboteur, found = Saboteur(qwen3, start_engine, tmp_path), {}

@@ -53,7 +53,7 @@ def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
 
 @pytest.mark.contract
 @pytest.mark.sglang("has_cpu_speculation")
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_an_engine_tries_each_count_and_its_output_does_not_change(
     qwen3, engine, start_engine, ranks
 ):

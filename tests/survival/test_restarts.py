@@ -49,7 +49,7 @@ def repairs(session):
     return [(e["name"], e["repaired"]) for e in read_lines(session.out / "events.jsonl")]
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_the_only_engine_is_killed_in_mid_rollout_and_the_iteration_completes(
     qwen3, tmp_path, leftovers
 ):

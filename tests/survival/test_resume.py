@@ -32,7 +32,7 @@ def train_on(url, config, out, marker):
     grpo.train(config, Task.load(config), out, resume=True)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_a_driver_that_is_killed_again_and_again_loses_and_repeats_nothing(
     qwen3, start_engine, tmp_path
 ):
@@ -82,6 +82,7 @@ def iterate(session, policy):
     return session.sync()
 
 
+@pytest.mark.slow
 def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, start_engine, join, tmp_path):
     engine, policy = start_engine(qwen3), qwen3.load()
     with_new_map(qwen3.load_draft()).save(tmp_path / "draft")
@@ -124,7 +125,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [0, 2**20, 3 * 2**20])
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
     qwen3, start_engine, join, small_disk, tmp_path, room
