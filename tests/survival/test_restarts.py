@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import psutil
 import pytest
 import ray
 
@@ -21,10 +20,10 @@ from tests.support.runs import read_lines, write_config
 from tests.support.tiny import perturb
 
 
-def server_at(url):
+def server_at(url, leftovers):
     port = str(urlsplit(url).port)
-    servers = (p for p in psutil.Process().children(recursive=True) if p.status() != "zombie")
-    return next(p for p in servers if {"sglang_bridge.server", port} <= set(p.cmdline()))
+    (server,) = (p for p in leftovers.engine_processes() if port in p.cmdline())
+    return server
 
 
 @contextmanager
@@ -61,7 +60,7 @@ def test_the_only_engine_is_killed_in_mid_rollout_and_the_iteration_completes(
         return task.reward(episode)
 
     with launched(qwen3, tmp_path, "rollout.episodes_per_engine=1", reward=reward) as (own, policy):
-        doomed.append(server_at(url := own.engines[0]))
+        doomed.append(server_at(url := own.engines[0], leftovers))
         row = iterate(own, policy)
         assert (row["sync/verified_engines"], row["health/repairs"], own.engines) == (1, 1, (url,))
     assert repairs(own) == [("engine-restarted", True)]
@@ -102,7 +101,7 @@ def test_the_same_config_runs_on_a_cluster_and_outlives_an_actor(
         assert iterate(session, policy)["sync/verified_engines"] == 2
 
         engines = leftovers.engine_processes()
-        server_at(session.engines[1]).parent().kill()
+        server_at(session.engines[1], leftovers).parent().kill()
         assert iterate(session, policy)["sync/verified_engines"] == 2
         engines |= leftovers.engine_processes()
     assert repairs(session) == [("engine-restarted", True)]
