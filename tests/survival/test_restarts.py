@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import pytest
 import ray
+import wandb
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
@@ -32,6 +33,7 @@ def launched(tiny, folder, *overrides, reward=task.reward):
     policy = perturb(tiny.load(), 1e-3)  # so an engine that has just started holds another
     with Session(config, policy=policy, tools=[task.add], reward=reward, out=folder / "run") as own:
         yield own, policy
+    wandb.teardown()  # its service outlives a run, and would count as left over if this started it
 
 
 def iterate(session, policy):
