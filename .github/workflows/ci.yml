@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-soak]
+        command: [.ci/run, make test-extended]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -12,7 +12,7 @@ from tests.support.tiny import log_probs, sampled_logits
 
 @pytest.mark.parametrize(
     "tensor_parallel",
-    [pytest.param(1, marks=pytest.mark.contract), pytest.param(2, marks=pytest.mark.slow)],
+    [pytest.param(1, marks=pytest.mark.contract), pytest.param(2, marks=pytest.mark.extended)],
 )
 def test_greedy_output_is_the_same_with_and_without_speculation(
     tiny, start_engine, tensor_parallel
@@ -57,18 +57,18 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=10):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "tensor_parallel"),
+    ("temperature", "top_k", "tensor_parallel", "requests"),
     [
-        pytest.param(1.0, -1, 1, marks=pytest.mark.contract),
-        pytest.param(1.4, 3, 1, marks=pytest.mark.slow),
-        pytest.param(1.0, -1, 2, marks=pytest.mark.soak),
+        pytest.param(1.0, -1, 1, 10, marks=pytest.mark.contract),
+        pytest.param(1.0, -1, 1, 40, marks=pytest.mark.slow),
+        pytest.param(1.4, 3, 1, 40, marks=pytest.mark.extended),
+        pytest.param(1.0, -1, 2, 10, marks=pytest.mark.extended),
     ],
 )
 def test_sampled_output_follows_hugging_face_probabilities(
-    qwen3, start_engine, temperature, top_k, tensor_parallel
+    qwen3, start_engine, temperature, top_k, tensor_parallel, requests
 ):
     engine = start_engine(qwen3, tensor_parallel=tensor_parallel)
-    requests = 40 // tensor_parallel**2
     assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
 
 

@@ -71,14 +71,8 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [
-        pytest.param("ctrl-c", marks=pytest.mark.slow),
-        pytest.param("kill", marks=pytest.mark.soak),
-        pytest.param("kill -9", marks=pytest.mark.soak),
-    ],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("ending", ["ctrl-c", "kill", "kill -9"])
 def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, ending):
     settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run", *settings)
@@ -112,7 +106,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
         assert wandb_history(tmp_path / "run") == rows
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, leftovers):
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run")
     while not (tmp_path / "run" / "logs" / "engine-0.log").exists():
@@ -123,7 +117,7 @@ def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, le
     assert not leftovers.remaining()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_serve_runs_until_sigterm(qwen3, leftovers):
     flags = ["--", "--weight-version", "mine", "--tp", "2"]
     server = start(

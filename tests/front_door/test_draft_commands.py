@@ -81,7 +81,7 @@ def test_init_and_train_from_trajectories(qwen3, played, start_engine, tmp_path)
     assert Draft.load(tmp_path / "more").version == 2
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_train_from_prompts(llama, start_engine, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "specroll.drafting.EngineProcess", partial(EngineProcess, spawn=ForkedServer)

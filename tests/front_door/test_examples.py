@@ -89,7 +89,7 @@ def train_under_ddp(tiny, config, url):
     return seen
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
     qwen3, start_engine, config
 ):

@@ -80,7 +80,7 @@ def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, start_engine
         assert session.sync()["spec/probe_accept_length"] > 2
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, join, tmp_path):
     half = replace(qwen3, model=shutil.copytree(qwen3.model, tmp_path / "half"))
     qwen3.load().bfloat16().save_pretrained(half.model)
@@ -91,7 +91,7 @@ def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, j
     assert engine.accept_length() > 1.5
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
     qwen3, start_engine, join, tmp_path
 ):
@@ -110,7 +110,7 @@ def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
     assert optimizer_steps_after("second", f"draft.path={tmp_path}/first/draft") == 4
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_engine, join):
     healthy, mortal = start_engine(qwen3), start_engine(qwen3)
     with join(healthy, others=[mortal.url]) as session:

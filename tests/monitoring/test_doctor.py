@@ -51,7 +51,7 @@ def test_it_finds_a_dead_draft_unaided_and_repairs_it_when_given_the_weights(eng
     assert (findings(victim.url, *given), victim.accept_length()) == ((0, [[]]), healthy)
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_it_works_without_the_plugin(qwen3, start_engine, tmp_path):
     draft = qwen3.load_draft()
     replace(draft, vocab=with_new_map(draft).vocab).save(tmp_path / "dead")

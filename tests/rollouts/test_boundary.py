@@ -87,7 +87,7 @@ def test_a_parser_finds_a_marker_of_several_tokens(qwen3, start_engine):
     assert len(episode.turns[0].constraint.marker) > 1
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_parallel_calls_get_their_results_in_order(engine):
     episodes = flat(
         play(
@@ -139,7 +139,7 @@ def test_without_the_plugin_an_aborted_turn_starts_over(qwen3, start_engine, mon
     assert len(episode.turns[0].spans) == 1
 
 
-@pytest.mark.parametrize("pause", ["abort", pytest.param("retract", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pause", ["abort", pytest.param("retract", marks=pytest.mark.extended)])
 def test_a_sync_in_mid_call_splits_the_turn_into_spans(qwen3, start_engine, pause):
     engine, old, new = start_engine(qwen3), qwen3.load(), qwen3.load()
     new.lm_head.weight.data *= 0.9

@@ -164,7 +164,7 @@ def test_the_grammar_arrives_although_the_router_would_drop_it(engine, start_rou
     assert "</tool_call>" not in Chat(engine.tiny.model).decode(routed.tokens)
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_ray_workers_play_each_episode_once_although_one_dies(engine, tmp_path):
     died = tmp_path / "died"
 

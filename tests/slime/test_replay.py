@@ -9,7 +9,7 @@ from tests.slime.launch import make_args
 from tests.support.runs import read_lines
 from tests.support.trainers import on_ranks
 
-pytestmark = [pytest.mark.contract, pytest.mark.slow]
+pytestmark = [pytest.mark.contract, pytest.mark.extended]
 
 MODES = [mode for mode in ("colocated", "broadcast", "disk", "delta") for _ in range(3)]
 

@@ -49,7 +49,7 @@ def test_a_draft_lost_in_an_offload_is_restored_before_training_and_evaluation(
     assert len(read_lines(next(tmp_path.glob("out/*/metrics.jsonl")))) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_wrong_engine_leaves_the_router_and_a_replaced_one_gets_the_draft(
     qwen3, start_engine, start_router, tmp_path
 ):

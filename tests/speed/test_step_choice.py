@@ -53,7 +53,7 @@ def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
 
 @pytest.mark.contract
 @pytest.mark.sglang("has_cpu_speculation")
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.extended)])
 def test_an_engine_tries_each_count_and_its_output_does_not_change(
     qwen3, engine, start_engine, ranks
 ):
@@ -67,7 +67,7 @@ def test_an_engine_tries_each_count_and_its_output_does_not_change(
     assert engine.handshake().pace is None
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, join, tmp_path):
     draft = qwen3.load_draft()
     replace(draft, vocab=with_new_map(draft).vocab).save(tmp_path / "useless")
@@ -81,7 +81,7 @@ def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, 
     assert set(names) <= {"speculation-does-not-pay", "draft-unsuited"}
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
     qwen3, start_engine, join, monkeypatch
 ):

@@ -86,7 +86,7 @@ def cluster(leftovers):
         yield nodes.stdout.readline().strip()
 
 
-@pytest.mark.soak
+@pytest.mark.extended
 def test_the_same_config_runs_on_a_cluster_and_outlives_an_actor(
     qwen3, tmp_path, cluster, leftovers, monkeypatch
 ):

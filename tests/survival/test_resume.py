@@ -82,7 +82,7 @@ def iterate(session, policy):
     return session.sync()
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, start_engine, join, tmp_path):
     engine, policy = start_engine(qwen3), qwen3.load()
     with_new_map(qwen3.load_draft()).save(tmp_path / "draft")

@@ -98,7 +98,7 @@ def test_a_wrong_engine_is_left_out_while_the_other_goes_on(pair, monkeypatch, c
     bad.assert_serves(policy, "1")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("moment", ["before the sync", "file", "gloo"])
 def test_a_hung_engine_is_left_out_and_reconciled_when_it_returns(pair, monkeypatch, moment):
     (good, hung), policy = pair, perturb(pair[0].tiny.load())

@@ -19,7 +19,7 @@ from weight_sync.plugin_push import PluginPush
 pytestmark = pytest.mark.contract
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_engines_of_different_shapes_end_up_with_the_policy(sharded, start_engine):
     engines = [
         sharded,
@@ -77,7 +77,7 @@ def test_a_float32_policy_is_verified_in_a_16_bit_engine(qwen3, start_engine):
         sync(engine, target=policy)
 
 
-@pytest.mark.parametrize("transport", ["file", pytest.param("gloo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("transport", ["file", pytest.param("gloo", marks=pytest.mark.extended)])
 def test_a_request_in_flight_loses_no_token(start_engine, qwen3, transport):
     engine, policy, prompt = start_engine(qwen3), qwen3.load(), qwen3.prompts()[0]
     length = 400 if versions.installed().has_cpu_speculation else 100
