@@ -14,6 +14,11 @@ from rollout.schemas import violations
 from rollout.settings import RolloutSettings
 from rollout.tools import Tool
 from sglang_bridge.server_info import ServerInfo
+from sglang_bridge.versions import Traits
+
+# Where a parser bars calls, each bars a string of its own, whatever the call format.
+_KNOWN_PARSERS = ("qwen3", "qwen3-thinking")
+_THEIR_CALL_START = "<tool_call>"
 
 
 @dataclass(frozen=True)
@@ -27,11 +32,11 @@ def _unfit(engine: ServerInfo, constraint: Constraint | None) -> str | None:
         return "masks tokens unknown to the trainer. Start it without --enable-strict-thinking"
     if constraint is None:
         return None
+    remedy = "Start it with --reasoning-parser qwen3, or set rollout.boundary to tag"
     if constraint.marker and not engine.reasoning_parser:
-        return (
-            "has no reasoning parser. Start it with --reasoning-parser qwen3, or set "
-            "rollout.boundary to tag"
-        )
+        return f"has no reasoning parser. {remedy}"
+    if constraint.barred and engine.reasoning_parser not in _KNOWN_PARSERS:
+        return f"has the parser {engine.reasoning_parser}, whose masks are unknown. {remedy}"
     uses_both = constraint.backend == "llguidance" and engine.reasoning_parser
     if uses_both and not engine.traits.guidance_takes_a_parser:
         return "cannot use llguidance with a reasoning parser before SGLang 1.0. Drop one of them"
@@ -59,7 +64,7 @@ class TurnRules:
         self._grammars = grammars
         self._settings = settings
         self._style = format_for(settings.call_format, str(chat.tokenizer.chat_template))
-        self._constraints: dict[tuple[Situation, str, bool], Constraint | None] = {}
+        self._constraints: dict[tuple[Situation, str, Traits], Constraint | None] = {}
 
     def situation(self, turn: int, tokens: list[int]) -> Situation:
         choice, is_last = self._settings.tool_choice, turn == self._settings.max_turns - 1
@@ -84,10 +89,12 @@ class TurnRules:
         if backend == "llguidance" and not engine.traits.guidance_knows_all_stops:
             stops = (self._chat.tokenizer.eos_token_id,)
         marker = self._chat.encode(THINK_END) if shape.after_marker else ()
-        return self._grammars.constraint(shape.form, backend, stops, marker)
+        bars_calls = shape.after_marker and engine.traits.parser_bars_calls
+        barred = self._chat.encode(_THEIR_CALL_START) if bars_calls else ()
+        return self._grammars.constraint(shape.form, backend, stops, marker, barred)
 
     def constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
-        key = (situation, engine.grammar_backend, engine.traits.guidance_knows_all_stops)
+        key = (situation, engine.grammar_backend, engine.traits)
         if key not in self._constraints:
             self._constraints[key] = self._write(situation, engine)
         constraint = self._constraints[key]

@@ -26,6 +26,8 @@ class Traits:
     """Without it, llguidance ends a grammar only with the tokenizer's own stop token."""
     guidance_takes_a_parser: bool
     """Without it, llguidance compiles no grammar on an engine with a reasoning parser."""
+    parser_bars_calls: bool
+    """A reasoning parser masks the token that would start a tool call before reasoning ends."""
     needs_admin_key: bool
     """Control routes answer 403 on an engine that has none."""
     has_control_groups: bool
@@ -46,6 +48,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         has_norm_before_fc=release >= (0, 5, 23),
         guidance_knows_all_stops=release >= (0, 5, 23),
         guidance_takes_a_parser=release >= (1,),
+        parser_bars_calls=release >= (1,),
         needs_admin_key=release >= (1,),
         has_control_groups=release >= (1,),
     )

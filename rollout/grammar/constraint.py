@@ -28,6 +28,8 @@ class Constraint:
     stop_tokens: tuple[int, ...]
     marker: tuple[int, ...] = ()
     """The engine's reasoning parser holds the grammar back until after these tokens."""
+    barred: tuple[int, ...] = ()
+    """Until then, it masks the last of these tokens wherever the others come just before."""
 
     @property
     def request(self) -> dict[str, Any]:
@@ -63,7 +65,12 @@ class Grammars:
             return self._libraries[key]
 
     def constraint(
-        self, form: Form, backend: Backend, stop_tokens: Sequence[int], marker: Sequence[int] = ()
+        self,
+        form: Form,
+        backend: Backend,
+        stop_tokens: Sequence[int],
+        marker: Sequence[int] = (),
+        barred: Sequence[int] = (),
     ) -> Constraint:
         library = self._library(backend, tuple(stop_tokens))
         try:
@@ -74,13 +81,15 @@ class Grammars:
                 f"{backend} cannot enforce a tool's or the answer's schema. Simplify it, such as "
                 f"by removing large counts from patterns: {str(error).strip():.300}"
             ) from None
-        return Constraint(backend, grammar, tuple(stop_tokens), tuple(marker))
+        return Constraint(backend, grammar, tuple(stop_tokens), tuple(marker), tuple(barred))
 
     def cursor(self, constraint: Constraint) -> Cursor:
         matcher = self._library(constraint.backend, constraint.stop_tokens).matcher(
             constraint.grammar
         )
-        return Cursor(matcher, constraint.marker, constraint.stop_tokens, self._chat.vocab_size)
+        return Cursor(
+            matcher, constraint.marker, constraint.barred, constraint.stop_tokens, self.vocab_size
+        )
 
     def _shared(self, mask: bytes) -> bytes:
         """Episodes pass through the same few states, so each mask is kept in memory once."""

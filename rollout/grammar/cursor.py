@@ -31,36 +31,57 @@ def allows(mask: bytes, token: int) -> bool:
     return 0 <= token < 8 * len(mask) and bool(mask[token // 8] >> token % 8 & 1)
 
 
+def _without(mask: bytes, tokens: Iterable[int]) -> bytes:
+    bits = bytearray(mask)
+    for token in tokens:
+        bits[token // 8] &= ~(1 << token % 8)
+    return bytes(bits)
+
+
 class Cursor:
-    """The grammar starts after `marker`, which ends reasoning. With no marker it starts at once."""
+    """The grammar starts after `marker`, which ends reasoning. With no marker it starts at once.
+
+    Reasoning may hold anything but the whole of `barred`.
+    """
 
     def __init__(
-        self, matcher: Matcher, marker: Sequence[int], stop_tokens: Sequence[int], vocab_size: int
+        self,
+        matcher: Matcher,
+        marker: Sequence[int],
+        barred: Sequence[int],
+        stop_tokens: Sequence[int],
+        vocab_size: int,
     ) -> None:
         self._matcher = matcher
         self._marker = tuple(marker)
+        self._barred = tuple(barred)
         self._stop_tokens = stop_tokens
         self._vocab_size = vocab_size
         self._everything = everything(vocab_size)
+        self._not_barred = _without(self._everything, self._barred[-1:])
         # The latest tokens of the reasoning, up to and including the marker.
         self._recent: tuple[int, ...] = ()
         self._ended = False
 
+    def _follows(self, tokens: tuple[int, ...]) -> bool:
+        return not tokens or self._recent[-len(tokens) :] == tokens
+
     @property
     def _is_reasoning(self) -> bool:
-        return self._recent != self._marker
+        return not self._follows(self._marker)
 
     def _mask(self) -> bytes:
         if self._is_reasoning:
-            return self._everything
+            return self._not_barred if self._follows(self._barred[:-1]) else self._everything
         if self._ended:
             return mask_of(self._stop_tokens, self._vocab_size)
         return self._matcher.mask()
 
     def _advance(self, token: int) -> bool:
         if self._is_reasoning:
-            self._recent = (*self._recent, token)[-len(self._marker) :]
-            return True
+            if allowed := allows(self._mask(), token):
+                self._recent = (*self._recent, token)[-len(self._marker + self._barred) :]
+            return allowed
         if token in self._stop_tokens:  # each library has its own idea of what follows one
             self._ended = allows(self._mask(), token)
             return self._ended

@@ -76,6 +76,15 @@ def test_50_of_50_calls_are_valid_wherever_the_marker_lands(engine, route):
     assert slots == {0, 1, 2, 3}
 
 
+@pytest.mark.contract
+@pytest.mark.parametrize("route", ["parser"], indirect=True)
+def test_reasoning_is_masked_as_the_parser_masks_it(engine, route):
+    """So hot that each token has a share, and one token more or less in a mask shows."""
+    episodes = flat(play(engine, temperature=50.0, max_response_tokens=8, **ROUTES[route]))
+    policy = engine.tiny.load()
+    assert max(log_prob_gaps(policy, episode, 50.0)[0].max() for episode in episodes) < 1e-3
+
+
 @pytest.mark.parametrize("style", ["qwen3-coder", "llama3"])
 def test_other_families_calls_are_valid(engine, style):
     strict_calls(engine, "tag", 6, call_format=style)

@@ -1,6 +1,7 @@
 """The cursor against an oracle that starts from nothing for every token."""
 
 import random
+from dataclasses import replace
 
 import llguidance
 import llguidance.hf
@@ -87,6 +88,20 @@ def test_positions_after_the_marker_are_constrained_and_the_marker_is_not(case):
     assert case.sets(masks[:reasoning]) == [case.all] * reasoning
     assert all(text.startswith("{") for text in case.texts(masks[reasoning]))
     assert case.texts(masks[-1]) == {"a"}
+
+
+@pytest.mark.parametrize("barred", [(50,), (50, 51, 52), (50,) * 9 + (52,)])
+def test_reasoning_may_hold_all_of_what_is_barred_but_its_last_token(case, barred):
+    case.constraint = replace(case.constraint, barred=barred)
+    *start, last = barred
+    cursor, narrowed = case.cursor(), case.all - {last}
+    elsewhere = case.all if start else narrowed
+    masks = case.sets(cursor.window([40, *start, last, 40]))
+    assert masks[1:] == [elsewhere] * len(start) + [narrowed, narrowed, elsewhere]
+    with pytest.raises(RolloutError, match="does not allow"):
+        cursor.commit(barred)
+    cursor.commit(case.marker)
+    assert all(text.startswith("{") for text in case.texts(*cursor.window([])))
 
 
 def test_padding_leaves_the_bonus_row_constrained(case):

@@ -178,3 +178,13 @@ def test_the_format_follows_the_chat_template():
     templates = ["<tool_call>", "<tool_call><function=", "<|start_header_id|>", ""]
     names = ["hermes", "qwen3-coder", "llama3", "hermes"]
     assert [format_for("auto", text) for text in templates] == [FORMATS[name] for name in names]
+
+
+@pytest.mark.parametrize(
+    ("parser", "problem"), [(None, "no reasoning parser"), ("hunyuan", "masks are unknown")]
+)
+def test_the_parser_route_needs_a_parser_whose_masks_are_known(chat, parser, problem):
+    known = Rules(chat, "xgrammar", "required", "open", boundary="parser")
+    engine = ServerInfo(url="u", version="1.0.1", max_req_input_len=99, reasoning_parser=parser)
+    with pytest.raises(TaskError, match=f"{problem}. Start it with --reasoning-parser qwen3"):
+        known.rules.constraint(known.situation, engine)
