@@ -31,9 +31,9 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.launch import EngineProcess
 from sglang_bridge.spec import EngineSpec, default_device
 from specroll.cli import QUICKSTART
-from specroll.distilling import Episode, read_features, untrained_for
 from specroll.hub import load_model, local_folder
-from specroll.packing import Packer
+from specroll.trainer.distill import Episode, read_features, untrained_for
+from specroll.trainer.packing import Packer
 from weight_sync import WeightSync
 
 MODEL, VOCAB_SIZE, RECIPE = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, Recipe(3, 1.0)

@@ -21,8 +21,8 @@ from sglang_bridge.launch import EngineProcess
 from specroll import Session, load_config
 from specroll.bench.arms import PlainSession
 from specroll.console import silence_transformers
-from specroll.engines import engine_spec
 from specroll.grpo import Learner
+from specroll.session.engines import engine_spec
 from specroll.task import Task
 from tests.support.runs import write_config
 from tests.support.tiny import Tiny

@@ -8,6 +8,8 @@ from rollout.errors import ConstraintError
 from rollout.trajectory import Trajectory
 from sglang_bridge.counts import AcceptCounts
 
+STEP_KEY = "rollout/step"
+
 Metrics = dict[str, float | None]
 
 

@@ -13,23 +13,23 @@ if TYPE_CHECKING:
     from rollout import Trajectory as Trajectory
     from rollout import read_prompts as read_prompts
     from sglang_bridge.errors import EngineError as EngineError
-    from specroll.batch import Batch as Batch
-    from specroll.batch import Part as Part
     from specroll.config import Config as Config
     from specroll.config import load_config as load_config
     from specroll.errors import ConfigError as ConfigError
     from specroll.errors import HealthError as HealthError
     from specroll.session import Session as Session
+    from specroll.trainer.batch import Batch as Batch
+    from specroll.trainer.batch import Part as Part
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
-    "Batch": "specroll.batch",
+    "Batch": "specroll.trainer.batch",
     "Config": "specroll.config",
     "ConfigError": "specroll.errors",
     "DraftError": "draft",
     "EngineError": "sglang_bridge.errors",
     "HealthError": "specroll.errors",
-    "Part": "specroll.batch",
+    "Part": "specroll.trainer.batch",
     "Prompt": "rollout",
     "RolloutError": "rollout",
     "Session": "specroll.session",

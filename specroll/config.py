@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, Field, PositiveInt, ValidationError, field_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from draft import OnlineSettings
 from rollout import Prompt, RolloutSettings, read_prompts
 from rollout.prompt_files import split_slice
-from rollout.tracking import WandbSettings
 from sglang_bridge.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from specroll.errors import ConfigError
 from weight_sync.report import TransportName
@@ -109,6 +108,13 @@ class TrainSettings(Section, frozen=True):
 class CheckpointSettings(Section, frozen=True):
     every: PositiveInt = 1
     keep: PositiveInt = 2
+
+
+class WandbSettings(BaseModel, extra="forbid", frozen=True):
+    project: str = "specroll"
+    name: str | None = None
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    tables_every: NonNegativeInt = 10
 
 
 class Config(Section, frozen=True):

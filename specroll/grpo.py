@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from specroll import Batch, Config, ConfigError, Part, Prompt, Session
 from specroll.console import note, progress
-from specroll.engines import policy_device
 from specroll.hub import load_model, local_folder
+from specroll.session.engines import policy_device
 from specroll.task import Task
 
 CLIP_RANGE = 0.2

@@ -11,14 +11,14 @@ from torch import nn
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch import EngineProcess
 from sglang_bridge.spec import find_flag
-from specroll.batch import Batch
-from specroll.blocking import wait_for
+from specroll.asyncio_utils import wait_for
 from specroll.config import Config
-from specroll.engines import engine_spec, weight_sync
 from specroll.hub import local_folder
-from specroll.packing import Packer
 from specroll.session import Session
+from specroll.session.engines import engine_spec, weight_sync
 from specroll.task import Task
+from specroll.trainer.batch import Batch
+from specroll.trainer.packing import Packer
 
 NONE, FROZEN, ONLINE = ARMS = ("none", "frozen", "online")
 # SGLang takes each of what is free at its start, so all three get a fifth of the GPU.

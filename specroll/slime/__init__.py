@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from specroll.slime.generating import Generator
+from specroll.slime.generation import Generator
 from specroll.slime.logit_masks import mask_logits
-from specroll.slime.rollout_side import RolloutSide
+from specroll.slime.rollout_hooks import RolloutSide
 from specroll.slime.settings import settings_in
-from specroll.slime.train_side import TrainSide, publish_starting_draft
+from specroll.slime.train_hooks import TrainSide, publish_starting_draft
 
 __all__ = ["before_log_prob", "before_train_step", "generate", "generate_rollout", "init"]
 

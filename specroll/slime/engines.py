@@ -12,8 +12,8 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Digests, Handshake, Layout
-from specroll.slime.exchange import Fleet
-from specroll.slime.targets import TargetCheck
+from specroll.slime.shared_store import Fleet
+from specroll.slime.target_check import TargetCheck
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
 from weight_sync.transaction import GREETING_S
 

@@ -5,8 +5,8 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from rollout.tools import make_tools
-from specroll.checking import check_pair
 from specroll.config import read_yaml
+from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.slime import settings as names

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -10,12 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from draft import TokenMasks
 from draft.megatron_layout import boundaries_of, rows_of_sequences, unwrapped
 from draft.megatron_ranks import context_group, vocabulary_shard
 from rollout import RolloutError
-from specroll.slime import exchange
-from specroll.slime.masks import grammars_of, sampled_under
+from rollout.chat import Chat
+from rollout.grammar.constraint import Grammars
+from specroll.hub import TOKENIZER_FILES, local_folder
+from specroll.slime import shared_store
 from specroll.slime.settings import GENERATE, uses
+from specroll.slime.shared_store import Stretch
 
 # Its probability is exactly 0 in float32. With -inf, slime's entropy would be NaN.
 FILL = -1e4
@@ -39,14 +43,14 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
     layout = rows_of_sequences(
         len(tokens), boundaries_of(kwargs["packed_seq_params"]), group.size()
     )
-    keys = [exchange.key_of(tokens[rows]) for rows in layout]
+    keys = [shared_store.key_of(tokens[rows]) for rows in layout]
     # Outside autograd: the gradient of a logit with probability 0 is 0 without any help.
     logits = output.data[0]
     token_ids = (
         torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
     )
     is_padding = token_ids >= grammars_of(model).vocab_size
-    for rows, key, note in zip(layout, keys, exchange.notes_for(keys), strict=True):
+    for rows, key, note in zip(layout, keys, shared_store.notes_for(keys), strict=True):
         if key and note is None:
             raise RolloutError(
                 "The trainer has a sample that specroll's rollout function did not return, so its "
@@ -70,3 +74,27 @@ def mask_logits(args: Namespace, model: Sequence[Any]) -> None:
         if uses(args, GENERATE) and chunk.post_process and chunk not in _masked:
             chunk.register_forward_hook(partial(_mask, args.hf_checkpoint), with_kwargs=True)
             _masked.add(chunk)
+
+
+@cache
+def grammars_of(model: str) -> Grammars:
+    return Grammars(Chat(local_folder(model, TOKENIZER_FILES)))
+
+
+def sampled_under(
+    model: str, tokens: Tensor, stretches: Sequence[Stretch]
+) -> tuple[Tensor, TokenMasks]:
+    """The positions of the stretches' tokens, and the mask of each."""
+    positions = torch.tensor(
+        [at for s in stretches for at in range(s.start, s.stop)], dtype=torch.long
+    )
+    if not any(stretch.constraint for stretch in stretches):
+        return positions, TokenMasks.unconstrained(len(positions))
+    masks = [
+        mask
+        for stretch in stretches
+        for mask in grammars_of(model).audit(
+            stretch.constraint, tokens[stretch.start : stretch.stop].tolist()
+        )
+    ]
+    return positions, TokenMasks.from_bytes(masks)

@@ -8,8 +8,8 @@ from typing import Any
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
-from specroll.recorder import Shown
-from specroll.slime.exchange import Note, Stretch
+from specroll.monitor.logger import Shown
+from specroll.slime.shared_store import Note, Stretch
 
 OURS = "specroll"
 """The key in a sample's metadata for `turns`, `tool_calls`, `answer` and `error`, as plain data."""

@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 from draft import Draft
 from rollout import Prompt, RolloutManager, RolloutSettings
 from sglang_bridge.launch import EngineProcess
-from specroll.blocking import wait_for
+from specroll.asyncio_utils import wait_for
 from specroll.cli import app
-from specroll.saved_episodes import read_episodes
+from specroll.trainer.dataset import read_episodes
 from tests.support import task
 from tests.support.forking import ForkedServer
 from tests.support.runs import ROLLOUT, write_config
@@ -84,7 +84,7 @@ def test_init_and_train_from_trajectories(qwen3, played, start_engine, tmp_path)
 @pytest.mark.extended
 def test_train_from_prompts(llama, start_engine, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "specroll.drafting.EngineProcess", partial(EngineProcess, spawn=ForkedServer)
+        "specroll.draft_tools.train.EngineProcess", partial(EngineProcess, spawn=ForkedServer)
     )
     write_config(tmp_path, llama)
     settings = [*SMALL, "draft.distill_episodes=32", "rollout.max_response_tokens=48"]

@@ -1,10 +1,10 @@
 import pytest
 
-from rollout.alarms import FIXES, Alarm, AlarmLog
-from rollout.diagnosis import Evidence, calibrated_tolerance, diagnose
-from rollout.traffic import TrafficWatch
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.drift import Drift
+from specroll.monitor.alarms import FIXES, Alarm, AlarmLog
+from specroll.monitor.diagnose import Evidence, calibrated_tolerance, diagnose
+from specroll.monitor.trends import TrafficWatch
 from tests.monitoring.test_fault_matrix import MANUAL
 
 

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from sglang_bridge.client import EngineClient
-from specroll import doctor as doctor_module
 from specroll.cli import app
+from specroll.monitor import doctor as doctor_module
 from tests.monitoring.test_repair import zero_the_draft
 from tests.support import patches
 from tests.support.tiny import parameters, perturb, with_new_map

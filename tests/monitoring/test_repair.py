@@ -5,8 +5,8 @@ import re
 import pytest
 import torch
 
-from rollout.workspace import workspace
 from specroll import HealthError
+from specroll.monitor.wandb_workspace import workspace
 from tests.support.episodes import PROMPTS
 from tests.support.runs import metric_keys, read_lines, wandb_history, wandb_records
 from tests.support.tiny import parameters, perturb

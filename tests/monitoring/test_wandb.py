@@ -6,12 +6,12 @@ import psutil
 import pytest
 import wandb
 
-from rollout.alarms import Alarm
-from rollout.tracking import Tracker, WandbSettings, default_mode
 from specroll import ConfigError
-from specroll.config import config_for
-from specroll.recorder import Recorder
-from specroll.run_folder import RunFolder
+from specroll.config import WandbSettings, config_for
+from specroll.monitor.alarms import Alarm
+from specroll.monitor.logger import Recorder
+from specroll.monitor.wandb import Tracker, default_mode
+from specroll.storage.run_dir import RunFolder
 from tests.support.runs import read_lines, wandb_history
 
 

@@ -11,8 +11,8 @@ import torch
 from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
 from rollout.chat import Chat
 from rollout.metrics import counts_by_engine, episode_metrics, fleet_accept_metrics
-from specroll.batch import Batch
-from specroll.packing import Packer
+from specroll.trainer.batch import Batch
+from specroll.trainer.packing import Packer
 from tests.support import task
 from tests.support.episodes import FREE, PROMPTS, flat, play
 from tests.support.runs import ROLLOUT

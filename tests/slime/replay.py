@@ -20,7 +20,7 @@ from draft import schedule
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import Served
-from specroll.slime import exchange
+from specroll.slime import shared_store
 from specroll.slime.samples import flattened
 from tests.slime.launch import join_ray
 from tests.support import megatron, megatron_training
@@ -137,7 +137,7 @@ class Run:
         if self.is_first:
             Path(self.args.save, "latest_checkpointed_iteration.txt").write_text(f"{iteration}\n")
             self.args.load, self.args.specroll["out"] = self.args.save, f"{self.args.save}/resumed"
-            ray.kill(exchange._store())
+            ray.kill(shared_store._store())
             hooks._rollout_side = None
             hooks.init(self.args)
         self.rollout(iteration + 1)

@@ -7,7 +7,7 @@ import pytest
 
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.pace import StepChooser
-from specroll.conductor import Conductor
+from specroll.session.orchestrator import Conductor
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines
 from tests.support.tiny import with_new_map

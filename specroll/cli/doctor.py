@@ -1,0 +1,90 @@
+"""Runs the doctor for the command line, and prints what it finds."""
+
+import asyncio
+import json
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from draft import Draft
+from sglang_bridge.client import EngineClient, distinct_urls
+from sglang_bridge.errors import MissingPluginError
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Handshake
+from sglang_bridge.router import engines_behind
+from specroll.errors import ConfigError
+from specroll.hub import DRAFT_FILES, local_folder
+from specroll.monitor.alarms import Alarm
+from specroll.monitor.diagnose import Evidence
+from specroll.monitor.doctor import Checkup, Doctor
+
+
+def _chart(seen: Evidence, alarms: Sequence[Alarm]) -> dict[str, Any]:
+    chart: dict[str, Any] = {"url": seen.engine}
+    if vitals := seen.vitals:
+        info, plugin = vitals.info, vitals.plugin
+        absent = "missing" if isinstance(plugin, MissingPluginError) else f"unknown: {plugin}"
+        is_on = info.speculative_algorithm and not (seen.probe and not seen.probe.verify_steps)
+        chart |= {
+            "sglang": info.version,
+            "plugin": "live" if isinstance(plugin, Handshake) else absent,
+            "speculation": info.speculative_algorithm if is_on else "off",
+            "max_running_requests": info.max_running_requests,
+        }
+    return chart | {
+        "draft_verified": seen.draft_is_proved,
+        "probe_accept_length": seen.probe and seen.probe.accept_length,
+        "expected_accept_length": seen.expected and seen.expected.accept_length,
+        "findings": [alarm.as_record() for alarm in alarms if alarm.engine == seen.engine],
+    }
+
+
+def _table(chart: dict[str, Any]) -> Table:
+    table = Table(chart["url"], "" if chart["findings"] else "no finding")
+    table.columns[0].no_wrap = True
+    table.columns[1].overflow = "fold"
+    for key, value in chart.items():
+        if key not in ("url", "findings") and value is not None:
+            table.add_row(
+                key.replace("_", " "), f"{value:.2f}" if isinstance(value, float) else str(value)
+            )
+    for finding in chart["findings"]:
+        table.add_section()
+        style = "green" if finding["repaired"] else "red"
+        table.add_row(finding["name"], f"{finding['evidence']}.\n{finding['fix']}", style=style)
+    return table
+
+
+def run_doctor(
+    urls: Sequence[str], model: str | None, draft: str | None, *, repair: bool, as_json: bool
+) -> bool:
+    """Returns whether no finding is left."""
+    try:
+        urls = distinct_urls(urls)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+    if repair and not (model or draft):
+        raise ConfigError("--repair needs the right weights. Give --model, --draft or both.")
+    target = local_folder(model) if model else None
+    loaded = Draft.load(local_folder(draft, DRAFT_FILES), target) if draft else None
+    logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the findings say the same
+
+    async def visit() -> Checkup:
+        key = os.environ.get(ADMIN_KEY_VARIABLE)
+        doctor = Doctor(
+            [EngineClient(url, key) for url in await engines_behind(urls)], target, loaded
+        )
+        checkup = await doctor.examine()
+        return await doctor.repair(checkup) if repair else checkup
+
+    checkup = asyncio.run(visit())
+    charts = [_chart(seen, checkup.alarms) for seen in checkup.fleet]
+    is_healthy = all(alarm.repaired for alarm in checkup.alarms)
+    if as_json:
+        print(json.dumps({"healthy": is_healthy, "engines": charts}, indent=2))
+    else:
+        Console(markup=False, emoji=False, highlight=False).print(*map(_table, charts))
+    return is_healthy

@@ -1,0 +1,33 @@
+"""The settings of `specroll train --resume`."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+from pathlib import Path
+
+from specroll.config import Config, load_config
+from specroll.console import note
+from specroll.errors import ConfigError
+from specroll.storage.run_dir import check_resumable
+
+# A checkpoint's weights and its place in the prompts mean nothing under others.
+_FIXED = ("model", "seed", "data.prompts")
+
+
+def resumed_config(
+    out: Path | None, given: Path | None, default: Path, overrides: Iterable[str]
+) -> Config:
+    """Those that are given, or else the run's own."""
+    if out is None:
+        raise ConfigError("--resume needs --out, the folder of the run.")
+    check_resumable(out)
+    if not (saved := out / "config.yaml").exists():
+        note(f"There is no run in {out} yet, so one is started from {given or 'the quickstart'}.")
+        return load_config(given or default, overrides)
+    config, before = load_config(given or saved, overrides), load_config(saved)
+    for key in _FIXED:
+        if (now := attrgetter(key)(config)) != (then := attrgetter(key)(before)):
+            raise ConfigError(
+                f"The run in {out} has {key}: {then}, so it cannot go on with {now}. If that is "
+                f"the same file in a new place, change {saved}."
+            )
+    return config

@@ -1,0 +1,98 @@
+"""`specroll check` and `specroll draft convert`."""
+
+from pathlib import Path
+
+from draft.checkpoint import repaired
+from draft.published.findings import CONVERT, Findings, Severity
+from draft.published.inspection import Inspection, inspect
+from draft.published.target_folder import TargetFolder
+from sglang_bridge import versions
+from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
+from specroll.storage.run_dir import check_unused
+
+_LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE: "note"}
+
+
+def _check_context(findings: Findings, draft: int, target: int, rollouts: int | None) -> None:
+    if rollouts and rollouts > target:
+        findings.fatal(
+            f"The target's context is {target} tokens, shorter than the rollouts' {rollouts}",
+            "Shorten the rollouts, or extend the target's RoPE.",
+        )
+    if draft >= target:
+        return
+    problem = f"The draft's context is {draft} tokens (max_position_embeddings)"
+    untrained = "It may then accept less beyond that length, until it is trained there."
+    if rollouts and rollouts > draft:
+        findings.fatal(
+            f"{problem}, shorter than the rollouts' {rollouts}", f"{CONVERT} {untrained}"
+        )
+        return
+    problem += f", and SGLang will not start with the target's {target}"
+    if rollouts:
+        findings.note(problem, f"Start it with --context-length {draft}.")
+    else:
+        findings.fatal(
+            problem, f"Start it with --context-length {draft} and give --max-length. Or: {CONVERT}"
+        )
+
+
+def _check_installed_sglang(found: Inspection) -> None:
+    if found.config and found.config.norm_before_fc and not versions.installed().has_norm_before_fc:
+        found.findings.fatal(
+            "It has norm_before_fc, which this SGLang would silently ignore",
+            "Use SGLang 0.5.23 or later.",
+        )
+
+
+def _show(findings: Findings, *severities: Severity) -> None:
+    for finding in findings.of(*severities):
+        print(f"{_LABELS[finding.severity]}: {finding.problem}.\n  fix: {finding.fix}")
+
+
+def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -> bool:
+    """Prints the findings, and returns whether the pair works as it is."""
+    target = TargetFolder(local_folder(model, CONFIG_ONLY))
+    found = inspect(local_folder(draft, DRAFT_FILES), target)
+    findings = found.findings
+    if found.config:
+        if algorithm.upper() != "EAGLE3":
+            findings.fatal(
+                f"Under the algorithm {algorithm}, an EAGLE3 draft would accept almost nothing",
+                "Use --speculative-algorithm EAGLE3.",
+            )
+        _check_context(findings, found.context, target.context, max_length)
+        _check_installed_sglang(found)
+    _show(findings, Severity.FATAL, Severity.REPAIRABLE)
+    _show(findings, Severity.NOTE)
+    if not found.config or findings.of(Severity.FATAL, Severity.REPAIRABLE):
+        return False
+    layers = found.config.captured_layers(target.depth)
+    print(
+        f"ok: an EAGLE3 draft with {found.config.draft_vocab_size} of the target's "
+        f"{target.vocab_size} tokens, which reads the inputs of layers {layers}."
+    )
+    return True
+
+
+def convert_draft(source: str, model: str, out: Path) -> bool:
+    """Prints what was repaired, or why nothing was written."""
+    check_unused(out)
+    folder = local_folder(source, DRAFT_FILES)
+    target = TargetFolder(local_folder(model, CONFIG_ONLY))
+    found = inspect(folder, target)
+    if found.needs_target_weights:
+        target = TargetFolder(local_folder(model))
+        found = inspect(folder, target)
+    _check_installed_sglang(found)
+    if found.findings.of(Severity.FATAL):
+        _show(found.findings, Severity.FATAL)
+        return False
+    draft = repaired(found, folder, target)
+    draft.save(out)
+    for finding in found.findings.of(Severity.REPAIRABLE):
+        print(f"repaired: {finding.problem}.")
+    if found.config and draft.config.max_position_embeddings > found.config.max_position_embeddings:
+        print(f"note: its context was {found.context} tokens. Beyond that it is untrained.")
+    print(f"Wrote {out}.")
+    return True

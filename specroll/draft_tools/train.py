@@ -1,0 +1,125 @@
+"""`specroll draft init` and `specroll draft train`."""
+
+import asyncio
+import tempfile
+from contextlib import closing
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+
+import torch
+
+from draft import Draft, training_state
+from draft.config import DraftConfig
+from draft.model import require_trainable
+from draft.objective import Recipe
+from draft.published.target_folder import TargetFolder
+from draft.target import HuggingFaceTarget
+from rollout import RolloutManager
+from sglang_bridge.launch import EngineProcess
+from specroll.config import Config
+from specroll.console import note, progress, silence_transformers
+from specroll.errors import ConfigError
+from specroll.hub import DRAFT_FILES, load_model, local_folder
+from specroll.session.engines import engine_spec, policy_device
+from specroll.storage.run_dir import check_unused
+from specroll.task import load_function
+from specroll.trainer.dataset import read_episodes
+from specroll.trainer.distill import Distiller, Episode, untrained_for
+from specroll.trainer.packing import Packer
+
+
+def _answer(config: Config, model: Path, file: Path, out: Path) -> list[Episode]:
+    """On an engine of its own, which is gone before the target is loaded for training."""
+    prompts = config.data.read(file, labels_optional=True)
+    Random(config.seed).shuffle(prompts)
+    chosen = list(islice(cycle(prompts), config.draft.distill_episodes))
+    tools = [load_function(reference) for reference in config.task.tools]
+    manager = RolloutManager(model, config.rollout.model_copy(update={"workers": 0}), tools=tools)
+    spec = engine_spec(config, model, draft=None, key=None)
+    note(f"Starting SGLang, to sample {len(chosen)} episodes.")
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        closing(EngineProcess(spec, Path(logs, "engine.log"))) as engine,
+    ):
+        urls = [engine.wait_until_ready()]
+        with progress("Sampling", len(chosen)) as advance:
+            groups = asyncio.run(
+                manager.rollout(urls, chosen, samples_per_prompt=1, on_group=lambda *_: advance())
+            )
+    kept = out / "trajectories" / "sampled.jsonl"  # so that a later failure doesn't cost them
+    kept.parent.mkdir()
+    kept.write_text("".join(f"{episode.to_json()}\n" for (episode,) in groups))
+    return [Episode.of(episode) for (episode,) in groups if not episode.error]
+
+
+def _episodes(
+    config: Config, model: Path, prompts: Path | None, saved: Path | None, out: Path
+) -> list[Episode]:
+    prompts = prompts or (Path(config.data.prompts) if config.data.prompts and not saved else None)
+    episodes = read_episodes(saved, model, TargetFolder(model).vocab_size) if saved else []
+    episodes += _answer(config, model, prompts, out) if prompts else []
+    Random(config.seed).shuffle(episodes)
+    return episodes
+
+
+def _claim(out: Path) -> None:
+    """Before the work, which a folder that cannot be made would waste."""
+    check_unused(out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot make {out}: {error.strerror}.") from None
+
+
+def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | None) -> None:
+    model = local_folder(config.model)
+    target = TargetFolder(model)
+    shape, head = DraftConfig.for_target(target.config, config.draft.vocab_size), target.head
+    _claim(out)
+    untrained_for(_episodes(config, model, prompts, saved, out), shape, head, config.seed).save(out)
+    print(f"Wrote {out}: an untrained draft with {shape.draft_vocab_size} tokens.")
+
+
+def train_draft(
+    config: Config, out: Path, prompts: Path | None, saved: Path | None, start: str | None
+) -> None:
+    if not (prompts or saved or config.data.prompts):
+        raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
+    silence_transformers()
+    model, device = local_folder(config.model), policy_device(config)
+    folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
+    given = Draft.load(folder, model) if folder else None
+    stored = TargetFolder(model)
+    shape = (
+        given.config if given else DraftConfig.for_target(stored.config, config.draft.vocab_size)
+    )
+    require_trainable(shape)
+    shape.captured_layers(stored.depth)
+    _claim(out)
+    episodes = _episodes(config, model, prompts, saved, out)
+
+    policy = load_model(model, torch.bfloat16 if device == "cuda" else torch.float32).to(device)
+    target = HuggingFaceTarget(policy)
+    recipe = Recipe(config.engine.draft_steps, config.rollout.temperature)
+    distiller = Distiller(config, target, Packer(policy, config.train.share_prefixes), recipe)
+    draft = given or untrained_for(episodes, shape, target.head, config.seed)
+    trainer = distiller.trainer_for(draft)
+    if folder and training_state.load(folder, draft.version, trainer.load_state):
+        note("Training goes on with the saved optimizer.")
+    withheld = min(64, len(episodes) // 16)
+    held_out, rest = episodes[:withheld], episodes[withheld:]
+    try:
+        distiller.run(rest, trainer)
+    finally:
+        # An error or Ctrl-C must not cost the updates so far.
+        if any(loss is not None for loss in distiller.losses):
+            trainer.snapshot(draft.version + 1).save(out)
+            training_state.save(out, draft.version + 1, trainer.state())
+    summary = f"Wrote {out}: {len(distiller.losses)} updates on {len(rest)} episodes."
+    if features := [
+        item for episode in held_out for item in distiller.features([episode], trainer)
+    ]:
+        accept_length = trainer.score(features).accept_length
+        summary += f" Accept length on {len(held_out)} held-out episodes: {accept_length:.2f}."
+    print(summary)

@@ -1,0 +1,1 @@
+"""Health checks, alarms, metrics logging, wandb and the HTML report."""

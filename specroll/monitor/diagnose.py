@@ -1,0 +1,162 @@
+"""Names what is wrong with each engine of a fleet, from evidence alone."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.drift import MAP_TENSOR, Drift
+from sglang_bridge.errors import MissingPluginError
+from sglang_bridge.protocol import Handshake
+from sglang_bridge.vitals import Vitals
+from specroll.monitor.alarms import Alarm
+
+SGLANGS_CAP = 48
+# Of the probe's verify steps: how many more than expected are still put down to rounding.
+MIN_TOLERANCE, MAX_TOLERANCE = 0.15, 0.3
+_MIN_EXTRA_STEPS = 3
+_DEAD_ACCEPT_LENGTH = 1.05
+
+
+@dataclass
+class Evidence:
+    """What was not looked at stays empty."""
+
+    engine: str
+    problem: str | None = None
+    """Why it does not serve."""
+    unverifiable: str | None = None
+    drifts: Sequence[Drift] = ()
+    disagrees_on: str | None = None
+    """A model in which it differs from another engine, where no majority says which is right."""
+    restarted: bool = False
+    vitals: Vitals | None = None
+    should_have_draft: bool = True
+    draft_is_proved: bool = False
+    concurrency: int | None = None
+    """How many requests it is given at once."""
+    broke_grammar: str | None = None
+    greedy_is_not_argmax: bool = False
+    probe: AcceptCounts | None = None
+    expected: AcceptCounts | None = None
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _of_drift(drift: Drift, was_proved: bool) -> tuple[str, str]:
+    if drift.equals and drift.tensors != (MAP_TENSOR,):
+        return f"stale-{drift.role}", f"its {drift.role} is {drift.equals}"
+    where = f"its {drift.role} differs in {_some(drift.tensors)}"
+    if drift.after_push:
+        name = "draft-not-loaded" if drift.role == "draft" else "target-corrupted"
+        return name, f"just after a push, {where}"
+    if drift.role == "target":
+        return "stale-target" if drift.is_total and not was_proved else "target-corrupted", where
+    if drift.tensors == (MAP_TENSOR,):
+        return "stale-map", "its draft has the right weights, and another vocabulary map"
+    if not drift.is_total:
+        return "draft-overwritten", where
+    if was_proved:
+        return "draft-lost", "every weight of its draft has changed, as after an offload"
+    return "draft-not-loaded", "no weight of its draft is the one given"
+
+
+def _of_settings(seen: Evidence, vitals: Vitals) -> Iterator[tuple[str, str]]:
+    info, plugin = vitals.info, vitals.plugin
+    algorithm, wanted = (
+        info.speculative_algorithm,
+        vitals.has_eagle3_checkpoint or seen.should_have_draft,
+    )
+    if wanted and algorithm is None:
+        yield "draft-not-loaded", "it was started without a draft"
+    elif wanted and algorithm != "EAGLE3":
+        yield "wrong-algorithm", f"it runs {algorithm}, and the draft is for EAGLE3"
+    if isinstance(plugin, MissingPluginError) and (wanted or algorithm == "EAGLE3"):
+        yield (
+            "plugin-missing",
+            "it doesn't answer the handshake, so a policy push would hit its draft",
+        )
+    if algorithm and info.accept_threshold < 1:
+        yield (
+            "lossy-acceptance",
+            f"it accepts drafts from a probability of {info.accept_threshold:g}",
+        )
+    if algorithm and isinstance(plugin, Handshake) and plugin.simulates_acceptance:
+        yield "simulated-acceptance", "SGLANG_SIMULATE_ACC_LEN is set"
+    elif algorithm and seen.greedy_is_not_argmax:
+        yield "simulated-acceptance", "at temperature 0 it emits tokens that are not the likeliest"
+    if vitals.ignores_grammars or seen.broke_grammar:
+        yield "constraint-not-applied", seen.broke_grammar or "it answered outside a grammar"
+    is_capped = algorithm and info.max_running_requests == SGLANGS_CAP
+    if is_capped and (seen.concurrency is None or seen.concurrency > SGLANGS_CAP):
+        yield "concurrency-capped", f"it runs at most {SGLANGS_CAP} requests at once"
+
+
+def falls_short(probe: AcceptCounts, accept_length: float, tolerance: float) -> bool:
+    steps = (probe.verify_steps + probe.accepted) / accept_length
+    return probe.verify_steps - steps > max(_MIN_EXTRA_STEPS, tolerance * steps)
+
+
+def calibrated_tolerance(fleet: Sequence[Evidence]) -> float:
+    """From a first probe, whose error is this dtype's and this hardware's."""
+    errors = [
+        abs(seen.probe.verify_steps / seen.expected.verify_steps - 1)
+        for seen in fleet
+        if seen.probe and seen.expected and seen.expected.verify_steps
+    ]
+    return min(MAX_TOLERANCE, max(MIN_TOLERANCE, 3 * min(errors, default=0)))
+
+
+def _of_probe(
+    seen: Evidence, fleet: Sequence[Evidence], tolerance: float
+) -> tuple[str, str] | None:
+    if not (seen.probe and (measured := seen.probe.accept_length)):
+        return None
+    lengths = [other.probe.accept_length for other in fleet if other is not seen and other.probe]
+    peers = median(filter(None, lengths)) if any(lengths) else None
+    expected = seen.expected and seen.expected.accept_length
+    is_short = falls_short(seen.probe, expected, tolerance) if expected else None
+    evidence = f"the probe's accept length is {measured:.2f}"
+    # Engines can sample different texts in 16 bits, so peers get the widest tolerance.
+    if is_short is not False and peers and falls_short(seen.probe, peers, MAX_TOLERANCE):
+        return "bad-engine", f"{evidence}, where the other engines have {peers:.2f}"
+    if is_short:
+        return "draft-not-running", f"{evidence}, where {expected:.2f} is expected"
+    if is_short is None and measured < _DEAD_ACCEPT_LENGTH and not seen.draft_is_proved:
+        return "draft-accepts-nothing", evidence
+    return None
+
+
+def diagnose(
+    fleet: Sequence[Evidence], tolerance: float = MAX_TOLERANCE, *, synced: bool = True
+) -> list[Alarm]:
+    """`synced` means that each engine was proved right before, and has been pushed to since."""
+    alarms = []
+    for seen in fleet:
+        weights = [_of_drift(drift, synced) for drift in seen.drifts]
+        if seen.restarted and not any(drift.after_push for drift in seen.drifts):
+            weights = [
+                ("engine-restarted", "; ".join(["it is a new process", *(e for _, e in weights)]))
+            ]
+        found = list(_of_settings(seen, seen.vitals)) if seen.vitals else []
+        explained = {name for name, _ in found} & {"wrong-algorithm", "simulated-acceptance"}
+        is_known = explained or (weights and not synced)
+        if shortfall := None if is_known else _of_probe(seen, fleet, tolerance):
+            found.append(shortfall)
+        if seen.disagrees_on:
+            found.append(
+                ("engines-disagree", f"its {seen.disagrees_on} is not that of every other engine")
+            )
+        if seen.problem:
+            found.append(("out-of-service", seen.problem.removesuffix(".")))
+        elif seen.unverifiable and "plugin-missing" not in dict(found):
+            found.append(("unverifiable", seen.unverifiable.removesuffix(".")))
+        repaired = synced and seen.draft_is_proved and not (seen.problem or shortfall)
+        proof = ""
+        if repaired and seen.probe and seen.probe.accept_length:
+            proof = f". After the push, the probe's accept length is {seen.probe.accept_length:.2f}"
+        alarms += [Alarm(name, seen.engine, text + proof, repaired) for name, text in weights]
+        alarms += [Alarm(name, seen.engine, text) for name, text in found]
+    return alarms

@@ -1,0 +1,154 @@
+"""`specroll doctor`: diagnoses running engines, and repairs what a push can."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
+from pathlib import Path
+
+import torch
+
+from draft import Draft, DraftError
+from draft.target import HuggingFaceTarget
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError
+from sglang_bridge.probe import Probe, general_prompts
+from sglang_bridge.protocol import Digests, Handshake, Layout, Role
+from specroll.console import silence_transformers
+from specroll.hub import load_model
+from specroll.monitor.alarms import WEIGHT_FAULTS, Alarm
+from specroll.monitor.collect import examine
+from specroll.monitor.diagnose import Evidence, diagnose
+from specroll.trainer.distill import read_features
+from specroll.trainer.packing import Packer
+from specroll.trainer.predict_accept import predicted_counts, probe_episodes
+from weight_sync import SyncError, WeightSync
+from weight_sync.comparison import against_majority, compare, deadlocked
+
+_CALL_DEADLINE_S = 12.0
+_ENGINE_DEADLINE_S = 16.0
+_MAX_PREDICTED_BYTES = 2**30
+"""A larger checkpoint would take minutes on a CPU."""
+
+
+@dataclass
+class _Patient:
+    engine: EngineClient
+    seen: Evidence
+    probe: Probe | None = None
+    replies: Sequence[list[int]] = ()
+    held: dict[Role, tuple[Layout, Digests]] | None = None
+
+    @property
+    def plugin(self) -> Handshake | None:
+        plugin = self.seen.vitals and self.seen.vitals.plugin
+        return plugin if isinstance(plugin, Handshake) else None
+
+    async def _look(self) -> None:
+        seen = self.seen
+        with suppress(EngineError):  # the examination says why
+            self.probe = Probe(await general_prompts(self.engine))
+        # First, because a paused engine still gives its digests, which say why it is paused.
+        with suppress(EngineError):
+            layouts, holdings = await self.engine.layouts(), await self.engine.holdings()
+            self.held = {role: (layouts[role], held) for role, held in holdings.roles.items()}
+            if holdings.unproved:
+                seen.problem = f"a push of its {holdings.unproved[0]} failed or was cut off"
+        self.replies = await examine(self.engine, seen, self.probe, check_grammars=True)
+
+    async def look(self) -> None:
+        try:
+            await asyncio.wait_for(self._look(), _ENGINE_DEADLINE_S)
+        except TimeoutError:
+            self.seen.problem = f"it did not answer within {_ENGINE_DEADLINE_S:g} s"
+
+
+@dataclass(frozen=True)
+class Checkup:
+    fleet: list[Evidence]
+    alarms: list[Alarm]
+
+
+class Doctor:
+    def __init__(
+        self, engines: Sequence[EngineClient], model: Path | None, draft: Draft | None
+    ) -> None:
+        self._engines = [engine.hurried(_CALL_DEADLINE_S) for engine in engines]
+        self._model = model
+        self._draft = draft
+
+    def _compare(self, role: Role, patients: Sequence[_Patient]) -> None:
+        holding = [(p, p.held[role]) for p in patients if p.held and role in p.held and p.plugin]
+        given = self._model if role == "target" else self._draft
+        if not holding:
+            return
+        if given is not None:
+            first = holding[0][0].plugin
+            assert first
+            drifts = compare(role, given, first.served, [held for _, held in holding])
+        else:
+            drifts = against_majority(role, engines := [held for _, held in holding])
+            for patient, _ in compress(holding, deadlocked(engines, drifts)):
+                patient.seen.disagrees_on = role
+        for (patient, (layout, _)), drift in zip(holding, drifts, strict=True):
+            seen = patient.seen
+            seen.drifts = [*seen.drifts, *filter(None, [drift])]
+            seen.draft_is_proved |= role == "draft" and given is not None and drift is None
+            if given is not None and layout.opaque:
+                seen.unverifiable = f"{len(layout.opaque)} tensors of its {role} cannot be compared"
+
+    @cached_property
+    def _target(self) -> HuggingFaceTarget | None:
+        if not (self._model and self._draft):
+            return None
+        if sum(f.stat().st_size for f in self._model.glob("*.safetensors")) > _MAX_PREDICTED_BYTES:
+            return None
+        silence_transformers()
+        return HuggingFaceTarget(load_model(self._model, torch.float32))
+
+    def _predict(self, patient: _Patient) -> None:
+        seen, steps = patient.seen, patient.plugin and patient.plugin.draft_steps
+        if seen.drifts or not (seen.draft_is_proved and patient.probe and steps and self._draft):
+            return
+        with suppress(DraftError):  # some drafts are served, but cannot be run here
+            if patient.replies and patient.probe.token_prompts and (target := self._target):
+                episodes = probe_episodes(patient.probe.token_prompts, patient.replies)
+                packer, layers = Packer(target.model, False), target.layers_for(self._draft.config)
+                features = read_features(target, packer, layers, episodes)
+                seen.expected = predicted_counts(features, target, self._draft, steps)
+
+    async def examine(self) -> Checkup:
+        patients = [
+            _Patient(engine, Evidence(engine.url, should_have_draft=self._draft is not None))
+            for engine in self._engines
+        ]
+        await asyncio.gather(*(patient.look() for patient in patients))
+        self._compare("target", patients)
+        self._compare("draft", patients)
+        for patient in patients:
+            self._predict(patient)
+            vitals, seen = patient.seen.vitals, patient.seen
+            if vitals and not patient.plugin and (self._model or self._draft):
+                seen.unverifiable = str(vitals.plugin)
+        fleet = [patient.seen for patient in patients]
+        return Checkup(fleet, diagnose(fleet, synced=False))
+
+    async def repair(self, before: Checkup) -> Checkup:
+        """Pushes to the engines that need it, and examines all again."""
+        curable = (*WEIGHT_FAULTS, "out-of-service")
+        if not (urls := [alarm.engine for alarm in before.alarms if alarm.name in curable]):
+            return before
+        with suppress(SyncError):  # the second examination says what is left
+            await WeightSync(urls).sync(target=self._model, draft=self._draft)
+        after = await self.examine()
+        unwell = {
+            alarm.engine for alarm in after.alarms if alarm.name in (*curable, "draft-not-running")
+        }
+        cured = [
+            replace(alarm, repaired=True)
+            for alarm in before.alarms
+            if alarm.name in curable and alarm.engine not in unwell
+        ]
+        return Checkup(after.fleet, cured + after.alarms)

@@ -1,0 +1,218 @@
+"""A run's health: checks engines after each push, and says what is new."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout.metrics import Metrics, accept_metrics, fleet_accept_metrics
+from sglang_bridge.client import EngineClient
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.probe import Probe
+from sglang_bridge.protocol import Handshake
+from specroll.asyncio_utils import wait_for
+from specroll.config import MonitorSettings
+from specroll.errors import HealthError
+from specroll.monitor.alarms import ADVICE, Alarm, AlarmLog
+from specroll.monitor.collect import Expect, add_expectations, examine
+from specroll.monitor.diagnose import MIN_TOLERANCE, Evidence, calibrated_tolerance, diagnose
+from specroll.monitor.trends import SpeedupWatch, TrafficWatch
+from weight_sync import EngineReport, Verdict
+
+_FAILING_DEADLINE_S = 5.0
+
+
+@dataclass
+class Traffic:
+    """What the engines did in an iteration's rollouts."""
+
+    counts: Mapping[str, AcceptCounts] = field(default_factory=dict)
+    concurrency: int = 0
+    """Requests at once, on each engine."""
+    broken_grammars: Mapping[str, str] = field(default_factory=dict)
+
+
+class Monitor:
+    """`on_event(alarm, is_news)` hears of each new alarm, and of each repair."""
+
+    def __init__(
+        self,
+        settings: MonitorSettings,
+        admin_key: str | None,
+        on_event: Callable[[Alarm, bool], object],
+        *,
+        expect: Expect | None,
+        check_grammars: bool,
+        has_eagle3: bool = True,
+    ) -> None:
+        self._settings = settings
+        self._admin_key = admin_key
+        self._has_eagle3 = has_eagle3
+        self._is_probe_fixed = False
+        self._on_event = on_event
+        self._expect = expect
+        self._check_grammars = check_grammars
+        self._probe: Probe | None = None
+        self._tolerance: float | None = None
+        self._obeying: set[str] = set()
+        self._log = AlarmLog()
+        self._traffic = TrafficWatch()
+        self._speedup = SpeedupWatch()
+        self._latest: list[tuple[EngineReport, Evidence]] = []
+        self._alarms: list[Alarm] = []
+        self._news = 0
+
+    def fix_probe(
+        self,
+        prompts: Sequence[Sequence[int] | str],
+        grammar: Mapping[str, Any],
+        *,
+        for_now: bool = False,
+    ) -> None:
+        """The first prompts of a run stay its probe, so that readings can be compared."""
+        settings = self._settings
+        rooms = [
+            seen.vitals.info.max_tokens - settings.probe_tokens
+            for _, seen in self._latest
+            if seen.vitals
+        ]
+        context = min([settings.probe_context, *rooms])
+        tails = [prompt[-context:] for prompt in prompts[: settings.probe_prompts]]
+        if not self._is_probe_fixed:
+            self._probe = Probe(tails, settings.probe_tokens, grammar)
+            self._is_probe_fixed = not for_now
+
+    @property
+    def fixed_probe(self) -> Probe | None:
+        return self._probe if self._is_probe_fixed else None
+
+    def restore_probe(self, probe: Probe | None) -> None:
+        self._probe, self._is_probe_fixed = probe, probe is not None
+
+    @property
+    def draft_tokens(self) -> int:
+        """Per verify step, the one that is not drafted included."""
+        infos = (seen.vitals.info for _, seen in self._latest if seen.vitals)
+        return max((info.speculative_num_draft_tokens or 1 for info in infos), default=1)
+
+    @property
+    def draft_steps(self) -> int:
+        infos = (seen.vitals.info for _, seen in self._latest if seen.vitals)
+        return max((info.speculative_num_steps or 0 for info in infos), default=0)
+
+    def _evidence(self, report: EngineReport, traffic: Traffic) -> tuple[EngineClient, Evidence]:
+        engine = EngineClient(report.url, self._admin_key)
+        if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
+            engine = engine.hurried(_FAILING_DEADLINE_S)
+        return engine, Evidence(
+            report.url,
+            problem=None if report.serving else report.problem,
+            unverifiable=report.problem if report.verdict is Verdict.UNVERIFIABLE else None,
+            drifts=report.drifts,
+            restarted=report.restarted,
+            draft_is_proved=report.serving and report.has_digests,
+            should_have_draft=self._has_eagle3,
+            concurrency=traffic.concurrency,
+            broke_grammar=traffic.broken_grammars.get(report.url),
+        )
+
+    async def _examine(
+        self, engines: Sequence[tuple[EngineClient, Evidence]]
+    ) -> list[list[list[int]]]:
+        """An engine that has obeyed a grammar is not asked again: each turn's audit watches it."""
+        self._obeying -= {seen.engine for _, seen in engines if seen.restarted or seen.problem}
+        replies = await asyncio.gather(
+            *(
+                examine(
+                    engine,
+                    seen,
+                    self._probe,
+                    check_grammars=self._check_grammars and seen.engine not in self._obeying,
+                )
+                for engine, seen in engines
+            )
+        )
+        self._obeying |= {
+            s.engine for _, s in engines if s.probe and s.vitals and not s.vitals.ignores_grammars
+        }
+        return replies
+
+    def announce(self, alarms: Sequence[Alarm]) -> None:
+        news = self._log.news(alarms)
+        for alarm in alarms:
+            if alarm in news or alarm.repaired:
+                self._on_event(alarm, alarm in news)
+        self._alarms += alarms
+        self._news += len(news)
+
+    def check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
+        """After a sync, which has repaired what it could."""
+        if not reports:
+            return
+        engines = [self._evidence(report, traffic or Traffic()) for report in reports]
+        fleet = [seen for _, seen in engines]
+        replies = wait_for(self._examine(engines))
+        if self._probe and self._expect and any(replies):
+            add_expectations(fleet, self._probe, replies, self._expect)
+            self._tolerance = self._tolerance or calibrated_tolerance(fleet)
+        self._latest = list(zip(reports, fleet, strict=True))
+        self.announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
+
+    def enforce(self) -> None:
+        lasting = [a for a in self._alarms if not (a.repaired or a.name in ADVICE)]
+        if lasting and self._settings.on_alarm == "stop":
+            raise HealthError(f"{lasting[0]} The run stops, because monitor.on_alarm is `stop`.")
+
+    def engine_metrics(self, traffic: Traffic, draft_steps: int) -> dict[str, Metrics]:
+        def length(counts: AcceptCounts | None) -> float | None:
+            return counts.accept_length if counts else None
+
+        return {
+            report.url: {
+                **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
+                "spec/probe_accept_length": length(seen.probe),
+                "spec/expected_accept_length": length(seen.expected),
+                "sync/verified_engines": int(report.verdict is Verdict.VERIFIED),
+                "sync/pause_s": report.pause_s if report.serving else None,
+            }
+            for report, seen in self._latest
+        }
+
+    def _handshakes(self) -> list[Handshake]:
+        plugins = (seen.vitals.plugin for _, seen in self._latest if seen.vitals)
+        return [plugin for plugin in plugins if isinstance(plugin, Handshake)]
+
+    def restart_speedup(self) -> None:
+        """What engines decoded up to the last check was with another draft, and does not count."""
+        self._speedup = SpeedupWatch(since=self._handshakes())
+
+    def summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
+        """The iteration's `spec/`, `health/` and per-engine metrics."""
+        faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
+        sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
+        reports, fleet = [r for r, _ in self._latest], [seen for _, seen in self._latest]
+        steps_vary = any(seen.vitals.info.speculative_adaptive for seen in fleet if seen.vitals)
+        self.announce(self._traffic.observe(AcceptCounts.total(sound), steps_vary=steps_vary))
+        speedup, alarms = self._speedup.observe(self._handshakes())
+        self.announce(alarms)
+        each = self.engine_metrics(traffic, draft_steps).values()
+        probes = AcceptCounts.total(seen.probe for seen in fleet if seen.probe)
+        expected = AcceptCounts.total(seen.expected for seen in fleet if seen.expected)
+        return {
+            **fleet_accept_metrics(traffic.counts, draft_steps),
+            "spec/estimated_speedup": speedup,
+            "spec/probe_accept_length": probes.accept_length,
+            "spec/expected_accept_length": expected.accept_length,
+            "sync/verified_engines": sum(report.verdict is Verdict.VERIFIED for report in reports),
+            "sync/pause_s": max(report.pause_s for report in reports),
+            "health/alarms": self._news,
+            "health/repairs": sum(alarm.repaired for alarm in self._alarms),
+            **{f"engine/{n}/{key}": v for n, own in enumerate(each) for key, v in own.items()},
+        }
+
+    def end_iteration(self) -> None:
+        try:
+            self.enforce()
+        finally:
+            self._log.end_iteration()
+            self._alarms, self._news = [], 0

@@ -1,0 +1,65 @@
+"""Notices when a draft that is loaded and running no longer suits the traffic, or doesn't pay."""
+
+from collections.abc import Iterable
+
+from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.protocol import Handshake, Pace
+from specroll.monitor.alarms import FLEET, Alarm
+
+_MIN_STEPS = 200
+"""Iterations are pooled until they have this many verify steps."""
+_USELESS_DRAFTS = 0.15
+_FALLEN, _RECOVERED = 0.5, 0.7
+_SMOOTHING = 0.3
+_IDLE_SPEEDUP, _PAYING_SPEEDUP = 1.05, 1.15
+
+
+class TrafficWatch:
+    def __init__(self) -> None:
+        self._pooled = AcceptCounts()
+        self._level: float | None = None
+        self._best = 0.0
+        self._alarm: Alarm | None = None
+
+    def observe(self, live: AcceptCounts, *, steps_vary: bool = False) -> list[Alarm]:
+        """`live` is from engines whose draft is sound."""
+        live, scope = (live.first_drafts(), " at one step") if steps_vary else (live, "")
+        self._pooled = pooled = AcceptCounts.total([self._pooled, live])
+        if pooled.verify_steps >= _MIN_STEPS:
+            self._pooled, drafts = AcceptCounts(), pooled.accepted / pooled.verify_steps
+            level = drafts if self._level is None else self._level
+            self._level = level + _SMOOTHING * (drafts - level)
+            self._best = max(self._best, self._level)
+            if drafts < max(_USELESS_DRAFTS, _FALLEN * self._best):
+                evidence = (
+                    f"the live accept length{scope} is {1 + drafts:.2f}, and has been "
+                    f"{1 + self._best:.2f}, while the draft's digests and probe are right"
+                )
+                self._alarm = Alarm("draft-unsuited", FLEET, evidence)
+            elif drafts > max(2 * _USELESS_DRAFTS, _RECOVERED * self._best):
+                self._alarm = None
+        return [self._alarm] if self._alarm else []
+
+
+def _paces(engines: Iterable[Handshake]) -> dict[str, Pace]:
+    return {hello.instance: hello.pace for hello in engines if hello.pace}
+
+
+class SpeedupWatch:
+    def __init__(self, since: Iterable[Handshake] = ()) -> None:
+        self._before = _paces(since)
+        self._alarm: Alarm | None = None
+
+    def observe(self, engines: Iterable[Handshake]) -> tuple[float | None, list[Alarm]]:
+        """The speed-up of decoding since the last call, where engines have timed it."""
+        now = _paces(engines)
+        before, self._before = [self._before[i] for i in now if i in self._before], now
+        spent_s = sum(pace.spent_s for pace in now.values()) - sum(p.spent_s for p in before)
+        plain_s = sum(pace.plain_s for pace in now.values()) - sum(p.plain_s for p in before)
+        speedup = plain_s / spent_s if spent_s > 0 else None
+        if speedup and speedup < _IDLE_SPEEDUP:
+            evidence = f"decoding is about {speedup:.2f} times as fast as at 0 steps"
+            self._alarm = Alarm("speculation-does-not-pay", FLEET, evidence)
+        elif speedup and speedup > _PAYING_SPEEDUP:
+            self._alarm = None
+        return speedup, [self._alarm] if self._alarm else []

@@ -1,0 +1,138 @@
+"""Logs metrics, tables and alarms to wandb, on slime's step axis."""
+
+import logging
+import math
+import netrc
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import wandb
+
+from rollout.metrics import STEP_KEY
+from specroll.config import WandbSettings
+from specroll.monitor.alarms import ADVICE, Alarm
+
+_FINISH_DEADLINE_S = 120.0
+
+Table = Sequence[Mapping[str, Any]]
+
+logger = logging.getLogger(__name__)
+
+
+def default_mode() -> str:
+    """Online only for a user who is logged in, so that a run never waits at a login prompt."""
+    if mode := os.environ.get("WANDB_MODE"):
+        return mode
+    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        stored = host in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        stored = False
+    return "online" if stored or os.environ.get("WANDB_API_KEY") else "offline"
+
+
+class Tracker:
+    """Joins the caller's wandb run, or else starts one in `folder`. No fault of wandb's escapes."""
+
+    def __init__(
+        self,
+        settings: WandbSettings,
+        folder: Path | None,
+        config: dict[str, Any],
+        run_id: str | None = None,
+    ) -> None:
+        self._run_id = os.environ.get("WANDB_RUN_ID", run_id)
+        self._last_known_step = -1.0
+        self._settings = settings
+        self._owns_run = wandb.run is None
+        self._run: Any = wandb.run
+        self._defined: set[str] = set()
+        self._logged = 0
+        self._has_failed = False
+        if folder and self._owns_run:
+            mode = default_mode() if settings.mode == "auto" else settings.mode
+            for attempt in dict.fromkeys([mode, "offline"]):
+                with self._surviving(f"did not start {attempt}"):
+                    self._run = self._run or self._start(attempt, folder, config)
+
+    def _start(self, mode: Any, folder: Path, config: dict[str, Any]) -> Any:
+        if mode != "online":
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        options: dict[str, Any] = {"silent": True, "console": "off"}
+        if "finish_timeout" in wandb.Settings.model_fields:  # older versions wait out an outage
+            options["finish_timeout"] = _FINISH_DEADLINE_S
+        return wandb.init(
+            project=self._settings.project,
+            name=self._settings.name or folder.name,
+            id=self._run_id,
+            resume="allow" if self._run_id and mode == "online" else None,
+            mode=mode,
+            dir=folder,
+            config=config,
+            settings=wandb.Settings(**options),
+        )
+
+    @contextmanager
+    def _surviving(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # its service process and its network each have their own
+            if not self._has_failed:
+                logger.warning("wandb %s (%s). The run goes on.", what, error)
+            self._has_failed = True
+
+    def catch_up(self, rows: Sequence[Mapping[str, float | None]]) -> None:
+        """For a resumed run, given its rows so far: wandb ends up with each step once."""
+        if self._run is None:
+            return
+        with self._surviving("cannot resume"):
+            if self._run.resumed:
+                self._last_known_step = float(self._run.summary.get(STEP_KEY, -1))
+        if self._last_known_step >= len(rows):
+            logger.warning(
+                "wandb cannot take rows back, so steps %d to %d there stay those of the last "
+                "attempt. metrics.jsonl gets the new ones.",
+                len(rows),
+                self._last_known_step,
+            )
+        for row in rows if self._owns_run else ():
+            self.log({key: math.nan if v is None else v for key, v in row.items()}, {})
+        self._logged = 0
+
+    def log(
+        self, metrics: Mapping[str, float], tables: Mapping[str, Table], *, axes_only: bool = False
+    ) -> None:
+        if self._run is None or metrics[STEP_KEY] <= self._last_known_step:
+            return
+        with self._surviving("cannot log"):
+            # Key by key: a wildcard would also move the metrics of a run that we have joined.
+            for key in sorted(metrics.keys() - self._defined):
+                self._run.define_metric(key, step_metric=None if key == STEP_KEY else STEP_KEY)
+                self._defined.add(key)
+            if not axes_only:
+                self._run.log(dict(metrics))
+            every, self._logged = self._settings.tables_every, self._logged + 1
+            if tables and every and (self._logged - 1) % every == 0:  # each table is an artifact
+                shown = {
+                    name: wandb.Table(list(rows[0]), [list(row.values()) for row in rows])
+                    for name, rows in tables.items()
+                    if rows
+                }
+                self._run.log({STEP_KEY: metrics[STEP_KEY], **shown})
+
+    def alert(self, alarm: Alarm) -> None:
+        if self._run is not None:
+            with self._surviving("cannot alert"):
+                level = "WARN" if alarm.repaired or alarm.name in ADVICE else "ERROR"
+                # wandb drops an alert whose title it has sent in the last minute.
+                title = f"{alarm.name}: {alarm.engine}"[:63]
+                self._run.alert(title, str(alarm)[:4000], level, wait_duration=1)
+
+    def close(self, failed: bool) -> None:
+        if self._owns_run and self._run is not None:
+            with self._surviving("did not finish"):
+                self._run.finish(exit_code=int(failed))

@@ -1,0 +1,54 @@
+"""A wandb workspace view of specroll's metrics."""
+
+from typing import Any
+
+from rollout.metrics import STEP_KEY
+
+_PLOTS: dict[str, dict[str, str | list[str]]] = {
+    "Speculation": {
+        "Accept length: live, probe and expected": [
+            "spec/accept_length",
+            "spec/accept_length_min",
+            "spec/probe_accept_length",
+            "spec/expected_accept_length",
+        ],
+        "Acceptance by draft position": "spec/accept_rate_pos/.*",
+        "Accept length by engine": "engine/[0-9]+/spec/accept_length",
+        "Alarms and repairs": ["health/alarms", "health/repairs"],
+    },
+    "Policy": {
+        "Reward": ["rollout/reward"],
+        "Valid tool calls": ["tools/valid_call_rate"],
+        "Log-prob gap": ["train/logprob_gap"],
+    },
+    "Draft": {
+        "Loss": ["draft/loss"],
+        "Lag": ["draft/lag"],
+        "Vocabulary coverage": ["draft/vocab_coverage"],
+    },
+    "Time": {
+        "Seconds per iteration": "time/.*",
+        "Tokens per second": ["rollout/tokens_per_s"],
+        "Pause": ["sync/pause_s"],
+    },
+}
+
+
+def workspace(entity: str, project: str) -> Any:
+    """Its `save` method puts it into the project."""
+    from wandb_workspaces.reports.v2 import LinePlot
+    from wandb_workspaces.workspaces import Section, Workspace, WorkspaceSettings
+
+    def plot(title: str, keys: str | list[str]) -> Any:
+        if isinstance(keys, str):
+            return LinePlot(title=title, x=STEP_KEY, metric_regex=keys)
+        return LinePlot(title=title, x=STEP_KEY, y=keys)
+
+    sections = [
+        Section(name=name, panels=[plot(*entry) for entry in plots.items()], is_open=True)
+        for name, plots in _PLOTS.items()
+    ]
+    settings = WorkspaceSettings(x_axis=STEP_KEY)
+    return Workspace(
+        entity=entity, project=project, name="specroll", sections=sections, settings=settings
+    )

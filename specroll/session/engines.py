@@ -1,0 +1,155 @@
+"""From a config to running engines."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from sglang_bridge import versions
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError
+from sglang_bridge.fleet import Fleet, launch_fleet
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
+from sglang_bridge.ray_instance import ray_instance
+from sglang_bridge.router import engines_behind
+from sglang_bridge.server_info import server_info
+from sglang_bridge.spec import Device, EngineSpec, default_device
+from specroll.asyncio_utils import wait_for
+from specroll.config import Config
+from specroll.console import note, progress
+from specroll.errors import ConfigError
+from specroll.storage.run_dir import RunFolder
+from weight_sync import WeightSync
+
+# SGLang would take nearly all of a GPU that the trainer may share.
+_SHARED_GPU_FLAGS = ("--mem-fraction-static", "0.4")
+_OFFLOAD_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
+
+
+def engine_device(config: Config) -> Device:
+    engine = config.engine
+    if engine.device == "cuda" and not engine.ray_address and default_device() != "cuda":
+        raise ConfigError("engine.device is cuda, but torch sees no GPU. Set it to auto or cpu.")
+    return default_device() if engine.device == "auto" else engine.device
+
+
+def policy_device(config: Config) -> Device:
+    return "cpu" if engine_device(config) == "cpu" else default_device()
+
+
+def engine_spec(config: Config, model: Path, draft: Path | None, key: str | None) -> EngineSpec:
+    engine, device = config.engine, engine_device(config)
+    gpu_flags = _SHARED_GPU_FLAGS + (_OFFLOAD_FLAGS if engine.offload else ())
+    return EngineSpec(
+        model=model,
+        draft=draft,
+        device=device,
+        draft_steps=engine.draft_steps,
+        adaptive_steps=engine.adaptive_steps,
+        tensor_parallel=engine.tensor_parallel,
+        seed=config.seed,
+        admin_key=key,
+        extra_flags=(gpu_flags if device == "cuda" else ()) + config.engine_flags,
+    )
+
+
+def admin_key(config: Config, launching: bool) -> str | None:
+    """The user's, or a new one for engines of our own that cannot do without."""
+    if key := os.environ.get(ADMIN_KEY_VARIABLE):
+        return key
+    needed = config.engine.listen == "node" or versions.installed().needs_admin_key
+    return secrets.token_hex() if launching and needed else None
+
+
+class Engines:
+    """A session's: launched by it, or else joined."""
+
+    def __init__(self, urls: Sequence[str], key: str | None, fleet: Fleet | None = None) -> None:
+        self.urls, self._key, self._fleet = tuple(urls), key, fleet
+        self.may_be_asleep = fleet is None  # an earlier driver may have been killed
+
+    def draft_steps(self) -> int:
+        clients = [EngineClient(url, self._key) for url in self.urls]
+        steps = {client.url: wait_for(client.handshake()).draft_steps for client in clients}
+        first = steps[self.urls[0]]
+        if first is None or set(steps.values()) != {first}:
+            raise EngineError(
+                f"All engines need an EAGLE3 draft and the same step count, but they have {steps}. "
+                "Start them with `specroll serve --draft DRAFT`."
+            )
+        return first
+
+    def revive(self, suspects: Collection[str] = ()) -> bool:
+        """True if one of our own had died, and is back. It holds what it started with."""
+        if not (self._fleet and self._fleet.revive(suspects)):
+            return False
+        self.urls = tuple(self._fleet.urls)
+        return True
+
+    async def _sleep(self, client: EngineClient) -> None:
+        info = await server_info(client)
+        if info.device != "cpu" and not info.enable_memory_saver:  # it would only pretend
+            raise ConfigError(
+                f"{client.url} cannot free its memory. Set engine.offload, or start it with "
+                f"{' '.join(_OFFLOAD_FLAGS)}."
+            )
+        if not (await client.handshake()).released:
+            await client.post("release_memory_occupation", {})
+
+    async def _wake(self, client: EngineClient) -> None:
+        if tags := (await client.handshake()).released:  # any other tag would kill the engine
+            await client.post("resume_memory_occupation", {"tags": tags})
+
+    async def _on_each(
+        self, urls: Sequence[str], act: Callable[[EngineClient], Awaitable[None]]
+    ) -> None:
+        async def surviving(url: str) -> None:
+            try:
+                await act(EngineClient(url, self._key))
+            except EngineError as error:  # the next sync restarts it, or takes it out of service
+                note(f"An engine did not go to sleep or wake up: {error}")
+
+        await asyncio.gather(*map(surviving, urls))
+
+    def sleep(self, urls: Sequence[str]) -> None:
+        self.may_be_asleep = True
+        wait_for(self._on_each(urls, self._sleep))
+
+    def wake(self) -> None:
+        if self.may_be_asleep:
+            wait_for(self._on_each(self.urls, self._wake))
+        self.may_be_asleep = False
+
+
+@contextmanager
+def open_engines(
+    config: Config, model: Path, run: RunFolder, key: str | None, urls: Sequence[str] | None
+) -> Iterator[Engines]:
+    """Also starts Ray, if engines or rollout workers need it."""
+    engine = config.engine
+    with ExitStack() as running:
+        if urls is None:
+            note(f"Starting Ray and SGLang. Their output goes to {run.logs}.")
+        if urls is None or config.rollout.workers:
+            running.enter_context(ray_instance(run.logs / "ray", engine.ray_address))
+        if urls is not None:
+            yield Engines(wait_for(engines_behind(urls)), key)
+            return
+        spec = engine_spec(config, model, run.draft, key)
+        with progress("Starting engines"):
+            fleet = running.enter_context(
+                launch_fleet(spec, engine.count, run.logs, is_public=engine.listen == "node")
+            )
+        yield Engines(fleet.urls, key, fleet)
+
+
+def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightSync:
+    return WeightSync(
+        urls,
+        admin_key=key,
+        transport=config.sync.transport,
+        bucket_bytes=config.sync.bucket_mb * 2**20,
+        deadline_s=config.sync.deadline_s,
+    )

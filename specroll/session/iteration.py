@@ -1,0 +1,45 @@
+"""What a session collects between two syncs."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from rollout import Trajectory
+from rollout.metrics import STEP_KEY, Metrics, broken_grammars, counts_by_engine, episode_metrics
+from specroll.monitor.monitor import Traffic
+
+_TIMED = ("rollout", "draft", "sync", "checks")
+
+
+@dataclass
+class Iteration:
+    step: int
+    episodes: list[Trajectory] = field(default_factory=list)
+    concurrency: int = 0
+    _started: float = field(default_factory=time.perf_counter)
+    _seconds: Counter[str] = field(default_factory=Counter)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds.update({phase: time.perf_counter() - started})
+
+    def traffic(self) -> Traffic:
+        return Traffic(
+            counts_by_engine(self.episodes), self.concurrency, broken_grammars(self.episodes)
+        )
+
+    def metrics(self) -> Metrics:
+        # The rest of the time is the caller's.
+        rest = time.perf_counter() - self._started - self._seconds.total()
+        return {
+            STEP_KEY: self.step,
+            **episode_metrics(self.episodes, self._seconds["rollout"]),
+            "time/train_s": rest,
+            **{f"time/{phase}_s": float(self._seconds[phase]) for phase in _TIMED},
+        }

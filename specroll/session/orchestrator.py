@@ -1,0 +1,252 @@
+"""A session's first rank: it owns the engines and the run folder, and orders each iteration."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+
+from rollout import Prompt, RolloutManager, Trajectory
+from rollout.player import Reward
+from specroll.asyncio_utils import wait_for
+from specroll.config import Config
+from specroll.console import progress
+from specroll.hub import local_folder
+from specroll.monitor.logger import Recorder, Shown
+from specroll.monitor.monitor import Monitor
+from specroll.monitor.report.page import write_report
+from specroll.monitor.wandb import Tracker
+from specroll.session.engines import admin_key, open_engines
+from specroll.session.iteration import Iteration
+from specroll.session.retry import play_through_restarts
+from specroll.session.rpc import Ranks
+from specroll.session.worker import TrainerRank
+from specroll.storage import checkpoints
+from specroll.storage.checkpoints import Checkpoint, Manifest
+from specroll.storage.run_dir import RunFolder
+from specroll.trainer.distill import Episode
+from weight_sync import EngineReport, SyncError
+
+
+class Conductor:
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks,
+        trainer: TrainerRank,
+        task: tuple[Reward, Sequence[Callable[..., Any]]],
+        engines: Sequence[str] | None,
+        out: str | Path | None,
+        *,
+        resume: bool,
+        checkpoint: Checkpoint | None,
+    ) -> None:
+        self._config, self._ranks, self._trainer = config, ranks, trainer
+        (reward, tools), model = task, local_folder(config.model)
+        key = admin_key(config, launching=engines is None)
+        self._manager = RolloutManager(
+            model, config.rollout, reward=reward, tools=tools, admin_key=key
+        )
+        self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
+        self._failed, self._engines_are_current = True, False
+
+        with ExitStack() as resources:
+            self.run = run = RunFolder(out, config, resume=resume)
+            resources.callback(run.close)
+            if resume:
+                run.rewind(self.step)
+            trainer.draft.save(run.draft)  # engines start from it
+            self._saved_draft = trainer.draft
+            tracker = Tracker(config.wandb, run.path, config.model_dump(mode="json"), run.id)
+            resources.callback(lambda: tracker.close(self._failed))
+            resources.callback(self._write_report)
+            if resume:
+                tracker.catch_up(run.logged_rows())
+            self._recorder = Recorder(run, tracker)
+            self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
+            resources.callback(self._manager.close)
+            resources.callback(self.engines.wake)  # they may be another's
+            ranks.everywhere(trainer.start, self.engines.urls, key, self.engines.draft_steps())
+            self._monitor = Monitor(
+                config.monitor,
+                key,
+                lambda alarm, is_news: self._recorder.event(self.step, alarm, is_news),
+                expect=partial(ranks.everywhere, trainer.expect),
+                check_grammars=bool(tools or config.rollout.answer_schema),
+            )
+            if checkpoint:  # whose policy is not loaded yet
+                self._monitor.restore_probe(checkpoint.manifest.probe)
+            else:
+                self.begin()
+            self._resources = resources.pop_all()
+        self._failed = False
+
+    @property
+    def step(self) -> int:
+        return self._iteration.step
+
+    def begin(self) -> None:
+        self._monitor.check(self._push(self.step))
+        self._monitor.enforce()
+        self._monitor.restart_speedup()
+        self._iteration = Iteration(self.step)  # start-up is no part of it
+
+    @contextmanager
+    def _keeping_the_first_error(self) -> Iterator[None]:
+        """After a full disk, each later write fails too."""
+        with suppress(*[OSError] if self._failed else []):
+            yield
+
+    def _write_report(self) -> None:
+        with self._keeping_the_first_error():
+            if (self.run.path / "metrics.jsonl").exists():
+                write_report(self.run.path)
+
+    def close(self, *, failed: bool) -> None:
+        self._failed = failed
+        with self._resources, self._keeping_the_first_error():
+            if self._ranks.size == 1 or not failed:  # or else the other ranks may be anywhere
+                self._ranks.everywhere(self._trainer.save, self.run.draft)
+
+    @contextmanager
+    def checkpointing(self) -> Iterator[Path]:
+        trainer = self._trainer
+        manifest = Manifest(
+            step=self.step,
+            has_draft=not trainer.needs_distilling,
+            draft_data_step=trainer.data_step,
+            probe=self._monitor.fixed_probe,
+        )
+        with checkpoints.writing(
+            self.run.checkpoints, manifest, self._config.checkpoint.keep
+        ) as at:
+            self._ranks.everywhere(trainer.save, at / "draft")
+            yield at
+
+    def sleep(self) -> None:
+        self.engines.sleep(self._trainer.weights.serving)
+
+    def wake(self) -> None:
+        if self.engines.may_be_asleep:
+            self._ranks.everywhere(self._trainer.free_gpu_cache)
+            self.engines.wake()
+
+    def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
+        if not self._engines_are_current:
+            raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
+        now, settings = self._iteration, self._config.rollout
+        self._guard()
+        if self._trainer.needs_distilling:
+            with now.timing("draft"):
+                self._distill(prompts)
+        with now.timing("rollout"):
+            groups = self._sample("Rolling out", prompts, settings.samples_per_prompt)
+        episodes = [episode for group in groups for episode in group]
+        now.episodes += episodes
+        per_engine = len(episodes) // len(self._trainer.weights.serving)
+        now.concurrency = max(now.concurrency, min(settings.episodes_per_engine, per_engine))
+        self.run.log_trajectories(now.step, episodes)
+        self._fix_probe([group[0] for group in groups if group[0].turns])
+        return groups
+
+    def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
+        now, trainer, version = self._iteration, self._trainer, self.step + 1
+        sampled = [e.tokens[at] for e in now.episodes for at in e.sampled_positions]
+        with now.timing("draft"):
+            draft_metrics = self._ranks.everywhere(trainer.update, torch.tensor(sampled), now.step)
+        traffic = now.traffic()
+        with progress("Syncing"):
+            with now.timing("sync"):
+                reports = self._push(version)
+            with now.timing("checks"):
+                self._monitor.check(reports, traffic)
+        measured = {
+            **now.metrics(),
+            **draft_metrics,
+            **self._monitor.summarise(traffic, trainer.steps),
+            "sync/target_version": version,
+            "sync/draft_version": trainer.draft.version,
+            "train/logprob_gap": logprob_gap,
+        }
+        row = {key: value for key, value in measured.items() if value is not None}
+        row |= {key: value for key, value in extra.items() if key not in row}
+        engines = self._monitor.engine_metrics(traffic, trainer.steps)
+        self._recorder.iteration(row, engines, list(map(Shown.of, now.episodes)))
+        self._iteration = Iteration(step=version)
+        self._monitor.end_iteration()
+        return row
+
+    def _fix_probe(self, episodes: Sequence[Trajectory]) -> None:
+        """A forced call makes replies long enough to probe with. Free ones may end at once."""
+        if episodes:
+            forced = self._config.rollout.forces_a_call and self._config.monitor.probe_with_grammar
+            constraint = episodes[0].turns[0].constraint if forced else None
+            prompts = [episode.prompt_tokens for episode in episodes]
+            self._monitor.fix_probe(prompts, constraint.request if constraint else {})
+
+    def _guard(self) -> None:
+        """What has changed since the sync is put right before it can sample anything."""
+        with self._iteration.timing("sync"):
+            self.wake()
+        with self._iteration.timing("checks"):
+            if wait_for(self._trainer.weights.is_intact()):
+                return
+        with self._iteration.timing("sync"):
+            reports = self._push(self.step)
+        with self._iteration.timing("checks"):
+            self._monitor.check(reports)
+        self._monitor.enforce()
+
+    def _push(self, version: int) -> list[EngineReport]:
+        def push() -> list[EngineReport]:
+            return self._ranks.everywhere(self._trainer.push, self.engines.urls, version)
+
+        self._engines_are_current = False
+        self.wake()
+        self.engines.revive()
+        try:
+            reports = push()
+        except SyncError as error:
+            if not self.engines.revive([report.url for report in error.reports]):
+                self._monitor.check(error.reports)  # which names the cause in the run's events
+                raise
+            reports = push()
+        self._engines_are_current = True
+        if (draft := self._trainer.draft) is not self._saved_draft:
+            draft.save(self.run.draft)
+            self._saved_draft = draft
+        return reports
+
+    def _sample(self, title: str, prompts: list[Prompt], samples: int) -> list[list[Trajectory]]:
+        def recover(suspects: set[str]) -> bool:
+            if is_back := self.engines.revive(suspects):
+                self._monitor.check(self._push(self.step))
+            return is_back
+
+        return play_through_restarts(
+            title,
+            prompts,
+            lambda chosen, on_group: self._manager.rollout(
+                self._trainer.weights.serving,
+                chosen,
+                samples_per_prompt=samples,
+                weight_version=str(self.step),
+                on_group=on_group,
+            ),
+            recover,
+        )
+
+    def _distill(self, prompts: list[Prompt]) -> None:
+        data, count = self._config.data, self._config.draft.distill_episodes
+        if data.prompts:
+            prompts = data.read(data.prompts)
+            Random(self._config.seed).shuffle(prompts)
+        groups = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
+        episodes = [Episode.of(episode) for (episode,) in groups if not episode.error]
+        self._trainer.distill(episodes, self.step)
+        self._monitor.check(self._push(self.step))
+        self._monitor.restart_speedup()

@@ -1,0 +1,54 @@
+"""Finishes a rollout in which an engine died."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from rollout import Prompt, Trajectory
+from rollout.player import OnGroup
+from sglang_bridge.errors import EngineError
+from specroll.asyncio_utils import wait_for
+from specroll.console import progress
+
+_MAX_RECOVERIES = 2
+"""In one rollout, since a prompt can be what kills the engine."""
+
+Play = Callable[[list[Prompt], OnGroup], Coroutine[Any, Any, object]]
+
+
+def play_through_restarts(
+    title: str, prompts: list[Prompt], play: Play, recover: Callable[[set[str]], bool]
+) -> list[list[Trajectory]]:
+    """`recover` gets the engines that had faults, and says whether it brought one back.
+
+    A group that lost an episode is played again whole: its survivors are its shortest episodes.
+    """
+    groups: list[list[Trajectory]] = [[] for _ in prompts]
+
+    def attempt(pending: list[int]) -> EngineError | None:
+        with progress(title, len(pending)) as advance:
+
+            def keep(number: int, group: list[Trajectory]) -> None:
+                groups[pending[number]] = group
+                advance()
+
+            try:
+                wait_for(play([prompts[index] for index in pending], keep))
+            except EngineError as error:
+                return error
+        return None
+
+    pending = list(range(len(prompts)))
+    error = attempt(pending)
+    for _ in range(_MAX_RECOVERIES):
+        suspects = {url for i in pending for episode in groups[i] for url, _ in episode.faults}
+        pending = [
+            index
+            for index in pending
+            if not groups[index] or any(isinstance(e.error, EngineError) for e in groups[index])
+        ]
+        if not (pending and recover(suspects)):
+            break
+        error = attempt(pending)
+    if error and not (all(groups) and any(not e.error for group in groups for e in group)):
+        raise error
+    return groups

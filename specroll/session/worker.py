@@ -1,0 +1,156 @@
+"""One rank's part in a session: its share of the policy, its replica of the draft, and pushes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from draft import Draft, Features, OnlineDraft, VocabMap
+from draft.config import DraftConfig
+from draft.model import require_trainable
+from draft.objective import Recipe
+from draft.published.target_folder import TargetFolder
+from rollout.metrics import Metrics
+from sglang_bridge.counts import AcceptCounts
+from specroll.asyncio_utils import wait_for
+from specroll.config import Config
+from specroll.console import note
+from specroll.errors import ConfigError
+from specroll.hub import DRAFT_FILES, local_folder
+from specroll.monitor.logger import round_metrics
+from specroll.session import engines
+from specroll.storage.checkpoints import Checkpoint
+from specroll.trainer.backends import (
+    HuggingFacePolicy,
+    MegatronPolicy,
+    Policy,
+    megatron_chunks,
+    unwrapped_hugging_face,
+)
+from specroll.trainer.distill import Distiller, Episode, untrained_for
+from specroll.trainer.predict_accept import predicted_counts, probe_episodes
+from weight_sync import EngineReport
+
+
+def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:
+    """An engine cannot gain a draft after its start."""
+    # Not the policy's own config: the trainer may hold it in another dtype than engines do.
+    shape = DraftConfig.for_target(TargetFolder(model).config, config.draft.vocab_size)
+    vocab = VocabMap(torch.arange(shape.draft_vocab_size), shape.vocab_size)
+    return Draft.untrained(shape, vocab, unwrapped_hugging_face(policy).head, config.seed)
+
+
+class TrainerRank:
+    """Its methods are collective, but for `keep` and `distill`."""
+
+    def __init__(
+        self,
+        config: Config,
+        policy: nn.Module | Sequence[nn.Module],
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        self._config = config
+        model, chunks = local_folder(config.model), megatron_chunks(policy)
+        self._folder = checkpoint.draft if checkpoint else None
+        if config.draft.path and not self._folder:
+            self._folder = local_folder(config.draft.path, DRAFT_FILES)
+        self.needs_distilling = self._folder is None
+        if self._folder:
+            self._draft = Draft.load(self._folder, model)
+        elif isinstance(policy, nn.Module) and not (
+            chunks or (dist.is_initialized() and dist.get_world_size() > 1)
+        ):
+            self._draft = _placeholder(config, model, policy)
+        else:
+            raise ConfigError(
+                "Only a single Hugging Face process distils a draft. Make one with `specroll "
+                "draft train`, and set draft.path."
+            )
+        require_trainable(shape := self._draft.config)
+        self.policy: Policy
+        if isinstance(policy, nn.Module) and not chunks:
+            self.policy = HuggingFacePolicy(policy, shape, config)
+        else:
+            self.policy = MegatronPolicy(chunks, shape, config)
+        self._online: OnlineDraft | None = None
+        self.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
+
+    @property
+    def draft(self) -> Draft:
+        """The current one, on the ranks that train it."""
+        return self._online.current if self._online else self._draft
+
+    def _train_from(self, draft: Draft) -> OnlineDraft:
+        config = self._config
+        return OnlineDraft(
+            draft,
+            self.policy.target,
+            config.draft,
+            steps=self.steps,
+            seed=config.seed,
+            temperature=config.rollout.temperature,
+            group=self.policy.replicas,
+        )
+
+    def start(self, urls: Sequence[str], key: str | None, steps: int) -> None:
+        self.steps = steps
+        self.weights = engines.weight_sync(self._config, urls, key)
+        if self.policy.learns:
+            self._online = self._train_from(self._draft)
+            if self._folder and self._online.resume(self._folder):
+                note("The draft's training goes on with its saved optimizer.")
+
+    def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
+        self.weights.set_engines(urls)
+        return wait_for(
+            self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
+        )
+
+    def free_gpu_cache(self) -> None:
+        """Torch keeps what the backward pass took, and a waking engine needs it."""
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+            if dist.is_initialized():
+                dist.barrier()
+
+    def keep(self, features: list[Features]) -> None:
+        if self._online:
+            self._online.observe(features)
+
+    def expect(
+        self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
+    ) -> AcceptCounts:
+        features = self.policy.features(probe_episodes(prompts, replies))
+        if not features:
+            return AcceptCounts()
+        return predicted_counts(features, self.policy.target, self.draft, self.steps)
+
+    def distill(self, episodes: Sequence[Episode], step: int) -> None:
+        policy = self.policy
+        assert isinstance(policy, HuggingFacePolicy)
+        note("No draft was given, so one is distilled from the policy's own episodes.")
+        config, recipe = self._config, Recipe(self.steps, self._config.rollout.temperature)
+        distiller = Distiller(config, policy.target, policy.packer, recipe)
+        untrained = untrained_for(episodes, self.draft.config, policy.target.head, config.seed)
+        trainer = distiller.trainer_for(untrained)
+        distiller.run(episodes, trainer)
+        self._online = self._train_from(trainer.snapshot(self.draft.version + 1))
+        self._online.remember(distiller.pool)
+        self.needs_distilling, self.data_step = False, step
+
+    def update(self, sampled: Tensor, step: int) -> Metrics:
+        if self._online is None:
+            return {}
+        coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
+        done = self._online.update()
+        if done.published:
+            self.data_step = step
+        return round_metrics(
+            done, coverage, None if self.data_step is None else step - self.data_step
+        )
+
+    def save(self, folder: Path) -> None:
+        if self._online and not self.needs_distilling:
+            self._online.save(folder)

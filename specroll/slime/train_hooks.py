@@ -1,0 +1,174 @@
+"""What happens in each of slime's train actors, before the first step of an iteration.
+
+That is the one hook at which the GPU is awake and every rank is present.
+"""
+
+from argparse import Namespace
+from collections import deque
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from draft import Draft, Features, MegatronTarget, OnlineDraft
+from draft.megatron import SequenceStates
+from draft.model import require_trainable
+from sglang_bridge.counts import AcceptCounts
+from specroll.console import note
+from specroll.monitor.logger import round_metrics
+from specroll.slime import draft_store, shared_store
+from specroll.slime.logit_masks import sampled_under
+from specroll.slime.settings import SlimeSettings, trains_draft
+from specroll.slime.shared_store import Findings, Fleet, Note
+from specroll.trainer.predict_accept import predicted_counts
+from weight_sync import SourceError
+from weight_sync.comparison import expectation_of
+from weight_sync.sources import open_source
+
+_PREDICTED_SEQUENCES = 4
+# An engine's draft is up to two versions behind, in an asynchronous run.
+_DRAFTS_KEPT = 3
+
+
+def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
+    if trains_draft(args, settings) and dist.get_rank() == 0:
+        folder = draft_store.resume_folder(args)
+        draft = Draft.load(folder) if folder else draft_store.launch_draft(args)
+        require_trainable(draft.config)
+        shared_store.publish_draft(draft)
+
+
+class _Learner:
+    """On the leading rank of each data-parallel replica."""
+
+    def __init__(
+        self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, steps: int
+    ) -> None:
+        draft = shared_store.newest_draft()
+        assert draft
+        self._args, self._target, self._steps = args, target, steps
+        self._online = OnlineDraft(
+            draft,
+            target,
+            settings.draft,
+            steps=steps,
+            temperature=args.rollout_temperature,
+            group=target.group,
+        )
+        if folder := draft_store.resume_folder(args):
+            self._online.resume(folder)
+        self._published = deque([draft], maxlen=_DRAFTS_KEPT)
+        self._data_steps: dict[int, int] = {}
+
+    def _features(self, sequences: Sequence[SequenceStates]) -> list[tuple[Features, Note]]:
+        notes = shared_store.notes_for(shared_store.key_of(states.tokens) for states in sequences)
+        return [
+            (
+                states.features(
+                    *sampled_under(self._args.hf_checkpoint, states.tokens, known.stretches)
+                ),
+                known,
+            )
+            for states, known in zip(sequences, notes, strict=True)
+            if known and known.stretches
+        ]
+
+    def _compare(self, seen: list[tuple[Features, Note]], findings: Findings) -> None:
+        """A draft token is accepted just if it is the sampled one, so episodes can be predicted."""
+        for draft in self._published:
+            own = [
+                (features, known.verify_steps)
+                for features, known in seen
+                if known.draft_version == draft.version
+                and known.verify_steps
+                and features.is_finite
+            ][:_PREDICTED_SEQUENCES]
+            if own:
+                features = [item for item, _ in own]
+                expected = predicted_counts(features, self._target, draft, self._steps)
+                tokens, steps = expected.verify_steps + expected.accepted, sum(n for _, n in own)
+                findings.expected, findings.measured = (
+                    expected,
+                    AcceptCounts(steps, max(0, tokens - steps)),
+                )
+
+    def learn(self, sequences: Sequence[SequenceStates], findings: Findings) -> None:
+        seen, is_first = self._features(sequences), dist.get_rank() == 0
+        if is_first and not getattr(self._args, "sglang_speculative_adaptive", False):
+            self._compare(seen, findings)
+        sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
+        coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
+        self._online.observe(features for features, _ in seen)
+        done = self._online.update()
+        if done.published and is_first:
+            self._published.append(self._online.current)
+            self._data_steps = {self._online.current.version: findings.rollout_id - 1}
+            shared_store.publish_draft(self._online.current)
+        data_step = self._data_steps.get(self._online.current.version)
+        # The next rollout is the first that can use it.
+        lag = None if data_step is None else findings.rollout_id + 1 - data_step
+        findings.metrics |= round_metrics(done, coverage, lag)
+
+    def save(self, rollout_id: int) -> None:
+        if draft_store.is_saved_after(self._args, rollout_id):
+            draft_store.save_draft(
+                self._args, rollout_id, self._online, is_first=dist.get_rank() == 0
+            )
+
+
+class TrainSide:
+    def __init__(self, args: Namespace, settings: SlimeSettings, model: Sequence[Any]) -> None:
+        self._args = args
+        self._settings = settings
+        self._model = model
+        self._target: MegatronTarget | None = None
+        self._learner: _Learner | None = None
+        self._capture = ExitStack()
+        self._captured: list[SequenceStates] | None = None
+        self._can_verify = True
+        self._is_new = not getattr(args, "release_train", False)
+
+    def _target_digests(self, rollout_id: int, fleet: Fleet) -> list[Any]:
+        every = self._settings.verify_target_every * getattr(
+            self._args, "update_weights_interval", 1
+        )
+        if not (every and self._can_verify and (self._is_new or rollout_id % every == 0)):
+            return []
+        try:
+            expected = expectation_of(
+                "target", open_source(list(self._model)), fleet.served, fleet.layouts
+            )
+        except SourceError as error:  # on every rank alike
+            note(f"The engines' target is not compared with the trainer's. {error}")
+            self._can_verify = False
+            return []
+        return [(layout, expected.digests(layout)) for layout in fleet.layouts]
+
+    def _start_learning(self, fleet: Fleet) -> MegatronTarget:
+        target = MegatronTarget(self._model, shared_store.draft_config())
+        if target.is_leader:
+            self._learner = _Learner(self._args, self._settings, target, fleet.draft_steps or 3)
+        return target
+
+    def begin_iteration(self, rollout_id: int) -> None:
+        self._capture.close()  # the ranks now gather what the last iteration's passes left
+        if (fleet := shared_store.fleet()) is None:  # no engine has the plugin
+            return
+        findings = Findings(rollout_id)
+        if trains_draft(self._args, self._settings):
+            self._target = self._target or self._start_learning(fleet)
+        if self._learner:
+            if self._captured is not None:
+                self._learner.learn(self._captured, findings)
+            self._learner.save(rollout_id)
+        findings.target_digests = self._target_digests(rollout_id, fleet)
+        self._is_new = False
+        if dist.get_rank() == 0:
+            shared_store.report(findings)
+        if self._target:
+            capture = self._target.capture(
+                self._settings.draft.buffer_mb * 2**19, training_only=True
+            )
+            self._captured = self._capture.enter_context(capture)

@@ -1,0 +1,1 @@
+"""What a run writes to disk: its folder and its checkpoints."""

@@ -1,0 +1,150 @@
+"""The files of one run."""
+
+import fcntl
+import json
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollout import Trajectory
+from rollout.metrics import STEP_KEY
+from specroll.config import Section
+from specroll.errors import ConfigError
+
+FORMAT = 1
+_IDENTITY = "run.json"
+_STEP_KEYS = {"metrics.jsonl": STEP_KEY, "events.jsonl": "step"}
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        hint = ", or resume its run" if (path / _IDENTITY).exists() else ""
+        raise ConfigError(f"{path} is in use, and is never overwritten. Choose a new folder{hint}.")
+
+
+def check_resumable(path: Path) -> None:
+    if not (path / _IDENTITY).exists():
+        check_unused(path)
+
+
+def _replace_text(file: Path, text: str) -> None:
+    partial = file.with_name(".partial")
+    partial.write_text(text, encoding="utf-8", errors="surrogateescape")
+    partial.replace(file)
+
+
+def _step_of(line: str, key: str) -> float | None:
+    with suppress(ValueError, LookupError, TypeError):
+        return float(json.loads(line)[key])
+    return None
+
+
+class RunFolder:
+    """Locked until `close`, or until its process ends."""
+
+    def __init__(self, path: str | Path | None, config: Section, *, resume: bool = False) -> None:
+        self.path = Path(path or time.strftime("runs/%Y%m%d-%H%M%S")).resolve()
+        self.logs = self.path / "logs"
+        self.draft = self.path / "draft"
+        self.checkpoints = self.path / "checkpoints"
+        self._config = config
+        (check_resumable if resume else check_unused)(self.path)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            # Of two runs that race for one folder, one fails here or at the lock.
+            self._lock = (self.path / _IDENTITY).open("a+" if resume else "x+")
+        except OSError as error:
+            raise ConfigError(f"Cannot make {self.path}: {error.strerror}.") from None
+        try:
+            self.id = self._claim()
+        except ConfigError:
+            self.close()
+            raise
+        if not resume:
+            self._furnish()
+
+    def _claim(self) -> str:
+        with suppress(OSError):  # some network filesystems have no locks
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"The run in {self.path} is still going. End it first.") from None
+        self._lock.seek(0)
+        if not (text := self._lock.read()):
+            self._lock.write(text := json.dumps({"format": FORMAT, "id": secrets.token_hex(8)}))
+            self._lock.flush()
+        with suppress(ValueError, LookupError, TypeError):
+            if (identity := json.loads(text))["format"] == FORMAT:
+                return str(identity["id"])
+        raise ConfigError(
+            f"{self.path / _IDENTITY} is not of format {FORMAT}. Upgrade specroll if a newer one "
+            "wrote it, or else empty it."
+        )
+
+    def _furnish(self) -> None:
+        self.logs.mkdir(exist_ok=True)
+        (self.path / "trajectories").mkdir(exist_ok=True)
+        _replace_text(self.path / "config.yaml", self._config.to_yaml())
+        (self.path / "events.jsonl").touch()
+
+    def close(self) -> None:
+        self._lock.close()
+
+    def rewind(self, step: int) -> None:
+        """For a resumed run. What iterations from `step` on have left moves to `attempts/`."""
+        if [entry.name for entry in self.path.iterdir()] == [_IDENTITY]:
+            self._furnish()
+            return
+        (self.path / "attempts").mkdir(exist_ok=True)
+        aside = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self.path / "attempts"))
+        shutil.copymode(self.path, aside)
+        for name, key in _STEP_KEYS.items():
+            lines = self._lines(name)
+            steps = [_step_of(line, key) if line.endswith("\n") else None for line in lines]
+            kept = next((n for n, at in enumerate(steps) if at is not None and at >= step), None)
+            if kept is None and lines and steps[-1] is None:  # it was cut off
+                kept = len(lines) - 1
+            if kept is not None:
+                _replace_text(aside / name, "".join(lines[kept:]))
+                _replace_text(self.path / name, "".join(lines[:kept]))
+        later = (f for f in self.path.glob("trajectories/*.jsonl") if f.stem >= f"{step:06d}")
+        # An offline wandb run cannot be added to, so the new one gets all rows again.
+        for entry in [*later, *self.path.glob("wandb/offline-run-*"), *self.logs.glob("*")]:
+            (moved := aside / entry.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            entry.rename(moved)
+        with suppress(FileNotFoundError):
+            shutil.copy(self.path / "config.yaml", aside)
+        self._furnish()
+
+    def _lines(self, name: str) -> list[str]:
+        with (
+            suppress(FileNotFoundError),
+            (self.path / name).open(encoding="utf-8-sig", errors="surrogateescape") as file,
+        ):
+            return file.readlines()
+        return []
+
+    def logged_rows(self) -> list[dict[str, Any]]:
+        lines = self._lines("metrics.jsonl")
+        return [json.loads(line) for line in lines if _step_of(line, STEP_KEY) is not None]
+
+    def _append(self, name: str, lines: Iterable[str]) -> None:
+        try:
+            with (self.path / name).open("a") as file:
+                file.writelines(f"{line}\n" for line in lines)
+        except OSError as error:
+            raise OSError(f"Cannot write {self.path / name}: {error.strerror}.") from None
+
+    def log_metrics(self, metrics: Mapping[str, float | None]) -> None:
+        self._append("metrics.jsonl", [json.dumps(metrics)])
+
+    def log_event(self, event: Mapping[str, Any]) -> None:
+        self._append("events.jsonl", [json.dumps(event)])
+
+    def log_trajectories(self, step: int, episodes: Iterable[Trajectory]) -> None:
+        self._append(f"trajectories/{step:06d}.jsonl", (episode.to_json() for episode in episodes))

@@ -1,0 +1,127 @@
+"""What a session needs of a trainer's model, be it Hugging Face's or Megatron's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from draft import Features, MegatronTarget
+from draft.config import DraftConfig
+from draft.megatron_ranks import context_group, forward_only
+from draft.target import HuggingFaceTarget, TargetWeights
+from specroll.config import Config
+from specroll.errors import ConfigError
+from specroll.trainer.batch import Batch, Capture
+from specroll.trainer.distill import Episode, inference, read_features
+from specroll.trainer.packing import MegatronPacker, Packer, Packs
+from weight_sync.sources.megatron import is_megatron
+
+Keep = Callable[[list[Features]], None]
+
+
+class Policy(Protocol):
+    source: Any
+    """For `WeightSync`."""
+    learns: bool
+    """Whether this rank trains a replica of the draft."""
+    replicas: Any
+    """The data-parallel group, or None."""
+
+    @property
+    def packer(self) -> Packs: ...
+
+    @property
+    def target(self) -> TargetWeights: ...
+
+    def capture(self, batch: Batch, keep: Keep) -> AbstractContextManager[list[float]]:
+        """Afterwards the list holds the log-prob gaps that this rank saw."""
+
+    def features(self, episodes: Sequence[Episode]) -> list[Features]:
+        """By a pass of its own. Collective; the first rank gets them."""
+
+
+def _nothing_captured() -> RuntimeError:
+    return RuntimeError(
+        "Nothing was captured, so the draft cannot learn. Inside `capture`, call "
+        "`policy(**part.inputs)` for the parts of `batch.split(n)`."
+    )
+
+
+def unwrapped_hugging_face(policy: nn.Module) -> HuggingFaceTarget:
+    return HuggingFaceTarget(
+        policy.module if isinstance(policy, DistributedDataParallel) else policy
+    )
+
+
+class HuggingFacePolicy:
+    learns = True
+
+    def __init__(self, policy: nn.Module, draft: DraftConfig, config: Config) -> None:
+        is_one_of_many = dist.is_initialized() and dist.get_world_size() > 1
+        if is_one_of_many and not isinstance(policy, DistributedDataParallel):
+            raise ConfigError("With several ranks, give the policy under DDP, or Megatron chunks.")
+        self.source = policy
+        self.replicas = dist.group.WORLD if is_one_of_many else None
+        self.target = unwrapped_hugging_face(policy)
+        self.packer = Packer(self.target.model, config.train.share_prefixes)
+        self._layers = self.target.layers_for(draft)
+
+    @contextmanager
+    def capture(self, batch: Batch, keep: Keep) -> Iterator[list[float]]:
+        capture = Capture(batch, keep)
+        with self.target.watch(self._layers, capture):
+            yield capture.logprob_gaps
+        if not capture.logprob_gaps:
+            raise _nothing_captured()
+
+    def features(self, episodes: Sequence[Episode]) -> list[Features]:
+        if self.replicas and dist.get_rank() != 0:
+            return []
+        return read_features(self.target, self.packer, self._layers, episodes)
+
+
+class MegatronPolicy:
+    def __init__(self, chunks: Sequence[nn.Module], draft: DraftConfig, config: Config) -> None:
+        if context_group().size() > 1 or config.train.share_prefixes:
+            raise ConfigError(
+                "A Session's inputs for Megatron are whole sequences, one to a row. Turn off "
+                "context parallelism and train.share_prefixes."
+            )
+        self.source = list(chunks)
+        self.target = MegatronTarget(chunks, draft)
+        self.learns, self.replicas = self.target.is_leader, self.target.group
+        self.packer = MegatronPacker(chunks[0], draft.vocab_size)
+        self._max_bytes = config.draft.buffer_mb * 2**19
+
+    @contextmanager
+    def capture(self, batch: Batch, keep: Keep) -> Iterator[list[float]]:
+        gaps: list[float] = []
+        with self.target.capture(self._max_bytes) as sequences:
+            yield gaps
+        gaps += (gap for part in batch._parts for gap in part._seen_gaps)
+        if self.learns and not sequences:
+            raise _nothing_captured()
+        unseen = set(batch.trajectories)
+        for states in sequences:
+            tokens = states.tokens.tolist()
+            if found := next((e for e in unseen if e.tokens == tokens[: len(e.tokens)]), None):
+                unseen.remove(found)
+                episode = Episode.of(found)
+                keep([states.features(episode.sampled, episode.masks)])
+
+    def features(self, episodes: Sequence[Episode]) -> list[Features]:
+        packed = self.packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
+        with inference(nn.ModuleList(self.source)), self.target.capture() as sequences:
+            forward_only(self.source, packed.inputs | {"runtime_gather_output": False})
+        return [s.features(e.sampled, e.masks) for s, e in zip(sequences, episodes, strict=False)]
+
+
+def megatron_chunks(policy: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
+    """Empty for a Hugging Face model."""
+    chunks = list(policy) if isinstance(policy, Sequence) else [policy]
+    if isinstance(policy, Sequence) and not (chunks and all(map(is_megatron, chunks))):
+        raise ConfigError("A list as `policy` must hold the chunks of a megatron-core GPTModel.")
+    return chunks if is_megatron(chunks[0]) else []

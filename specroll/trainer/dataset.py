@@ -1,0 +1,93 @@
+"""Reads saved trajectories back, with the masks under which they were sampled."""
+
+import json
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Self
+
+import torch
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
+
+from draft import TokenMasks
+from rollout import RolloutError, Status, TaskError
+from rollout.chat import Chat
+from rollout.grammar.constraint import Constraint, Grammars
+from specroll.trainer.distill import Episode
+
+
+class _Line(BaseModel):
+    """The fields that slime's samples have too, and ours for the grammar."""
+
+    tokens: list[NonNegativeInt]
+    response_length: NonNegativeInt
+    loss_mask: list[Annotated[int, Field(ge=0, le=1)]] | None = None
+    grammars: list[Constraint | None] = []
+    status: str | None = None
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        if self.response_length >= len(self.tokens) and self.status != Status.FAILED:
+            raise ValueError("`tokens` must hold the prompt and the response")
+        if self.loss_mask is not None and len(self.loss_mask) != self.response_length:
+            raise ValueError("`loss_mask` must be as long as `response_length`")
+        return self
+
+
+def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> Episode:
+    if max(line.tokens, default=0) >= vocab_size:
+        raise ValueError(f"token {max(line.tokens)} is not in this model's vocabulary")
+    own = torch.tensor([1] * line.response_length if line.loss_mask is None else line.loss_mask)
+    sampled = own.nonzero()[:, 0] + len(line.tokens) - line.response_length
+    if not any(line.grammars):
+        return Episode(line.tokens, sampled, TokenMasks.unconstrained(len(sampled), vocab_size))
+    turns = sampled.tensor_split(((sampled.diff() > 1).nonzero()[:, 0] + 1).tolist())
+    if len(turns) != len(line.grammars):
+        raise ValueError(f"it has {len(turns)} turns, but {len(line.grammars)} grammars")
+    masks = [
+        mask
+        for constraint, turn in zip(line.grammars, turns, strict=True)
+        for mask in grammars().audit(constraint, [line.tokens[at] for at in turn.tolist()])
+    ]
+    return Episode(line.tokens, sampled, TokenMasks.from_bytes(masks))
+
+
+def _files(path: Path) -> list[Path]:
+    folder = path / "trajectories" if (path / "trajectories").is_dir() else path
+    return sorted(folder.glob("*.jsonl")) if folder.is_dir() else [path]
+
+
+def _lines(file: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with file.open(encoding="utf-8-sig") as lines:
+            yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    except (OSError, UnicodeError) as error:
+        raise TaskError(f"Cannot read {file} as JSONL in UTF-8: {error}.") from None
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))} {first['msg']}".strip()
+    return "its tokens break its grammar" if isinstance(error, RolloutError) else str(error)
+
+
+def read_episodes(path: Path, model: Path, vocab_size: int) -> list[Episode]:
+    grammars = cache(lambda: Grammars(Chat(model)))
+    episodes = []
+    for file in _files(path):
+        for number, text in _lines(file):
+            try:
+                episodes.append(
+                    _episode(_Line.model_validate(json.loads(text)), vocab_size, grammars)
+                )
+            except (ValueError, RuntimeError) as error:
+                raise TaskError(
+                    f"{file}, line {number}: {_reason(error)}. Each line is an episode of this "
+                    "model, with `tokens`, `response_length` and `loss_mask`."
+                ) from None
+    if not (episodes := [episode for episode in episodes if len(episode.sampled)]):
+        raise TaskError(
+            f"{path} has no episode with a response. Give a run folder or a JSONL file."
+        )
+    return episodes

@@ -1,0 +1,126 @@
+"""From episodes to a trained draft, by forward passes of our own."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from draft import Draft, DraftError, Features, TokenMasks
+from draft.config import DraftConfig
+from draft.distill import choose_vocabulary, learning_rates
+from draft.objective import Recipe
+from draft.target import ForwardPass, HuggingFaceTarget
+from draft.trainer import DraftTrainer
+from rollout import Trajectory
+from specroll.config import Config
+from specroll.console import note, progress
+from specroll.trainer.packing import Packer
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    tokens: list[int]
+    sampled: Tensor
+    masks: TokenMasks
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> "Episode":
+        return cls(trajectory.tokens, torch.tensor(trajectory.sampled_positions), trajectory.masks)
+
+    @classmethod
+    def unconstrained(cls, tokens: list[int], prompt_length: int) -> "Episode":
+        sampled = torch.arange(prompt_length, len(tokens))
+        return cls(tokens, sampled, TokenMasks.unconstrained(len(sampled)))
+
+
+@contextmanager
+def inference(model: nn.Module) -> Iterator[None]:
+    """No gradients, no dropout, and the caller's modes kept."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def read_features(
+    target: HuggingFaceTarget, packer: Packer, layers: Sequence[int], episodes: Sequence[Episode]
+) -> list[Features]:
+    packed = packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
+    passes: list[ForwardPass] = []
+    inputs = packed.inputs | {"logits_to_keep": 1}  # the teacher needs no logits
+    if packed.inputs["attention_mask"].ndim == 2:
+        del inputs["attention_mask"]  # padding comes last, and a mask would be made dense
+    with inference(target.model), target.watch(layers, passes.append):
+        target.model(**inputs)
+    each = zip(packed.rows, episodes, strict=True)
+    return [passes[0].features(rows, episode.sampled, episode.masks) for rows, episode in each]
+
+
+def untrained_for(
+    episodes: Sequence[Episode], shape: DraftConfig, head: Tensor, seed: int
+) -> Draft:
+    sequences = ((torch.tensor(episode.tokens), episode.sampled) for episode in episodes)
+    vocab = choose_vocabulary(sequences, shape.draft_vocab_size, shape.vocab_size)
+    return Draft.untrained(shape, vocab, head, seed)
+
+
+class Distiller:
+    """Features are read a bufferful at a time, and each gets its share of the updates."""
+
+    def __init__(
+        self, config: Config, target: HuggingFaceTarget, packer: Packer, recipe: Recipe
+    ) -> None:
+        self._config = config
+        self._target = target
+        self._packer = packer
+        self._recipe = recipe
+        self.pool: list[Features] = []
+        self.losses: list[float | None] = []
+
+    def _train(self, trainer: DraftTrainer, rates: list[float], share: float) -> None:
+        due = rates[len(self.losses) : round(share * len(rates))] if self.pool else []
+        with progress("Distilling", len(due)) as advance:
+            for rate in due:
+                self.losses.append(trainer.update(trainer.choose(self.pool), rate))
+                advance()
+
+    def trainer_for(self, draft: Draft) -> DraftTrainer:
+        return DraftTrainer(draft, self._target, self._recipe, seed=self._config.seed)
+
+    def features(self, episodes: Sequence[Episode], trainer: DraftTrainer) -> list[Features]:
+        layers = self._target.layers_for(trainer.config)
+        found = read_features(self._target, self._packer, layers, episodes)
+        return [item for item in found if len(item.anchors)]
+
+    def run(self, episodes: Sequence[Episode], trainer: DraftTrainer) -> None:
+        settings = self._config.draft
+        rates = learning_rates(settings.distill_learning_rate, settings.distill_updates)
+        size = self._config.train.micro_batch
+        parts = [episodes[start : start + size] for start in range(0, len(episodes), size)]
+        done = 0
+        while done < len(parts):
+            self.pool = []
+            with progress("Reading hidden states", len(parts)) as advance:
+                advance(done)
+                while (
+                    done < len(parts)
+                    and sum(f.nbytes for f in self.pool) < settings.buffer_mb * 2**20
+                ):
+                    self.pool += self.features(parts[done], trainer)
+                    done += 1
+                    advance()
+            self._train(trainer, rates, done / len(parts))
+        if not self.losses:
+            raise DraftError("No turn had two tokens to distil from. Raise max_response_tokens.")
+        if (dropped := self.losses.count(None)) == len(self.losses):
+            raise DraftError("No draft update was finite. Check the target's weights and dtype.")
+        if dropped:
+            note(
+                f"{dropped} of {len(self.losses)} draft updates were not finite, and were dropped."
+            )

@@ -1,0 +1,29 @@
+"""Verify steps as the trainer's own copy of the draft predicts them."""
+
+from collections.abc import Sequence
+
+from draft import Draft, Features
+from draft.objective import Recipe, objective_of
+from draft.target import TargetWeights
+from sglang_bridge.counts import AcceptCounts
+from specroll.trainer.distill import Episode
+
+
+def probe_episodes(
+    prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
+) -> list[Episode]:
+    """Along an engine's own replies, so a grammar or rounding cannot lead the two apart."""
+    return [
+        Episode.unconstrained([*prompt, *reply], len(prompt))
+        for prompt, reply in zip(prompts, replies, strict=True)
+    ]
+
+
+def predicted_counts(
+    sequences: Sequence[Features], target: TargetWeights, draft: Draft, steps: int
+) -> AcceptCounts:
+    objective = objective_of(draft, target, Recipe(steps, temperature=1.0))
+    drafted = [features for features in sequences if len(features.anchors)]
+    verify_steps = sum(len(objective.expected_accepts(f, len(f.sampled))) for f in drafted)
+    # Each anchor stands for a token that a verify step emitted.
+    return AcceptCounts(verify_steps, sum(len(f.anchors) for f in drafted) - verify_steps)
