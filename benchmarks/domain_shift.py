@@ -22,14 +22,14 @@ import torch
 from matplotlib.figure import Figure
 
 from draft import OnlineDraft, OnlineSettings
-from draft.config import DraftConfig
-from draft.objective import Recipe
-from draft.target import HuggingFaceTarget
-from draft.trainer import DraftTrainer
+from draft.capture.hf import HuggingFaceTarget
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.loss import Recipe
+from draft.training.trainer import DraftTrainer
 from rollout import Prompt, RolloutManager, RolloutSettings, read_prompts
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.launch import EngineProcess
-from sglang_bridge.spec import EngineSpec, default_device
+from sglang_bridge.launch.process import EngineProcess
+from sglang_bridge.launch.spec import EngineSpec, default_device
 from specroll.cli import QUICKSTART
 from specroll.hub import load_model, local_folder
 from specroll.trainer.distill import Episode, read_features, untrained_for

@@ -43,7 +43,7 @@ def make_inputs(folder, length):
     here none is: each sampled token is in it, and is the target's likeliest.
     """
     from draft import Draft, VocabMap
-    from draft.config import DraftConfig
+    from draft.eagle3.config import DraftConfig
 
     torch.manual_seed(0)
     width, size = TARGET["hidden_size"], TARGET["vocab_size"]
@@ -63,8 +63,8 @@ def make_inputs(folder, length):
 
 def specroll_step(folder, data):
     from draft import Draft, Features, TokenMasks
-    from draft.objective import Recipe
-    from draft.trainer import DraftTrainer
+    from draft.eagle3.loss import Recipe
+    from draft.training.trainer import DraftTrainer
 
     target = SimpleNamespace(embedding=data["matrix"], head=data["matrix"])
     trainer = DraftTrainer(Draft.load(folder), target, Recipe(STEPS, 1.0))

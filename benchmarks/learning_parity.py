@@ -17,7 +17,7 @@ import numpy as np
 from scipy.stats import sem
 
 from benchmarks.plots import reward_plot
-from sglang_bridge.launch import EngineProcess
+from sglang_bridge.launch.process import EngineProcess
 from specroll import Session, load_config
 from specroll.bench.arms import PlainSession
 from specroll.console import silence_transformers

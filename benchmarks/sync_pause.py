@@ -23,10 +23,10 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from draft import Draft, VocabMap
-from draft.config import DraftConfig
+from draft.eagle3.config import DraftConfig
 from sglang_bridge.client import EngineClient
-from sglang_bridge.launch import EngineProcess, spawn_server
-from sglang_bridge.spec import EngineSpec
+from sglang_bridge.launch.process import EngineProcess, spawn_server
+from sglang_bridge.launch.spec import EngineSpec
 from specroll.hub import local_folder
 from tests.support.stock_client import StockClient
 from weight_sync import Verdict, WeightSync

@@ -9,12 +9,12 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from draft.config import HEAD, DraftConfig
+from draft.eagle3.config import HEAD, DraftConfig
+from draft.eagle3.formats.findings import Severity
+from draft.eagle3.formats.inspection import Inspection, inspect
+from draft.eagle3.formats.target_folder import TargetFolder
+from draft.eagle3.model import Eagle3
 from draft.errors import DraftError
-from draft.model import Eagle3
-from draft.published.findings import Severity
-from draft.published.inspection import Inspection, inspect
-from draft.published.target_folder import TargetFolder
 from draft.vocab import VocabMap
 from draft.weight_files import write_atomically
 

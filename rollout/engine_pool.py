@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import aiohttp
 
 from sglang_bridge.client import EngineClient
+from sglang_bridge.engine_status import ServerInfo, server_info
 from sglang_bridge.errors import EngineError
 from sglang_bridge.router import engines_behind
-from sglang_bridge.server_info import ServerInfo, server_info
 
 _FIRST_REST_S = 0.25
 _LONGEST_REST_S = 8.0

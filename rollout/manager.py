@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rollout.agent_loop import Game, OnGroup, Player, Reward, Round
 from rollout.errors import TaskError, first_error_alone
-from rollout.player import Game, OnGroup, Player, Reward, Round
 from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
 from rollout.trajectory import Trajectory

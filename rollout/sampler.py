@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from rollout.engine_pool import Engine, Seat
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.constraint import Constraint, Grammars
 from rollout.settings import RolloutSettings
 from rollout.trajectory import Trajectory, Turn
 from sglang_bridge.client import Generation
+from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.errors import EngineError, EngineRefusalError
 from sglang_bridge.protocol import RESUME_PARAMETER
-from sglang_bridge.server_info import ServerInfo
 
 _MAX_IDLE_ABORTS = 50
 _IDLE_ABORT_WAIT_S = 0.1

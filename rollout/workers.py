@@ -12,8 +12,8 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayTaskError
 
+from rollout.agent_loop import Game, OnGroup, Player, Round
 from rollout.errors import RolloutError, TaskError, first_error_alone
-from rollout.player import Game, OnGroup, Player, Round
 from rollout.prompts import Prompt
 from rollout.trajectory import Trajectory
 

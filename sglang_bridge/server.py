@@ -3,7 +3,7 @@
 import os
 import sys
 
-from sglang_bridge import redaction
+from sglang_bridge.launch import redaction
 
 
 def serve(flags: list[str]) -> None:

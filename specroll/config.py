@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationEr
 from draft import OnlineSettings
 from rollout import Prompt, RolloutSettings, read_prompts
 from rollout.prompt_files import split_slice
-from sglang_bridge.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
+from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from specroll.errors import ConfigError
 from weight_sync.report import TransportName
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from sglang_bridge.drift import Drift
+from sglang_bridge.weights.digest import Drift
 
 TransportName = Literal["file", "cuda-ipc", "nccl", "gloo"]
 

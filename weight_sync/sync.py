@@ -10,14 +10,14 @@ from draft import Draft
 from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Role
-from weight_sync import trainer_ranks
+from weight_sync import distributed
 from weight_sync.errors import SyncError
-from weight_sync.push import Engine
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
-from weight_sync.sources.named import HeldSource
+from weight_sync.sources.tensors import HeldSource
 from weight_sync.transaction import GREETING_S, Terms, Transaction
+from weight_sync.updaters.base import Engine
 
 _log = logging.getLogger(__name__)
 
@@ -100,12 +100,12 @@ class WeightSync:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
         first, label = next(iter(sources.values())), None if version is None else str(version)
         error: BaseException | None
-        if trainer_ranks.is_follower(first):
-            self._latest, error = trainer_ranks.follow(first)
+        if distributed.is_follower(first):
+            self._latest, error = distributed.follow(first)
         else:
             error = await self._lead(Terms(sources, label, self._transport, self._bucket_bytes))
             if first.collective:
-                trainer_ranks.announce(self._latest, error)
+                distributed.announce(self._latest, error)
         if error:
             raise error
         reports = [self._latest[url] for url in self._engines]

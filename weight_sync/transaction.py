@@ -13,19 +13,17 @@ from statistics import mode
 
 from sglang_bridge.errors import EngineError, MissingPluginError, NoAnswerError
 from sglang_bridge.protocol import Role
-from sglang_bridge.tensors import Tensors
-from weight_sync.expectation import Expectation
-from weight_sync.peers import Opaque, dissent
-from weight_sync.plugin_push import PluginPush
-from weight_sync.push import Engine, Means, Push
+from sglang_bridge.weights.tensors import Tensors
+from weight_sync.distributed import reading
 from weight_sync.report import EngineReport, TransportName, Verdict
 from weight_sync.sources.base import Source, buckets
-from weight_sync.sources.conform import conform
-from weight_sync.stock_engine import StockEngine
-from weight_sync.stock_push import StockPush
-from weight_sync.trainer_ranks import reading
-from weight_sync.transports.carriers import GpuBuffer
-from weight_sync.transports.files import Staging
+from weight_sync.sources.hf_names import conform
+from weight_sync.transports.cuda_ipc import GpuBuffer
+from weight_sync.transports.file import Staging
+from weight_sync.updaters.base import Engine, Means, Push
+from weight_sync.updaters.plugin import PluginPush
+from weight_sync.updaters.stock import StockEngine, StockPush
+from weight_sync.verify import Expectation, Opaque, dissent
 
 # The whole fleet waits for the greetings, so an engine that is gone must not hold it up for long.
 GREETING_S = 60.0

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Literal, Protocol
 
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.cursor import Cursor, Matcher, allows, everything
-from rollout.grammar.forms import Form
-from rollout.grammar.with_llguidance import LlGuidance
-from rollout.grammar.with_xgrammar import XGrammar
+from rollout.grammar.llguidance_backend import LlGuidance
+from rollout.grammar.nodes import Form
+from rollout.grammar.xgrammar_backend import XGrammar
 
 Backend = Literal["xgrammar", "llguidance"]
 

@@ -3,7 +3,7 @@
 
 def register() -> None:
     from sglang_bridge import hooks
-    from sglang_bridge.plugin import live_draft, questions, resume, routes, steps
+    from sglang_bridge.plugin import live_draft, queries, resume, routes, steps
 
-    for module in (live_draft, questions, resume, routes, steps):
+    for module in (live_draft, queries, resume, routes, steps):
         hooks.wrap(module.HOOKS)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from sglang_bridge.tensors import Tensors
+from sglang_bridge.weights.tensors import Tensors
 
 
 class _Rehearsal(TorchDispatchMode):

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from sglang_bridge.plugin import ranks
 from sglang_bridge.protocol import Shard
-from sglang_bridge.tensors import Tensors, dtype_name
+from sglang_bridge.weights.tensors import Tensors, dtype_name
 
 Piece = tuple[Shard, Tensor]
 

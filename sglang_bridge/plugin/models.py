@@ -6,12 +6,12 @@ from typing import Any
 from draft import VocabMap
 from sglang_bridge import versions
 from sglang_bridge.cpu import linear
-from sglang_bridge.digest import digests, seal
-from sglang_bridge.fit import Fit, peaks
 from sglang_bridge.plugin import layout, live_draft, ranks, steps
 from sglang_bridge.plugin.dry_run import rehearse
 from sglang_bridge.protocol import Digests, Holdings, Layout, Role
-from sglang_bridge.tensors import Tensors, dtype_name
+from sglang_bridge.weights.digest import digests, seal
+from sglang_bridge.weights.tensors import Tensors, dtype_name
+from sglang_bridge.weights.validate import Fit, peaks
 
 
 class LiveModel:

@@ -8,7 +8,7 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import deliveries, guard, live_draft, models, ranks
+from sglang_bridge.plugin import external_updates, live_draft, models, ranks, update
 from sglang_bridge.protocol import DELIVERY_FORMAT
 
 
@@ -29,20 +29,22 @@ def _to_target(original: Hook, manager: Any, request: Any) -> Any:
 
 def _tensors(original: Hook, manager: Any, request: Any) -> Any:
     if request.load_format == DELIVERY_FORMAT:
-        return deliveries.deliver(original, manager, request)
+        return update.deliver(original, manager, request)
     return _guarded(original, manager, request)
 
 
 def _guarded(original: Hook, manager: Any, request: Any) -> Any:
     if versions.installed().has_update_sessions and request.selector == "draft":
-        return guard.Guard(models.one(manager, "draft"), whole=True).run(original, manager, request)
-    target = guard.Guard(models.one(manager, "target"), whole=False)
+        return external_updates.Guard(models.one(manager, "draft"), whole=True).run(
+            original, manager, request
+        )
+    target = external_updates.Guard(models.one(manager, "target"), whole=False)
     return target.run(partial(_to_target, original), manager, request)
 
 
 def _disk(original: Hook, manager: Any, request: Any) -> Any:
     target = models.one(manager, "target")
-    tensors = guard.vet_checkpoint(target, request)
+    tensors = external_updates.vet_checkpoint(target, request)
     try:
         reply = _to_target(original, manager, request)
     except Exception:  # in a load that could not be rehearsed, with some weights written
@@ -85,5 +87,5 @@ HOOKS: dict[str, Hook] = {
     f"{MANAGER}.update_weights_from_ipc": _route(
         _to_target, io_struct.UpdateWeightsFromIPCReqOutput
     ),
-    f"{versions.installed().loading_module}._model_load_weights_direct": guard.load_directly,
+    f"{versions.installed().loading_module}._model_load_weights_direct": external_updates.load_directly,
 }

@@ -9,7 +9,7 @@ from draft.weight_files import map_files
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, Stage
-from sglang_bridge.tensors import Tensors
+from sglang_bridge.weights.tensors import Tensors
 
 _POLL_S = 0.5
 

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from sglang_bridge.adaptive_steps import CONFIG_KEY, StepChooser
 from sglang_bridge.hooks import Hook
-from sglang_bridge.pace import CONFIG_KEY, StepChooser
 from sglang_bridge.plugin import live_draft, ranks
 from sglang_bridge.protocol import PIN_PARAMETER, Pace
 

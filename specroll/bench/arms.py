@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 from rollout import Prompt, RolloutManager
-from sglang_bridge.launch import EngineProcess
-from sglang_bridge.spec import find_flag
+from sglang_bridge.launch.process import EngineProcess
+from sglang_bridge.launch.spec import find_flag
 from specroll.asyncio_utils import wait_for
 from specroll.config import Config
 from specroll.hub import local_folder

@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 
+from sglang_bridge.adaptive_steps import bucket_of
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.pace import bucket_of
 from specroll.bench.arms import ARMS, FROZEN, NONE, ONLINE
 
 _PHASES = {"rollout": "Rollout", "train": "Policy step", "upkeep": "Draft, sync, checks"}

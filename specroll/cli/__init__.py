@@ -108,8 +108,8 @@ def serve(
 ) -> None:
     """Run one engine, on a GPU if there is one, and print `ready URL`."""
     with reporting_errors():
-        from sglang_bridge import spec as specs
-        from sglang_bridge.launch import EngineProcess
+        from sglang_bridge.launch import spec as specs
+        from sglang_bridge.launch.process import EngineProcess
         from specroll import ConfigError
         from specroll.hub import DRAFT_FILES, local_folder
 

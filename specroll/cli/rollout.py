@@ -12,7 +12,7 @@ from pathlib import Path
 from rollout import Prompt, RolloutManager, Status, Trajectory
 from rollout.tools import make_tools
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.ray_instance import ray_instance
+from sglang_bridge.launch.ray_instance import ray_instance
 from specroll.config import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError

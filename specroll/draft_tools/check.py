@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from draft.checkpoint import repaired
-from draft.published.findings import CONVERT, Findings, Severity
-from draft.published.inspection import Inspection, inspect
-from draft.published.target_folder import TargetFolder
+from draft.eagle3.formats.findings import CONVERT, Findings, Severity
+from draft.eagle3.formats.inspection import Inspection, inspect
+from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge import versions
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
 from specroll.storage.run_dir import check_unused

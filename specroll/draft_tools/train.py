@@ -9,14 +9,15 @@ from random import Random
 
 import torch
 
-from draft import Draft, training_state
-from draft.config import DraftConfig
-from draft.model import require_trainable
-from draft.objective import Recipe
-from draft.published.target_folder import TargetFolder
-from draft.target import HuggingFaceTarget
+from draft import Draft
+from draft.capture.hf import HuggingFaceTarget
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.formats.target_folder import TargetFolder
+from draft.eagle3.loss import Recipe
+from draft.eagle3.model import require_trainable
+from draft.training import state
 from rollout import RolloutManager
-from sglang_bridge.launch import EngineProcess
+from sglang_bridge.launch.process import EngineProcess
 from specroll.config import Config
 from specroll.console import note, progress, silence_transformers
 from specroll.errors import ConfigError
@@ -105,7 +106,7 @@ def train_draft(
     distiller = Distiller(config, target, Packer(policy, config.train.share_prefixes), recipe)
     draft = given or untrained_for(episodes, shape, target.head, config.seed)
     trainer = distiller.trainer_for(draft)
-    if folder and training_state.load(folder, draft.version, trainer.load_state):
+    if folder and state.load(folder, draft.version, trainer.load_state):
         note("Training goes on with the saved optimizer.")
     withheld = min(64, len(episodes) // 16)
     held_out, rest = episodes[:withheld], episodes[withheld:]
@@ -115,7 +116,7 @@ def train_draft(
         # An error or Ctrl-C must not cost the updates so far.
         if any(loss is not None for loss in distiller.losses):
             trainer.snapshot(draft.version + 1).save(out)
-            training_state.save(out, draft.version + 1, trainer.state())
+            state.save(out, draft.version + 1, trainer.state())
     summary = f"Wrote {out}: {len(distiller.losses)} updates on {len(rest)} episodes."
     if features := [
         item for episode in held_out for item in distiller.features([episode], trainer)

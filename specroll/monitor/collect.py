@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from sglang_bridge.client import EngineClient, Generation
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.engine_status import take_vitals
 from sglang_bridge.errors import EngineError, EngineRefusalError
 from sglang_bridge.probe import Probe, reading
 from sglang_bridge.protocol import Handshake
-from sglang_bridge.vitals import take_vitals
 from specroll.monitor.diagnose import Evidence
 
 Expect = Callable[[Sequence[Sequence[int]], Sequence[Sequence[int]]], AcceptCounts]

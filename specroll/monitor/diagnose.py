@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import median
 
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.drift import MAP_TENSOR, Drift
+from sglang_bridge.engine_status import Vitals
 from sglang_bridge.errors import MissingPluginError
 from sglang_bridge.protocol import Handshake
-from sglang_bridge.vitals import Vitals
+from sglang_bridge.weights.digest import MAP_TENSOR, Drift
 from specroll.monitor.alarms import Alarm
 
 SGLANGS_CAP = 48

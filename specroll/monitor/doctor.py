@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from draft import Draft, DraftError
-from draft.target import HuggingFaceTarget
+from draft.capture.hf import HuggingFaceTarget
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.probe import Probe, general_prompts
@@ -25,7 +25,7 @@ from specroll.trainer.distill import read_features
 from specroll.trainer.packing import Packer
 from specroll.trainer.predict_accept import predicted_counts, probe_episodes
 from weight_sync import SyncError, WeightSync
-from weight_sync.comparison import against_majority, compare, deadlocked
+from weight_sync.verify import against_majority, compare, deadlocked
 
 _CALL_DEADLINE_S = 12.0
 _ENGINE_DEADLINE_S = 16.0

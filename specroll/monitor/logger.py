@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from draft.online import Round
+from draft.training.online import Round
 from rollout import Trajectory
 from rollout.metrics import Metrics
 from specroll.console import note

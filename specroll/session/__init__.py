@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from torch import nn
 
 from rollout import Prompt, TaskError
-from rollout.player import Reward
+from rollout.agent_loop import Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config
 from specroll.errors import ConfigError, HealthError

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
+from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
-from sglang_bridge.fleet import Fleet, launch_fleet
+from sglang_bridge.launch.ray_engines import Fleet, launch_fleet
+from sglang_bridge.launch.ray_instance import ray_instance
+from sglang_bridge.launch.spec import Device, EngineSpec, default_device
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
-from sglang_bridge.ray_instance import ray_instance
 from sglang_bridge.router import engines_behind
-from sglang_bridge.server_info import server_info
-from sglang_bridge.spec import Device, EngineSpec, default_device
 from specroll.asyncio_utils import wait_for
 from specroll.config import Config
 from specroll.console import note, progress

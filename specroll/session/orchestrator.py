@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from rollout import Prompt, RolloutManager, Trajectory
-from rollout.player import Reward
+from rollout.agent_loop import Reward
 from specroll.asyncio_utils import wait_for
 from specroll.config import Config
 from specroll.console import progress

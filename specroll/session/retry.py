@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from rollout import Prompt, Trajectory
-from rollout.player import OnGroup
+from rollout.agent_loop import OnGroup
 from sglang_bridge.errors import EngineError
 from specroll.asyncio_utils import wait_for
 from specroll.console import progress

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft import Draft, Features, OnlineDraft, VocabMap
-from draft.config import DraftConfig
-from draft.model import require_trainable
-from draft.objective import Recipe
-from draft.published.target_folder import TargetFolder
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.formats.target_folder import TargetFolder
+from draft.eagle3.loss import Recipe
+from draft.eagle3.model import require_trainable
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from specroll.asyncio_utils import wait_for

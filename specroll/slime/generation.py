@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 
 from rollout import Prompt, Status, Trajectory
+from rollout.agent_loop import Game, Player
 from rollout.engine_pool import Engine, EnginePool, Seat, open_pool
 from rollout.metrics import broken_grammars
-from rollout.player import Game, Player
 from rollout.sampler import Terms
 from rollout.trajectory import Turn
 from sglang_bridge.client import Generation

@@ -11,10 +11,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from draft import TokenMasks
-from draft.megatron_layout import boundaries_of, rows_of_sequences, unwrapped
-from draft.megatron_ranks import context_group, vocabulary_shard
+from draft.capture.megatron_utils import (
+    boundaries_of,
+    context_group,
+    rows_of_sequences,
+    unwrapped,
+    vocabulary_shard,
+)
 from rollout import RolloutError
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from rollout.grammar.constraint import Grammars
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime import shared_store

@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from draft import OnlineSettings
 from rollout import RolloutSettings
-from sglang_bridge.vitals import is_eagle3
+from sglang_bridge.engine_status import is_eagle3
 from specroll.config import MonitorSettings, Section, validated
 from specroll.errors import ConfigError
 

@@ -12,7 +12,7 @@ import xxhash
 from ray.exceptions import RayActorError
 
 from draft import Draft
-from draft.config import DraftConfig
+from draft.eagle3.config import DraftConfig
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts

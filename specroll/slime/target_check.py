@@ -4,13 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
-from sglang_bridge.drift import Drift
 from sglang_bridge.protocol import Digests, Layout
+from sglang_bridge.weights.digest import Drift
 from specroll.errors import HealthError
 from specroll.monitor.alarms import Alarm
 from specroll.slime.shared_store import Findings
-from weight_sync.comparison import against_majority, deadlocked
-from weight_sync.expectation import drift_from
+from weight_sync.verify import against_majority, deadlocked, drift_from
 
 Held = Mapping[str, tuple[Layout, Digests]]
 

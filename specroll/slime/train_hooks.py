@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from draft import Draft, Features, MegatronTarget, OnlineDraft
-from draft.megatron import SequenceStates
-from draft.model import require_trainable
+from draft.capture.megatron import SequenceStates
+from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
 from specroll.console import note
 from specroll.monitor.logger import round_metrics
@@ -24,8 +24,8 @@ from specroll.slime.settings import SlimeSettings, trains_draft
 from specroll.slime.shared_store import Findings, Fleet, Note
 from specroll.trainer.predict_accept import predicted_counts
 from weight_sync import SourceError
-from weight_sync.comparison import expectation_of
 from weight_sync.sources import open_source
+from weight_sync.verify import expectation_of
 
 _PREDICTED_SEQUENCES = 4
 # An engine's draft is up to two versions behind, in an asynchronous run.

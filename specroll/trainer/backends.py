@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from draft import Features, MegatronTarget
-from draft.config import DraftConfig
-from draft.megatron_ranks import context_group, forward_only
-from draft.target import HuggingFaceTarget, TargetWeights
+from draft.capture.hf import HuggingFaceTarget, TargetWeights
+from draft.capture.megatron_utils import context_group, forward_only
+from draft.eagle3.config import DraftConfig
 from specroll.config import Config
 from specroll.errors import ConfigError
 from specroll.trainer.batch import Batch, Capture

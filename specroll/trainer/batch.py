@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draft.capture.hf import ForwardPass
 from draft.features import Features
 from draft.masks import TokenMasks
-from draft.target import ForwardPass
 from rollout import RolloutError, Trajectory
 from specroll.trainer.packing import Packs
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from draft import Draft, DraftError, Features, TokenMasks
-from draft.config import DraftConfig
-from draft.distill import choose_vocabulary, learning_rates
-from draft.objective import Recipe
-from draft.target import ForwardPass, HuggingFaceTarget
-from draft.trainer import DraftTrainer
+from draft.capture.hf import ForwardPass, HuggingFaceTarget
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.loss import Recipe
+from draft.training.distill import choose_vocabulary, learning_rates
+from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
 from specroll.config import Config
 from specroll.console import note, progress

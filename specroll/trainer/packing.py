@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from draft.megatron_layout import unwrapped
+from draft.capture.megatron_utils import unwrapped
 from specroll.errors import ConfigError
 
 _Layout = tuple[dict[str, Tensor], list[Tensor]]

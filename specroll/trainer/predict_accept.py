@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from draft import Draft, Features
-from draft.objective import Recipe, objective_of
-from draft.target import TargetWeights
+from draft.capture.hf import TargetWeights
+from draft.eagle3.loss import Recipe, objective_of
 from sglang_bridge.counts import AcceptCounts
 from specroll.trainer.distill import Episode
 

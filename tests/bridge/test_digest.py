@@ -5,7 +5,7 @@ import pytest
 import torch
 import xxhash
 
-from sglang_bridge.digest import digests
+from sglang_bridge.weights.digest import digests
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64]
 

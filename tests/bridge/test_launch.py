@@ -6,8 +6,8 @@ import pytest
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
-from sglang_bridge.launch import EngineProcess
-from sglang_bridge.spec import EngineSpec
+from sglang_bridge.launch.process import EngineProcess
+from sglang_bridge.launch.spec import EngineSpec
 from tests.support.engines import ADMIN_KEY
 from tests.support.forking import ForkedServer
 

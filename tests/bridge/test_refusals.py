@@ -11,12 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 from sglang_bridge.errors import EngineRefusalError
-from sglang_bridge.fit import Fit
 from sglang_bridge.protocol import Delivery, Done, Stage
+from sglang_bridge.weights.validate import Fit
 from tests.support.engines import sync
 from tests.support.stock_client import ROUTES
 from tests.support.tiny import parameters, perturb, with_new_map
-from weight_sync import SyncError, expectation
+from weight_sync import SyncError, verify
 
 pytestmark = pytest.mark.contract
 
@@ -151,8 +151,8 @@ def test_our_own_draft_in_several_buckets_is_all_or_nothing(sharded, monkeypatch
     # A client that checks nothing, so that the engine has to.
     monkeypatch.setattr(Fit, "check", lambda *_, **__: None)
     monkeypatch.setattr(Fit, "check_complete", lambda *_: None)
-    monkeypatch.setattr(expectation, "peaks", lambda _: {})
-    monkeypatch.setattr(expectation.Expectation, "digests", lambda *_: [])
+    monkeypatch.setattr(verify, "peaks", lambda _: {})
+    monkeypatch.setattr(verify.Expectation, "digests", lambda *_: [])
     for name, tensor, reason in BAD_DRAFTS:
         with refused(sharded, reason, SyncError):
             bad = Unchecked(spoilt(draft, name, tensor))

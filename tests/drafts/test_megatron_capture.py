@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from draft import Draft, MegatronTarget, OnlineDraft, VocabMap
-from draft.config import DraftConfig
+from draft.eagle3.config import DraftConfig
 from sglang_bridge.protocol import Served
 from tests.support.tiny import new_model
 from tests.support.trainers import on_ranks

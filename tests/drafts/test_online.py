@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from draft import Draft, DraftError, OnlineDraft, OnlineSettings, VocabMap, schedule
-from draft.target import HuggingFaceTarget
-from draft.trainer import DraftTrainer
+from draft import Draft, DraftError, OnlineDraft, OnlineSettings, VocabMap
+from draft.capture.hf import HuggingFaceTarget
+from draft.training import schedule
+from draft.training.trainer import DraftTrainer
 from tests.support.engines import sync
 from tests.support.tiny import RECIPE, conversations, features_of, make_tokenizer
 from tests.support.trainers import on_ranks

@@ -8,12 +8,13 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from draft import Draft, Features, TokenMasks, VocabMap, objective
+from draft import Draft, Features, TokenMasks, VocabMap
+from draft.capture.hf import HuggingFaceTarget
+from draft.eagle3 import loss as objective
+from draft.eagle3.loss import Objective, Recipe, objective_of
+from draft.eagle3.model import Eagle3
 from draft.features import FeatureBuffer
-from draft.model import Eagle3
-from draft.objective import Objective, Recipe, objective_of
-from draft.target import HuggingFaceTarget
-from draft.trainer import DraftTrainer
+from draft.training.trainer import DraftTrainer
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from tests.support.engines import sync

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from draft import Draft
 from rollout import Prompt, RolloutManager, RolloutSettings
-from sglang_bridge.launch import EngineProcess
+from sglang_bridge.launch.process import EngineProcess
 from specroll.asyncio_utils import wait_for
 from specroll.cli import app
 from specroll.trainer.dataset import read_episodes

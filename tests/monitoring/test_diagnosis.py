@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.drift import Drift
+from sglang_bridge.weights.digest import Drift
 from specroll.monitor.alarms import FIXES, Alarm, AlarmLog
 from specroll.monitor.diagnose import Evidence, calibrated_tolerance, diagnose
 from specroll.monitor.trends import TrafficWatch

@@ -1,6 +1,6 @@
 import pytest
 
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from tests.support.tiny import MARKERS, Tiny, make_tokenizer, new_model
 
 

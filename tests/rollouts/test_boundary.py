@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollout import Prompt
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from tests.support import patches

@@ -12,7 +12,7 @@ from rollout import RolloutError
 from rollout.errors import ConstraintError
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.cursor import allows
-from rollout.grammar.forms import Json
+from rollout.grammar.nodes import Json
 
 pytestmark = pytest.mark.contract
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from rollout import Prompt, RolloutError, Status
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from rollout.metrics import episode_metrics
 from sglang_bridge.errors import EngineError
-from sglang_bridge.ray_instance import ray_instance
+from sglang_bridge.launch.ray_instance import ray_instance
 from tests.support import patches, task
 from tests.support.episodes import FREE, PROMPTS, flat, manager_for
 from tests.support.stub_engine import StubEngine

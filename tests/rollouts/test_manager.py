@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
-from rollout.chat import Chat
+from rollout.chat_template import Chat
 from rollout.metrics import counts_by_engine, episode_metrics, fleet_accept_metrics
 from specroll.trainer.batch import Batch
 from specroll.trainer.packing import Packer

@@ -8,14 +8,14 @@ import pytest
 from pydantic import BaseModel, Field
 
 from rollout import RolloutSettings, TaskError
-from rollout.call_formats import FORMATS, format_for, parse_calls
-from rollout.chat import Reasoning
+from rollout.chat_template import Reasoning
+from rollout.grammar.call_formats import FORMATS, format_for, parse_calls
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.cursor import allows
+from rollout.grammar.turn import Situation, TurnRules
 from rollout.schemas import violations
 from rollout.tools import make_tools, offered
-from rollout.turn_rules import Situation, TurnRules
-from sglang_bridge.server_info import ServerInfo
+from sglang_bridge.engine_status import ServerInfo
 from tests.support.task import Digit, add
 
 pytestmark = pytest.mark.contract

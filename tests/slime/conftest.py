@@ -3,7 +3,7 @@ import uuid
 import pytest
 import ray
 
-from sglang_bridge.ray_instance import ray_instance
+from sglang_bridge.launch.ray_instance import ray_instance
 
 
 @pytest.fixture(scope="package")

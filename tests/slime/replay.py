@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch.nn.functional import pad
 
 import specroll.slime as hooks
-from draft import schedule
+from draft.training import schedule
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import Served

@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 from typer.testing import CliRunner
 
-from sglang_bridge.launch import EngineProcess
+from sglang_bridge.launch.process import EngineProcess
 from specroll.bench import arms
 from specroll.bench.results import Results, Rollout, advice
 from specroll.cli import app

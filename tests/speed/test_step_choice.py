@@ -5,8 +5,8 @@ from itertools import takewhile
 
 import pytest
 
+from sglang_bridge.adaptive_steps import StepChooser
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.pace import StepChooser
 from specroll.session.orchestrator import Conductor
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines

@@ -10,9 +10,9 @@ import pytest
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import NoAnswerError
-from sglang_bridge.launch import EngineProcess, spawn_server
+from sglang_bridge.launch.process import EngineProcess, spawn_server
+from sglang_bridge.launch.spec import EngineSpec
 from sglang_bridge.probe import Probe, reading
-from sglang_bridge.spec import EngineSpec
 from tests.support.forking import ForkedServer
 from tests.support.stock_client import StockClient
 from tests.support.tiny import log_probs

@@ -17,9 +17,9 @@ def sample_greedily():
 def pose_as_old_sglang():
     from sglang.srt.entrypoints import http_server
 
-    from sglang_bridge.plugin import questions
+    from sglang_bridge.plugin import queries
 
-    http_server.__version__ = questions.sglang_version = "0.5.14"
+    http_server.__version__ = queries.sglang_version = "0.5.14"
 
 
 def lose_a_hook():

@@ -10,11 +10,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from draft import Draft, VocabMap
-from draft.config import DraftConfig
+from draft.capture.hf import HuggingFaceTarget
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.loss import Recipe
 from draft.masks import TokenMasks
-from draft.objective import Recipe
-from draft.target import HuggingFaceTarget
-from draft.trainer import DraftTrainer
+from draft.training.trainer import DraftTrainer
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -16,7 +16,7 @@ from tests.support.leftovers import eventually
 from tests.support.tiny import parameters, perturb
 from tests.support.trainers import started
 from weight_sync import SyncError, Verdict, WeightSync, transaction
-from weight_sync.plugin_push import PluginPush
+from weight_sync.updaters.plugin import PluginPush
 
 pytestmark = pytest.mark.contract
 

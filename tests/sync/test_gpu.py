@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from sglang_bridge import cuda_ipc
 from sglang_bridge.protocol import Rank
-from sglang_bridge.tensors import specs_of
+from sglang_bridge.weights import cuda_ipc
+from sglang_bridge.weights.tensors import specs_of
 from tests.support.engines import changed, sync
 from tests.support.tiny import (
     Tiny,
@@ -13,7 +13,7 @@ from tests.support.tiny import (
     with_new_map,
 )
 from weight_sync import Verdict
-from weight_sync.transports.choice import usable
+from weight_sync.transports.base import usable
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tests.support import patches
 from tests.support.engines import sync
 from tests.support.tiny import MOE, Tiny, new_model, parameters, perturb
 from weight_sync import SyncError, Verdict
-from weight_sync.plugin_push import PluginPush
+from weight_sync.updaters.plugin import PluginPush
 
 pytestmark = pytest.mark.contract
 

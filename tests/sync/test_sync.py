@@ -14,7 +14,7 @@ from tests.support.engines import sync
 from tests.support.leftovers import eventually
 from tests.support.tiny import new_model, perturb, with_new_map
 from weight_sync import SyncError, Verdict, WeightSync
-from weight_sync.plugin_push import PluginPush
+from weight_sync.updaters.plugin import PluginPush
 
 pytestmark = pytest.mark.contract
 

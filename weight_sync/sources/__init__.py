@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Source
+from weight_sync.sources.hf import ModuleSource
 from weight_sync.sources.megatron import MegatronSource, is_megatron
-from weight_sync.sources.module import ModuleSource
-from weight_sync.sources.named import HeldSource, IteratorSource, read_folder
+from weight_sync.sources.tensors import HeldSource, IteratorSource, read_folder
 
 Target = (
     nn.Module

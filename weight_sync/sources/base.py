@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from sglang_bridge.protocol import Served
-from sglang_bridge.tensors import Tensors
+from sglang_bridge.weights.tensors import Tensors
 
 Named = tuple[str, Tensor]
 

@@ -15,11 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from draft.megatron_layout import unwrapped
+from draft.capture.megatron_utils import unwrapped
 from sglang_bridge.protocol import Served
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
-from weight_sync.sources.conform import HEAD
+from weight_sync.sources.hf_names import HEAD
 from weight_sync.sources.megatron_names import Cut, Rule, Sizes, convert, layer_rule, outer_rule
 
 # With any of these, the same names hold numbers that mean something else.

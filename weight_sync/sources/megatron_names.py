@@ -8,7 +8,7 @@ from enum import Enum, auto
 from torch import Tensor
 
 from weight_sync.sources.base import Named
-from weight_sync.sources.conform import EMBEDDING, HEAD
+from weight_sync.sources.hf_names import EMBEDDING, HEAD
 
 
 class Cut(Enum):

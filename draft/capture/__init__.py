@@ -1,0 +1,1 @@
+"""Captures the policy's hidden states, from which the draft learns."""

@@ -1,0 +1,1 @@
+"""The EAGLE3 architecture: its config, network, loss and checkpoint formats."""

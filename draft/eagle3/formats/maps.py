@@ -1,0 +1,72 @@
+"""A checkpoint's vocabulary map, and all the ways in which it goes wrong."""
+
+import torch
+from torch import Tensor
+
+from draft.eagle3.formats.findings import Findings
+
+_RULE = "target id = draft id + d2t[draft id]"
+_EXPORT_AGAIN = "Export the draft again, with the map that it was trained with."
+
+
+def _looks_absolute(d2t: Tensor, target_size: int) -> bool:
+    """Offsets repeat wherever two ids are neighbours, as thousands are in any real vocabulary."""
+    if d2t.min() < 0 or d2t.max() >= target_size or len(d2t.unique()) < max(2, len(d2t)):
+        return False
+    gaps, ids = d2t.diff().unique(), d2t + torch.arange(len(d2t))
+    if ids.max() >= target_size or len(ids.unique()) < len(ids):
+        return True
+    return bool(gaps[0] == 1 or (gaps[0] > 0 and len(gaps) > 1))
+
+
+def _without_d2t(
+    marked: Tensor | None, size: int, target_size: int, findings: Findings
+) -> Tensor | None:
+    if size == target_size:
+        return torch.arange(size)
+    problem = "d2t is missing, so SGLang would take the draft's ids for the target's"
+    if marked is not None and len(marked) == size:
+        findings.repairable(problem)
+        return marked
+    findings.fatal(problem, _EXPORT_AGAIN)
+    return None
+
+
+def token_ids(
+    d2t: Tensor | None, t2d: Tensor | None, size: int, target_size: int, findings: Findings
+) -> Tensor | None:
+    """The target token of each of the head's `size` rows, if the checkpoint determines them."""
+    marked = None if t2d is None else t2d.flatten().nonzero()[:, 0]
+    if d2t is None:
+        return _without_d2t(marked, size, target_size, findings)
+    if d2t.is_floating_point() or d2t.dtype == torch.bool or d2t.shape != (size,):
+        found = f"{d2t.dtype} of shape {tuple(d2t.shape)}"
+        findings.fatal(f"d2t is {found}, not an integer for each of {size} rows", _EXPORT_AGAIN)
+        return None
+    d2t = d2t.long()
+    ids = d2t + torch.arange(size)
+    if marked is not None and marked.equal(ids.sort().values):
+        return ids
+    absolute = f"d2t holds absolute ids, but must hold offsets: {_RULE}"
+    if marked is not None and marked.equal(d2t.sort().values):
+        findings.repairable(absolute)
+        return d2t
+    faults = []
+    if _looks_absolute(d2t, target_size):
+        faults.append((absolute, "Subtract `torch.arange(len(d2t))` from it."))
+    if outside := int(((ids < 0) | (ids >= target_size)).sum()):
+        faults.append(
+            (
+                f"d2t leads {outside} ids out of the range of the target's {target_size}",
+                f"It must hold offsets: {_RULE}.",
+            )
+        )
+    if repeats := size - len(ids.unique()):
+        faults.append((f"d2t has {repeats} duplicate target tokens", _EXPORT_AGAIN))
+    if marked is not None and not d2t.any() and len(marked) == target_size:
+        faults.append(("d2t and t2d were never set: all zeros and all ones", _EXPORT_AGAIN))
+    elif marked is not None:
+        faults.append(("d2t and t2d name different tokens, so one of them is stale", _EXPORT_AGAIN))
+    for problem, fix in faults:
+        findings.fatal(problem, fix)
+    return None if faults else ids

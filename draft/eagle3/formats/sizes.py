@@ -1,0 +1,130 @@
+"""A draft's sizes, as its tensors have them. The config breaks ties, and fills gaps."""
+
+import re
+from collections import Counter
+from typing import Any
+
+from torch import Tensor
+
+from draft.eagle3.config import HEAD
+from draft.eagle3.formats.findings import Findings
+
+_ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
+# Where each size shows: a tensor and a dimension.
+_WITNESSES = {
+    "hidden_size": [
+        ("norm.weight", 0),
+        ("fc.weight", 0),
+        ("midlayer.hidden_norm.weight", 0),
+        (f"{_ATTENTION}.o_proj.weight", 0),
+        (f"{_MLP}.down_proj.weight", 0),
+    ],
+    "intermediate_size": [
+        (f"{_MLP}.gate_proj.weight", 0),
+        (f"{_MLP}.up_proj.weight", 0),
+        (f"{_MLP}.down_proj.weight", 1),
+    ],
+    "query_rows": [(f"{_ATTENTION}.q_proj.weight", 0), (f"{_ATTENTION}.o_proj.weight", 1)],
+    "key_rows": [(f"{_ATTENTION}.k_proj.weight", 0), (f"{_ATTENTION}.v_proj.weight", 0)],
+    "draft_vocab_size": [(HEAD, 0), ("d2t", 0)],
+    "aux_width": [("fc.weight", 1)],
+}
+_FLAG_TENSORS = {
+    "bias": "fc.bias",
+    "norm_before_fc": "input_norm.weight",
+    "fc_norm": "fc_norm.0.weight",
+}
+
+
+def _vote(size: str, tensors: dict[str, Tensor], claimed: Any) -> Any:
+    seen = [
+        tensors[n].shape[dim]
+        for n, dim in _WITNESSES[size]
+        if n in tensors and tensors[n].ndim > dim
+    ]
+    votes = Counter(seen)
+    return max(votes, key=lambda value: (votes[value], value == claimed), default=claimed)
+
+
+def _heads(tensors: dict[str, Tensor], claims: dict[str, Any]) -> dict[str, Any]:
+    """Tensors show only heads x head size, so one of the config's numbers has to be believed."""
+    heads, kv_heads, size = (
+        claims[k] for k in ("num_attention_heads", "num_key_value_heads", "head_dim")
+    )
+    queries, keys = (
+        _vote("query_rows", tensors, heads * size),
+        _vote("key_rows", tensors, kv_heads * size),
+    )
+    counts_fit = queries % heads == 0 and queries * kv_heads == keys * heads
+    for candidate in (queries // heads if counts_fit else size, queries // heads):
+        if (
+            candidate
+            and queries % candidate == keys % candidate == 0
+            and keys
+            and queries % keys == 0
+        ):
+            return {
+                "num_attention_heads": queries // candidate,
+                "num_key_value_heads": keys // candidate,
+                "head_dim": candidate,
+            }
+    return {}
+
+
+def _with_defaults(declared: dict[str, Any]) -> dict[str, Any]:
+    """What SGLang takes the config to say."""
+    for key in ("hidden_size", "num_attention_heads"):
+        if type(declared.get(key)) is not int or declared[key] < 1:
+            raise ValueError(f"config.json has no usable value for {key}")
+    width, heads = declared["hidden_size"], declared["num_attention_heads"]
+    defaults = {
+        "num_key_value_heads": heads,
+        "head_dim": width // heads,
+        "target_hidden_size": width,
+        "num_hidden_layers": 32,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 2048,
+        **dict.fromkeys([*_FLAG_TENSORS, "norm_output"], False),
+    }
+    return defaults | {key: value for key, value in declared.items() if value is not None}
+
+
+def measured(
+    tensors: dict[str, Tensor], declared: dict[str, Any], findings: Findings
+) -> dict[str, Any]:
+    claims = _with_defaults(declared)
+    sizes = {
+        key: _vote(key, tensors, claims.get(key)) for key in ("hidden_size", "intermediate_size")
+    }
+    sizes |= _heads(tensors, claims)
+    sizes |= {flag: True for flag, name in _FLAG_TENSORS.items() if name in tensors}
+    sizes["bias"] = "fc.bias" in tensors
+    later = {int(found[1]) for name in tensors if (found := re.match(r"layers\.(\d{1,2})\.", name))}
+    sizes["num_hidden_layers"] = 1 + len(later)
+    aux_count = len(claims.get("aux_layers") or range(3))
+    if (aux_width := _vote("aux_width", tensors, None)) and aux_width % aux_count == 0:
+        sizes["target_hidden_size"] = aux_width // aux_count
+    if "num_aux_hidden_states" in claims:
+        sizes["num_aux_hidden_states"] = aux_count
+    if HEAD in tensors or "d2t" in tensors:
+        sizes["draft_vocab_size"] = _vote(
+            "draft_vocab_size", tensors, claims.get("draft_vocab_size")
+        )
+    if "target_hidden_size" not in declared:  # which then follows the width
+        claims["target_hidden_size"] = sizes["hidden_size"]
+    if declared.get("target_hidden_size", 0) is None:
+        claims["target_hidden_size"] = None  # on which SGLang fails
+        sizes.setdefault("target_hidden_size", sizes["hidden_size"])
+    is_full = "d2t" not in tensors and sizes.get("draft_vocab_size") == claims.get("vocab_size")
+    if is_full and declared.get("draft_vocab_size", 0) is None:
+        claims["draft_vocab_size"] = claims.get("vocab_size")
+        findings.note(
+            "draft_vocab_size is null, so SGLang uses the target's head in place of the draft's",
+            "If the draft's own was trained, run `specroll draft convert`, which keeps it.",
+        )
+    for key, size in sizes.items():
+        if size != claims.get(key):
+            findings.repairable(
+                f"config.json has {key} {claims.get(key)}, but the tensors have {size}"
+            )
+    return claims | sizes

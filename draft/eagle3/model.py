@@ -1,0 +1,184 @@
+"""The EAGLE3 network, computing what SGLang computes. Parameter names are the checkpoint's.
+
+Drafting at *anchor* t starts when the target has read token t and sampled token t + 1. Step j reads
+token t + 1 + j and predicts the next. It sees the *context* up to t, which is built from the
+target's hidden states, and the anchor's own earlier steps.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.rope import SCALINGS, Rope
+from draft.errors import DraftError
+
+
+class Context(NamedTuple):
+    """A row for each position of a sequence."""
+
+    fused: Tensor
+    keys: Tensor
+    values: Tensor
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False)
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: DraftConfig, input_size: int) -> None:
+        super().__init__()
+        self._kv_heads, self._head_dim = config.num_key_value_heads, config.head_dim
+        self.q_proj = _linear(input_size, config.num_attention_heads * config.head_dim)
+        self.k_proj = _linear(input_size, self._kv_heads * config.head_dim)
+        self.v_proj = _linear(input_size, self._kv_heads * config.head_dim)
+        self.o_proj = nn.Linear(
+            config.num_attention_heads * config.head_dim, config.hidden_size, config.bias
+        )
+
+    def _heads(self, flat: Tensor) -> Tensor:
+        """[kv heads, query heads per kv head or 1, tokens, head size]"""
+        return flat.view(len(flat), self._kv_heads, -1, self._head_dim).permute(1, 2, 0, 3)
+
+    def keys_and_values(
+        self, inputs: Tensor, positions: Tensor, rope: Rope
+    ) -> tuple[Tensor, Tensor]:
+        """Each is [tokens, kv heads, head size]."""
+        keys = rope(self._heads(self.k_proj(inputs)), positions)[:, 0].transpose(0, 1)
+        return keys, self.v_proj(inputs).view(keys.shape)
+
+    def forward(
+        self,
+        inputs: Tensor,
+        positions: Tensor,
+        rope: Rope,
+        keys: Tensor,
+        values: Tensor,
+        visible: Tensor,
+    ) -> Tensor:
+        queries = rope(self._heads(self.q_proj(inputs)), positions)
+        # A group's heads pose as more queries: the fused kernels take a mask or groups, not both.
+        mixed = scaled_dot_product_attention(
+            queries.flatten(1, 2)[None],
+            keys.transpose(0, 1)[None],
+            values.transpose(0, 1)[None],
+            attn_mask=visible.repeat(queries.shape[1], 1),
+        )
+        output: Tensor = self.o_proj(mixed.reshape(queries.shape).permute(2, 0, 1, 3).flatten(1))
+        return output
+
+
+class _Mlp(nn.Module):
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        self.gate_proj = _linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = _linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = _linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(silu(self.gate_proj(inputs)) * self.up_proj(inputs))
+        return output
+
+
+class _Layer(nn.Module):
+    def __init__(self, config: DraftConfig, *, reads_embedding: bool) -> None:
+        super().__init__()
+        self.self_attn = _Attention(config, (1 + reads_embedding) * config.hidden_size)
+        self.mlp = _Mlp(config)
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.hidden_norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def join(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden)], -1)
+
+
+def require_trainable(config: DraftConfig) -> None:
+    rope = (config.rope_scaling or {}).get("rope_type")
+    if config.num_hidden_layers > 1 or rope not in (None, *SCALINGS):
+        kind = "several layers" if config.num_hidden_layers > 1 else f"{rope} RoPE"
+        raise DraftError(
+            f"A draft with {kind} can be served and pushed, but not trained. Use another, or make "
+            "one with `specroll draft train`."
+        )
+
+
+class Eagle3(nn.Module):
+    """Norms and the residual stream stay in float32 under autocast."""
+
+    rope: Rope
+
+    def __init__(self, config: DraftConfig) -> None:
+        super().__init__()
+        self.config = config
+        width, aux_width = config.hidden_size, config.aux_count * config.target_hidden_size
+        if config.has_own_embedding:
+            self.embed_tokens = nn.Embedding(config.vocab_size, width, _freeze=True)
+        if config.norm_before_fc:
+            self.input_norm = nn.RMSNorm(aux_width, config.rms_norm_eps)
+        if config.fc_norm:
+            norms = (
+                nn.RMSNorm(config.target_hidden_size, config.rms_norm_eps)
+                for _ in range(config.aux_count)
+            )
+            self.fc_norm = nn.ModuleList(norms)
+        self.fc = nn.Linear(aux_width, width, bias=config.bias)
+        self.midlayer = _Layer(config, reads_embedding=True)
+        later = range(1, config.num_hidden_layers)
+        self.layers = nn.ModuleDict({str(i): _Layer(config, reads_embedding=False) for i in later})
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps)
+        self.lm_head = _linear(width, config.draft_vocab_size)
+
+    @staticmethod
+    def shapes(config: DraftConfig) -> dict[str, tuple[int, ...]]:
+        with torch.device("meta"):
+            return {name: tuple(t.shape) for name, t in Eagle3(config).state_dict().items()}
+
+    @classmethod
+    def holding(
+        cls, config: DraftConfig, weights: Mapping[str, Tensor], device: torch.device, *, copy: bool
+    ) -> "Eagle3":
+        require_trainable(config)
+        with torch.device("meta"):
+            model = cls(config)
+        placed = {name: t.to(device, torch.float32, copy=copy) for name, t in weights.items()}
+        model.load_state_dict(placed, assign=True)
+        model.rope = Rope(config, device)
+        return model
+
+    def context(self, aux: Tensor, next_embeddings: Tensor, positions: Tensor) -> Context:
+        """Each row depends on its own position alone, so a sequence can be done in pieces."""
+        if self.config.norm_before_fc:
+            aux = self.input_norm(aux)
+        if self.config.fc_norm:
+            states = zip(self.fc_norm, aux.chunk(len(self.fc_norm), -1), strict=True)
+            aux = torch.cat([norm(state) for norm, state in states], -1)
+        fused = self.fc(aux).float()
+        inputs = self.midlayer.join(next_embeddings, fused)
+        return Context(
+            fused, *self.midlayer.self_attn.keys_and_values(inputs, positions, self.rope)
+        )
+
+    def forward(self, context: Context, anchors: Tensor, embeddings: Tensor) -> Tensor:
+        """What the head reads, as [steps, anchors, hidden]. `embeddings` has that shape too."""
+        layer, seen = self.midlayer, int(anchors.max()) + 1
+        hidden, keys, values = context.fused[anchors], context.keys[:seen], context.values[:seen]
+        visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]
+        own_step = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
+        outputs = []
+        for step, embedding in enumerate(embeddings):
+            inputs, positions = layer.join(embedding, hidden), anchors + step
+            if step:  # the first step's key is the context's last
+                key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
+                keys, values = torch.cat([keys, key]), torch.cat([values, value])
+                visible = torch.cat([visible, own_step], 1)
+            hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
+            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+            outputs.append(self.norm(hidden))
+            if self.config.norm_output:
+                hidden = outputs[-1]
+        return torch.stack(outputs)

@@ -1,0 +1,1 @@
+"""Trains a draft: the optimizer step, online training and its saved state."""

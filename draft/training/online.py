@@ -1,0 +1,208 @@
+"""The draft over the life of a run: when it trains, on what, and what gets published."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel, Field, PositiveInt
+from torch import Tensor
+
+from draft.capture.hf import TargetWeights
+from draft.checkpoint import Draft
+from draft.eagle3.loss import Recipe
+from draft.errors import DraftError
+from draft.features import FeatureBuffer, Features
+from draft.training import state as training_state
+from draft.training.schedule import Patience, TimeBudget
+from draft.training.trainer import SEQUENCES_PER_UPDATE, DraftTrainer, Score
+
+_HELD_OUT_SHARE = 0.25
+_MIN_UPDATES = 4
+"""In a round that trains at all, or scoring would take most of the time."""
+_COUNT_DECAY = 0.7
+_MIN_COVERAGE_GAIN = 0.005
+# A candidate that is a little worse is usually noise, and training goes on from it.
+_DIVERGED_SHARE = 0.8
+
+
+class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    learning_rate: float = Field(default=5e-5, gt=0)
+    time_share: float = Field(default=0.1, ge=0)
+    max_updates: PositiveInt = 256
+    good_acceptance: float = Field(default=0.85, gt=0, le=1)
+    min_coverage: float = Field(default=0.98, ge=0, le=1)
+    buffer_mb: PositiveInt = 4096
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one `OnlineDraft.update` did."""
+
+    loss: float | None = None
+    """Of the draft that is now current, on held-out tokens. None if nothing was scored."""
+    accept_length: float | None = None
+    updates: int = 0
+    dropped: int = 0
+    """Updates and sequences that were not finite."""
+    published: bool = False
+    remapped_tokens: int = 0
+    seconds: float = 0.0
+
+
+class OnlineDraft:
+    """`observe` the policy's features, `update` once per iteration, and serve `current`.
+
+    With a `group`, each rank observes its own data, and `update` is collective.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        target: TargetWeights,
+        settings: OnlineSettings | None = None,
+        *,
+        steps: int = 3,
+        temperature: float = 1.0,
+        seed: int = 0,
+        group: Any = None,
+    ) -> None:
+        if steps < 1 or not temperature > 0:
+            raise DraftError("`steps` must be at least 1, and `temperature` above 0.")
+        self.current = draft
+        self._settings = settings or OnlineSettings()
+        self._steps = steps
+        self._trainer = DraftTrainer(
+            draft, target, Recipe(steps, temperature), seed=seed, group=group
+        )
+        self._replicas = self._trainer.replicas
+        self._buffer = FeatureBuffer(self._settings.buffer_mb * 2**20)
+        self._budget = TimeBudget(self._settings.time_share)
+        self._patience = Patience()
+        self._counts = torch.zeros(draft.config.vocab_size)
+        self._fresh = 0
+        self._not_finite = 0
+
+    def observe(self, features: Iterable[Features]) -> None:
+        for item in features:
+            if item.is_finite:
+                self._fresh += self._buffer.add(item)
+            else:
+                self._not_finite += 1
+
+    def remember(self, features: Iterable[Features]) -> None:
+        """Takes what `current` was trained on already, which is no use for judging it."""
+        for item in features:
+            self._buffer.add(item)
+
+    def _count(self, sequences: Sequence[Features]) -> Tensor:
+        counts = torch.zeros_like(self._counts)
+        for features in sequences:
+            counts += features.tokens[features.sampled].bincount(minlength=len(counts))
+        return self._replicas.sum(counts)
+
+    def _follow_vocabulary(self, latest: Tensor) -> None:
+        vocab = self._trainer.vocab
+        if latest[vocab.token_ids].sum() >= self._settings.min_coverage * latest.sum():
+            return
+        better = vocab.reselected(self._counts)
+        gain = self._counts[better.token_ids].sum() - self._counts[vocab.token_ids].sum()
+        if gain > _MIN_COVERAGE_GAIN * self._counts.sum():
+            self._trainer.remap(better)
+
+    def _train(
+        self, recent: list[Features], older: list[Features], reserve_s: float
+    ) -> list[float | None]:
+        losses: list[float | None] = []
+        while len(losses) < self._settings.max_updates:
+            if len(losses) >= _MIN_UPDATES and not self._replicas.all(
+                self._budget.left_s > reserve_s
+            ):
+                break
+            # At least half is the latest iteration's, however full the buffer is of the past.
+            chosen = self._trainer.choose(recent, SEQUENCES_PER_UPDATE // 2)
+            rest = [item for item in recent + older if item not in chosen]
+            chosen += self._trainer.choose(rest, SEQUENCES_PER_UPDATE - len(chosen))
+            losses.append(self._trainer.update(chosen, self._settings.learning_rate))
+        return losses
+
+    def _judge(self, served: Score, candidate: Score, losses: list[float | None]) -> Round:
+        dropped, before = losses.count(None), self.current
+        publish = dropped < len(losses) and candidate.accept_length >= served.accept_length
+        self._patience.note(served.accept_length, candidate.accept_length)
+        if publish:
+            self.current = self._trainer.snapshot(before.version + 1)
+        elif candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1):
+            self._trainer.return_to(before)
+        score = candidate if publish else served
+        remapped = int((before.vocab.rows_of(self.current.vocab.token_ids) < 0).sum())
+        return Round(
+            score.loss, score.accept_length, len(losses) - dropped, dropped, publish, remapped
+        )
+
+    def _round(
+        self,
+        held_out: list[Features],
+        recent: list[Features],
+        older: list[Features],
+        latest: Tensor,
+    ) -> Round:
+        if not (self._replicas.any(bool(held_out)) and self._replicas.all(self._budget.is_open)):
+            return Round()
+        left_s = self._budget.left_s
+        served = self._trainer.score(held_out, self.current)
+        is_good = served.accept_length - 1 >= self._settings.good_acceptance * self._steps
+        if (
+            is_good
+            or self._patience.rests(served.accept_length)
+            or not self._replicas.any(bool(recent or older))
+        ):
+            return Round(served.loss, served.accept_length)
+        self._follow_vocabulary(latest)
+        losses = self._train(recent, older, reserve_s=left_s - self._budget.left_s)
+        return self._judge(served, self._trainer.score(held_out), losses)
+
+    def update(self) -> Round:
+        """Trains within the time budget, and replaces `current` if the result is no worse."""
+        items = list(self._buffer.items)
+        first_fresh = max(0, len(items) - self._fresh)
+        # The last ones, so that samples of one prompt mostly fall on the same side.
+        first_held = len(items) - math.ceil((len(items) - first_fresh) * _HELD_OUT_SHARE)
+        older, recent, held_out = (
+            items[:first_fresh],
+            items[first_fresh:first_held],
+            items[first_held:],
+        )
+        with self._budget.spending():
+            trained_on, withheld = self._count(recent), self._count(held_out)
+            self._counts = _COUNT_DECAY * self._counts + trained_on
+            done = self._round(held_out, recent, older, trained_on + withheld)
+            self._counts += withheld
+            not_finite = int(self._replicas.sum(torch.tensor(self._not_finite)))
+        self._fresh = self._not_finite = 0
+        return replace(done, dropped=done.dropped + not_finite, seconds=self._budget.last_spent_s)
+
+    def save(self, folder: str | Path) -> None:
+        """`current`, and the weights in training with their optimizer. The first rank writes."""
+        try:
+            if self._replicas.is_first:
+                self.current.save(folder)
+                state = self._trainer.state() | {"counts": self._counts}
+                training_state.save(Path(folder), self.current.version, state)
+        finally:
+            self._replicas.all(True)  # no rank goes on to read it before it is there
+
+    def resume(self, folder: str | Path) -> bool:
+        """Takes up the training state that was saved with `current`. False if `folder` has none."""
+
+        def restore(state: dict[str, Tensor]) -> None:
+            self._trainer.load_state(state)
+            if "counts" in state:  # distilling keeps none
+                self._counts.copy_(state["counts"])
+
+        found = training_state.load(Path(folder), self.current.version, restore)
+        if self._replicas.any(found) != self._replicas.all(found):
+            raise DraftError(f"Only some ranks find the state in {folder}. Use a shared folder.")
+        return found

@@ -1,0 +1,153 @@
+"""Distils the target's sampling distribution into a draft."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draft.capture.hf import TargetWeights
+from draft.checkpoint import Draft
+from draft.eagle3.config import HEAD
+from draft.eagle3.loss import Objective, Recipe, objective_of
+from draft.eagle3.model import Eagle3
+from draft.features import Features
+from draft.training.replicas import Replicas
+from draft.vocab import VocabMap
+
+SEQUENCES_PER_UPDATE = 4
+# So that an update on long sequences takes about as long as one on short ones.
+_ANCHORS_PER_SEQUENCE = 512
+_ANCHORS_PER_SCORE = 2048
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Score:
+    loss: float | None
+    accept_length: float
+    """The mean, had a verify step begun at every anchor."""
+
+
+class DraftTrainer:
+    """With a `group`, every method that computes is collective, and the ranks stay identical."""
+
+    def __init__(
+        self,
+        draft: Draft,
+        target: TargetWeights,
+        recipe: Recipe,
+        *,
+        seed: int = 0,
+        group: Any = None,
+    ) -> None:
+        self.config = draft.config
+        self.vocab = draft.vocab
+        self.replicas = Replicas(group, target.head.device)
+        self._target = target
+        self._recipe = recipe
+        self._random = random.Random(seed)
+        self._model = Eagle3.holding(draft.config, draft.weights, target.head.device, copy=True)
+        self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
+        self._optimizer = torch.optim.AdamW(
+            self._trained.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
+        )
+
+    def _objective(self) -> Objective:
+        """Made anew each time, because the target's head moves."""
+        return Objective(self._model, self.vocab, self._target, self._recipe)
+
+    def choose(self, pool: Sequence[Features], count: int = SEQUENCES_PER_UPDATE) -> list[Features]:
+        return self._random.sample(pool, min(len(pool), count))
+
+    def update(
+        self,
+        sequences: Sequence[Features],
+        learning_rate: float,
+        max_anchors: int = _ANCHORS_PER_SEQUENCE,
+    ) -> float | None:
+        """One optimizer step. Returns the loss, or None if it had none or no finite one."""
+        objective, sums = self._objective(), torch.zeros(2, device=self.replicas.device)
+        for features in sequences:
+            if anchors := features.anchors.tolist():
+                chosen = self._random.sample(anchors, min(len(anchors), max_anchors))
+                sums += objective.backward(features, torch.tensor(chosen))
+        loss, weight = self.replicas.sum(sums)
+        for parameter in self._trained.values():
+            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad = self.replicas.sum(gradient).div_(weight)
+        is_finite = (torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0) + loss).isfinite()
+        if is_finite:
+            self._optimizer.param_groups[0]["lr"] = learning_rate
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return float(loss / weight) if is_finite else None
+
+    def score(self, sequences: Sequence[Features], draft: Draft | None = None) -> Score:
+        """Of `draft`, or else of the weights in training. Both get the same anchors."""
+        objective = objective_of(draft, self._target, self._recipe) if draft else self._objective()
+        stride = 1 + sum(len(features.anchors) for features in sequences) // _ANCHORS_PER_SCORE
+        totals = torch.zeros(4)
+        for features in sequences:
+            sums, accepted = objective.measure(features, features.anchors[::stride])
+            totals += torch.tensor([*sums.tolist(), int(accepted.sum()), len(accepted)])
+        loss, weight, accepts, anchors = self.replicas.sum(totals).tolist()
+        return Score(
+            loss / weight if weight and math.isfinite(loss) else None, 1 + accepts / max(anchors, 1)
+        )
+
+    def snapshot(self, version: int) -> Draft:
+        weights = {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
+        return Draft(self._model.config, weights, self.vocab, version)
+
+    @torch.no_grad()
+    def remap(self, vocab: VocabMap) -> None:
+        """Surviving tokens keep their rows and moments. New ones start from the target's head."""
+        head, device = self._trained[HEAD], self.replicas.device
+        old_rows = self.vocab.rows_of(vocab.token_ids).to(device)
+        new = old_rows < 0
+        targets = self._target.head[vocab.token_ids.to(device)[new]].float()
+        # A draft of another width has no use for the target's rows.
+        starts = head.mean(0) if self._model.config.has_own_embedding else targets
+        changes = [(head, starts)]
+        if state := self._optimizer.state.get(head):
+            # Adam's bias correction is spent by now, so a second moment of zero would be a leap.
+            changes += [
+                (state["exp_avg"], head.new_zeros(())),
+                (state["exp_avg_sq"], state["exp_avg_sq"].mean(0)),
+            ]
+        for tensor, start in changes:
+            tensor.copy_(tensor[old_rows])
+            tensor[new] = start
+        self.vocab = vocab
+
+    def return_to(self, draft: Draft) -> None:
+        self._model.load_state_dict(draft.weights)
+        self._optimizer.state.clear()
+        self.vocab = draft.vocab
+
+    def state(self) -> dict[str, Tensor]:
+        state = {f"weights.{name}": t for name, t in self._model.state_dict().items()}
+        for name, parameter in self._trained.items():
+            state |= {
+                f"{kind}.{name}": t for kind, t in self._optimizer.state.get(parameter, {}).items()
+            }
+        _, words, _ = self._random.getstate()
+        return state | {"token_ids": self.vocab.token_ids, "random": torch.tensor(words)}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        self._model.load_state_dict(
+            {name: state[f"weights.{name}"] for name in self._model.state_dict()}
+        )
+        self._optimizer.state.clear()
+        for name, parameter in self._trained.items():
+            if f"step.{name}" in state:
+                moments = {kind: state[f"{kind}.{name}"] for kind in ("step", *_MOMENTS)}
+                self._optimizer.state[parameter] = {
+                    k: t.to(parameter.device, copy=True) for k, t in moments.items()
+                }
+        self.vocab = VocabMap(state["token_ids"].clone(), self.vocab.target_size)
+        self._random.setstate((self._random.VERSION, tuple(state["random"].tolist()), None))

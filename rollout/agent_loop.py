@@ -1,0 +1,185 @@
+"""Plays episodes in this process: sample a turn, call its tools, go on, and score the end."""
+
+import asyncio
+import inspect
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from rollout.chat_template import Chat
+from rollout.engine_pool import Engine, Seat, open_pool
+from rollout.errors import ConstraintError, RolloutError, TaskError, as_ordinary_errors
+from rollout.grammar.call_formats import Call
+from rollout.grammar.constraint import Grammars
+from rollout.grammar.turn import TurnRules
+from rollout.prompts import Prompt
+from rollout.sampler import Sampler, Terms
+from rollout.settings import RolloutSettings
+from rollout.tools import ToolCall, make_tools, offered
+from rollout.trajectory import Status, Trajectory
+from sglang_bridge.errors import EngineError
+
+Reward = Callable[[Trajectory], float | Awaitable[float]]
+OnGroup = Callable[[int, list[Trajectory]], object]
+
+
+@dataclass(frozen=True)
+class Game:
+    """All that a player is made from. It is pickled for Ray workers."""
+
+    model: str | Path
+    settings: RolloutSettings
+    tools: Sequence[Callable[..., Any]]
+    reward: Reward | None
+    admin_key: str | None
+
+
+@dataclass(frozen=True)
+class Round:
+    urls: Sequence[str]
+    samples: int
+    weight_version: str | None
+    episodes_per_engine: int
+
+
+class Player:
+    def __init__(self, game: Game) -> None:
+        self._game = game
+        self._settings = settings = game.settings
+        self._tools = make_tools(game.tools)
+        self.chat = Chat(game.model, settings.chat_template_kwargs)
+        self.grammars = Grammars(self.chat)
+        self._sampler = Sampler(self.chat, self.grammars, settings)
+        self._rules = lru_cache(1024)(self._make_rules)
+        # One thread: a slow reward doesn't stall requests, and needn't be thread-safe.
+        self._scorer = ThreadPoolExecutor(1, "reward")
+        if self._tools:  # otherwise each prompt may bring its own
+            self._rules("null")
+
+    def _make_rules(self, own_tools: str) -> TurnRules:
+        own = json.loads(own_tools)
+        tools = self._tools if own is None else offered(self._tools, own)
+        return TurnRules(self.chat, self.grammars, self._settings, tools)
+
+    def rules_for(self, prompt: Prompt) -> TurnRules:
+        return self._rules(json.dumps(prompt.tools))
+
+    async def _call(self, rules: TurnRules, call: Call, slots: asyncio.Semaphore) -> ToolCall:
+        if call is None:
+            return ToolCall(result="Error: the call is malformed")
+        name, arguments = call
+        if name not in rules.tools:  # the model skipped the reasoning that a parser waits for
+            return ToolCall(name, arguments, f"Error: the tools are {', '.join(rules.tools)}")
+        async with slots:
+            return await rules.tools[name].call(
+                arguments, self._settings.tool_timeout_s, self._settings.max_tool_output_chars
+            )
+
+    async def _play_turns(
+        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, terms: Terms
+    ) -> None:
+        rules = self.rules_for(episode.prompt)
+        for number in range(len(episode.turns), self._settings.max_turns):
+            situation = rules.situation(number, episode.tokens)
+            turn = await self._sampler.turn(
+                seat, episode, partial(rules.constraint, situation), terms
+            )
+            if not (turn and turn.tokens):
+                return
+            episode.add_sampled(turn)
+            finished = turn.tokens[-1] in self.chat.stop_tokens
+            text = self.chat.decode(turn.tokens[:-1] if finished else turn.tokens)
+            episode.answer, calls = rules.read(situation, text)
+            if not (finished and calls):
+                if calls or situation.choice not in ("auto", "none"):
+                    episode.tool_calls.append(ToolCall())
+                episode.status = Status.COMPLETED if finished else Status.TRUNCATED
+                return
+            started = time.monotonic()
+            made = await asyncio.gather(*(self._call(rules, call, tool_slots) for call in calls))
+            episode.tool_s += time.monotonic() - started
+            episode.tool_calls += made
+            if any(call.result is None for call in made):  # nothing implements it
+                episode.status = Status.COMPLETED
+                return
+            results = [(call.name or "", call.result or "") for call in made]
+            given = self.chat.tool_results(results, rules.definitions)
+            if len(given) >= self._sampler.room(episode, terms, seat.info):
+                return
+            episode.add_given(given)
+
+    async def play(
+        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, terms: Terms
+    ) -> None:
+        """From wherever it stands, to its end or until it is told to stop."""
+        try:
+            if episode.error is None:
+                await self._play_turns(episode, seat, tool_slots, terms)
+        except (EngineError, ConstraintError, TaskError) as error:
+            episode.status, episode.error = Status.FAILED, error.with_traceback(None)
+        finally:
+            seat.leave()
+        episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
+
+    async def _score(self, reward: Reward, episode: Trajectory) -> float:
+        loop = asyncio.get_running_loop()
+        try:
+            with as_ordinary_errors():
+                outcome = await loop.run_in_executor(self._scorer, reward, episode)
+                score = float(await outcome if inspect.isawaitable(outcome) else outcome)
+        except Exception as error:
+            raise RolloutError(
+                f"The reward function must return a number, but failed with {error!r} on the "
+                f"answer {episode.answer!r:.200}."
+            ) from error
+        if not math.isfinite(score):
+            raise RolloutError(f"The reward function must return a finite number, not {score}.")
+        return score
+
+    def start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
+        try:
+            messages = [*self._settings.preamble, *prompt.messages]
+            tokens = self.chat.prompt(messages, self.rules_for(prompt).definitions)
+        except TaskError as error:
+            return [
+                Trajectory(prompt, [], status=Status.FAILED, error=error) for _ in range(samples)
+            ]
+        return [Trajectory(prompt, list(tokens)) for _ in range(samples)]
+
+    async def play_all(
+        self, terms: Round, prompts: Iterable[tuple[int, Prompt]], on_group: OnGroup
+    ) -> None:
+        settings, reward = self._settings, self._game.reward
+        tool_slots = asyncio.Semaphore(settings.tool_concurrency)
+        playing: dict[int, int] = {}
+        sampling = {"temperature": settings.temperature}
+        each = Terms(sampling, settings.max_response_tokens, terms.weight_version)
+
+        async def run(index: int, group: list[Trajectory], episode: Trajectory, seat: Seat) -> None:
+            await self.play(episode, seat, tool_slots, each)
+            slots.release()
+            if reward and episode.error is None:
+                episode.reward = await self._score(reward, episode)
+            playing[index] -= 1
+            if not playing[index]:
+                del playing[index]
+                on_group(index, group)
+
+        engines = open_pool(
+            terms.urls, self._game.admin_key, settings.request_timeout_s, settings.retries
+        )
+        async with engines as pool, asyncio.TaskGroup() as tasks:
+            slots = asyncio.Semaphore(terms.episodes_per_engine * len(pool.engines))
+            for index, prompt in prompts:
+                group, playing[index] = self.start(prompt, terms.samples), terms.samples
+                used: list[Engine] = []
+                for episode in group:
+                    await slots.acquire()
+                    tasks.create_task(run(index, group, episode, Seat(pool, used, len(group))))
+                await asyncio.sleep(0)  # engines start while later prompts are tokenised

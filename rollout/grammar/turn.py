@@ -1,0 +1,175 @@
+"""The form of one turn: its reasoning, and then calls or an answer."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import cast, get_args
+
+from rollout.chat_template import THINK_END, THINK_START, Chat, Reasoning
+from rollout.errors import TaskError
+from rollout.grammar.call_formats import Call, CallFormat, format_for, parse_calls
+from rollout.grammar.constraint import Backend, Constraint, Grammars
+from rollout.grammar.nodes import Form, FreeText, Json, Maybe, OneOf, Repeated, Until
+from rollout.schemas import violations
+from rollout.settings import RolloutSettings
+from rollout.tools import Tool
+from sglang_bridge.engine_status import ServerInfo
+from sglang_bridge.versions import Traits
+
+_GAP = "\n\n"
+
+
+@dataclass(frozen=True)
+class TurnForm:
+    form: Form | None
+    """None if anything may be said."""
+    after_marker: bool = False
+    """The form leaves the reasoning out, and an engine's parser must find its end."""
+
+
+def _body(
+    settings: RolloutSettings, style: CallFormat, tools: Collection[Tool], choice: str
+) -> Form:
+    answer = None if settings.answer_schema is None else Json(settings.answer_schema)
+    markers = (THINK_START, THINK_END)
+    if choice == "none":
+        return answer or FreeText((*markers, style.trigger) if tools else markers)
+    named = [tool for tool in tools if choice in ("auto", "required", tool.name)]
+    calls: Form = OneOf(tuple(map(style.after_trigger, named)))
+    if settings.parallel_calls and style.separator and choice in ("auto", "required"):
+        calls = (calls, Repeated((style.separator + style.trigger, calls)))
+    if choice != "auto":
+        return (style.trigger, calls)
+    return (
+        OneOf((answer, (style.trigger, calls)))
+        if answer
+        else FreeText(markers, style.trigger, calls)
+    )
+
+
+def turn_form(
+    settings: RolloutSettings,
+    style: CallFormat,
+    tools: Collection[Tool],
+    choice: str,
+    reasoning: Reasoning,
+) -> TurnForm:
+    """`reasoning` is as the turn's prompt left it."""
+    limits_reasoning = settings.reasoning == "none" or settings.max_reasoning_chars
+    if not (tools or settings.answer_schema is not None or limits_reasoning):
+        return TurnForm(None)
+    body = _body(settings, style, tools, choice)
+    if reasoning is Reasoning.CLOSED or (
+        reasoning is Reasoning.ABSENT and settings.reasoning == "none"
+    ):
+        return TurnForm(body)
+    if settings.boundary == "parser":
+        return TurnForm((_GAP, body), after_marker=True)
+    rest = (Until(THINK_END, (style.trigger,), settings.max_reasoning_chars), _GAP)
+    if reasoning is Reasoning.OPEN:
+        return TurnForm((rest, body))
+    block = (THINK_START, rest)
+    must_reason = settings.reasoning == "required" and not isinstance(body, FreeText)
+    return TurnForm((block if must_reason else Maybe(block), body))
+
+
+# Where a parser bars calls, each bars a string of its own, whatever the call format.
+_KNOWN_PARSERS = ("qwen3", "qwen3-thinking")
+_THEIR_CALL_START = "<tool_call>"
+
+
+@dataclass(frozen=True)
+class Situation:
+    choice: str
+    reasoning: Reasoning
+
+
+def _unfit(engine: ServerInfo, constraint: Constraint | None) -> str | None:
+    if engine.enable_strict_thinking:
+        return "masks tokens unknown to the trainer. Start it without --enable-strict-thinking"
+    if constraint is None:
+        return None
+    remedy = "Start it with --reasoning-parser qwen3, or set rollout.boundary to tag"
+    if constraint.marker and not engine.reasoning_parser:
+        return f"has no reasoning parser. {remedy}"
+    if constraint.barred and engine.reasoning_parser not in _KNOWN_PARSERS:
+        return f"has the parser {engine.reasoning_parser}, whose masks are unknown. {remedy}"
+    uses_both = constraint.backend == "llguidance" and engine.reasoning_parser
+    if uses_both and not engine.traits.guidance_takes_a_parser:
+        return "cannot use llguidance with a reasoning parser before SGLang 1.0. Drop one of them"
+    return None
+
+
+class TurnRules:
+    """For one set of tools."""
+
+    def __init__(
+        self, chat: Chat, grammars: Grammars, settings: RolloutSettings, tools: Mapping[str, Tool]
+    ) -> None:
+        if settings.forces_a_call and not (
+            settings.tool_choice in tools or (tools and settings.tool_choice == "required")
+        ):
+            raise TaskError(
+                f"tool_choice is `{settings.tool_choice}`, but the tools are {list(tools)}. Give "
+                "that tool, or choose auto, none, required or a tool's name."
+            )
+        if any(tool.function for tool in tools.values()):
+            chat.require_tool_results()
+        self.tools = tools
+        self.definitions = [tool.definition for tool in tools.values()]
+        self._chat = chat
+        self._grammars = grammars
+        self._settings = settings
+        self._style = format_for(settings.call_format, str(chat.tokenizer.chat_template))
+        self._constraints: dict[tuple[Situation, str, Traits], Constraint | None] = {}
+
+    def situation(self, turn: int, tokens: list[int]) -> Situation:
+        choice, is_last = self._settings.tool_choice, turn == self._settings.max_turns - 1
+        if not self.tools or choice == "none" or is_last:
+            choice = "none"
+        elif turn:
+            choice = "auto"
+        return Situation(choice, self._chat.reasoning_after(tokens))
+
+    def _write(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+        shape = turn_form(
+            self._settings, self._style, self.tools.values(), situation.choice, situation.reasoning
+        )
+        if shape.form is None:
+            return None
+        if engine.grammar_backend not in get_args(Backend):
+            raise TaskError(
+                f"{engine.url} has the grammar backend {engine.grammar_backend}, whose masks "
+                "cannot be checked. Start it with --grammar-backend xgrammar or llguidance."
+            )
+        backend, stops = cast(Backend, engine.grammar_backend), self._chat.grammar_stops
+        if backend == "llguidance" and not engine.traits.guidance_knows_all_stops:
+            stops = (self._chat.tokenizer.eos_token_id,)
+        marker = self._chat.encode(THINK_END) if shape.after_marker else ()
+        bars_calls = shape.after_marker and engine.traits.parser_bars_calls
+        barred = self._chat.encode(_THEIR_CALL_START) if bars_calls else ()
+        return self._grammars.constraint(shape.form, backend, stops, marker, barred)
+
+    def constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+        key = (situation, engine.grammar_backend, engine.traits)
+        if key not in self._constraints:
+            self._constraints[key] = self._write(situation, engine)
+        constraint = self._constraints[key]
+        if problem := _unfit(engine, constraint):
+            raise TaskError(f"{engine.url} {problem}.")
+        return constraint
+
+    def _is_answer(self, content: str) -> bool:
+        schema = self._settings.answer_schema
+        try:
+            return schema is not None and not violations(schema, json.loads(content))
+        except (json.JSONDecodeError, RecursionError):
+            return False
+
+    def read(self, situation: Situation, text: str) -> tuple[str, list[Call]]:
+        """A turn's text without its reasoning, and the calls in that."""
+        if situation.reasoning is Reasoning.OPEN or text.lstrip().startswith(THINK_START):
+            text = text.partition(THINK_END)[2].lstrip("\n")
+        if situation.choice == "none" or (situation.choice == "auto" and self._is_answer(text)):
+            return text, []
+        return text, parse_calls(self._style, text, self.tools)

@@ -1,0 +1,1 @@
+"""Starts engines as processes or Ray actors, and cleans up after them."""

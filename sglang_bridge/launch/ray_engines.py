@@ -1,0 +1,193 @@
+"""Engines placed by Ray, one actor each, and started again when they die."""
+
+import logging
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.process import EngineProcess
+from sglang_bridge.launch.spec import EngineSpec
+
+_PLACEMENT_DEADLINE_S = 120.0
+_STOP_DEADLINE_S = 90.0
+# A dying engine drops its connections a moment before its process is seen to end.
+_EXIT_GRACE_S = 2.0
+_MAX_FAILED_STARTS = 3
+# Ray's cores are a count of tasks. Engines share the real ones with the trainer.
+_TOKEN_SHARE = 0.001
+
+_log = logging.getLogger(__name__)
+
+
+class EngineActor:
+    """Owns one engine, which ends when the actor does."""
+
+    def __init__(self) -> None:
+        self._engine: EngineProcess | None = None
+
+    def launch(
+        self, spec: EngineSpec, log: Path, port: int, neighbours: int, is_public: bool
+    ) -> None:
+        address = ray.util.get_node_ip_address()
+        for folder in filter(None, (spec.model, spec.draft, log.parent)):
+            if not folder.is_dir():
+                raise EngineError(
+                    f"The Ray node {address} has no {folder}. Put the model and the run folder on "
+                    "a filesystem that all nodes share."
+                )
+        threads = max(1, len(os.sched_getaffinity(0)) // (neighbours * spec.tensor_parallel))
+        spec = replace(spec, cpu_threads=threads, host=address if is_public else spec.host)
+        self._engine = EngineProcess(spec, log, port)
+
+    def wait_until_ready(self) -> str:
+        assert self._engine
+        return self._engine.wait_until_ready()
+
+    def ends_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self._engine and self._engine.is_alive:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        return True
+
+    def stop(self) -> None:
+        if self._engine:
+            self._engine.close()
+
+
+def _results(calls: list[Any]) -> list[Any]:
+    try:
+        return list(ray.get(calls))
+    except RayTaskError as error:
+        raise error.cause from None
+    except RayError as error:
+        raise EngineError(f"Ray lost an engine's actor: {error}") from None
+
+
+@dataclass
+class _Slot:
+    index: int
+    actor: Any = None
+    url: str = ""
+    failed_starts: int = 0
+
+    def has_ended(self, grace_s: float) -> bool:
+        try:
+            return self.actor is None or _results([self.actor.ends_within.remote(grace_s)])[0]
+        except EngineError:
+            return True
+
+
+def _stop(slots: Collection[_Slot]) -> None:
+    actors = [slot.actor for slot in slots if slot.actor]
+    stops = [actor.stop.remote() for actor in actors]
+    with suppress(RayError):  # the engine of a dead actor is cleaned up all the same
+        ray.wait(stops, num_returns=len(stops), timeout=_STOP_DEADLINE_S)
+    for actor in actors:
+        ray.kill(actor)
+    for slot in slots:
+        slot.actor = None
+
+
+class Fleet:
+    """`is_public` engines listen on their node's address, and may be on any node."""
+
+    def __init__(self, spec: EngineSpec, count: int, log_dir: Path, is_public: bool) -> None:
+        self._spec, self._log_dir, self._is_public = spec, log_dir.resolve(), is_public
+        self._gpus = spec.tensor_parallel if spec.device == "cuda" else 0
+        if count * self._gpus > (free := ray.available_resources().get("GPU", 0)):
+            raise EngineError(
+                f"The engines need {count * self._gpus} GPUs, but Ray has {free:g} free. "
+                "Lower engine.count or engine.tensor_parallel."
+            )
+        bundle: dict[str, float] = {"GPU": self._gpus} if self._gpus else {"CPU": _TOKEN_SHARE}
+        if not is_public:  # no other host could be reached
+            bundle[f"node:{ray.util.get_node_ip_address()}"] = _TOKEN_SHARE
+        self._group = placement_group([bundle] * count, "PACK" if self._gpus else "SPREAD")
+        self._slots = [_Slot(index) for index in range(count)]
+
+    @property
+    def urls(self) -> list[str]:
+        return [slot.url for slot in self._slots]
+
+    def _nodes(self) -> dict[int, str]:
+        try:
+            ray.get(self._group.ready(), timeout=_PLACEMENT_DEADLINE_S)
+        except GetTimeoutError:
+            where = "" if self._is_public else " on this host. To use others, set engine.listen"
+            raise EngineError(
+                f"Ray has no room for {len(self._slots)} engines{where}. See `ray status`."
+            ) from None
+        return dict(ray.util.placement_group_table(self._group)["bundles_to_node_id"])
+
+    def _start(self, slots: Collection[_Slot]) -> None:
+        nodes, launches = self._nodes(), []
+        for slot in slots:
+            place = PlacementGroupSchedulingStrategy(self._group, slot.index)
+            # Two threads, so that `stop` need not wait for an engine that is still starting.
+            options = {"num_cpus": 0, "num_gpus": self._gpus, "max_concurrency": 2}
+            actor = ray.remote(EngineActor).options(**options, scheduling_strategy=place)
+            slot.actor, seed = actor.remote(), self._spec.seed
+            launches.append(
+                slot.actor.launch.remote(
+                    replace(self._spec, seed=None if seed is None else seed + slot.index),
+                    self._log_dir / f"engine-{slot.index}.log",
+                    0 if slot.failed_starts else urlsplit(slot.url).port or 0,
+                    list(nodes.values()).count(nodes[slot.index]),
+                    self._is_public,
+                )
+            )
+        _results(launches)
+        urls = _results([slot.actor.wait_until_ready.remote() for slot in slots])
+        for slot, url in zip(slots, urls, strict=True):
+            slot.url, slot.failed_starts = url, 0
+
+    def start(self) -> None:
+        self._start(self._slots)
+
+    def revive(self, suspects: Collection[str] = ()) -> bool:
+        """Restarts the engines that have died, where it can at their URLs. True if any is back."""
+        dead = [
+            slot
+            for slot in self._slots
+            if slot.failed_starts < _MAX_FAILED_STARTS
+            and slot.has_ended(_EXIT_GRACE_S if slot.url in suspects else 0)
+        ]
+        for slot in dead:
+            _log.warning("The engine at %s has died, and is started again.", slot.url)
+            _stop([slot])
+            try:
+                self._start([slot])
+            except EngineError as error:
+                slot.failed_starts += 1
+                _stop([slot])
+                _log.warning("It did not start: %s", error)
+        return any(slot.actor for slot in dead)
+
+    def close(self) -> None:
+        _stop(self._slots)
+        remove_placement_group(self._group)
+
+
+@contextmanager
+def launch_fleet(
+    spec: EngineSpec, count: int, log_dir: Path, *, is_public: bool = False
+) -> Iterator[Fleet]:
+    """Yields `count` ready engines on the current Ray. Each gets its own seed."""
+    with ExitStack() as running:
+        fleet = Fleet(spec, count, log_dir, is_public)
+        running.callback(fleet.close)
+        fleet.start()
+        yield fleet

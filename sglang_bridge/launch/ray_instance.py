@@ -1,0 +1,116 @@
+"""A private Ray instance on loopback, or a connection to a cluster."""
+
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import node, ray_constants
+
+from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.reaper import Janitor
+
+_VARIABLES = {
+    # Despite its name, Ray's one switch for binding to loopback on every platform.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+@contextmanager
+def _stderr_to(file: Path) -> Iterator[None]:
+    """By descriptor, because Ray's C++ core doesn't go through `sys.stderr`."""
+    with file.open("ab") as log, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+@contextmanager
+def _own_sigterm_handler_kept() -> Iterator[None]:
+    """Ray replaces the caller's handler, which may be there to save a checkpoint."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
+def _connect(address: str) -> None:
+    try:
+        with (
+            mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
+            _own_sigterm_handler_kept(),
+        ):
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError) as error:
+        raise EngineError(
+            f"Cannot join the Ray cluster at {address} ({error}). Run this on one of its nodes, "
+            "and check `ray status`."
+        ) from None
+
+
+def _start(home: Path) -> None:
+    with (
+        mock.patch.dict(os.environ, _VARIABLES),
+        # Both are read at import. The second would upload the working directory.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
+        # With dashboard and usage statistics off, this still queries cloud metadata services.
+        mock.patch.object(node.Node, "start_api_server"),
+        _own_sigterm_handler_kept(),
+    ):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            object_store_memory=100 * 2**20,  # weights never pass through it
+            _temp_dir=str(home),
+        )
+
+
+def _keep_logs(logs: Path, log_dir: Path) -> None:
+    log_dir.unlink()
+    if logs.exists():
+        shutil.move(logs, log_dir)
+
+
+@contextmanager
+def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
+    """Joins `address`, or starts Ray with its logs in `log_dir`, unless the caller is connected."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as cleanup:
+        if address:
+            _connect(address)
+            cleanup.callback(ray.shutdown)
+            yield
+            return
+        # Ray's sockets need a short path, so its logs are linked while it runs and moved after.
+        home = Path(tempfile.mkdtemp(prefix="ray-"))
+        cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+        logs = home / "session_latest" / "logs"
+        log_dir.symlink_to(logs)
+        cleanup.callback(_keep_logs, logs, log_dir)
+
+        others = set(psutil.Process().children())
+        try:
+            with _stderr_to(log_dir.with_suffix(".log")):
+                _start(home)
+            # Under a subreaper such as systemd, Ray's workers outlive a driver that is killed.
+            started = set(psutil.Process().children()) - others
+            cleanup.callback(Janitor(process.pid for process in started).close)
+            yield
+        finally:
+            ray.shutdown()

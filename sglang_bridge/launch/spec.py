@@ -1,0 +1,127 @@
+"""What an engine should be, as SGLang's flags and environment."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from sglang_bridge import adaptive_steps as pace
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
+
+LOOPBACK = "127.0.0.1"
+# The launcher has to know these, so extra flags must not change them.
+LAUNCHER_FLAGS = ("--model-path", "--host", "--port")
+TP_FLAGS = ("--tp-size", "--tensor-parallel-size")
+_ADAPTIVE_FLAGS = ("--speculative-adaptive-config",)
+Device = Literal["cpu", "cuda"]
+
+
+def default_device() -> Device:
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def find_flag(flags: Iterable[str], names: Collection[str]) -> str | None:
+    """The first of `flags` that SGLang would take for one of `names`, which may be abbreviated."""
+    for flag in (word.partition("=")[0] for word in flags):
+        if flag.startswith("--") and any(name.startswith(flag) for name in names):
+            return flag
+    return None
+
+
+def tensor_parallel_in(flags: Sequence[str]) -> int:
+    parser = ArgumentParser(prog="SGLANG_FLAGS", add_help=False)
+    parser.add_argument(*TP_FLAGS, type=int, default=1, dest="size")
+    return int(parser.parse_known_args(flags)[0].size)
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    model: Path
+    draft: Path | None
+    device: Device
+    draft_steps: int = 3
+    adaptive_steps: bool = False
+    """Then `draft_steps` is the most, and each batch size gets the fastest count."""
+    host: str = LOOPBACK
+    tensor_parallel: int = 1
+    cpu_threads: int | None = None
+    """Per rank. By default the ranks share all cores."""
+    seed: int | None = None
+    admin_key: str | None = field(default=None, repr=False)
+    extra_flags: tuple[str, ...] = ()
+    """Passed last, so they win."""
+
+    def flags(self, port: int, scratch: Path) -> list[str]:
+        """`scratch` is a folder of the engine's own, which goes when the engine does."""
+        options: dict[str, object] = {
+            "--model-path": self.model,
+            "--host": self.host,
+            "--port": port,
+            "--tp-size": self.tensor_parallel,
+            # Left to SGLang, target and draft can each get a dtype of their own.
+            "--dtype": "float32" if self.device == "cpu" else "bfloat16",
+            # A group's samples share their prompt, which this policy computes once.
+            "--schedule-policy": "lpm",
+            "--max-running-requests": 256,  # under speculation, SGLang's default is 48
+        }
+        switches = ["--sleep-on-idle"]
+        if self.seed is not None:
+            options["--random-seed"] = self.seed
+        if self.draft is not None:
+            options |= {
+                "--speculative-algorithm": "EAGLE3",
+                "--speculative-draft-model-path": self.draft,
+                "--speculative-num-steps": self.draft_steps,
+                "--speculative-eagle-topk": 1,
+                "--speculative-num-draft-tokens": self.draft_steps + 1,
+            }
+            if self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
+                file = scratch / "steps.json"
+                file.write_text(json.dumps(pace.adaptive_config(self.draft_steps)))
+                options["--speculative-adaptive-config"] = file
+                switches.append("--speculative-adaptive")
+        if self.device == "cpu":
+            options |= {
+                "--device": "cpu",
+                "--attention-backend": "torch_native",
+                "--max-total-tokens": 16384,  # the default pool takes most of the host's memory
+            }
+            switches += ["--disable-overlap-schedule", "--skip-server-warmup"]
+        words = [str(word) for option in options.items() for word in option]
+        return [*words, *switches, *self.extra_flags]
+
+    def environment(self, scratch: Path) -> dict[str, str]:
+        variables = {
+            STAGING_DIR_VARIABLE: str(scratch),
+            # SGLang builds GPU kernels with the `ninja` of this environment, active or not.
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
+            "SGLANG_HOST_IP": self.host,
+            "HOST_IP": self.host,
+            # Torch's default rendezvous listens on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous",
+        }
+        if self.host == LOOPBACK:
+            variables["GLOO_SOCKET_IFNAME"] = "lo"
+        if self.admin_key:
+            variables[ADMIN_KEY_VARIABLE] = self.admin_key
+        if self.device == "cpu":
+            cores = len(os.sched_getaffinity(0))
+            variables |= {
+                "SGLANG_USE_CPU_ENGINE": "1",
+                "CUDA_VISIBLE_DEVICES": "",
+                "TORCHDYNAMO_DISABLE": "1",
+                # Or else glibc returns each large temporary, and pays for its pages again.
+                "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+                "MALLOC_TRIM_THRESHOLD_": str(2**30),
+                "TMPDIR": str(scratch),
+                "OMP_NUM_THREADS": str(self.cpu_threads or max(1, cores // self.tensor_parallel)),
+                # Only AMX kernels bind to these, but SGLang wants an entry per rank.
+                "SGLANG_CPU_OMP_THREADS_BIND": "|".join(map(str, range(self.tensor_parallel))),
+            }
+        return variables

@@ -1,0 +1,102 @@
+"""Answers the client's questions. None of them changes a weight."""
+
+import uuid
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from pydantic import BaseModel, TypeAdapter
+from sglang.srt.environ import envs
+from sglang.srt.managers.io_struct import CheckWeightsReqOutput
+from sglang.version import __version__ as sglang_version
+
+from sglang_bridge import hooks, protocol
+from sglang_bridge.hooks import MANAGER, Hook
+from sglang_bridge.plugin import live_draft, models, ranks, receiver, staged, steps
+from sglang_bridge.protocol import Done, Handshake, Layouts, Question, Rank, Served
+from sglang_bridge.weights import cuda_ipc
+
+_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+_instance: str | None = None
+
+
+def _this_rank(runner: Any) -> Rank:
+    if runner.device != "cuda":
+        return Rank(hardware=runner.device, gpu=None, visible_gpus=[])
+    gpus = cuda_ipc.visible_gpus()
+    return Rank(
+        hardware=torch.cuda.get_device_name(),
+        gpu=gpus[torch.cuda.current_device()],
+        visible_gpus=gpus,
+    )
+
+
+def _handshake(manager: Any) -> Handshake:
+    global _instance
+    _instance = _instance or uuid.uuid4().hex  # not at import, which forked engines share
+    runner, draft = manager.tp_worker.model_runner, live_draft.current()
+    everyone = ranks.gather(ranks.together(lambda: _this_rank(runner)))
+    parameters = dict(runner.model.named_parameters())
+    histogram, idle_steps = steps.totals()
+    return Handshake(
+        version=protocol.VERSION,
+        sglang_version=sglang_version,
+        live_hooks=hooks.live(),
+        failed_hooks=hooks.failed(),
+        instance=_instance,
+        served=Served(
+            architecture=type(runner.model).__name__,
+            vocab_size=runner.model_config.vocab_size,
+            tied="model.embed_tokens.weight" in parameters
+            and "lm_head.weight" not in parameters
+            and bool(getattr(runner.model_config.hf_config, "tie_word_embeddings", False)),
+        ),
+        ranks=everyone,
+        reaches_all_ranks=(
+            len(everyone) == dist.get_world_size() and manager.scheduler.server_args.dp_size == 1
+        ),
+        staging_dir=staged.staging_dir(),
+        group=receiver.group_name(),
+        draft_steps=draft.steps if draft else None,
+        accept_histogram=histogram,
+        idle_steps=idle_steps,
+        pace=steps.pace(),
+        released=sorted(manager.offload_tags),
+        simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
+    )
+
+
+def _answer(manager: Any, question: Question) -> BaseModel:
+    match question:
+        case protocol.Greet():
+            return _handshake(manager)
+        case protocol.Describe():
+            return Layouts(roles={role: m.fit.layout for role, m in models.of(manager).items()})
+        case protocol.Digest():
+            return models.holdings(manager, models.of(manager))
+        case protocol.Look(folder=folder):
+            seen = ranks.together(lambda: staged.inside_staging_dir(folder).is_dir())
+            return Done(done=all(ranks.gather(seen)))
+        case protocol.Stage(role=role):
+            return Done(done=staged.is_ready(question, models.one(manager, role)))
+        case protocol.Join():
+            receiver.join_group(question)
+            return Done(done=True)
+
+
+def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
+    if not request.action.startswith(protocol.QUESTION_PREFIX):
+        return original(manager, request)
+    try:
+        question = _QUESTION.validate_json(request.action.removeprefix(protocol.QUESTION_PREFIX))
+        answer = _answer(manager, question)
+    except ranks.Refusal as refusal:
+        return CheckWeightsReqOutput(success=False, message=f"{protocol.REFUSED} {refusal}.")
+    except Exception as error:  # whatever escapes a handler kills the engine
+        return CheckWeightsReqOutput(
+            success=False, message=f"{protocol.REFUSED} {ranks.describe(error)}."
+        )
+    return CheckWeightsReqOutput(success=True, message=answer.model_dump_json())
+
+
+HOOKS: dict[str, Hook] = {f"{MANAGER}.check_weights": _check_weights}

@@ -1,0 +1,83 @@
+"""A gloo or NCCL group of one trainer rank and one engine, apart from any default group."""
+
+import os
+import socket
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed
+from torch import Tensor
+
+from sglang_bridge.protocol import Backend, Join, TensorSpec
+from sglang_bridge.weights.tensors import Tensors, dtype_named, raw_bytes
+
+dist: Any = torch.distributed  # whose stubs lack the classes that make a group
+
+
+def address_towards(host: str) -> str:
+    """This host's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+    family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    with socket.socket(family, kind) as route:
+        route.connect(address)
+        return str(route.getsockname()[0])
+
+
+def open_rendezvous(host: str, deadline_s: float) -> tuple[Any, int]:
+    """On `host` alone, where torch would listen on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port, patience = listener.getsockname()[1], timedelta(seconds=deadline_s)
+    return dist.TCPStore(host, port, None, True, patience, master_listen_fd=listener.detach()), port
+
+
+def _backend(kind: Backend, store: Any, rank: int, size: int, peer: str, wait: timedelta) -> Any:
+    if kind == "gloo":
+        options = dist.ProcessGroupGloo._Options()
+        options._timeout = wait
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address_towards(peer))]
+        return dist.ProcessGroupGloo(dist.PrefixStore("cpu/", store), rank, size, options)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = wait
+    # By default NCCL's watchdog ends this process when its peer fails.
+    with patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+        return dist.ProcessGroupNCCL(dist.PrefixStore("cuda/", store), rank, size, options)
+
+
+class Group:
+    """Blocks until all ranks have joined. Its keys are those of SGLang's own update groups."""
+
+    def __init__(self, terms: Join, store: Any, rank: int, size: int, peer: str) -> None:
+        self.terms = terms
+        self._patience = timedelta(seconds=terms.deadline_s)
+        self._store = dist.PrefixStore(f"{terms.group}/", dist.PrefixStore(terms.group, store))
+        self._group = _backend(terms.backend, self._store, rank, size, peer, self._patience)
+
+    @classmethod
+    def join(cls, terms: Join, rank: int, size: int) -> "Group":
+        store = dist.TCPStore(terms.host, terms.port, timeout=timedelta(seconds=terms.deadline_s))
+        return cls(terms, store, rank, size, terms.host)
+
+    def _share(self, tensor: Tensor) -> None:
+        self._group.broadcast(raw_bytes(tensor), 0).wait(self._patience)
+
+    def send(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        for tensor in tensors:
+            self._share(tensor.to(device if self.terms.backend == "nccl" else "cpu"))
+
+    def receive(self, specs: Iterable[TensorSpec]) -> Tensors:
+        device = "cuda" if self.terms.backend == "nccl" else "cpu"
+        tensors = {
+            s.name: torch.empty(s.shape, dtype=dtype_named(s.dtype), device=device) for s in specs
+        }
+        for tensor in tensors.values():
+            self._share(tensor)
+        return tensors
+
+    def abandon(self) -> None:
+        """Without waiting for a peer that may be gone."""
+        if self.terms.backend == "nccl":
+            self._group.abort()

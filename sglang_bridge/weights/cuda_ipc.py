@@ -1,0 +1,62 @@
+"""Lends a bucket of GPU memory to an engine on the same host."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sglang_bridge.protocol import Role, SharedGpuBuffer, TensorSpec
+from sglang_bridge.weights.tensors import Tensors, dtype_named, specs_of
+
+_ALIGNMENT = 256
+
+
+def gpu_uuid(device: torch.device | int) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
+
+
+def visible_gpus() -> list[str]:
+    return [gpu_uuid(index) for index in range(torch.cuda.device_count())]
+
+
+def _size(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * dtype_named(spec.dtype).itemsize
+
+
+def _room(spec: TensorSpec) -> int:
+    return -(-_size(spec) // _ALIGNMENT) * _ALIGNMENT
+
+
+def views(buffer: Tensor, specs: Sequence[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
+    start = 0
+    for spec in specs:
+        raw = buffer[start : start + _size(spec)]
+        yield spec.name, raw.view(dtype_named(spec.dtype)).view(spec.shape)
+        start += _room(spec)
+
+
+def pack(tensors: Tensors, device: torch.device) -> Tensor:
+    """Into one buffer, because opening a handle costs more than copying a tensor."""
+    specs = specs_of(tensors)
+    buffer = torch.empty(sum(map(_room, specs)), dtype=torch.uint8, device=device)
+    for name, view in views(buffer, specs):
+        view.copy_(tensors[name])
+    return buffer
+
+
+def lend(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> SharedGpuBuffer:
+    """Torch counts one borrower for each handle. Keep `buffer` until the engine has answered."""
+    torch.cuda.synchronize(buffer.device)
+    shares = [buffer.untyped_storage()._share_cuda_()[1:] for _ in range(ranks)]
+    handles = [[f.hex() if isinstance(f, bytes) else f for f in share] for share in shares]
+    gpu = gpu_uuid(buffer.device)
+    return SharedGpuBuffer(role=role, tensors=specs_of(tensors), gpu=gpu, handles=handles)
+
+
+def borrow(parcel: SharedGpuBuffer, rank: int) -> Tensors:
+    index = visible_gpus().index(parcel.gpu)
+    fields = [bytes.fromhex(f) if isinstance(f, str) else f for f in parcel.handles[rank]]
+    storage = torch.UntypedStorage._new_shared_cuda(index, *fields)
+    buffer = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return dict(views(buffer, parcel.tensors))

@@ -1,0 +1,43 @@
+"""A Hugging Face model: plain, compiled, or under DDP or FSDP2."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from sglang_bridge.protocol import Served
+from weight_sync.errors import SourceError
+from weight_sync.sources.base import Named
+from weight_sync.sources.tensors import checked
+
+
+class ModuleSource:
+    repeatable = True
+
+    def __init__(self, module: nn.Module) -> None:
+        if any(isinstance(part, FullyShardedDataParallel) for part in module.modules()):
+            raise SourceError("FSDP1 flattens its parameters. Use FSDP2's `fully_shard`.")
+        replicated = [m for m in module.modules() if isinstance(m, DistributedDataParallel)]
+        self._module: nn.Module = replicated[0].module if replicated else module
+        # The state dict has buffers that training changes, and FSDP2 reshards for it.
+        state = self._module.state_dict().items()
+        self._state = {name: value for name, value in state if isinstance(value, torch.Tensor)}
+        for name, tensor in self._state.items():  # now, when every rank can still leave
+            checked((name, tensor.to_local() if isinstance(tensor, DTensor) else tensor))
+        if not self._state:
+            raise SourceError(f"The {type(module).__name__} has no parameters.")
+        sharded = [tensor for tensor in self._state.values() if isinstance(tensor, DTensor)]
+        self.collective = bool(replicated or sharded)
+        self.device = next(iter(self._state.values())).device
+        if sharded and sharded[0].device_mesh.device_type == "cuda":  # even if offloaded
+            self.device = torch.device("cuda", torch.cuda.current_device())
+
+    def tensors(self, served: Served) -> Iterator[Named]:
+        for name, tensor in self._state.items():
+            if isinstance(tensor, DTensor):
+                tensor = cast(DTensor, tensor.to(self.device)).full_tensor()
+            yield name, tensor

@@ -1,0 +1,43 @@
+"""From tensors as transformers holds or once stored them, to those that SGLang loads."""
+
+from collections.abc import Iterable, Iterator
+
+from sglang_bridge.protocol import Served
+from sglang_bridge.weights.digest import digests
+from weight_sync.errors import SourceError
+from weight_sync.sources.base import Named
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+_LOADS_EXPERTS_ONE_BY_ONE = ("Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM")
+
+
+def _split_experts(named: Named) -> Iterator[Named]:
+    name, tensor = named
+    prefix, _, kind = name.rpartition(".")
+    if not prefix.endswith(".experts") or tensor.ndim != 3:
+        yield named
+        return
+    parts = ("gate_proj", "up_proj") if kind == "gate_up_proj" else (kind,)
+    for expert, weight in enumerate(tensor):
+        for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+            yield f"{prefix}.{expert}.{part}.weight", rows
+
+
+def conform(tensors: Iterable[Named], served: Served) -> Iterator[Named]:
+    tied: set[str] = set()
+    for raw_name, tensor in tensors:
+        name = ".".join(part for part in raw_name.split(".") if part not in _WRAPPERS)
+        if served.tied and name in (EMBEDDING, HEAD):
+            tied.update(digests([tensor]))
+            if len(tied) > 1:
+                raise SourceError(
+                    f"{HEAD} differs from the embedding, but the engines tie the two. Start them "
+                    "from a config with tie_word_embeddings: false."
+                )
+        if (served.tied and name == HEAD) or name.endswith("rotary_emb.inv_freq"):
+            continue
+        if served.architecture in _LOADS_EXPERTS_ONE_BY_ONE:
+            yield from _split_experts((name, tensor))
+        else:
+            yield name, tensor

@@ -1,0 +1,69 @@
+"""Sources that are named tensors already: a checkpoint folder, a mapping, an iterator."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from draft.weight_files import map_files, weight_files
+from sglang_bridge.protocol import Served
+from sglang_bridge.weights.tensors import Tensors
+from weight_sync.errors import SourceError
+from weight_sync.sources.base import Named
+
+_EMPTY = "The target has no tensors. If it is an iterator, make a new one for each sync."
+
+
+def read_folder(folder: Path) -> Tensors:
+    try:
+        if not (files := weight_files(folder)):
+            raise ValueError("it has no safetensors file" if folder.is_dir() else "it is no folder")
+        return map_files(files)
+    except ValueError as error:
+        raise SourceError(
+            f"Cannot read the checkpoint in {folder}: {error}. "
+            "Expected what `save_pretrained` writes."
+        ) from None
+
+
+def checked(item: object) -> Named:
+    match item:
+        case (str(name), DTensor()):
+            raise SourceError(f"{name} is sharded. Give the FSDP2 module itself, on every rank.")
+        case (str(name), Tensor() as tensor):
+            if tensor.is_meta:
+                raise SourceError(f"{name} has no data. Load or un-offload the model first.")
+            return name, tensor.detach()
+    raise SourceError(f"Expected pairs of a name and a tensor, not {item!r:.80}.")
+
+
+class HeldSource:
+    repeatable = True
+    collective = False
+
+    def __init__(self, items: Iterable[object]) -> None:
+        self._named = [checked(item) for item in items]
+        if not self._named:
+            raise SourceError(_EMPTY)
+        self.device = self._named[0][1].device
+
+    def tensors(self, served: Served) -> Iterator[Named]:
+        return iter(self._named)
+
+
+class IteratorSource:
+    repeatable = False
+    collective = False
+
+    def __init__(self, items: Iterable[object]) -> None:
+        named = map(checked, items)
+        if (first := next(named, None)) is None:
+            raise SourceError(_EMPTY)
+        self.device = first[1].device
+        self._named = chain(iter([first]), named)
+
+    def tensors(self, served: Served) -> Iterator[Named]:
+        # Copied, because an iterator may refill one buffer while a bucket still refers to it.
+        return ((name, tensor.clone()) for name, tensor in self._named)

@@ -1,0 +1,89 @@
+"""The trainer's end of a broadcast group. Each engine has its own, so each can fail alone."""
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+import torch
+
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError, NoAnswerError
+from sglang_bridge.protocol import Backend, Broadcast, Join, Role
+from sglang_bridge.threads import in_daemon_thread
+from sglang_bridge.weights.broadcast import Group, address_towards, open_rendezvous
+from sglang_bridge.weights.tensors import Tensors, specs_of
+from weight_sync.transports.base import Deliver, Streaming
+
+T = TypeVar("T")
+
+
+def engine_host(url: str) -> str:
+    return urlsplit(url).hostname or ""
+
+
+async def _alongside(client: EngineClient, request: Awaitable[object], work: Callable[[], T]) -> T:
+    """Our half of a collective, while `request` has the engine do its half."""
+    outcome = in_daemon_thread(work)  # it may be stuck on an engine that is
+    await request
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(outcome), client.deadline_s)
+    except (RuntimeError, TimeoutError) as error:
+        raise NoAnswerError(f"The broadcast to {client.url} failed: {error!r}") from None
+
+
+class Sender:
+    def __init__(self, client: EngineClient, group: Group, device: torch.device) -> None:
+        self._client = client
+        self._group = group
+        self._device = device
+        self.terms = group.terms
+
+    @classmethod
+    async def connect(
+        cls,
+        client: EngineClient,
+        backend: Backend,
+        device: torch.device,
+        ranks: int,
+        invite: Callable[[Join], Awaitable[object]],
+    ) -> "Sender":
+        peer, deadline_s = engine_host(client.url), client.deadline_s
+        try:
+            host = address_towards(peer)
+            store, port = open_rendezvous(host, deadline_s)
+        except (OSError, RuntimeError) as error:
+            raise EngineError(f"Cannot listen for {client.url} to join us: {error}") from None
+        name = f"specroll-{uuid.uuid4().hex}"
+        terms = Join(group=name, backend=backend, host=host, port=port, deadline_s=deadline_s)
+        group = await _alongside(
+            client, invite(terms), lambda: Group(terms, store, 0, 1 + ranks, peer)
+        )
+        return cls(client, group, device)
+
+    async def send(self, bucket: Tensors, request: Awaitable[object]) -> None:
+        tensors, device = list(bucket.values()), self._device
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # the thread has a stream of its own
+
+        def work() -> None:
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                self._group.send(tensors, device)
+            tensors.clear()
+
+        await _alongside(self._client, request, work)
+
+    def close(self) -> None:
+        self._group.abandon()
+
+
+@dataclass
+class BroadcastCarrier(Streaming):
+    sender: Sender
+
+    async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None:
+        parcel = Broadcast(role=role, tensors=specs_of(bucket), group=self.sender.terms.group)
+        await self.sender.send(bucket, deliver(parcel))

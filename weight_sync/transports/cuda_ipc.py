@@ -1,0 +1,45 @@
+"""The CUDA IPC transport, for a trainer and an engine that share a GPU."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sglang_bridge.errors import EngineError
+from sglang_bridge.protocol import Role
+from sglang_bridge.weights import cuda_ipc
+from sglang_bridge.weights.tensors import Tensors
+from weight_sync.transports.base import Deliver, Streaming
+
+
+class GpuBuffer:
+    """The bucket at hand in one piece of GPU memory, which all engines borrow at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._packed: Tensor | None = None
+
+    def holding(self, bucket: Tensors) -> Tensor:
+        if self._packed is None:
+            self._packed = cuda_ipc.pack(bucket, self._device)
+        return self._packed
+
+    def release(self) -> None:
+        if self._packed is not None:
+            self._packed = None
+            torch.cuda.ipc_collect()
+
+
+@dataclass
+class CudaIpcCarrier(Streaming):
+    buffer: GpuBuffer
+    ranks: int
+
+    async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None:
+        try:
+            parcel = cuda_ipc.lend(role, bucket, self.buffer.holding(bucket), self.ranks)
+        except RuntimeError as error:
+            raise EngineError(
+                f"Cannot share GPU memory ({error}). Choose the file transport."
+            ) from None
+        await deliver(parcel)

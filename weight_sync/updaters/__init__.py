@@ -1,0 +1,1 @@
+"""The steps of one sync on one engine, with the specroll plugin or without it."""

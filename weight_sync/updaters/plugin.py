@@ -1,0 +1,222 @@
+"""The transaction with an engine that has the plugin: stage, pause, load, verify, resume."""
+
+import math
+import uuid
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from sglang_bridge.errors import EngineError
+from sglang_bridge.protocol import Delivery, Done, Handshake, Holdings, Look, Parcel, Role
+from sglang_bridge.weights.cuda_ipc import gpu_uuid
+from sglang_bridge.weights.digest import Drift, seal
+from sglang_bridge.weights.tensors import Tensors, dtype_named
+from weight_sync.report import EngineReport, TransportName, Verdict
+from weight_sync.transports import base
+from weight_sync.transports.base import Carrier
+from weight_sync.transports.broadcast import BroadcastCarrier, Sender
+from weight_sync.transports.cuda_ipc import CudaIpcCarrier
+from weight_sync.transports.file import FileCarrier
+from weight_sync.updaters.base import Engine, Means, Push, fingerprint
+from weight_sync.verify import Dissent, Expectation, Opaque, drift_between, drift_from
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+class PluginPush(Push):
+    def __init__(
+        self, engine: Engine, hello: Handshake, before: Holdings, roles: Collection[Role]
+    ) -> None:
+        super().__init__(engine, {role: engine.layouts[role] for role in roles})
+        self.served = hello.served
+        self.staging_dir = Path(hello.staging_dir) if hello.staging_dir else None
+        self._hello = hello
+        self._before = self._after = before
+        self._wanted: dict[Role, list[str]] = {}
+        self._name = uuid.uuid4().hex
+        self._transport: TransportName | None = None
+        self._carrier: Carrier | None = None
+        self._sent: set[Role] = set()
+        self._version: str | None = None
+
+    @classmethod
+    async def open(cls, engine: Engine, hello: Handshake, roles: Collection[Role]) -> "PluginPush":
+        client = engine.client
+        if not hello.reaches_all_ranks:
+            raise EngineError(
+                f"{client.url} uses pipeline or data parallelism, so some of its ranks cannot be "
+                "verified. Use tensor parallelism, and several engines."
+            )
+        if "draft" in roles and hello.draft_steps is None:
+            raise EngineError(
+                f"{client.url} has no EAGLE3 draft. Restart it with one of this shape."
+            )
+        if hello.instance != engine.instance:
+            layouts = await client.layouts()
+            if layouts != engine.layouts and engine.proved:  # so its digests cannot be compared
+                engine.missed_target |= "target" in engine.proved
+                engine.proved = {}
+            engine.restarted = engine.instance is not None
+            engine.layouts, engine.instance = layouts, hello.instance
+        if engine.missed_target and "target" not in roles:
+            raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
+        before = await client.holdings()
+        for held in () if engine.history else before.roles.values():
+            engine.remember(held, "the one that it held before the first sync")
+        if before.in_mid_push and "target" not in roles and not before.unproved:
+            raise EngineError(
+                f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
+                "resume the engine, or sync a target too."
+            )
+        return cls(engine, hello, before, roles)
+
+    def lacks(self, expected: Expectation) -> bool:
+        layout, held = self.layouts[expected.role], self._before.roles[expected.role]
+        in_doubt = bool(layout.opaque) or expected.role in self._before.unproved
+        in_doubt |= expected.role == "target" and self._before.in_mid_push
+        return in_doubt or held.shards != expected.digests(layout)
+
+    async def _shared_folder(self, means: Means) -> Path | None:
+        shards = {s.name: s for layout in self.layouts.values() for s in layout.shards}.values()
+        size = sum(math.prod(s.full_shape) * dtype_named(s.dtype).itemsize for s in shards)
+        size *= 2  # the trainer's float32 is twice the engine's bf16
+        size += sum(layout.opaque_bytes for layout in self.layouts.values())
+        folder = self.staging_dir and means.staging.claim(self.staging_dir, size)
+        # Another host can have a folder of the same name.
+        if folder and (await self.client.ask(Look(folder=str(folder)), Done)).done:
+            return folder
+        return None
+
+    async def connect(self, means: Means) -> None:
+        if self._carrier:
+            return
+        engine, ranks, folder = self.engine, self._hello.ranks, await self._shared_folder(means)
+        gpu = gpu_uuid(means.device) if means.device.type == "cuda" else None
+        usable = base.usable(gpu, ranks, shares_folder=folder is not None)
+        self._transport = name = means.transport or usable[0]
+        if name not in usable:
+            raise EngineError(
+                f"The {name} transport to {self.client.url} needs {base.NEEDS[name]}. "
+                f"Use {usable[0]}, or leave the choice to specroll."
+            )
+        if name == "cuda-ipc":
+            self._carrier = CudaIpcCarrier(means.gpu_buffer, len(ranks))
+        elif name == "file":
+            assert folder
+            self._carrier = FileCarrier(self.client, means.staging, folder)
+        else:
+            joined = engine.sender and (engine.sender.terms.group, engine.sender.terms.backend)
+            if engine.sender is None or joined != (self._hello.group, name):
+                engine.disconnect()
+                engine.sender = await Sender.connect(
+                    self.client,
+                    name,
+                    means.device,
+                    len(ranks),
+                    lambda join: self.client.ask(join, Done),
+                )
+            self._carrier = BroadcastCarrier(engine.sender)
+
+    async def _deliver(
+        self, *parcels: Parcel, seals: dict[Role, str] | None = None, version: str | None = None
+    ) -> Holdings:
+        await self._pause()
+        delivery = Delivery(push=self._name, parcels=list(parcels), seals=seals)
+        return await self.client.deliver(delivery, len(self._hello.ranks), version)
+
+    async def send(self, role: Role, bucket: Tensors) -> None:
+        assert self._carrier
+        self._sent.add(role)
+        await self._carrier.carry(role, bucket, self._deliver)
+
+    def _drift(self, role: Role) -> Drift | None:
+        proved, held = self.engine.proved.get(role), self._before.roles.get(role)
+        if proved is None or held is None or role in self._before.unproved:
+            return None
+        drift = drift_between(role, self.engine.layouts[role], proved, held)
+        return drift and replace(drift, equals=self.engine.history.get(fingerprint(held)))
+
+    def _unloaded(self) -> tuple[Drift, ...]:
+        found = (
+            drift_from(role, self.layouts[role], digests, self._after.roles[role])
+            for role, digests in self._wanted.items()
+        )
+        return tuple(replace(drift, after_push=True) for drift in found if drift)
+
+    def _fault(self) -> str | None:
+        url, after = self.client.url, self._after
+        for unloaded in self._unloaded():
+            names = _some(unloaded.tensors)
+            return f"The {unloaded.role} pushed to {url} differs from the trainer's in {names}."
+        if after.unproved:
+            return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
+        if "target" not in self._wanted and (drift := self._drift("target")):
+            names = _some([f"target:{name}" for name in drift.tensors])
+            return f"The target in {url} has changed, in {names}. Sync that too."
+        return None
+
+    async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
+        self._version = version
+        self._wanted = {
+            role: expected[role].digests(layout) for role, layout in self.layouts.items()
+        }
+        if self._carrier or version is not None:
+            parcels = await self._carrier.undelivered() if self._carrier else []
+            # What was equal a moment ago, and is not written, need not be digested in the pause.
+            seals = {role: seal(self._wanted[role]) for role in self._sent}
+            held = await self._deliver(*parcels, seals=seals, version=version)
+            self._after = held.model_copy(update={"roles": self._before.roles | held.roles})
+
+    def opaque_target(self) -> Opaque | None:
+        if "target" not in self.layouts or not self.layouts["target"].opaque or self._fault():
+            return None
+        hardware = [rank.hardware for rank in self._hello.ranks]
+        kind = f"{self._hello.sglang_version} {hardware} {self.layouts['target']}"
+        return Opaque(kind, self._after.roles["target"].opaque)
+
+    async def release(self, dissent: Dissent | None = None) -> EngineReport:
+        url, fault = self.client.url, self._fault()
+        if dissent and dissent.is_outvoted:
+            fault = f"The target in {url} differs from that of most engines in {dissent.tensor}."
+            await self._deliver(seals={"target": "outvoted"})  # which the engine remembers
+        # A draft that this sync leaves alone is not restored, and is no reason to stop serving.
+        roles = [role for role in self._before.roles if role == "target" or role in self._wanted]
+        drifts = tuple(filter(None, map(self._drift, roles)))
+        drifts = self._unloaded() or drifts
+        seen = partial(EngineReport, url, drifts=drifts, restarted=self.engine.restarted)
+        if fault:
+            await self._pause()
+            problem = f"{fault} The engine stays paused until a sync succeeds."
+            return seen(Verdict.WRONG, problem, self._transport)
+        pause_s = await self._resume()
+        self.engine.restarted = False
+        for role in self._wanted:
+            self.engine.proved[role] = held = self._after.roles[role]
+            which = "an earlier sync" if self._version is None else f"sync {self._version}"
+            self.engine.remember(held, f"the one from {which}")
+        report = seen(Verdict.VERIFIED, None, self._transport, pause_s)
+        if not (opaque := [name for layout in self.layouts.values() for name in layout.opaque]):
+            return report
+        problem = f"{url} holds {_some(opaque)} in a form that cannot be compared."
+        if dissent:
+            problem += (
+                f" Engines differ in {dissent.tensor}, with no majority to say which is right."
+            )
+        return replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
+
+    async def back_out(self) -> bool:
+        if not self.is_paused:
+            return True
+        held = await self._deliver(seals={})
+        if (
+            held.unproved
+            or held.in_mid_push
+            or self._before.in_mid_push
+            or self.engine.missed_target
+        ):
+            return False
+        await self._resume()
+        return True

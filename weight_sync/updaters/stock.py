@@ -1,0 +1,245 @@
+"""What is known of an engine without the plugin: its flags, and the files that it started from."""
+
+import json
+import socket
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import psutil
+import torch
+from huggingface_hub import snapshot_download
+
+from draft import Draft, DraftError
+from sglang_bridge import versions
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError
+from sglang_bridge.protocol import Backend, Join, Layout, Role, Served, Shard
+from sglang_bridge.weights.tensors import Tensors, dtype_name
+from weight_sync.report import EngineReport, Verdict
+from weight_sync.sources.hf_names import conform
+from weight_sync.sources.tensors import read_folder
+from weight_sync.transports.broadcast import Sender, engine_host
+from weight_sync.updaters.base import Engine, Means, Push
+from weight_sync.verify import Dissent, Expectation
+
+INSTALL = "Install specroll beside SGLang, and restart the engine."
+
+
+def shapes_only(tensors: Tensors) -> Layout:
+    """Empty slices, since there are no digests to compare."""
+    shards = [
+        Shard(
+            name=name, full_shape=tuple(t.shape), dtype=dtype_name(t.dtype), dim=0, start=0, stop=0
+        )
+        for name, t in tensors.items()
+        if t.ndim
+    ]
+    return Layout(
+        shards=shards, opaque={n: dtype_name(t.dtype) for n, t in tensors.items() if not t.ndim}
+    )
+
+
+@dataclass(frozen=True)
+class StockEngine:
+    url: str
+    flags: dict[str, Any]
+    traits: versions.Traits
+    architecture: str
+
+    @classmethod
+    async def inspect(cls, client: EngineClient) -> "StockEngine":
+        try:
+            flags = await client.get("server_info")
+        except MissingRouteError:
+            flags = await client.get("get_server_info")  # its name in versions that we refuse
+        if not isinstance(flags, dict) or "tp_size" not in flags:
+            raise EngineError(
+                f"{client.url} is no SGLang engine. Give an engine's URL, not a router's."
+            )
+        traits = versions.of_engine(client.url, str(flags.get("version")))
+        architectures = (await client.get("model_info"))["architectures"] or [""]
+        return cls(client.url, flags, traits, architectures[0])
+
+    def refusal(self, what: str) -> EngineError:
+        return EngineError(f"{self.url} runs without the specroll plugin, so {what}. {INSTALL}")
+
+    def is_on_this_host(self) -> bool:
+        """Only an address of our own can be bound."""
+        with suppress(OSError), socket.create_server((engine_host(self.url), 0)):
+            return True
+        return False
+
+    def target(self) -> tuple[Served, Layout]:
+        """From its checkpoint. Stock SGLang would pad, cut or skip what doesn't fit."""
+        name = self.flags["model_path"]
+        try:
+            folder = Path(
+                name if Path(name).is_dir() else snapshot_download(name, local_files_only=True)
+            )
+            config = json.loads((folder / "config.json").read_bytes())
+            served = Served(
+                architecture=self.architecture,
+                vocab_size=(config.get("text_config") or config)["vocab_size"],
+                tied=bool(config.get("tie_word_embeddings")),
+            )
+            return served, shapes_only(dict(conform(read_folder(folder).items(), served)))
+        except (OSError, ValueError, KeyError):
+            raise self.refusal(
+                f"only {name}, which cannot be read here, tells its shapes"
+            ) from None
+
+    def _started_at(self) -> float | None:
+        port = urlsplit(self.url).port
+        with suppress(psutil.Error):
+            for found in psutil.net_connections("tcp") if self.is_on_this_host() else ():
+                if found.status == psutil.CONN_LISTEN and found.pid and found.laddr[1:] == (port,):
+                    return psutil.Process(found.pid).create_time()
+        return None
+
+    def draft(self) -> Draft:
+        """The one that it started with, whose map it keeps for life."""
+        if self.flags["speculative_algorithm"] != "EAGLE3":
+            raise EngineError(f"{self.url} has no EAGLE3 draft. Restart it with one of this shape.")
+        if not self.traits.has_update_sessions:
+            raise self.refusal("this SGLang cannot address its draft alone")
+        folder, started = Path(self.flags["speculative_draft_model_path"]), self._started_at()
+        with suppress(OSError, DraftError):
+            # A process's start time is known to about a second.
+            if started and all(file.stat().st_ctime < started + 1 for file in folder.iterdir()):
+                return Draft.load(folder)
+        raise self.refusal(
+            f"its vocabulary map is unknown: that takes an engine on this host, and {folder} "
+            "unchanged since it started"
+        )
+
+
+class StockPush(Push):
+    def __init__(self, engine: Engine, stock: StockEngine, roles: Collection[Role]) -> None:
+        if stock.flags["dp_size"] > 1 or stock.flags["pp_size"] > 1:
+            raise stock.refusal("its data- or pipeline-parallel ranks cannot be reached")
+        if stock.flags["quantization"] and "target" in roles:
+            raise stock.refusal("it would cast pushed weights with no regard to its quantisation")
+        if engine.missed_target and "target" not in roles:
+            raise EngineError(f"{stock.url} does not hold the last target. Sync that too.")
+        self.served, target = stock.target()
+        layouts: dict[Role, Layout] = {"target": target} if "target" in roles else {}
+        if "draft" in roles:
+            draft = stock.draft()
+            layouts["draft"], self._d2t = shapes_only(draft.tensors()), draft.vocab.d2t
+        super().__init__(engine, layouts)
+        self._stock = stock
+        self._sender: Sender | None = None
+        self._in_session = False
+        self._may_resume = True
+
+    async def check(self, role: Role, bucket: Tensors, peak_of: dict[str, float]) -> None:
+        await super().check(role, bucket, peak_of)
+        if role == "draft" and "d2t" in bucket and not torch.equal(bucket["d2t"].cpu(), self._d2t):
+            raise self._stock.refusal("it would ignore this draft's new vocabulary map")
+
+    def lacks(self, expected: Expectation) -> bool:
+        return True
+
+    async def connect(self, means: Means) -> None:
+        if self._sender:
+            return
+        flags = self._stock.flags
+        on_gpus = means.device.type == flags["device"] == "cuda"
+        # On this host it may be on our own GPU, which NCCL refuses.
+        backend: Backend = "nccl" if on_gpus and not self._stock.is_on_this_host() else "gloo"
+        if means.transport == "gloo" or (means.transport == "nccl" and on_gpus):
+            backend = means.transport
+        elif means.transport:
+            raise self._stock.refusal(f"it cannot use the {means.transport} transport")
+
+        async def invite(terms: Join) -> None:
+            body = {"master_address": terms.host, "master_port": terms.port, "backend": backend}
+            ranks = {"rank_offset": 1, "world_size": 1 + flags["tp_size"]}
+            await self.client.post(
+                "init_weights_update_group", body | ranks | {"group_name": terms.group}
+            )
+
+        self.engine.disconnect()
+        self._sender = await Sender.connect(
+            self.client, backend, means.device, flags["tp_size"], invite
+        )
+        self.engine.sender = self._sender
+
+    async def _begin(self) -> None:
+        await self._pause()
+        if self._stock.traits.has_update_sessions:
+            try:
+                await self.client.post("begin_weight_update", {})
+            except EngineRefusalError:  # a trainer that died in mid-push left its session open
+                self._may_resume = False
+                if "target" not in self.layouts:
+                    raise self._stock.refusal(
+                        "only a target can repair its unfinished push"
+                    ) from None
+                await self.client.post("end_weight_update", {})
+                await self.client.post("begin_weight_update", {})
+            self._in_session = True
+        try:  # nothing can fill the cache again before we resume
+            await self.client.post("flush_cache", {})
+        except EngineRefusalError:
+            raise self._stock.refusal("it cannot flush its cache with requests in flight") from None
+
+    async def send(self, role: Role, bucket: Tensors) -> None:
+        assert self._sender
+        if self._paused_at is None:
+            await self._begin()
+        # The map is unchanged, and on a GPU stock SGLang fails on one.
+        tensors = {name: tensor for name, tensor in bucket.items() if name != "d2t"}
+        # EAGLE here is MTP, whose layers are part of the target's checkpoint.
+        shared = self._stock.flags["speculative_algorithm"] in ("EAGLE", "NEXTN") and (
+            self._stock.flags["speculative_draft_model_path"]
+            in (None, self._stock.flags["model_path"])
+        )
+        body = {
+            "names": list(tensors),
+            "dtypes": [dtype_name(tensor.dtype) for tensor in tensors.values()],
+            "shapes": [list(tensor.shape) for tensor in tensors.values()],
+            "group_name": self._sender.terms.group,
+            "selector": "all" if shared else role,
+            "flush_cache": False,
+        }
+        self._may_resume = False
+        await self._sender.send(tensors, self.client.post("update_weights_from_distributed", body))
+
+    async def _end_session(self) -> None:
+        if self._in_session:
+            await self.client.post("end_weight_update", {})
+
+    async def _leave_group(self) -> None:
+        if self._sender:
+            with suppress(EngineRefusalError):
+                await self.client.post(
+                    "destroy_weights_update_group", {"group_name": self._sender.terms.group}
+                )
+        self.engine.disconnect()
+
+    async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
+        if version is not None:
+            await self.client.post(
+                "update_weight_version", {"new_version": version, "abort_all_requests": False}
+            )
+        await self._end_session()
+
+    async def release(self, dissent: Dissent | None = None) -> EngineReport:
+        assert self._sender
+        url, backend = self.client.url, self._sender.terms.backend
+        pause_s = await self._resume()
+        await self._leave_group()
+        problem = f"{url} runs without the specroll plugin, so it has no digests. {INSTALL}"
+        return EngineReport(url, Verdict.UNVERIFIABLE, problem, backend, pause_s, has_digests=False)
+
+    async def back_out(self) -> bool:
+        if self._paused_at is not None and self._may_resume:
+            await self._end_session()
+            await self._resume()
+        await self._leave_group()
+        return self._may_resume
