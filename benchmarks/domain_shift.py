@@ -24,7 +24,7 @@ from matplotlib.figure import Figure
 from draft import OnlineDraft, OnlineSettings
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.loss import Recipe
+from draft.eagle3.loss import LossConfig
 from draft.training.trainer import DraftTrainer
 from rollout import Prompt, RolloutManager, RolloutSettings, read_prompts
 from sglang_bridge.counts import AcceptCounts
@@ -32,11 +32,11 @@ from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import EngineSpec, default_device
 from specroll.cli import QUICKSTART
 from specroll.hub import load_model, local_folder
-from specroll.trainer.distill import Episode, read_features, untrained_for
-from specroll.trainer.packing import Packer
+from specroll.trainer.distill import DistillSample, read_features, untrained_for
+from specroll.trainer.packing import HuggingFacePacker
 from weight_sync import WeightSync
 
-MODEL, VOCAB_SIZE, RECIPE = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, Recipe(3, 1.0)
+MODEL, VOCAB_SIZE, LOSS_CONFIG = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, LossConfig(3, 1.0)
 BEFORE, AFTER, PROMPTS, RESPONSE_TOKENS = 2, 8, 24, 48
 # A fixed count in place of a time budget, so that the result doesn't depend on the hardware.
 ONLINE = {"time_share": 1e9, "max_updates": 40, "learning_rate": 5e-4, "good_acceptance": 1}
@@ -72,14 +72,17 @@ class Bench:
     def __init__(self):
         self.folder = local_folder(MODEL)
         policy = load_model(self.folder, torch.float32).to(default_device())
-        self.target, self._packer = HuggingFaceTarget(policy), Packer(policy, share_prefixes=True)
+        self.target, self._packer = (
+            HuggingFaceTarget(policy),
+            HuggingFacePacker(policy, share_prefixes=True),
+        )
         self.shape = DraftConfig.for_target(policy.config.to_dict(), VOCAB_SIZE)
         settings = RolloutSettings(samples_per_prompt=1, max_response_tokens=RESPONSE_TOKENS)
         self._manager = RolloutManager(self.folder, settings)
 
     def sample(self, url, prompts):
         played = [episode for (episode,) in asyncio.run(self._manager.rollout([url], prompts))]
-        return list(map(Episode.of, played)), AcceptCounts.total(
+        return list(map(DistillSample.of, played)), AcceptCounts.total(
             e.counts for e in played
         ).accept_length
 
@@ -94,7 +97,7 @@ class Bench:
         features = self.features(episodes)
         held_out, pool = features[:24], features[24:]
         best = untrained_for(episodes[24:], self.shape, self.target.head, seed=0)
-        trainer, rate, record, misses = DraftTrainer(best, self.target, RECIPE), 1e-3, 0.0, 0
+        trainer, rate, record, misses = DraftTrainer(best, self.target, LOSS_CONFIG), 1e-3, 0.0, 0
         while misses < 3:
             for _ in range(50):
                 trainer.update(trainer.choose(pool), rate)

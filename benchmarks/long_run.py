@@ -17,7 +17,7 @@ from specroll import Session, load_config
 from specroll.console import silence_transformers
 from specroll.grpo import Learner, iterate
 from specroll.task import Task
-from tests.support.leftovers import Holdings
+from tests.support.leftovers import ResourceUsage
 from tests.support.runs import write_config
 from tests.support.tiny import Tiny
 
@@ -26,9 +26,9 @@ ITERATIONS, EVERY = 200, 50
 SETTINGS = ["draft.buffer_mb=4", "wandb.mode=offline", "train.learning_rate=1e-5"]
 
 
-def holdings():
+def resource_usage():
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return Holdings.of(*(process for process in family if process.status() != "zombie"))
+    return ResourceUsage.of(*(process for process in family if process.status() != "zombie"))
 
 
 def main():
@@ -45,7 +45,7 @@ def main():
                 iterate(session, learner)
                 session.save(learner.write)
                 if session.step % EVERY == 0:
-                    seen.append(now := holdings())
+                    seen.append(now := resource_usage())
                     row = (session.step, now.memory_bytes >> 20, now.files, now.shared_bytes >> 10)
                     print(f"| {' | '.join(map(str, row))} |", flush=True)
     pairs = zip(astuple(seen[0]), astuple(seen[-1]), strict=True)

@@ -15,7 +15,7 @@ from statistics import median
 from unittest import mock
 
 from rollout import RolloutManager
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
 from specroll.cli import QUICKSTART
 from specroll.config import load_config
@@ -54,7 +54,7 @@ def main():
     config = load_config(QUICKSTART, ["rollout.episodes_per_engine=1000"])
     model, task = local_folder(config.model, TOKENIZER_FILES), Task.load(config)
     manager = RolloutManager(model, config.rollout, reward=task.reward, tools=task.tools)
-    chat, found = Chat(model), {size: [] for size in SIZES}
+    chat, found = ChatTemplate(model), {size: [] for size in SIZES}
     with ExitStack() as stubs:
         plan = (chat.encode(CALL), chat.grammar_stops[0], (3, 11))
         urls = [stubs.enter_context(closing(StubEngine(*plan))).url for _ in range(ENGINES)]

@@ -106,7 +106,7 @@ def contenders(tensors, draft, stock, ours, shared_memory):
         return seconds(asyncio.run, stock.get("flush_cache")), None
 
     def drift_check():
-        return seconds(asyncio.run, ours.holdings()), None
+        return seconds(asyncio.run, ours.weight_digests()), None
 
     return {
         "slime, gloo": slime_gloo,

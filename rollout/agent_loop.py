@@ -12,14 +12,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from rollout.chat_template import Chat
-from rollout.engine_pool import Engine, Seat, open_pool
+from rollout.chat_template import ChatTemplate
+from rollout.engine_pool import EngineLease, PooledEngine, open_pool
 from rollout.errors import ConstraintError, RolloutError, TaskError, as_ordinary_errors
 from rollout.grammar.call_formats import Call
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.turn import TurnRules
 from rollout.prompts import Prompt
-from rollout.sampler import Sampler, Terms
+from rollout.sampler import Sampler, SamplingOptions
 from rollout.settings import RolloutSettings
 from rollout.tools import ToolCall, make_tools, offered
 from rollout.trajectory import Status, Trajectory
@@ -30,7 +30,7 @@ OnGroup = Callable[[int, list[Trajectory]], object]
 
 
 @dataclass(frozen=True)
-class Game:
+class AgentLoopConfig:
     """All that a player is made from. It is pickled for Ray workers."""
 
     model: str | Path
@@ -41,19 +41,19 @@ class Game:
 
 
 @dataclass(frozen=True)
-class Round:
+class RolloutRequest:
     urls: Sequence[str]
     samples: int
     weight_version: str | None
     episodes_per_engine: int
 
 
-class Player:
-    def __init__(self, game: Game) -> None:
-        self._game = game
-        self._settings = settings = game.settings
-        self._tools = make_tools(game.tools)
-        self.chat = Chat(game.model, settings.chat_template_kwargs)
+class AgentLoop:
+    def __init__(self, config: AgentLoopConfig) -> None:
+        self._config = config
+        self._settings = settings = config.settings
+        self._tools = make_tools(config.tools)
+        self.chat = ChatTemplate(config.model, settings.chat_template_kwargs)
         self.grammars = Grammars(self.chat)
         self._sampler = Sampler(self.chat, self.grammars, settings)
         self._rules = lru_cache(1024)(self._make_rules)
@@ -81,14 +81,18 @@ class Player:
                 arguments, self._settings.tool_timeout_s, self._settings.max_tool_output_chars
             )
 
-    async def _play_turns(
-        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, terms: Terms
+    async def _run_turns(
+        self,
+        episode: Trajectory,
+        lease: EngineLease,
+        tool_slots: asyncio.Semaphore,
+        options: SamplingOptions,
     ) -> None:
         rules = self.rules_for(episode.prompt)
         for number in range(len(episode.turns), self._settings.max_turns):
             situation = rules.situation(number, episode.tokens)
             turn = await self._sampler.turn(
-                seat, episode, partial(rules.constraint, situation), terms
+                lease, episode, partial(rules.constraint, situation), options
             )
             if not (turn and turn.tokens):
                 return
@@ -110,21 +114,25 @@ class Player:
                 return
             results = [(call.name or "", call.result or "") for call in made]
             given = self.chat.tool_results(results, rules.definitions)
-            if len(given) >= self._sampler.room(episode, terms, seat.info):
+            if len(given) >= self._sampler.remaining_tokens(episode, options, lease.info):
                 return
             episode.add_given(given)
 
-    async def play(
-        self, episode: Trajectory, seat: Seat, tool_slots: asyncio.Semaphore, terms: Terms
+    async def run_episode(
+        self,
+        episode: Trajectory,
+        lease: EngineLease,
+        tool_slots: asyncio.Semaphore,
+        options: SamplingOptions,
     ) -> None:
         """From wherever it stands, to its end or until it is told to stop."""
         try:
             if episode.error is None:
-                await self._play_turns(episode, seat, tool_slots, terms)
+                await self._run_turns(episode, lease, tool_slots, options)
         except (EngineError, ConstraintError, TaskError) as error:
             episode.status, episode.error = Status.FAILED, error.with_traceback(None)
         finally:
-            seat.leave()
+            lease.release()
         episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
 
     async def _score(self, reward: Reward, episode: Trajectory) -> float:
@@ -152,17 +160,19 @@ class Player:
             ]
         return [Trajectory(prompt, list(tokens)) for _ in range(samples)]
 
-    async def play_all(
-        self, terms: Round, prompts: Iterable[tuple[int, Prompt]], on_group: OnGroup
+    async def run_all(
+        self, request: RolloutRequest, prompts: Iterable[tuple[int, Prompt]], on_group: OnGroup
     ) -> None:
-        settings, reward = self._settings, self._game.reward
+        settings, reward = self._settings, self._config.reward
         tool_slots = asyncio.Semaphore(settings.tool_concurrency)
         playing: dict[int, int] = {}
         sampling = {"temperature": settings.temperature}
-        each = Terms(sampling, settings.max_response_tokens, terms.weight_version)
+        each = SamplingOptions(sampling, settings.max_response_tokens, request.weight_version)
 
-        async def run(index: int, group: list[Trajectory], episode: Trajectory, seat: Seat) -> None:
-            await self.play(episode, seat, tool_slots, each)
+        async def run(
+            index: int, group: list[Trajectory], episode: Trajectory, lease: EngineLease
+        ) -> None:
+            await self.run_episode(episode, lease, tool_slots, each)
             slots.release()
             if reward and episode.error is None:
                 episode.reward = await self._score(reward, episode)
@@ -172,14 +182,16 @@ class Player:
                 on_group(index, group)
 
         engines = open_pool(
-            terms.urls, self._game.admin_key, settings.request_timeout_s, settings.retries
+            request.urls, self._config.admin_key, settings.request_timeout_s, settings.retries
         )
         async with engines as pool, asyncio.TaskGroup() as tasks:
-            slots = asyncio.Semaphore(terms.episodes_per_engine * len(pool.engines))
+            slots = asyncio.Semaphore(request.episodes_per_engine * len(pool.engines))
             for index, prompt in prompts:
-                group, playing[index] = self.start(prompt, terms.samples), terms.samples
-                used: list[Engine] = []
+                group, playing[index] = self.start(prompt, request.samples), request.samples
+                used: list[PooledEngine] = []
                 for episode in group:
                     await slots.acquire()
-                    tasks.create_task(run(index, group, episode, Seat(pool, used, len(group))))
+                    tasks.create_task(
+                        run(index, group, episode, EngineLease(pool, used, len(group)))
+                    )
                 await asyncio.sleep(0)  # engines start while later prompts are tokenised

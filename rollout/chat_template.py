@@ -35,7 +35,7 @@ def _as_set(ids: int | list[int] | None) -> set[int]:
     return {ids} if isinstance(ids, int) else set(ids or ())
 
 
-class Chat:
+class ChatTemplate:
     def __init__(self, model: str | Path, options: Mapping[str, Any] | None = None) -> None:
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(model)

@@ -14,80 +14,91 @@ from sglang_bridge.engine_status import ServerInfo, server_info
 from sglang_bridge.errors import EngineError
 from sglang_bridge.router import engines_behind
 
-_FIRST_REST_S = 0.25
-_LONGEST_REST_S = 8.0
+_FIRST_BACKOFF_S = 0.25
+_MAX_BACKOFF_S = 8.0
 _QUESTION_DEADLINE_S = 60.0
 # Under uvicorn's 5 s, so that no request goes out on a connection that is being closed.
 _KEEP_ALIVE_S = 2.0
 
 
 @dataclass(eq=False)
-class Engine:
+class PooledEngine:
     client: EngineClient
     load: int = 0
-    strikes: int = 0
+    consecutive_failures: int = 0
     """Faults in a row. Requests that fail together count as one."""
-    rests_until: float = 0.0
+    backoff_until: float = 0.0
     fault: Exception | None = None
     _info: asyncio.Task[ServerInfo] | None = field(default=None, repr=False)
     _has_plugin: bool | None = None
 
     async def info(self) -> ServerInfo:
         self._info = self._info or asyncio.create_task(
-            server_info(self.client.hurried(_QUESTION_DEADLINE_S))
+            server_info(self.client.with_timeout(_QUESTION_DEADLINE_S))
         )
         return await asyncio.shield(self._info)
 
     async def has_plugin(self) -> bool:
         if self._has_plugin is None:
             try:
-                self._has_plugin = bool(await self.client.hurried(_QUESTION_DEADLINE_S).handshake())
+                self._has_plugin = bool(
+                    await self.client.with_timeout(_QUESTION_DEADLINE_S).handshake()
+                )
             except EngineError:
                 self._has_plugin = False
         return self._has_plugin
 
     def note_fault(self, fault: Exception, asked_at: float) -> None:
         self.fault = fault
-        if asked_at >= self.rests_until:
-            rest_s = min(_FIRST_REST_S * 2 ** min(self.strikes, 16), _LONGEST_REST_S)
-            self.strikes, self.rests_until = self.strikes + 1, time.monotonic() + rest_s
+        if asked_at >= self.backoff_until:
+            backoff_s = min(
+                _FIRST_BACKOFF_S * 2 ** min(self.consecutive_failures, 16), _MAX_BACKOFF_S
+            )
+            self.consecutive_failures, self.backoff_until = (
+                self.consecutive_failures + 1,
+                time.monotonic() + backoff_s,
+            )
             self._info = self._has_plugin = None  # it may come back as another engine
 
 
 class EnginePool:
-    def __init__(self, engines: Sequence[Engine], max_strikes: int) -> None:
+    def __init__(self, engines: Sequence[PooledEngine], max_failures: int) -> None:
         self.engines = engines
-        self._max_strikes = max_strikes
+        self._max_failures = max_failures
 
-    async def choose(self, near: Engine | None, slack: int, avoid: Collection[Engine]) -> Engine:
+    async def choose(
+        self, near: PooledEngine | None, slack: int, avoid: Collection[PooledEngine]
+    ) -> PooledEngine:
         """The least loaded engine, unless `near` has fewer than `slack` episodes more."""
         while True:
-            if all(engine.strikes >= self._max_strikes for engine in self.engines):
+            if all(engine.consecutive_failures >= self._max_failures for engine in self.engines):
                 raise EngineError(f"No engine is left. The last fault: {self.engines[-1].fault}")
             now = time.monotonic()
             candidates = [engine for engine in self.engines if engine not in avoid] or self.engines
-            if awake := [engine for engine in candidates if engine.rests_until <= now]:
+            if awake := [engine for engine in candidates if engine.backoff_until <= now]:
                 # After a fault, an engine is tried with one episode at a time.
-                trusted = [engine for engine in awake if not (engine.strikes and engine.load)]
+                trusted = [
+                    engine for engine in awake if not (engine.consecutive_failures and engine.load)
+                ]
                 least = min(trusted or awake, key=lambda engine: engine.load)
                 stays = near and near in trusted and near.load < least.load + slack
                 return near if near and stays else least
-            await asyncio.sleep(min(engine.rests_until for engine in candidates) - now)
+            await asyncio.sleep(min(engine.backoff_until for engine in candidates) - now)
 
 
-class Seat:
+class EngineLease:
     """An episode's place on an engine. It moves only when that engine fails it."""
 
-    def __init__(self, pool: EnginePool, group: list[Engine], group_size: int) -> None:
+    def __init__(self, pool: EnginePool, group: list[PooledEngine], group_size: int) -> None:
         self._pool = pool
         self._group = group
         self._group_size = group_size
-        self._engine: Engine | None = None
-        self._failed_on: set[Engine] = set()
+        self._engine: PooledEngine | None = None
+        self._failed_on: set[PooledEngine] = set()
         self.info: ServerInfo | None = None
         """Of the engine that it last used."""
 
-    async def engine(self) -> Engine:
+    async def engine(self) -> PooledEngine:
         if self._engine is None:
             # A group's episodes share their prompt, which the engine of the last one has cached.
             near = self._group[-1] if self._group else None
@@ -96,7 +107,7 @@ class Seat:
             self._group.append(self._engine)
         return self._engine
 
-    def leave(self, *, failed: bool = False) -> None:
+    def release(self, *, failed: bool = False) -> None:
         if self._engine:
             self._engine.load -= 1
             self._failed_on |= {self._engine} if failed else set()
@@ -118,6 +129,6 @@ async def open_pool(
     found = await engines_behind(urls)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
     async with aiohttp.ClientSession(connector=connector) as session:
-        engines = [Engine(EngineClient(url, admin_key, timeout_s, session)) for url in found]
+        engines = [PooledEngine(EngineClient(url, admin_key, timeout_s, session)) for url in found]
         # More than one episode can cause, so that one which crashes requests doesn't end the rest.
-        yield EnginePool(engines, max_strikes=retries + 2)
+        yield EnginePool(engines, max_failures=retries + 2)

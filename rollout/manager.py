@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from rollout.agent_loop import Game, OnGroup, Player, Reward, Round
+from rollout.agent_loop import AgentLoop, AgentLoopConfig, OnGroup, Reward, RolloutRequest
 from rollout.errors import TaskError, first_error_alone
 from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
@@ -30,9 +30,9 @@ class RolloutManager:
     ) -> None:
         self._settings = settings or RolloutSettings()
         key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
-        game = Game(model, self._settings, list(tools), reward, key)
-        self._player = Player(game)  # with workers too, so that bad input is refused here
-        self._workers = Workers(game) if self._settings.workers else None
+        config = AgentLoopConfig(model, self._settings, list(tools), reward, key)
+        self._agent_loop = AgentLoop(config)  # with workers too, so that bad input is refused here
+        self._workers = Workers(config) if self._settings.workers else None
 
     async def stream(
         self,
@@ -52,11 +52,11 @@ class RolloutManager:
         except ValueError as error:
             raise TaskError(str(error)) from None
         samples = samples_per_prompt or self._settings.samples_per_prompt
-        terms = Round(urls, samples, weight_version, self._settings.episodes_per_engine)
+        request = RolloutRequest(urls, samples, weight_version, self._settings.episodes_per_engine)
         if prompts:
             with first_error_alone():
-                await (self._workers or self._player).play_all(
-                    terms, list(enumerate(prompts)), on_group
+                await (self._workers or self._agent_loop).run_all(
+                    request, list(enumerate(prompts)), on_group
                 )
 
     async def rollout(

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rollout.chat_template import Chat
-from rollout.engine_pool import Engine, Seat
+from rollout.chat_template import ChatTemplate
+from rollout.engine_pool import EngineLease, PooledEngine
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.constraint import Constraint, Grammars
 from rollout.settings import RolloutSettings
@@ -22,7 +22,7 @@ _IDLE_ABORT_WAIT_S = 0.1
 
 
 @dataclass(frozen=True)
-class Terms:
+class SamplingOptions:
     """What can differ from one episode to the next."""
 
     sampling: Mapping[str, Any]
@@ -33,35 +33,42 @@ class Terms:
 
 
 class Sampler:
-    def __init__(self, chat: Chat, grammars: Grammars, settings: RolloutSettings) -> None:
+    def __init__(self, chat: ChatTemplate, grammars: Grammars, settings: RolloutSettings) -> None:
         self._chat = chat
         self._grammars = grammars
         self._settings = settings
 
-    def room(self, episode: Trajectory, terms: Terms, engine: ServerInfo | None) -> int:
+    def remaining_tokens(
+        self, episode: Trajectory, options: SamplingOptions, engine: ServerInfo | None
+    ) -> int:
         """How many more tokens the budgets allow."""
         contexts = (self._settings.max_context_tokens, engine and engine.max_tokens)
         rooms = [limit - len(episode.tokens) for limit in contexts if limit]
-        return min([terms.max_response_tokens - episode.response_length, *rooms])
+        return min([options.max_response_tokens - episode.response_length, *rooms])
 
-    def _trimmed(self, reply: Generation, room: int) -> Generation:
+    def _trimmed(self, reply: Generation, remaining_tokens: int) -> Generation:
         """A verify step can emit tokens beyond a stop token, and beyond the limit."""
         stops = (i + 1 for i, token in enumerate(reply.tokens) if token in self._chat.stop_tokens)
-        end = min(next(stops, room), room)
+        end = min(next(stops, remaining_tokens), remaining_tokens)
         return replace(reply, tokens=reply.tokens[:end], log_probs=reply.log_probs[:end])
 
     async def _request(
-        self, engine: Engine, episode: Trajectory, turn: Turn, room: int, terms: Terms
+        self,
+        engine: PooledEngine,
+        episode: Trajectory,
+        turn: Turn,
+        remaining_tokens: int,
+        options: SamplingOptions,
     ) -> Generation:
-        url, version = engine.client.url, terms.weight_version
-        options = {**terms.sampling, **(turn.constraint.request if turn.constraint else {})}
+        url, version = engine.client.url, options.weight_version
+        parameters = {**options.sampling, **(turn.constraint.request if turn.constraint else {})}
         if turn.constraint and turn.tokens:
             resume = {RESUME_PARAMETER: len(turn.tokens)}
-            options["custom_params"] = options.get("custom_params", {}) | resume
+            parameters["custom_params"] = parameters.get("custom_params", {}) | resume
         reply = await engine.client.sample(
-            episode.tokens + turn.tokens, max_new_tokens=room, **options
+            episode.tokens + turn.tokens, max_new_tokens=remaining_tokens, **parameters
         )
-        reply = self._trimmed(reply, room)
+        reply = self._trimmed(reply, remaining_tokens)
         if version is not None and (others := {held for held, _ in reply.versions} - {version}):
             raise EngineError(
                 f"{url} sampled from the weights {min(others)!r}, where {version!r} were synced. "
@@ -83,10 +90,10 @@ class Sampler:
 
     async def turn(
         self,
-        seat: Seat,
+        lease: EngineLease,
         episode: Trajectory,
         constraint_for: Callable[[ServerInfo], Constraint | None],
-        terms: Terms,
+        options: SamplingOptions,
     ) -> Turn | None:
         """The next turn of `episode`, which is empty if there is no room for it.
 
@@ -95,28 +102,31 @@ class Sampler:
         turn, episode.unfinished = episode.unfinished or Turn(None), None
         faults = idle_aborts = longest = 0
         while True:
-            if terms.should_stop():
+            if options.should_stop():
                 episode.unfinished = turn
                 return None
-            engine, asked_at = await seat.engine(), time.monotonic()
+            engine, asked_at = await lease.engine(), time.monotonic()
             try:
-                seat.info = info = await engine.info()
+                lease.info = info = await engine.info()
                 constraint = constraint_for(info)
                 # Only the plugin can start a grammar in the middle. Otherwise the turn starts over.
                 if constraint != turn.constraint or (
                     constraint and turn.tokens and not await engine.has_plugin()
                 ):
                     turn = Turn(constraint)
-                if (room := self.room(episode, terms, info) - len(turn.tokens)) <= 0:
+                if (
+                    remaining_tokens := self.remaining_tokens(episode, options, info)
+                    - len(turn.tokens)
+                ) <= 0:
                     if not (episode.turns or turn.tokens):
                         raise TaskError(
                             f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
                             "Shorten it, or raise max_context_tokens and the engine's context."
                         )
                     return turn
-                reply = await self._request(engine, episode, turn, room, terms)
+                reply = await self._request(engine, episode, turn, remaining_tokens, options)
                 if not reply.aborted or self._chat.stop_tokens.intersection(turn.tokens[-1:]):
-                    engine.strikes = 0
+                    engine.consecutive_failures = 0
                     return turn
                 if len(turn.tokens) > longest:
                     longest, idle_aborts = len(turn.tokens), 0
@@ -129,6 +139,6 @@ class Sampler:
             except (EngineError, ConstraintError) as fault:
                 engine.note_fault(fault, asked_at)
                 episode.faults.append((engine.client.url, fault.with_traceback(None)))
-                seat.leave(failed=True)
+                lease.release(failed=True)
                 if (faults := faults + 1) > self._settings.retries:
                     raise

@@ -12,7 +12,7 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayTaskError
 
-from rollout.agent_loop import Game, OnGroup, Player, Round
+from rollout.agent_loop import AgentLoop, AgentLoopConfig, OnGroup, RolloutRequest
 from rollout.errors import RolloutError, TaskError, first_error_alone
 from rollout.prompts import Prompt
 from rollout.trajectory import Trajectory
@@ -21,17 +21,17 @@ _RESTARTS_PER_ROLLOUT = 2
 
 
 class _Worker:
-    def __init__(self, game: bytes) -> None:
-        self._game = game
-        self._player: Player | None = None
+    def __init__(self, config: bytes) -> None:
+        self._config = config
+        self._agent_loop: AgentLoop | None = None
 
-    async def play(
-        self, terms: Round, prompts: dict[int, Prompt]
+    async def run_groups(
+        self, request: RolloutRequest, prompts: dict[int, Prompt]
     ) -> AsyncIterator[tuple[int, list[Trajectory]]]:
-        self._player = self._player or Player(cloudpickle.loads(self._game))
+        self._agent_loop = self._agent_loop or AgentLoop(cloudpickle.loads(self._config))
         done: asyncio.Queue[tuple[int, list[Trajectory]] | None] = asyncio.Queue()
         playing = asyncio.create_task(
-            self._player.play_all(terms, prompts.items(), lambda i, g: done.put_nowait((i, g)))
+            self._agent_loop.run_all(request, prompts.items(), lambda i, g: done.put_nowait((i, g)))
         )
         playing.add_done_callback(lambda _: done.put_nowait(None))
         try:
@@ -43,13 +43,13 @@ class _Worker:
             playing.cancel()
 
 
-def _pickled(game: Game) -> bytes:
-    for function in filter(None, (*game.tools, game.reward)):
+def _pickled(config: AgentLoopConfig) -> bytes:
+    for function in filter(None, (*config.tools, config.reward)):
         module = sys.modules.get(getattr(function, "__module__", ""))
         if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)  # a worker could not import it
     try:
-        return bytes(cloudpickle.dumps(game))
+        return bytes(cloudpickle.dumps(config))
     except Exception as error:  # pickling runs the user's code
         raise TaskError(
             f"The tools and the reward cannot be sent to Ray workers ({error}). Create what they "
@@ -64,18 +64,18 @@ def _place_for(urls: Sequence[str]) -> dict[str, float]:
 
 
 class Workers:
-    def __init__(self, game: Game) -> None:
-        self._game = _pickled(game)
-        self._actors: list[Any] = [None] * game.settings.workers
+    def __init__(self, config: AgentLoopConfig) -> None:
+        self._config = _pickled(config)
+        self._actors: list[Any] = [None] * config.settings.workers
 
-    async def _play_share(
-        self, worker: int, terms: Round, share: dict[int, Prompt], on_group: OnGroup
+    async def _run_share(
+        self, worker: int, request: RolloutRequest, share: dict[int, Prompt], on_group: OnGroup
     ) -> None:
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
-                actor = ray.remote(_Worker).options(num_cpus=0, resources=_place_for(terms.urls))
-                self._actors[worker] = actor.remote(self._game)
-            stream = self._actors[worker].play.remote(terms, share)
+                actor = ray.remote(_Worker).options(num_cpus=0, resources=_place_for(request.urls))
+                self._actors[worker] = actor.remote(self._config)
+            stream = self._actors[worker].run_groups.remote(request, share)
             try:
                 async for reference in stream:
                     index, group = await reference
@@ -93,17 +93,17 @@ class Workers:
             "logs, or set rollout.workers to 0 to see the crash here."
         )
 
-    async def play_all(
-        self, terms: Round, prompts: Sequence[tuple[int, Prompt]], on_group: OnGroup
+    async def run_all(
+        self, request: RolloutRequest, prompts: Sequence[tuple[int, Prompt]], on_group: OnGroup
     ) -> None:
         if not ray.is_initialized():
             raise RolloutError("rollout.workers needs Ray. Call `ray.init` first, or set it to 0.")
         count = min(len(self._actors), len(prompts))
-        terms = replace(terms, episodes_per_engine=max(1, terms.episodes_per_engine // count))
+        request = replace(request, episodes_per_engine=max(1, request.episodes_per_engine // count))
         async with asyncio.TaskGroup() as tasks:
             for worker in range(count):
                 share = dict(prompts[worker::count])
-                tasks.create_task(self._play_share(worker, terms, share, on_group))
+                tasks.create_task(self._run_share(worker, request, share, on_group))
 
     def close(self) -> None:
         for actor in filter(None, self._actors):

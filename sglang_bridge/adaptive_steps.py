@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from sglang_bridge.protocol import Pace
+from sglang_bridge.protocol import DecodeStats
 
 CONFIG_KEY = "specroll_choose_by_throughput"
 _FIRST_GAP, _LAST_GAP = 2, 256
@@ -53,7 +53,7 @@ def _typical_costs(trials: Sequence[dict[int, float]]) -> dict[int, float]:
     }
 
 
-class StepChooser:
+class AdaptiveStepPolicy:
     """Each rank has one. They stay in step, as `agree` gives all the first rank's timings."""
 
     def __init__(
@@ -131,9 +131,9 @@ class StepChooser:
             self._spent_s += bucket.costs[steps]
             self._plain_s += bucket.costs[0] * (1 + sum(accepted) / len(accepted))
 
-    def pace(self) -> Pace:
+    def decode_stats(self) -> DecodeStats:
         rates = {size: self._rates(bucket) for size, bucket in sorted(self._buckets.items())}
-        return Pace(
+        return DecodeStats(
             speedups={
                 size: {steps: own[steps] / own[0] for steps in sorted(own)}
                 for size, own in rates.items()

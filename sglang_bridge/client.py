@@ -20,7 +20,14 @@ from sglang_bridge.errors import (
     MissingRouteError,
     NoAnswerError,
 )
-from sglang_bridge.protocol import Delivery, Handshake, Holdings, Layout, Question, Role
+from sglang_bridge.protocol import (
+    Handshake,
+    Layout,
+    Query,
+    Role,
+    UpdateWeightsRequest,
+    WeightDigests,
+)
 
 CONTROL_DEADLINE_S = 300.0
 _ROUNDING_LOG_PROB = 0.5
@@ -107,7 +114,7 @@ class EngineClient:
     session: aiohttp.ClientSession | None = None
     """Without one, each call has a connection of its own."""
 
-    def hurried(self, deadline_s: float) -> "EngineClient":
+    def with_timeout(self, deadline_s: float) -> "EngineClient":
         return replace(self, deadline_s=min(deadline_s, self.deadline_s))
 
     async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
@@ -185,17 +192,17 @@ class EngineClient:
     async def resume(self) -> None:
         await self.post("continue_generation", {"torch_empty_cache": False})
 
-    async def _ask(self, question: Question) -> Any:
-        action = protocol.QUESTION_PREFIX + question.model_dump_json()
+    async def _ask(self, query: Query) -> Any:
+        action = protocol.QUERY_PREFIX + query.model_dump_json()
         return _plugins_answer(self.url, await self.post("weights_checker", {"action": action}))
 
-    async def ask(self, question: Question, answer: type[Answer]) -> Answer:
-        return answer.model_validate(await self._ask(question))
+    async def ask(self, query: Query, answer: type[Answer]) -> Answer:
+        return answer.model_validate(await self._ask(query))
 
     async def handshake(self) -> Handshake:
         """Raises unless the plugin is live, since SGLang carries on without a broken one."""
         try:
-            answer = await self._ask(protocol.Greet())
+            answer = await self._ask(protocol.HandshakeQuery())
         except (EngineRefusalError, MissingRouteError) as error:
             if protocol.REFUSED in str(error):  # by the plugin itself
                 raise
@@ -213,18 +220,23 @@ class EngineClient:
         return Handshake.model_validate(answer)
 
     async def layouts(self) -> dict[Role, Layout]:
-        return (await self.ask(protocol.Describe(), protocol.Layouts)).roles
+        return (await self.ask(protocol.LayoutsQuery(), protocol.Layouts)).roles
 
-    async def holdings(self) -> Holdings:
-        return await self.ask(protocol.Digest(), Holdings)
+    async def weight_digests(self) -> WeightDigests:
+        return await self.ask(protocol.DigestsQuery(), WeightDigests)
 
-    async def deliver(self, delivery: Delivery, ranks: int, version: str | None = None) -> Holdings:
-        """The answer has digests of the roles that `delivery` seals."""
-        payload = base64.b64encode(delivery.model_dump_json().encode()).decode()
+    async def update_weights(
+        self, request: UpdateWeightsRequest, ranks: int, version: str | None = None
+    ) -> WeightDigests:
+        """The answer has digests of the roles that `request` seals."""
+        payload = base64.b64encode(request.model_dump_json().encode()).decode()
         body = {
             "serialized_named_tensors": [payload] * ranks,
-            "load_format": protocol.DELIVERY_FORMAT,
+            "load_format": protocol.LOAD_FORMAT,
             "weight_version": version,
         }
         reply = await self.post("update_weights_from_tensor", body)
-        return Holdings.model_validate(_plugins_answer(self.url, reply))
+        return WeightDigests.model_validate(_plugins_answer(self.url, reply))
+
+    # The names that release 0.1 gave these methods, which its users may call.
+    holdings, deliver, hurried = weight_digests, update_weights, with_timeout

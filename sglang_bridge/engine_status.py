@@ -77,7 +77,7 @@ _CANARIES = {
 
 
 @dataclass(frozen=True)
-class Vitals:
+class EngineStatus:
     info: ServerInfo
     plugin: Handshake | EngineError
     """Or why there was no handshake."""
@@ -109,7 +109,7 @@ async def _ignores_grammars(engine: EngineClient, info: ServerInfo) -> bool:
     return bool(reply["text"].strip() != _UNLIKELY)
 
 
-async def take_vitals(engine: EngineClient, *, check_grammars: bool) -> Vitals:
+async def engine_status(engine: EngineClient, *, check_grammars: bool) -> EngineStatus:
     info = await server_info(engine)
     try:
         plugin: Handshake | EngineError = await engine.handshake()
@@ -119,4 +119,4 @@ async def take_vitals(engine: EngineClient, *, check_grammars: bool) -> Vitals:
         plugin = error
     ignores = check_grammars and await _ignores_grammars(engine, info)
     draft = info.speculative_draft_model_path
-    return Vitals(info, plugin, ignores, draft is not None and is_eagle3(draft))
+    return EngineStatus(info, plugin, ignores, draft is not None and is_eagle3(draft))

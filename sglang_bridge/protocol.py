@@ -10,9 +10,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 VERSION = 1
-QUESTION_PREFIX = "specroll:"
+QUERY_PREFIX = "specroll:"
 REFUSED = "Refused by specroll:"
-DELIVERY_FORMAT = "specroll"
+LOAD_FORMAT = "specroll"
 RESUME_PARAMETER = "specroll_resume"
 """In `custom_params`: how many of the last input tokens the request's grammar has seen already."""
 PIN_PARAMETER = "specroll_pin_steps"
@@ -31,7 +31,7 @@ class Rank(BaseModel):
     visible_gpus: list[str]
 
 
-class Served(BaseModel, frozen=True):
+class TargetModelInfo(BaseModel, frozen=True):
     """What a source must know of the engine's target to name and cut its tensors."""
 
     architecture: str
@@ -39,7 +39,7 @@ class Served(BaseModel, frozen=True):
     tied: bool
 
 
-class Pace(BaseModel, frozen=True):
+class DecodeStats(BaseModel, frozen=True):
     """Of an engine that chooses its step count by throughput."""
 
     speedups: dict[int, dict[int, float]]
@@ -57,7 +57,7 @@ class Handshake(BaseModel):
     failed_hooks: list[str]
     instance: str
     """New at each start of the engine."""
-    served: Served
+    served: TargetModelInfo
     ranks: list[Rank]
     reaches_all_ranks: bool
     """False under pipeline or data parallelism."""
@@ -70,7 +70,7 @@ class Handshake(BaseModel):
     """Of all verify steps since the start."""
     idle_steps: int
     simulates_acceptance: bool
-    pace: Pace | None
+    pace: DecodeStats | None
     released: list[str]
     """The tags of the memory that it has given up."""
 
@@ -109,7 +109,7 @@ class Digests(BaseModel):
     opaque: dict[str, str]
 
 
-class Holdings(BaseModel):
+class WeightDigests(BaseModel):
     roles: dict[Role, Digests]
     unproved: list[Role]
     """Written by a push that never finished or did not verify, whichever trainer sent it."""
@@ -121,26 +121,26 @@ class Done(BaseModel):
     done: bool
 
 
-class Greet(BaseModel):
+class HandshakeQuery(BaseModel):
     ask: Literal["handshake"] = "handshake"
 
 
-class Describe(BaseModel):
+class LayoutsQuery(BaseModel):
     ask: Literal["layouts"] = "layouts"
 
 
-class Digest(BaseModel):
+class DigestsQuery(BaseModel):
     ask: Literal["holdings"] = "holdings"
 
 
-class Look(BaseModel):
+class FolderQuery(BaseModel):
     """Does every rank see this folder?"""
 
     ask: Literal["look"] = "look"
     folder: str
 
 
-class Stage(BaseModel):
+class StagedFiles(BaseModel):
     """Open and vet a whole model while generation goes on. Asked again until it is done."""
 
     ask: Literal["stage"] = "stage"
@@ -148,7 +148,7 @@ class Stage(BaseModel):
     files: list[str]
 
 
-class Join(BaseModel):
+class JoinGroup(BaseModel):
     """Become ranks 1 and up of a broadcast group, in place of any earlier one."""
 
     ask: Literal["join"] = "join"
@@ -159,7 +159,10 @@ class Join(BaseModel):
     deadline_s: float
 
 
-Question = Annotated[Greet | Describe | Digest | Look | Stage | Join, Field(discriminator="ask")]
+Query = Annotated[
+    HandshakeQuery | LayoutsQuery | DigestsQuery | FolderQuery | StagedFiles | JoinGroup,
+    Field(discriminator="ask"),
+]
 
 
 class TensorSpec(BaseModel):
@@ -168,14 +171,14 @@ class TensorSpec(BaseModel):
     shape: tuple[int, ...]
 
 
-class Broadcast(BaseModel):
+class BroadcastBucket(BaseModel):
     ask: Literal["broadcast"] = "broadcast"
     role: Role
     tensors: list[TensorSpec]
     group: str
 
 
-class SharedGpuBuffer(BaseModel):
+class CudaIpcBucket(BaseModel):
     ask: Literal["cuda-ipc"] = "cuda-ipc"
     role: Role
     tensors: list[TensorSpec]
@@ -184,13 +187,13 @@ class SharedGpuBuffer(BaseModel):
     """One for each rank."""
 
 
-Parcel = Annotated[Stage | Broadcast | SharedGpuBuffer, Field(discriminator="ask")]
+WeightBucket = Annotated[StagedFiles | BroadcastBucket | CudaIpcBucket, Field(discriminator="ask")]
 
 
-class Delivery(BaseModel):
+class UpdateWeightsRequest(BaseModel):
     """Part or all of a push into a paused engine."""
 
     push: str
-    parcels: list[Parcel] = []
+    parcels: list[WeightBucket] = []
     seals: dict[Role, str] | None = None
-    """Ends the push. For each role, the `seal` of the digests that the trainer expects."""
+    """Ends the push. For each role, the `combined_digest` of the digests that the trainer expects."""

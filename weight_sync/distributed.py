@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError, SyncError
 from weight_sync.report import EngineReport
 from weight_sync.sources.base import Named, Source
@@ -29,7 +29,7 @@ def is_follower(source: Source) -> bool:
 
 
 @contextmanager
-def reading(source: Source, served: Served) -> Iterator[Iterator[Named]]:
+def reading(source: Source, served: TargetModelInfo) -> Iterator[Iterator[Named]]:
     """One pass. Its collectives are seen through even if the leader gives up midway."""
     tensors = source.tensors(served)
     if not source.collective:
@@ -52,7 +52,7 @@ def announce(latest: dict[str, EngineReport], error: BaseException | None) -> No
 
 def follow(source: Source) -> tuple[dict[str, EngineReport], Exception | None]:
     """Returns what the leader announces."""
-    while isinstance(message := _from_leader(), Served):
+    while isinstance(message := _from_leader(), TargetModelInfo):
         _drain(source.tensors(message))
     latest, error = message
     return latest, error

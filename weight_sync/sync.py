@@ -15,9 +15,9 @@ from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
-from weight_sync.sources.tensors import HeldSource
-from weight_sync.transaction import GREETING_S, Terms, Transaction
-from weight_sync.updaters.base import Engine
+from weight_sync.sources.tensors import TensorSource
+from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
+from weight_sync.updaters.base import EngineState
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class WeightSync:
         if not (bucket_bytes > 0 and deadline_s > 0):
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
         self._key, self._deadline_s = admin_key or os.environ.get(ADMIN_KEY_VARIABLE), deadline_s
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
         self._transport = transport
         self._bucket_bytes = bucket_bytes
@@ -51,7 +51,8 @@ class WeightSync:
         for url in self._engines.keys() - set(wanted):
             self._engines[url].disconnect()
         self._engines = {
-            url: self._engines.get(url) or Engine(EngineClient(url, self._key, self._deadline_s))
+            url: self._engines.get(url)
+            or EngineState(EngineClient(url, self._key, self._deadline_s))
             for url in wanted
         }
 
@@ -66,17 +67,19 @@ class WeightSync:
         It reads no source and pauses nothing. An engine without the plugin is taken on trust.
         """
 
-        async def unchanged(engine: Engine) -> bool:
+        async def unchanged(engine: EngineState) -> bool:
             try:
-                client = engine.client.hurried(GREETING_S)
-                hello, held = await client.handshake(), await client.holdings()
+                client = engine.client.with_timeout(HANDSHAKE_TIMEOUT_S)
+                handshake, held = await client.handshake(), await client.weight_digests()
             except EngineError:
                 return False
-            same = all(held.roles.get(role) == proved for role, proved in engine.proved.items())
-            return same and hello.instance == engine.instance and not held.in_mid_push
+            same = all(
+                held.roles.get(role) == verified for role, verified in engine.verified.items()
+            )
+            return same and handshake.instance == engine.instance and not held.in_mid_push
 
-        proved = (self._engines[url] for url in self.serving if self._latest[url].has_digests)
-        return all(await asyncio.gather(*map(unchanged, proved)))
+        verified = (self._engines[url] for url in self.serving if self._latest[url].has_digests)
+        return all(await asyncio.gather(*map(unchanged, verified)))
 
     async def sync(
         self,
@@ -95,7 +98,7 @@ class WeightSync:
         if target is not None:
             sources["target"] = open_source(target)
         if draft is not None:
-            sources["draft"] = HeldSource(draft.tensors().items())
+            sources["draft"] = TensorSource(draft.tensors().items())
         if not sources:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
         first, label = next(iter(sources.values())), None if version is None else str(version)
@@ -103,7 +106,9 @@ class WeightSync:
         if distributed.is_follower(first):
             self._latest, error = distributed.follow(first)
         else:
-            error = await self._lead(Terms(sources, label, self._transport, self._bucket_bytes))
+            error = await self._lead(
+                SyncRequest(sources, label, self._transport, self._bucket_bytes)
+            )
             if first.collective:
                 distributed.announce(self._latest, error)
         if error:
@@ -113,8 +118,8 @@ class WeightSync:
             raise SyncError("\n".join(str(report.problem) for report in reports), reports)
         return reports
 
-    async def _lead(self, terms: Terms) -> BaseException | None:
-        transaction, with_target = Transaction(terms), "target" in terms.sources
+    async def _lead(self, request: SyncRequest) -> BaseException | None:
+        transaction, with_target = Transaction(request), "target" in request.sources
         reports = transaction.reports
         try:
             await transaction.run(list(self._engines.values()))
@@ -125,7 +130,7 @@ class WeightSync:
                 self._record(self._engines[url], report, with_target)
         return None
 
-    def _record(self, engine: Engine, report: EngineReport, with_target: bool) -> None:
+    def _record(self, engine: EngineState, report: EngineReport, with_target: bool) -> None:
         url = engine.client.url
         if with_target:
             engine.missed_target = not report.serving

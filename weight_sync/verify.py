@@ -5,16 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from draft import Draft
-from sglang_bridge.protocol import Digests, Layout, Role, Served, Shard
+from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
 from sglang_bridge.weights.digest import MAP_TENSOR, Drift, as_held, digests
 from sglang_bridge.weights.tensors import Tensors
-from sglang_bridge.weights.validate import MisfitError, peaks
+from sglang_bridge.weights.validate import WeightMismatchError, peaks
 from weight_sync.distributed import is_follower
 from weight_sync.errors import SourceError, SyncError
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source, buckets
 from weight_sync.sources.hf_names import conform
-from weight_sync.sources.tensors import HeldSource
+from weight_sync.sources.tensors import TensorSource
 
 
 class Expectation:
@@ -36,7 +36,7 @@ class Expectation:
         self.names.update(bucket)
         try:
             peak_of = peaks(bucket)
-        except MisfitError as error:
+        except WeightMismatchError as error:
             raise SyncError(
                 f"The {self.role}'s {error}, so the sync stopped. Look at the loss and the "
                 "learning rate."
@@ -72,7 +72,7 @@ _BUCKET_BYTES = 256 * 2**20
 
 
 def expectation_of(
-    role: Role, source: Source, served: Served, layouts: Sequence[Layout]
+    role: Role, source: Source, served: TargetModelInfo, layouts: Sequence[Layout]
 ) -> Expectation:
     """Every rank calls it for a collective source. Only the first gets tensors, and so digests."""
     expected, tensors = Expectation(role, layouts), source.tensors(served)
@@ -87,10 +87,15 @@ def expectation_of(
 
 
 def compare(
-    role: Role, model: Target | Draft, served: Served, engines: Sequence[tuple[Layout, Digests]]
+    role: Role,
+    model: Target | Draft,
+    served: TargetModelInfo,
+    engines: Sequence[tuple[Layout, Digests]],
 ) -> list[Drift | None]:
     """For each engine."""
-    source = HeldSource(model.tensors().items()) if isinstance(model, Draft) else open_source(model)
+    source = (
+        TensorSource(model.tensors().items()) if isinstance(model, Draft) else open_source(model)
+    )
     expected = expectation_of(role, source, served, [layout for layout, _ in engines])
     return [drift_from(role, layout, expected.digests(layout), held) for layout, held in engines]
 
@@ -105,7 +110,7 @@ def against_majority(role: Role, engines: Sequence[tuple[Layout, Digests]]) -> l
     return drifts
 
 
-def deadlocked(
+def has_no_majority(
     engines: Sequence[tuple[Layout, Digests]], drifts: Sequence[Drift | None]
 ) -> list[bool]:
     """Whether each engine differs from another, and `against_majority` blames neither."""
@@ -118,23 +123,23 @@ def deadlocked(
 
 
 @dataclass(frozen=True)
-class Opaque:
+class OpaqueDigests:
     kind: str
     """Engines of one kind pack a quantised weight alike."""
     digests: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Dissent:
+class ReplicaMismatch:
     tensor: str
-    is_outvoted: bool
+    in_minority: bool
     """Otherwise there is no majority."""
 
 
-def dissent(own: Opaque, fleet: Sequence[Opaque]) -> Dissent | None:
+def find_mismatch(own: OpaqueDigests, fleet: Sequence[OpaqueDigests]) -> ReplicaMismatch | None:
     """`fleet` includes `own`."""
     held = Counter(frozenset(other.digests.items()) for other in fleet if other.kind == own.kind)
     mine, ((usual, count),) = frozenset(own.digests.items()), held.most_common(1)
     if 2 * count > held.total():
-        return None if mine == usual else Dissent(min(mine - usual)[0], is_outvoted=True)
-    return Dissent(min(mine - frozenset.intersection(*held))[0], is_outvoted=False)
+        return None if mine == usual else ReplicaMismatch(min(mine - usual)[0], in_minority=True)
+    return ReplicaMismatch(min(mine - frozenset.intersection(*held))[0], in_minority=False)

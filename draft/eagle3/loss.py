@@ -25,7 +25,7 @@ _CONTEXT_BLOCK = 2048
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LossConfig:
     steps: int
     """Tokens that the engines draft per verify step."""
     temperature: float
@@ -50,12 +50,14 @@ class _SoftCrossEntropy(torch.autograd.Function):
 
 class Objective:
     def __init__(
-        self, model: Eagle3, vocab: VocabMap, target: TargetWeights, recipe: Recipe
+        self, model: Eagle3, vocab: VocabMap, target: TargetWeights, loss_config: LossConfig
     ) -> None:
         self._model = model
-        self._recipe = recipe
+        self._loss_config = loss_config
         self._device = device = target.head.device
-        self._dtype = recipe.dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+        self._dtype = loss_config.dtype or (
+            torch.bfloat16 if device.type == "cuda" else torch.float32
+        )
         self._in_vocab = vocab.t2d
         self._token_ids = vocab.token_ids.to(device)
         self._teacher_head = target.head[self._token_ids].to(self._dtype)
@@ -91,8 +93,8 @@ class Objective:
 
         The index is -1 from where the chain leaves the policy's turn.
         """
-        positions = anchors + 2 + torch.arange(self._recipe.steps)[:, None]
-        index_at = torch.full((len(features.tokens) + self._recipe.steps,), -1)
+        positions = anchors + 2 + torch.arange(self._loss_config.steps)[:, None]
+        index_at = torch.full((len(features.tokens) + self._loss_config.steps,), -1)
         index_at[features.sampled] = torch.arange(len(features.sampled))
         in_turn = (index_at[positions] >= 0).cumprod(0).bool()
         tokens = features.tokens[positions.clamp(max=len(features.tokens) - 1)]
@@ -101,7 +103,7 @@ class Objective:
     def _teacher(self, features: Features, indices: Tensor) -> Tensor:
         """The policy's sampling distribution, renormalised over the draft's vocabulary."""
         final = features.final[indices].to(self._teacher_head)
-        scores = (final @ self._teacher_head.T).float().div_(self._recipe.temperature)
+        scores = (final @ self._teacher_head.T).float().div_(self._loss_config.temperature)
         # The engine doesn't mask the draft, so the draft has to learn the grammar from the teacher.
         if not (masks := features.masks.take(indices)).allow_everything:
             scores.masked_fill_(~masks.allowed(self._token_ids), torch.finfo(scores.dtype).min)
@@ -171,7 +173,7 @@ class Objective:
         return accepts
 
 
-def objective_of(draft: Draft, target: TargetWeights, recipe: Recipe) -> Objective:
+def objective_of(draft: Draft, target: TargetWeights, loss_config: LossConfig) -> Objective:
     """For measuring a published draft."""
-    model = Eagle3.holding(draft.config, draft.weights, target.head.device, copy=False)
-    return Objective(model, draft.vocab, target, recipe)
+    model = Eagle3.from_weights(draft.config, draft.weights, target.head.device, copy=False)
+    return Objective(model, draft.vocab, target, loss_config)

@@ -139,7 +139,7 @@ class Eagle3(nn.Module):
             return {name: tuple(t.shape) for name, t in Eagle3(config).state_dict().items()}
 
     @classmethod
-    def holding(
+    def from_weights(
         cls, config: DraftConfig, weights: Mapping[str, Tensor], device: torch.device, *, copy: bool
     ) -> "Eagle3":
         require_trainable(config)

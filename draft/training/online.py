@@ -12,11 +12,11 @@ from torch import Tensor
 
 from draft.capture.hf import TargetWeights
 from draft.checkpoint import Draft
-from draft.eagle3.loss import Recipe
+from draft.eagle3.loss import LossConfig
 from draft.errors import DraftError
 from draft.features import FeatureBuffer, Features
 from draft.training import state as training_state
-from draft.training.schedule import Patience, TimeBudget
+from draft.training.schedule import PlateauDetector, TimeBudget
 from draft.training.trainer import SEQUENCES_PER_UPDATE, DraftTrainer, Score
 
 _HELD_OUT_SHARE = 0.25
@@ -38,7 +38,7 @@ class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
 
 
 @dataclass(frozen=True)
-class Round:
+class UpdateResult:
     """What one `OnlineDraft.update` did."""
 
     loss: float | None = None
@@ -75,12 +75,12 @@ class OnlineDraft:
         self._settings = settings or OnlineSettings()
         self._steps = steps
         self._trainer = DraftTrainer(
-            draft, target, Recipe(steps, temperature), seed=seed, group=group
+            draft, target, LossConfig(steps, temperature), seed=seed, group=group
         )
         self._replicas = self._trainer.replicas
         self._buffer = FeatureBuffer(self._settings.buffer_mb * 2**20)
         self._budget = TimeBudget(self._settings.time_share)
-        self._patience = Patience()
+        self._plateau_detector = PlateauDetector()
         self._counts = torch.zeros(draft.config.vocab_size)
         self._fresh = 0
         self._not_finite = 0
@@ -128,17 +128,17 @@ class OnlineDraft:
             losses.append(self._trainer.update(chosen, self._settings.learning_rate))
         return losses
 
-    def _judge(self, served: Score, candidate: Score, losses: list[float | None]) -> Round:
+    def _judge(self, served: Score, candidate: Score, losses: list[float | None]) -> UpdateResult:
         dropped, before = losses.count(None), self.current
         publish = dropped < len(losses) and candidate.accept_length >= served.accept_length
-        self._patience.note(served.accept_length, candidate.accept_length)
+        self._plateau_detector.note(served.accept_length, candidate.accept_length)
         if publish:
             self.current = self._trainer.snapshot(before.version + 1)
         elif candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1):
             self._trainer.return_to(before)
         score = candidate if publish else served
         remapped = int((before.vocab.rows_of(self.current.vocab.token_ids) < 0).sum())
-        return Round(
+        return UpdateResult(
             score.loss, score.accept_length, len(losses) - dropped, dropped, publish, remapped
         )
 
@@ -148,23 +148,23 @@ class OnlineDraft:
         recent: list[Features],
         older: list[Features],
         latest: Tensor,
-    ) -> Round:
+    ) -> UpdateResult:
         if not (self._replicas.any(bool(held_out)) and self._replicas.all(self._budget.is_open)):
-            return Round()
+            return UpdateResult()
         left_s = self._budget.left_s
         served = self._trainer.score(held_out, self.current)
         is_good = served.accept_length - 1 >= self._settings.good_acceptance * self._steps
         if (
             is_good
-            or self._patience.rests(served.accept_length)
+            or self._plateau_detector.should_skip(served.accept_length)
             or not self._replicas.any(bool(recent or older))
         ):
-            return Round(served.loss, served.accept_length)
+            return UpdateResult(served.loss, served.accept_length)
         self._follow_vocabulary(latest)
         losses = self._train(recent, older, reserve_s=left_s - self._budget.left_s)
         return self._judge(served, self._trainer.score(held_out), losses)
 
-    def update(self) -> Round:
+    def update(self) -> UpdateResult:
         """Trains within the time budget, and replaces `current` if the result is no worse."""
         items = list(self._buffer.items)
         first_fresh = max(0, len(items) - self._fresh)

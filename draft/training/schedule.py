@@ -35,7 +35,7 @@ class TimeBudget:
         self.last_spent_s = self._idle_since - started
 
 
-class Patience:
+class PlateauDetector:
     """Rests a draft that training no longer improves, until it slips or some rounds have passed."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Patience:
         self._plateau = [] if candidate > served else [*self._plateau, served][-_FRUITLESS_ROUNDS:]
         self._rested = 0
 
-    def rests(self, accept_length: float) -> bool:
+    def should_skip(self, accept_length: float) -> bool:
         if len(self._plateau) < _FRUITLESS_ROUNDS or self._rested >= _RESTING_ROUNDS:
             return False
         self._rested += 1

@@ -12,7 +12,7 @@ from torch import Tensor
 from draft.capture.hf import TargetWeights
 from draft.checkpoint import Draft
 from draft.eagle3.config import HEAD
-from draft.eagle3.loss import Objective, Recipe, objective_of
+from draft.eagle3.loss import LossConfig, Objective, objective_of
 from draft.eagle3.model import Eagle3
 from draft.features import Features
 from draft.training.replicas import Replicas
@@ -39,7 +39,7 @@ class DraftTrainer:
         self,
         draft: Draft,
         target: TargetWeights,
-        recipe: Recipe,
+        loss_config: LossConfig,
         *,
         seed: int = 0,
         group: Any = None,
@@ -48,9 +48,11 @@ class DraftTrainer:
         self.vocab = draft.vocab
         self.replicas = Replicas(group, target.head.device)
         self._target = target
-        self._recipe = recipe
+        self._loss_config = loss_config
         self._random = random.Random(seed)
-        self._model = Eagle3.holding(draft.config, draft.weights, target.head.device, copy=True)
+        self._model = Eagle3.from_weights(
+            draft.config, draft.weights, target.head.device, copy=True
+        )
         self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._trained.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
@@ -58,7 +60,7 @@ class DraftTrainer:
 
     def _objective(self) -> Objective:
         """Made anew each time, because the target's head moves."""
-        return Objective(self._model, self.vocab, self._target, self._recipe)
+        return Objective(self._model, self.vocab, self._target, self._loss_config)
 
     def choose(self, pool: Sequence[Features], count: int = SEQUENCES_PER_UPDATE) -> list[Features]:
         return self._random.sample(pool, min(len(pool), count))
@@ -88,7 +90,9 @@ class DraftTrainer:
 
     def score(self, sequences: Sequence[Features], draft: Draft | None = None) -> Score:
         """Of `draft`, or else of the weights in training. Both get the same anchors."""
-        objective = objective_of(draft, self._target, self._recipe) if draft else self._objective()
+        objective = (
+            objective_of(draft, self._target, self._loss_config) if draft else self._objective()
+        )
         stride = 1 + sum(len(features.anchors) for features in sequences) // _ANCHORS_PER_SCORE
         totals = torch.zeros(4)
         for features in sequences:

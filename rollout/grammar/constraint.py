@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Literal, Protocol
 
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.cursor import Cursor, Matcher, allows, everything
 from rollout.grammar.llguidance_backend import LlGuidance
@@ -47,7 +47,7 @@ class _Library(Protocol):
 class Grammars:
     """For one tokenizer. Threads may share it."""
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: ChatTemplate) -> None:
         self._chat = chat
         self.vocab_size = chat.vocab_size
         self._libraries: dict[tuple[Backend, tuple[int, ...]], _Library] = {}

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import cast, get_args
 
-from rollout.chat_template import THINK_END, THINK_START, Chat, Reasoning
+from rollout.chat_template import THINK_END, THINK_START, ChatTemplate, Reasoning
 from rollout.errors import TaskError
 from rollout.grammar.call_formats import Call, CallFormat, format_for, parse_calls
 from rollout.grammar.constraint import Backend, Constraint, Grammars
@@ -104,7 +104,11 @@ class TurnRules:
     """For one set of tools."""
 
     def __init__(
-        self, chat: Chat, grammars: Grammars, settings: RolloutSettings, tools: Mapping[str, Tool]
+        self,
+        chat: ChatTemplate,
+        grammars: Grammars,
+        settings: RolloutSettings,
+        tools: Mapping[str, Tool],
     ) -> None:
         if settings.forces_a_call and not (
             settings.tool_choice in tools or (tools and settings.tool_choice == "required")

@@ -56,13 +56,13 @@ def _copy_of(layer: nn.Module) -> PackedWeight | None:
     return _copies[layer]
 
 
-def _doubt_copies() -> None:
+def _invalidate_copies() -> None:
     global _epoch
     _epoch += 1
 
 
 def refresh_copies() -> None:
-    _doubt_copies()
+    _invalidate_copies()
     for layer in list(_copies):
         _copy_of(layer)
 
@@ -87,7 +87,7 @@ def _head(original: Hook, processor: Any, states: Tensor, head: Any, *args: Any,
 
 def _requests(original: Hook, scheduler: Any, requests: list[Any], *args: Any, **kw: Any) -> Any:
     if any("UpdateWeight" in type(request).__name__ for request in requests):
-        _doubt_copies()  # lazily, as a push can take many requests
+        _invalidate_copies()  # lazily, as a push can take many requests
     return original(scheduler, requests, *args, **kw)
 
 

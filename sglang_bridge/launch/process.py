@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sglang_bridge.errors import EngineError
-from sglang_bridge.launch.reaper import SHARED_MEMORY, Janitor
+from sglang_bridge.launch.reaper import SHARED_MEMORY, ProcessReaper
 from sglang_bridge.launch.spec import EngineSpec
 
 START_DEADLINE_S = 1800.0
@@ -83,7 +83,7 @@ class EngineProcess:
             unguarded.callback(shutil.rmtree, scratch)
             self._server = spawn(spec.flags(port, scratch), spec.environment(scratch), log)
             unguarded.callback(self._server.kill)
-            self._janitor = Janitor([self._server.pid], [scratch])
+            self._reaper = ProcessReaper([self._server.pid], [scratch])
             unguarded.pop_all()
 
     @property
@@ -111,7 +111,7 @@ class EngineProcess:
 
     def close(self) -> None:
         """Returns once the engine's processes and files are gone."""
-        self._janitor.close()
+        self._reaper.close()
         # Its last threads can hold the port for a moment after the process looks dead.
         deadline = time.monotonic() + _EXIT_DEADLINE_S
         while self.is_alive and time.monotonic() < deadline:

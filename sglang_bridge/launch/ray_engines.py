@@ -101,7 +101,7 @@ def _stop(slots: Collection[_Slot]) -> None:
         slot.actor = None
 
 
-class Fleet:
+class RayEngines:
     """`is_public` engines listen on their node's address, and may be on any node."""
 
     def __init__(self, spec: EngineSpec, count: int, log_dir: Path, is_public: bool) -> None:
@@ -182,12 +182,12 @@ class Fleet:
 
 
 @contextmanager
-def launch_fleet(
+def launch_engines(
     spec: EngineSpec, count: int, log_dir: Path, *, is_public: bool = False
-) -> Iterator[Fleet]:
+) -> Iterator[RayEngines]:
     """Yields `count` ready engines on the current Ray. Each gets its own seed."""
     with ExitStack() as running:
-        fleet = Fleet(spec, count, log_dir, is_public)
+        fleet = RayEngines(spec, count, log_dir, is_public)
         running.callback(fleet.close)
         fleet.start()
         yield fleet

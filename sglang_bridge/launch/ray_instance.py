@@ -16,7 +16,7 @@ import ray
 from ray._private import node, ray_constants
 
 from sglang_bridge.errors import EngineError
-from sglang_bridge.launch.reaper import Janitor
+from sglang_bridge.launch.reaper import ProcessReaper
 
 _VARIABLES = {
     # Despite its name, Ray's one switch for binding to loopback on every platform.
@@ -110,7 +110,7 @@ def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
                 _start(home)
             # Under a subreaper such as systemd, Ray's workers outlive a driver that is killed.
             started = set(psutil.Process().children()) - others
-            cleanup.callback(Janitor(process.pid for process in started).close)
+            cleanup.callback(ProcessReaper(process.pid for process in started).close)
             yield
         finally:
             ray.shutdown()

@@ -24,7 +24,7 @@ _POLL_S = 1.0
 _EXIT_DEADLINE_S = 60.0
 
 
-class Janitor:
+class ProcessReaper:
     def __init__(self, pids: Iterable[int] = (), folders: Iterable[Path] = ()) -> None:
         orders = json.dumps([list(pids), list(map(str, folders))])
         self._process = subprocess.Popen(

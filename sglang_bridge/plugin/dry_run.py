@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from sglang_bridge.weights.tensors import Tensors
 
 
-class _Rehearsal(TorchDispatchMode):
+class _DryRun(TorchDispatchMode):
     """Notes each write to a parameter, in place of making it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -34,13 +34,13 @@ class _Rehearsal(TorchDispatchMode):
             yield name, tensor
 
 
-def rehearse(model: Any, tensors: Tensors) -> set[str]:
+def dry_run_load(model: Any, tensors: Tensors) -> set[str]:
     """The names that would change `model`. Raises, naming the tensor, where its loader would."""
-    rehearsal = _Rehearsal(model)
+    dry_run = _DryRun(model)
     try:
-        with rehearsal:
-            type(model).load_weights(model, rehearsal.feed(tensors))
+        with dry_run:
+            type(model).load_weights(model, dry_run.feed(tensors))
     except Exception as error:
-        shape = tuple(tensors[rehearsal.loading].shape)
-        raise ValueError(f"{rehearsal.loading} {shape} cannot be loaded: {error!r}") from None
-    return rehearsal.written
+        shape = tuple(tensors[dry_run.loading].shape)
+        raise ValueError(f"{dry_run.loading} {shape} cannot be loaded: {error!r}") from None
+    return dry_run.written

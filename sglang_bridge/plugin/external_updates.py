@@ -12,10 +12,10 @@ from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
 from sglang_bridge.weights.tensors import Tensors
-from sglang_bridge.weights.validate import MisfitError, peaks
+from sglang_bridge.weights.validate import WeightMismatchError, peaks
 
 
-class Guard:
+class ExternalUpdate:
     def __init__(self, model: LiveModel, *, whole: bool) -> None:
         self._model = model
         self._whole = whole
@@ -28,8 +28,8 @@ class Guard:
             return tensors
 
         self._conferred = True
-        tensors = ranks.together(checked)
-        self._model.rehearse(tensors, ours=False)
+        tensors = ranks.run_on_all_ranks(checked)
+        self._model.dry_run_load(tensors, ours=False)
         self._model.write(lambda: self._model.load(tensors))
         self._model.note_rewritten(tensors)
 
@@ -38,15 +38,19 @@ class Guard:
 
         def check() -> None:
             if self._whole:
-                raise MisfitError("a draft needs its map, which the direct format cannot carry")
+                raise WeightMismatchError(
+                    "a draft needs its map, which the direct format cannot carry"
+                )
             held = dict(self._model.module.named_parameters())
             for name, tensor in weights:
                 if name not in held or tensor.shape != held[name].shape:
-                    raise MisfitError(f"no parameter is {name} of shape {tuple(tensor.shape)}")
+                    raise WeightMismatchError(
+                        f"no parameter is {name} of shape {tuple(tensor.shape)}"
+                    )
             peaks(dict(weights))
 
         self._conferred = True
-        ranks.together(check)
+        ranks.run_on_all_ranks(check)
         self._model.write(lambda: original(self._model.module, weights))
 
     def run(self, stock: Hook, manager: Any, request: Any) -> Any:
@@ -72,7 +76,7 @@ class Guard:
             del self._model.module.load_weights
 
 
-_active: Guard | None = None
+_active: ExternalUpdate | None = None
 
 
 def load_directly(original: Hook, model: Any, weights: list[tuple[str, Tensor]]) -> None:
@@ -82,7 +86,7 @@ def load_directly(original: Hook, model: Any, weights: list[tuple[str, Tensor]])
         _active.load_directly(original, weights)
 
 
-def vet_checkpoint(target: LiveModel, request: Any) -> Tensors:
+def validate_checkpoint(target: LiveModel, request: Any) -> Tensors:
     """Ahead of SGLang, which unpacks quantised weights before it opens a file."""
 
     def checked() -> Tensors:
@@ -91,7 +95,7 @@ def vet_checkpoint(target: LiveModel, request: Any) -> Tensors:
         target.check(tensors, ours=False, whole=False)
         return tensors
 
-    tensors = ranks.together(checked)
-    if not target.fit.layout.opaque:
-        target.rehearse(tensors, ours=False)
+    tensors = ranks.run_on_all_ranks(checked)
+    if not target.validator.layout.opaque:
+        target.dry_run_load(tensors, ours=False)
     return tensors

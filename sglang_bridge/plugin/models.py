@@ -7,11 +7,11 @@ from draft import VocabMap
 from sglang_bridge import versions
 from sglang_bridge.cpu import linear
 from sglang_bridge.plugin import layout, live_draft, ranks, steps
-from sglang_bridge.plugin.dry_run import rehearse
-from sglang_bridge.protocol import Digests, Holdings, Layout, Role
-from sglang_bridge.weights.digest import digests, seal
+from sglang_bridge.plugin.dry_run import dry_run_load
+from sglang_bridge.protocol import Digests, Layout, Role, WeightDigests
+from sglang_bridge.weights.digest import combined_digest, digests
 from sglang_bridge.weights.tensors import Tensors, dtype_name
-from sglang_bridge.weights.validate import Fit, peaks
+from sglang_bridge.weights.validate import WeightValidator, peaks
 
 
 class LiveModel:
@@ -26,10 +26,10 @@ class LiveModel:
         self._experts_stay = experts_stay
         self._traced_at: list[int] = []
         self._tracing = layout.Tracing()
-        mine = ranks.together(self._trace)
+        mine = ranks.run_on_all_ranks(self._trace)
         opaque = {name: dtype_name(held.dtype) for name, held in mine.opaque.items()}
         shards = [s for rank in ranks.gather([shard for shard, _ in mine.pieces]) for s in rank]
-        self.fit = Fit(
+        self.validator = WeightValidator(
             Layout(
                 shards=shards,
                 opaque=opaque,
@@ -39,18 +39,18 @@ class LiveModel:
             )
         )
 
-    def doubt(self) -> None:
+    def mark_dirty(self) -> None:
         self.unproved = True
         self._rewritten.clear()
 
-    def conclude(self, *, proved: bool) -> None:
-        self.unproved, self.is_in_mid_push = not proved, False
+    def finish_update(self, *, verified: bool) -> None:
+        self.unproved, self.is_in_mid_push = not verified, False
 
     def note_rewritten(self, tensors: Tensors) -> None:
         """Once another client has replaced all of it, it is that client's to vouch for."""
         if self.unproved:
             self._rewritten.update(self._canonical(tensors))
-            self.unproved = bool(self.fit.missing(self._rewritten))
+            self.unproved = bool(self.validator.missing(self._rewritten))
 
     def _own_names(self) -> dict[str, str]:
         return {name: name for name, _ in self.module.named_parameters()}
@@ -67,21 +67,25 @@ class LiveModel:
 
     def _canonical(self, tensors: Tensors) -> Tensors:
         """Under the layout's names, from the other spellings that SGLang's loader takes."""
-        return {f"model.{n}" if self.fit.knows(f"model.{n}") else n: t for n, t in tensors.items()}
+        return {
+            f"model.{n}" if self.validator.knows(f"model.{n}") else n: t for n, t in tensors.items()
+        }
 
     def check(self, tensors: Tensors, *, ours: bool, whole: bool) -> None:
         """On this rank alone, and without touching the model, so any thread may call it."""
         named = tensors if ours else self._canonical(tensors)
-        self.fit.check(named, peaks(named), strict=ours)
+        self.validator.check(named, peaks(named), strict=ours)
         if whole:
-            self.fit.check_complete(named)
+            self.validator.check_complete(named)
 
-    def rehearse(self, tensors: Tensors, *, ours: bool) -> None:
+    def dry_run_load(self, tensors: Tensors, *, ours: bool) -> None:
         """Refuses what `check` could not place, if SGLang's loader would trip over it."""
         if not layout.is_traced(self.module):  # some loaders write from threads, out of our sight
             return
-        unplaced = {name: t for name, t in tensors.items() if not self.fit.knows(name)}
-        written = ranks.together(lambda: rehearse(self.module, unplaced) if unplaced else set())
+        unplaced = {name: t for name, t in tensors.items() if not self.validator.knows(name)}
+        written = ranks.run_on_all_ranks(
+            lambda: dry_run_load(self.module, unplaced) if unplaced else set()
+        )
         if ours and unplaced:
             # Checkpoints carry KV-cache scales that an engine may have no use for.
             needed = {name for name in unplaced if not name.endswith("_scale")}
@@ -93,9 +97,9 @@ class LiveModel:
 
     def write(self, load: Callable[[], object]) -> None:
         try:
-            ranks.together(load)
+            ranks.run_on_all_ranks(load)
         except ranks.Refusal as refusal:
-            self.doubt()
+            self.mark_dirty()
             raise ranks.Refusal(f"the load failed with some weights written: {refusal}") from None
 
     def digests(self) -> Digests:
@@ -104,10 +108,13 @@ class LiveModel:
             opaque = dict(zip(tracing.opaque, digests(tracing.opaque.values()), strict=True))
             return digests(held for _, held in tracing.pieces), opaque
 
-        everyone = ranks.gather(ranks.together(mine))
+        everyone = ranks.gather(ranks.run_on_all_ranks(mine))
         return Digests(
             shards=[digest for shards, _ in everyone for digest in shards],
-            opaque={n: seal(opaque.get(n, "") for _, opaque in everyone) for n in everyone[0][1]},
+            opaque={
+                n: combined_digest(opaque.get(n, "") for _, opaque in everyone)
+                for n in everyone[0][1]
+            },
         )
 
 
@@ -193,12 +200,12 @@ def end_foreign_push() -> None:
         _models["target"].is_in_mid_push = False
 
 
-def holdings(manager: Any, roles: Collection[Role]) -> Holdings:
+def weight_digests(manager: Any, roles: Collection[Role]) -> WeightDigests:
     require_awake(manager)
     if roles:
         linear.refresh_copies()  # of which only the CPU engine has any
     in_session = versions.installed().has_update_sessions and manager._session is not None
-    return Holdings(
+    return WeightDigests(
         roles={role: one(manager, role).digests() for role in roles},
         unproved=[role for role, model in of(manager).items() if model.unproved],
         in_mid_push=in_session or one(manager, "target").is_in_mid_push,

@@ -13,10 +13,10 @@ from sglang.version import __version__ as sglang_version
 from sglang_bridge import hooks, protocol
 from sglang_bridge.hooks import MANAGER, Hook
 from sglang_bridge.plugin import live_draft, models, ranks, receiver, staged, steps
-from sglang_bridge.protocol import Done, Handshake, Layouts, Question, Rank, Served
+from sglang_bridge.protocol import Done, Handshake, Layouts, Query, Rank, TargetModelInfo
 from sglang_bridge.weights import cuda_ipc
 
-_QUESTION: TypeAdapter[Question] = TypeAdapter(Question)
+_QUERY: TypeAdapter[Query] = TypeAdapter(Query)
 _instance: str | None = None
 
 
@@ -35,7 +35,7 @@ def _handshake(manager: Any) -> Handshake:
     global _instance
     _instance = _instance or uuid.uuid4().hex  # not at import, which forked engines share
     runner, draft = manager.tp_worker.model_runner, live_draft.current()
-    everyone = ranks.gather(ranks.together(lambda: _this_rank(runner)))
+    everyone = ranks.gather(ranks.run_on_all_ranks(lambda: _this_rank(runner)))
     parameters = dict(runner.model.named_parameters())
     histogram, idle_steps = steps.totals()
     return Handshake(
@@ -44,7 +44,7 @@ def _handshake(manager: Any) -> Handshake:
         live_hooks=hooks.live(),
         failed_hooks=hooks.failed(),
         instance=_instance,
-        served=Served(
+        served=TargetModelInfo(
             architecture=type(runner.model).__name__,
             vocab_size=runner.model_config.vocab_size,
             tied="model.embed_tokens.weight" in parameters
@@ -60,36 +60,38 @@ def _handshake(manager: Any) -> Handshake:
         draft_steps=draft.steps if draft else None,
         accept_histogram=histogram,
         idle_steps=idle_steps,
-        pace=steps.pace(),
+        pace=steps.decode_stats(),
         released=sorted(manager.offload_tags),
         simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
     )
 
 
-def _answer(manager: Any, question: Question) -> BaseModel:
-    match question:
-        case protocol.Greet():
+def _answer(manager: Any, query: Query) -> BaseModel:
+    match query:
+        case protocol.HandshakeQuery():
             return _handshake(manager)
-        case protocol.Describe():
-            return Layouts(roles={role: m.fit.layout for role, m in models.of(manager).items()})
-        case protocol.Digest():
-            return models.holdings(manager, models.of(manager))
-        case protocol.Look(folder=folder):
-            seen = ranks.together(lambda: staged.inside_staging_dir(folder).is_dir())
+        case protocol.LayoutsQuery():
+            return Layouts(
+                roles={role: m.validator.layout for role, m in models.of(manager).items()}
+            )
+        case protocol.DigestsQuery():
+            return models.weight_digests(manager, models.of(manager))
+        case protocol.FolderQuery(folder=folder):
+            seen = ranks.run_on_all_ranks(lambda: staged.inside_staging_dir(folder).is_dir())
             return Done(done=all(ranks.gather(seen)))
-        case protocol.Stage(role=role):
-            return Done(done=staged.is_ready(question, models.one(manager, role)))
-        case protocol.Join():
-            receiver.join_group(question)
+        case protocol.StagedFiles(role=role):
+            return Done(done=staged.is_ready(query, models.one(manager, role)))
+        case protocol.JoinGroup():
+            receiver.join_group(query)
             return Done(done=True)
 
 
 def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
-    if not request.action.startswith(protocol.QUESTION_PREFIX):
+    if not request.action.startswith(protocol.QUERY_PREFIX):
         return original(manager, request)
     try:
-        question = _QUESTION.validate_json(request.action.removeprefix(protocol.QUESTION_PREFIX))
-        answer = _answer(manager, question)
+        query = _QUERY.validate_json(request.action.removeprefix(protocol.QUERY_PREFIX))
+        answer = _answer(manager, query)
     except ranks.Refusal as refusal:
         return CheckWeightsReqOutput(success=False, message=f"{protocol.REFUSED} {refusal}.")
     except Exception as error:  # whatever escapes a handler kills the engine

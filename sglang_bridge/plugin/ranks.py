@@ -46,7 +46,7 @@ def vote(objection: str | None) -> None:
         raise Refusal(objections[0])
 
 
-def together(work: Callable[[], T]) -> T:
+def run_on_all_ranks(work: Callable[[], T]) -> T:
     """Does `work` on every rank, and raises on all if it fails on any."""
     try:
         result, objection = work(), None

@@ -9,7 +9,7 @@ from sglang.srt.managers import io_struct
 from sglang_bridge import versions
 from sglang_bridge.hooks import MANAGER, Hook
 from sglang_bridge.plugin import external_updates, live_draft, models, ranks, update
-from sglang_bridge.protocol import DELIVERY_FORMAT
+from sglang_bridge.protocol import LOAD_FORMAT
 
 
 def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
@@ -28,27 +28,27 @@ def _to_target(original: Hook, manager: Any, request: Any) -> Any:
 
 
 def _tensors(original: Hook, manager: Any, request: Any) -> Any:
-    if request.load_format == DELIVERY_FORMAT:
-        return update.deliver(original, manager, request)
+    if request.load_format == LOAD_FORMAT:
+        return update.update_weights(original, manager, request)
     return _guarded(original, manager, request)
 
 
 def _guarded(original: Hook, manager: Any, request: Any) -> Any:
     if versions.installed().has_update_sessions and request.selector == "draft":
-        return external_updates.Guard(models.one(manager, "draft"), whole=True).run(
+        return external_updates.ExternalUpdate(models.one(manager, "draft"), whole=True).run(
             original, manager, request
         )
-    target = external_updates.Guard(models.one(manager, "target"), whole=False)
+    target = external_updates.ExternalUpdate(models.one(manager, "target"), whole=False)
     return target.run(partial(_to_target, original), manager, request)
 
 
 def _disk(original: Hook, manager: Any, request: Any) -> Any:
     target = models.one(manager, "target")
-    tensors = external_updates.vet_checkpoint(target, request)
+    tensors = external_updates.validate_checkpoint(target, request)
     try:
         reply = _to_target(original, manager, request)
     except Exception:  # in a load that could not be rehearsed, with some weights written
-        target.doubt()
+        target.mark_dirty()
         raise
     if reply.success:
         target.note_rewritten(tensors)
@@ -62,7 +62,7 @@ def _resumed(original: Hook, *args: Any, **kwargs: Any) -> Any:
 
 def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
     def hook(original: Hook, manager: Any, request: Any) -> Any:
-        ours = handle is _tensors and request.load_format == DELIVERY_FORMAT
+        ours = handle is _tensors and request.load_format == LOAD_FORMAT
         if not ours and live_draft.current() is None:
             return original(manager, request)
         try:
@@ -87,5 +87,7 @@ HOOKS: dict[str, Hook] = {
     f"{MANAGER}.update_weights_from_ipc": _route(
         _to_target, io_struct.UpdateWeightsFromIPCReqOutput
     ),
-    f"{versions.installed().loading_module}._model_load_weights_direct": external_updates.load_directly,
+    f"{versions.installed().loading_module}._model_load_weights_direct": (
+        external_updates.load_directly
+    ),
 }

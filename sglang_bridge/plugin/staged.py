@@ -8,7 +8,7 @@ from pathlib import Path
 from draft.weight_files import map_files
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
-from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, Stage
+from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, StagedFiles
 from sglang_bridge.weights.tensors import Tensors
 
 _POLL_S = 0.5
@@ -26,9 +26,9 @@ def inside_staging_dir(path: str) -> Path:
 
 
 class _Opening:
-    def __init__(self, order: Stage) -> None:
+    def __init__(self, order: StagedFiles) -> None:
         self.order = order
-        self.vetted = threading.Event()
+        self.validated = threading.Event()
         self.problem: str | None = None
         self.tensors: Tensors | None = None
 
@@ -45,7 +45,7 @@ class _Opening:
             self.tensors = self._open(model)
         except Exception as error:
             self.problem = ranks.describe(error)
-        self.vetted.set()
+        self.validated.set()
         # The files go when their trainer is done or dead, and only then can their memory.
         while self.tensors and _openings[self.order.role] is self and self._files_exist():
             time.sleep(_POLL_S)
@@ -58,19 +58,19 @@ class _Opening:
 _openings: dict[Role, _Opening] = {}
 
 
-def is_ready(order: Stage, model: LiveModel) -> bool:
+def is_ready(order: StagedFiles, model: LiveModel) -> bool:
     """Starts on `order` if it is new. Raises if it must not be loaded."""
     if order.role not in _openings or _openings[order.role].order != order:
         _openings[order.role] = _Opening(order)
         _openings[order.role].start(model)
     opening = _openings[order.role]
-    if not all(ranks.gather(opening.vetted.is_set())):
+    if not all(ranks.gather(opening.validated.is_set())):
         return False
     ranks.vote(opening.problem)
     return True
 
 
-def tensors_of(order: Stage) -> Tensors:
+def tensors_of(order: StagedFiles) -> Tensors:
     opening = _openings.get(order.role)
     tensors = opening.tensors if opening and opening.order == order else None
     if tensors is None:

@@ -7,15 +7,15 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sglang_bridge.adaptive_steps import CONFIG_KEY, StepChooser
+from sglang_bridge.adaptive_steps import CONFIG_KEY, AdaptiveStepPolicy
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import live_draft, ranks
-from sglang_bridge.protocol import PIN_PARAMETER, Pace
+from sglang_bridge.protocol import PIN_PARAMETER, DecodeStats
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 
 _steps: Counter[int | None] = Counter()
-_chooser: StepChooser | None = None
+_step_policy: AdaptiveStepPolicy | None = None
 _chosen: deque[tuple[int, bool] | None] = deque()
 """For each step whose result is to come: its batch size and whether it is timed; None if pinned."""
 _last_result_at = 0.0
@@ -27,13 +27,13 @@ def _pins(request: Any) -> bool:
 
 
 @cache
-def _make_chooser(worker: Any) -> None:
-    global _chooser
+def _make_step_policy(worker: Any) -> None:
+    global _step_policy
     file = worker.server_args.speculative_adaptive_config
     if file and json.loads(Path(file).read_bytes()).get(CONFIG_KEY):
         overlaps = not worker.server_args.disable_overlap_schedule
         candidates = worker.adaptive_controller.candidate_steps
-        _chooser = StepChooser(
+        _step_policy = AdaptiveStepPolicy(
             candidates, agree=lambda own: ranks.gather(own)[0], overlaps=overlaps
         )
 
@@ -41,12 +41,12 @@ def _make_chooser(worker: Any) -> None:
 def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
     """None leaves it to SGLang."""
     is_pinned = any(map(_pins, batch.reqs))
-    if _chooser is None or not batch.forward_mode.is_decode():
+    if _step_policy is None or not batch.forward_mode.is_decode():
         return draft.steps if is_pinned else None
     if is_pinned:
         _chosen.append(None)
         return draft.steps
-    steps, is_timed = _chooser.choose(len(batch.reqs))
+    steps, is_timed = _step_policy.choose(len(batch.reqs))
     _chosen.append((len(batch.reqs), is_timed))
     return steps
 
@@ -55,7 +55,7 @@ def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any)
     controller, draft = worker.adaptive_controller, live_draft.current()
     if controller is None or draft is None:
         return original(worker, batch, *args, **kwargs)
-    _make_chooser(worker)
+    _make_step_policy(worker)
     if (steps := _step_count(batch, draft)) is None:
         return original(worker, batch, *args, **kwargs)
     controller._activate(steps)
@@ -96,14 +96,14 @@ def _count(
     accepted = [r.spec_num_correct_drafts - had for r, had in zip(live, before, strict=True)]
     _steps.update(count if steps else None for count in accepted)
     seconds = _lap()
-    if _chooser and _chosen and (chosen := _chosen.popleft()):
+    if _step_policy and _chosen and (chosen := _chosen.popleft()):
         batch_size, is_timed = chosen
-        _chooser.record(batch_size, steps, accepted, seconds if is_timed else None)
+        _step_policy.record(batch_size, steps, accepted, seconds if is_timed else None)
     return outcome
 
 
 def _unless_ours(original: Hook, *args: Any, **kwargs: Any) -> None:
-    if _chooser is None:
+    if _step_policy is None:
         original(*args, **kwargs)
 
 
@@ -114,12 +114,12 @@ def totals() -> tuple[list[int], int]:
 
 
 def note_new_draft() -> None:
-    if _chooser:
-        _chooser.note_new_draft()
+    if _step_policy:
+        _step_policy.note_new_draft()
 
 
-def pace() -> Pace | None:
-    return _chooser.pace() if _chooser else None
+def decode_stats() -> DecodeStats | None:
+    return _step_policy.decode_stats() if _step_policy else None
 
 
 HOOKS: dict[str, Hook] = {

@@ -13,8 +13,14 @@ from sglang.srt.managers import io_struct
 from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import live_draft, models, ranks, receiver
-from sglang_bridge.protocol import Delivery, Holdings, Parcel, Role, Stage
-from sglang_bridge.weights.digest import seal
+from sglang_bridge.protocol import (
+    Role,
+    StagedFiles,
+    UpdateWeightsRequest,
+    WeightBucket,
+    WeightDigests,
+)
+from sglang_bridge.weights.digest import combined_digest
 from sglang_bridge.weights.tensors import Tensors
 
 
@@ -77,62 +83,64 @@ def _open_session(push: _Push, manager: Any, selector: str) -> None:
 def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
     model, mtp = models.one(manager, role), live_draft.mtp_models(manager)
     _open_session(push, manager, "all" if mtp else role)
-    model.rehearse(tensors, ours=True)
-    model.doubt()
+    model.dry_run_load(tensors, ours=True)
+    model.mark_dirty()
     model.write(lambda: model.load(tensors))
     for layers in mtp:
         model.write(partial(layers.load_weights, tensors.items()))
 
 
-def _take(manager: Any, push: _Push, parcel: Parcel) -> None:
-    model = models.one(manager, parcel.role)
-    tensors = ranks.together(lambda: receiver.fetch(parcel))
-    if isinstance(parcel, Stage):  # whole, and vetted already
-        _load(manager, push, parcel.role, tensors)
-    elif parcel.role == "draft":
+def _take(manager: Any, push: _Push, bucket: WeightBucket) -> None:
+    model = models.one(manager, bucket.role)
+    tensors = ranks.run_on_all_ranks(lambda: receiver.fetch(bucket))
+    if isinstance(bucket, StagedFiles):  # whole, and vetted already
+        _load(manager, push, bucket.role, tensors)
+    elif bucket.role == "draft":
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     else:
-        ranks.together(lambda: model.check(tensors, ours=True, whole=False))
+        ranks.run_on_all_ranks(lambda: model.check(tensors, ours=True, whole=False))
         _load(manager, push, "target", tensors)
     if manager.tp_worker.model_runner.device == "cuda":
-        ranks.together(torch.cuda.synchronize)  # the trainer frees its buffer on our answer
+        ranks.run_on_all_ranks(torch.cuda.synchronize)  # the trainer frees its buffer on our answer
 
 
-def _verify(manager: Any, seals: dict[Role, str]) -> Holdings:
-    held = models.holdings(manager, seals)
+def _verify(manager: Any, seals: dict[Role, str]) -> WeightDigests:
+    held = models.weight_digests(manager, seals)
     for role, expected in seals.items():
-        models.one(manager, role).conclude(proved=seal(held.roles[role].shards) == expected)
-    return models.holdings(manager, ()).model_copy(update={"roles": held.roles})
+        models.one(manager, role).finish_update(
+            verified=combined_digest(held.roles[role].shards) == expected
+        )
+    return models.weight_digests(manager, ()).model_copy(update={"roles": held.roles})
 
 
-def _deliver(stock: Hook, manager: Any, request: Any) -> Holdings:
+def _update_weights(stock: Hook, manager: Any, request: Any) -> WeightDigests:
     global _open
     models.require_awake(manager)
-    delivery = Delivery.model_validate_json(request.serialized_named_tensors[0])
-    if _open is None or _open.name != delivery.push:
-        if delivery.parcels or request.weight_version is not None:
+    ours = UpdateWeightsRequest.model_validate_json(request.serialized_named_tensors[0])
+    if _open is None or _open.name != ours.push:
+        if ours.parcels or request.weight_version is not None:
             _flush(manager)  # nothing can fill the cache again before the engine resumes
-        _open = _Push(delivery.push, stock)
+        _open = _Push(ours.push, stock)
     push = _open
-    for parcel in delivery.parcels:
-        _take(manager, push, parcel)
-    if delivery.seals is None:
-        return models.holdings(manager, ())
+    for bucket in ours.parcels:
+        _take(manager, push, bucket)
+    if ours.seals is None:
+        return models.weight_digests(manager, ())
     _open = None
-    if push.draft and "draft" in delivery.seals:
+    if push.draft and "draft" in ours.seals:
         draft = models.one(manager, "draft")
-        ranks.together(lambda: draft.check(push.draft, ours=True, whole=True))
+        ranks.run_on_all_ranks(lambda: draft.check(push.draft, ours=True, whole=True))
         _load(manager, push, "draft", push.draft)
     if push.selector:
         _close_session(manager)
     if request.weight_version is not None and versions.installed().has_update_sessions:
         manager.record_weight_version_after_update(request.weight_version)
-    return _verify(manager, delivery.seals)
+    return _verify(manager, ours.seals)
 
 
-def deliver(stock: Hook, manager: Any, request: Any) -> Any:
+def update_weights(stock: Hook, manager: Any, request: Any) -> Any:
     try:
-        held = _deliver(stock, manager, request)
+        held = _update_weights(stock, manager, request)
     except BaseException:
         receiver.leave_group()
         raise

@@ -11,7 +11,7 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from sglang_bridge.protocol import Backend, Join, TensorSpec
+from sglang_bridge.protocol import Backend, JoinGroup, TensorSpec
 from sglang_bridge.weights.tensors import Tensors, dtype_named, raw_bytes
 
 dist: Any = torch.distributed  # whose stubs lack the classes that make a group
@@ -30,8 +30,8 @@ def open_rendezvous(host: str, deadline_s: float) -> tuple[Any, int]:
     """On `host` alone, where torch would listen on every interface."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
-    port, patience = listener.getsockname()[1], timedelta(seconds=deadline_s)
-    return dist.TCPStore(host, port, None, True, patience, master_listen_fd=listener.detach()), port
+    port, timeout = listener.getsockname()[1], timedelta(seconds=deadline_s)
+    return dist.TCPStore(host, port, None, True, timeout, master_listen_fd=listener.detach()), port
 
 
 def _backend(kind: Backend, store: Any, rank: int, size: int, peer: str, wait: timedelta) -> Any:
@@ -50,26 +50,32 @@ def _backend(kind: Backend, store: Any, rank: int, size: int, peer: str, wait: t
 class Group:
     """Blocks until all ranks have joined. Its keys are those of SGLang's own update groups."""
 
-    def __init__(self, terms: Join, store: Any, rank: int, size: int, peer: str) -> None:
-        self.terms = terms
-        self._patience = timedelta(seconds=terms.deadline_s)
-        self._store = dist.PrefixStore(f"{terms.group}/", dist.PrefixStore(terms.group, store))
-        self._group = _backend(terms.backend, self._store, rank, size, peer, self._patience)
+    def __init__(
+        self, join_request: JoinGroup, store: Any, rank: int, size: int, peer: str
+    ) -> None:
+        self.join_request = join_request
+        self._timeout = timedelta(seconds=join_request.deadline_s)
+        self._store = dist.PrefixStore(
+            f"{join_request.group}/", dist.PrefixStore(join_request.group, store)
+        )
+        self._group = _backend(join_request.backend, self._store, rank, size, peer, self._timeout)
 
     @classmethod
-    def join(cls, terms: Join, rank: int, size: int) -> "Group":
-        store = dist.TCPStore(terms.host, terms.port, timeout=timedelta(seconds=terms.deadline_s))
-        return cls(terms, store, rank, size, terms.host)
+    def join(cls, join_request: JoinGroup, rank: int, size: int) -> "Group":
+        store = dist.TCPStore(
+            join_request.host, join_request.port, timeout=timedelta(seconds=join_request.deadline_s)
+        )
+        return cls(join_request, store, rank, size, join_request.host)
 
     def _share(self, tensor: Tensor) -> None:
-        self._group.broadcast(raw_bytes(tensor), 0).wait(self._patience)
+        self._group.broadcast(raw_bytes(tensor), 0).wait(self._timeout)
 
     def send(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         for tensor in tensors:
-            self._share(tensor.to(device if self.terms.backend == "nccl" else "cpu"))
+            self._share(tensor.to(device if self.join_request.backend == "nccl" else "cpu"))
 
     def receive(self, specs: Iterable[TensorSpec]) -> Tensors:
-        device = "cuda" if self.terms.backend == "nccl" else "cpu"
+        device = "cuda" if self.join_request.backend == "nccl" else "cpu"
         tensors = {
             s.name: torch.empty(s.shape, dtype=dtype_named(s.dtype), device=device) for s in specs
         }
@@ -79,5 +85,5 @@ class Group:
 
     def abandon(self) -> None:
         """Without waiting for a peer that may be gone."""
-        if self.terms.backend == "nccl":
+        if self.join_request.backend == "nccl":
             self._group.abort()

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from sglang_bridge.protocol import Role, SharedGpuBuffer, TensorSpec
+from sglang_bridge.protocol import CudaIpcBucket, Role, TensorSpec
 from sglang_bridge.weights.tensors import Tensors, dtype_named, specs_of
 
 _ALIGNMENT = 256
@@ -45,18 +45,18 @@ def pack(tensors: Tensors, device: torch.device) -> Tensor:
     return buffer
 
 
-def lend(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> SharedGpuBuffer:
+def lend(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> CudaIpcBucket:
     """Torch counts one borrower for each handle. Keep `buffer` until the engine has answered."""
     torch.cuda.synchronize(buffer.device)
     shares = [buffer.untyped_storage()._share_cuda_()[1:] for _ in range(ranks)]
     handles = [[f.hex() if isinstance(f, bytes) else f for f in share] for share in shares]
     gpu = gpu_uuid(buffer.device)
-    return SharedGpuBuffer(role=role, tensors=specs_of(tensors), gpu=gpu, handles=handles)
+    return CudaIpcBucket(role=role, tensors=specs_of(tensors), gpu=gpu, handles=handles)
 
 
-def borrow(parcel: SharedGpuBuffer, rank: int) -> Tensors:
-    index = visible_gpus().index(parcel.gpu)
-    fields = [bytes.fromhex(f) if isinstance(f, str) else f for f in parcel.handles[rank]]
+def borrow(weight_bucket: CudaIpcBucket, rank: int) -> Tensors:
+    index = visible_gpus().index(weight_bucket.gpu)
+    fields = [bytes.fromhex(f) if isinstance(f, str) else f for f in weight_bucket.handles[rank]]
     storage = torch.UntypedStorage._new_shared_cuda(index, *fields)
     buffer = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    return dict(views(buffer, parcel.tensors))
+    return dict(views(buffer, weight_bucket.tensors))

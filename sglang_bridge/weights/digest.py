@@ -40,7 +40,7 @@ def digests(tensors: Iterable[Tensor]) -> list[str]:
     return [xxhash.xxh3_64_hexdigest(s.cpu().numpy().data, seed=size) for s, size in summaries]
 
 
-def seal(parts: Iterable[str]) -> str:
+def combined_digest(parts: Iterable[str]) -> str:
     """One digest for a sequence of them."""
     return xxhash.xxh3_64_hexdigest("".join(parts).encode())
 

@@ -9,7 +9,7 @@ from sglang_bridge.protocol import Layout
 from sglang_bridge.weights.tensors import Tensors, dtype_name, dtype_named
 
 
-class MisfitError(ValueError):
+class WeightMismatchError(ValueError):
     """The message names the tensor."""
 
 
@@ -28,11 +28,11 @@ def peaks(tensors: Tensors) -> dict[str, float]:
     found = {name: float(pair.abs().max()) for name, pair in extremes.items()}
     for name, peak in found.items():
         if not peak < torch.inf:
-            raise MisfitError(f"{name} holds NaN or infinity")
+            raise WeightMismatchError(f"{name} holds NaN or infinity")
     return found
 
 
-class Fit:
+class WeightValidator:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._shards = {shard.name: shard for shard in layout.shards}
@@ -45,13 +45,15 @@ class Fit:
         """`strict` also refuses an unknown name, where the layout explains every parameter."""
         for name, tensor in tensors.items():
             if name in self.layout.shared:
-                raise MisfitError(f"{name} is shared with the target, which it would overwrite")
+                raise WeightMismatchError(
+                    f"{name} is shared with the target, which it would overwrite"
+                )
             if name in self._shards:
                 self._check_plain(name, tensor, peak_of.get(name))
             elif name in self._opaque:
                 self._check_opaque(name, tensor)
             elif strict and not self.layout.opaque:
-                raise MisfitError(f"the engine has no tensor named {name}")
+                raise WeightMismatchError(f"the engine has no tensor named {name}")
 
     def missing(self, names: Collection[str]) -> list[str]:
         needed = [*self._shards, *self.layout.unsliced]
@@ -62,25 +64,27 @@ class Fit:
     def check_complete(self, names: Collection[str]) -> None:
         if missing := self.missing(names):
             others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
-            raise MisfitError(f"{missing[0]} is missing{others}")
+            raise WeightMismatchError(f"{missing[0]} is missing{others}")
 
     def _check_plain(self, name: str, tensor: Tensor, peak: float | None) -> None:
         shard, shape = self._shards[name], tuple(tensor.shape)
         held = dtype_named(shard.dtype)
         if shape != shard.full_shape:
-            raise MisfitError(f"{name} has shape {shape}, but the engine's has {shard.full_shape}")
+            raise WeightMismatchError(
+                f"{name} has shape {shape}, but the engine's has {shard.full_shape}"
+            )
         if _is_plain_float(tensor.dtype) != _is_plain_float(held):
-            raise MisfitError(
+            raise WeightMismatchError(
                 f"{name} is {dtype_name(tensor.dtype)}, but the engine's is {shard.dtype}"
             )
         if peak and held.is_floating_point and peak > torch.finfo(held).max:
-            raise MisfitError(f"{name} holds {peak:g}, which is infinity in {shard.dtype}")
+            raise WeightMismatchError(f"{name} holds {peak:g}, which is infinity in {shard.dtype}")
 
     def _check_opaque(self, name: str, tensor: Tensor) -> None:
         held = self._opaque[name]
         quantised = name.endswith(".weight") and not _is_plain_float(dtype_named(held))
         if quantised and _is_plain_float(tensor.dtype):  # SGLang would cast it, with no scale
-            raise MisfitError(
+            raise WeightMismatchError(
                 f"{name} is {dtype_name(tensor.dtype)}, but the engine's is quantised to {held}, "
                 "and takes only tensors that are quantised alike"
             )

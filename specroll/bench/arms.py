@@ -11,14 +11,14 @@ from torch import nn
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import find_flag
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.hub import local_folder
 from specroll.session import Session
 from specroll.session.engines import engine_spec, weight_sync
 from specroll.task import Task
 from specroll.trainer.batch import Batch
-from specroll.trainer.packing import Packer
+from specroll.trainer.packing import HuggingFacePacker
 
 NONE, FROZEN, ONLINE = ARMS = ("none", "frozen", "online")
 # SGLang takes each of what is free at its start, so all three get a fifth of the GPU.
@@ -33,19 +33,19 @@ class PlainSession:
         self._manager = RolloutManager(
             local_folder(config.model), config.rollout, reward=task.reward, tools=task.tools
         )
-        self._packer = Packer(policy, config.train.share_prefixes)
+        self._packer = HuggingFacePacker(policy, config.train.share_prefixes)
         self._weights = weight_sync(config, self.engines, key=None)
         self.sync()
 
     def rollout(self, prompts: Iterable[Prompt]) -> Batch:
-        groups = wait_for(self._manager.rollout(self.engines, list(prompts)))
+        groups = run_sync(self._manager.rollout(self.engines, list(prompts)))
         return Batch(groups, self._packer, self.config.rollout.temperature)
 
     def capture(self, batch: Batch) -> AbstractContextManager[None]:
         return nullcontext()
 
     def sync(self) -> None:
-        wait_for(self._weights.sync(target=self._policy))
+        run_sync(self._weights.sync(target=self._policy))
 
 
 Arm = Session | PlainSession

@@ -16,7 +16,7 @@ from rollout.metrics import counts_by_engine
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.bench.arms import ARMS, FROZEN, ONLINE, Arm, changed, open_arms
 from specroll.bench.results import Results, Rollout
 from specroll.config import Config
@@ -71,7 +71,7 @@ def _iterate(arms: Mapping[str, Arm], learner: Learner, number: int) -> dict[str
 
 def _roll_out(manager: RolloutManager, arm: Arm, prompts: Sequence[Prompt]) -> Rollout:
     started = time.perf_counter()
-    groups = wait_for(manager.rollout(arm.engines, prompts))
+    groups = run_sync(manager.rollout(arm.engines, prompts))
     seconds, episodes = time.perf_counter() - started, [e for group in groups for e in group]
     counts = AcceptCounts.total(counts_by_engine(episodes).values())
     return Rollout(
@@ -133,7 +133,7 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
         for size in plan.batch_sizes:
             note(f"Batch {size}")
             results.rollouts[size] = _sweep(arms, config, task, size, plan.rounds)
-            pace = wait_for(EngineClient(arms[ONLINE].engines[0], key).handshake()).pace
+            pace = run_sync(EngineClient(arms[ONLINE].engines[0], key).handshake()).pace
             results.step_speedups = pace.speedups if pace else {}
             results.save(out)
     return results

@@ -18,40 +18,40 @@ from sglang_bridge.router import engines_behind
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.monitor.alarms import Alarm
-from specroll.monitor.diagnose import Evidence
-from specroll.monitor.doctor import Checkup, Doctor
+from specroll.monitor.diagnose import EngineHealth
+from specroll.monitor.doctor import Doctor, HealthReport
 
 
-def _chart(seen: Evidence, alarms: Sequence[Alarm]) -> dict[str, Any]:
-    chart: dict[str, Any] = {"url": seen.engine}
-    if vitals := seen.vitals:
-        info, plugin = vitals.info, vitals.plugin
+def _summary(health: EngineHealth, alarms: Sequence[Alarm]) -> dict[str, Any]:
+    summary: dict[str, Any] = {"url": health.engine}
+    if status := health.status:
+        info, plugin = status.info, status.plugin
         absent = "missing" if isinstance(plugin, MissingPluginError) else f"unknown: {plugin}"
-        is_on = info.speculative_algorithm and not (seen.probe and not seen.probe.verify_steps)
-        chart |= {
+        is_on = info.speculative_algorithm and not (health.probe and not health.probe.verify_steps)
+        summary |= {
             "sglang": info.version,
             "plugin": "live" if isinstance(plugin, Handshake) else absent,
             "speculation": info.speculative_algorithm if is_on else "off",
             "max_running_requests": info.max_running_requests,
         }
-    return chart | {
-        "draft_verified": seen.draft_is_proved,
-        "probe_accept_length": seen.probe and seen.probe.accept_length,
-        "expected_accept_length": seen.expected and seen.expected.accept_length,
-        "findings": [alarm.as_record() for alarm in alarms if alarm.engine == seen.engine],
+    return summary | {
+        "draft_verified": health.draft_is_verified,
+        "probe_accept_length": health.probe and health.probe.accept_length,
+        "expected_accept_length": health.expected and health.expected.accept_length,
+        "findings": [alarm.as_record() for alarm in alarms if alarm.engine == health.engine],
     }
 
 
-def _table(chart: dict[str, Any]) -> Table:
-    table = Table(chart["url"], "" if chart["findings"] else "no finding")
+def _table(summary: dict[str, Any]) -> Table:
+    table = Table(summary["url"], "" if summary["findings"] else "no finding")
     table.columns[0].no_wrap = True
     table.columns[1].overflow = "fold"
-    for key, value in chart.items():
+    for key, value in summary.items():
         if key not in ("url", "findings") and value is not None:
             table.add_row(
                 key.replace("_", " "), f"{value:.2f}" if isinstance(value, float) else str(value)
             )
-    for finding in chart["findings"]:
+    for finding in summary["findings"]:
         table.add_section()
         style = "green" if finding["repaired"] else "red"
         table.add_row(finding["name"], f"{finding['evidence']}.\n{finding['fix']}", style=style)
@@ -72,19 +72,19 @@ def run_doctor(
     loaded = Draft.load(local_folder(draft, DRAFT_FILES), target) if draft else None
     logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the findings say the same
 
-    async def visit() -> Checkup:
+    async def check_engines() -> HealthReport:
         key = os.environ.get(ADMIN_KEY_VARIABLE)
         doctor = Doctor(
             [EngineClient(url, key) for url in await engines_behind(urls)], target, loaded
         )
-        checkup = await doctor.examine()
-        return await doctor.repair(checkup) if repair else checkup
+        report = await doctor.examine()
+        return await doctor.repair(report) if repair else report
 
-    checkup = asyncio.run(visit())
-    charts = [_chart(seen, checkup.alarms) for seen in checkup.fleet]
-    is_healthy = all(alarm.repaired for alarm in checkup.alarms)
+    report = asyncio.run(check_engines())
+    summaries = [_summary(health, report.alarms) for health in report.fleet]
+    is_healthy = all(alarm.repaired for alarm in report.alarms)
     if as_json:
-        print(json.dumps({"healthy": is_healthy, "engines": charts}, indent=2))
+        print(json.dumps({"healthy": is_healthy, "engines": summaries}, indent=2))
     else:
-        Console(markup=False, emoji=False, highlight=False).print(*map(_table, charts))
+        Console(markup=False, emoji=False, highlight=False).print(*map(_table, summaries))
     return is_healthy

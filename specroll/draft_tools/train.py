@@ -13,7 +13,7 @@ from draft import Draft
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
-from draft.eagle3.loss import Recipe
+from draft.eagle3.loss import LossConfig
 from draft.eagle3.model import require_trainable
 from draft.training import state
 from rollout import RolloutManager
@@ -26,11 +26,11 @@ from specroll.session.engines import engine_spec, policy_device
 from specroll.storage.run_dir import check_unused
 from specroll.task import load_function
 from specroll.trainer.dataset import read_episodes
-from specroll.trainer.distill import Distiller, Episode, untrained_for
-from specroll.trainer.packing import Packer
+from specroll.trainer.distill import Distiller, DistillSample, untrained_for
+from specroll.trainer.packing import HuggingFacePacker
 
 
-def _answer(config: Config, model: Path, file: Path, out: Path) -> list[Episode]:
+def _answer(config: Config, model: Path, file: Path, out: Path) -> list[DistillSample]:
     """On an engine of its own, which is gone before the target is loaded for training."""
     prompts = config.data.read(file, labels_optional=True)
     Random(config.seed).shuffle(prompts)
@@ -51,12 +51,12 @@ def _answer(config: Config, model: Path, file: Path, out: Path) -> list[Episode]
     kept = out / "trajectories" / "sampled.jsonl"  # so that a later failure doesn't cost them
     kept.parent.mkdir()
     kept.write_text("".join(f"{episode.to_json()}\n" for (episode,) in groups))
-    return [Episode.of(episode) for (episode,) in groups if not episode.error]
+    return [DistillSample.of(episode) for (episode,) in groups if not episode.error]
 
 
 def _episodes(
     config: Config, model: Path, prompts: Path | None, saved: Path | None, out: Path
-) -> list[Episode]:
+) -> list[DistillSample]:
     prompts = prompts or (Path(config.data.prompts) if config.data.prompts and not saved else None)
     episodes = read_episodes(saved, model, TargetFolder(model).vocab_size) if saved else []
     episodes += _answer(config, model, prompts, out) if prompts else []
@@ -102,8 +102,10 @@ def train_draft(
 
     policy = load_model(model, torch.bfloat16 if device == "cuda" else torch.float32).to(device)
     target = HuggingFaceTarget(policy)
-    recipe = Recipe(config.engine.draft_steps, config.rollout.temperature)
-    distiller = Distiller(config, target, Packer(policy, config.train.share_prefixes), recipe)
+    loss_config = LossConfig(config.engine.draft_steps, config.rollout.temperature)
+    distiller = Distiller(
+        config, target, HuggingFacePacker(policy, config.train.share_prefixes), loss_config
+    )
     draft = given or untrained_for(episodes, shape, target.head, config.seed)
     trainer = distiller.trainer_for(draft)
     if folder and state.load(folder, draft.version, trainer.load_state):

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 from sglang_bridge.client import EngineClient, Generation
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.engine_status import take_vitals
+from sglang_bridge.engine_status import engine_status
 from sglang_bridge.errors import EngineError, EngineRefusalError
 from sglang_bridge.probe import Probe, reading
 from sglang_bridge.protocol import Handshake
-from specroll.monitor.diagnose import Evidence
+from specroll.monitor.diagnose import EngineHealth
 
 Expect = Callable[[Sequence[Sequence[int]], Sequence[Sequence[int]]], AcceptCounts]
 """From the probe's prompts and an engine's replies."""
 
 
-async def _run_probe(engine: EngineClient, seen: Evidence, probe: Probe) -> list[Generation]:
-    plugin = seen.vitals and seen.vitals.plugin
+async def _run_probe(engine: EngineClient, health: EngineHealth, probe: Probe) -> list[Generation]:
+    plugin = health.status and health.status.plugin
     # Only the plugin can see an engine's environment.
     options = {} if isinstance(plugin, Handshake) else {"with_best": True}
     try:
@@ -28,31 +28,33 @@ async def _run_probe(engine: EngineClient, seen: Evidence, probe: Probe) -> list
 
 
 async def examine(
-    engine: EngineClient, seen: Evidence, probe: Probe | None, *, check_grammars: bool
+    engine: EngineClient, health: EngineHealth, probe: Probe | None, *, check_grammars: bool
 ) -> list[list[int]]:
-    """Adds to `seen`, and returns the engine's replies to the probe."""
+    """Adds to `health`, and returns the engine's replies to the probe."""
     try:
-        seen.vitals = await take_vitals(engine, check_grammars=check_grammars and not seen.problem)
-        if seen.problem or not (probe and seen.vitals.info.speculative_algorithm):
+        health.status = await engine_status(
+            engine, check_grammars=check_grammars and not health.problem
+        )
+        if health.problem or not (probe and health.status.info.speculative_algorithm):
             return []
-        if isinstance(plugin := seen.vitals.plugin, Handshake) and plugin.simulates_acceptance:
+        if isinstance(plugin := health.status.plugin, Handshake) and plugin.simulates_acceptance:
             return []  # its counts are made up, and its tokens would break a grammar
-        replies = await _run_probe(engine, seen, probe)
+        replies = await _run_probe(engine, health, probe)
     except EngineError as error:
-        seen.problem = seen.problem or str(error)
+        health.problem = health.problem or str(error)
         return []
-    seen.probe = reading(replies)
-    seen.greedy_is_not_argmax = any(reply.passed_over_best for reply in replies)
+    health.probe = reading(replies)
+    health.greedy_is_not_argmax = any(reply.passed_over_best for reply in replies)
     return [reply.tokens for reply in replies]
 
 
 def add_expectations(
-    fleet: Sequence[Evidence], probe: Probe, replies: Sequence[list[list[int]]], expect: Expect
+    fleet: Sequence[EngineHealth], probe: Probe, replies: Sequence[list[list[int]]], expect: Expect
 ) -> None:
     """Engines mostly give the same replies, which are predicted once."""
     known: dict[str, AcceptCounts] = {}
-    for seen, own in zip(fleet, replies, strict=True):
+    for health, own in zip(fleet, replies, strict=True):
         if own:
             if (key := str(own)) not in known:
                 known[key] = expect(probe.token_prompts, own)
-            seen.expected = known[key]
+            health.expected = known[key]

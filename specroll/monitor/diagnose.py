@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.engine_status import Vitals
+from sglang_bridge.engine_status import EngineStatus
 from sglang_bridge.errors import MissingPluginError
 from sglang_bridge.protocol import Handshake
 from sglang_bridge.weights.digest import MAP_TENSOR, Drift
@@ -19,7 +19,7 @@ _DEAD_ACCEPT_LENGTH = 1.05
 
 
 @dataclass
-class Evidence:
+class EngineHealth:
     """What was not looked at stays empty."""
 
     engine: str
@@ -30,9 +30,9 @@ class Evidence:
     disagrees_on: str | None = None
     """A model in which it differs from another engine, where no majority says which is right."""
     restarted: bool = False
-    vitals: Vitals | None = None
+    status: EngineStatus | None = None
     should_have_draft: bool = True
-    draft_is_proved: bool = False
+    draft_is_verified: bool = False
     concurrency: int | None = None
     """How many requests it is given at once."""
     broke_grammar: str | None = None
@@ -45,7 +45,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _of_drift(drift: Drift, was_proved: bool) -> tuple[str, str]:
+def _of_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
     if drift.equals and drift.tensors != (MAP_TENSOR,):
         return f"stale-{drift.role}", f"its {drift.role} is {drift.equals}"
     where = f"its {drift.role} differs in {_some(drift.tensors)}"
@@ -53,21 +53,21 @@ def _of_drift(drift: Drift, was_proved: bool) -> tuple[str, str]:
         name = "draft-not-loaded" if drift.role == "draft" else "target-corrupted"
         return name, f"just after a push, {where}"
     if drift.role == "target":
-        return "stale-target" if drift.is_total and not was_proved else "target-corrupted", where
+        return "stale-target" if drift.is_total and not was_verified else "target-corrupted", where
     if drift.tensors == (MAP_TENSOR,):
         return "stale-map", "its draft has the right weights, and another vocabulary map"
     if not drift.is_total:
         return "draft-overwritten", where
-    if was_proved:
+    if was_verified:
         return "draft-lost", "every weight of its draft has changed, as after an offload"
     return "draft-not-loaded", "no weight of its draft is the one given"
 
 
-def _of_settings(seen: Evidence, vitals: Vitals) -> Iterator[tuple[str, str]]:
-    info, plugin = vitals.info, vitals.plugin
+def _of_settings(health: EngineHealth, status: EngineStatus) -> Iterator[tuple[str, str]]:
+    info, plugin = status.info, status.plugin
     algorithm, wanted = (
         info.speculative_algorithm,
-        vitals.has_eagle3_checkpoint or seen.should_have_draft,
+        status.has_eagle3_checkpoint or health.should_have_draft,
     )
     if wanted and algorithm is None:
         yield "draft-not-loaded", "it was started without a draft"
@@ -85,12 +85,12 @@ def _of_settings(seen: Evidence, vitals: Vitals) -> Iterator[tuple[str, str]]:
         )
     if algorithm and isinstance(plugin, Handshake) and plugin.simulates_acceptance:
         yield "simulated-acceptance", "SGLANG_SIMULATE_ACC_LEN is set"
-    elif algorithm and seen.greedy_is_not_argmax:
+    elif algorithm and health.greedy_is_not_argmax:
         yield "simulated-acceptance", "at temperature 0 it emits tokens that are not the likeliest"
-    if vitals.ignores_grammars or seen.broke_grammar:
-        yield "constraint-not-applied", seen.broke_grammar or "it answered outside a grammar"
+    if status.ignores_grammars or health.broke_grammar:
+        yield "constraint-not-applied", health.broke_grammar or "it answered outside a grammar"
     is_capped = algorithm and info.max_running_requests == SGLANGS_CAP
-    if is_capped and (seen.concurrency is None or seen.concurrency > SGLANGS_CAP):
+    if is_capped and (health.concurrency is None or health.concurrency > SGLANGS_CAP):
         yield "concurrency-capped", f"it runs at most {SGLANGS_CAP} requests at once"
 
 
@@ -99,64 +99,66 @@ def falls_short(probe: AcceptCounts, accept_length: float, tolerance: float) -> 
     return probe.verify_steps - steps > max(_MIN_EXTRA_STEPS, tolerance * steps)
 
 
-def calibrated_tolerance(fleet: Sequence[Evidence]) -> float:
+def calibrated_tolerance(fleet: Sequence[EngineHealth]) -> float:
     """From a first probe, whose error is this dtype's and this hardware's."""
     errors = [
-        abs(seen.probe.verify_steps / seen.expected.verify_steps - 1)
-        for seen in fleet
-        if seen.probe and seen.expected and seen.expected.verify_steps
+        abs(health.probe.verify_steps / health.expected.verify_steps - 1)
+        for health in fleet
+        if health.probe and health.expected and health.expected.verify_steps
     ]
     return min(MAX_TOLERANCE, max(MIN_TOLERANCE, 3 * min(errors, default=0)))
 
 
 def _of_probe(
-    seen: Evidence, fleet: Sequence[Evidence], tolerance: float
+    health: EngineHealth, fleet: Sequence[EngineHealth], tolerance: float
 ) -> tuple[str, str] | None:
-    if not (seen.probe and (measured := seen.probe.accept_length)):
+    if not (health.probe and (measured := health.probe.accept_length)):
         return None
-    lengths = [other.probe.accept_length for other in fleet if other is not seen and other.probe]
+    lengths = [other.probe.accept_length for other in fleet if other is not health and other.probe]
     peers = median(filter(None, lengths)) if any(lengths) else None
-    expected = seen.expected and seen.expected.accept_length
-    is_short = falls_short(seen.probe, expected, tolerance) if expected else None
+    expected = health.expected and health.expected.accept_length
+    is_short = falls_short(health.probe, expected, tolerance) if expected else None
     evidence = f"the probe's accept length is {measured:.2f}"
     # Engines can sample different texts in 16 bits, so peers get the widest tolerance.
-    if is_short is not False and peers and falls_short(seen.probe, peers, MAX_TOLERANCE):
+    if is_short is not False and peers and falls_short(health.probe, peers, MAX_TOLERANCE):
         return "bad-engine", f"{evidence}, where the other engines have {peers:.2f}"
     if is_short:
         return "draft-not-running", f"{evidence}, where {expected:.2f} is expected"
-    if is_short is None and measured < _DEAD_ACCEPT_LENGTH and not seen.draft_is_proved:
+    if is_short is None and measured < _DEAD_ACCEPT_LENGTH and not health.draft_is_verified:
         return "draft-accepts-nothing", evidence
     return None
 
 
 def diagnose(
-    fleet: Sequence[Evidence], tolerance: float = MAX_TOLERANCE, *, synced: bool = True
+    fleet: Sequence[EngineHealth], tolerance: float = MAX_TOLERANCE, *, synced: bool = True
 ) -> list[Alarm]:
     """`synced` means that each engine was proved right before, and has been pushed to since."""
     alarms = []
-    for seen in fleet:
-        weights = [_of_drift(drift, synced) for drift in seen.drifts]
-        if seen.restarted and not any(drift.after_push for drift in seen.drifts):
+    for health in fleet:
+        weights = [_of_drift(drift, synced) for drift in health.drifts]
+        if health.restarted and not any(drift.after_push for drift in health.drifts):
             weights = [
                 ("engine-restarted", "; ".join(["it is a new process", *(e for _, e in weights)]))
             ]
-        found = list(_of_settings(seen, seen.vitals)) if seen.vitals else []
+        found = list(_of_settings(health, health.status)) if health.status else []
         explained = {name for name, _ in found} & {"wrong-algorithm", "simulated-acceptance"}
         is_known = explained or (weights and not synced)
-        if shortfall := None if is_known else _of_probe(seen, fleet, tolerance):
+        if shortfall := None if is_known else _of_probe(health, fleet, tolerance):
             found.append(shortfall)
-        if seen.disagrees_on:
+        if health.disagrees_on:
             found.append(
-                ("engines-disagree", f"its {seen.disagrees_on} is not that of every other engine")
+                ("engines-disagree", f"its {health.disagrees_on} is not that of every other engine")
             )
-        if seen.problem:
-            found.append(("out-of-service", seen.problem.removesuffix(".")))
-        elif seen.unverifiable and "plugin-missing" not in dict(found):
-            found.append(("unverifiable", seen.unverifiable.removesuffix(".")))
-        repaired = synced and seen.draft_is_proved and not (seen.problem or shortfall)
+        if health.problem:
+            found.append(("out-of-service", health.problem.removesuffix(".")))
+        elif health.unverifiable and "plugin-missing" not in dict(found):
+            found.append(("unverifiable", health.unverifiable.removesuffix(".")))
+        repaired = synced and health.draft_is_verified and not (health.problem or shortfall)
         proof = ""
-        if repaired and seen.probe and seen.probe.accept_length:
-            proof = f". After the push, the probe's accept length is {seen.probe.accept_length:.2f}"
-        alarms += [Alarm(name, seen.engine, text + proof, repaired) for name, text in weights]
-        alarms += [Alarm(name, seen.engine, text) for name, text in found]
+        if repaired and health.probe and health.probe.accept_length:
+            proof = (
+                f". After the push, the probe's accept length is {health.probe.accept_length:.2f}"
+            )
+        alarms += [Alarm(name, health.engine, text + proof, repaired) for name, text in weights]
+        alarms += [Alarm(name, health.engine, text) for name, text in found]
     return alarms

@@ -20,12 +20,12 @@ from specroll.console import silence_transformers
 from specroll.hub import load_model
 from specroll.monitor.alarms import WEIGHT_FAULTS, Alarm
 from specroll.monitor.collect import examine
-from specroll.monitor.diagnose import Evidence, diagnose
+from specroll.monitor.diagnose import EngineHealth, diagnose
 from specroll.trainer.distill import read_features
-from specroll.trainer.packing import Packer
+from specroll.trainer.packing import HuggingFacePacker
 from specroll.trainer.predict_accept import predicted_counts, probe_episodes
 from weight_sync import SyncError, WeightSync
-from weight_sync.verify import against_majority, compare, deadlocked
+from weight_sync.verify import against_majority, compare, has_no_majority
 
 _CALL_DEADLINE_S = 12.0
 _ENGINE_DEADLINE_S = 16.0
@@ -34,40 +34,40 @@ _MAX_PREDICTED_BYTES = 2**30
 
 
 @dataclass
-class _Patient:
+class _EngineCheck:
     engine: EngineClient
-    seen: Evidence
+    health: EngineHealth
     probe: Probe | None = None
     replies: Sequence[list[int]] = ()
     held: dict[Role, tuple[Layout, Digests]] | None = None
 
     @property
     def plugin(self) -> Handshake | None:
-        plugin = self.seen.vitals and self.seen.vitals.plugin
+        plugin = self.health.status and self.health.status.plugin
         return plugin if isinstance(plugin, Handshake) else None
 
-    async def _look(self) -> None:
-        seen = self.seen
+    async def _run(self) -> None:
+        health = self.health
         with suppress(EngineError):  # the examination says why
             self.probe = Probe(await general_prompts(self.engine))
         # First, because a paused engine still gives its digests, which say why it is paused.
         with suppress(EngineError):
-            layouts, holdings = await self.engine.layouts(), await self.engine.holdings()
+            layouts, holdings = await self.engine.layouts(), await self.engine.weight_digests()
             self.held = {role: (layouts[role], held) for role, held in holdings.roles.items()}
             if holdings.unproved:
-                seen.problem = f"a push of its {holdings.unproved[0]} failed or was cut off"
-        self.replies = await examine(self.engine, seen, self.probe, check_grammars=True)
+                health.problem = f"a push of its {holdings.unproved[0]} failed or was cut off"
+        self.replies = await examine(self.engine, health, self.probe, check_grammars=True)
 
-    async def look(self) -> None:
+    async def run(self) -> None:
         try:
-            await asyncio.wait_for(self._look(), _ENGINE_DEADLINE_S)
+            await asyncio.wait_for(self._run(), _ENGINE_DEADLINE_S)
         except TimeoutError:
-            self.seen.problem = f"it did not answer within {_ENGINE_DEADLINE_S:g} s"
+            self.health.problem = f"it did not answer within {_ENGINE_DEADLINE_S:g} s"
 
 
 @dataclass(frozen=True)
-class Checkup:
-    fleet: list[Evidence]
+class HealthReport:
+    fleet: list[EngineHealth]
     alarms: list[Alarm]
 
 
@@ -75,12 +75,12 @@ class Doctor:
     def __init__(
         self, engines: Sequence[EngineClient], model: Path | None, draft: Draft | None
     ) -> None:
-        self._engines = [engine.hurried(_CALL_DEADLINE_S) for engine in engines]
+        self._engines = [engine.with_timeout(_CALL_DEADLINE_S) for engine in engines]
         self._model = model
         self._draft = draft
 
-    def _compare(self, role: Role, patients: Sequence[_Patient]) -> None:
-        holding = [(p, p.held[role]) for p in patients if p.held and role in p.held and p.plugin]
+    def _compare(self, role: Role, checks: Sequence[_EngineCheck]) -> None:
+        holding = [(p, p.held[role]) for p in checks if p.held and role in p.held and p.plugin]
         given = self._model if role == "target" else self._draft
         if not holding:
             return
@@ -90,14 +90,16 @@ class Doctor:
             drifts = compare(role, given, first.served, [held for _, held in holding])
         else:
             drifts = against_majority(role, engines := [held for _, held in holding])
-            for patient, _ in compress(holding, deadlocked(engines, drifts)):
-                patient.seen.disagrees_on = role
-        for (patient, (layout, _)), drift in zip(holding, drifts, strict=True):
-            seen = patient.seen
-            seen.drifts = [*seen.drifts, *filter(None, [drift])]
-            seen.draft_is_proved |= role == "draft" and given is not None and drift is None
+            for check, _ in compress(holding, has_no_majority(engines, drifts)):
+                check.health.disagrees_on = role
+        for (check, (layout, _)), drift in zip(holding, drifts, strict=True):
+            health = check.health
+            health.drifts = [*health.drifts, *filter(None, [drift])]
+            health.draft_is_verified |= role == "draft" and given is not None and drift is None
             if given is not None and layout.opaque:
-                seen.unverifiable = f"{len(layout.opaque)} tensors of its {role} cannot be compared"
+                health.unverifiable = (
+                    f"{len(layout.opaque)} tensors of its {role} cannot be compared"
+                )
 
     @cached_property
     def _target(self) -> HuggingFaceTarget | None:
@@ -108,47 +110,56 @@ class Doctor:
         silence_transformers()
         return HuggingFaceTarget(load_model(self._model, torch.float32))
 
-    def _predict(self, patient: _Patient) -> None:
-        seen, steps = patient.seen, patient.plugin and patient.plugin.draft_steps
-        if seen.drifts or not (seen.draft_is_proved and patient.probe and steps and self._draft):
+    def _predict(self, check: _EngineCheck) -> None:
+        health, steps = check.health, check.plugin and check.plugin.draft_steps
+        if health.drifts or not (
+            health.draft_is_verified and check.probe and steps and self._draft
+        ):
             return
         with suppress(DraftError):  # some drafts are served, but cannot be run here
-            if patient.replies and patient.probe.token_prompts and (target := self._target):
-                episodes = probe_episodes(patient.probe.token_prompts, patient.replies)
-                packer, layers = Packer(target.model, False), target.layers_for(self._draft.config)
+            if check.replies and check.probe.token_prompts and (target := self._target):
+                episodes = probe_episodes(check.probe.token_prompts, check.replies)
+                packer, layers = (
+                    HuggingFacePacker(target.model, False),
+                    target.layers_for(self._draft.config),
+                )
                 features = read_features(target, packer, layers, episodes)
-                seen.expected = predicted_counts(features, target, self._draft, steps)
+                health.expected = predicted_counts(features, target, self._draft, steps)
 
-    async def examine(self) -> Checkup:
-        patients = [
-            _Patient(engine, Evidence(engine.url, should_have_draft=self._draft is not None))
+    async def examine(self) -> HealthReport:
+        checks = [
+            _EngineCheck(
+                engine, EngineHealth(engine.url, should_have_draft=self._draft is not None)
+            )
             for engine in self._engines
         ]
-        await asyncio.gather(*(patient.look() for patient in patients))
-        self._compare("target", patients)
-        self._compare("draft", patients)
-        for patient in patients:
-            self._predict(patient)
-            vitals, seen = patient.seen.vitals, patient.seen
-            if vitals and not patient.plugin and (self._model or self._draft):
-                seen.unverifiable = str(vitals.plugin)
-        fleet = [patient.seen for patient in patients]
-        return Checkup(fleet, diagnose(fleet, synced=False))
+        await asyncio.gather(*(check.run() for check in checks))
+        self._compare("target", checks)
+        self._compare("draft", checks)
+        for check in checks:
+            self._predict(check)
+            status, health = check.health.status, check.health
+            if status and not check.plugin and (self._model or self._draft):
+                health.unverifiable = str(status.plugin)
+        fleet = [check.health for check in checks]
+        return HealthReport(fleet, diagnose(fleet, synced=False))
 
-    async def repair(self, before: Checkup) -> Checkup:
+    async def repair(self, before: HealthReport) -> HealthReport:
         """Pushes to the engines that need it, and examines all again."""
-        curable = (*WEIGHT_FAULTS, "out-of-service")
-        if not (urls := [alarm.engine for alarm in before.alarms if alarm.name in curable]):
+        repairable = (*WEIGHT_FAULTS, "out-of-service")
+        if not (urls := [alarm.engine for alarm in before.alarms if alarm.name in repairable]):
             return before
         with suppress(SyncError):  # the second examination says what is left
             await WeightSync(urls).sync(target=self._model, draft=self._draft)
         after = await self.examine()
-        unwell = {
-            alarm.engine for alarm in after.alarms if alarm.name in (*curable, "draft-not-running")
+        unhealthy = {
+            alarm.engine
+            for alarm in after.alarms
+            if alarm.name in (*repairable, "draft-not-running")
         }
-        cured = [
+        repaired = [
             replace(alarm, repaired=True)
             for alarm in before.alarms
-            if alarm.name in curable and alarm.engine not in unwell
+            if alarm.name in repairable and alarm.engine not in unhealthy
         ]
-        return Checkup(after.fleet, cured + after.alarms)
+        return HealthReport(after.fleet, repaired + after.alarms)

@@ -4,17 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from draft.training.online import Round
+from draft.training.online import UpdateResult
 from rollout import Trajectory
 from rollout.metrics import Metrics
 from specroll.console import note
 from specroll.monitor.alarms import Alarm
-from specroll.monitor.wandb import Tracker
+from specroll.monitor.wandb import WandbLogger
 from specroll.storage.run_dir import RunFolder
 
 
 @dataclass(frozen=True)
-class Shown:
+class EpisodeRow:
     """An episode as a row of wandb's table."""
 
     prompt: str
@@ -24,18 +24,18 @@ class Shown:
     reward: float | None
 
     @classmethod
-    def of(cls, episode: Trajectory) -> "Shown":
+    def of(cls, episode: Trajectory) -> "EpisodeRow":
         prompt = episode.prompt.messages[-1]["content"]
         return cls(
             prompt, episode.response, str(episode.label), episode.status.value, episode.reward
         )
 
 
-class Recorder:
+class RunLogger:
     """With `host_logs_rows`, another framework sends each row to wandb along with its own."""
 
     def __init__(
-        self, run: RunFolder | None, tracker: Tracker, *, host_logs_rows: bool = False
+        self, run: RunFolder | None, tracker: WandbLogger, *, host_logs_rows: bool = False
     ) -> None:
         self._run = run
         self._tracker = tracker
@@ -52,7 +52,7 @@ class Recorder:
         self,
         row: Mapping[str, float],
         engines: Mapping[str, Metrics],
-        episodes: Sequence[Shown],
+        episodes: Sequence[EpisodeRow],
     ) -> None:
         if self._run:
             self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
@@ -66,7 +66,7 @@ class Recorder:
         self._tracker.log(row, tables, axes_only=self._host_logs_rows)
 
 
-def round_metrics(done: Round, coverage: float | None, lag: int | None) -> Metrics:
+def draft_update_metrics(done: UpdateResult, coverage: float | None, lag: int | None) -> Metrics:
     if done.dropped:
         note(f"{done.dropped} draft updates or sequences were not finite, and were dropped.")
     return {

@@ -10,12 +10,12 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from sglang_bridge.protocol import Handshake
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.config import MonitorSettings
 from specroll.errors import HealthError
 from specroll.monitor.alarms import ADVICE, Alarm, AlarmLog
 from specroll.monitor.collect import Expect, add_expectations, examine
-from specroll.monitor.diagnose import MIN_TOLERANCE, Evidence, calibrated_tolerance, diagnose
+from specroll.monitor.diagnose import MIN_TOLERANCE, EngineHealth, calibrated_tolerance, diagnose
 from specroll.monitor.trends import SpeedupWatch, TrafficWatch
 from weight_sync import EngineReport, Verdict
 
@@ -48,7 +48,7 @@ class Monitor:
         self._settings = settings
         self._admin_key = admin_key
         self._has_eagle3 = has_eagle3
-        self._is_probe_fixed = False
+        self._is_probe_frozen = False
         self._on_event = on_event
         self._expect = expect
         self._check_grammars = check_grammars
@@ -58,11 +58,11 @@ class Monitor:
         self._log = AlarmLog()
         self._traffic = TrafficWatch()
         self._speedup = SpeedupWatch()
-        self._latest: list[tuple[EngineReport, Evidence]] = []
+        self._latest: list[tuple[EngineReport, EngineHealth]] = []
         self._alarms: list[Alarm] = []
         self._news = 0
 
-    def fix_probe(
+    def freeze_probe(
         self,
         prompts: Sequence[Sequence[int] | str],
         grammar: Mapping[str, Any],
@@ -72,68 +72,72 @@ class Monitor:
         """The first prompts of a run stay its probe, so that readings can be compared."""
         settings = self._settings
         rooms = [
-            seen.vitals.info.max_tokens - settings.probe_tokens
-            for _, seen in self._latest
-            if seen.vitals
+            health.status.info.max_tokens - settings.probe_tokens
+            for _, health in self._latest
+            if health.status
         ]
         context = min([settings.probe_context, *rooms])
         tails = [prompt[-context:] for prompt in prompts[: settings.probe_prompts]]
-        if not self._is_probe_fixed:
+        if not self._is_probe_frozen:
             self._probe = Probe(tails, settings.probe_tokens, grammar)
-            self._is_probe_fixed = not for_now
+            self._is_probe_frozen = not for_now
 
     @property
-    def fixed_probe(self) -> Probe | None:
-        return self._probe if self._is_probe_fixed else None
+    def frozen_probe(self) -> Probe | None:
+        return self._probe if self._is_probe_frozen else None
 
     def restore_probe(self, probe: Probe | None) -> None:
-        self._probe, self._is_probe_fixed = probe, probe is not None
+        self._probe, self._is_probe_frozen = probe, probe is not None
 
     @property
     def draft_tokens(self) -> int:
         """Per verify step, the one that is not drafted included."""
-        infos = (seen.vitals.info for _, seen in self._latest if seen.vitals)
+        infos = (health.status.info for _, health in self._latest if health.status)
         return max((info.speculative_num_draft_tokens or 1 for info in infos), default=1)
 
     @property
     def draft_steps(self) -> int:
-        infos = (seen.vitals.info for _, seen in self._latest if seen.vitals)
+        infos = (health.status.info for _, health in self._latest if health.status)
         return max((info.speculative_num_steps or 0 for info in infos), default=0)
 
-    def _evidence(self, report: EngineReport, traffic: Traffic) -> tuple[EngineClient, Evidence]:
+    def _evidence(
+        self, report: EngineReport, traffic: Traffic
+    ) -> tuple[EngineClient, EngineHealth]:
         engine = EngineClient(report.url, self._admin_key)
         if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
-            engine = engine.hurried(_FAILING_DEADLINE_S)
-        return engine, Evidence(
+            engine = engine.with_timeout(_FAILING_DEADLINE_S)
+        return engine, EngineHealth(
             report.url,
             problem=None if report.serving else report.problem,
             unverifiable=report.problem if report.verdict is Verdict.UNVERIFIABLE else None,
             drifts=report.drifts,
             restarted=report.restarted,
-            draft_is_proved=report.serving and report.has_digests,
+            draft_is_verified=report.serving and report.has_digests,
             should_have_draft=self._has_eagle3,
             concurrency=traffic.concurrency,
             broke_grammar=traffic.broken_grammars.get(report.url),
         )
 
     async def _examine(
-        self, engines: Sequence[tuple[EngineClient, Evidence]]
+        self, engines: Sequence[tuple[EngineClient, EngineHealth]]
     ) -> list[list[list[int]]]:
         """An engine that has obeyed a grammar is not asked again: each turn's audit watches it."""
-        self._obeying -= {seen.engine for _, seen in engines if seen.restarted or seen.problem}
+        self._obeying -= {
+            health.engine for _, health in engines if health.restarted or health.problem
+        }
         replies = await asyncio.gather(
             *(
                 examine(
                     engine,
-                    seen,
+                    health,
                     self._probe,
-                    check_grammars=self._check_grammars and seen.engine not in self._obeying,
+                    check_grammars=self._check_grammars and health.engine not in self._obeying,
                 )
-                for engine, seen in engines
+                for engine, health in engines
             )
         )
         self._obeying |= {
-            s.engine for _, s in engines if s.probe and s.vitals and not s.vitals.ignores_grammars
+            s.engine for _, s in engines if s.probe and s.status and not s.status.ignores_grammars
         }
         return replies
 
@@ -150,8 +154,8 @@ class Monitor:
         if not reports:
             return
         engines = [self._evidence(report, traffic or Traffic()) for report in reports]
-        fleet = [seen for _, seen in engines]
-        replies = wait_for(self._examine(engines))
+        fleet = [health for _, health in engines]
+        replies = run_sync(self._examine(engines))
         if self._probe and self._expect and any(replies):
             add_expectations(fleet, self._probe, replies, self._expect)
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)
@@ -170,16 +174,16 @@ class Monitor:
         return {
             report.url: {
                 **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
-                "spec/probe_accept_length": length(seen.probe),
-                "spec/expected_accept_length": length(seen.expected),
+                "spec/probe_accept_length": length(health.probe),
+                "spec/expected_accept_length": length(health.expected),
                 "sync/verified_engines": int(report.verdict is Verdict.VERIFIED),
                 "sync/pause_s": report.pause_s if report.serving else None,
             }
-            for report, seen in self._latest
+            for report, health in self._latest
         }
 
     def _handshakes(self) -> list[Handshake]:
-        plugins = (seen.vitals.plugin for _, seen in self._latest if seen.vitals)
+        plugins = (health.status.plugin for _, health in self._latest if health.status)
         return [plugin for plugin in plugins if isinstance(plugin, Handshake)]
 
     def restart_speedup(self) -> None:
@@ -190,14 +194,16 @@ class Monitor:
         """The iteration's `spec/`, `health/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
         sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
-        reports, fleet = [r for r, _ in self._latest], [seen for _, seen in self._latest]
-        steps_vary = any(seen.vitals.info.speculative_adaptive for seen in fleet if seen.vitals)
+        reports, fleet = [r for r, _ in self._latest], [health for _, health in self._latest]
+        steps_vary = any(
+            health.status.info.speculative_adaptive for health in fleet if health.status
+        )
         self.announce(self._traffic.observe(AcceptCounts.total(sound), steps_vary=steps_vary))
         speedup, alarms = self._speedup.observe(self._handshakes())
         self.announce(alarms)
         each = self.engine_metrics(traffic, draft_steps).values()
-        probes = AcceptCounts.total(seen.probe for seen in fleet if seen.probe)
-        expected = AcceptCounts.total(seen.expected for seen in fleet if seen.expected)
+        probes = AcceptCounts.total(health.probe for health in fleet if health.probe)
+        expected = AcceptCounts.total(health.expected for health in fleet if health.expected)
         return {
             **fleet_accept_metrics(traffic.counts, draft_steps),
             "spec/estimated_speedup": speedup,

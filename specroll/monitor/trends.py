@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.protocol import Handshake, Pace
+from sglang_bridge.protocol import DecodeStats, Handshake
 from specroll.monitor.alarms import FLEET, Alarm
 
 _MIN_STEPS = 200
@@ -41,8 +41,8 @@ class TrafficWatch:
         return [self._alarm] if self._alarm else []
 
 
-def _paces(engines: Iterable[Handshake]) -> dict[str, Pace]:
-    return {hello.instance: hello.pace for hello in engines if hello.pace}
+def _paces(engines: Iterable[Handshake]) -> dict[str, DecodeStats]:
+    return {handshake.instance: handshake.pace for handshake in engines if handshake.pace}
 
 
 class SpeedupWatch:

@@ -35,7 +35,7 @@ def default_mode() -> str:
     return "online" if stored or os.environ.get("WANDB_API_KEY") else "offline"
 
 
-class Tracker:
+class WandbLogger:
     """Joins the caller's wandb run, or else starts one in `folder`. No fault of wandb's escapes."""
 
     def __init__(

@@ -13,9 +13,9 @@ from rollout.agent_loop import Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config
 from specroll.errors import ConfigError, HealthError
-from specroll.session.orchestrator import Conductor
+from specroll.session.orchestrator import Orchestrator
 from specroll.session.rpc import Ranks
-from specroll.session.worker import TrainerRank
+from specroll.session.worker import TrainerWorker
 from specroll.storage.checkpoints import latest
 from specroll.trainer.batch import Batch
 
@@ -49,10 +49,10 @@ class Session:
         if resume and out is None:
             raise ConfigError("`resume` needs `out`, the folder of the run.")
         self._ranks = Ranks()
-        self._unloaded = checkpoint = self._ranks.lead(
+        self._unloaded = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
-        self._trainer = self._ranks.worker = TrainerRank(self.config, policy, checkpoint)
+        self._trainer = self._ranks.worker = TrainerWorker(self.config, policy, checkpoint)
         self.step = checkpoint.manifest.step if checkpoint else 0
         """The number of iterations that are done."""
         self._logprob_gaps: list[float] = []
@@ -60,16 +60,16 @@ class Session:
 
         def start() -> tuple[Path, tuple[str, ...]]:
             parts = (self.config, self._ranks, self._trainer, (reward, list(tools)), urls, out)
-            self._first = Conductor(*parts, resume=resume, checkpoint=checkpoint)
-            return self._first.run.path, self._first.engines.urls
+            self._orchestrator = Orchestrator(*parts, resume=resume, checkpoint=checkpoint)
+            return self._orchestrator.run.path, self._orchestrator.engines.urls
 
-        self.out, self.engines = self._ranks.lead(start)
+        self.out, self.engines = self._ranks.run_on_rank0(start)
 
-    def _lead(self, work: Callable[[], T]) -> T:
+    def _run_on_rank0(self, work: Callable[[], T]) -> T:
         if self._unloaded:
             raise ConfigError(f"Call `load` first, to get the policy of {self._unloaded.path}.")
         try:
-            result = self._ranks.lead(work)
+            result = self._ranks.run_on_rank0(work)
         except HealthError:  # which every rank gets, after its iteration has ended
             self._refresh()
             raise
@@ -77,8 +77,8 @@ class Session:
         return result
 
     def _refresh(self) -> None:
-        self.step, self.engines = self._ranks.lead(
-            lambda: (self._first.step, self._first.engines.urls)
+        self.step, self.engines = self._ranks.run_on_rank0(
+            lambda: (self._orchestrator.step, self._orchestrator.engines.urls)
         )
 
     def __enter__(self) -> Self:
@@ -91,13 +91,13 @@ class Session:
             self.close()
         elif self._ranks.is_first and not self._is_closed:  # alone, as the error may be its alone
             self._is_closed = True
-            self._first.close(failed=True)
+            self._orchestrator.close(failed=True)
 
     def close(self) -> None:
         """Ends the engines, Ray instance and wandb run that this session started."""
         if not self._is_closed:
             self._is_closed = True
-            self._ranks.lead(lambda: self._first.close(failed=False))
+            self._ranks.run_on_rank0(lambda: self._orchestrator.close(failed=False))
 
     def rollout(self, prompts: Iterable[Prompt | str]) -> Batch:
         """A group of scored episodes per prompt. The first call distils a draft, if need be.
@@ -116,7 +116,7 @@ class Session:
                 raise TaskError(f"`rollout` needs a prompt for each data-parallel rank: {size}.")
             return given
 
-        groups = self._lead(lambda: self._first.rollout(checked()))
+        groups = self._run_on_rank0(lambda: self._orchestrator.rollout(checked()))
         temperature = self.config.rollout.temperature
         return Batch(groups, self._trainer.policy.packer, temperature, rank, size)
 
@@ -135,14 +135,16 @@ class Session:
         extra = {key: float(value) for key, value in (metrics or {}).items()}
         gaps, self._logprob_gaps = self._logprob_gaps, []
         total, count = map(sum, zip(*self._ranks.gather((sum(gaps), len(gaps))), strict=True))
-        return self._lead(lambda: self._first.sync(extra, total / count if count else None))
+        return self._run_on_rank0(
+            lambda: self._orchestrator.sync(extra, total / count if count else None)
+        )
 
     def sleep(self) -> None:
         """Frees the engines' GPU memory for the trainer. `sync` and `rollout` wake them."""
-        self._lead(lambda: self._first.sleep())
+        self._run_on_rank0(lambda: self._orchestrator.sleep())
 
     def wake(self) -> None:
-        self._lead(lambda: self._first.wake())
+        self._run_on_rank0(lambda: self._orchestrator.wake())
 
     def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
         """Writes a checkpoint after a `sync`, atomically, and returns its folder.
@@ -150,9 +152,11 @@ class Session:
         Each rank's `write(folder)` adds what is yours: policy, optimizer and data position.
         """
         with ExitStack() as writing:
-            folder = self._lead(lambda: writing.enter_context(self._first.checkpointing()))
-            self._ranks.each(lambda: write(folder))
-            self._ranks.lead(writing.close)
+            folder = self._run_on_rank0(
+                lambda: writing.enter_context(self._orchestrator.checkpointing())
+            )
+            self._ranks.run_on_all_ranks(lambda: write(folder))
+            self._ranks.run_on_rank0(writing.close)
         return folder.with_name(f"{self.step:06d}")
 
     def load(self, read: Callable[[Path], object]) -> bool:
@@ -162,7 +166,7 @@ class Session:
         """
         if (checkpoint := self._unloaded) is None:
             return False
-        self._ranks.each(lambda: read(checkpoint.path))
+        self._ranks.run_on_all_ranks(lambda: read(checkpoint.path))
         self._unloaded = None
-        self._lead(lambda: self._first.begin())
+        self._run_on_rank0(lambda: self._orchestrator.begin())
         return True

@@ -11,12 +11,12 @@ from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
-from sglang_bridge.launch.ray_engines import Fleet, launch_fleet
+from sglang_bridge.launch.ray_engines import RayEngines, launch_engines
 from sglang_bridge.launch.ray_instance import ray_instance
 from sglang_bridge.launch.spec import Device, EngineSpec, default_device
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from sglang_bridge.router import engines_behind
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
@@ -63,16 +63,18 @@ def admin_key(config: Config, launching: bool) -> str | None:
     return secrets.token_hex() if launching and needed else None
 
 
-class Engines:
+class SessionEngines:
     """A session's: launched by it, or else joined."""
 
-    def __init__(self, urls: Sequence[str], key: str | None, fleet: Fleet | None = None) -> None:
+    def __init__(
+        self, urls: Sequence[str], key: str | None, fleet: RayEngines | None = None
+    ) -> None:
         self.urls, self._key, self._fleet = tuple(urls), key, fleet
         self.may_be_asleep = fleet is None  # an earlier driver may have been killed
 
     def draft_steps(self) -> int:
         clients = [EngineClient(url, self._key) for url in self.urls]
-        steps = {client.url: wait_for(client.handshake()).draft_steps for client in clients}
+        steps = {client.url: run_sync(client.handshake()).draft_steps for client in clients}
         first = steps[self.urls[0]]
         if first is None or set(steps.values()) != {first}:
             raise EngineError(
@@ -115,18 +117,18 @@ class Engines:
 
     def sleep(self, urls: Sequence[str]) -> None:
         self.may_be_asleep = True
-        wait_for(self._on_each(urls, self._sleep))
+        run_sync(self._on_each(urls, self._sleep))
 
     def wake(self) -> None:
         if self.may_be_asleep:
-            wait_for(self._on_each(self.urls, self._wake))
+            run_sync(self._on_each(self.urls, self._wake))
         self.may_be_asleep = False
 
 
 @contextmanager
 def open_engines(
     config: Config, model: Path, run: RunFolder, key: str | None, urls: Sequence[str] | None
-) -> Iterator[Engines]:
+) -> Iterator[SessionEngines]:
     """Also starts Ray, if engines or rollout workers need it."""
     engine = config.engine
     with ExitStack() as running:
@@ -135,14 +137,14 @@ def open_engines(
         if urls is None or config.rollout.workers:
             running.enter_context(ray_instance(run.logs / "ray", engine.ray_address))
         if urls is not None:
-            yield Engines(wait_for(engines_behind(urls)), key)
+            yield SessionEngines(run_sync(engines_behind(urls)), key)
             return
         spec = engine_spec(config, model, run.draft, key)
         with progress("Starting engines"):
             fleet = running.enter_context(
-                launch_fleet(spec, engine.count, run.logs, is_public=engine.listen == "node")
+                launch_engines(spec, engine.count, run.logs, is_public=engine.listen == "node")
             )
-        yield Engines(fleet.urls, key, fleet)
+        yield SessionEngines(fleet.urls, key, fleet)
 
 
 def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightSync:

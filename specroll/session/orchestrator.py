@@ -12,32 +12,32 @@ import torch
 
 from rollout import Prompt, RolloutManager, Trajectory
 from rollout.agent_loop import Reward
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import progress
 from specroll.hub import local_folder
-from specroll.monitor.logger import Recorder, Shown
+from specroll.monitor.logger import EpisodeRow, RunLogger
 from specroll.monitor.monitor import Monitor
 from specroll.monitor.report.page import write_report
-from specroll.monitor.wandb import Tracker
+from specroll.monitor.wandb import WandbLogger
 from specroll.session.engines import admin_key, open_engines
 from specroll.session.iteration import Iteration
-from specroll.session.retry import play_through_restarts
+from specroll.session.retry import roll_out_with_recovery
 from specroll.session.rpc import Ranks
-from specroll.session.worker import TrainerRank
+from specroll.session.worker import TrainerWorker
 from specroll.storage import checkpoints
 from specroll.storage.checkpoints import Checkpoint, Manifest
 from specroll.storage.run_dir import RunFolder
-from specroll.trainer.distill import Episode
+from specroll.trainer.distill import DistillSample
 from weight_sync import EngineReport, SyncError
 
 
-class Conductor:
+class Orchestrator:
     def __init__(
         self,
         config: Config,
         ranks: Ranks,
-        trainer: TrainerRank,
+        trainer: TrainerWorker,
         task: tuple[Reward, Sequence[Callable[..., Any]]],
         engines: Sequence[str] | None,
         out: str | Path | None,
@@ -61,21 +61,21 @@ class Conductor:
                 run.rewind(self.step)
             trainer.draft.save(run.draft)  # engines start from it
             self._saved_draft = trainer.draft
-            tracker = Tracker(config.wandb, run.path, config.model_dump(mode="json"), run.id)
+            tracker = WandbLogger(config.wandb, run.path, config.model_dump(mode="json"), run.id)
             resources.callback(lambda: tracker.close(self._failed))
             resources.callback(self._write_report)
             if resume:
                 tracker.catch_up(run.logged_rows())
-            self._recorder = Recorder(run, tracker)
+            self._logger = RunLogger(run, tracker)
             self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
             resources.callback(self._manager.close)
             resources.callback(self.engines.wake)  # they may be another's
-            ranks.everywhere(trainer.start, self.engines.urls, key, self.engines.draft_steps())
+            ranks.collective_rpc(trainer.start, self.engines.urls, key, self.engines.draft_steps())
             self._monitor = Monitor(
                 config.monitor,
                 key,
-                lambda alarm, is_news: self._recorder.event(self.step, alarm, is_news),
-                expect=partial(ranks.everywhere, trainer.expect),
+                lambda alarm, is_news: self._logger.event(self.step, alarm, is_news),
+                expect=partial(ranks.collective_rpc, trainer.expect),
                 check_grammars=bool(tools or config.rollout.answer_schema),
             )
             if checkpoint:  # whose policy is not loaded yet
@@ -110,7 +110,7 @@ class Conductor:
         self._failed = failed
         with self._resources, self._keeping_the_first_error():
             if self._ranks.size == 1 or not failed:  # or else the other ranks may be anywhere
-                self._ranks.everywhere(self._trainer.save, self.run.draft)
+                self._ranks.collective_rpc(self._trainer.save, self.run.draft)
 
     @contextmanager
     def checkpointing(self) -> Iterator[Path]:
@@ -119,12 +119,12 @@ class Conductor:
             step=self.step,
             has_draft=not trainer.needs_distilling,
             draft_data_step=trainer.data_step,
-            probe=self._monitor.fixed_probe,
+            probe=self._monitor.frozen_probe,
         )
         with checkpoints.writing(
             self.run.checkpoints, manifest, self._config.checkpoint.keep
         ) as at:
-            self._ranks.everywhere(trainer.save, at / "draft")
+            self._ranks.collective_rpc(trainer.save, at / "draft")
             yield at
 
     def sleep(self) -> None:
@@ -132,14 +132,14 @@ class Conductor:
 
     def wake(self) -> None:
         if self.engines.may_be_asleep:
-            self._ranks.everywhere(self._trainer.free_gpu_cache)
+            self._ranks.collective_rpc(self._trainer.free_gpu_cache)
             self.engines.wake()
 
     def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
         if not self._engines_are_current:
             raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
         now, settings = self._iteration, self._config.rollout
-        self._guard()
+        self._verify_before_rollout()
         if self._trainer.needs_distilling:
             with now.timing("draft"):
                 self._distill(prompts)
@@ -150,14 +150,16 @@ class Conductor:
         per_engine = len(episodes) // len(self._trainer.weights.serving)
         now.concurrency = max(now.concurrency, min(settings.episodes_per_engine, per_engine))
         self.run.log_trajectories(now.step, episodes)
-        self._fix_probe([group[0] for group in groups if group[0].turns])
+        self._freeze_probe([group[0] for group in groups if group[0].turns])
         return groups
 
     def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
         now, trainer, version = self._iteration, self._trainer, self.step + 1
         sampled = [e.tokens[at] for e in now.episodes for at in e.sampled_positions]
         with now.timing("draft"):
-            draft_metrics = self._ranks.everywhere(trainer.update, torch.tensor(sampled), now.step)
+            draft_metrics = self._ranks.collective_rpc(
+                trainer.update, torch.tensor(sampled), now.step
+            )
         traffic = now.traffic()
         with progress("Syncing"):
             with now.timing("sync"):
@@ -175,25 +177,25 @@ class Conductor:
         row = {key: value for key, value in measured.items() if value is not None}
         row |= {key: value for key, value in extra.items() if key not in row}
         engines = self._monitor.engine_metrics(traffic, trainer.steps)
-        self._recorder.iteration(row, engines, list(map(Shown.of, now.episodes)))
+        self._logger.iteration(row, engines, list(map(EpisodeRow.of, now.episodes)))
         self._iteration = Iteration(step=version)
         self._monitor.end_iteration()
         return row
 
-    def _fix_probe(self, episodes: Sequence[Trajectory]) -> None:
+    def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
         """A forced call makes replies long enough to probe with. Free ones may end at once."""
         if episodes:
             forced = self._config.rollout.forces_a_call and self._config.monitor.probe_with_grammar
             constraint = episodes[0].turns[0].constraint if forced else None
             prompts = [episode.prompt_tokens for episode in episodes]
-            self._monitor.fix_probe(prompts, constraint.request if constraint else {})
+            self._monitor.freeze_probe(prompts, constraint.request if constraint else {})
 
-    def _guard(self) -> None:
+    def _verify_before_rollout(self) -> None:
         """What has changed since the sync is put right before it can sample anything."""
         with self._iteration.timing("sync"):
             self.wake()
         with self._iteration.timing("checks"):
-            if wait_for(self._trainer.weights.is_intact()):
+            if run_sync(self._trainer.weights.is_intact()):
                 return
         with self._iteration.timing("sync"):
             reports = self._push(self.step)
@@ -203,7 +205,7 @@ class Conductor:
 
     def _push(self, version: int) -> list[EngineReport]:
         def push() -> list[EngineReport]:
-            return self._ranks.everywhere(self._trainer.push, self.engines.urls, version)
+            return self._ranks.collective_rpc(self._trainer.push, self.engines.urls, version)
 
         self._engines_are_current = False
         self.wake()
@@ -227,7 +229,7 @@ class Conductor:
                 self._monitor.check(self._push(self.step))
             return is_back
 
-        return play_through_restarts(
+        return roll_out_with_recovery(
             title,
             prompts,
             lambda chosen, on_group: self._manager.rollout(
@@ -246,7 +248,7 @@ class Conductor:
             prompts = data.read(data.prompts)
             Random(self._config.seed).shuffle(prompts)
         groups = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
-        episodes = [Episode.of(episode) for (episode,) in groups if not episode.error]
+        episodes = [DistillSample.of(episode) for (episode,) in groups if not episode.error]
         self._trainer.distill(episodes, self.step)
         self._monitor.check(self._push(self.step))
         self._monitor.restart_speedup()

@@ -6,17 +6,17 @@ from typing import Any
 from rollout import Prompt, Trajectory
 from rollout.agent_loop import OnGroup
 from sglang_bridge.errors import EngineError
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.console import progress
 
 _MAX_RECOVERIES = 2
 """In one rollout, since a prompt can be what kills the engine."""
 
-Play = Callable[[list[Prompt], OnGroup], Coroutine[Any, Any, object]]
+RollOut = Callable[[list[Prompt], OnGroup], Coroutine[Any, Any, object]]
 
 
-def play_through_restarts(
-    title: str, prompts: list[Prompt], play: Play, recover: Callable[[set[str]], bool]
+def roll_out_with_recovery(
+    title: str, prompts: list[Prompt], roll_out: RollOut, recover: Callable[[set[str]], bool]
 ) -> list[list[Trajectory]]:
     """`recover` gets the engines that had faults, and says whether it brought one back.
 
@@ -32,7 +32,7 @@ def play_through_restarts(
                 advance()
 
             try:
-                wait_for(play([prompts[index] for index in pending], keep))
+                run_sync(roll_out([prompts[index] for index in pending], keep))
             except EngineError as error:
                 return error
         return None

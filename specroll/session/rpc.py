@@ -14,7 +14,7 @@ from weight_sync import SourceError, SyncError
 T = TypeVar("T")
 
 # The other ranks wait out whole rollouts here, which the trainer's own timeout may not allow.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
 def _picklable(error: BaseException) -> BaseException:
@@ -27,11 +27,11 @@ def _picklable(error: BaseException) -> BaseException:
 class Ranks:
     def __init__(self) -> None:
         self.worker: object = None
-        """This rank's object, whose methods `everywhere` calls."""
+        """This rank's object, whose methods `collective_rpc` calls."""
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_first = self.size == 1 or dist.get_rank() == 0
         self._group: Any = (
-            dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+            dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
         )
 
     def _from_first(self, message: Any = None) -> Any:
@@ -46,12 +46,12 @@ class Ranks:
             dist.all_gather_object(everyone, value, group=self._group)
         return everyone
 
-    def everywhere(self, method: Callable[..., T], *args: Any) -> T:
-        """For the first rank, inside `lead`. `method` is one of its worker's."""
+    def collective_rpc(self, method: Callable[..., T], *args: Any) -> T:
+        """For the first rank, inside `run_on_rank0`. `method` is one of its worker's."""
         self._from_first((method.__name__, args))
         return method(*args)
 
-    def each(self, work: Callable[[], object]) -> None:
+    def run_on_all_ranks(self, work: Callable[[], object]) -> None:
         """Collective. Every rank runs `work`, and an error on any is raised on all."""
         own = None
         try:
@@ -62,7 +62,7 @@ class Ranks:
         if first := own or next(filter(None, errors), None):
             raise first
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def run_on_rank0(self, work: Callable[[], T]) -> T:
         """Collective. Only the first rank runs `work`, and all get its result or its error."""
         if self.is_first:
             try:

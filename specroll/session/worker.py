@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from draft import Draft, Features, OnlineDraft, VocabMap
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
-from draft.eagle3.loss import Recipe
+from draft.eagle3.loss import LossConfig
 from draft.eagle3.model import require_trainable
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
-from specroll.monitor.logger import round_metrics
+from specroll.monitor.logger import draft_update_metrics
 from specroll.session import engines
 from specroll.storage.checkpoints import Checkpoint
 from specroll.trainer.backends import (
@@ -29,7 +29,7 @@ from specroll.trainer.backends import (
     megatron_chunks,
     unwrapped_hugging_face,
 )
-from specroll.trainer.distill import Distiller, Episode, untrained_for
+from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.predict_accept import predicted_counts, probe_episodes
 from weight_sync import EngineReport
 
@@ -42,7 +42,7 @@ def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:
     return Draft.untrained(shape, vocab, unwrapped_hugging_face(policy).head, config.seed)
 
 
-class TrainerRank:
+class TrainerWorker:
     """Its methods are collective, but for `keep` and `distill`."""
 
     def __init__(
@@ -104,7 +104,7 @@ class TrainerRank:
 
     def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
         self.weights.set_engines(urls)
-        return wait_for(
+        return run_sync(
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
         )
 
@@ -127,12 +127,12 @@ class TrainerRank:
             return AcceptCounts()
         return predicted_counts(features, self.policy.target, self.draft, self.steps)
 
-    def distill(self, episodes: Sequence[Episode], step: int) -> None:
+    def distill(self, episodes: Sequence[DistillSample], step: int) -> None:
         policy = self.policy
         assert isinstance(policy, HuggingFacePolicy)
         note("No draft was given, so one is distilled from the policy's own episodes.")
-        config, recipe = self._config, Recipe(self.steps, self._config.rollout.temperature)
-        distiller = Distiller(config, policy.target, policy.packer, recipe)
+        config, loss_config = self._config, LossConfig(self.steps, self._config.rollout.temperature)
+        distiller = Distiller(config, policy.target, policy.packer, loss_config)
         untrained = untrained_for(episodes, self.draft.config, policy.target.head, config.seed)
         trainer = distiller.trainer_for(untrained)
         distiller.run(episodes, trainer)
@@ -147,7 +147,7 @@ class TrainerRank:
         done = self._online.update()
         if done.published:
             self.data_step = step
-        return round_metrics(
+        return draft_update_metrics(
             done, coverage, None if self.data_step is None else step - self.data_step
         )
 

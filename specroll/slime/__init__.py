@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from specroll.slime.generation import Generator
+from specroll.slime.generation import EpisodeGenerator
 from specroll.slime.logit_masks import mask_logits
-from specroll.slime.rollout_hooks import RolloutSide
+from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.settings import settings_in
-from specroll.slime.train_hooks import TrainSide, publish_starting_draft
+from specroll.slime.train_hooks import TrainHooks, publish_starting_draft
 
 __all__ = ["before_log_prob", "before_train_step", "generate", "generate_rollout", "init"]
 
-_rollout_side: RolloutSide | None = None
-_generator: Generator | None = None
-_train_side: TrainSide | None = None
+_rollout_hooks: RolloutHooks | None = None
+_generator: EpisodeGenerator | None = None
+_train_hooks: TrainHooks | None = None
 
 
 def _call(path: str | None, *args: Any, **kwargs: Any) -> Any:
@@ -33,8 +33,8 @@ def generate_rollout(
     args: Namespace, rollout_id: int, data_source: Any, evaluation: bool = False
 ) -> Any:
     """`--rollout-function-path`: reconciles and probes the draft, rolls out, and logs."""
-    global _rollout_side
-    _rollout_side = side = _rollout_side or RolloutSide(args)
+    global _rollout_hooks
+    _rollout_hooks = side = _rollout_hooks or RolloutHooks(args)
     side.prepare(rollout_id, evaluation=evaluation)
     chain = side.settings.chain
     function = (evaluation and chain.eval_function) or chain.rollout_function
@@ -45,7 +45,7 @@ def generate_rollout(
 async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]) -> Any:
     """`--custom-generate-function-path`: one episode with constrained tool calls."""
     global _generator
-    _generator = _generator or Generator(args, _rollout_side)
+    _generator = _generator or EpisodeGenerator(args, _rollout_hooks)
     return await _generator.generate(sample, sampling_params)
 
 
@@ -72,11 +72,11 @@ def before_train_step(
     opt_param_scheduler: Any,
 ) -> None:
     """`--custom-megatron-before-train-step-hook-path`: trains, publishes and saves the draft."""
-    global _train_side
+    global _train_hooks
     settings = settings_in(args)
     if _is_actor(model) and step_id == 0:
         mask_logits(args, model)
-        _train_side = _train_side or TrainSide(args, settings, model)
-        _train_side.begin_iteration(rollout_id)
+        _train_hooks = _train_hooks or TrainHooks(args, settings, model)
+        _train_hooks.begin_iteration(rollout_id)
     arguments = (args, rollout_id, step_id, model, optimizer, opt_param_scheduler)
     _call(settings.chain.before_train_step, *arguments)

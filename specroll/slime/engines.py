@@ -12,32 +12,32 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Digests, Handshake, Layout
-from specroll.slime.shared_store import Fleet
+from specroll.slime.shared_store import FleetInfo
 from specroll.slime.target_check import TargetCheck
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
-from weight_sync.transaction import GREETING_S
+from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
 
 
-class Engines:
+class SlimeEngines:
     def __init__(self, router_url: str) -> None:
         self._router = router_url
         self.admin_key = os.environ.get(ADMIN_KEY_VARIABLE)
         self.targets = TargetCheck()
-        self.fleet: Fleet | None = None
+        self.fleet: FleetInfo | None = None
         self.serving: list[str] = []
-        self._benched: set[str] = set()
+        self._deregistered: set[str] = set()
         self._known: set[str] = set()
         self._sync: WeightSync | None = None
         self._layouts: dict[str, Layout] = {}
 
     def client(self, url: str) -> EngineClient:
-        return EngineClient(url, self.admin_key, GREETING_S)
+        return EngineClient(url, self.admin_key, HANDSHAKE_TIMEOUT_S)
 
     async def discover(self) -> list[str]:
         listed = set(await router.engines_behind([self._router]))
         if listed - self._known:  # slime has replaced what had died
-            self._benched &= set(await self.handshakes(sorted(self._benched)))
-        self._known = listed | self._benched
+            self._deregistered &= set(await self.handshakes(sorted(self._deregistered)))
+        self._known = listed | self._deregistered
         return sorted(self._known)
 
     async def handshakes(self, urls: Sequence[str]) -> dict[str, Handshake]:
@@ -48,17 +48,19 @@ class Engines:
             url: one for url, one in zip(urls, found, strict=True) if isinstance(one, Handshake)
         }
 
-    async def _targets(self, hellos: dict[str, Handshake]) -> dict[str, tuple[Layout, Digests]]:
+    async def _targets(self, handshakes: dict[str, Handshake]) -> dict[str, tuple[Layout, Digests]]:
         held = {}
 
         async def ask(url: str, instance: str) -> None:
             with suppress(EngineError):  # the monitor's own questions will say so
                 if instance not in self._layouts:
                     self._layouts[instance] = (await self.client(url).layouts())["target"]
-                digests = (await self.client(url).holdings()).roles["target"]
+                digests = (await self.client(url).weight_digests()).roles["target"]
                 held[url] = (self._layouts[instance], digests)
 
-        await asyncio.gather(*(ask(url, hello.instance) for url, hello in hellos.items()))
+        await asyncio.gather(
+            *(ask(url, handshake.instance) for url, handshake in handshakes.items())
+        )
         return held
 
     async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
@@ -71,15 +73,15 @@ class Engines:
                 raise
             return error.reports
 
-    async def _bench(self, reports: Sequence[EngineReport]) -> None:
+    async def _update_router(self, reports: Sequence[EngineReport]) -> None:
         """The router would go on sending requests to a wrong engine, or to a paused one."""
         for report in reports:
-            if report.serving and report.url in self._benched:
+            if report.serving and report.url in self._deregistered:
                 await router.add_worker(self._router, report.url)
-                self._benched.remove(report.url)
+                self._deregistered.remove(report.url)
             elif not report.serving:
                 await router.remove_worker(self._router, report.url)
-                self._benched.add(report.url)
+                self._deregistered.add(report.url)
 
     async def reconcile(self, rollout_id: int | None, draft: Draft | None) -> list[EngineReport]:
         """Without a `draft` of ours, nothing is pushed. An evaluation has no `rollout_id`."""
@@ -88,19 +90,19 @@ class Engines:
             reports = [EngineReport(url, Verdict.UNVERIFIABLE, has_digests=False) for url in urls]
         else:
             reports = list(await self._push(urls, draft))
-        hellos = await self.handshakes([report.url for report in reports if report.serving])
-        held = await self._targets(hellos)
+        handshakes = await self.handshakes([report.url for report in reports if report.serving])
+        held = await self._targets(handshakes)
         if held:
             kinds = {layout.model_dump_json(): layout for layout, _ in held.values()}
-            first = next(iter(hellos.values()))
-            self.fleet = Fleet(first.served, list(kinds.values()), first.draft_steps)
-        dissent = self.targets.dissent(held)
+            first = next(iter(handshakes.values()))
+            self.fleet = FleetInfo(first.served, list(kinds.values()), first.draft_steps)
+        mismatches = self.targets.mismatches(held)
         if rollout_id is not None:
             self.targets.remember(
-                rollout_id, {u: own for u, own in held.items() if u not in dissent}
+                rollout_id, {u: own for u, own in held.items() if u not in mismatches}
             )
         for index, report in enumerate(reports):
-            if drift := dissent.get(report.url):
+            if drift := mismatches.get(report.url):
                 problem = "its target differs from that of most engines, until slime's next push"
                 drifts = (*report.drifts, drift)
                 reports[index] = replace(
@@ -115,12 +117,15 @@ class Engines:
                 reports[index] = replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
         self.serving = [report.url for report in reports if report.serving]
         if self.serving:
-            await self._bench(reports)
+            await self._update_router(reports)
         return reports
 
     async def counts(self) -> dict[str, tuple[str, AcceptCounts]]:
         """Each engine's process, and all that it has counted so far."""
         return {
-            url: (hello.instance, AcceptCounts.binned(hello.accept_histogram, hello.idle_steps))
-            for url, hello in (await self.handshakes(self.serving)).items()
+            url: (
+                handshake.instance,
+                AcceptCounts.binned(handshake.accept_histogram, handshake.idle_steps),
+            )
+            for url, handshake in (await self.handshakes(self.serving)).items()
         }

@@ -10,16 +10,16 @@ from typing import Any
 import numpy
 
 from rollout import Prompt, Status, Trajectory
-from rollout.agent_loop import Game, Player
-from rollout.engine_pool import Engine, EnginePool, Seat, open_pool
+from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.engine_pool import EngineLease, EnginePool, PooledEngine, open_pool
 from rollout.metrics import broken_grammars
-from rollout.sampler import Terms
+from rollout.sampler import SamplingOptions
 from rollout.trajectory import Turn
 from sglang_bridge.client import Generation
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
-from specroll.slime.rollout_hooks import RolloutSide
+from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.samples import OURS, has_failed
 from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, flag, uses
 from specroll.task import load_function
@@ -58,8 +58,8 @@ def _meta_info(reply: Generation) -> dict[str, Any]:
     }
 
 
-class Generator:
-    def __init__(self, args: Namespace, side: RolloutSide | None) -> None:
+class EpisodeGenerator:
+    def __init__(self, args: Namespace, side: RolloutHooks | None) -> None:
         if side is None or not uses(args, GENERATE):
             raise ConfigError(
                 f"{HOOKS[GENERATE]} must be given as {flag(GENERATE)}, with {flag(ROLLOUT)} "
@@ -73,15 +73,17 @@ class Generator:
         self._settings = side.settings.rollout.model_copy(update=slimes)
         tools = list(map(load_function, side.settings.tools))
         model = local_folder(args.hf_checkpoint, TOKENIZER_FILES)
-        self._player = Player(Game(model, self._settings, tools, None, side.engines.admin_key))
+        self._agent_loop = AgentLoop(
+            AgentLoopConfig(model, self._settings, tools, None, side.engines.admin_key)
+        )
         self._tool_slots = asyncio.Semaphore(self._settings.tool_concurrency)
         self._failures_in_a_row = 0
         self._opening = asyncio.Lock()
         self._connections = AsyncExitStack()
         self._pool: tuple[int, EnginePool] | None = None
-        self._groups: dict[Any, list[Engine]] = {}
+        self._groups: dict[Any, list[PooledEngine]] = {}
 
-    async def _seat(self, sample: Any) -> Seat:
+    async def _lease(self, sample: Any) -> EngineLease:
         async with self._opening:
             if self._pool is None or self._pool[0] != self._side.rollouts:
                 await self._connections.aclose()
@@ -95,18 +97,18 @@ class Generator:
                 )
                 self._groups = {}
         used = self._groups.setdefault(sample.group_index, [])
-        return Seat(self._pool[1], used, self._args.n_samples_per_prompt)
+        return EngineLease(self._pool[1], used, self._args.n_samples_per_prompt)
 
     def _start(self, sample: Any) -> Trajectory:
         prompt = Prompt(sample.prompt, sample.label, sample.metadata, sample.metadata.get("tools"))
         if not (self._args.apply_chat_template and isinstance(sample.prompt, str)):
-            return self._player.start(prompt, 1)[0]
+            return self._agent_loop.start(prompt, 1)[0]
         if prompt.tools is None and self._side.settings.tools:
             raise ConfigError(
                 f"slime has applied the chat template without {KEY}.tools, so the model cannot see "
                 "them. Remove --apply-chat-template, and specroll applies it."
             )
-        return Trajectory(prompt, self._player.chat.encode(sample.prompt))
+        return Trajectory(prompt, self._agent_loop.chat.encode(sample.prompt))
 
     def _write_turn(self, sample: Any, turn: Turn) -> None:
         start = len(sample.tokens)
@@ -137,12 +139,12 @@ class Generator:
                 given = episode.tokens[len(sample.tokens) : len(prompt) + turn.spans[0].start]
                 sample.append_response_tokens(self._args, tokens=given, trainable=False)
                 self._write_turn(sample, turn)
-        sample.response = self._player.chat.decode(sample.tokens[len(prompt) :])
+        sample.response = self._agent_loop.chat.decode(sample.tokens[len(prompt) :])
         sample.metadata["round_number"] = len(episode.turns)
 
     def _write_failure(self, sample: Any, episode: Trajectory, replays_top_p: bool) -> None:
         """slime trains on it all the same, so it gets tokens that count for nothing."""
-        stop = self._player.chat.grammar_stops[0]
+        stop = self._agent_loop.chat.grammar_stops[0]
         self._write(sample, Trajectory(episode.prompt, [stop]))
         if replays_top_p:
             sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0]
@@ -166,12 +168,14 @@ class Generator:
         episode = vars(sample).pop(_UNFINISHED, None) or self._start(sample)
         off_policy = sample.loss_mask if sample.response_length else None
         state, tool_s = GenerateState(self._args), episode.tool_s
-        terms = Terms(
+        options = SamplingOptions(
             sampling={key: value for key, value in sampling.items() if key not in _IGNORED},
             max_response_tokens=sampling.get("max_new_tokens") or 2**31,
             should_stop=lambda: state.aborted,
         )
-        await self._player.play(episode, await self._seat(sample), self._tool_slots, terms)
+        await self._agent_loop.run_episode(
+            episode, await self._lease(sample), self._tool_slots, options
+        )
         self._side.broken_grammars |= broken_grammars([episode])
         self._count_failures(episode)
         if episode.error:

@@ -19,12 +19,12 @@ from draft.capture.megatron_utils import (
     vocabulary_shard,
 )
 from rollout import RolloutError
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime import shared_store
 from specroll.slime.settings import GENERATE, uses
-from specroll.slime.shared_store import Stretch
+from specroll.slime.shared_store import TurnSpan
 
 # Its probability is exactly 0 in float32. With -inf, slime's entropy would be NaN.
 FILL = -1e4
@@ -55,13 +55,13 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
         torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
     )
     is_padding = token_ids >= grammars_of(model).vocab_size
-    for rows, key, note in zip(layout, keys, shared_store.notes_for(keys), strict=True):
-        if key and note is None:
+    for rows, key, metadata in zip(layout, keys, shared_store.metadata_for(keys), strict=True):
+        if key and metadata is None:
             raise RolloutError(
                 "The trainer has a sample that specroll's rollout function did not return, so its "
                 "grammar is unknown. Don't change a sample's tokens after the rollout."
             )
-        if constrained := [s for s in (note.stretches if note else ()) if s.constraint]:
+        if constrained := [s for s in (metadata.spans if metadata else ()) if s.constraint]:
             positions, masks = sampled_under(model, tokens[rows], constrained)
             scoring = rows[positions - 1] - group.rank() * len(logits)
             for own in (
@@ -83,23 +83,21 @@ def mask_logits(args: Namespace, model: Sequence[Any]) -> None:
 
 @cache
 def grammars_of(model: str) -> Grammars:
-    return Grammars(Chat(local_folder(model, TOKENIZER_FILES)))
+    return Grammars(ChatTemplate(local_folder(model, TOKENIZER_FILES)))
 
 
 def sampled_under(
-    model: str, tokens: Tensor, stretches: Sequence[Stretch]
+    model: str, tokens: Tensor, spans: Sequence[TurnSpan]
 ) -> tuple[Tensor, TokenMasks]:
     """The positions of the stretches' tokens, and the mask of each."""
-    positions = torch.tensor(
-        [at for s in stretches for at in range(s.start, s.stop)], dtype=torch.long
-    )
-    if not any(stretch.constraint for stretch in stretches):
+    positions = torch.tensor([at for s in spans for at in range(s.start, s.stop)], dtype=torch.long)
+    if not any(span.constraint for span in spans):
         return positions, TokenMasks.unconstrained(len(positions))
     masks = [
         mask
-        for stretch in stretches
+        for span in spans
         for mask in grammars_of(model).audit(
-            stretch.constraint, tokens[stretch.start : stretch.stop].tolist()
+            span.constraint, tokens[span.start : span.stop].tolist()
         )
     ]
     return positions, TokenMasks.from_bytes(masks)

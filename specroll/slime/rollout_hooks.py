@@ -10,28 +10,28 @@ from rollout.metrics import STEP_KEY, Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, MissingPluginError
 from sglang_bridge.probe import general_prompts
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.config import WandbSettings
 from specroll.errors import ConfigError
 from specroll.monitor.alarms import FLEET, Alarm
 from specroll.monitor.diagnose import MAX_TOLERANCE, falls_short
-from specroll.monitor.logger import Recorder
+from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor, Traffic
-from specroll.monitor.wandb import Tracker
+from specroll.monitor.wandb import WandbLogger
 from specroll.slime import samples, shared_store
 from specroll.slime.draft_store import launch_draft
-from specroll.slime.engines import Engines
+from specroll.slime.engines import SlimeEngines
 from specroll.slime.settings import GENERATE, TRAIN_STEP, has_eagle3, settings_in, uses
 from specroll.storage.run_dir import RunFolder
 
 
-class RolloutSide:
+class RolloutHooks:
     def __init__(self, args: Namespace) -> None:
         self._args = args
         self.settings = settings = settings_in(args)
         host = args.sglang_router_ip
         host = f"[{host}]" if ":" in host and "[" not in host else host
-        self.engines = Engines(f"http://{host}:{args.sglang_router_port}")
+        self.engines = SlimeEngines(f"http://{host}:{args.sglang_router_port}")
         self.rollouts = 0
         """Evaluations included."""
         self.broken_grammars: dict[str, str] = {}
@@ -44,7 +44,7 @@ class RolloutSide:
         self._monitor = Monitor(
             settings.monitor,
             self.engines.admin_key,
-            lambda alarm, is_news: self._recorder.event(self._rollout_id, alarm, is_news),
+            lambda alarm, is_news: self._logger.event(self._rollout_id, alarm, is_news),
             expect=None,
             check_grammars=uses(args, GENERATE),
             has_eagle3=has_eagle3(args),
@@ -52,34 +52,34 @@ class RolloutSide:
         self._check_engines()
         parent = settings.out or (args.save and Path(args.save, "specroll", "runs"))
         run = RunFolder(Path(parent, time.strftime("%Y%m%d-%H%M%S")), settings) if parent else None
-        self._recorder = Recorder(run, Tracker(WandbSettings(), None, {}), host_logs_rows=True)
+        self._logger = RunLogger(run, WandbLogger(WandbSettings(), None, {}), host_logs_rows=True)
 
     def _check_engines(self) -> None:
-        urls = wait_for(self.engines.discover())
+        urls = run_sync(self.engines.discover())
         for url in urls if has_eagle3(self._args) else ():
             try:
-                hello = wait_for(self.engines.client(url).handshake())
+                handshake = run_sync(self.engines.client(url).handshake())
             except MissingPluginError as error:
                 raise ConfigError(str(error)) from None
-            if hello.draft_steps is None:
+            if handshake.draft_steps is None:
                 raise ConfigError(
                     f"{url} has no EAGLE3 draft. Start it with --speculative-algorithm EAGLE3."
                 )
-            if not hello.reaches_all_ranks:
+            if not handshake.reaches_all_ranks:
                 raise ConfigError(
                     f"Some ranks of {url} cannot be reached. Remove --sglang-dp-size and "
                     "--sglang-pp-size, and run more engines."
                 )
-        self._monitor.fix_probe(
-            wait_for(general_prompts(self.engines.client(urls[0]))), {}, for_now=True
+        self._monitor.freeze_probe(
+            run_sync(general_prompts(self.engines.client(urls[0]))), {}, for_now=True
         )
 
-    def _take_findings(self) -> None:
-        arrived = shared_store.take_findings()
+    def _take_trainer_reports(self) -> None:
+        arrived = shared_store.take_trainer_reports()
         alarms = self.engines.targets.alarms(arrived)
-        for findings in arrived:
-            measured, expected = findings.measured, findings.expected.accept_length
-            self._metrics |= findings.metrics | {
+        for trainer_report in arrived:
+            measured, expected = trainer_report.measured, trainer_report.expected.accept_length
+            self._metrics |= trainer_report.metrics | {
                 "spec/expected_accept_length": expected,
                 "spec/compared_accept_length": measured.accept_length,
             }
@@ -97,7 +97,7 @@ class RolloutSide:
             known = self._draft.version if self._draft else None
             newer = shared_store.newest_draft(known) if self._has_trainer else None
             self._draft = newer or self._draft or launch_draft(self._args)
-        reports = wait_for(self.engines.reconcile(None if evaluation else rollout_id, self._draft))
+        reports = run_sync(self.engines.reconcile(None if evaluation else rollout_id, self._draft))
         self._monitor.check(reports, self._traffic({}))
         if not self.engines.serving:
             raise EngineError(
@@ -106,9 +106,9 @@ class RolloutSide:
         if self._has_trainer:
             if self.engines.fleet:
                 shared_store.describe_fleet(self.engines.fleet)
-            self._take_findings()
+            self._take_trainer_reports()
         self._monitor.enforce()
-        self._counted = wait_for(self.engines.counts())
+        self._counted = run_sync(self.engines.counts())
         self.rollouts += 1
         self.broken_grammars = {}
         self._started = time.perf_counter()
@@ -119,21 +119,21 @@ class RolloutSide:
         asked = args.rollout_batch_size * args.n_samples_per_prompt // engines
         return Traffic(counts, min(asked, args.sglang_server_concurrency), self.broken_grammars)
 
-    def _mend(self, finished: list[Any]) -> None:
+    def _fix_spec_info(self, finished: list[Any]) -> None:
         draft_tokens = self._args.sglang_speculative_num_draft_tokens
         for sample in finished:
-            samples.mend_spec_info(sample, draft_tokens or self._monitor.draft_tokens)
+            samples.fix_spec_info(sample, draft_tokens or self._monitor.draft_tokens)
 
     def finish_evaluation(self, output: Any) -> Any:
         for dataset in getattr(output, "data", output).values():
-            self._mend(list(samples.flattened(dataset.get("samples") or [])))
+            self._fix_spec_info(list(samples.flattened(dataset.get("samples") or [])))
             samples.drop_failed_samples(dataset)
         return output
 
     def _live_counts(self, finished: list[Any]) -> dict[str, AcceptCounts]:
         live = {
             url: now.since(self._counted[url][1])
-            for url, (instance, now) in wait_for(self.engines.counts()).items()
+            for url, (instance, now) in run_sync(self.engines.counts()).items()
             if self._counted.get(url, [None])[0] == instance
         }
         # Without the plugin there are only the samples, which don't name their engine.
@@ -159,15 +159,17 @@ class RolloutSide:
             time.perf_counter() - self._started,
             list(samples.flattened(output.samples)),
         )
-        self._mend(finished)
+        self._fix_spec_info(finished)
         samples.spare_failed_samples(output.samples)
         version = self._draft.version if self._draft else None
         if self._has_trainer:
-            shared_store.add_notes(
-                {shared_store.key_of(s.tokens): samples.note_of(s, version) for s in finished}
+            shared_store.add_metadata(
+                {shared_store.key_of(s.tokens): samples.metadata_of(s, version) for s in finished}
             )
         firsts = (next(samples.flattened(group)) for group in output.samples)
-        self._monitor.fix_probe([s.tokens[: len(s.tokens) - s.response_length] for s in firsts], {})
+        self._monitor.freeze_probe(
+            [s.tokens[: len(s.tokens) - s.response_length] for s in firsts], {}
+        )
 
         traffic, steps = self._traffic(self._live_counts(finished)), self._monitor.draft_steps
         measured = {
@@ -181,8 +183,8 @@ class RolloutSide:
             "time/checks_s": self._checks_s,
         }
         row = {key: value for key, value in measured.items() if value is not None}
-        shown = [samples.shown(sample, self._args.reward_key) for sample in finished]
-        self._recorder.iteration(row, self._monitor.engine_metrics(traffic, steps), shown)
+        rows = [samples.episode_row(sample, self._args.reward_key) for sample in finished]
+        self._logger.iteration(row, self._monitor.engine_metrics(traffic, steps), rows)
         output.metrics = row | (output.metrics or {})
         self._metrics, self._checks_s = {}, 0.0
         self._monitor.end_iteration()

@@ -8,8 +8,8 @@ from typing import Any
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
-from specroll.monitor.logger import Shown
-from specroll.slime.shared_store import Note, Stretch
+from specroll.monitor.logger import EpisodeRow
+from specroll.slime.shared_store import SampleMetadata, TurnSpan
 
 OURS = "specroll"
 """The key in a sample's metadata for `turns`, `tool_calls`, `answer` and `error`, as plain data."""
@@ -29,7 +29,7 @@ def counts_of(sample: Any) -> AcceptCounts:
     return AcceptCounts(info.spec_verify_ct, info.spec_accept_token_num)
 
 
-def mend_spec_info(sample: Any, draft_tokens: int) -> None:
+def fix_spec_info(sample: Any, draft_tokens: int) -> None:
     """slime reads keys that SGLang no longer sends. Those that it does get imply the others."""
     info = sample.spec_info
     if info.spec_verify_ct and not info.spec_draft_token_num:
@@ -65,24 +65,24 @@ def spare_failed_samples(groups: Sequence[Any]) -> None:
                 sample.reward = fmean(rewards)
 
 
-def _stretches(sample: Any) -> Iterator[Stretch]:
+def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
     if OURS in sample.metadata:
         for turn in sample.metadata[OURS]["turns"]:
             fields = turn["constraint"]
-            yield Stretch(turn["start"], turn["stop"], fields and Constraint(**fields))
+            yield TurnSpan(turn["start"], turn["stop"], fields and Constraint(**fields))
         return
     start = len(sample.tokens) - sample.response_length
     for own, run in groupby(sample.loss_mask or [1] * sample.response_length):
         stop = start + len(list(run))
         if own:
-            yield Stretch(start, stop, None)
+            yield TurnSpan(start, stop, None)
         start = stop
 
 
-def note_of(sample: Any, draft_version: int | None) -> Note:
+def metadata_of(sample: Any, draft_version: int | None) -> SampleMetadata:
     is_whole = "start_rollout_id" not in sample.metadata  # or else earlier rollouts made some of it
     steps = sample.spec_info.spec_verify_ct if is_whole else 0
-    return Note(list(_stretches(sample)), steps, draft_version)
+    return SampleMetadata(list(_turn_spans(sample)), steps, draft_version)
 
 
 def _reward(sample: Any, reward_key: str | None) -> float | None:
@@ -90,9 +90,9 @@ def _reward(sample: Any, reward_key: str | None) -> float | None:
     return float(reward) if isinstance(reward, int | float) else None
 
 
-def shown(sample: Any, reward_key: str | None) -> Shown:
+def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
     reward = _reward(sample, reward_key)
-    return Shown(
+    return EpisodeRow(
         str(sample.prompt), sample.response, str(sample.label), sample.status.value, reward
     )
 

@@ -16,7 +16,7 @@ from draft.eagle3.config import DraftConfig
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.protocol import Layout, Served
+from sglang_bridge.protocol import Layout, TargetModelInfo
 
 _NAME = "specroll-exchange"
 # The trainer reads a rollout's notes one iteration late, and an asynchronous run is one ahead.
@@ -30,7 +30,7 @@ def key_of(tokens: Any) -> bytes:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class TurnSpan:
     """Tokens `start:stop` of a sample, which the policy sampled in one turn."""
 
     start: int
@@ -39,23 +39,23 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Note:
-    stretches: Sequence[Stretch]
+class SampleMetadata:
+    spans: Sequence[TurnSpan]
     verify_steps: int
     """0 unless `draft_version` drafted all of it."""
     draft_version: int | None
 
 
 @dataclass(frozen=True)
-class Fleet:
-    served: Served
+class FleetInfo:
+    served: TargetModelInfo
     layouts: Sequence[Layout]
     """Of the target, one for each kind of engine."""
     draft_steps: int | None
 
 
 @dataclass
-class Findings:
+class TrainerReport:
     """What one train-step hook has for the rollout side."""
 
     rollout_id: int
@@ -69,7 +69,7 @@ class _Store:
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
         self._queues: dict[str, list[Any]] = defaultdict(list)
-        self._notes: deque[dict[bytes, Note]] = deque(maxlen=_ROLLOUTS_KEPT)
+        self._metadata: deque[dict[bytes, SampleMetadata]] = deque(maxlen=_ROLLOUTS_KEPT)
 
     def put(self, name: str, value: Any) -> None:
         self._values[name] = value
@@ -91,11 +91,14 @@ class _Store:
         draft: Draft | None = self._values.get("draft")
         return draft if draft and draft.version != known else None
 
-    def add_notes(self, notes: dict[bytes, Note]) -> None:
-        self._notes.appendleft(notes)
+    def add_metadata(self, metadata: dict[bytes, SampleMetadata]) -> None:
+        self._metadata.appendleft(metadata)
 
-    def notes(self, keys: list[bytes]) -> list[Note | None]:
-        return [next((notes[key] for notes in self._notes if key in notes), None) for key in keys]
+    def metadata(self, keys: list[bytes]) -> list[SampleMetadata | None]:
+        return [
+            next((metadata[key] for metadata in self._metadata if key in metadata), None)
+            for key in keys
+        ]
 
 
 @cache
@@ -128,26 +131,26 @@ def draft_config() -> DraftConfig:
     return config
 
 
-def describe_fleet(fleet: Fleet) -> None:
+def describe_fleet(fleet: FleetInfo) -> None:
     _ask("put", "fleet", fleet)
 
 
-def fleet() -> Fleet | None:
-    described: Fleet | None = _ask("get", "fleet")
+def fleet() -> FleetInfo | None:
+    described: FleetInfo | None = _ask("get", "fleet")
     return described
 
 
-def add_notes(notes: dict[bytes, Note]) -> None:
-    _ask("add_notes", notes)
+def add_metadata(metadata: dict[bytes, SampleMetadata]) -> None:
+    _ask("add_metadata", metadata)
 
 
-def notes_for(keys: Iterable[bytes]) -> list[Note | None]:
-    return list(_ask("notes", list(keys)))
+def metadata_for(keys: Iterable[bytes]) -> list[SampleMetadata | None]:
+    return list(_ask("metadata", list(keys)))
 
 
-def report(findings: Findings) -> None:
-    _ask("append", "findings", findings)
+def report(trainer_report: TrainerReport) -> None:
+    _ask("append", "trainer_reports", trainer_report)
 
 
-def take_findings() -> list[Findings]:
-    return list(_ask("drain", "findings"))
+def take_trainer_reports() -> list[TrainerReport]:
+    return list(_ask("drain", "trainer_reports"))

@@ -17,11 +17,11 @@ from draft.capture.megatron import SequenceStates
 from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
 from specroll.console import note
-from specroll.monitor.logger import round_metrics
+from specroll.monitor.logger import draft_update_metrics
 from specroll.slime import draft_store, shared_store
 from specroll.slime.logit_masks import sampled_under
 from specroll.slime.settings import SlimeSettings, trains_draft
-from specroll.slime.shared_store import Findings, Fleet, Note
+from specroll.slime.shared_store import FleetInfo, SampleMetadata, TrainerReport
 from specroll.trainer.predict_accept import predicted_counts
 from weight_sync import SourceError
 from weight_sync.sources import open_source
@@ -40,7 +40,7 @@ def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
         shared_store.publish_draft(draft)
 
 
-class _Learner:
+class _DraftLearner:
     """On the leading rank of each data-parallel replica."""
 
     def __init__(
@@ -62,20 +62,26 @@ class _Learner:
         self._published = deque([draft], maxlen=_DRAFTS_KEPT)
         self._data_steps: dict[int, int] = {}
 
-    def _features(self, sequences: Sequence[SequenceStates]) -> list[tuple[Features, Note]]:
-        notes = shared_store.notes_for(shared_store.key_of(states.tokens) for states in sequences)
+    def _features(
+        self, sequences: Sequence[SequenceStates]
+    ) -> list[tuple[Features, SampleMetadata]]:
+        metadata = shared_store.metadata_for(
+            shared_store.key_of(states.tokens) for states in sequences
+        )
         return [
             (
                 states.features(
-                    *sampled_under(self._args.hf_checkpoint, states.tokens, known.stretches)
+                    *sampled_under(self._args.hf_checkpoint, states.tokens, known.spans)
                 ),
                 known,
             )
-            for states, known in zip(sequences, notes, strict=True)
-            if known and known.stretches
+            for states, known in zip(sequences, metadata, strict=True)
+            if known and known.spans
         ]
 
-    def _compare(self, seen: list[tuple[Features, Note]], findings: Findings) -> None:
+    def _compare(
+        self, seen: list[tuple[Features, SampleMetadata]], trainer_report: TrainerReport
+    ) -> None:
         """A draft token is accepted just if it is the sampled one, so episodes can be predicted."""
         for draft in self._published:
             own = [
@@ -89,27 +95,27 @@ class _Learner:
                 features = [item for item, _ in own]
                 expected = predicted_counts(features, self._target, draft, self._steps)
                 tokens, steps = expected.verify_steps + expected.accepted, sum(n for _, n in own)
-                findings.expected, findings.measured = (
+                trainer_report.expected, trainer_report.measured = (
                     expected,
                     AcceptCounts(steps, max(0, tokens - steps)),
                 )
 
-    def learn(self, sequences: Sequence[SequenceStates], findings: Findings) -> None:
+    def learn(self, sequences: Sequence[SequenceStates], trainer_report: TrainerReport) -> None:
         seen, is_first = self._features(sequences), dist.get_rank() == 0
         if is_first and not getattr(self._args, "sglang_speculative_adaptive", False):
-            self._compare(seen, findings)
+            self._compare(seen, trainer_report)
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
         coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
         self._online.observe(features for features, _ in seen)
         done = self._online.update()
         if done.published and is_first:
             self._published.append(self._online.current)
-            self._data_steps = {self._online.current.version: findings.rollout_id - 1}
+            self._data_steps = {self._online.current.version: trainer_report.rollout_id - 1}
             shared_store.publish_draft(self._online.current)
         data_step = self._data_steps.get(self._online.current.version)
         # The next rollout is the first that can use it.
-        lag = None if data_step is None else findings.rollout_id + 1 - data_step
-        findings.metrics |= round_metrics(done, coverage, lag)
+        lag = None if data_step is None else trainer_report.rollout_id + 1 - data_step
+        trainer_report.metrics |= draft_update_metrics(done, coverage, lag)
 
     def save(self, rollout_id: int) -> None:
         if draft_store.is_saved_after(self._args, rollout_id):
@@ -118,19 +124,19 @@ class _Learner:
             )
 
 
-class TrainSide:
+class TrainHooks:
     def __init__(self, args: Namespace, settings: SlimeSettings, model: Sequence[Any]) -> None:
         self._args = args
         self._settings = settings
         self._model = model
         self._target: MegatronTarget | None = None
-        self._learner: _Learner | None = None
+        self._learner: _DraftLearner | None = None
         self._capture = ExitStack()
         self._captured: list[SequenceStates] | None = None
         self._can_verify = True
         self._is_new = not getattr(args, "release_train", False)
 
-    def _target_digests(self, rollout_id: int, fleet: Fleet) -> list[Any]:
+    def _target_digests(self, rollout_id: int, fleet: FleetInfo) -> list[Any]:
         every = self._settings.verify_target_every * getattr(
             self._args, "update_weights_interval", 1
         )
@@ -146,27 +152,29 @@ class TrainSide:
             return []
         return [(layout, expected.digests(layout)) for layout in fleet.layouts]
 
-    def _start_learning(self, fleet: Fleet) -> MegatronTarget:
+    def _start_learning(self, fleet: FleetInfo) -> MegatronTarget:
         target = MegatronTarget(self._model, shared_store.draft_config())
         if target.is_leader:
-            self._learner = _Learner(self._args, self._settings, target, fleet.draft_steps or 3)
+            self._learner = _DraftLearner(
+                self._args, self._settings, target, fleet.draft_steps or 3
+            )
         return target
 
     def begin_iteration(self, rollout_id: int) -> None:
         self._capture.close()  # the ranks now gather what the last iteration's passes left
         if (fleet := shared_store.fleet()) is None:  # no engine has the plugin
             return
-        findings = Findings(rollout_id)
+        trainer_report = TrainerReport(rollout_id)
         if trains_draft(self._args, self._settings):
             self._target = self._target or self._start_learning(fleet)
         if self._learner:
             if self._captured is not None:
-                self._learner.learn(self._captured, findings)
+                self._learner.learn(self._captured, trainer_report)
             self._learner.save(rollout_id)
-        findings.target_digests = self._target_digests(rollout_id, fleet)
+        trainer_report.target_digests = self._target_digests(rollout_id, fleet)
         self._is_new = False
         if dist.get_rank() == 0:
-            shared_store.report(findings)
+            shared_store.report(trainer_report)
         if self._target:
             capture = self._target.capture(
                 self._settings.draft.buffer_mb * 2**19, training_only=True

@@ -15,8 +15,8 @@ from draft.eagle3.config import DraftConfig
 from specroll.config import Config
 from specroll.errors import ConfigError
 from specroll.trainer.batch import Batch, Capture
-from specroll.trainer.distill import Episode, inference, read_features
-from specroll.trainer.packing import MegatronPacker, Packer, Packs
+from specroll.trainer.distill import DistillSample, inference, read_features
+from specroll.trainer.packing import BatchPacker, HuggingFacePacker, MegatronPacker
 from weight_sync.sources.megatron import is_megatron
 
 Keep = Callable[[list[Features]], None]
@@ -31,7 +31,7 @@ class Policy(Protocol):
     """The data-parallel group, or None."""
 
     @property
-    def packer(self) -> Packs: ...
+    def packer(self) -> BatchPacker: ...
 
     @property
     def target(self) -> TargetWeights: ...
@@ -39,7 +39,7 @@ class Policy(Protocol):
     def capture(self, batch: Batch, keep: Keep) -> AbstractContextManager[list[float]]:
         """Afterwards the list holds the log-prob gaps that this rank saw."""
 
-    def features(self, episodes: Sequence[Episode]) -> list[Features]:
+    def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         """By a pass of its own. Collective; the first rank gets them."""
 
 
@@ -66,7 +66,7 @@ class HuggingFacePolicy:
         self.source = policy
         self.replicas = dist.group.WORLD if is_one_of_many else None
         self.target = unwrapped_hugging_face(policy)
-        self.packer = Packer(self.target.model, config.train.share_prefixes)
+        self.packer = HuggingFacePacker(self.target.model, config.train.share_prefixes)
         self._layers = self.target.layers_for(draft)
 
     @contextmanager
@@ -77,7 +77,7 @@ class HuggingFacePolicy:
         if not capture.logprob_gaps:
             raise _nothing_captured()
 
-    def features(self, episodes: Sequence[Episode]) -> list[Features]:
+    def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         if self.replicas and dist.get_rank() != 0:
             return []
         return read_features(self.target, self.packer, self._layers, episodes)
@@ -109,10 +109,10 @@ class MegatronPolicy:
             tokens = states.tokens.tolist()
             if found := next((e for e in unseen if e.tokens == tokens[: len(e.tokens)]), None):
                 unseen.remove(found)
-                episode = Episode.of(found)
+                episode = DistillSample.of(found)
                 keep([states.features(episode.sampled, episode.masks)])
 
-    def features(self, episodes: Sequence[Episode]) -> list[Features]:
+    def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         packed = self.packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
         with inference(nn.ModuleList(self.source)), self.target.capture() as sequences:
             forward_only(self.source, packed.inputs | {"runtime_gather_output": False})

@@ -12,7 +12,7 @@ from draft.capture.hf import ForwardPass
 from draft.features import Features
 from draft.masks import TokenMasks
 from rollout import RolloutError, Trajectory
-from specroll.trainer.packing import Packs
+from specroll.trainer.packing import BatchPacker
 
 
 class Part:
@@ -22,7 +22,7 @@ class Part:
         self,
         trajectories: Sequence[Trajectory],
         advantages: Sequence[float],
-        packer: Packs,
+        packer: BatchPacker,
         temperature: float,
     ) -> None:
         self.trajectories = list(trajectories)
@@ -90,7 +90,7 @@ class Batch:
     def __init__(
         self,
         groups: list[list[Trajectory]],
-        packer: Packs,
+        packer: BatchPacker,
         temperature: float,
         rank: int = 0,
         ranks: int = 1,

@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_va
 
 from draft import TokenMasks
 from rollout import RolloutError, Status, TaskError
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from rollout.grammar.constraint import Constraint, Grammars
-from specroll.trainer.distill import Episode
+from specroll.trainer.distill import DistillSample
 
 
 class _Line(BaseModel):
@@ -34,13 +34,15 @@ class _Line(BaseModel):
         return self
 
 
-def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> Episode:
+def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> DistillSample:
     if max(line.tokens, default=0) >= vocab_size:
         raise ValueError(f"token {max(line.tokens)} is not in this model's vocabulary")
     own = torch.tensor([1] * line.response_length if line.loss_mask is None else line.loss_mask)
     sampled = own.nonzero()[:, 0] + len(line.tokens) - line.response_length
     if not any(line.grammars):
-        return Episode(line.tokens, sampled, TokenMasks.unconstrained(len(sampled), vocab_size))
+        return DistillSample(
+            line.tokens, sampled, TokenMasks.unconstrained(len(sampled), vocab_size)
+        )
     turns = sampled.tensor_split(((sampled.diff() > 1).nonzero()[:, 0] + 1).tolist())
     if len(turns) != len(line.grammars):
         raise ValueError(f"it has {len(turns)} turns, but {len(line.grammars)} grammars")
@@ -49,7 +51,7 @@ def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> 
         for constraint, turn in zip(line.grammars, turns, strict=True)
         for mask in grammars().audit(constraint, [line.tokens[at] for at in turn.tolist()])
     ]
-    return Episode(line.tokens, sampled, TokenMasks.from_bytes(masks))
+    return DistillSample(line.tokens, sampled, TokenMasks.from_bytes(masks))
 
 
 def _files(path: Path) -> list[Path]:
@@ -72,8 +74,8 @@ def _reason(error: Exception) -> str:
     return "its tokens break its grammar" if isinstance(error, RolloutError) else str(error)
 
 
-def read_episodes(path: Path, model: Path, vocab_size: int) -> list[Episode]:
-    grammars = cache(lambda: Grammars(Chat(model)))
+def read_episodes(path: Path, model: Path, vocab_size: int) -> list[DistillSample]:
+    grammars = cache(lambda: Grammars(ChatTemplate(model)))
     episodes = []
     for file in _files(path):
         for number, text in _lines(file):

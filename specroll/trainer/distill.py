@@ -10,27 +10,27 @@ from torch import Tensor, nn
 from draft import Draft, DraftError, Features, TokenMasks
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.loss import Recipe
+from draft.eagle3.loss import LossConfig
 from draft.training.distill import choose_vocabulary, learning_rates
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
 from specroll.config import Config
 from specroll.console import note, progress
-from specroll.trainer.packing import Packer
+from specroll.trainer.packing import HuggingFacePacker
 
 
 @dataclass(frozen=True, eq=False)
-class Episode:
+class DistillSample:
     tokens: list[int]
     sampled: Tensor
     masks: TokenMasks
 
     @classmethod
-    def of(cls, trajectory: Trajectory) -> "Episode":
+    def of(cls, trajectory: Trajectory) -> "DistillSample":
         return cls(trajectory.tokens, torch.tensor(trajectory.sampled_positions), trajectory.masks)
 
     @classmethod
-    def unconstrained(cls, tokens: list[int], prompt_length: int) -> "Episode":
+    def unconstrained(cls, tokens: list[int], prompt_length: int) -> "DistillSample":
         sampled = torch.arange(prompt_length, len(tokens))
         return cls(tokens, sampled, TokenMasks.unconstrained(len(sampled)))
 
@@ -49,7 +49,10 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 def read_features(
-    target: HuggingFaceTarget, packer: Packer, layers: Sequence[int], episodes: Sequence[Episode]
+    target: HuggingFaceTarget,
+    packer: HuggingFacePacker,
+    layers: Sequence[int],
+    episodes: Sequence[DistillSample],
 ) -> list[Features]:
     packed = packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
     passes: list[ForwardPass] = []
@@ -63,7 +66,7 @@ def read_features(
 
 
 def untrained_for(
-    episodes: Sequence[Episode], shape: DraftConfig, head: Tensor, seed: int
+    episodes: Sequence[DistillSample], shape: DraftConfig, head: Tensor, seed: int
 ) -> Draft:
     sequences = ((torch.tensor(episode.tokens), episode.sampled) for episode in episodes)
     vocab = choose_vocabulary(sequences, shape.draft_vocab_size, shape.vocab_size)
@@ -74,12 +77,16 @@ class Distiller:
     """Features are read a bufferful at a time, and each gets its share of the updates."""
 
     def __init__(
-        self, config: Config, target: HuggingFaceTarget, packer: Packer, recipe: Recipe
+        self,
+        config: Config,
+        target: HuggingFaceTarget,
+        packer: HuggingFacePacker,
+        loss_config: LossConfig,
     ) -> None:
         self._config = config
         self._target = target
         self._packer = packer
-        self._recipe = recipe
+        self._loss_config = loss_config
         self.pool: list[Features] = []
         self.losses: list[float | None] = []
 
@@ -91,14 +98,14 @@ class Distiller:
                 advance()
 
     def trainer_for(self, draft: Draft) -> DraftTrainer:
-        return DraftTrainer(draft, self._target, self._recipe, seed=self._config.seed)
+        return DraftTrainer(draft, self._target, self._loss_config, seed=self._config.seed)
 
-    def features(self, episodes: Sequence[Episode], trainer: DraftTrainer) -> list[Features]:
+    def features(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> list[Features]:
         layers = self._target.layers_for(trainer.config)
         found = read_features(self._target, self._packer, layers, episodes)
         return [item for item in found if len(item.anchors)]
 
-    def run(self, episodes: Sequence[Episode], trainer: DraftTrainer) -> None:
+    def run(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> None:
         settings = self._config.draft
         rates = learning_rates(settings.distill_learning_rate, settings.distill_updates)
         size = self._config.train.micro_batch

@@ -27,7 +27,7 @@ class Packed:
     """If the logits are padded beyond it."""
 
 
-class Packs(Protocol):
+class BatchPacker(Protocol):
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed: ...
 
 
@@ -62,7 +62,7 @@ def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Lay
     return inputs, rows
 
 
-class Packer:
+class HuggingFacePacker:
     def __init__(self, policy: Any, share_prefixes: bool) -> None:
         self._policy = policy
         self._share_prefixes = share_prefixes

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from draft import Draft, Features
 from draft.capture.hf import TargetWeights
-from draft.eagle3.loss import Recipe, objective_of
+from draft.eagle3.loss import LossConfig, objective_of
 from sglang_bridge.counts import AcceptCounts
-from specroll.trainer.distill import Episode
+from specroll.trainer.distill import DistillSample
 
 
 def probe_episodes(
     prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
-) -> list[Episode]:
+) -> list[DistillSample]:
     """Along an engine's own replies, so a grammar or rounding cannot lead the two apart."""
     return [
-        Episode.unconstrained([*prompt, *reply], len(prompt))
+        DistillSample.unconstrained([*prompt, *reply], len(prompt))
         for prompt, reply in zip(prompts, replies, strict=True)
     ]
 
@@ -22,7 +22,7 @@ def probe_episodes(
 def predicted_counts(
     sequences: Sequence[Features], target: TargetWeights, draft: Draft, steps: int
 ) -> AcceptCounts:
-    objective = objective_of(draft, target, Recipe(steps, temperature=1.0))
+    objective = objective_of(draft, target, LossConfig(steps, temperature=1.0))
     drafted = [features for features in sequences if len(features.anchors)]
     verify_steps = sum(len(objective.expected_accepts(f, len(f.sampled))) for f in drafted)
     # Each anchor stands for a token that a verify step emitted.

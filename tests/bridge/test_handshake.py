@@ -15,10 +15,10 @@ pytestmark = pytest.mark.contract
 
 
 def test_it_lists_the_live_hooks(engine):
-    hello = engine.handshake()
+    handshake = engine.handshake()
     routes = {f"update_weights_from_{route}" for route in ("tensor", "distributed", "disk", "ipc")}
-    assert routes | {"init_lm_head"} <= {hook.rpartition(".")[2] for hook in hello.live_hooks}
-    assert (hello.failed_hooks, hello.draft_steps) == ([], 3)
+    assert routes | {"init_lm_head"} <= {hook.rpartition(".")[2] for hook in handshake.live_hooks}
+    assert (handshake.failed_hooks, handshake.draft_steps) == ([], 3)
 
 
 def test_it_names_a_hook_that_failed(qwen3, start_engine):
@@ -39,17 +39,20 @@ def test_an_older_sglang_is_refused(qwen3, start_engine, plugin):
 
 @pytest.mark.parametrize("key", [None, "another-key"])
 def test_the_plugin_is_behind_sglangs_admin_key(engine, key):
-    before, stranger = engine.holdings(), EngineClient(engine.url, key)
-    for call in (stranger.holdings(), stranger.deliver(protocol.Delivery(push="p"), 1)):
+    before, stranger = engine.weight_digests(), EngineClient(engine.url, key)
+    for call in (
+        stranger.weight_digests(),
+        stranger.update_weights(protocol.UpdateWeightsRequest(push="p"), 1),
+    ):
         with pytest.raises(EngineError, match="SPECROLL_ADMIN_KEY must hold it"):
             asyncio.run(call)
     with pytest.raises(EngineError, match="answered 401"):
         StockClient(stranger, 1).send_flattened(parameters(perturb(engine.tiny.load())))
-    assert engine.holdings() == before
+    assert engine.weight_digests() == before
     assert engine.client.admin_key not in engine.log.read_text()
 
 
 def test_a_garbled_question_does_no_harm(engine):
     with pytest.raises(EngineRefusalError, match="Refused"):
-        engine.stock.post("weights_checker", {"action": protocol.QUESTION_PREFIX + "{"})
+        engine.stock.post("weights_checker", {"action": protocol.QUERY_PREFIX + "{"})
     engine.assert_serves(engine.tiny.load())

@@ -41,7 +41,7 @@ def test_closing_an_engine_removes_its_own_files_only(engine, start_engine, left
 
     second.close()
 
-    assert not leftovers.remaining(patience_s=5)
+    assert not leftovers.remaining(timeout_s=5)
     assert not leftovers.removed_files()
     assert asyncio.run(engine.client.handshake()).staging_dir == staging_dir
 

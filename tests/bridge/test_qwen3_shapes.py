@@ -48,10 +48,10 @@ def test_the_targets_head_kills_stock_sglang(wide, start_engine):
 
 def test_with_the_plugin_the_engine_lives_and_accepts_drafts(wide, start_engine):
     engine, policy = start_engine(wide, tensor_parallel=2), perturb(wide.load(), 0.002)
-    draft_before = engine.holdings()["draft"]
+    draft_before = engine.weight_digests()["draft"]
 
     engine.push_stock({"lm_head.weight": policy.lm_head.weight})
-    assert engine.holdings()["draft"] == draft_before
+    assert engine.weight_digests()["draft"] == draft_before
     (report,) = asyncio.run(WeightSync([engine.url]).sync(target=policy, draft=wide.load_draft()))
 
     assert report.verdict is Verdict.VERIFIED

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 
 from sglang_bridge.errors import EngineRefusalError
-from sglang_bridge.protocol import Delivery, Done, Stage
-from sglang_bridge.weights.validate import Fit
+from sglang_bridge.protocol import Done, StagedFiles, UpdateWeightsRequest
+from sglang_bridge.weights.validate import WeightValidator
 from tests.support.engines import sync
 from tests.support.stock_client import ROUTES
 from tests.support.tiny import parameters, perturb, with_new_map
@@ -47,10 +47,10 @@ BAD_DRAFTS = [
 
 @contextmanager
 def refused(engine, reason, kind=EngineRefusalError):
-    before = engine.holdings()
+    before = engine.weight_digests()
     with pytest.raises(kind, match=reason):
         yield
-    assert engine.holdings() == before
+    assert engine.weight_digests() == before
 
 
 def spoilt(tensors, name, tensor):
@@ -68,7 +68,7 @@ def new_draft(engine):
 
 
 def stage(engine, role, *files):
-    order = Stage(role=role, files=list(map(str, files)))
+    order = StagedFiles(role=role, files=list(map(str, files)))
     while not asyncio.run(engine.client.ask(order, Done)).done:
         pass
 
@@ -132,9 +132,11 @@ def test_our_own_bad_files(sharded):
             path = staged_file(sharded, spoilt(tensors, name, tensor))
             with refused(sharded, reason):
                 stage(sharded, role, path)
-            regardless = Delivery(push=path.name, parcels=[Stage(role=role, files=[str(path)])])
+            regardless = UpdateWeightsRequest(
+                push=path.name, parcels=[StagedFiles(role=role, files=[str(path)])]
+            )
             with refused(sharded, "not staged"):
-                asyncio.run(sharded.client.deliver(regardless, ranks=2))
+                asyncio.run(sharded.client.update_weights(regardless, ranks=2))
     sync(sharded, target=sharded.tiny.model, version=1)
     assert sharded.accept_length() > 2
 
@@ -149,8 +151,8 @@ class Unchecked:
 def test_our_own_draft_in_several_buckets_is_all_or_nothing(sharded, monkeypatch):
     draft = new_draft(sharded)
     # A client that checks nothing, so that the engine has to.
-    monkeypatch.setattr(Fit, "check", lambda *_, **__: None)
-    monkeypatch.setattr(Fit, "check_complete", lambda *_: None)
+    monkeypatch.setattr(WeightValidator, "check", lambda *_, **__: None)
+    monkeypatch.setattr(WeightValidator, "check_complete", lambda *_: None)
     monkeypatch.setattr(verify, "peaks", lambda _: {})
     monkeypatch.setattr(verify.Expectation, "digests", lambda *_: [])
     for name, tensor, reason in BAD_DRAFTS:

@@ -23,11 +23,11 @@ def test_a_default_target_push_kills_stock_sglang(tiny, start_engine):
 
 
 def assert_only_the_target_changes(engine, route, folder):
-    before, policy = engine.holdings(), perturb(engine.tiny.load(), 0.002)
+    before, policy = engine.weight_digests(), perturb(engine.tiny.load(), 0.002)
 
     engine.stock.push(route, parameters(policy), folder, bucket_bytes=400_000)
 
-    after = engine.holdings()
+    after = engine.weight_digests()
     assert after["draft"] == before["draft"]
     assert not after["target"] & before["target"]
     engine.assert_serves(policy, "1")
@@ -57,7 +57,7 @@ def test_slimes_push_of_a_tied_target_leaves_the_draft_untouched(llama, start_en
 )
 def test_a_draft_with_a_new_map_keeps_its_accept_length(sharded, route):
     draft = with_new_map(sharded.tiny.load_draft())
-    before, healthy = sharded.holdings(), sharded.accept_length()
+    before, healthy = sharded.weight_digests(), sharded.accept_length()
 
     if route in ROUTES:
         with sharded.stock.session():
@@ -65,7 +65,7 @@ def test_a_draft_with_a_new_map_keeps_its_accept_length(sharded, route):
     else:
         sync(sharded, draft=draft, transport=route, bucket_bytes=50_000)
 
-    after = sharded.holdings()
+    after = sharded.weight_digests()
     assert changed(before["draft"], after["draft"]) == {"d2t", "lm_head.weight"}
     assert after["target"] == before["target"]
     assert sharded.accept_length() == healthy > 2

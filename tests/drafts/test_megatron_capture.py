@@ -5,7 +5,7 @@ import torch
 
 from draft import Draft, MegatronTarget, OnlineDraft, VocabMap
 from draft.eagle3.config import DraftConfig
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from tests.support.tiny import new_model
 from tests.support.trainers import on_ranks
 from weight_sync.sources import open_source
@@ -56,7 +56,7 @@ def train_with_and_without_capture(hf, packed, options):
         step(False)
     with target.capture(max_bytes=4 * 64 * 4 * 100) as capped:  # 100 tokens
         step(False)
-    served = Served(architecture="", vocab_size=333, tied=hf.tie_word_embeddings)
+    served = TargetModelInfo(architecture="", vocab_size=333, tied=hf.tie_word_embeddings)
     weights = dict(open_source(chunks).tensors(served))
     if not target.is_leader:
         return None if not captured else "only leaders get sequences"

@@ -10,7 +10,7 @@ from draft.capture.hf import HuggingFaceTarget
 from draft.training import schedule
 from draft.training.trainer import DraftTrainer
 from tests.support.engines import sync
-from tests.support.tiny import RECIPE, conversations, features_of, make_tokenizer
+from tests.support.tiny import LOSS_CONFIG, conversations, features_of, make_tokenizer
 from tests.support.trainers import on_ranks
 
 UNHURRIED = {"time_share": 1e9, "max_updates": 8, "learning_rate": 3e-3, "good_acceptance": 1}
@@ -102,7 +102,7 @@ def test_training_takes_its_share_of_the_time(weak, target, traffic, monkeypatch
         return 1.0
 
     monkeypatch.setattr(schedule, "monotonic", lambda: now)
-    monkeypatch.setattr(schedule.Patience, "rests", lambda *_: False)
+    monkeypatch.setattr(schedule.PlateauDetector, "should_skip", lambda *_: False)
     monkeypatch.setattr(DraftTrainer, "update", one_second)
     learner, spent = OnlineDraft(weak, target), 0
     for _ in range(12):
@@ -139,7 +139,7 @@ def test_a_resumed_draft_trains_as_if_it_had_never_stopped(weak, target, traffic
 
 
 def test_a_remap_carries_rows_and_moments_along(weak, target, traffic):
-    trainer = DraftTrainer(weak, target, RECIPE)
+    trainer = DraftTrainer(weak, target, LOSS_CONFIG)
     trainer.update(traffic[:4], 1e-3)
     before = {name: tensor.clone() for name, tensor in trainer.state().items()}
     newcomer = (~weak.vocab.t2d).nonzero()[-1]
@@ -177,7 +177,7 @@ def test_the_vocabulary_follows_the_policy_into_a_running_engine(
 def train_on_a_rank(tiny, draft):
     target, rank = HuggingFaceTarget(tiny.load()), dist.get_rank()
     traffic = traffic_of(target, 8)
-    trainer = DraftTrainer(draft, target, RECIPE, group=dist.group.WORLD)
+    trainer = DraftTrainer(draft, target, LOSS_CONFIG, group=dist.group.WORLD)
     loss = trainer.update([traffic[:1], traffic[1:4]][rank], 1e-3)
 
     learner = online(draft, target, group=dist.group.WORLD)
@@ -193,7 +193,7 @@ def train_on_a_rank(tiny, draft):
 def test_data_parallel_ranks_take_the_step_of_one_process_and_stay_equal(qwen3, weak, target):
     first, second = on_ranks(2, train_on_a_rank, qwen3, weak)
 
-    alone = DraftTrainer(weak, target, RECIPE)
+    alone = DraftTrainer(weak, target, LOSS_CONFIG)
     assert first[0] == pytest.approx(alone.update(traffic_of(target, 8)[:4], 1e-3), rel=1e-5)
     torch.testing.assert_close(first[1], alone.state()["exp_avg.fc.weight"])
     assert first[2] == [True, True]

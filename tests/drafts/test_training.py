@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_leaves
 from draft import Draft, Features, TokenMasks, VocabMap
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3 import loss as objective
-from draft.eagle3.loss import Objective, Recipe, objective_of
+from draft.eagle3.loss import LossConfig, Objective, objective_of
 from draft.eagle3.model import Eagle3
 from draft.features import FeatureBuffer
 from draft.training.trainer import DraftTrainer
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from tests.support.engines import sync
-from tests.support.tiny import RECIPE, distill, features_of, make_tokenizer, with_new_map
+from tests.support.tiny import LOSS_CONFIG, distill, features_of, make_tokenizer, with_new_map
 from weight_sync import Verdict
 
 LAYERS = (2, 4, 5)
@@ -40,7 +40,7 @@ VARIANTS = {
 
 
 def predicted_histogram(draft, target, probe, replies):
-    served, layers = objective_of(draft, target, RECIPE), target.layers_for(draft.config)
+    served, layers = objective_of(draft, target, LOSS_CONFIG), target.layers_for(draft.config)
     accepts = []
     for prompt, reply in zip(probe.prompts, replies, strict=True):
         features = features_of(target, layers, prompt + reply, len(prompt))
@@ -87,19 +87,19 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
 
     def accepts_after_training(features):
         draft = Draft.untrained(trained.config, trained.vocab, target.head)
-        trainer = DraftTrainer(draft, target, RECIPE)
+        trainer = DraftTrainer(draft, target, LOSS_CONFIG)
         for _ in range(30):
             trainer.update([features], 5e-3)
-        return objective_of(trainer.snapshot(1), target, RECIPE).expected_accepts(features, 9)
+        return objective_of(trainer.snapshot(1), target, LOSS_CONFIG).expected_accepts(features, 9)
 
     masked = replace(free, masks=TokenMasks(only_forced, torch.arange(len(only_forced))))
     assert accepts_after_training(masked) == [3, 3]
     assert not any(accepts_after_training(free))
 
 
-def gradients_on(draft, target, features, recipe=RECIPE):
-    model = Eagle3.holding(draft.config, draft.weights, target.head.device, copy=True)
-    loss, weight = Objective(model, draft.vocab, target, recipe).backward(
+def gradients_on(draft, target, features, loss_config=LOSS_CONFIG):
+    model = Eagle3.from_weights(draft.config, draft.weights, target.head.device, copy=True)
+    loss, weight = Objective(model, draft.vocab, target, loss_config).backward(
         features, features.anchors
     )
     return loss / weight, {name: p.grad / weight for name, p in model.named_parameters()}
@@ -110,9 +110,9 @@ def test_the_teacher_is_the_policy_at_its_temperature(qwen3):
     target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
     tokens = torch.tensor(qwen3.prompts()[0])
     features = features_of(target, LAYERS, tokens)
-    loss, gradients = gradients_on(draft, target, features, Recipe(steps=1, temperature=0.6))
+    loss, gradients = gradients_on(draft, target, features, LossConfig(steps=1, temperature=0.6))
 
-    model = Eagle3.holding(draft.config, draft.weights, torch.device("cpu"), copy=True)
+    model = Eagle3.from_weights(draft.config, draft.weights, torch.device("cpu"), copy=True)
     anchors, read = torch.arange(len(tokens) - 2), target.embedding[tokens[1:-1]]
     (states,) = model(model.context(features.aux[:-2], read, anchors), anchors, read[None])
     logits = target.model(tokens[None]).logits[0, 1:-1, draft.vocab.token_ids].detach()
@@ -149,9 +149,9 @@ def test_bfloat16_gives_nearly_the_float32_gradient(qwen3, device):
     features = random_features(64, draft.vocab)
     loss, exact = gradients_on(draft, HuggingFaceTarget(qwen3.load()), features)
     # It is the default on a GPU.
-    recipe = RECIPE if device == "cuda" else replace(RECIPE, dtype=torch.bfloat16)
+    loss_config = LOSS_CONFIG if device == "cuda" else replace(LOSS_CONFIG, dtype=torch.bfloat16)
     rough_loss, rough = gradients_on(
-        draft, HuggingFaceTarget(qwen3.load().to(device)), features, recipe
+        draft, HuggingFaceTarget(qwen3.load().to(device)), features, loss_config
     )
     assert 0 < abs(rough_loss.cpu() / loss - 1) < 0.02
     for name, gradient in exact.items():
@@ -174,7 +174,7 @@ def test_a_16k_response_trains_without_a_square_or_a_full_vocabulary(qwen3):
     matrix = torch.randn(vocab_size, 64, generator=torch.Generator().manual_seed(0))
     config = small.config.model_copy(update={"vocab_size": vocab_size})
     draft = Draft(config, small.weights, VocabMap(small.vocab.token_ids, vocab_size))
-    trainer = DraftTrainer(draft, SimpleNamespace(embedding=matrix, head=matrix), RECIPE)
+    trainer = DraftTrainer(draft, SimpleNamespace(embedding=matrix, head=matrix), LOSS_CONFIG)
     features = random_features(length, draft.vocab)
     with LargestTensor() as largest:
         first = trainer.update([features], 1e-3, max_anchors=1024)

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from draft import Draft
 from rollout import Prompt, RolloutManager, RolloutSettings
 from sglang_bridge.launch.process import EngineProcess
-from specroll.asyncio_utils import wait_for
+from specroll.asyncio_utils import run_sync
 from specroll.cli import app
 from specroll.trainer.dataset import read_episodes
 from tests.support import task
@@ -33,7 +33,7 @@ def played(engine, tmp_path_factory):
     )
     prompts = [Prompt(question(a, 9 - a), "9") for a in range(8)]
     episodes = [
-        episode for group in wait_for(manager.rollout([engine.url], prompts)) for episode in group
+        episode for group in run_sync(manager.rollout([engine.url], prompts)) for episode in group
     ]
     run = tmp_path_factory.mktemp("run")
     (run / "trajectories").mkdir()

@@ -27,7 +27,7 @@ def test_a_sharded_checkpoint_reaches_the_engines_that_answer(tiny, start_engine
 
 
 def test_bad_input_exits_with_2_and_leaves_the_engine_alone(engine, tmp_path):
-    before = engine.holdings()
+    before = engine.weight_digests()
     shutil.copy(engine.tiny.model / "config.json", tmp_path)
     for arguments, reason in [
         ([engine.url], "nothing to push"),
@@ -37,4 +37,4 @@ def test_bad_input_exits_with_2_and_leaves_the_engine_alone(engine, tmp_path):
     ]:
         result = push(*arguments)
         assert (result.exit_code, reason in result.stderr) == (2, True), result.stderr
-    assert engine.holdings() == before
+    assert engine.weight_digests() == before

@@ -87,7 +87,7 @@ def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, j
     with join(start_engine(half), "draft.path=null", policy=qwen3.load()) as session:
         session.rollout(PROMPTS)
     engine = start_engine(half, draft=session.out / "draft", extra_flags=("--dtype", "auto"))
-    assert {shard.dtype for shard, _ in engine.holdings()["draft"]} == {"bfloat16", "int64"}
+    assert {shard.dtype for shard, _ in engine.weight_digests()["draft"]} == {"bfloat16", "int64"}
     assert engine.accept_length() > 1.5
 
 
@@ -167,7 +167,7 @@ def test_sleeping_engines_are_woken_by_whatever_needs_them(qwen3, start_engine, 
             session.sleep()
             session.sleep()
             with pytest.raises(EngineError, match="weights are released"):
-                engine.holdings()
+                engine.weight_digests()
             wake()
-            assert engine.holdings()
+            assert engine.weight_digests()
     assert not read_lines(session.out / "events.jsonl")

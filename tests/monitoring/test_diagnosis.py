@@ -3,7 +3,7 @@ import pytest
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.weights.digest import Drift
 from specroll.monitor.alarms import FIXES, Alarm, AlarmLog
-from specroll.monitor.diagnose import Evidence, calibrated_tolerance, diagnose
+from specroll.monitor.diagnose import EngineHealth, calibrated_tolerance, diagnose
 from specroll.monitor.trends import TrafficWatch
 from tests.monitoring.test_fault_matrix import MANUAL
 
@@ -11,7 +11,9 @@ from tests.monitoring.test_fault_matrix import MANUAL
 def probed(steps, expected=None, engine="e", **more):
     """For 120 tokens."""
     counts = [count and AcceptCounts(count, 120 - count) for count in (steps, expected)]
-    return Evidence(engine, probe=counts[0], expected=counts[1], **{"draft_is_proved": True} | more)
+    return EngineHealth(
+        engine, probe=counts[0], expected=counts[1], **{"draft_is_proved": True} | more
+    )
 
 
 @pytest.mark.parametrize(
@@ -20,11 +22,11 @@ def probed(steps, expected=None, engine="e", **more):
         ([probed(42, 40)], []),
         ([probed(119, 110)], []),
         ([probed(120)], []),
-        ([probed(120, draft_is_proved=False)], ["draft-accepts-nothing"]),
+        ([probed(120, draft_is_verified=False)], ["draft-accepts-nothing"]),
         ([probed(50, 40)], ["draft-not-running"]),
         ([probed(40), probed(42), probed(90)], ["bad-engine"]),
         ([probed(40, 40), probed(90, 88)], []),
-        ([Evidence("e", unverifiable="it is quantised")], ["unverifiable"]),
+        ([EngineHealth("e", unverifiable="it is quantised")], ["unverifiable"]),
     ],
 )
 def test_a_low_accept_length_is_a_finding_only_if_more_was_expected(fleet, names):

@@ -4,7 +4,7 @@ import torch
 
 from rollout import Prompt
 from tests.support.episodes import PROMPTS, SHIFTED
-from tests.support.leftovers import Holdings
+from tests.support.leftovers import ResourceUsage
 from tests.support.runs import read_lines
 
 
@@ -36,7 +36,7 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
             rows.append(session.sync())
             if step % 10 == 9:
                 session.save()
-                held.append(Holdings.of(psutil.Process(), *engine.processes()))
+                held.append(ResourceUsage.of(psutil.Process(), *engine.processes()))
 
     assert {event["name"] for event in read_lines(session.out / "events.jsonl")} <= {
         "draft-unsuited"

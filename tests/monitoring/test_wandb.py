@@ -9,8 +9,8 @@ import wandb
 from specroll import ConfigError
 from specroll.config import WandbSettings, config_for
 from specroll.monitor.alarms import Alarm
-from specroll.monitor.logger import Recorder
-from specroll.monitor.wandb import Tracker, default_mode
+from specroll.monitor.logger import RunLogger
+from specroll.monitor.wandb import WandbLogger, default_mode
 from specroll.storage.run_dir import RunFolder
 from tests.support.runs import read_lines, wandb_history
 
@@ -39,7 +39,7 @@ def test_a_server_that_is_down_leaves_an_offline_run(monkeypatch, tmp_path, capl
     variables = {"BASE_URL": "http://127.0.0.1:1", "API_KEY": "a1" * 20, "INIT_TIMEOUT": "1"}
     for name, value in (variables | {"ERROR_REPORTING": "false", "MODE": "online"}).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    tracker = Tracker(WandbSettings(), tmp_path, {})
+    tracker = WandbLogger(WandbSettings(), tmp_path, {})
     tracker.log({"rollout/step": 0, "spec/accept_length": 2.5}, {})
     tracker.close(failed=False)
     assert wandb_history(tmp_path) == [{"rollout/step": 0, "spec/accept_length": 2.5}]
@@ -49,8 +49,8 @@ def test_a_server_that_is_down_leaves_an_offline_run(monkeypatch, tmp_path, capl
 def test_a_service_that_dies_stops_nothing_and_loses_no_metrics(tmp_path, caplog):
     run = RunFolder(tmp_path / "run", config_for("m", []))
     others = set(psutil.Process().children())
-    tracker = Tracker(WandbSettings(tables_every=1), run.path, {})
-    recorder = Recorder(run, tracker)
+    tracker = WandbLogger(WandbSettings(tables_every=1), run.path, {})
+    recorder = RunLogger(run, tracker)
     (service,) = set(psutil.Process().children()) - others
     for step in range(4):
         if step == 1:

@@ -1,6 +1,6 @@
 import pytest
 
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from tests.support.tiny import MARKERS, Tiny, make_tokenizer, new_model
 
 
@@ -22,7 +22,7 @@ def make_chat(tmp_path_factory):
         tokenizer.chat_template = template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
         new_model("qwen3", tied=True, vocab_size=len(tokenizer)).config.save_pretrained(folder)
-        return Chat(folder, options)
+        return ChatTemplate(folder, options)
 
     return make
 

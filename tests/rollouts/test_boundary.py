@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from rollout import Prompt
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from tests.support import patches
@@ -66,7 +66,10 @@ def strict_calls(engine, route, count, **settings):
 
 
 def test_50_of_50_calls_are_valid_wherever_the_marker_lands(engine, route):
-    (marker,), before = Chat(engine.tiny.model).encode("</think>"), engine.log.stat().st_size
+    (marker,), before = (
+        ChatTemplate(engine.tiny.model).encode("</think>"),
+        engine.log.stat().st_size,
+    )
     for _ in range(5):  # where it lands is chance, and 50 episodes nearly always reach each slot
         assert len(strict_calls(engine, route, 50, max_response_tokens=96)) == 50
         lines = engine.log.read_bytes()[before:].decode().splitlines()
@@ -170,7 +173,7 @@ def test_a_sync_in_mid_call_splits_the_turn_into_spans(qwen3, start_engine, paus
     ((episode,),) = asyncio.run(interrupted())
     before, after = episode.spans
     assert (episode.weight_versions, episode.tool_calls[0].valid) == (["default", "1"], True)
-    assert '{"u": "' in Chat(qwen3.model).decode(episode.turns[0].tokens[: before.stop])
+    assert '{"u": "' in ChatTemplate(qwen3.model).decode(episode.turns[0].tokens[: before.stop])
     gaps = [log_prob_gaps(policy, episode)[0] for policy in (old, new)]
     assert torch.cat([gaps[0][: before.stop], gaps[1][after.start :]]).max() < 1e-3
     assert gaps[0][after.start :].max() > 0.01

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from rollout import Prompt, RolloutError, Status
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from rollout.metrics import episode_metrics
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ray_instance import ray_instance
@@ -23,7 +23,7 @@ CALL = (
 
 @pytest.fixture
 def stub(qwen3):
-    chat = Chat(qwen3.model)
+    chat = ChatTemplate(qwen3.model)
     start = len(chat.encode("<|im_start|>user\n"))
     with ExitStack() as stubs:
         yield lambda **plan: stubs.enter_context(
@@ -161,7 +161,7 @@ def test_the_grammar_arrives_although_the_router_would_drop_it(engine, start_rou
 
     request = episodes[0].turns[0].constraint.request
     routed = asyncio.run(router.generate(episodes[0].prompt_tokens, temperature=4.0, **request))
-    assert "</tool_call>" not in Chat(engine.tiny.model).decode(routed.tokens)
+    assert "</tool_call>" not in ChatTemplate(engine.tiny.model).decode(routed.tokens)
 
 
 @pytest.mark.extended

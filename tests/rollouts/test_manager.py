@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
-from rollout.chat_template import Chat
+from rollout.chat_template import ChatTemplate
 from rollout.metrics import counts_by_engine, episode_metrics, fleet_accept_metrics
 from specroll.trainer.batch import Batch
-from specroll.trainer.packing import Packer
+from specroll.trainer.packing import HuggingFacePacker
 from tests.support import task
 from tests.support.episodes import FREE, PROMPTS, flat, play
 from tests.support.runs import ROLLOUT
@@ -20,7 +20,7 @@ from tests.support.tiny import question
 
 
 def test_an_episode_is_reasoning_a_call_its_result_and_an_answer(engine):
-    groups, chat = play(engine), Chat(engine.tiny.model)
+    groups, chat = play(engine), ChatTemplate(engine.tiny.model)
 
     assert [[e.prompt for e in group] for group in groups] == [[p] * 4 for p in PROMPTS]
     for episode in flat(groups):
@@ -49,7 +49,9 @@ def test_trainer_log_probs_equal_the_engines_only_under_the_masks(
 ):
     policy = engine.tiny.load()
     batch = Batch(
-        play(engine, temperature=temperature), Packer(policy, share_prefixes), temperature
+        play(engine, temperature=temperature),
+        HuggingFacePacker(policy, share_prefixes),
+        temperature,
     )
     for part in batch.split(5):
         with torch.no_grad():

@@ -19,7 +19,7 @@ import specroll.slime as hooks
 from draft.training import schedule
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from specroll.slime import shared_store
 from specroll.slime.samples import flattened
 from tests.slime.launch import join_ray
@@ -111,7 +111,7 @@ class Run:
         self.optimizer.zero_grad()
 
     def update_weights(self, mode, spoil=False):
-        served = Served(architecture="", vocab_size=333, tied=False)
+        served = TargetModelInfo(architecture="", vocab_size=333, tied=False)
         tensors = {name: t.clone() for name, t in open_source([self.model]).tensors(served)}
         self.version += 1
         if not self.is_first:
@@ -138,7 +138,7 @@ class Run:
             Path(self.args.save, "latest_checkpointed_iteration.txt").write_text(f"{iteration}\n")
             self.args.load, self.args.specroll["out"] = self.args.save, f"{self.args.save}/resumed"
             ray.kill(shared_store._store())
-            hooks._rollout_side = None
+            hooks._rollout_hooks = None
             hooks.init(self.args)
         self.rollout(iteration + 1)
 

@@ -66,7 +66,7 @@ def engine(qwen3, tmp_path_factory):
 def launch(qwen3, engine, tmp_path, monkeypatch):
     rows = [{"input": question(a, 2), "label": str(a + 2)} for a in range(8)]
     (tmp_path / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    monkeypatch.setattr(hooks, "_rollout_side", None)
+    monkeypatch.setattr(hooks, "_rollout_hooks", None)
     monkeypatch.setattr(hooks, "_generator", None)
     type(stock.GenerateState)._instances.clear()
 
@@ -227,8 +227,8 @@ def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
     args, data = launch(
         engine.url, HOOKS, TOOLS, **flags, rollout_max_response_len=96, rollout_temperature=0.3
     )
-    hooks._rollout_side = hooks.RolloutSide(args)
-    hooks._rollout_side.prepare(0)
+    hooks._rollout_hooks = hooks.RolloutHooks(args)
+    hooks._rollout_hooks.prepare(0)
     state, post = stock.GenerateState(args), EngineClient.post
 
     async def aborted_and_with_nuclei(client, route, body, *more):
@@ -338,7 +338,7 @@ def test_slimes_own_pushes_leave_the_draft_alone(qwen3, start_engine, tmp_path):
     if versions.installed().has_update_sessions:
         pytest.skip("slime's requests are those of SGLang 0.5.15")
     engine, policy = start_engine(qwen3, admin_key=None), perturb(qwen3.load(), 1e-3)
-    draft = engine.holdings()["draft"]
+    draft = engine.weight_digests()["draft"]
     on_ranks(1, push_with_slime, engine.port, parameters(policy))
     engine.assert_serves(policy, "1")
     perturb(policy, 1e-3).save_pretrained(tmp_path / "weight_v2")
@@ -346,7 +346,7 @@ def test_slimes_own_pushes_leave_the_draft_alone(qwen3, start_engine, tmp_path):
         str(tmp_path / "weight_v2"), weight_version="2"
     )
     engine.assert_serves(policy, "2")
-    assert engine.holdings()["draft"] == draft
+    assert engine.weight_digests()["draft"] == draft
 
 
 @pytest.mark.parametrize("mode", ["colocated", "disaggregated", "tools"])

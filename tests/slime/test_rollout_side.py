@@ -17,7 +17,7 @@ from tests.support.tiny import parameters, perturb, with_new_map
 
 @pytest.fixture(autouse=True)
 def _new_process(monkeypatch):
-    monkeypatch.setattr(hooks, "_rollout_side", None)
+    monkeypatch.setattr(hooks, "_rollout_hooks", None)
 
 
 def test_a_draft_lost_in_an_offload_is_restored_before_training_and_evaluation(
@@ -73,7 +73,7 @@ def test_a_wrong_engine_leaves_the_router_and_a_replaced_one_gets_the_draft(
     asyncio.run(remove_worker(router.url, odd.url))
     asyncio.run(add_worker(router.url, engines[2].url))
     assert iterate() == (3, {engine.url for engine in engines})
-    assert engines[2].holdings() == engines[0].holdings()
+    assert engines[2].weight_digests() == engines[0].weight_digests()
 
     engines[2].close()
     engines[1].push_stock(parameters(perturb(qwen3.load())), selector="target")
@@ -85,14 +85,14 @@ def test_another_kind_of_draft_is_monitored_and_left_alone(qwen3, start_engine):
     flags = {"sglang_speculative_algorithm": "EAGLE", "sglang_speculative_draft_model_path": None}
     engine = start_engine(qwen3)
     zero_the_draft(engine)
-    before = engine.holdings()
+    before = engine.weight_digests()
     row = hooks.generate_rollout(make_args(qwen3, engine.url, **flags), 0, None).metrics
     assert (row["spec/accept_length"] < 1.1, row["health/alarms"], row["health/repairs"]) == (
         True,
         1,
         0,
     )
-    assert engine.holdings() == before
+    assert engine.weight_digests() == before
 
 
 def test_an_engine_without_the_plugin_stops_the_run_at_its_start(qwen3, start_engine):

@@ -5,9 +5,9 @@ from itertools import takewhile
 
 import pytest
 
-from sglang_bridge.adaptive_steps import StepChooser
+from sglang_bridge.adaptive_steps import AdaptiveStepPolicy
 from sglang_bridge.counts import AcceptCounts
-from specroll.session.orchestrator import Conductor
+from specroll.session.orchestrator import Orchestrator
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines
 from tests.support.tiny import with_new_map
@@ -36,15 +36,17 @@ def decode(chooser, batch, acceptance, rng, count=1000):
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("batch", "best"), [(1, 3), (7, 3), (16, 1), (64, 0)])
 def test_each_batch_size_gets_its_fastest_count(batch, best, seed):
-    chooser = StepChooser(range(4), agree=dict, overlaps=seed == 0)
+    chooser = AdaptiveStepPolicy(range(4), agree=dict, overlaps=seed == 0)
     chosen, speedup = decode(chooser, batch, 0.7, random.Random(seed), 4000)
     assert chosen[best] > 3600
     assert speedup > 0.97
-    assert chooser.pace().plain_s / chooser.pace().spent_s == pytest.approx(speedup, rel=0.25)
+    assert chooser.decode_stats().plain_s / chooser.decode_stats().spent_s == pytest.approx(
+        speedup, rel=0.25
+    )
 
 
 def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
-    chooser, rng = StepChooser(range(4), agree=dict), random.Random(0)
+    chooser, rng = AdaptiveStepPolicy(range(4), agree=dict), random.Random(0)
     for acceptance, best in ((0.7, {3}), (0.0, {0, 1}), (0.7, {3})):  # 0 and 1 are 5% apart
         chooser.note_new_draft()
         chosen, _ = decode(chooser, 8, acceptance, rng)
@@ -85,13 +87,13 @@ def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, 
 def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
     qwen3, start_engine, join, monkeypatch
 ):
-    engine, paces, distill = start_engine(qwen3, adaptive_steps=True), [], Conductor._distill
+    engine, paces, distill = start_engine(qwen3, adaptive_steps=True), [], Orchestrator._distill
 
     def noting_the_pace(*args):
         distill(*args)
         paces.append(engine.handshake().pace)
 
-    monkeypatch.setattr(Conductor, "_distill", noting_the_pace)
+    monkeypatch.setattr(Orchestrator, "_distill", noting_the_pace)
     with join(engine, "draft.path=null") as session:
         session.rollout(PROMPTS)
         estimate = session.sync()["spec/estimated_speedup"]

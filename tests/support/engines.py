@@ -75,9 +75,12 @@ class Engine:
     def handshake(self):
         return asyncio.run(self.client.handshake())
 
-    def holdings(self):
+    def weight_digests(self):
         """For each role, a set of (shard, digest)."""
-        layouts, held = asyncio.run(self.client.layouts()), asyncio.run(self.client.holdings())
+        layouts, held = (
+            asyncio.run(self.client.layouts()),
+            asyncio.run(self.client.weight_digests()),
+        )
         return {
             role: set(zip(layout.shards, held.roles[role].shards, strict=True))
             for role, layout in layouts.items()

@@ -21,15 +21,15 @@ def _descendants():
     return alive
 
 
-def eventually(condition, patience_s=30):
-    deadline = time.monotonic() + patience_s
+def eventually(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.1)
     return condition()
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ResourceUsage:
     memory_bytes: int
     files: int
     shared_bytes: int
@@ -67,8 +67,8 @@ class Leftovers:
     def removed_files(self):
         return self._files - set(os.listdir("/dev/shm"))
 
-    def remaining(self, patience_s=60):
-        deadline = time.monotonic() + patience_s
+    def remaining(self, timeout_s=60):
+        deadline = time.monotonic() + timeout_s
         while (left := self.processes() | self.files()) and time.monotonic() < deadline:
             time.sleep(0.2)
         return left

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from draft import Draft, VocabMap
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.loss import Recipe
+from draft.eagle3.loss import LossConfig
 from draft.masks import TokenMasks
 from draft.training.trainer import DraftTrainer
 
@@ -23,7 +23,7 @@ CHAT_TEMPLATE = (
 # Single tokens in Qwen3, which are not marked as special.
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "</tool_response>")
 DRAFT_VOCAB_SIZE = 96
-RECIPE = Recipe(steps=3, temperature=1.0)
+LOSS_CONFIG = LossConfig(steps=3, temperature=1.0)
 MOE = {
     "num_experts": 4,
     "num_experts_per_tok": 2,
@@ -127,7 +127,7 @@ def distill(model, tokenizer, updates=150, **options):
     counts = torch.cat(sequences).bincount(minlength=config.vocab_size)
     draft = Draft.untrained(config, VocabMap.most_frequent(counts, DRAFT_VOCAB_SIZE), target.head)
     pool = [features_of(target, target.layers_for(config), tokens) for tokens in sequences]
-    trainer = DraftTrainer(draft, target, RECIPE)
+    trainer = DraftTrainer(draft, target, LOSS_CONFIG)
     for _ in range(updates):
         trainer.update(trainer.choose(pool), 5e-3)
     return trainer.snapshot(1)

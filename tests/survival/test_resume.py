@@ -91,19 +91,19 @@ def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, start_engine, join, tm
         for _ in range(3):
             row = iterate(session, policy)
             folder = session.save(lambda at: torch.save(policy.state_dict(), at / "mine.pt"))
-        saved = engine.holdings()
+        saved = engine.weight_digests()
         with pytest.raises(ConfigError, match="still going"):
             join(engine, resume=True)
         lost = iterate(session, policy)
     assert sorted(path.name for path in folder.parent.iterdir()) == ["000002", "000003"]
-    assert engine.holdings() != saved
+    assert engine.weight_digests() != saved
 
     policy = qwen3.load()
     with join(engine, "draft.path=null", policy=policy, resume=True) as session:
         with pytest.raises(ConfigError, match="Call `load` first"):
             session.rollout(PROMPTS)
         assert session.load(lambda at: policy.load_state_dict(torch.load(at / "mine.pt")))
-        assert (session.step, engine.holdings()) == (3, saved)
+        assert (session.step, engine.weight_digests()) == (3, saved)
         again = session.sync()
 
     assert again["spec/probe_accept_length"] == row["spec/probe_accept_length"]

@@ -16,7 +16,7 @@ from tests.support.leftovers import eventually
 from tests.support.tiny import parameters, perturb
 from tests.support.trainers import started
 from weight_sync import SyncError, Verdict, WeightSync, transaction
-from weight_sync.updaters.plugin import PluginPush
+from weight_sync.updaters.plugin import PluginUpdater
 
 pytestmark = pytest.mark.contract
 
@@ -39,12 +39,12 @@ def drop(bucket):
 
 def intercept(monkeypatch, url, change):
     """Changes what is sent to one engine, after the trainer has digested it."""
-    send = PluginPush.send
+    send = PluginUpdater.send
 
     async def changing(push, role, bucket):
         await send(push, role, change(bucket) if push.client.url == url else bucket)
 
-    monkeypatch.setattr(PluginPush, "send", changing)
+    monkeypatch.setattr(PluginUpdater, "send", changing)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def killed_midway(url, tiny, transport, environment):
 
 @pytest.mark.parametrize("transport", ["file", "gloo"])
 def test_after_a_trainer_is_killed_in_mid_push_the_next_sync_recovers(sharded, transport):
-    tiny, before = sharded.tiny, sharded.holdings()
+    tiny, before = sharded.tiny, sharded.weight_digests()
     with started(killed_midway, sharded.url, tiny, transport, dict(os.environ)) as trainer:
         trainer.join()
         assert trainer.exitcode == -signal.SIGKILL
@@ -182,7 +182,7 @@ def test_after_a_trainer_is_killed_in_mid_push_the_next_sync_recovers(sharded, t
         staging_dir = Path(sharded.handshake().staging_dir)
         assert eventually(lambda: not list(staging_dir.glob("push-*")))
     else:
-        after = sharded.holdings()["target"]
+        after = sharded.weight_digests()["target"]
         assert 0 < len(after & before["target"]) < len(after)
         with pytest.raises(SyncError, match="unproved"):
             sync(sharded, draft=tiny.load_draft())

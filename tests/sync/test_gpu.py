@@ -61,10 +61,10 @@ def test_a_gpu_trainer_updates_an_engine_that_runs_cuda_graphs(wide_heads, start
         pytest.skip("needs two GPUs")
     engine = start_engine(wide_heads, device="cuda", extra_flags=("--mem-fraction-static", "0.2"))
     policy = perturb(wide_heads.load(), 0.001).to(f"cuda:{int(transport == 'nccl')}")
-    before, draft = engine.holdings(), with_new_map(wide_heads.load_draft())
+    before, draft = engine.weight_digests(), with_new_map(wide_heads.load_draft())
 
     (report,) = sync(engine, target=policy, draft=draft, transport=transport, bucket_bytes=400_000)
 
     assert (report.verdict, report.transport) == (Verdict.VERIFIED, transport)
-    assert changed(before["draft"], engine.holdings()["draft"]) == {"d2t", "lm_head.weight"}
+    assert changed(before["draft"], engine.weight_digests()["draft"]) == {"d2t", "lm_head.weight"}
     assert engine.accept_length() > 2

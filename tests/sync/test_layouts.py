@@ -10,7 +10,7 @@ from tests.support import patches
 from tests.support.engines import sync
 from tests.support.tiny import MOE, Tiny, new_model, parameters, perturb
 from weight_sync import SyncError, Verdict
-from weight_sync.updaters.plugin import PluginPush
+from weight_sync.updaters.plugin import PluginUpdater
 
 pytestmark = pytest.mark.contract
 
@@ -27,7 +27,8 @@ def test_experts_are_verified_on_every_rank(start_engine, tmp_path, flags):
     (report,) = sync(engine, target=perturb(model, 0.05))
     assert report.verdict is Verdict.VERIFIED
     assert (
-        len({s.name for s, _ in engine.holdings()["target"] if ".experts." in s.name}) == 8 * 4 * 3
+        len({s.name for s, _ in engine.weight_digests()["target"] if ".experts." in s.name})
+        == 8 * 4 * 3
     )
     if not flags:  # SGLang's CPU code cannot run experts that are spread over ranks
         engine.assert_serves(model)
@@ -96,7 +97,7 @@ def test_a_quantised_target_is_unverifiable_and_not_wrong(start_fp8):
 
 @pytest.mark.extended
 def test_quantised_engines_are_compared_with_each_other(start_fp8, monkeypatch):
-    engines, send = [start_fp8() for _ in range(3)], PluginPush.send
+    engines, send = [start_fp8() for _ in range(3)], PluginUpdater.send
 
     async def damaging(push, role, bucket):
         damage = (
@@ -104,7 +105,7 @@ def test_quantised_engines_are_compared_with_each_other(start_fp8, monkeypatch):
         )
         await send(push, role, bucket | damage)
 
-    monkeypatch.setattr(PluginPush, "send", damaging)
+    monkeypatch.setattr(PluginUpdater, "send", damaging)
     tensors = quantise(perturb(new_model("qwen3", tied=False)))
     reports = sync(*engines, target=tensors, transport="gloo")
 

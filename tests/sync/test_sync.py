@@ -14,7 +14,7 @@ from tests.support.engines import sync
 from tests.support.leftovers import eventually
 from tests.support.tiny import new_model, perturb, with_new_map
 from weight_sync import SyncError, Verdict, WeightSync
-from weight_sync.updaters.plugin import PluginPush
+from weight_sync.updaters.plugin import PluginUpdater
 
 pytestmark = pytest.mark.contract
 
@@ -43,13 +43,13 @@ def test_engines_of_different_shapes_end_up_with_the_policy(sharded, start_engin
 
 @pytest.mark.parametrize("transport", ["file", "gloo"])
 def test_what_an_engine_holds_is_not_sent_again(sharded, transport, monkeypatch):
-    sent, send = [], PluginPush.send
+    sent, send = [], PluginUpdater.send
 
     async def noting(push, role, bucket):
         sent.append(role)
         await send(push, role, bucket)
 
-    monkeypatch.setattr(PluginPush, "send", noting)
+    monkeypatch.setattr(PluginUpdater, "send", noting)
     weights, policy = WeightSync([sharded.url], transport=transport), sharded.tiny.load()
     draft = with_new_map(sharded.tiny.load_draft())
     for version in (1, 2):
@@ -70,7 +70,7 @@ def test_a_float32_policy_is_verified_in_a_16_bit_engine(qwen3, start_engine):
     engine, policy = start_engine(qwen3, extra_flags=("--dtype", "float16")), perturb(qwen3.load())
     (report,) = sync(engine, target=policy, draft=qwen3.load_draft())
     assert report.verdict is Verdict.VERIFIED
-    assert {shard.dtype for shard, _ in engine.holdings()["target"]} == {"float16"}
+    assert {shard.dtype for shard, _ in engine.weight_digests()["target"]} == {"float16"}
 
     policy.model.norm.weight.data[0] = 1e6
     with pytest.raises(SyncError, match=r"model\.norm\.weight holds 1e\+06, which is infinity"):

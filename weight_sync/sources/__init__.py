@@ -10,7 +10,7 @@ from weight_sync.errors import SourceError
 from weight_sync.sources.base import Source
 from weight_sync.sources.hf import ModuleSource
 from weight_sync.sources.megatron import MegatronSource, is_megatron
-from weight_sync.sources.tensors import HeldSource, IteratorSource, read_folder
+from weight_sync.sources.tensors import IteratorSource, TensorSource, read_folder
 
 Target = (
     nn.Module
@@ -24,14 +24,14 @@ Target = (
 
 def open_source(target: Target) -> Source:
     if isinstance(target, str | os.PathLike):
-        return HeldSource(read_folder(Path(target)).items())
+        return TensorSource(read_folder(Path(target)).items())
     if isinstance(target, nn.Module):
         return MegatronSource([target]) if is_megatron(target) else ModuleSource(target)
     if isinstance(target, Mapping):
-        return HeldSource(target.items())
+        return TensorSource(target.items())
     if isinstance(target, Sequence):
         chunks = [item for item in target if isinstance(item, nn.Module) and is_megatron(item)]
-        return MegatronSource(chunks) if 0 < len(chunks) == len(target) else HeldSource(target)
+        return MegatronSource(chunks) if 0 < len(chunks) == len(target) else TensorSource(target)
     if isinstance(target, Iterable):
         return IteratorSource(target)
     raise SourceError(

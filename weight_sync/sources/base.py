@@ -4,7 +4,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.tensors import Tensors
 
 Named = tuple[str, Tensor]
@@ -17,7 +17,7 @@ class Source(Protocol):
     collective: bool
     """All ranks read it together, and rank 0 gets the tensors."""
 
-    def tensors(self, served: Served) -> Iterator[Named]: ...
+    def tensors(self, served: TargetModelInfo) -> Iterator[Named]: ...
 
 
 def buckets(tensors: Iterable[Named], limit: int) -> Iterator[Tensors]:

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
 from weight_sync.sources.tensors import checked
@@ -36,7 +36,7 @@ class ModuleSource:
         if sharded and sharded[0].device_mesh.device_type == "cuda":  # even if offloaded
             self.device = torch.device("cuda", torch.cuda.current_device())
 
-    def tensors(self, served: Served) -> Iterator[Named]:
+    def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         for name, tensor in self._state.items():
             if isinstance(tensor, DTensor):
                 tensor = cast(DTensor, tensor.to(self.device)).full_tensor()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.digest import digests
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
@@ -24,7 +24,7 @@ def _split_experts(named: Named) -> Iterator[Named]:
             yield f"{prefix}.{expert}.{part}.weight", rows
 
 
-def conform(tensors: Iterable[Named], served: Served) -> Iterator[Named]:
+def conform(tensors: Iterable[Named], served: TargetModelInfo) -> Iterator[Named]:
     tied: set[str] = set()
     for raw_name, tensor in tensors:
         name = ".".join(part for part in raw_name.split(".") if part not in _WRAPPERS)

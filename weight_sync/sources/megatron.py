@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft.capture.megatron_utils import unwrapped
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
 from weight_sync.sources.hf_names import HEAD
@@ -126,7 +126,7 @@ class MegatronSource:
                 if owner == rank:
                     dist.send(self._mine[shard].contiguous(), 0)
 
-    def tensors(self, served: Served) -> Iterator[Named]:
+    def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         config = self._config
         sizes = Sizes(config.num_attention_heads, config.num_query_groups, served.vocab_size)
         return self._gathered(sizes)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from draft.weight_files import map_files, weight_files
-from sglang_bridge.protocol import Served
+from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.tensors import Tensors
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
@@ -39,7 +39,7 @@ def checked(item: object) -> Named:
     raise SourceError(f"Expected pairs of a name and a tensor, not {item!r:.80}.")
 
 
-class HeldSource:
+class TensorSource:
     repeatable = True
     collective = False
 
@@ -49,7 +49,7 @@ class HeldSource:
             raise SourceError(_EMPTY)
         self.device = self._named[0][1].device
 
-    def tensors(self, served: Served) -> Iterator[Named]:
+    def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         return iter(self._named)
 
 
@@ -64,6 +64,6 @@ class IteratorSource:
         self.device = first[1].device
         self._named = chain(iter([first]), named)
 
-    def tensors(self, served: Served) -> Iterator[Named]:
+    def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         # Copied, because an iterator may refill one buffer while a bucket still refers to it.
         return ((name, tensor.clone()) for name, tensor in self._named)

@@ -3,22 +3,22 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
-from sglang_bridge.protocol import Parcel, Rank, Role
+from sglang_bridge.protocol import Rank, Role, WeightBucket
 from sglang_bridge.weights.tensors import Tensors
 from weight_sync.report import TransportName
 
-Deliver = Callable[[Parcel], Awaitable[object]]
+LoadBucket = Callable[[WeightBucket], Awaitable[object]]
 """Pauses the engine, and has it load the parcel."""
 
 
-class Carrier(Protocol):
-    async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None: ...
+class Transport(Protocol):
+    async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None: ...
 
-    async def undelivered(self) -> list[Parcel]: ...
+    async def flush(self) -> list[WeightBucket]: ...
 
 
-class Streaming:
-    async def undelivered(self) -> list[Parcel]:
+class StreamingTransport:
+    async def flush(self) -> list[WeightBucket]:
         return []
 
 
@@ -30,7 +30,9 @@ NEEDS: dict[TransportName, str] = {
 }
 
 
-def usable(gpu: str | None, ranks: Sequence[Rank], *, shares_folder: bool) -> list[TransportName]:
+def usable_transports(
+    gpu: str | None, ranks: Sequence[Rank], *, shares_folder: bool
+) -> list[TransportName]:
     """The best comes first. `gpu` is the one that holds the trainer's weights."""
     possible: dict[TransportName, bool] = {
         "cuda-ipc": all(gpu in rank.visible_gpus for rank in ranks)

@@ -12,11 +12,11 @@ import torch
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, NoAnswerError
-from sglang_bridge.protocol import Backend, Broadcast, Join, Role
+from sglang_bridge.protocol import Backend, BroadcastBucket, JoinGroup, Role
 from sglang_bridge.threads import in_daemon_thread
 from sglang_bridge.weights.broadcast import Group, address_towards, open_rendezvous
 from sglang_bridge.weights.tensors import Tensors, specs_of
-from weight_sync.transports.base import Deliver, Streaming
+from weight_sync.transports.base import LoadBucket, StreamingTransport
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Sender:
         self._client = client
         self._group = group
         self._device = device
-        self.terms = group.terms
+        self.join_request = group.join_request
 
     @classmethod
     async def connect(
@@ -49,7 +49,7 @@ class Sender:
         backend: Backend,
         device: torch.device,
         ranks: int,
-        invite: Callable[[Join], Awaitable[object]],
+        invite: Callable[[JoinGroup], Awaitable[object]],
     ) -> "Sender":
         peer, deadline_s = engine_host(client.url), client.deadline_s
         try:
@@ -58,9 +58,11 @@ class Sender:
         except (OSError, RuntimeError) as error:
             raise EngineError(f"Cannot listen for {client.url} to join us: {error}") from None
         name = f"specroll-{uuid.uuid4().hex}"
-        terms = Join(group=name, backend=backend, host=host, port=port, deadline_s=deadline_s)
+        join_request = JoinGroup(
+            group=name, backend=backend, host=host, port=port, deadline_s=deadline_s
+        )
         group = await _alongside(
-            client, invite(terms), lambda: Group(terms, store, 0, 1 + ranks, peer)
+            client, invite(join_request), lambda: Group(join_request, store, 0, 1 + ranks, peer)
         )
         return cls(client, group, device)
 
@@ -81,9 +83,11 @@ class Sender:
 
 
 @dataclass
-class BroadcastCarrier(Streaming):
+class BroadcastTransport(StreamingTransport):
     sender: Sender
 
-    async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None:
-        parcel = Broadcast(role=role, tensors=specs_of(bucket), group=self.sender.terms.group)
-        await self.sender.send(bucket, deliver(parcel))
+    async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:
+        weight_bucket = BroadcastBucket(
+            role=role, tensors=specs_of(bucket), group=self.sender.join_request.group
+        )
+        await self.sender.send(bucket, load_bucket(weight_bucket))

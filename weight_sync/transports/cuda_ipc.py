@@ -9,7 +9,7 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Role
 from sglang_bridge.weights import cuda_ipc
 from sglang_bridge.weights.tensors import Tensors
-from weight_sync.transports.base import Deliver, Streaming
+from weight_sync.transports.base import LoadBucket, StreamingTransport
 
 
 class GpuBuffer:
@@ -31,15 +31,15 @@ class GpuBuffer:
 
 
 @dataclass
-class CudaIpcCarrier(Streaming):
+class CudaIpcTransport(StreamingTransport):
     buffer: GpuBuffer
     ranks: int
 
-    async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None:
+    async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:
         try:
-            parcel = cuda_ipc.lend(role, bucket, self.buffer.holding(bucket), self.ranks)
+            weight_bucket = cuda_ipc.lend(role, bucket, self.buffer.holding(bucket), self.ranks)
         except RuntimeError as error:
             raise EngineError(
                 f"Cannot share GPU memory ({error}). Choose the file transport."
             ) from None
-        await deliver(parcel)
+        await load_bucket(weight_bucket)

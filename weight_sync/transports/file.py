@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
-from sglang_bridge.launch.reaper import Janitor
-from sglang_bridge.protocol import Done, Parcel, Role, Stage
+from sglang_bridge.launch.reaper import ProcessReaper
+from sglang_bridge.protocol import Done, Role, StagedFiles, WeightBucket
 from sglang_bridge.weights.tensors import Tensors
-from weight_sync.transports.base import Deliver
+from weight_sync.transports.base import LoadBucket
 
 _POLL_S = 0.02
 
@@ -40,7 +40,7 @@ class Staging:
         self._written: dict[str, list[Path]] = {}
         # Engines that we joined outlive us, and so would a file that we left with them.
         ours = [folder / self._name for folder in engine_folders if folder.is_dir()]
-        self._janitor = Janitor(folders=ours) if ours else None
+        self._reaper = ProcessReaper(folders=ours) if ours else None
 
     def claim(self, engine_folder: Path, size: int) -> Path | None:
         """A folder of our own inside the engine's, if that exists here and has room."""
@@ -68,12 +68,12 @@ class Staging:
         return path
 
     def close(self) -> None:
-        if self._janitor:
-            self._janitor.close()
+        if self._reaper:
+            self._reaper.close()
 
 
 @dataclass
-class FileCarrier:
+class FileTransport:
     """The one carrier that leaves the engine running until the whole model is there."""
 
     client: EngineClient
@@ -81,12 +81,12 @@ class FileCarrier:
     folder: Path
     files: dict[Role, list[str]] = field(default_factory=dict)
 
-    async def carry(self, role: Role, bucket: Tensors, deliver: Deliver) -> None:
+    async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:
         files = self.files.setdefault(role, [])
         files.append(str(self.staging.write(self.folder, f"{role}-{len(files)}", bucket)))
 
-    async def undelivered(self) -> list[Parcel]:
-        orders = [Stage(role=role, files=files) for role, files in self.files.items()]
+    async def flush(self) -> list[WeightBucket]:
+        orders = [StagedFiles(role=role, files=files) for role, files in self.files.items()]
         deadline = time.monotonic() + self.client.deadline_s
         for order in orders:
             while not (await self.client.ask(order, Done)).done:

@@ -17,14 +17,14 @@ from draft import Draft, DraftError
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError
-from sglang_bridge.protocol import Backend, Join, Layout, Role, Served, Shard
+from sglang_bridge.protocol import Backend, JoinGroup, Layout, Role, Shard, TargetModelInfo
 from sglang_bridge.weights.tensors import Tensors, dtype_name
 from weight_sync.report import EngineReport, Verdict
 from weight_sync.sources.hf_names import conform
 from weight_sync.sources.tensors import read_folder
 from weight_sync.transports.broadcast import Sender, engine_host
-from weight_sync.updaters.base import Engine, Means, Push
-from weight_sync.verify import Dissent, Expectation
+from weight_sync.updaters.base import EngineState, TransferContext, Updater
+from weight_sync.verify import Expectation, ReplicaMismatch
 
 INSTALL = "Install specroll beside SGLang, and restart the engine."
 
@@ -73,7 +73,7 @@ class StockEngine:
             return True
         return False
 
-    def target(self) -> tuple[Served, Layout]:
+    def target(self) -> tuple[TargetModelInfo, Layout]:
         """From its checkpoint. Stock SGLang would pad, cut or skip what doesn't fit."""
         name = self.flags["model_path"]
         try:
@@ -81,7 +81,7 @@ class StockEngine:
                 name if Path(name).is_dir() else snapshot_download(name, local_files_only=True)
             )
             config = json.loads((folder / "config.json").read_bytes())
-            served = Served(
+            served = TargetModelInfo(
                 architecture=self.architecture,
                 vocab_size=(config.get("text_config") or config)["vocab_size"],
                 tied=bool(config.get("tie_word_embeddings")),
@@ -117,8 +117,8 @@ class StockEngine:
         )
 
 
-class StockPush(Push):
-    def __init__(self, engine: Engine, stock: StockEngine, roles: Collection[Role]) -> None:
+class StockUpdater(Updater):
+    def __init__(self, engine: EngineState, stock: StockEngine, roles: Collection[Role]) -> None:
         if stock.flags["dp_size"] > 1 or stock.flags["pp_size"] > 1:
             raise stock.refusal("its data- or pipeline-parallel ranks cannot be reached")
         if stock.flags["quantization"] and "target" in roles:
@@ -141,31 +141,35 @@ class StockPush(Push):
         if role == "draft" and "d2t" in bucket and not torch.equal(bucket["d2t"].cpu(), self._d2t):
             raise self._stock.refusal("it would ignore this draft's new vocabulary map")
 
-    def lacks(self, expected: Expectation) -> bool:
+    def needs_update(self, expected: Expectation) -> bool:
         return True
 
-    async def connect(self, means: Means) -> None:
+    async def connect(self, context: TransferContext) -> None:
         if self._sender:
             return
         flags = self._stock.flags
-        on_gpus = means.device.type == flags["device"] == "cuda"
+        on_gpus = context.device.type == flags["device"] == "cuda"
         # On this host it may be on our own GPU, which NCCL refuses.
         backend: Backend = "nccl" if on_gpus and not self._stock.is_on_this_host() else "gloo"
-        if means.transport == "gloo" or (means.transport == "nccl" and on_gpus):
-            backend = means.transport
-        elif means.transport:
-            raise self._stock.refusal(f"it cannot use the {means.transport} transport")
+        if context.transport == "gloo" or (context.transport == "nccl" and on_gpus):
+            backend = context.transport
+        elif context.transport:
+            raise self._stock.refusal(f"it cannot use the {context.transport} transport")
 
-        async def invite(terms: Join) -> None:
-            body = {"master_address": terms.host, "master_port": terms.port, "backend": backend}
+        async def invite(join_request: JoinGroup) -> None:
+            body = {
+                "master_address": join_request.host,
+                "master_port": join_request.port,
+                "backend": backend,
+            }
             ranks = {"rank_offset": 1, "world_size": 1 + flags["tp_size"]}
             await self.client.post(
-                "init_weights_update_group", body | ranks | {"group_name": terms.group}
+                "init_weights_update_group", body | ranks | {"group_name": join_request.group}
             )
 
         self.engine.disconnect()
         self._sender = await Sender.connect(
-            self.client, backend, means.device, flags["tp_size"], invite
+            self.client, backend, context.device, flags["tp_size"], invite
         )
         self.engine.sender = self._sender
 
@@ -203,7 +207,7 @@ class StockPush(Push):
             "names": list(tensors),
             "dtypes": [dtype_name(tensor.dtype) for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
-            "group_name": self._sender.terms.group,
+            "group_name": self._sender.join_request.group,
             "selector": "all" if shared else role,
             "flush_cache": False,
         }
@@ -218,7 +222,7 @@ class StockPush(Push):
         if self._sender:
             with suppress(EngineRefusalError):
                 await self.client.post(
-                    "destroy_weights_update_group", {"group_name": self._sender.terms.group}
+                    "destroy_weights_update_group", {"group_name": self._sender.join_request.group}
                 )
         self.engine.disconnect()
 
@@ -229,15 +233,15 @@ class StockPush(Push):
             )
         await self._end_session()
 
-    async def release(self, dissent: Dissent | None = None) -> EngineReport:
+    async def release(self, mismatch: ReplicaMismatch | None = None) -> EngineReport:
         assert self._sender
-        url, backend = self.client.url, self._sender.terms.backend
+        url, backend = self.client.url, self._sender.join_request.backend
         pause_s = await self._resume()
         await self._leave_group()
         problem = f"{url} runs without the specroll plugin, so it has no digests. {INSTALL}"
         return EngineReport(url, Verdict.UNVERIFIABLE, problem, backend, pause_s, has_digests=False)
 
-    async def back_out(self) -> bool:
+    async def abort(self) -> bool:
         if self._paused_at is not None and self._may_resume:
             await self._end_session()
             await self._resume()
