@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from draft.atomic import atomic_file
 from draft.eagle3.config import HEAD, DraftConfig
 from draft.eagle3.formats.findings import Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
@@ -59,9 +60,8 @@ class Draft:
         """Each file is replaced atomically, and weights, map and version are in the same one."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / ".partial"
-        partial.write_text(json.dumps(self.config.to_json(), indent=2) + "\n")
-        partial.replace(folder / _CONFIG)
+        with atomic_file(folder / _CONFIG) as partial:
+            partial.write_text(json.dumps(self.config.to_json(), indent=2) + "\n")
         metadata = {"format": "pt", "draft_version": str(self.version)}
         write_atomically(folder / _WEIGHTS, self.tensors() | {"t2d": self.vocab.t2d}, metadata)
 

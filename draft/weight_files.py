@@ -12,6 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from draft.atomic import atomic_file
+
 Tensors = dict[str, Tensor]
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -43,13 +45,11 @@ def map_files(files: Iterable[Path]) -> Tensors:
 
 
 def write_atomically(file: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
-    partial = file.with_name(".partial")
     try:
-        save_file({name: t.contiguous() for name, t in tensors.items()}, partial, metadata)
+        with atomic_file(file) as partial:
+            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, metadata)
     except SafetensorError as error:
-        partial.unlink(missing_ok=True)
         raise OSError(f"Cannot write {file}: {error}. Check the disk's space.") from None
-    partial.replace(file)
 
 
 def _unpickle_tensors(file: Path) -> Tensors:

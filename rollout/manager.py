@@ -1,7 +1,6 @@
 """Turns prompts into scored episodes, on any number of engines."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,7 @@ from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
 from rollout.trajectory import Trajectory
 from rollout.workers import Workers
-from sglang_bridge.client import distinct_urls
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
+from sglang_bridge.client import distinct_urls, resolve_admin_key
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +27,7 @@ class RolloutManager:
         admin_key: str | None = None,
     ) -> None:
         self._settings = settings or RolloutSettings()
-        key = admin_key or os.environ.get(ADMIN_KEY_VARIABLE)
+        key = resolve_admin_key(admin_key)
         config = AgentLoopConfig(model, self._settings, list(tools), reward, key)
         self._agent_loop = AgentLoop(config)  # with workers too, so that bad input is refused here
         self._workers = Workers(config) if self._settings.workers else None

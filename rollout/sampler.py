@@ -29,7 +29,7 @@ class SamplingOptions:
     """SGLang's `sampling_params`."""
     max_response_tokens: int
     weight_version: str | None = None
-    should_stop: Callable[[], bool] = bool
+    should_stop: Callable[[], bool] | None = None
 
 
 class Sampler:
@@ -102,7 +102,7 @@ class Sampler:
         turn, episode.unfinished = episode.unfinished or Turn(None), None
         faults = idle_aborts = longest = 0
         while True:
-            if options.should_stop():
+            if options.should_stop and options.should_stop():
                 episode.unfinished = turn
                 return None
             engine, asked_at = await lease.engine(), time.monotonic()

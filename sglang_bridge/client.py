@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -71,6 +72,11 @@ class Generation:
     @property
     def weight_version(self) -> str:
         return self.versions[-1][0]
+
+
+def resolve_admin_key(given: str | None = None) -> str | None:
+    """Returns the engines' admin key: `given`, or else the one in the environment."""
+    return given or os.environ.get(protocol.ADMIN_KEY_VARIABLE) or None
 
 
 def distinct_urls(urls: Sequence[str]) -> list[str]:

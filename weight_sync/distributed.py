@@ -14,9 +14,10 @@ from weight_sync.report import EngineReport
 from weight_sync.sources.base import Named, Source
 
 
-def _from_leader(message: Any = None) -> Any:
+def broadcast_from_rank0(message: Any = None, group: Any = None) -> Any:
+    """Returns rank 0's `message` on every rank of `group`, by default the world."""
     box = [message]
-    dist.broadcast_object_list(box, src=0)
+    dist.broadcast_object_list(box, src=0, group=group)
     return box[0]
 
 
@@ -35,7 +36,7 @@ def reading(source: Source, served: TargetModelInfo) -> Iterator[Iterator[Named]
     if not source.collective:
         yield tensors
         return
-    _from_leader(served)
+    broadcast_from_rank0(served)
     try:
         yield tensors
     except (Exception, CancelledError):
@@ -47,12 +48,12 @@ def reading(source: Source, served: TargetModelInfo) -> Iterator[Iterator[Named]
 def announce(latest: dict[str, EngineReport], error: BaseException | None) -> None:
     if error and not isinstance(error, SourceError | SyncError):  # which might not pickle
         error = SyncError(f"The sync failed on rank 0: {error!r}")
-    _from_leader((latest, error))
+    broadcast_from_rank0((latest, error))
 
 
 def follow(source: Source) -> tuple[dict[str, EngineReport], Exception | None]:
     """Returns what the leader announces."""
-    while isinstance(message := _from_leader(), TargetModelInfo):
+    while isinstance(message := broadcast_from_rank0(), TargetModelInfo):
         _drain(source.tensors(message))
     latest, error = message
     return latest, error

@@ -1,5 +1,6 @@
 """What a sync found, engine by engine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
@@ -7,6 +8,11 @@ from typing import Literal
 from sglang_bridge.weights.digest import Drift
 
 TransportName = Literal["file", "cuda-ipc", "nccl", "gloo"]
+
+
+def abbreviated(names: Sequence[str]) -> str:
+    """Lists the first few tensor names for a message, and counts the rest."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 class Verdict(StrEnum):

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Sequence
 from typing import get_args
 
 from draft import Draft
-from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls
+from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls, resolve_admin_key
 from sglang_bridge.errors import EngineError
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Role
+from sglang_bridge.protocol import Role
 from weight_sync import distributed
 from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
@@ -38,7 +37,7 @@ class WeightSync:
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
         if not (bucket_bytes > 0 and deadline_s > 0):
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
-        self._key, self._deadline_s = admin_key or os.environ.get(ADMIN_KEY_VARIABLE), deadline_s
+        self._key, self._deadline_s = resolve_admin_key(admin_key), deadline_s
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
         self._transport = transport

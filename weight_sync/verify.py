@@ -1,8 +1,9 @@
 """What engines should hold of one model, learnt a bucket at a time."""
 
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from draft import Draft
 from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
@@ -15,6 +16,10 @@ from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source, buckets
 from weight_sync.sources.hf_names import conform
 from weight_sync.sources.tensors import TensorSource
+
+T = TypeVar("T")
+
+_BUCKET_BYTES = 256 * 2**20
 
 
 class Expectation:
@@ -68,9 +73,6 @@ def drift_from(role: Role, layout: Layout, expected: list[str], held: Digests) -
     return drift_between(role, layout, Digests(shards=expected, opaque=held.opaque), held)
 
 
-_BUCKET_BYTES = 256 * 2**20
-
-
 def expectation_of(
     role: Role, source: Source, served: TargetModelInfo, layouts: Sequence[Layout]
 ) -> Expectation:
@@ -100,13 +102,17 @@ def compare(
     return [drift_from(role, layout, expected.digests(layout), held) for layout, held in engines]
 
 
+def _majority(values: Sequence[T]) -> T | None:
+    """Returns the value that more than half of `values` have, if there is one."""
+    return next((value for value in values if 2 * values.count(value) > len(values)), None)
+
+
 def against_majority(role: Role, engines: Sequence[tuple[Layout, Digests]]) -> list[Drift | None]:
     """For each engine, how it differs from most of those with its layout, if most agree."""
     drifts = []
     for layout, own in engines:
         kind = [other for theirs, other in engines if theirs is layout or theirs == layout]
-        usual = next((one for one in kind if 2 * kind.count(one) > len(kind)), own)
-        drifts.append(drift_between(role, layout, usual, own))
+        drifts.append(drift_between(role, layout, _majority(kind) or own, own))
     return drifts
 
 
@@ -138,8 +144,8 @@ class ReplicaMismatch:
 
 def find_mismatch(own: OpaqueDigests, fleet: Sequence[OpaqueDigests]) -> ReplicaMismatch | None:
     """`fleet` includes `own`."""
-    held = Counter(frozenset(other.digests.items()) for other in fleet if other.kind == own.kind)
-    mine, ((usual, count),) = frozenset(own.digests.items()), held.most_common(1)
-    if 2 * count > held.total():
+    held = [frozenset(other.digests.items()) for other in fleet if other.kind == own.kind]
+    mine, usual = frozenset(own.digests.items()), _majority(held)
+    if usual is not None:
         return None if mine == usual else ReplicaMismatch(min(mine - usual)[0], in_minority=True)
     return ReplicaMismatch(min(mine - frozenset.intersection(*held))[0], in_minority=False)

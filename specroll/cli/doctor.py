@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from draft import Draft
-from sglang_bridge.client import EngineClient, distinct_urls
+from sglang_bridge.client import EngineClient, distinct_urls, resolve_admin_key
 from sglang_bridge.errors import MissingPluginError
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Handshake
+from sglang_bridge.protocol import Handshake
 from sglang_bridge.router import engines_behind
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
@@ -73,7 +72,7 @@ def run_doctor(
     logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the findings say the same
 
     async def check_engines() -> HealthReport:
-        key = os.environ.get(ADMIN_KEY_VARIABLE)
+        key = resolve_admin_key()
         doctor = Doctor(
             [EngineClient(url, key) for url in await engines_behind(urls)], target, loaded
         )

@@ -10,6 +10,7 @@ from sglang_bridge.errors import MissingPluginError
 from sglang_bridge.protocol import Handshake
 from sglang_bridge.weights.digest import MAP_TENSOR, Drift
 from specroll.monitor.alarms import Alarm
+from weight_sync.report import abbreviated
 
 SGLANGS_CAP = 48
 # Of the probe's verify steps: how many more than expected are still put down to rounding.
@@ -41,14 +42,10 @@ class EngineHealth:
     expected: AcceptCounts | None = None
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
 def _of_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
     if drift.equals and drift.tensors != (MAP_TENSOR,):
         return f"stale-{drift.role}", f"its {drift.role} is {drift.equals}"
-    where = f"its {drift.role} differs in {_some(drift.tensors)}"
+    where = f"its {drift.role} differs in {abbreviated(drift.tensors)}"
     if drift.after_push:
         name = "draft-not-loaded" if drift.role == "draft" else "target-corrupted"
         return name, f"just after a push, {where}"

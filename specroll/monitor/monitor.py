@@ -16,6 +16,7 @@ from specroll.errors import HealthError
 from specroll.monitor.alarms import ADVICE, Alarm, AlarmLog
 from specroll.monitor.collect import Expect, add_expectations, examine
 from specroll.monitor.diagnose import MIN_TOLERANCE, EngineHealth, calibrated_tolerance, diagnose
+from specroll.monitor.logger import EpisodeRow, RunLogger
 from specroll.monitor.trends import SpeedupWatch, TrafficWatch
 from weight_sync import EngineReport, Verdict
 
@@ -33,23 +34,28 @@ class Traffic:
 
 
 class Monitor:
-    """`on_event(alarm, is_news)` hears of each new alarm, and of each repair."""
+    """Checks engines, raises alarms, and logs each iteration's metrics.
+
+    `step` returns the current iteration, under which alarms are logged.
+    """
 
     def __init__(
         self,
         settings: MonitorSettings,
-        admin_key: str | None,
-        on_event: Callable[[Alarm, bool], object],
+        client_for: Callable[[str], EngineClient],
+        logger: RunLogger,
+        step: Callable[[], int],
         *,
         expect: Expect | None,
         check_grammars: bool,
         has_eagle3: bool = True,
     ) -> None:
         self._settings = settings
-        self._admin_key = admin_key
+        self._client_for = client_for
         self._has_eagle3 = has_eagle3
         self._is_probe_frozen = False
-        self._on_event = on_event
+        self._logger = logger
+        self._step = step
         self._expect = expect
         self._check_grammars = check_grammars
         self._probe: Probe | None = None
@@ -61,6 +67,7 @@ class Monitor:
         self._latest: list[tuple[EngineReport, EngineHealth]] = []
         self._alarms: list[Alarm] = []
         self._news = 0
+        self._unrepaired: list[Alarm] = []
 
     def freeze_probe(
         self,
@@ -103,7 +110,7 @@ class Monitor:
     def _evidence(
         self, report: EngineReport, traffic: Traffic
     ) -> tuple[EngineClient, EngineHealth]:
-        engine = EngineClient(report.url, self._admin_key)
+        engine = self._client_for(report.url)
         if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
             engine = engine.with_timeout(_FAILING_DEADLINE_S)
         return engine, EngineHealth(
@@ -145,9 +152,10 @@ class Monitor:
         news = self._log.news(alarms)
         for alarm in alarms:
             if alarm in news or alarm.repaired:
-                self._on_event(alarm, alarm in news)
+                self._logger.event(self._step(), alarm, alarm in news)
         self._alarms += alarms
         self._news += len(news)
+        self._unrepaired += [a for a in alarms if not (a.repaired or a.name in ADVICE)]
 
     def check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
         """After a sync, which has repaired what it could."""
@@ -163,11 +171,12 @@ class Monitor:
         self.announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
 
     def enforce(self) -> None:
-        lasting = [a for a in self._alarms if not (a.repaired or a.name in ADVICE)]
+        """Raises if the run is set to stop for an alarm, and one came since the last call."""
+        lasting, self._unrepaired = self._unrepaired, []
         if lasting and self._settings.on_alarm == "stop":
             raise HealthError(f"{lasting[0]} The run stops, because monitor.on_alarm is `stop`.")
 
-    def engine_metrics(self, traffic: Traffic, draft_steps: int) -> dict[str, Metrics]:
+    def _engine_metrics(self, traffic: Traffic, draft_steps: int) -> dict[str, Metrics]:
         def length(counts: AcceptCounts | None) -> float | None:
             return counts.accept_length if counts else None
 
@@ -190,7 +199,7 @@ class Monitor:
         """What engines decoded up to the last check was with another draft, and does not count."""
         self._speedup = SpeedupWatch(since=self._handshakes())
 
-    def summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
+    def _summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
         """The iteration's `spec/`, `health/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
         sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
@@ -201,7 +210,7 @@ class Monitor:
         self.announce(self._traffic.observe(AcceptCounts.total(sound), steps_vary=steps_vary))
         speedup, alarms = self._speedup.observe(self._handshakes())
         self.announce(alarms)
-        each = self.engine_metrics(traffic, draft_steps).values()
+        each = self._engine_metrics(traffic, draft_steps).values()
         probes = AcceptCounts.total(health.probe for health in fleet if health.probe)
         expected = AcceptCounts.total(health.expected for health in fleet if health.expected)
         return {
@@ -216,9 +225,22 @@ class Monitor:
             **{f"engine/{n}/{key}": v for n, own in enumerate(each) for key, v in own.items()},
         }
 
-    def end_iteration(self) -> None:
-        try:
-            self.enforce()
-        finally:
-            self._log.end_iteration()
-            self._alarms, self._news = [], 0
+    def finish_step(
+        self,
+        traffic: Traffic,
+        draft_steps: int,
+        measured: Metrics,
+        episodes: Sequence[EpisodeRow],
+        extra: Mapping[str, float] | None = None,
+    ) -> dict[str, float]:
+        """Logs an iteration's row of metrics and returns it. Call `enforce` afterwards.
+
+        `measured` holds the caller's own metrics. `extra` holds the user's, which replace none.
+        """
+        metrics = self._summarise(traffic, draft_steps) | measured
+        row = {key: value for key, value in metrics.items() if value is not None}
+        row |= {key: value for key, value in (extra or {}).items() if key not in row}
+        self._logger.iteration(row, self._engine_metrics(traffic, draft_steps), episodes)
+        self._log.end_iteration()
+        self._alarms, self._news = [], 0
+        return row

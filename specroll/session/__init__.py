@@ -48,7 +48,7 @@ class Session:
         self.config = config if isinstance(config, Config) else load_config(config)
         if resume and out is None:
             raise ConfigError("`resume` needs `out`, the folder of the run.")
-        self._ranks = Ranks()
+        self._ranks: Ranks[TrainerWorker] = Ranks()
         self._unloaded = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )

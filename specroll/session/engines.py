@@ -1,20 +1,18 @@
 """From a config to running engines."""
 
 import asyncio
-import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from sglang_bridge import versions
-from sglang_bridge.client import EngineClient
+from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ray_engines import RayEngines, launch_engines
 from sglang_bridge.launch.ray_instance import ray_instance
 from sglang_bridge.launch.spec import Device, EngineSpec, default_device
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from sglang_bridge.router import engines_behind
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
@@ -57,7 +55,7 @@ def engine_spec(config: Config, model: Path, draft: Path | None, key: str | None
 
 def admin_key(config: Config, launching: bool) -> str | None:
     """The user's, or a new one for engines of our own that cannot do without."""
-    if key := os.environ.get(ADMIN_KEY_VARIABLE):
+    if key := resolve_admin_key():
         return key
     needed = config.engine.listen == "node" or versions.installed().needs_admin_key
     return secrets.token_hex() if launching and needed else None
@@ -72,9 +70,11 @@ class SessionEngines:
         self.urls, self._key, self._fleet = tuple(urls), key, fleet
         self.may_be_asleep = fleet is None  # an earlier driver may have been killed
 
+    def client(self, url: str) -> EngineClient:
+        return EngineClient(url, self._key)
+
     def draft_steps(self) -> int:
-        clients = [EngineClient(url, self._key) for url in self.urls]
-        steps = {client.url: run_sync(client.handshake()).draft_steps for client in clients}
+        steps = {url: run_sync(self.client(url).handshake()).draft_steps for url in self.urls}
         first = steps[self.urls[0]]
         if first is None or set(steps.values()) != {first}:
             raise EngineError(
@@ -109,7 +109,7 @@ class SessionEngines:
     ) -> None:
         async def surviving(url: str) -> None:
             try:
-                await act(EngineClient(url, self._key))
+                await act(self.client(url))
             except EngineError as error:  # the next sync restarts it, or takes it out of service
                 note(f"An engine did not go to sleep or wake up: {error}")
 

@@ -1,7 +1,7 @@
 """A session's first rank: it owns the engines and the run folder, and orders each iteration."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -36,7 +36,7 @@ class Orchestrator:
     def __init__(
         self,
         config: Config,
-        ranks: Ranks,
+        ranks: Ranks[TrainerWorker],
         trainer: TrainerWorker,
         task: tuple[Reward, Sequence[Callable[..., Any]]],
         engines: Sequence[str] | None,
@@ -66,16 +66,18 @@ class Orchestrator:
             resources.callback(self._write_report)
             if resume:
                 tracker.catch_up(run.logged_rows())
-            self._logger = RunLogger(run, tracker)
             self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
             resources.callback(self._manager.close)
             resources.callback(self.engines.wake)  # they may be another's
-            ranks.collective_rpc(trainer.start, self.engines.urls, key, self.engines.draft_steps())
+            ranks.collective_rpc(
+                TrainerWorker.start, self.engines.urls, key, self.engines.draft_steps()
+            )
             self._monitor = Monitor(
                 config.monitor,
-                key,
-                lambda alarm, is_news: self._logger.event(self.step, alarm, is_news),
-                expect=partial(ranks.collective_rpc, trainer.expect),
+                self.engines.client,
+                RunLogger(run, tracker),
+                lambda: self.step,
+                expect=partial(ranks.collective_rpc, TrainerWorker.expect),
                 check_grammars=bool(tools or config.rollout.answer_schema),
             )
             if checkpoint:  # whose policy is not loaded yet
@@ -98,8 +100,11 @@ class Orchestrator:
     @contextmanager
     def _keeping_the_first_error(self) -> Iterator[None]:
         """After a full disk, each later write fails too."""
-        with suppress(*[OSError] if self._failed else []):
+        try:
             yield
+        except OSError:
+            if not self._failed:
+                raise
 
     def _write_report(self) -> None:
         with self._keeping_the_first_error():
@@ -110,7 +115,7 @@ class Orchestrator:
         self._failed = failed
         with self._resources, self._keeping_the_first_error():
             if self._ranks.size == 1 or not failed:  # or else the other ranks may be anywhere
-                self._ranks.collective_rpc(self._trainer.save, self.run.draft)
+                self._ranks.collective_rpc(TrainerWorker.save, self.run.draft)
 
     @contextmanager
     def checkpointing(self) -> Iterator[Path]:
@@ -124,7 +129,7 @@ class Orchestrator:
         with checkpoints.writing(
             self.run.checkpoints, manifest, self._config.checkpoint.keep
         ) as at:
-            self._ranks.collective_rpc(trainer.save, at / "draft")
+            self._ranks.collective_rpc(TrainerWorker.save, at / "draft")
             yield at
 
     def sleep(self) -> None:
@@ -132,7 +137,7 @@ class Orchestrator:
 
     def wake(self) -> None:
         if self.engines.may_be_asleep:
-            self._ranks.collective_rpc(self._trainer.free_gpu_cache)
+            self._ranks.collective_rpc(TrainerWorker.free_gpu_cache)
             self.engines.wake()
 
     def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
@@ -158,7 +163,7 @@ class Orchestrator:
         sampled = [e.tokens[at] for e in now.episodes for at in e.sampled_positions]
         with now.timing("draft"):
             draft_metrics = self._ranks.collective_rpc(
-                trainer.update, torch.tensor(sampled), now.step
+                TrainerWorker.update, torch.tensor(sampled), now.step
             )
         traffic = now.traffic()
         with progress("Syncing"):
@@ -169,17 +174,14 @@ class Orchestrator:
         measured = {
             **now.metrics(),
             **draft_metrics,
-            **self._monitor.summarise(traffic, trainer.steps),
             "sync/target_version": version,
             "sync/draft_version": trainer.draft.version,
             "train/logprob_gap": logprob_gap,
         }
-        row = {key: value for key, value in measured.items() if value is not None}
-        row |= {key: value for key, value in extra.items() if key not in row}
-        engines = self._monitor.engine_metrics(traffic, trainer.steps)
-        self._logger.iteration(row, engines, list(map(EpisodeRow.of, now.episodes)))
+        episodes = list(map(EpisodeRow.of, now.episodes))
+        row = self._monitor.finish_step(traffic, trainer.steps, measured, episodes, extra)
         self._iteration = Iteration(step=version)
-        self._monitor.end_iteration()
+        self._monitor.enforce()
         return row
 
     def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
@@ -205,7 +207,7 @@ class Orchestrator:
 
     def _push(self, version: int) -> list[EngineReport]:
         def push() -> list[EngineReport]:
-            return self._ranks.collective_rpc(self._trainer.push, self.engines.urls, version)
+            return self._ranks.collective_rpc(TrainerWorker.push, self.engines.urls, version)
 
         self._engines_are_current = False
         self.wake()

@@ -4,14 +4,17 @@ import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
 from draft import DraftError
 from weight_sync import SourceError, SyncError
+from weight_sync.distributed import broadcast_from_rank0
 
 T = TypeVar("T")
+Worker = TypeVar("Worker")
+Arguments = ParamSpec("Arguments")
 
 # The other ranks wait out whole rollouts here, which the trainer's own timeout may not allow.
 _TIMEOUT = timedelta(days=1)
@@ -24,10 +27,11 @@ def _picklable(error: BaseException) -> BaseException:
     return RuntimeError(f"A rank failed with {error!r}.")
 
 
-class Ranks:
+class Ranks(Generic[Worker]):
+    worker: Worker
+    """This rank's object, whose methods `collective_rpc` calls."""
+
     def __init__(self) -> None:
-        self.worker: object = None
-        """This rank's object, whose methods `collective_rpc` calls."""
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_first = self.size == 1 or dist.get_rank() == 0
         self._group: Any = (
@@ -35,10 +39,7 @@ class Ranks:
         )
 
     def _from_first(self, message: Any = None) -> Any:
-        box = [message]
-        if self.size > 1:
-            dist.broadcast_object_list(box, src=0, group=self._group)
-        return box[0]
+        return broadcast_from_rank0(message, self._group) if self.size > 1 else message
 
     def gather(self, value: T) -> list[T]:
         everyone = [value] * self.size
@@ -46,10 +47,19 @@ class Ranks:
             dist.all_gather_object(everyone, value, group=self._group)
         return everyone
 
-    def collective_rpc(self, method: Callable[..., T], *args: Any) -> T:
-        """For the first rank, inside `run_on_rank0`. `method` is one of its worker's."""
-        self._from_first((method.__name__, args))
-        return method(*args)
+    def collective_rpc(
+        self,
+        method: Callable[Concatenate[Worker, Arguments], T],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> T:
+        """Calls `method` on every rank's worker, and returns rank 0's result.
+
+        Only rank 0 calls this, inside `run_on_rank0`, where the other ranks wait for such calls.
+        """
+        self._from_first((method, (args, kwargs)))
+        return method(self.worker, *args, **kwargs)
 
     def run_on_all_ranks(self, work: Callable[[], object]) -> None:
         """Collective. Every rank runs `work`, and an error on any is raised on all."""
@@ -74,7 +84,8 @@ class Ranks:
             return result
         while (message := self._from_first())[0] is not None:
             with suppress(SyncError, SourceError, DraftError):  # the first rank has it too
-                getattr(self.worker, message[0])(*message[1])
+                method, (args, kwargs) = message
+                method(self.worker, *args, **kwargs)
         outcome: tuple[T, BaseException | None] = message[1]
         if outcome[1]:
             raise outcome[1]

@@ -1,10 +1,11 @@
 """Drafts on disk: the one that engines start from, and those beside slime's checkpoints."""
 
-import shutil
 from argparse import Namespace
+from contextlib import nullcontext
 from pathlib import Path
 
 from draft import Draft, OnlineDraft
+from draft.atomic import atomic_folder
 from specroll.hub import DRAFT_FILES, local_folder
 
 
@@ -42,8 +43,6 @@ def is_saved_after(args: Namespace, rollout_id: int) -> bool:
 def save_draft(args: Namespace, rollout_id: int, online: OnlineDraft, *, is_first: bool) -> None:
     """Collective over the draft's replicas. A folder gets its name only once it is whole."""
     folder = Path(args.save, "specroll", f"draft_{rollout_id:07d}")
-    partial = folder.with_suffix(".partial")
-    online.save(partial)
-    if is_first:
-        shutil.rmtree(folder, ignore_errors=True)  # of a run that slime has since gone back from
-        partial.rename(folder)
+    # Only the first replica writes. A folder of this name is from a run that slime has left.
+    with atomic_folder(folder) if is_first else nullcontext(folder) as partial:
+        online.save(partial)

@@ -1,17 +1,16 @@
 """slime's engines, which it starts, replaces and pushes targets to behind its router."""
 
 import asyncio
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from draft import Draft
 from sglang_bridge import router
-from sglang_bridge.client import EngineClient
+from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, Digests, Handshake, Layout
+from sglang_bridge.protocol import Digests, Handshake, Layout
 from specroll.slime.shared_store import FleetInfo
 from specroll.slime.target_check import TargetCheck
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
@@ -21,7 +20,7 @@ from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
 class SlimeEngines:
     def __init__(self, router_url: str) -> None:
         self._router = router_url
-        self.admin_key = os.environ.get(ADMIN_KEY_VARIABLE)
+        self.admin_key = resolve_admin_key()
         self.targets = TargetCheck()
         self.fleet: FleetInfo | None = None
         self.serving: list[str] = []
@@ -31,7 +30,11 @@ class SlimeEngines:
         self._layouts: dict[str, Layout] = {}
 
     def client(self, url: str) -> EngineClient:
-        return EngineClient(url, self.admin_key, HANDSHAKE_TIMEOUT_S)
+        return EngineClient(url, self.admin_key)
+
+    def quick_client(self, url: str) -> EngineClient:
+        """Returns a client for calls that all engines wait on, which one must not hold up."""
+        return self.client(url).with_timeout(HANDSHAKE_TIMEOUT_S)
 
     async def discover(self) -> list[str]:
         listed = set(await router.engines_behind([self._router]))
@@ -42,7 +45,7 @@ class SlimeEngines:
 
     async def handshakes(self, urls: Sequence[str]) -> dict[str, Handshake]:
         found = await asyncio.gather(
-            *(self.client(u).handshake() for u in urls), return_exceptions=True
+            *(self.quick_client(u).handshake() for u in urls), return_exceptions=True
         )
         return {
             url: one for url, one in zip(urls, found, strict=True) if isinstance(one, Handshake)
@@ -54,8 +57,8 @@ class SlimeEngines:
         async def ask(url: str, instance: str) -> None:
             with suppress(EngineError):  # the monitor's own questions will say so
                 if instance not in self._layouts:
-                    self._layouts[instance] = (await self.client(url).layouts())["target"]
-                digests = (await self.client(url).weight_digests()).roles["target"]
+                    self._layouts[instance] = (await self.quick_client(url).layouts())["target"]
+                digests = (await self.quick_client(url).weight_digests()).roles["target"]
                 held[url] = (self._layouts[instance], digests)
 
         await asyncio.gather(

@@ -41,24 +41,26 @@ class RolloutHooks:
         self._metrics: Metrics = {}
         self._counted: dict[str, tuple[str, AcceptCounts]] = {}
         self._checks_s = self._started = 0.0
+        urls = run_sync(self.engines.discover())
+        self._check_engines(urls)
+        prompts = run_sync(general_prompts(self.engines.quick_client(urls[0])))
+        parent = settings.out or (args.save and Path(args.save, "specroll", "runs"))
+        run = RunFolder(Path(parent, time.strftime("%Y%m%d-%H%M%S")), settings) if parent else None
         self._monitor = Monitor(
             settings.monitor,
-            self.engines.admin_key,
-            lambda alarm, is_news: self._logger.event(self._rollout_id, alarm, is_news),
+            self.engines.client,
+            RunLogger(run, WandbLogger(WandbSettings(), None, {}), host_logs_rows=True),
+            lambda: self._rollout_id,
             expect=None,
             check_grammars=uses(args, GENERATE),
             has_eagle3=has_eagle3(args),
         )
-        self._check_engines()
-        parent = settings.out or (args.save and Path(args.save, "specroll", "runs"))
-        run = RunFolder(Path(parent, time.strftime("%Y%m%d-%H%M%S")), settings) if parent else None
-        self._logger = RunLogger(run, WandbLogger(WandbSettings(), None, {}), host_logs_rows=True)
+        self._monitor.freeze_probe(prompts, {}, for_now=True)
 
-    def _check_engines(self) -> None:
-        urls = run_sync(self.engines.discover())
+    def _check_engines(self, urls: list[str]) -> None:
         for url in urls if has_eagle3(self._args) else ():
             try:
-                handshake = run_sync(self.engines.client(url).handshake())
+                handshake = run_sync(self.engines.quick_client(url).handshake())
             except MissingPluginError as error:
                 raise ConfigError(str(error)) from None
             if handshake.draft_steps is None:
@@ -70,9 +72,6 @@ class RolloutHooks:
                     f"Some ranks of {url} cannot be reached. Remove --sglang-dp-size and "
                     "--sglang-pp-size, and run more engines."
                 )
-        self._monitor.freeze_probe(
-            run_sync(general_prompts(self.engines.client(urls[0]))), {}, for_now=True
-        )
 
     def _take_trainer_reports(self) -> None:
         arrived = shared_store.take_trainer_reports()
@@ -174,7 +173,6 @@ class RolloutHooks:
         traffic, steps = self._traffic(self._live_counts(finished)), self._monitor.draft_steps
         measured = {
             STEP_KEY: self._step(rollout_id),
-            **self._monitor.summarise(traffic, steps),
             **self._metrics,
             **samples.sample_metrics(finished, self._args.reward_key, rollout_s),
             "sync/draft_version": version,
@@ -182,10 +180,9 @@ class RolloutHooks:
             "time/rollout_s": rollout_s,
             "time/checks_s": self._checks_s,
         }
-        row = {key: value for key, value in measured.items() if value is not None}
         rows = [samples.episode_row(sample, self._args.reward_key) for sample in finished]
-        self._logger.iteration(row, self._monitor.engine_metrics(traffic, steps), rows)
+        row = self._monitor.finish_step(traffic, steps, measured, rows)
         output.metrics = row | (output.metrics or {})
         self._metrics, self._checks_s = {}, 0.0
-        self._monitor.end_iteration()
+        self._monitor.enforce()
         return output

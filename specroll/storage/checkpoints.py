@@ -1,21 +1,21 @@
 """A run's checkpoints. Each is written under another name, and renamed once it is on disk."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from draft.atomic import atomic_folder
 from sglang_bridge.probe import Probe
 from specroll.errors import ConfigError
 
 FORMAT = 1
 _MANIFEST = "checkpoint.json"
-_PARTIAL, _DOOMED = ".partial", ".doomed"
+_DELETING = ".doomed"
 _NEARLY_FULL_BYTES = 2**20
 
 
@@ -59,17 +59,9 @@ def latest(folder: Path) -> Checkpoint | None:
         ) from None
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _remove(checkpoint: Path) -> None:
     """Renamed first, so that half of one is never taken for a checkpoint."""
-    shutil.rmtree(checkpoint.rename(checkpoint.with_name(_DOOMED)))
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(_DELETING)))
 
 
 def _failure(folder: Path, error: Exception) -> OSError:
@@ -82,23 +74,19 @@ def _failure(folder: Path, error: Exception) -> OSError:
 @contextmanager
 def writing(folder: Path, manifest: Manifest, keep: int) -> Iterator[Path]:
     """Yields the folder to fill. Older checkpoints go only once the new one is whole."""
-    partial, final = folder / _PARTIAL, folder / f"{manifest.step:06d}"
+    final = folder / f"{manifest.step:06d}"
     if final.exists():
         raise ConfigError(f"{final} is there already. Call `save` once after a `sync`.")
-    for leftover in (partial, folder / _DOOMED):
-        shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(folder / _DELETING, ignore_errors=True)
     folder.mkdir(exist_ok=True)
-    try:
-        partial.mkdir()
-        yield partial
-        (partial / _MANIFEST).write_text(manifest.model_dump_json())
-        for path in [*partial.rglob("*"), partial]:
-            _flush(path)
-        partial.rename(final)
-        _flush(folder)
-    except Exception as error:  # torch and safetensors each have their own for a failed write
-        raise _failure(folder, error) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with ExitStack() as unfinished:
+        # Inside the stack, so that the disk is looked at before a partial folder is removed.
+        try:
+            partial = unfinished.enter_context(atomic_folder(final))
+            yield partial
+            (partial / _MANIFEST).write_text(manifest.model_dump_json())
+            unfinished.close()
+        except Exception as error:  # torch and safetensors each have their own for a failed write
+            raise _failure(folder, error) from error
     for old in _whole(folder)[:-keep]:
         _remove(old)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from draft.atomic import atomic_file
 from rollout import Trajectory
 from rollout.metrics import STEP_KEY
 from specroll.config import Section
@@ -33,9 +34,8 @@ def check_resumable(path: Path) -> None:
 
 
 def _replace_text(file: Path, text: str) -> None:
-    partial = file.with_name(".partial")
-    partial.write_text(text, encoding="utf-8", errors="surrogateescape")
-    partial.replace(file)
+    with atomic_file(file) as partial:
+        partial.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
 def _step_of(line: str, key: str) -> float | None:

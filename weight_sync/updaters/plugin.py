@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from sglang_bridge.protocol import (
 from sglang_bridge.weights.cuda_ipc import gpu_uuid
 from sglang_bridge.weights.digest import Drift, combined_digest
 from sglang_bridge.weights.tensors import Tensors, dtype_named
-from weight_sync.report import EngineReport, TransportName, Verdict
+from weight_sync.report import EngineReport, TransportName, Verdict, abbreviated
 from weight_sync.transports.base import NEEDS, Transport, usable_transports
 from weight_sync.transports.broadcast import BroadcastTransport, Sender
 from weight_sync.transports.cuda_ipc import CudaIpcTransport
@@ -33,10 +33,6 @@ from weight_sync.verify import (
     drift_between,
     drift_from,
 )
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 class PluginUpdater(Updater):
@@ -178,12 +174,12 @@ class PluginUpdater(Updater):
     def _fault(self) -> str | None:
         url, after = self.client.url, self._after
         for unloaded in self._unloaded():
-            names = _some(unloaded.tensors)
+            names = abbreviated(unloaded.tensors)
             return f"The {unloaded.role} pushed to {url} differs from the trainer's in {names}."
         if after.unproved:
             return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
         if "target" not in self._wanted and (drift := self._drift("target")):
-            names = _some([f"target:{name}" for name in drift.tensors])
+            names = abbreviated([f"target:{name}" for name in drift.tensors])
             return f"The target in {url} has changed, in {names}. Sync that too."
         return None
 
@@ -229,7 +225,7 @@ class PluginUpdater(Updater):
         report = seen(Verdict.VERIFIED, None, self._transport_name, pause_s)
         if not (opaque := [name for layout in self.layouts.values() for name in layout.opaque]):
             return report
-        problem = f"{url} holds {_some(opaque)} in a form that cannot be compared."
+        problem = f"{url} holds {abbreviated(opaque)} in a form that cannot be compared."
         if mismatch:
             problem += (
                 f" Engines differ in {mismatch.tensor}, with no majority to say which is right."
