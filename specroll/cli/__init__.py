@@ -10,10 +10,17 @@ import typer
 
 from specroll.cli import draft as draft_commands
 from specroll.cli.errors import reporting_errors
+from specroll.console import stage
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "config.yaml"
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help, because rich would take the brackets of FILE@[a:b] for markup.
+app = typer.Typer(
+    rich_markup_mode=None,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
 app.add_typer(draft_commands.app, name="draft")
 app.command()(draft_commands.check)
 
@@ -26,7 +33,8 @@ def _describe() -> None:
 @app.command()
 def train(
     config: Annotated[
-        Path | None, typer.Argument(help="A YAML config. Without one, the quickstart runs.")
+        Path | None,
+        typer.Argument(metavar="[CONFIG]", help="A YAML config. Without one, the quickstart runs."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder; by default runs/<time>.")
@@ -43,7 +51,7 @@ def train(
     ] = False,
 ) -> None:
     """Run GRPO with speculative rollouts and a draft that is trained online."""
-    with reporting_errors():
+    with reporting_errors(), stage("Training"):
         from specroll.cli.resume import resumed_config
         from specroll.config import load_config
         from specroll.storage.run_dir import check_unused
@@ -70,7 +78,8 @@ def train(
 @app.command()
 def bench(
     config: Annotated[
-        Path | None, typer.Argument(help="As for `train`. Without one, the quickstart's.")
+        Path | None,
+        typer.Argument(metavar="[CONFIG]", help="As for `train`. Without one, the quickstart's."),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="For results and logs; by default in runs/.")
@@ -81,13 +90,22 @@ def bench(
     ] = None,
     batch_sizes: Annotated[
         list[int] | None,
-        typer.Option("--batch", min=1, help="Episodes at once; repeat it. Default: 1, 4, 16, 64."),
+        typer.Option(
+            "--batch",
+            min=1,
+            metavar="N",
+            help="Episodes at once; repeat it. Default: 1, 4, 16, 64.",
+        ),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Of each arm, at each batch size.")] = 3,
-    iterations: Annotated[int, typer.Option(min=1, help="Whole ones, with training.")] = 3,
+    rounds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Of each arm, at each batch size.")
+    ] = 3,
+    iterations: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Whole ones, with training.")
+    ] = 3,
 ) -> None:
     """Compare no speculation, a frozen draft and the online draft, on your task and hardware."""
-    with reporting_errors():
+    with reporting_errors(), stage("Benchmarking"):
         from specroll.bench.results import show
         from specroll.bench.run import Plan, measure
         from specroll.config import load_config
@@ -99,9 +117,16 @@ def bench(
 
 @app.command()
 def serve(
-    model: Annotated[str, typer.Option(help="A checkpoint folder or hub name.")],
-    port: Annotated[int, typer.Option(min=0, max=65535, help="On 127.0.0.1; 0 picks one.")],
-    draft: Annotated[str | None, typer.Option(help="An EAGLE3 draft: folder or hub name.")] = None,
+    model: Annotated[
+        str, typer.Option(metavar="MODEL", help="A checkpoint folder or hub name[@revision].")
+    ],
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="On 127.0.0.1; 0 picks one.")
+    ],
+    draft: Annotated[
+        str | None,
+        typer.Option(metavar="DRAFT", help="An EAGLE3 draft: folder or hub name[@revision]."),
+    ] = None,
     sglang_flags: Annotated[
         list[str] | None, typer.Argument(metavar="[-- SGLANG_FLAGS]", help="Passed to SGLang.")
     ] = None,
@@ -134,11 +159,17 @@ def serve(
 @app.command("push")
 def push_command(
     urls: Annotated[list[str], typer.Argument(metavar="URL...", help="The engines, not a router.")],
-    model: Annotated[str | None, typer.Option(help="A checkpoint folder or hub name.")] = None,
-    draft: Annotated[str | None, typer.Option(help="An EAGLE3 draft: folder or hub name.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="A checkpoint folder or hub name[@revision]."),
+    ] = None,
+    draft: Annotated[
+        str | None,
+        typer.Option(metavar="DRAFT", help="An EAGLE3 draft: folder or hub name[@revision]."),
+    ] = None,
 ) -> None:
     """Load a target, a draft or both into running engines, and prove that they arrived."""
-    with reporting_errors():
+    with reporting_errors(), stage("Pushing"):
         from specroll.cli.push import push_checkpoints
 
         if not push_checkpoints(urls, model, draft):
@@ -147,7 +178,9 @@ def push_command(
 
 @app.command("rollout")
 def rollout_command(
-    model: Annotated[str, typer.Option(help="The engines' model, for its tokenizer.")],
+    model: Annotated[
+        str, typer.Option(metavar="MODEL", help="The engines' model, for its tokenizer.")
+    ],
     prompts: Annotated[
         str, typer.Option(metavar="FILE", help="JSONL, JSON or parquet. FILE@[a:b] is a slice.")
     ],
@@ -170,7 +203,7 @@ def rollout_command(
     ] = False,
 ) -> None:
     """Play episodes on running engines, without training."""
-    with reporting_errors():
+    with reporting_errors(), stage("Rolling out"):
         from specroll.cli.rollout import roll_out
         from specroll.config import config_for
 
@@ -183,10 +216,11 @@ def rollout_command(
 def doctor_command(
     urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Engines or routers.")],
     model: Annotated[
-        str | None, typer.Option(help="What they should hold: folder or hub name.")
+        str | None,
+        typer.Option(metavar="MODEL", help="What they should hold: folder or hub name[@revision]."),
     ] = None,
     draft: Annotated[
-        str | None, typer.Option(help="The EAGLE3 draft that they should hold.")
+        str | None, typer.Option(metavar="DRAFT", help="The EAGLE3 draft that they should hold.")
     ] = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="Push those to the engines that differ.")
@@ -194,7 +228,7 @@ def doctor_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
 ) -> None:
     """Diagnose running engines, and exit with 1 if a finding is left."""
-    with reporting_errors():
+    with reporting_errors(), stage("Checking the engines"):
         from specroll.cli.doctor import run_doctor
 
         if not run_doctor(urls, model, draft, repair=repair, as_json=as_json):
@@ -204,7 +238,7 @@ def doctor_command(
 @app.command()
 def report(run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder.")]) -> None:
     """Write RUN_DIR/report.html: plots, alarms and episodes, in one file."""
-    with reporting_errors():
+    with reporting_errors(), stage("Writing the report"):
         from specroll.monitor.report.page import write_report
 
         print(write_report(run))
@@ -230,7 +264,9 @@ def workspace(project: Annotated[str, typer.Argument(metavar="ENTITY/PROJECT")])
 
 @app.command()
 def slime_args(
-    config: Annotated[Path, typer.Argument(help="A YAML file with a `specroll` key.")],
+    config: Annotated[
+        Path, typer.Argument(metavar="CONFIG", help="A YAML file with a `specroll` key.")
+    ],
 ) -> None:
     """Check model and draft, and print the flags to add to slime's train.py."""
     with reporting_errors():

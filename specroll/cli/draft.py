@@ -6,10 +6,16 @@ from typing import Annotated
 import typer
 
 from specroll.cli.errors import reporting_errors
+from specroll.console import stage
 
-app = typer.Typer(no_args_is_help=True, help="Make, distil or convert an EAGLE3 draft.")
+app = typer.Typer(
+    rich_markup_mode=None, no_args_is_help=True, help="Make, distil or convert an EAGLE3 draft."
+)
 
-Model = Annotated[str, typer.Option(help="The target: a checkpoint folder or hub name.")]
+Model = Annotated[
+    str,
+    typer.Option(metavar="MODEL", help="The target: a checkpoint folder or hub name[@revision]."),
+]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the draft.")]
 Prompts = Annotated[
     Path | None, typer.Option(metavar="FILE", help="JSONL prompts, which an engine answers.")
@@ -26,7 +32,9 @@ Overrides = Annotated[
 
 def check(
     model: Model,
-    draft: Annotated[str, typer.Option(help="An EAGLE3 draft: folder or hub name.")],
+    draft: Annotated[
+        str, typer.Option(metavar="DRAFT", help="An EAGLE3 draft: folder or hub name[@revision].")
+    ],
     algorithm: Annotated[
         str, typer.Option(metavar="NAME", help="SGLang's --speculative-algorithm.")
     ] = "EAGLE3",
@@ -35,7 +43,7 @@ def check(
     ] = None,
 ) -> None:
     """Say, with no engine, whether this target and draft will work in SGLang."""
-    with reporting_errors():
+    with reporting_errors(), stage("Checking"):
         from specroll.draft_tools.check import check_pair
 
         if not check_pair(model, draft, algorithm, max_length):
@@ -45,13 +53,13 @@ def check(
 @app.command()
 def convert(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A published draft: folder or hub name.")
+        str, typer.Argument(metavar="SRC", help="A published draft: folder or hub name[@revision].")
     ],
     model: Model,
     out: Out,
 ) -> None:
     """Write a published draft in the form that stock SGLang loads."""
-    with reporting_errors():
+    with reporting_errors(), stage("Converting"):
         from specroll.draft_tools.check import convert_draft
 
         if not convert_draft(source, model, out):
@@ -67,7 +75,7 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Write an untrained draft, with a vocabulary chosen from the episodes if there are any."""
-    with reporting_errors():
+    with reporting_errors(), stage("Making a draft"):
         from specroll.config import config_for
         from specroll.draft_tools.train import init_draft
 
@@ -81,12 +89,13 @@ def train(
     prompts: Prompts = None,
     trajectories: Trajectories = None,
     draft: Annotated[
-        str | None, typer.Option(help="A draft to go on from, in place of a new one.")
+        str | None,
+        typer.Option(metavar="DRAFT", help="A draft to go on from, in place of a new one."),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Distil a draft from the target's answers to prompts, or from saved episodes."""
-    with reporting_errors():
+    with reporting_errors(), stage("Training"):
         from specroll.config import config_for
         from specroll.draft_tools.train import train_draft
 

@@ -95,7 +95,7 @@ def roll_out(
     if not urls or out is None:
         raise ConfigError("Give the URL of an engine or a router, and --out. Or add --dry-run.")
     reward = reward or (reward_in(tool_file) if tool_file else None)
-    model = local_folder(config.model, TOKENIZER_FILES)
+    model = local_folder(config.model_name, TOKENIZER_FILES)
     manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
     with ExitStack() as resources:
         output = resources.enter_context(closing(_Output(out)))
