@@ -36,7 +36,8 @@ from specroll.trainer.distill import DistillSample, read_features, untrained_for
 from specroll.trainer.packing import HuggingFacePacker
 from weight_sync import WeightSync
 
-MODEL, VOCAB_SIZE, LOSS_CONFIG = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024, LossConfig(3, 1.0)
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
+VOCAB_SIZE, LOSS_CONFIG = 1024, LossConfig(3, 1.0)
 BEFORE, AFTER, PROMPTS, RESPONSE_TOKENS = 2, 8, 24, 48
 # A fixed count in place of a time budget, so that the result doesn't depend on the hardware.
 ONLINE = {"time_share": 1e9, "max_updates": 40, "learning_rate": 5e-4, "good_acceptance": 1}

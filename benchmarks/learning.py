@@ -32,7 +32,7 @@ def held_out_curve(overrides, out):
     config = load_config(CONFIG, overrides)
     task, prompts, curve = Task.load(config), read_prompts(HELD_OUT), {}
     learner, parts = Learner(config, task.prompts), {"tools": task.tools, "reward": task.reward}
-    judge = RolloutManager(local_folder(config.model), config.rollout, **parts)
+    judge = RolloutManager(local_folder(config.model_name), config.rollout, **parts)
     with Session(config, policy=learner.policy, out=out, **parts) as session:
         for step in range(config.steps + 1):
             if step % EVERY == 0:

@@ -52,7 +52,7 @@ def measure(manager, urls, prompts):
 
 def main():
     config = load_config(QUICKSTART, ["rollout.episodes_per_engine=1000"])
-    model, task = local_folder(config.model, TOKENIZER_FILES), Task.load(config)
+    model, task = local_folder(config.model_name, TOKENIZER_FILES), Task.load(config)
     manager = RolloutManager(model, config.rollout, reward=task.reward, tools=task.tools)
     chat, found = ChatTemplate(model), {size: [] for size in SIZES}
     with ExitStack() as stubs:

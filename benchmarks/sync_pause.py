@@ -31,7 +31,7 @@ from specroll.hub import local_folder
 from tests.support.stock_client import StockClient
 from weight_sync import Verdict, WeightSync
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SLIME_BUCKET_BYTES = 512 * 2**20  # its default --update-weight-buffer-size
 
 

@@ -103,10 +103,10 @@ async def check_pushes(url, policy, draft, probe):
     after = await accept_length()
     check("a new vocabulary map", after > max(1.1, 0.9 * before), f"{before:.2f}, then {after:.2f}")
 
-    held = await engine.holdings()
+    held = await engine.weight_digests()
     nudge(policy)
     await push_as_slime(engine, policy, torch.bfloat16 if ON_GPU else torch.float32)
-    now = await engine.holdings()
+    now = await engine.weight_digests()
     moved = [role for role in held.roles if held.roles[role] != now.roles[role]]
     check("slime's push reaches the target alone", moved == ["target"], moved)
 
@@ -131,7 +131,7 @@ def main():
     ]
     config = load_config(args.config, settings)
     task, device = Task.load(config), "cuda" if ON_GPU else "cpu"
-    policy = load_model(local_folder(config.model), torch.float32).to(device)
+    policy = load_model(local_folder(config.model_name), torch.float32).to(device)
     print(f"SGLang {version('sglang')}, torch {torch.__version__}, on {device}", flush=True)
 
     with Session(

@@ -2,7 +2,8 @@
 
 With the draft that `make demo` leaves:
 
-    specroll serve --model HuggingFaceTB/SmolLM2-135M-Instruct --draft runs/TIME/draft --port 30000
+    MODEL=HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
+    specroll serve --model $MODEL --draft runs/TIME/draft --port 30000
     python examples/break_a_draft.py http://127.0.0.1:30000 runs/TIME/draft
 """
 
@@ -30,7 +31,7 @@ config = load_config(
 )
 task, policy = (
     Task.load(config),
-    AutoModelForCausalLM.from_pretrained(config.model, dtype="float32"),
+    AutoModelForCausalLM.from_pretrained(config.model, revision=config.revision, dtype="float32"),
 )
 draft = Draft.load(args.draft)
 zeroed = replace(draft, weights={name: tensor * 0 for name, tensor in draft.weights.items()})

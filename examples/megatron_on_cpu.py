@@ -73,10 +73,10 @@ def load_weights(model, source):
         module.weight.data.copy_(weight)
 
 
-def load_model(name, tensor_parallel_size):
+def load_model(name, tensor_parallel_size, revision=None):
     patch_torch()
     parallel_state.initialize_model_parallel(tensor_parallel_size)
-    source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    source = AutoModelForCausalLM.from_pretrained(name, revision=revision, dtype=torch.float32)
     hf, has_qk_norm = source.config, source.config.model_type == "qwen3"
     config = TransformerConfig(
         num_layers=hf.num_hidden_layers,

@@ -13,7 +13,9 @@ from specroll.quickstart.task import calculator, reward
 
 config = load_config(sys.argv[1])  # +
 prompts = read_prompts(config.data.prompts)  # +
-model = AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
+model = AutoModelForCausalLM.from_pretrained(
+    config.model, revision=config.revision, dtype="float32"
+)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
 options = {"tools": [calculator], "reward": reward, "engines": sys.argv[2:] or None}  # +

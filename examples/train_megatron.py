@@ -18,7 +18,7 @@ if not dist.is_initialized():
     dist.init_process_group("gloo")
 config = load_config(sys.argv[1])  # +
 prompts = read_prompts(config.data.prompts)  # +
-model = load_model(config.model, tensor_parallel_size=2)
+model = load_model(config.model, tensor_parallel_size=2, revision=config.revision)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 
 options = {"tools": [calculator], "reward": reward, "engines": sys.argv[2:] or None}  # +

@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from draft.model_names import split_revision
 from rollout.errors import TaskError
 from rollout.prompts import Message
 
@@ -37,19 +38,21 @@ def _as_set(ids: int | list[int] | None) -> set[int]:
 
 class ChatTemplate:
     def __init__(self, model: str | Path, options: Mapping[str, Any] | None = None) -> None:
+        name, revision = split_revision(str(model))
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(model)
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision)
         except (OSError, ValueError) as error:
             raise TaskError(f"Cannot load the tokenizer of {model}: {error}") from None
         if not self.tokenizer.is_fast:
             raise TaskError(f"{model} has no tokenizer.json, which grammars need. Convert it.")
         if not self.tokenizer.chat_template:
             raise TaskError(f"{model} has no chat template. Use an instruction-tuned model.")
-        config = AutoConfig.from_pretrained(model).get_text_config()
+        config = AutoConfig.from_pretrained(name, revision=revision).get_text_config()
         self.vocab_size: int = config.vocab_size
         stops = _as_set(config.eos_token_id)
         with suppress(OSError):
-            stops |= _as_set(GenerationConfig.from_pretrained(model).eos_token_id)
+            generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
+            stops |= _as_set(generation.eos_token_id)
         self.grammar_stops = tuple(sorted(stops or _as_set(self.tokenizer.eos_token_id)))
         """The tokens that end a grammar in SGLang."""
         self.stop_tokens = stops | _as_set(self.tokenizer.eos_token_id)

@@ -196,4 +196,4 @@ class UpdateWeightsRequest(BaseModel):
     push: str
     parcels: list[WeightBucket] = []
     seals: dict[Role, str] | None = None
-    """Ends the push. For each role, the `combined_digest` of the digests that the trainer expects."""
+    """Ends the push. For each role, the `combined_digest` that the trainer expects."""

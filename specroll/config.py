@@ -2,14 +2,25 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    PrivateAttr,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
 from draft import OnlineSettings
+from draft.model_names import split_revision
 from rollout import Prompt, RolloutSettings, read_prompts
 from rollout.prompt_files import split_slice
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
@@ -131,11 +142,46 @@ class Config(Section, frozen=True):
     checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
     wandb: WandbSettings = WandbSettings()
+    # By hub name, so that a copy of this config with another model does not inherit one.
+    _revisions: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _split_revision(cls, raw: Any, validate: Callable[[Any], Self]) -> Self:
+        """Keeps `model` free of the revision, because scripts give it to `from_pretrained`."""
+        if not (isinstance(raw, dict) and isinstance(raw.get("model"), str)):
+            return validate(raw)
+        name, revision = split_revision(raw["model"])
+        config = validate(raw | {"model": name})
+        if revision:
+            config._revisions[name] = revision
+        return config
+
+    @field_serializer("model")
+    def _join_revision(self, model: str) -> str:
+        return self.model_name
+
+    @property
+    def revision(self) -> str | None:
+        """What followed `@` in the `model` setting, for `from_pretrained(model, revision=...)`."""
+        return self._revisions.get(self.model)
+
+    @property
+    def model_name(self) -> str:
+        """The `model` setting as it was written, with any `@revision`."""
+        return f"{self.model}@{self.revision}" if self.revision else self.model
 
     @property
     def engine_flags(self) -> tuple[str, ...]:
         parser = ("--reasoning-parser", "qwen3") if self.rollout.boundary == "parser" else ()
         return parser + self.engine.flags
+
+
+def with_models(config: Config, model: str, draft: str | None) -> Config:
+    """Returns a copy of `config` with another `model` and `draft.path`."""
+    draft_settings = config.draft.model_copy(update={"path": draft})
+    given = {name: getattr(config, name) for name in config.model_fields_set}
+    return Config.model_validate(given | {"model": model, "draft": draft_settings})
 
 
 class _Loader(yaml.SafeLoader):

@@ -11,9 +11,11 @@ import torch
 from transformers import AutoTokenizer
 
 from specroll import Batch, Config, ConfigError, Part, Prompt, Session
+from specroll.config import with_models
 from specroll.console import note, progress
 from specroll.hub import load_model, local_folder
 from specroll.session.engines import policy_device
+from specroll.storage.revisions import resolve_revisions
 from specroll.task import Task
 
 CLIP_RANGE = 0.2
@@ -36,7 +38,7 @@ class Learner:
         torch.manual_seed(config.seed)
         self._config, self._all_prompts = config, prompts
         # In 16 bits, an update of this size would round to nothing.
-        self.policy = load_model(local_folder(config.model), torch.float32).to(
+        self.policy = load_model(local_folder(config.model_name), torch.float32).to(
             policy_device(config)
         )
         self._optimizer = torch.optim.AdamW(
@@ -68,7 +70,7 @@ class Learner:
 
     def write(self, folder: Path) -> None:
         self.policy.save_pretrained(folder / "policy")
-        tokenizer = AutoTokenizer.from_pretrained(local_folder(self._config.model))
+        tokenizer = AutoTokenizer.from_pretrained(local_folder(self._config.model_name))
         tokenizer.save_pretrained(folder / "policy")
         state = {
             "optimizer": self._optimizer.state_dict(),
@@ -104,6 +106,7 @@ def iterate(session: Session, learner: Learner) -> dict[str, float]:
 
 
 def train(config: Config, task: Task, out: Path | None, *, resume: bool = False) -> None:
+    config = with_models(config, *resolve_revisions(config, out if resume else None))
     learner = Learner(config, task.prompts)
     with Session(
         config, policy=learner.policy, tools=task.tools, reward=task.reward, out=out, resume=resume

@@ -31,7 +31,7 @@ class PlainSession:
     def __init__(self, config: Config, policy: nn.Module, task: Task, url: str) -> None:
         self.config, self.engines, self._policy = config, (url,), policy
         self._manager = RolloutManager(
-            local_folder(config.model), config.rollout, reward=task.reward, tools=task.tools
+            local_folder(config.model_name), config.rollout, reward=task.reward, tools=task.tools
         )
         self._packer = HuggingFacePacker(policy, config.train.share_prefixes)
         self._weights = weight_sync(config, self.engines, key=None)
@@ -67,7 +67,7 @@ def open_arms(
     arms: dict[str, Arm] = {}
     with ExitStack() as running:
         for name in ARMS:
-            spec = engine_spec(config, local_folder(config.model), draft, key)
+            spec = engine_spec(config, local_folder(config.model_name), draft, key)
             memory = ("--mem-fraction-static", f"{_GPU_FRACTIONS[name]:.3f}")
             divides_gpu = spec.device == "cuda" and not find_flag(config.engine.flags, memory[:1])
             spec = replace(

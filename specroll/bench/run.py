@@ -86,7 +86,7 @@ def _sweep(
     arms: Mapping[str, Arm], config: Config, task: Task, size: int, rounds: int
 ) -> list[dict[str, Rollout]]:
     settings = changed(config, rollout={"episodes_per_engine": size, "workers": 0}).rollout
-    manager = RolloutManager(local_folder(config.model), settings, tools=task.tools)
+    manager = RolloutManager(local_folder(config.model_name), settings, tools=task.tools)
     order = shuffled_forever(task.prompts, config.seed + size)
     count = math.ceil(max(size, _MIN_EPISODES) / settings.samples_per_prompt)
     warm_up = list(islice(order, count))

@@ -74,7 +74,7 @@ def _claim(out: Path) -> None:
 
 
 def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | None) -> None:
-    model = local_folder(config.model)
+    model = local_folder(config.model_name)
     target = TargetFolder(model)
     shape, head = DraftConfig.for_target(target.config, config.draft.vocab_size), target.head
     _claim(out)
@@ -88,7 +88,7 @@ def train_draft(
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
     silence_transformers()
-    model, device = local_folder(config.model), policy_device(config)
+    model, device = local_folder(config.model_name), policy_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
     given = Draft.load(folder, model) if folder else None
     stored = TargetFolder(model)

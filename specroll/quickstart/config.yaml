@@ -1,5 +1,5 @@
 # What `specroll train` runs with no config. Sized for two CPU cores.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+model: HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
 steps: 5
 
 data:

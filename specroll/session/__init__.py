@@ -11,12 +11,14 @@ from torch import nn
 from rollout import Prompt, TaskError
 from rollout.agent_loop import Reward
 from sglang_bridge.client import distinct_urls
-from specroll.config import Config, load_config
+from specroll.config import Config, load_config, with_models
+from specroll.console import stage
 from specroll.errors import ConfigError, HealthError
 from specroll.session.orchestrator import Orchestrator
 from specroll.session.rpc import Ranks
 from specroll.session.worker import TrainerWorker
 from specroll.storage.checkpoints import latest
+from specroll.storage.revisions import resolve_revisions
 from specroll.trainer.batch import Batch
 
 T = TypeVar("T")
@@ -45,10 +47,12 @@ class Session:
             urls = None if engines is None else distinct_urls(engines)
         except ValueError as error:
             raise ConfigError(f"{error} Or leave `engines` out, to launch some.") from None
-        self.config = config if isinstance(config, Config) else load_config(config)
+        given = config if isinstance(config, Config) else load_config(config)
         if resume and out is None:
             raise ConfigError("`resume` needs `out`, the folder of the run.")
         self._ranks: Ranks[TrainerWorker] = Ranks()
+        models = self._ranks.run_on_rank0(lambda: resolve_revisions(given, out if resume else None))
+        self.config = with_models(given, *models)
         self._unloaded = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
@@ -151,7 +155,7 @@ class Session:
 
         Each rank's `write(folder)` adds what is yours: policy, optimizer and data position.
         """
-        with ExitStack() as writing:
+        with stage("Saving a checkpoint"), ExitStack() as writing:
             folder = self._run_on_rank0(
                 lambda: writing.enter_context(self._orchestrator.checkpointing())
             )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -14,7 +13,7 @@ from rollout import Prompt, RolloutManager, Trajectory
 from rollout.agent_loop import Reward
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
-from specroll.console import progress
+from specroll.console import logging_to, progress, stage
 from specroll.hub import local_folder
 from specroll.monitor.logger import EpisodeRow, RunLogger
 from specroll.monitor.monitor import Monitor
@@ -46,7 +45,7 @@ class Orchestrator:
         checkpoint: Checkpoint | None,
     ) -> None:
         self._config, self._ranks, self._trainer = config, ranks, trainer
-        (reward, tools), model = task, local_folder(config.model)
+        (reward, tools), model = task, local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
         self._manager = RolloutManager(
             model, config.rollout, reward=reward, tools=tools, admin_key=key
@@ -59,6 +58,7 @@ class Orchestrator:
             resources.callback(run.close)
             if resume:
                 run.rewind(self.step)
+            resources.enter_context(logging_to(run.logs / "progress.log"))
             trainer.draft.save(run.draft)  # engines start from it
             self._saved_draft = trainer.draft
             tracker = WandbLogger(config.wandb, run.path, config.model_dump(mode="json"), run.id)
@@ -77,7 +77,7 @@ class Orchestrator:
                 self.engines.client,
                 RunLogger(run, tracker),
                 lambda: self.step,
-                expect=partial(ranks.collective_rpc, TrainerWorker.expect),
+                expect=lambda *probe: ranks.collective_rpc(TrainerWorker.expect, *probe),
                 check_grammars=bool(tools or config.rollout.answer_schema),
             )
             if checkpoint:  # whose policy is not loaded yet
@@ -92,7 +92,8 @@ class Orchestrator:
         return self._iteration.step
 
     def begin(self) -> None:
-        self._monitor.check(self._push(self.step))
+        with stage("Syncing"):
+            self._monitor.check(self._push(self.step))
         self._monitor.enforce()
         self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # start-up is no part of it
@@ -161,7 +162,7 @@ class Orchestrator:
     def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
         now, trainer, version = self._iteration, self._trainer, self.step + 1
         sampled = [e.tokens[at] for e in now.episodes for at in e.sampled_positions]
-        with now.timing("draft"):
+        with stage("Training the draft"), now.timing("draft"):
             draft_metrics = self._ranks.collective_rpc(
                 TrainerWorker.update, torch.tensor(sampled), now.step
             )
@@ -199,7 +200,7 @@ class Orchestrator:
         with self._iteration.timing("checks"):
             if run_sync(self._trainer.weights.is_intact()):
                 return
-        with self._iteration.timing("sync"):
+        with stage("Repairing engines"), self._iteration.timing("sync"):
             reports = self._push(self.step)
         with self._iteration.timing("checks"):
             self._monitor.check(reports)

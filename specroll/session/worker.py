@@ -52,7 +52,7 @@ class TrainerWorker:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._config = config
-        model, chunks = local_folder(config.model), megatron_chunks(policy)
+        model, chunks = local_folder(config.model_name), megatron_chunks(policy)
         self._folder = checkpoint.draft if checkpoint else None
         if config.draft.path and not self._folder:
             self._folder = local_folder(config.draft.path, DRAFT_FILES)
