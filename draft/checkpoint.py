@@ -48,7 +48,7 @@ class Draft:
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             weights = dict(Eagle3(config).state_dict())
-        if not config.has_own_embedding:  # or else its width is another
+        if not config.has_own_embedding:  # otherwise its hidden size differs from the target's
             weights[HEAD] = target_head.detach()[vocab.token_ids].float().cpu()
         return cls(config, weights, vocab)
 
@@ -82,8 +82,9 @@ def repaired(found: Inspection, folder: Path, target: TargetFolder | None) -> Dr
     assert found.config
     assert found.weights
     assert found.token_ids is not None
-    # Copied, because the file may be replaced or overwritten.
-    config, weights = found.config, {name: t.clone() for name, t in found.weights.items()}
+    config = found.config
+    # Copy the tensors, because the mapped file may be replaced or overwritten.
+    weights = {name: t.clone() for name, t in found.weights.items()}
     if HEAD not in weights:
         if target is None:
             raise DraftError(f"The draft in {folder} uses its target's head. Give the model too.")

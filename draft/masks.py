@@ -82,9 +82,9 @@ def _masked_scores(
     for start in range(0, len(logits), _POSITIONS_PER_CHUNK):
         rows = slice(start, start + _POSITIONS_PER_CHUNK)
         scores = logits[rows].float() / temperature
-        own = masks.take(torch.arange(start, start + len(scores)))
-        if not own.allow_everything:
-            scores.masked_fill_(~own.allowed(token_ids), -torch.inf)
+        chunk_masks = masks.take(torch.arange(start, start + len(scores)))
+        if not chunk_masks.allow_everything:
+            scores.masked_fill_(~chunk_masks.allowed(token_ids), -torch.inf)
         yield rows, scores
 
 
@@ -105,6 +105,8 @@ class _MaskedLogProbs(torch.autograd.Function):
         logits, tokens = ctx.saved_tensors
         gradient = torch.empty_like(logits)
         for rows, scores in _masked_scores(logits, ctx.masks, ctx.temperature):
-            own = scale[rows, None] / ctx.temperature
-            gradient[rows] = (scores.softmax(-1) * -own).scatter_add_(1, tokens[rows, None], own)
+            row_scale = scale[rows, None] / ctx.temperature
+            gradient[rows] = (scores.softmax(-1) * -row_scale).scatter_add_(
+                1, tokens[rows, None], row_scale
+            )
         return gradient, None, None, None

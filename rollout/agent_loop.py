@@ -58,13 +58,13 @@ class AgentLoop:
         self._sampler = Sampler(self.chat, self.grammars, settings)
         self._rules = lru_cache(1024)(self._make_rules)
         # One thread: a slow reward doesn't stall requests, and needn't be thread-safe.
-        self._scorer = ThreadPoolExecutor(1, "reward")
+        self._reward_executor = ThreadPoolExecutor(1, "reward")
         if self._tools:  # otherwise each prompt may bring its own
             self._rules("null")
 
-    def _make_rules(self, own_tools: str) -> TurnRules:
-        own = json.loads(own_tools)
-        tools = self._tools if own is None else offered(self._tools, own)
+    def _make_rules(self, prompt_tools_json: str) -> TurnRules:
+        prompt_tools = json.loads(prompt_tools_json)
+        tools = self._tools if prompt_tools is None else offered(self._tools, prompt_tools)
         return TurnRules(self.chat, self.grammars, self._settings, tools)
 
     def rules_for(self, prompt: Prompt) -> TurnRules:
@@ -106,17 +106,19 @@ class AgentLoop:
                 episode.status = Status.COMPLETED if finished else Status.TRUNCATED
                 return
             started = time.monotonic()
-            made = await asyncio.gather(*(self._call(rules, call, tool_slots) for call in calls))
+            tool_calls = await asyncio.gather(
+                *(self._call(rules, call, tool_slots) for call in calls)
+            )
             episode.tool_s += time.monotonic() - started
-            episode.tool_calls += made
-            if any(call.result is None for call in made):  # nothing implements it
+            episode.tool_calls += tool_calls
+            if any(call.result is None for call in tool_calls):  # nothing implements it
                 episode.status = Status.COMPLETED
                 return
-            results = [(call.name or "", call.result or "") for call in made]
-            given = self.chat.tool_results(results, rules.definitions)
-            if len(given) >= self._sampler.remaining_tokens(episode, options, lease.info):
+            results = [(call.name or "", call.result or "") for call in tool_calls]
+            result_tokens = self.chat.tool_results(results, rules.definitions)
+            if len(result_tokens) >= self._sampler.remaining_tokens(episode, options, lease.info):
                 return
-            episode.add_given(given)
+            episode.add_given(result_tokens)
 
     async def run_episode(
         self,
@@ -139,7 +141,7 @@ class AgentLoop:
         loop = asyncio.get_running_loop()
         try:
             with as_ordinary_errors():
-                outcome = await loop.run_in_executor(self._scorer, reward, episode)
+                outcome = await loop.run_in_executor(self._reward_executor, reward, episode)
                 score = float(await outcome if inspect.isawaitable(outcome) else outcome)
         except Exception as error:
             raise RolloutError(
@@ -165,20 +167,20 @@ class AgentLoop:
     ) -> None:
         settings, reward = self._settings, self._config.reward
         tool_slots = asyncio.Semaphore(settings.tool_concurrency)
-        playing: dict[int, int] = {}
+        pending: dict[int, int] = {}
         sampling = {"temperature": settings.temperature}
-        each = SamplingOptions(sampling, settings.max_response_tokens, request.weight_version)
+        options = SamplingOptions(sampling, settings.max_response_tokens, request.weight_version)
 
         async def run(
             index: int, group: list[Trajectory], episode: Trajectory, lease: EngineLease
         ) -> None:
-            await self.run_episode(episode, lease, tool_slots, each)
+            await self.run_episode(episode, lease, tool_slots, options)
             slots.release()
             if reward and episode.error is None:
                 episode.reward = await self._score(reward, episode)
-            playing[index] -= 1
-            if not playing[index]:
-                del playing[index]
+            pending[index] -= 1
+            if not pending[index]:
+                del pending[index]
                 on_group(index, group)
 
         engines = open_pool(
@@ -187,7 +189,7 @@ class AgentLoop:
         async with engines as pool, asyncio.TaskGroup() as tasks:
             slots = asyncio.Semaphore(request.episodes_per_engine * len(pool.engines))
             for index, prompt in prompts:
-                group, playing[index] = self.start(prompt, request.samples), request.samples
+                group, pending[index] = self.start(prompt, request.samples), request.samples
                 used: list[PooledEngine] = []
                 for episode in group:
                     await slots.acquire()

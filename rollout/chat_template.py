@@ -20,8 +20,9 @@ from rollout.prompts import Message
 
 THINK_START, THINK_END = "<think>", "</think>"
 
-# Random, so that no tool's output can hold them.
-_REPLY, _SEAM = uuid.uuid4().hex, uuid.uuid4().hex
+# These markers are random, so that no tool's output can contain them.
+_REPLY = uuid.uuid4().hex  # stands in for the assistant's turn
+_ESCAPE = uuid.uuid4().hex  # splits the text of an added token, so that it is not matched
 
 
 class Reasoning(Enum):
@@ -91,19 +92,21 @@ class ChatTemplate:
         return Reasoning.CLOSED if ending.endswith(THINK_END) else Reasoning.ABSENT
 
     @cached_property
-    def _plain(self) -> Tokenizer:
+    def _plain_tokenizer(self) -> Tokenizer:
         """`split_special_tokens` is not enough: Qwen's `</tool_response>` is not marked special."""
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
         return Tokenizer.from_str(json.dumps(description | {"added_tokens": [], "padding": None}))
 
-    def _encode_with_seams(self, text: str) -> list[int]:
+    def _encode_escaped(self, text: str) -> list[int]:
         """An added token with a seam in it is encoded as the characters that spell it."""
         tokens: list[int] = []
         for index, piece in enumerate(self._any_added.split(text)):
             if index % 2:
                 tokens.append(self._added[piece])
             else:
-                tokens += self._plain.encode(piece.replace(_SEAM, ""), add_special_tokens=False).ids
+                tokens += self._plain_tokenizer.encode(
+                    piece.replace(_ESCAPE, ""), add_special_tokens=False
+                ).ids
         return tokens
 
     def tool_results(
@@ -115,13 +118,15 @@ class ChatTemplate:
         """
         messages = [{"role": "user", "content": "-"}, {"role": "assistant", "content": _REPLY}]
         for name, result in results:
-            seamed = self._any_added.sub(lambda found: found[0][0] + _SEAM + found[0][1:], result)
-            messages.append({"role": "tool", "name": name, "content": seamed})
-        glue = self._render(messages, tools).partition(_REPLY)[2]
-        stop = self._leading_stop.match(glue)
-        # With its stop token, so that a tokenizer doesn't take the glue for the start of a text.
-        glue = glue[stop.start(1) :] if stop else glue
-        tokens = self._encode_with_seams(glue) if _SEAM in glue else self.encode(glue)
+            escaped = self._any_added.sub(
+                lambda found: found[0][0] + _ESCAPE + found[0][1:], result
+            )
+            messages.append({"role": "tool", "name": name, "content": escaped})
+        suffix = self._render(messages, tools).partition(_REPLY)[2]
+        stop = self._leading_stop.match(suffix)
+        # Encode with the stop token, or a tokenizer may treat the suffix as the start of a text.
+        suffix = suffix[stop.start(1) :] if stop else suffix
+        tokens = self._encode_escaped(suffix) if _ESCAPE in suffix else self.encode(suffix)
         return tokens[1:] if stop else tokens
 
     def require_tool_results(self) -> None:

@@ -16,7 +16,7 @@ from sglang_bridge.router import engines_behind
 
 _FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 8.0
-_QUESTION_DEADLINE_S = 60.0
+_QUERY_TIMEOUT_S = 60.0
 # Under uvicorn's 5 s, so that no request goes out on a connection that is being closed.
 _KEEP_ALIVE_S = 2.0
 
@@ -34,7 +34,7 @@ class PooledEngine:
 
     async def info(self) -> ServerInfo:
         self._info = self._info or asyncio.create_task(
-            server_info(self.client.with_timeout(_QUESTION_DEADLINE_S))
+            server_info(self.client.with_timeout(_QUERY_TIMEOUT_S))
         )
         return await asyncio.shield(self._info)
 
@@ -42,23 +42,21 @@ class PooledEngine:
         if self._has_plugin is None:
             try:
                 self._has_plugin = bool(
-                    await self.client.with_timeout(_QUESTION_DEADLINE_S).handshake()
+                    await self.client.with_timeout(_QUERY_TIMEOUT_S).handshake()
                 )
             except EngineError:
                 self._has_plugin = False
         return self._has_plugin
 
-    def note_fault(self, fault: Exception, asked_at: float) -> None:
+    def record_failure(self, fault: Exception, sent_at: float) -> None:
         self.fault = fault
-        if asked_at >= self.backoff_until:
+        if sent_at >= self.backoff_until:
             backoff_s = min(
                 _FIRST_BACKOFF_S * 2 ** min(self.consecutive_failures, 16), _MAX_BACKOFF_S
             )
-            self.consecutive_failures, self.backoff_until = (
-                self.consecutive_failures + 1,
-                time.monotonic() + backoff_s,
-            )
-            self._info = self._has_plugin = None  # it may come back as another engine
+            self.consecutive_failures += 1
+            self.backoff_until = time.monotonic() + backoff_s
+            self._info = self._has_plugin = None  # it may restart with other settings
 
 
 class EnginePool:
@@ -67,7 +65,7 @@ class EnginePool:
         self._max_failures = max_failures
 
     async def choose(
-        self, near: PooledEngine | None, slack: int, avoid: Collection[PooledEngine]
+        self, preferred: PooledEngine | None, slack: int, avoid: Collection[PooledEngine]
     ) -> PooledEngine:
         """The least loaded engine, unless `near` has fewer than `slack` episodes more."""
         while True:
@@ -75,14 +73,16 @@ class EnginePool:
                 raise EngineError(f"No engine is left. The last fault: {self.engines[-1].fault}")
             now = time.monotonic()
             candidates = [engine for engine in self.engines if engine not in avoid] or self.engines
-            if awake := [engine for engine in candidates if engine.backoff_until <= now]:
+            if available := [engine for engine in candidates if engine.backoff_until <= now]:
                 # After a fault, an engine is tried with one episode at a time.
-                trusted = [
-                    engine for engine in awake if not (engine.consecutive_failures and engine.load)
+                eligible = [
+                    engine
+                    for engine in available
+                    if not (engine.consecutive_failures and engine.load)
                 ]
-                least = min(trusted or awake, key=lambda engine: engine.load)
-                stays = near and near in trusted and near.load < least.load + slack
-                return near if near and stays else least
+                least = min(eligible or available, key=lambda engine: engine.load)
+                stays = preferred and preferred in eligible and preferred.load < least.load + slack
+                return preferred if preferred and stays else least
             await asyncio.sleep(min(engine.backoff_until for engine in candidates) - now)
 
 
@@ -100,9 +100,9 @@ class EngineLease:
 
     async def engine(self) -> PooledEngine:
         if self._engine is None:
-            # A group's episodes share their prompt, which the engine of the last one has cached.
-            near = self._group[-1] if self._group else None
-            self._engine = await self._pool.choose(near, self._group_size, self._failed_on)
+            # A group's episodes share a prompt, so prefer the engine that has it in its cache.
+            preferred = self._group[-1] if self._group else None
+            self._engine = await self._pool.choose(preferred, self._group_size, self._failed_on)
             self._engine.load += 1
             self._group.append(self._engine)
         return self._engine
@@ -110,7 +110,8 @@ class EngineLease:
     def release(self, *, failed: bool = False) -> None:
         if self._engine:
             self._engine.load -= 1
-            self._failed_on |= {self._engine} if failed else set()
+            if failed:
+                self._failed_on.add(self._engine)
             self._engine = None
 
 
@@ -130,5 +131,6 @@ async def open_pool(
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
     async with aiohttp.ClientSession(connector=connector) as session:
         engines = [PooledEngine(EngineClient(url, admin_key, timeout_s, session)) for url in found]
-        # More than one episode can cause, so that one which crashes requests doesn't end the rest.
+        # One episode can cause at most `retries + 1` failures. Allow one more, so that a single
+        # bad prompt cannot mark the engines as dead.
         yield EnginePool(engines, max_failures=retries + 2)

@@ -30,7 +30,7 @@ def _label(value: Any) -> Any:
     return format(Decimal(str(value)).normalize(), "f") if isinstance(value, float) else str(value)
 
 
-def _unwrapped(value: Any) -> Any:
+def _parse_if_text(value: Any) -> Any:
     """Tables often hold JSON as text, because its shape differs from row to row."""
     if isinstance(value, str):
         return decode_json(value.strip())[0] if value.strip() else None
@@ -51,7 +51,10 @@ class _Keys:
         for option, key in (("input_key", content), ("label_key", self.label)):
             if key is not None and key not in row:
                 raise TaskError(f"no {key!r} among the keys {list(row)}. Add it, or set {option}")
-        metadata, tools = _unwrapped(row.get(self.metadata)), _unwrapped(row.get(self.tools))
+        metadata, tools = (
+            _parse_if_text(row.get(self.metadata)),
+            _parse_if_text(row.get(self.tools)),
+        )
         return Prompt(row[content], _label(row.get(self.label)), metadata or {}, tools)
 
 
@@ -76,11 +79,11 @@ def read_prompts(
         if labels_optional and not any(isinstance(r, dict) and label_key in r for _, r in rows):
             label_key = None
         keys = _Keys(input_key, label_key, metadata_key, tool_key)
-        for place, row in rows:
+        for location, row in rows:
             try:
                 prompts.append(keys.prompt(row))
             except TaskError as error:
-                raise TaskError(f"{place}: {error}") from None
+                raise TaskError(f"{location}: {error}") from None
     except OSError as error:
         raise TaskError(f"Cannot read the prompts in {file}: {error.strerror or error}.") from None
     except TaskError as error:

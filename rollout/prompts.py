@@ -79,7 +79,7 @@ class Prompt:
     def __post_init__(self) -> None:
         if not isinstance(self.content, str | list | tuple) or not self.content:
             raise TaskError(f"a prompt is text or a list of messages, not {self.content!r:.80}")
-        _ = self.messages
+        _ = self.messages  # raises if one is invalid
         if not isinstance(self.metadata, Mapping):
             raise TaskError(f"metadata is an object, not {self.metadata!r:.80}")
         if self.tools is not None:

@@ -19,12 +19,12 @@ _TOO_DEEP = f"nested over {MAX_DEPTH} levels deep. Flatten it"
 _TOO_LARGE = f"over {MAX_FILE_BYTES // 2**30} GiB of rows. Split the file"
 
 
-def _check_depth(value: Any, room: int = MAX_DEPTH) -> None:
+def _check_depth(value: Any, levels_left: int = MAX_DEPTH) -> None:
     if isinstance(value, dict | list):
-        if not room:
+        if not levels_left:
             raise TaskError(_TOO_DEEP)
         for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, room - 1)
+            _check_depth(item, levels_left - 1)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -68,7 +68,8 @@ def _json_rows(text: str) -> Rows:
     if in_array := text.startswith("[", at) and text.endswith("]", 0, stop):
         at, stop = _skip_space(text, at + 1), stop - 1
     while at < stop:
-        line, counted = line + text.count("\n", counted, at), at
+        line += text.count("\n", counted, at)
+        counted = at
         try:
             value, at = decode_json(text, at)
         except TaskError as error:
@@ -112,9 +113,11 @@ def read_rows(path: Path) -> Rows:
         if file.peek(4).startswith(b"PAR1"):
             return _parquet_rows(path)
         # A pipe has no size, so it is read up to the limit.
-        if path.stat().st_size > MAX_FILE_BYTES or (
-            len(data := file.read(path.stat().st_size or MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES
-        ):
+        size = path.stat().st_size
+        if size > MAX_FILE_BYTES:
+            raise TaskError(_TOO_LARGE)
+        data = file.read(size or MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
             raise TaskError(_TOO_LARGE)
     try:
         return _json_rows(

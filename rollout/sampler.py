@@ -43,8 +43,8 @@ class Sampler:
     ) -> int:
         """How many more tokens the budgets allow."""
         contexts = (self._settings.max_context_tokens, engine and engine.max_tokens)
-        rooms = [limit - len(episode.tokens) for limit in contexts if limit]
-        return min([options.max_response_tokens - episode.response_length, *rooms])
+        context_left = [limit - len(episode.tokens) for limit in contexts if limit]
+        return min([options.max_response_tokens - episode.response_length, *context_left])
 
     def _trimmed(self, reply: Generation, remaining_tokens: int) -> Generation:
         """A verify step can emit tokens beyond a stop token, and beyond the limit."""
@@ -69,7 +69,7 @@ class Sampler:
             episode.tokens + turn.tokens, max_new_tokens=remaining_tokens, **parameters
         )
         reply = self._trimmed(reply, remaining_tokens)
-        if version is not None and (others := {held for held, _ in reply.versions} - {version}):
+        if version is not None and (others := {used for used, _ in reply.versions} - {version}):
             raise EngineError(
                 f"{url} sampled from the weights {min(others)!r}, where {version!r} were synced. "
                 "It was restarted, or something else pushed to it."
@@ -99,25 +99,25 @@ class Sampler:
 
         None if told to stop. What there is of the turn is then in `episode.unfinished`.
         """
-        turn, episode.unfinished = episode.unfinished or Turn(None), None
+        turn = episode.unfinished or Turn(None)
+        episode.unfinished = None
         faults = idle_aborts = longest = 0
         while True:
             if options.should_stop and options.should_stop():
                 episode.unfinished = turn
                 return None
-            engine, asked_at = await lease.engine(), time.monotonic()
+            engine = await lease.engine()
+            sent_at = time.monotonic()
             try:
                 lease.info = info = await engine.info()
                 constraint = constraint_for(info)
-                # Only the plugin can start a grammar in the middle. Otherwise the turn starts over.
+                # Only the plugin can resume a grammar in mid-turn. Otherwise the turn starts over.
                 if constraint != turn.constraint or (
                     constraint and turn.tokens and not await engine.has_plugin()
                 ):
                     turn = Turn(constraint)
-                if (
-                    remaining_tokens := self.remaining_tokens(episode, options, info)
-                    - len(turn.tokens)
-                ) <= 0:
+                remaining_tokens = self.remaining_tokens(episode, options, info) - len(turn.tokens)
+                if remaining_tokens <= 0:
                     if not (episode.turns or turn.tokens):
                         raise TaskError(
                             f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
@@ -137,8 +137,9 @@ class Sampler:
             except EngineRefusalError:
                 raise  # any engine would refuse it
             except (EngineError, ConstraintError) as fault:
-                engine.note_fault(fault, asked_at)
+                engine.record_failure(fault, sent_at)
                 episode.faults.append((engine.client.url, fault.with_traceback(None)))
                 lease.release(failed=True)
-                if (faults := faults + 1) > self._settings.retries:
+                faults += 1
+                if faults > self._settings.retries:
                     raise

@@ -62,7 +62,7 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         return schema
 
     @model_validator(mode="after")
-    def _has_no_idle_setting(self) -> Self:
+    def _check_combinations(self) -> Self:
         if self.forces_a_call and self.max_turns < 2:
             raise ValueError(
                 f"tool_choice: {self.tool_choice} needs max_turns of 2 or more, for the answer"

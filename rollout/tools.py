@@ -40,7 +40,8 @@ def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
 
 
 async def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    bound, is_async = partial(function, **arguments), inspect.iscoroutinefunction(function)
+    bound = partial(function, **arguments)
+    is_async = inspect.iscoroutinefunction(function)
     with as_ordinary_errors():
         value = bound() if is_async else await asyncio.wrap_future(in_daemon_thread(bound))
         return await value if inspect.isawaitable(value) else value
@@ -126,15 +127,19 @@ def make_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
     return tools
 
 
-def offered(given: Mapping[str, Tool], own: Sequence[str | Mapping[str, Any]]) -> dict[str, Tool]:
+def offered(
+    registered: Mapping[str, Tool], prompt_tools: Sequence[str | Mapping[str, Any]]
+) -> dict[str, Tool]:
     """A prompt's `own` tools, each implemented by the function of its name if one is `given`."""
     tools = []
-    for entry in own:
+    for entry in prompt_tools:
         if not isinstance(entry, str):
-            tool = given.get(entry["function"]["name"]) or Tool(entry)
+            tool = registered.get(entry["function"]["name"]) or Tool(entry)
             tools.append(replace(tool, definition=entry, defined_by_prompt=True))
-        elif entry in given:
-            tools.append(given[entry])
+        elif entry in registered:
+            tools.append(registered[entry])
         else:
-            raise TaskError(f"A prompt names the tool {entry}, which is not among {list(given)}.")
+            raise TaskError(
+                f"A prompt names the tool {entry}, which is not among {list(registered)}."
+            )
     return {tool.name: tool for tool in tools}

@@ -94,7 +94,7 @@ class Trajectory:
     def sampled_positions(self) -> list[int]:
         """Where in `tokens` the policy chose the token."""
         start = len(self.tokens) - self.response_length
-        return [position for position, own in enumerate(self.loss_mask, start) if own]
+        return [position for position, is_sampled in enumerate(self.loss_mask, start) if is_sampled]
 
     @property
     def masks(self) -> TokenMasks:

@@ -30,17 +30,17 @@ class _Worker:
     ) -> AsyncIterator[tuple[int, list[Trajectory]]]:
         self._agent_loop = self._agent_loop or AgentLoop(cloudpickle.loads(self._config))
         done: asyncio.Queue[tuple[int, list[Trajectory]] | None] = asyncio.Queue()
-        playing = asyncio.create_task(
+        running = asyncio.create_task(
             self._agent_loop.run_all(request, prompts.items(), lambda i, g: done.put_nowait((i, g)))
         )
-        playing.add_done_callback(lambda _: done.put_nowait(None))
+        running.add_done_callback(lambda _: done.put_nowait(None))
         try:
             while finished := await done.get():
                 yield finished
             with first_error_alone():
-                await playing
+                await running
         finally:
-            playing.cancel()
+            running.cancel()
 
 
 def _pickled(config: AgentLoopConfig) -> bytes:
@@ -57,7 +57,7 @@ def _pickled(config: AgentLoopConfig) -> bytes:
         ) from None
 
 
-def _place_for(urls: Sequence[str]) -> dict[str, float]:
+def _placement_resources(urls: Sequence[str]) -> dict[str, float]:
     """Engines on loopback can be reached from this host alone."""
     is_local = any(urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in urls)
     return {f"node:{ray.util.get_node_ip_address()}": 0.001} if is_local else {}
@@ -68,22 +68,24 @@ class Workers:
         self._config = _pickled(config)
         self._actors: list[Any] = [None] * config.settings.workers
 
-    async def _run_share(
-        self, worker: int, request: RolloutRequest, share: dict[int, Prompt], on_group: OnGroup
+    async def _run_shard(
+        self, worker: int, request: RolloutRequest, shard: dict[int, Prompt], on_group: OnGroup
     ) -> None:
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
-                actor = ray.remote(_Worker).options(num_cpus=0, resources=_place_for(request.urls))
+                actor = ray.remote(_Worker).options(
+                    num_cpus=0, resources=_placement_resources(request.urls)
+                )
                 self._actors[worker] = actor.remote(self._config)
-            stream = self._actors[worker].run_groups.remote(request, share)
+            stream = self._actors[worker].run_groups.remote(request, shard)
             try:
                 async for reference in stream:
                     index, group = await reference
-                    del share[index]
+                    del shard[index]
                     on_group(index, group)
                 return
             except RayActorError:
-                self._actors[worker] = None  # its successor plays what has not come back
+                self._actors[worker] = None  # a new actor runs the groups that are left
             except RayTaskError as error:
                 raise error.cause from None
             finally:
@@ -102,8 +104,8 @@ class Workers:
         request = replace(request, episodes_per_engine=max(1, request.episodes_per_engine // count))
         async with asyncio.TaskGroup() as tasks:
             for worker in range(count):
-                share = dict(prompts[worker::count])
-                tasks.create_task(self._run_share(worker, request, share, on_group))
+                shard = dict(prompts[worker::count])
+                tasks.create_task(self._run_shard(worker, request, shard, on_group))
 
     def close(self) -> None:
         for actor in filter(None, self._actors):

@@ -22,6 +22,7 @@ from draft.errors import DraftError
 from draft.features import Features
 from draft.masks import TokenMasks
 
+# The key of the final hidden state. Aux hidden states are keyed by their layer's index.
 _FINAL = -1
 
 
@@ -60,11 +61,11 @@ class _Recorder:
         self, batches: dict[int, _MicroBatch], max_tokens: int, shards: int, training_only: bool
     ) -> None:
         self._batches = batches
-        self._room = max_tokens
+        self._remaining_tokens = max_tokens
         self._shards = shards
         self._training_only = training_only
         self._calls = 0
-        self._open: _MicroBatch | None = None
+        self._current: _MicroBatch | None = None
 
     def begin(self, chunk: Any, args: Any, kwargs: Any) -> None:
         if self._training_only and not torch.is_grad_enabled():
@@ -76,21 +77,21 @@ class _Recorder:
             length, size, _ = chunk.decoder.input_tensor.shape
             length *= self._shards
         self._calls += 1
-        self._room -= size * length
-        if self._room < 0:
+        self._remaining_tokens -= size * length
+        if self._remaining_tokens < 0:
             return
-        self._open = batch = self._batches[self._calls]
+        self._current = batch = self._batches[self._calls]
         batch.length, batch.size = length, size
         if chunk.pre_process:
             batch.tokens = given["input_ids"].T.to("cpu", copy=True)
             batch.boundaries = boundaries_of(given.get("packed_seq_params"))
 
     def end(self, chunk: Any, args: Any, output: Any) -> None:
-        self._open = None  # so a recomputation in the backward pass is not recorded
+        self._current = None  # so a recomputation in the backward pass is not recorded
 
     def _keep(self, key: int, state: Tensor) -> None:
-        if self._open:
-            self._open.states[key] = state.detach().to("cpu", copy=True)
+        if self._current:
+            self._current.states[key] = state.detach().to("cpu", copy=True)
 
     def keep_input(self, key: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
         self._keep(key, args[0] if args else kwargs["hidden_states"])
@@ -165,18 +166,18 @@ class MegatronTarget:
                 (chunk, _Recorder(batches, max_tokens, shards, training_only))
                 for chunk in self._chunks
             ]
-            mine = [
+            local_keys = [
                 key for chunk, recorder in recorders for key in self._attach(chunk, recorder, hooks)
             ]
             yield sequences
         stages: list[Any] = [None] * self._pp.size()
-        dist.all_gather_object(stages, mine, group=self._pp)
+        dist.all_gather_object(stages, local_keys, group=self._pp)
         stage_of = {key: stage for stage, keys in enumerate(stages) for key in keys}
         self._gather_weights(stage_of[_FINAL])
         for index in sorted(batches):
             sequences += self._assemble(batches.pop(index), stage_of)
 
-    def _joined(self, shard: Tensor, group: Any) -> Tensor:
+    def _all_gather(self, shard: Tensor, group: Any) -> Tensor:
         """Along the first dimension, in rank order."""
         shard = shard.detach().to(self._device).contiguous()
         if group.size() == 1:
@@ -198,12 +199,12 @@ class MegatronTarget:
     def _gather_weights(self, last_stage: int) -> None:
         first, last, rows = self._chunks[0], self._chunks[-1], slice(self._vocab_size)
         if first.pre_process:
-            embedding = self._joined(first.embedding.word_embeddings.weight, self._tp)[rows]
+            embedding = self._all_gather(first.embedding.word_embeddings.weight, self._tp)[rows]
             if self.is_leader:
                 self.embedding = self.head = embedding
         if not first.share_embeddings_and_output_weights:
             head = (
-                self._joined(last.output_layer.weight, self._tp)[rows]
+                self._all_gather(last.output_layer.weight, self._tp)[rows]
                 if last.post_process
                 else None
             )
@@ -217,13 +218,14 @@ class MegatronTarget:
         for key in (*self._layers, _FINAL):
             if (state := batch.states.get(key)) is not None:
                 state = state.to(self._config.params_dtype)
-                state = self._joined(state, self._tp) if self._config.sequence_parallel else state
-                state = self._joined(state, self._cp)
+                if self._config.sequence_parallel:
+                    state = self._all_gather(state, self._tp)
+                state = self._all_gather(state, self._cp)
             if (state := self._to_leader(state, stage_of[key], shape)) is not None:
                 states.append(state.cpu())
         if batch.tokens is None:
             return []
-        tokens = self._joined(batch.tokens, self._cp).cpu()
+        tokens = self._all_gather(batch.tokens, self._cp).cpu()
         if not self.is_leader:
             return []
         aux, final = torch.cat(states[:-1], -1), states[-1]

@@ -117,12 +117,12 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     def with_context(self, length: int) -> "DraftConfig":
         scaling = self.rope_scaling
-        if scaling and scaling["rope_type"] == "yarn":  # whose frequencies follow the old length
+        if scaling and scaling["rope_type"] == "yarn":  # its frequencies need the old length
             scaling = {"original_max_position_embeddings": self.max_position_embeddings} | scaling
         return self.model_copy(update={"max_position_embeddings": length, "rope_scaling": scaling})
 
     def to_json(self) -> dict[str, Any]:
-        # Left out when off, because SpecForge takes `norm_output: false` for no final norm at all.
+        # Omit options that are off: SpecForge reads `norm_output: false` as no final norm at all.
         fields = {
             key: value for key, value in self.model_dump(exclude={"aux_layers"}).items() if value
         }

@@ -61,7 +61,8 @@ class _Attention(nn.Module):
         visible: Tensor,
     ) -> Tensor:
         queries = rope(self._heads(self.q_proj(inputs)), positions)
-        # A group's heads pose as more queries: the fused kernels take a mask or groups, not both.
+        # Fold each GQA group's heads into the query length: fused kernels take a mask or GQA,
+        # but not both.
         mixed = scaled_dot_product_attention(
             queries.flatten(1, 2)[None],
             keys.transpose(0, 1)[None],
@@ -168,14 +169,14 @@ class Eagle3(nn.Module):
         layer, seen = self.midlayer, int(anchors.max()) + 1
         hidden, keys, values = context.fused[anchors], context.keys[:seen], context.values[:seen]
         visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]
-        own_step = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
+        same_anchor = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
         outputs = []
         for step, embedding in enumerate(embeddings):
             inputs, positions = layer.join(embedding, hidden), anchors + step
             if step:  # the first step's key is the context's last
                 key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
                 keys, values = torch.cat([keys, key]), torch.cat([values, value])
-                visible = torch.cat([visible, own_step], 1)
+                visible = torch.cat([visible, same_anchor], 1)
             hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
             outputs.append(self.norm(hidden))

@@ -16,19 +16,21 @@ def _frequencies(config: DraftConfig) -> tuple[Tensor, float]:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     kind = config.rope_scaling["rope_type"]
-    frequencies, gain = ROPE_INIT_FUNCTIONS[kind](LlamaConfig.from_dict(config.to_json()))
-    return frequencies, gain
+    frequencies, attention_factor = ROPE_INIT_FUNCTIONS[kind](
+        LlamaConfig.from_dict(config.to_json())
+    )
+    return frequencies, attention_factor
 
 
 class Rope:
     def __init__(self, config: DraftConfig, device: torch.device) -> None:
-        frequencies, self._gain = _frequencies(config)
+        frequencies, self._attention_factor = _frequencies(config)
         self._frequencies = frequencies.to(device)
 
     def __call__(self, heads: Tensor, positions: Tensor) -> Tensor:
         """`heads` is [..., positions, head size]."""
         angles = positions[:, None] * self._frequencies
-        cos, sin = angles.cos() * self._gain, angles.sin() * self._gain
+        cos, sin = angles.cos() * self._attention_factor, angles.sin() * self._attention_factor
         first, second = heads.chunk(2, -1)
-        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        return turned.to(heads.dtype)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        return rotated.to(heads.dtype)

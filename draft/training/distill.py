@@ -14,15 +14,13 @@ def choose_vocabulary(
     sequences: Iterable[tuple[Tensor, Tensor]], size: int, target_size: int
 ) -> VocabMap:
     """From each sequence's tokens, and the positions of those that the policy sampled."""
-    counts, read = (
-        torch.zeros(target_size, dtype=torch.long),
-        torch.zeros(target_size, dtype=torch.bool),
-    )
+    counts = torch.zeros(target_size, dtype=torch.long)
+    seen = torch.zeros(target_size, dtype=torch.bool)
     for tokens, sampled in sequences:
         counts += tokens[sampled].bincount(minlength=target_size)
-        read[tokens] = True
+        seen[tokens] = True
     # Policies copy from their prompts, so those tokens rank next.
-    return VocabMap.most_frequent(2 * counts + read, size)
+    return VocabMap.most_frequent(2 * counts + seen, size)
 
 
 def learning_rates(peak: float, updates: int) -> list[float]:

@@ -20,8 +20,8 @@ from draft.training.schedule import PlateauDetector, TimeBudget
 from draft.training.trainer import SEQUENCES_PER_UPDATE, DraftTrainer, Score
 
 _HELD_OUT_SHARE = 0.25
+# A round that trains makes at least this many updates, or scoring would take most of its time.
 _MIN_UPDATES = 4
-"""In a round that trains at all, or scoring would take most of the time."""
 _COUNT_DECAY = 0.7
 _MIN_COVERAGE_GAIN = 0.005
 # A candidate that is a little worse is usually noise, and training goes on from it.
@@ -103,9 +103,12 @@ class OnlineDraft:
             counts += features.tokens[features.sampled].bincount(minlength=len(counts))
         return self._replicas.sum(counts)
 
-    def _follow_vocabulary(self, latest: Tensor) -> None:
+    def _update_vocabulary(self, latest_counts: Tensor) -> None:
         vocab = self._trainer.vocab
-        if latest[vocab.token_ids].sum() >= self._settings.min_coverage * latest.sum():
+        if (
+            latest_counts[vocab.token_ids].sum()
+            >= self._settings.min_coverage * latest_counts.sum()
+        ):
             return
         better = vocab.reselected(self._counts)
         gain = self._counts[better.token_ids].sum() - self._counts[vocab.token_ids].sum()
@@ -121,17 +124,19 @@ class OnlineDraft:
                 self._budget.left_s > reserve_s
             ):
                 break
-            # At least half is the latest iteration's, however full the buffer is of the past.
+            # Take at least half from the latest iteration, however much older data there is.
             chosen = self._trainer.choose(recent, SEQUENCES_PER_UPDATE // 2)
-            rest = [item for item in recent + older if item not in chosen]
-            chosen += self._trainer.choose(rest, SEQUENCES_PER_UPDATE - len(chosen))
+            others = [item for item in recent + older if item not in chosen]
+            chosen += self._trainer.choose(others, SEQUENCES_PER_UPDATE - len(chosen))
             losses.append(self._trainer.update(chosen, self._settings.learning_rate))
         return losses
 
-    def _judge(self, served: Score, candidate: Score, losses: list[float | None]) -> UpdateResult:
+    def _select_draft(
+        self, served: Score, candidate: Score, losses: list[float | None]
+    ) -> UpdateResult:
         dropped, before = losses.count(None), self.current
         publish = dropped < len(losses) and candidate.accept_length >= served.accept_length
-        self._plateau_detector.note(served.accept_length, candidate.accept_length)
+        self._plateau_detector.record(served.accept_length, candidate.accept_length)
         if publish:
             self.current = self._trainer.snapshot(before.version + 1)
         elif candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1):
@@ -142,12 +147,12 @@ class OnlineDraft:
             score.loss, score.accept_length, len(losses) - dropped, dropped, publish, remapped
         )
 
-    def _round(
+    def _run_round(
         self,
         held_out: list[Features],
         recent: list[Features],
         older: list[Features],
-        latest: Tensor,
+        latest_counts: Tensor,
     ) -> UpdateResult:
         if not (self._replicas.any(bool(held_out)) and self._replicas.all(self._budget.is_open)):
             return UpdateResult()
@@ -160,29 +165,29 @@ class OnlineDraft:
             or not self._replicas.any(bool(recent or older))
         ):
             return UpdateResult(served.loss, served.accept_length)
-        self._follow_vocabulary(latest)
+        self._update_vocabulary(latest_counts)
         losses = self._train(recent, older, reserve_s=left_s - self._budget.left_s)
-        return self._judge(served, self._trainer.score(held_out), losses)
+        return self._select_draft(served, self._trainer.score(held_out), losses)
 
     def update(self) -> UpdateResult:
         """Trains within the time budget, and replaces `current` if the result is no worse."""
         items = list(self._buffer.items)
         first_fresh = max(0, len(items) - self._fresh)
-        # The last ones, so that samples of one prompt mostly fall on the same side.
+        # Hold out the last ones, so that samples of one prompt mostly fall on the same side.
         first_held = len(items) - math.ceil((len(items) - first_fresh) * _HELD_OUT_SHARE)
-        older, recent, held_out = (
-            items[:first_fresh],
-            items[first_fresh:first_held],
-            items[first_held:],
-        )
+        older = items[:first_fresh]
+        recent = items[first_fresh:first_held]
+        held_out = items[first_held:]
         with self._budget.spending():
-            trained_on, withheld = self._count(recent), self._count(held_out)
-            self._counts = _COUNT_DECAY * self._counts + trained_on
-            done = self._round(held_out, recent, older, trained_on + withheld)
-            self._counts += withheld
+            recent_counts, held_out_counts = self._count(recent), self._count(held_out)
+            self._counts = _COUNT_DECAY * self._counts + recent_counts
+            result = self._run_round(held_out, recent, older, recent_counts + held_out_counts)
+            self._counts += held_out_counts
             not_finite = int(self._replicas.sum(torch.tensor(self._not_finite)))
         self._fresh = self._not_finite = 0
-        return replace(done, dropped=done.dropped + not_finite, seconds=self._budget.last_spent_s)
+        return replace(
+            result, dropped=result.dropped + not_finite, seconds=self._budget.last_spent_s
+        )
 
     def save(self, folder: str | Path) -> None:
         """`current`, and the weights in training with their optimizer. The first rank writes."""
@@ -192,14 +197,14 @@ class OnlineDraft:
                 state = self._trainer.state() | {"counts": self._counts}
                 training_state.save(Path(folder), self.current.version, state)
         finally:
-            self._replicas.all(True)  # no rank goes on to read it before it is there
+            self._replicas.all(True)  # a barrier, so that no rank reads it before it is written
 
     def resume(self, folder: str | Path) -> bool:
         """Takes up the training state that was saved with `current`. False if `folder` has none."""
 
         def restore(state: dict[str, Tensor]) -> None:
             self._trainer.load_state(state)
-            if "counts" in state:  # distilling keeps none
+            if "counts" in state:  # offline distillation saves none
                 self._counts.copy_(state["counts"])
 
         found = training_state.load(Path(folder), self.current.version, restore)

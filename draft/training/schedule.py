@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-_FRUITLESS_ROUNDS = 3
+_PLATEAU_ROUNDS = 3
 _RESTING_ROUNDS = 8
-_SLIPPED_SHARE = 0.95
+_REGRESSION_SHARE = 0.95
 
 
 class TimeBudget:
@@ -14,24 +14,24 @@ class TimeBudget:
 
     def __init__(self, share: float) -> None:
         self._share = share
-        self._idle_since = self._due = monotonic()
-        self._owed_s = 0.0
+        self._idle_since = self._deadline = monotonic()
+        self._overrun_s = 0.0
         self.last_spent_s = 0.0
         self.is_open = False
         """This round began with time to spend."""
 
     @property
     def left_s(self) -> float:
-        return self._due - monotonic()
+        return self._deadline - monotonic()
 
     @contextmanager
     def spending(self) -> Iterator[None]:
         started = monotonic()
-        self._due = started + self._share * (started - self._idle_since) - self._owed_s
-        self.is_open = self._due > started
+        self._deadline = started + self._share * (started - self._idle_since) - self._overrun_s
+        self.is_open = self._deadline > started
         yield
         self._idle_since = monotonic()
-        self._owed_s = max(0.0, self._idle_since - self._due)
+        self._overrun_s = max(0.0, self._idle_since - self._deadline)
         self.last_spent_s = self._idle_since - started
 
 
@@ -40,14 +40,14 @@ class PlateauDetector:
 
     def __init__(self) -> None:
         self._plateau: list[float] = []
-        self._rested = 0
+        self._skipped = 0
 
-    def note(self, served: float, candidate: float) -> None:
-        self._plateau = [] if candidate > served else [*self._plateau, served][-_FRUITLESS_ROUNDS:]
-        self._rested = 0
+    def record(self, served: float, candidate: float) -> None:
+        self._plateau = [] if candidate > served else [*self._plateau, served][-_PLATEAU_ROUNDS:]
+        self._skipped = 0
 
     def should_skip(self, accept_length: float) -> bool:
-        if len(self._plateau) < _FRUITLESS_ROUNDS or self._rested >= _RESTING_ROUNDS:
+        if len(self._plateau) < _PLATEAU_ROUNDS or self._skipped >= _RESTING_ROUNDS:
             return False
-        self._rested += 1
-        return accept_length >= _SLIPPED_SHARE * min(self._plateau)
+        self._skipped += 1
+        return accept_length >= _REGRESSION_SHARE * min(self._plateau)

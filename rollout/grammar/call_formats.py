@@ -50,15 +50,15 @@ class _JsonCalls:
         return (call["name"], call[self.arguments_key]), end
 
 
-def _as_text(schema: Any, whole: Mapping[str, Any]) -> Mapping[str, Any] | None:
+def _string_schema(schema: Any, root_schema: Mapping[str, Any]) -> Mapping[str, Any] | None:
     """The string's schema, if the value is a string or null: those are written without quotes."""
     if not isinstance(schema, Mapping):
         return None
     if "$ref" in schema:
-        schema = whole.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"), {})
+        schema = root_schema.get("$defs", {}).get(schema["$ref"].removeprefix("#/$defs/"), {})
     options = [option for option in schema.get("anyOf", ()) if option != {"type": "null"}]
     if len(options) == 1:
-        return _as_text(options[0], whole)
+        return _string_schema(options[0], root_schema)
     return schema if schema.get("type") in ("string", ["string", "null"]) else None
 
 
@@ -71,11 +71,13 @@ class _XmlCalls:
     _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n(.*?)\n</parameter>", re.DOTALL)
     _END = re.compile(r"\s*</function>\s*</tool_call>")
 
-    def _value(self, schema: Any, whole: Mapping[str, Any]) -> Form:
-        if (text := _as_text(schema, whole)) is None:
-            definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
-            own = schema if isinstance(schema, Mapping) else {}
-            return (Json({**own, **definitions}), self._VALUE_END)
+    def _value(self, schema: Any, root_schema: Mapping[str, Any]) -> Form:
+        if (text := _string_schema(schema, root_schema)) is None:
+            definitions = {
+                key: root_schema[key] for key in ("$defs", "definitions") if key in root_schema
+            }
+            value_schema = schema if isinstance(schema, Mapping) else {}
+            return (Json({**value_schema, **definitions}), self._VALUE_END)
         if options := [text["const"]] if "const" in text else text.get("enum"):
             return OneOf(tuple(f"{option}{self._VALUE_END}" for option in options))
         if "pattern" in text:
@@ -93,11 +95,11 @@ class _XmlCalls:
         if not (function := self._FUNCTION.match(text, start)):
             raise ValueError
         name, end, arguments = function[1], function.end(), {}
-        whole = tools[name].parameters if name in tools else {}
+        root_schema = tools[name].parameters if name in tools else {}
         while parameter := self._PARAMETER.match(text, end):
             key, end = parameter[1], parameter.end()
             arguments[key] = parameter[2]
-            if _as_text(whole.get("properties", {}).get(key), whole) is None:
+            if _string_schema(root_schema.get("properties", {}).get(key), root_schema) is None:
                 with suppress(ValueError):  # validation then tells the model what is wrong
                     arguments[key] = json.loads(parameter[2])
         if not (closed := self._END.match(text, end)):
@@ -120,12 +122,12 @@ def format_for(name: str, chat_template: str) -> CallFormat:
     return FORMATS["qwen3-coder" if "<function=" in chat_template else "hermes"]
 
 
-def parse_calls(style: CallFormat, text: str, tools: Mapping[str, Tool]) -> list[Call]:
+def parse_calls(call_format: CallFormat, text: str, tools: Mapping[str, Tool]) -> list[Call]:
     calls: list[Call] = []
     end = 0
-    while (start := text.find(style.trigger, end)) >= 0:
+    while (start := text.find(call_format.trigger, end)) >= 0:
         try:
-            call, end = style.read(text, start, tools)
+            call, end = call_format.read(text, start, tools)
         except (ValueError, LookupError, RecursionError):
             return [*calls, None]  # what follows may be the inside of an argument
         calls.append(call)

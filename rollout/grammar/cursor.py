@@ -82,7 +82,7 @@ class Cursor:
             if allowed := allows(self._mask(), token):
                 self._recent = (*self._recent, token)[-len(self._marker + self._barred) :]
             return allowed
-        if token in self._stop_tokens:  # each library has its own idea of what follows one
+        if token in self._stop_tokens:  # the libraries disagree on what may follow one
             self._ended = allows(self._mask(), token)
             return self._ended
         return not self._ended and self._matcher.accept(token)
@@ -92,7 +92,8 @@ class Cursor:
 
         Padding (-1) and drafts that are not allowed advance nothing.
         """
-        before, masks = (self._recent, self._ended), [self._mask()]
+        before = (self._recent, self._ended)
+        masks = [self._mask()]
         with self._matcher.rolled_back():
             for token in drafts:
                 if 0 <= token < self._vocab_size and allows(masks[-1], token):

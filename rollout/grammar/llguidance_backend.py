@@ -85,7 +85,7 @@ class _Matcher:
         return self._matcher.compute_bitmask()[: self._mask_bytes]
 
     def accept(self, token: int) -> bool:
-        # Consuming a token that is not allowed would leave the matcher in an error for good.
+        # Consuming a token that is not allowed would leave the matcher in a permanent error state.
         return self._matcher.try_consume_tokens([token]) == 1
 
     @contextmanager
@@ -97,7 +97,7 @@ class _Matcher:
 
 class LlGuidance:
     def __init__(self, tokenizer: Any, vocab_size: int, stop_tokens: Sequence[int]) -> None:
-        # Only newer versions take a list, and only their engines use more than one.
+        # Only newer llguidance versions take a list, and only engines with those use several.
         stops = list(stop_tokens) if len(stop_tokens) > 1 else stop_tokens[0]
         self._tokenizer = from_tokenizer(tokenizer, vocab_size, stops)
         self._mask_bytes = -(-vocab_size // 32) * 4

@@ -17,6 +17,10 @@ from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.versions import Traits
 
 _GAP = "\n\n"
+# A reasoning parser that masks tool calls masks one fixed string, whatever the call format. The
+# string differs between parsers, and is known for these.
+_KNOWN_PARSERS = ("qwen3", "qwen3-thinking")
+_PARSER_CALL_START = "<tool_call>"
 
 
 @dataclass(frozen=True)
@@ -28,28 +32,28 @@ class TurnForm:
 
 
 def _body(
-    settings: RolloutSettings, style: CallFormat, tools: Collection[Tool], choice: str
+    settings: RolloutSettings, call_format: CallFormat, tools: Collection[Tool], choice: str
 ) -> Form:
     answer = None if settings.answer_schema is None else Json(settings.answer_schema)
     markers = (THINK_START, THINK_END)
     if choice == "none":
-        return answer or FreeText((*markers, style.trigger) if tools else markers)
+        return answer or FreeText((*markers, call_format.trigger) if tools else markers)
     named = [tool for tool in tools if choice in ("auto", "required", tool.name)]
-    calls: Form = OneOf(tuple(map(style.after_trigger, named)))
-    if settings.parallel_calls and style.separator and choice in ("auto", "required"):
-        calls = (calls, Repeated((style.separator + style.trigger, calls)))
+    calls: Form = OneOf(tuple(map(call_format.after_trigger, named)))
+    if settings.parallel_calls and call_format.separator and choice in ("auto", "required"):
+        calls = (calls, Repeated((call_format.separator + call_format.trigger, calls)))
     if choice != "auto":
-        return (style.trigger, calls)
+        return (call_format.trigger, calls)
     return (
-        OneOf((answer, (style.trigger, calls)))
+        OneOf((answer, (call_format.trigger, calls)))
         if answer
-        else FreeText(markers, style.trigger, calls)
+        else FreeText(markers, call_format.trigger, calls)
     )
 
 
 def turn_form(
     settings: RolloutSettings,
-    style: CallFormat,
+    call_format: CallFormat,
     tools: Collection[Tool],
     choice: str,
     reasoning: Reasoning,
@@ -58,24 +62,19 @@ def turn_form(
     limits_reasoning = settings.reasoning == "none" or settings.max_reasoning_chars
     if not (tools or settings.answer_schema is not None or limits_reasoning):
         return TurnForm(None)
-    body = _body(settings, style, tools, choice)
+    body = _body(settings, call_format, tools, choice)
     if reasoning is Reasoning.CLOSED or (
         reasoning is Reasoning.ABSENT and settings.reasoning == "none"
     ):
         return TurnForm(body)
     if settings.boundary == "parser":
         return TurnForm((_GAP, body), after_marker=True)
-    rest = (Until(THINK_END, (style.trigger,), settings.max_reasoning_chars), _GAP)
+    reasoning_tail = (Until(THINK_END, (call_format.trigger,), settings.max_reasoning_chars), _GAP)
     if reasoning is Reasoning.OPEN:
-        return TurnForm((rest, body))
-    block = (THINK_START, rest)
+        return TurnForm((reasoning_tail, body))
+    block = (THINK_START, reasoning_tail)
     must_reason = settings.reasoning == "required" and not isinstance(body, FreeText)
     return TurnForm((block if must_reason else Maybe(block), body))
-
-
-# Where a parser bars calls, each bars a string of its own, whatever the call format.
-_KNOWN_PARSERS = ("qwen3", "qwen3-thinking")
-_THEIR_CALL_START = "<tool_call>"
 
 
 @dataclass(frozen=True)
@@ -84,16 +83,16 @@ class Situation:
     reasoning: Reasoning
 
 
-def _unfit(engine: ServerInfo, constraint: Constraint | None) -> str | None:
+def _incompatibility(engine: ServerInfo, constraint: Constraint | None) -> str | None:
     if engine.enable_strict_thinking:
         return "masks tokens unknown to the trainer. Start it without --enable-strict-thinking"
     if constraint is None:
         return None
-    remedy = "Start it with --reasoning-parser qwen3, or set rollout.boundary to tag"
+    fix = "Start it with --reasoning-parser qwen3, or set rollout.boundary to tag"
     if constraint.marker and not engine.reasoning_parser:
-        return f"has no reasoning parser. {remedy}"
+        return f"has no reasoning parser. {fix}"
     if constraint.barred and engine.reasoning_parser not in _KNOWN_PARSERS:
-        return f"has the parser {engine.reasoning_parser}, whose masks are unknown. {remedy}"
+        return f"has the parser {engine.reasoning_parser}, whose masks are unknown. {fix}"
     uses_both = constraint.backend == "llguidance" and engine.reasoning_parser
     if uses_both and not engine.traits.guidance_takes_a_parser:
         return "cannot use llguidance with a reasoning parser before SGLang 1.0. Drop one of them"
@@ -124,20 +123,25 @@ class TurnRules:
         self._chat = chat
         self._grammars = grammars
         self._settings = settings
-        self._style = format_for(settings.call_format, str(chat.tokenizer.chat_template))
+        self._call_format = format_for(settings.call_format, str(chat.tokenizer.chat_template))
         self._constraints: dict[tuple[Situation, str, Traits], Constraint | None] = {}
 
     def situation(self, turn: int, tokens: list[int]) -> Situation:
-        choice, is_last = self._settings.tool_choice, turn == self._settings.max_turns - 1
+        choice = self._settings.tool_choice
+        is_last = turn == self._settings.max_turns - 1
         if not self.tools or choice == "none" or is_last:
             choice = "none"
         elif turn:
             choice = "auto"
         return Situation(choice, self._chat.reasoning_after(tokens))
 
-    def _write(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+    def _build_constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
         shape = turn_form(
-            self._settings, self._style, self.tools.values(), situation.choice, situation.reasoning
+            self._settings,
+            self._call_format,
+            self.tools.values(),
+            situation.choice,
+            situation.reasoning,
         )
         if shape.form is None:
             return None
@@ -151,15 +155,15 @@ class TurnRules:
             stops = (self._chat.tokenizer.eos_token_id,)
         marker = self._chat.encode(THINK_END) if shape.after_marker else ()
         bars_calls = shape.after_marker and engine.traits.parser_bars_calls
-        barred = self._chat.encode(_THEIR_CALL_START) if bars_calls else ()
+        barred = self._chat.encode(_PARSER_CALL_START) if bars_calls else ()
         return self._grammars.constraint(shape.form, backend, stops, marker, barred)
 
     def constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
         key = (situation, engine.grammar_backend, engine.traits)
         if key not in self._constraints:
-            self._constraints[key] = self._write(situation, engine)
+            self._constraints[key] = self._build_constraint(situation, engine)
         constraint = self._constraints[key]
-        if problem := _unfit(engine, constraint):
+        if problem := _incompatibility(engine, constraint):
             raise TaskError(f"{engine.url} {problem}.")
         return constraint
 
@@ -176,4 +180,4 @@ class TurnRules:
             text = text.partition(THINK_END)[2].lstrip("\n")
         if situation.choice == "none" or (situation.choice == "auto" and self._is_answer(text)):
             return text, []
-        return text, parse_calls(self._style, text, self.tools)
+        return text, parse_calls(self._call_format, text, self.tools)

@@ -18,7 +18,7 @@ from draft.weight_files import map_any_format, read_config
 
 _EXPORT_AGAIN = "Download or export the draft again."
 _COMPARED_ROWS = 256
-# Fine-tuning leaves an embedding far closer to its origin than this.
+# A fine-tuned embedding keeps a far higher cosine similarity to the original than this.
 _SAME_EMBEDDING = 0.9
 
 
@@ -37,21 +37,23 @@ class Inspection:
 
 def _is_eagle3(tensors: dict[str, Tensor], findings: Findings) -> bool:
     """Not by `architectures`, which many published drafts have wrong."""
-    marks = {"d2t", "midlayer.hidden_norm.weight"} & tensors.keys()
-    if not marks:
+    eagle3_names = {"d2t", "midlayer.hidden_norm.weight"} & tensors.keys()
+    if not eagle3_names:
         findings.fatal(
             "Its tensors are not those of an EAGLE3 draft: it has no hidden_norm",
             "Give an EAGLE3 draft; a language model or an older EAGLE draft is another network.",
         )
-    return bool(marks)
+    return bool(eagle3_names)
 
 
 def _vocab_size(tensors: dict[str, Tensor], fields: dict[str, Any], findings: Findings) -> Any:
     for name in ("t2d", EMBEDDING):
         if name in tensors and tensors[name].ndim:
-            size, claimed = len(tensors[name]), fields.get("vocab_size")
-            if size != claimed:
-                findings.repairable(f"config.json has vocab_size {claimed}, but {name} has {size}")
+            size, declared_size = len(tensors[name]), fields.get("vocab_size")
+            if size != declared_size:
+                findings.repairable(
+                    f"config.json has vocab_size {declared_size}, but {name} has {size}"
+                )
             return size
     return fields.get("vocab_size")
 
@@ -60,20 +62,20 @@ def _check_head(tensors: dict[str, Tensor], declared: dict[str, Any], findings: 
     tied = declared.get("tie_word_embeddings")
     if HEAD in tensors and tied:
         findings.repairable("tie_word_embeddings would make SGLang discard the draft's own head")
-    borrows = tied or declared.get("draft_vocab_size", 0) is None
-    if not borrows and not tensors.keys() & {HEAD, "d2t"}:
+    uses_target = tied or declared.get("draft_vocab_size", 0) is None
+    if not uses_target and not tensors.keys() & {HEAD, "d2t"}:
         findings.repairable(
             f"{HEAD} is missing, and draft_vocab_size isn't null to use the target's"
         )
 
 
 def _check_tensors(
-    config: DraftConfig, weights: dict[str, Tensor], borrows_head: bool, findings: Findings
+    config: DraftConfig, weights: dict[str, Tensor], uses_target_head: bool, findings: Findings
 ) -> None:
     expected = Eagle3.shapes(config)
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights:
-            if name != HEAD or not borrows_head:
+            if name != HEAD or not uses_target_head:
                 findings.fatal(f"{name} is missing, and SGLang would leave it unset", _EXPORT_AGAIN)
         elif name not in expected:
             findings.fatal(
@@ -90,22 +92,21 @@ def _check_tensors(
             findings.fatal(f"{name} is all zeros", _EXPORT_AGAIN)
 
 
-def _check_against(
+def _check_against_target(
     config: DraftConfig, embedding: Tensor | None, target: TargetFolder, findings: Findings
 ) -> None:
-    ours, theirs = (
-        (config.vocab_size, config.target_hidden_size),
-        (target.vocab_size, target.hidden_size),
-    )
-    if ours[0] != theirs[0]:
+    target_shape = (target.vocab_size, target.hidden_size)
+    if config.vocab_size != target.vocab_size:
         findings.fatal(
-            f"It was made for another target, with a vocabulary of {ours[0]}, not {theirs[0]}",
+            f"It was made for another target, with a vocabulary of {config.vocab_size}, not "
+            f"{target.vocab_size}",
             OTHER_DRAFT,
         )
-    if ours[1] != theirs[1]:
+    if config.target_hidden_size != target.hidden_size:
         findings.fatal(
             f"It was made for another target, or for another number of aux layers: fc.weight reads "
-            f"{config.aux_count} states of hidden size {ours[1]}, and the target's is {theirs[1]}",
+            f"{config.aux_count} states of hidden size {config.target_hidden_size}, and the "
+            f"target's is {target.hidden_size}",
             OTHER_DRAFT,
         )
     try:
@@ -114,13 +115,13 @@ def _check_against(
         findings.fatal(
             str(error), f"Correct eagle_config, which names layer outputs. Or: {OTHER_DRAFT}"
         )
-    if embedding is not None and embedding.shape == theirs and not target.has_weights:
+    if embedding is not None and embedding.shape == target_shape and not target.has_weights:
         findings.note(
             "It has an embedding, which SGLang would replace with the target's, and the target's "
             "weights are not here to compare it with",
             "Download the target, and check again.",
         )
-    elif embedding is not None and embedding.shape == theirs:
+    elif embedding is not None and embedding.shape == target_shape:
         rows = torch.linspace(0, len(embedding) - 1, _COMPARED_ROWS).long()
         similarity = cosine_similarity(
             embedding[rows].float(), target.embedding[rows].float()
@@ -149,20 +150,22 @@ def _inspect(
     fields = sizes.measured(tensors, declared, findings)
     fields["vocab_size"] = _vocab_size(tensors, fields, findings)
     _check_head(tensors, declared, findings)
-    borrows_head = HEAD not in tensors and "d2t" not in tensors
-    if borrows_head:
+    uses_target_head = HEAD not in tensors and "d2t" not in tensors
+    if uses_target_head:
         fields["draft_vocab_size"] = fields.get("draft_vocab_size") or fields["vocab_size"]
     config = DraftConfig.from_fields(fields)
 
     d2t, t2d = tensors.pop("d2t", None), tensors.pop("t2d", None)
     spare_embedding = None if config.has_own_embedding else tensors.pop(EMBEDDING, None)
-    borrows_head &= config.draft_vocab_size == config.vocab_size and not config.has_own_embedding
+    uses_target_head &= (
+        config.draft_vocab_size == config.vocab_size and not config.has_own_embedding
+    )
     if config.bias:  # SGLang starts this one at zero
         tensors.setdefault("midlayer.self_attn.o_proj.bias", torch.zeros(config.hidden_size))
-    _check_tensors(config, tensors, borrows_head, findings)
+    _check_tensors(config, tensors, uses_target_head, findings)
     token_ids = maps.token_ids(d2t, t2d, config.draft_vocab_size, config.vocab_size, findings)
     if target:
-        _check_against(config, spare_embedding, target, findings)
+        _check_against_target(config, spare_embedding, target, findings)
     return Inspection(
         findings,
         config,
@@ -170,7 +173,7 @@ def _inspect(
         token_ids,
         context_length(fields),
         is_tied=bool(declared.get("tie_word_embeddings")),
-        needs_target_weights=borrows_head or spare_embedding is not None,
+        needs_target_weights=uses_target_head or spare_embedding is not None,
     )
 
 

@@ -80,10 +80,11 @@ def _aux_layers(
                 "If accept length is low, remove the key.",
             )
         return tuple(layer + 1 for layer in outputs)
-    stray = _layer_ids(raw.get(AUX_KEY))
-    if "transformer_layer_config" in raw or not stray:
-        return stray or None
-    if not depth or default_layers(depth) not in (stray, tuple(layer + 1 for layer in stray)):
+    top_level = _layer_ids(raw.get(AUX_KEY))
+    if "transformer_layer_config" in raw or not top_level:
+        return top_level or None
+    shifted = tuple(layer + 1 for layer in top_level)
+    if not depth or default_layers(depth) not in (top_level, shifted):
         findings.fatal(
             f"{AUX_KEY} is outside eagle_config, so SGLang would silently use its default aux "
             "layers, and it is unknown whether these are layer inputs or outputs",

@@ -20,14 +20,14 @@ def _looks_absolute(d2t: Tensor, target_size: int) -> bool:
 
 
 def _without_d2t(
-    marked: Tensor | None, size: int, target_size: int, findings: Findings
+    t2d_ids: Tensor | None, size: int, target_size: int, findings: Findings
 ) -> Tensor | None:
     if size == target_size:
         return torch.arange(size)
     problem = "d2t is missing, so SGLang would take the draft's ids for the target's"
-    if marked is not None and len(marked) == size:
+    if t2d_ids is not None and len(t2d_ids) == size:
         findings.repairable(problem)
-        return marked
+        return t2d_ids
     findings.fatal(problem, _EXPORT_AGAIN)
     return None
 
@@ -36,19 +36,19 @@ def token_ids(
     d2t: Tensor | None, t2d: Tensor | None, size: int, target_size: int, findings: Findings
 ) -> Tensor | None:
     """The target token of each of the head's `size` rows, if the checkpoint determines them."""
-    marked = None if t2d is None else t2d.flatten().nonzero()[:, 0]
+    t2d_ids = None if t2d is None else t2d.flatten().nonzero()[:, 0]
     if d2t is None:
-        return _without_d2t(marked, size, target_size, findings)
+        return _without_d2t(t2d_ids, size, target_size, findings)
     if d2t.is_floating_point() or d2t.dtype == torch.bool or d2t.shape != (size,):
         found = f"{d2t.dtype} of shape {tuple(d2t.shape)}"
         findings.fatal(f"d2t is {found}, not an integer for each of {size} rows", _EXPORT_AGAIN)
         return None
     d2t = d2t.long()
     ids = d2t + torch.arange(size)
-    if marked is not None and marked.equal(ids.sort().values):
+    if t2d_ids is not None and t2d_ids.equal(ids.sort().values):
         return ids
     absolute = f"d2t holds absolute ids, but must hold offsets: {_RULE}"
-    if marked is not None and marked.equal(d2t.sort().values):
+    if t2d_ids is not None and t2d_ids.equal(d2t.sort().values):
         findings.repairable(absolute)
         return d2t
     faults = []
@@ -63,9 +63,9 @@ def token_ids(
         )
     if repeats := size - len(ids.unique()):
         faults.append((f"d2t has {repeats} duplicate target tokens", _EXPORT_AGAIN))
-    if marked is not None and not d2t.any() and len(marked) == target_size:
+    if t2d_ids is not None and not d2t.any() and len(t2d_ids) == target_size:
         faults.append(("d2t and t2d were never set: all zeros and all ones", _EXPORT_AGAIN))
-    elif marked is not None:
+    elif t2d_ids is not None:
         faults.append(("d2t and t2d name different tokens, so one of them is stale", _EXPORT_AGAIN))
     for problem, fix in faults:
         findings.fatal(problem, fix)

@@ -10,8 +10,8 @@ from draft.eagle3.config import HEAD
 from draft.eagle3.formats.findings import Findings
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
-# Where each size shows: a tensor and a dimension.
-_WITNESSES = {
+# The tensors, with a dimension of each, from which each size can be read.
+_SIZE_SOURCES = {
     "hidden_size": [
         ("norm.weight", 0),
         ("fc.weight", 0),
@@ -36,10 +36,10 @@ _FLAG_TENSORS = {
 }
 
 
-def _vote(size: str, tensors: dict[str, Tensor], claimed: Any) -> Any:
+def _most_common_size(size: str, tensors: dict[str, Tensor], claimed: Any) -> Any:
     seen = [
         tensors[n].shape[dim]
-        for n, dim in _WITNESSES[size]
+        for n, dim in _SIZE_SOURCES[size]
         if n in tensors and tensors[n].ndim > dim
     ]
     votes = Counter(seen)
@@ -51,10 +51,8 @@ def _heads(tensors: dict[str, Tensor], claims: dict[str, Any]) -> dict[str, Any]
     heads, kv_heads, size = (
         claims[k] for k in ("num_attention_heads", "num_key_value_heads", "head_dim")
     )
-    queries, keys = (
-        _vote("query_rows", tensors, heads * size),
-        _vote("key_rows", tensors, kv_heads * size),
-    )
+    queries = _most_common_size("query_rows", tensors, heads * size)
+    keys = _most_common_size("key_rows", tensors, kv_heads * size)
     counts_fit = queries % heads == 0 and queries * kv_heads == keys * heads
     for candidate in (queries // heads if counts_fit else size, queries // heads):
         if (
@@ -94,7 +92,8 @@ def measured(
 ) -> dict[str, Any]:
     claims = _with_defaults(declared)
     sizes = {
-        key: _vote(key, tensors, claims.get(key)) for key in ("hidden_size", "intermediate_size")
+        key: _most_common_size(key, tensors, claims.get(key))
+        for key in ("hidden_size", "intermediate_size")
     }
     sizes |= _heads(tensors, claims)
     sizes |= {flag: True for flag, name in _FLAG_TENSORS.items() if name in tensors}
@@ -102,18 +101,18 @@ def measured(
     later = {int(found[1]) for name in tensors if (found := re.match(r"layers\.(\d{1,2})\.", name))}
     sizes["num_hidden_layers"] = 1 + len(later)
     aux_count = len(claims.get("aux_layers") or range(3))
-    if (aux_width := _vote("aux_width", tensors, None)) and aux_width % aux_count == 0:
+    if (aux_width := _most_common_size("aux_width", tensors, None)) and aux_width % aux_count == 0:
         sizes["target_hidden_size"] = aux_width // aux_count
     if "num_aux_hidden_states" in claims:
         sizes["num_aux_hidden_states"] = aux_count
     if HEAD in tensors or "d2t" in tensors:
-        sizes["draft_vocab_size"] = _vote(
+        sizes["draft_vocab_size"] = _most_common_size(
             "draft_vocab_size", tensors, claims.get("draft_vocab_size")
         )
-    if "target_hidden_size" not in declared:  # which then follows the width
+    if "target_hidden_size" not in declared:  # it then defaults to hidden_size
         claims["target_hidden_size"] = sizes["hidden_size"]
     if declared.get("target_hidden_size", 0) is None:
-        claims["target_hidden_size"] = None  # on which SGLang fails
+        claims["target_hidden_size"] = None  # SGLang fails on an explicit null
         sizes.setdefault("target_hidden_size", sizes["hidden_size"])
     is_full = "d2t" not in tensors and sizes.get("draft_vocab_size") == claims.get("vocab_size")
     if is_full and declared.get("draft_vocab_size", 0) is None:
