@@ -1,4 +1,4 @@
-"""Multi-turn episodes with grammar-constrained tool calls, and the monitoring of them."""
+"""Runs multi-turn episodes with grammar-constrained tool calls on SGLang engines."""
 
 from rollout.errors import RolloutError, TaskError
 from rollout.manager import RolloutManager

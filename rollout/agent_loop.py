@@ -1,4 +1,4 @@
-"""Plays episodes in this process: sample a turn, call its tools, go on, and score the end."""
+"""Runs episodes in this process: samples each turn, calls its tools, and scores the result."""
 
 import asyncio
 import inspect
@@ -31,7 +31,7 @@ OnGroup = Callable[[int, list[Trajectory]], object]
 
 @dataclass(frozen=True)
 class AgentLoopConfig:
-    """All that a player is made from. It is pickled for Ray workers."""
+    """The inputs from which an `AgentLoop` is built. It is pickled for Ray workers."""
 
     model: str | Path
     settings: RolloutSettings
@@ -42,13 +42,19 @@ class AgentLoopConfig:
 
 @dataclass(frozen=True)
 class RolloutRequest:
+    """The options of one rollout that apply to all of its prompts."""
+
     urls: Sequence[str]
     samples: int
+    """The number of episodes per prompt."""
     weight_version: str | None
+    """The version that every reply must have, or None to accept any."""
     episodes_per_engine: int
 
 
 class AgentLoop:
+    """Runs episodes for one model, one set of tools and one reward function."""
+
     def __init__(self, config: AgentLoopConfig) -> None:
         self._config = config
         self._settings = settings = config.settings
@@ -68,6 +74,7 @@ class AgentLoop:
         return TurnRules(self.chat, self.grammars, self._settings, tools)
 
     def rules_for(self, prompt: Prompt) -> TurnRules:
+        """Returns the turn rules for the tools that `prompt` offers."""
         return self._rules(json.dumps(prompt.tools))
 
     async def _call(self, rules: TurnRules, call: Call, slots: asyncio.Semaphore) -> ToolCall:
@@ -88,6 +95,7 @@ class AgentLoop:
         tool_slots: asyncio.Semaphore,
         options: SamplingOptions,
     ) -> None:
+        """Alternates model turns and tool calls until the episode ends or is told to stop."""
         rules = self.rules_for(episode.prompt)
         for number in range(len(episode.turns), self._settings.max_turns):
             situation = rules.situation(number, episode.tokens)
@@ -127,7 +135,11 @@ class AgentLoop:
         tool_slots: asyncio.Semaphore,
         options: SamplingOptions,
     ) -> None:
-        """From wherever it stands, to its end or until it is told to stop."""
+        """Runs or resumes `episode` in place, until it ends or `options.should_stop` is true.
+
+        An engine, grammar or task error marks the episode as failed and is not raised. The lease is
+        always released. The episode is not scored.
+        """
         try:
             if episode.error is None:
                 await self._run_turns(episode, lease, tool_slots, options)
@@ -153,6 +165,10 @@ class AgentLoop:
         return score
 
     def start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
+        """Tokenises `prompt` and returns `samples` new episodes for it.
+
+        If the prompt cannot be used, the episodes are already marked as failed.
+        """
         try:
             messages = [*self._settings.preamble, *prompt.messages]
             tokens = self.chat.prompt(messages, self.rules_for(prompt).definitions)
@@ -165,6 +181,7 @@ class AgentLoop:
     async def run_all(
         self, request: RolloutRequest, prompts: Iterable[tuple[int, Prompt]], on_group: OnGroup
     ) -> None:
+        """Runs and scores a group for each indexed prompt, and passes it to `on_group`."""
         settings, reward = self._settings, self._config.reward
         tool_slots = asyncio.Semaphore(settings.tool_concurrency)
         pending: dict[int, int] = {}

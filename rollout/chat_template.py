@@ -1,4 +1,7 @@
-"""The model's chat template in tokens. Sampled ids are never tokenised again."""
+"""Applies the model's chat template and returns token ids.
+
+Only prompts and tool results are encoded. Sampled ids are never tokenised again.
+"""
 
 import json
 import re
@@ -26,7 +29,7 @@ _ESCAPE = uuid.uuid4().hex  # splits the text of an added token, so that it is n
 
 
 class Reasoning(Enum):
-    """Where a prompt leaves the model's reasoning block."""
+    """The state of the model's `<think>` block at the end of a prompt."""
 
     OPEN = "open"
     CLOSED = "closed"
@@ -38,6 +41,8 @@ def _as_set(ids: int | list[int] | None) -> set[int]:
 
 
 class ChatTemplate:
+    """A model's tokenizer, chat template and stop tokens."""
+
     def __init__(self, model: str | Path, options: Mapping[str, Any] | None = None) -> None:
         name, revision = split_revision(str(model))
         try:
@@ -83,9 +88,11 @@ class ChatTemplate:
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()
     ) -> list[int]:
+        """Returns the tokens of `messages`, followed by the generation prompt."""
         return self.encode(self._render(messages, tools))
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
+        """Returns whether `prompt` ends by opening a reasoning block, closing one, or neither."""
         ending = self.decode(prompt[-16:]).rstrip()
         if ending.endswith(THINK_START):
             return Reasoning.OPEN
@@ -93,12 +100,15 @@ class ChatTemplate:
 
     @cached_property
     def _plain_tokenizer(self) -> Tokenizer:
-        """`split_special_tokens` is not enough: Qwen's `</tool_response>` is not marked special."""
+        """A copy of the tokenizer without added tokens, which encodes them as ordinary text.
+
+        `split_special_tokens` is not enough: Qwen's `</tool_response>` is not marked special.
+        """
         description = json.loads(self.tokenizer.backend_tokenizer.to_str())
         return Tokenizer.from_str(json.dumps(description | {"added_tokens": [], "padding": None}))
 
     def _encode_escaped(self, text: str) -> list[int]:
-        """An added token with a seam in it is encoded as the characters that spell it."""
+        """Encodes `text`, treating each added token that contains `_ESCAPE` as ordinary text."""
         tokens: list[int] = []
         for index, piece in enumerate(self._any_added.split(text)):
             if index % 2:
@@ -112,9 +122,11 @@ class ChatTemplate:
     def tool_results(
         self, results: Sequence[tuple[str, str]], tools: Sequence[Mapping[str, Any]] = ()
     ) -> list[int]:
-        """What follows a turn's stop token, up to the next turn, for these names and results.
+        """Returns the tokens between a turn's stop token and the next turn.
 
-        The real turn is left out of the rendering, because templates rewrite earlier reasoning.
+        They hold `results`, which are pairs of a tool's name and its output. The output stays text
+        even if it spells a special token. The real turn is left out of the rendering, because
+        templates rewrite earlier reasoning.
         """
         messages = [{"role": "user", "content": "-"}, {"role": "assistant", "content": _REPLY}]
         for name, result in results:
@@ -130,5 +142,6 @@ class ChatTemplate:
         return tokens[1:] if stop else tokens
 
     def require_tool_results(self) -> None:
+        """Raises `TaskError` if the template does not render tool results."""
         if "7391" not in self.decode(self.tool_results([("tool", "7391")])):
             raise TaskError("The model's chat template drops tool results. Use one that has them.")

@@ -1,4 +1,4 @@
-"""The engines of one rollout: which to ask next, and which to rest after a fault."""
+"""Balances the episodes of one rollout over its engines, and backs off from those that fail."""
 
 import asyncio
 import resource
@@ -23,22 +23,28 @@ _KEEP_ALIVE_S = 2.0
 
 @dataclass(eq=False)
 class PooledEngine:
+    """An engine's client, with its current load and its recent failures."""
+
     client: EngineClient
     load: int = 0
+    """The number of episodes that hold a lease on the engine."""
     consecutive_failures: int = 0
-    """Faults in a row. Requests that fail together count as one."""
+    """The number of failures since the last success. Requests that fail together count as one."""
     backoff_until: float = 0.0
     fault: Exception | None = None
+    """The most recent error."""
     _info: asyncio.Task[ServerInfo] | None = field(default=None, repr=False)
     _has_plugin: bool | None = None
 
     async def info(self) -> ServerInfo:
+        """Returns the engine's server info, which is cached until the next failure."""
         self._info = self._info or asyncio.create_task(
             server_info(self.client.with_timeout(_QUERY_TIMEOUT_S))
         )
         return await asyncio.shield(self._info)
 
     async def has_plugin(self) -> bool:
+        """Returns whether the specroll plugin answers the handshake, cached like `info`."""
         if self._has_plugin is None:
             try:
                 self._has_plugin = bool(
@@ -49,6 +55,10 @@ class PooledEngine:
         return self._has_plugin
 
     def record_failure(self, fault: Exception, sent_at: float) -> None:
+        """Records a failed request, and starts an exponential backoff.
+
+        A request that was sent before the last backoff ended does not count as another failure.
+        """
         self.fault = fault
         if sent_at >= self.backoff_until:
             backoff_s = min(
@@ -60,6 +70,8 @@ class PooledEngine:
 
 
 class EnginePool:
+    """The engines of one rollout."""
+
     def __init__(self, engines: Sequence[PooledEngine], max_failures: int) -> None:
         self.engines = engines
         self._max_failures = max_failures
@@ -67,7 +79,12 @@ class EnginePool:
     async def choose(
         self, preferred: PooledEngine | None, slack: int, avoid: Collection[PooledEngine]
     ) -> PooledEngine:
-        """The least loaded engine, unless `near` has fewer than `slack` episodes more."""
+        """Returns the engine for an episode, and waits while all candidates are backing off.
+
+        That is the least loaded engine, unless `preferred` has fewer than `slack` episodes more.
+        Engines in `avoid` are used only if there are no others. Raises `EngineError` once every
+        engine has failed `max_failures` times in a row.
+        """
         while True:
             if all(engine.consecutive_failures >= self._max_failures for engine in self.engines):
                 raise EngineError(f"No engine is left. The last fault: {self.engines[-1].fault}")
@@ -87,7 +104,7 @@ class EnginePool:
 
 
 class EngineLease:
-    """An episode's place on an engine. It moves only when that engine fails it."""
+    """An episode's assignment to an engine. It moves only if a request to that engine fails."""
 
     def __init__(self, pool: EnginePool, group: list[PooledEngine], group_size: int) -> None:
         self._pool = pool
@@ -96,9 +113,10 @@ class EngineLease:
         self._engine: PooledEngine | None = None
         self._failed_on: set[PooledEngine] = set()
         self.info: ServerInfo | None = None
-        """Of the engine that it last used."""
+        """The server info of the engine that the episode used last."""
 
     async def engine(self) -> PooledEngine:
+        """Returns the assigned engine, choosing one first if there is none."""
         if self._engine is None:
             # A group's episodes share a prompt, so prefer the engine that has it in its cache.
             preferred = self._group[-1] if self._group else None
@@ -108,6 +126,7 @@ class EngineLease:
         return self._engine
 
     def release(self, *, failed: bool = False) -> None:
+        """Gives up the engine. With `failed`, the lease avoids that engine from now on."""
         if self._engine:
             self._engine.load -= 1
             if failed:
@@ -116,7 +135,10 @@ class EngineLease:
 
 
 def _allow_many_sockets() -> None:
-    """Each request in flight holds one, and the usual soft limit is 1,024 files."""
+    """Raises the soft limit on open files to the hard limit.
+
+    Each request in flight holds a socket, and the usual soft limit is 1,024 files.
+    """
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
@@ -125,7 +147,11 @@ def _allow_many_sockets() -> None:
 async def open_pool(
     urls: Sequence[str], admin_key: str | None, timeout_s: float, retries: int
 ) -> AsyncIterator[EnginePool]:
-    """A router stands for its workers. They are asked directly, since it would drop the grammar."""
+    """Yields a pool of the engines at `urls`, which share one HTTP session.
+
+    A router is replaced by its workers. They get requests directly, because the router would drop
+    the grammar.
+    """
     _allow_many_sockets()
     found = await engines_behind(urls)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)

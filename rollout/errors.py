@@ -1,3 +1,5 @@
+"""The errors that rollouts raise, and context managers that convert other exceptions."""
+
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +10,7 @@ class TaskError(ValueError):
 
 
 class RolloutError(RuntimeError):
-    """An episode could not be finished or trusted."""
+    """An episode could not be finished, scored or verified."""
 
 
 class ConstraintError(RolloutError):
@@ -17,7 +19,10 @@ class ConstraintError(RolloutError):
 
 @contextmanager
 def first_error_alone() -> Iterator[None]:
-    """Callers expect our errors, and not the group that a `TaskGroup` puts them in."""
+    """Raises the first exception of an `ExceptionGroup` in place of the group.
+
+    Callers catch errors such as `RolloutError`, and not the group that a `TaskGroup` wraps them in.
+    """
     try:
         yield
     except ExceptionGroup as failures:
@@ -27,7 +32,10 @@ def first_error_alone() -> Iterator[None]:
 
 @contextmanager
 def as_ordinary_errors() -> Iterator[None]:
-    """For a user's code, whose exit would end the loop, and whose cancellation lose an episode."""
+    """Converts `SystemExit` and `CancelledError` from a user's code into `RuntimeError`.
+
+    Otherwise an exit would end the event loop, and a cancellation would lose the episode.
+    """
     try:
         yield
     except (SystemExit, asyncio.CancelledError) as error:

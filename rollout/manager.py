@@ -17,6 +17,22 @@ _log = logging.getLogger(__name__)
 
 
 class RolloutManager:
+    """Runs and scores groups of episodes on running SGLang engines.
+
+    Args:
+        model: The policy's folder, or its hub name with an optional `@revision`. Only its tokenizer
+            and configs are read.
+        settings: The settings for sampling, tools and limits. None uses the defaults.
+        reward: A sync or async function from a finished `Trajectory` to a finite number. Without
+            one, episodes are not scored.
+        tools: Typed functions with docstrings, sync or async, that the model may call.
+        admin_key: The engines' admin key. By default it is read from the environment.
+
+    Raises:
+        TaskError: The tokenizer, the chat template or a tool cannot be used, or the tools and the
+            reward cannot be pickled for Ray workers.
+    """
+
     def __init__(
         self,
         model: str | Path,
@@ -41,9 +57,24 @@ class RolloutManager:
         samples_per_prompt: int | None = None,
         weight_version: str | None = None,
     ) -> None:
-        """Calls `on_group(index, episodes)` once for each prompt, as its group finishes.
+        """Runs a group of episodes for each prompt, and passes on each group as it finishes.
 
-        `urls` are engines or routers. With `weight_version`, a reply from other weights is a fault.
+        No group is kept. An episode that fails has the status `FAILED` and an `error`, and the
+        others go on.
+
+        Args:
+            urls: The URLs of engines or routers.
+            prompts: The prompts to run.
+            on_group: Called once for each prompt, with its index and its episodes.
+            samples_per_prompt: The size of a group, in place of the one in the settings.
+            weight_version: The version that every reply must have. A reply from other weights
+                counts as an engine failure, and is retried.
+
+        Raises:
+            TaskError: `urls` is empty or holds an invalid URL.
+            EngineError: A router has no workers, or separates prefill from decode.
+            RolloutError: The reward function raised or returned no finite number, or Ray workers
+                are configured but cannot run.
         """
         try:
             urls = distinct_urls(urls)
@@ -66,7 +97,27 @@ class RolloutManager:
         weight_version: str | None = None,
         on_group: OnGroup = lambda index, group: None,
     ) -> list[list[Trajectory]]:
-        """A group of episodes per prompt. Those that failed are labelled; if all did, it raises."""
+        """Runs a group of episodes for each prompt, and returns all groups.
+
+        Args:
+            urls: The URLs of engines or routers.
+            prompts: The prompts to run.
+            samples_per_prompt: The size of a group, in place of the one in the settings.
+            weight_version: The version that every reply must have. A reply from other weights
+                counts as an engine failure, and is retried.
+            on_group: Called with a prompt's index and its episodes, as each group finishes.
+
+        Returns:
+            The groups, in the order of `prompts`. An episode that failed is kept, with the status
+            `FAILED` and an `error`.
+
+        Raises:
+            TaskError: As in `stream`.
+            EngineError: As in `stream`.
+            RolloutError: As in `stream`.
+            Exception: Every episode failed. The first one's `error` is raised, which is an
+                `EngineError`, a `RolloutError` or a `TaskError`.
+        """
         groups: list[list[Trajectory]] = [[] for _ in prompts]
 
         def keep(index: int, group: list[Trajectory]) -> None:

@@ -1,4 +1,4 @@
-"""The metrics of an iteration's episodes. What was not measured is None, never 0."""
+"""Computes the metrics of an iteration's episodes. A value that was not measured is None, not 0."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +14,7 @@ Metrics = dict[str, float | None]
 
 
 def counts_by_engine(episodes: Iterable[Trajectory]) -> dict[str, AcceptCounts]:
+    """Returns the total accept counts of `episodes` for each engine URL."""
     found = defaultdict(list)
     for turn in (turn for episode in episodes for turn in episode.turns):
         for engine, reply in turn.replies:
@@ -22,12 +23,13 @@ def counts_by_engine(episodes: Iterable[Trajectory]) -> dict[str, AcceptCounts]:
 
 
 def broken_grammars(episodes: Iterable[Trajectory]) -> dict[str, str]:
-    """For each engine whose reply failed its audit, how."""
+    """Returns the reason for each engine URL whose reply failed the grammar audit."""
     faults = (fault for episode in episodes for fault in episode.faults)
     return {url: str(e).partition(". ")[0] for url, e in faults if isinstance(e, ConstraintError)}
 
 
 def accept_metrics(counts: AcceptCounts, draft_steps: int) -> Metrics:
+    """Returns accept length, the share of steps without speculation, and per-position rates."""
     return {
         "spec/accept_length": counts.accept_length,
         "spec/off_share": counts.off_share,
@@ -36,12 +38,14 @@ def accept_metrics(counts: AcceptCounts, draft_steps: int) -> Metrics:
 
 
 def fleet_accept_metrics(engines: Mapping[str, AcceptCounts], draft_steps: int) -> Metrics:
+    """Returns `accept_metrics` over all engines, plus the lowest accept length of any engine."""
     lengths = [length for counts in engines.values() if (length := counts.accept_length)]
     fleet = accept_metrics(AcceptCounts.total(engines.values()), draft_steps)
     return fleet | {"spec/accept_length_min": min(lengths, default=None)}
 
 
 def episode_metrics(episodes: Sequence[Trajectory], seconds: float) -> Metrics:
+    """Returns the reward, failure, throughput and tool metrics of a rollout that took `seconds`."""
     if not episodes:
         return {}
     calls = [call.valid for episode in episodes for call in episode.tool_calls]

@@ -1,4 +1,4 @@
-"""Files of prompts, in slime's forms."""
+"""Reads prompts from files in the formats that slime accepts."""
 
 import math
 import re
@@ -15,14 +15,17 @@ _SLICE = re.compile(r"@\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]$")
 
 
 def split_slice(path: str) -> tuple[str, slice]:
-    """`file@[a:b]` as the file and the slice."""
+    """Splits `file@[a:b]` into the file and the slice. Without a suffix, the slice takes all."""
     if not (found := _SLICE.search(path)):
         return path, slice(None)
     return path[: found.start()], slice(*(bound and int(bound) for bound in found.groups()))
 
 
 def _label(value: Any) -> Any:
-    """A number as its text: whether `7` has quotes depends only on what saved the file."""
+    """Converts a numeric label to text, and returns any other label unchanged.
+
+    Whether `7` has quotes depends only on the program that saved the file.
+    """
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
         return value
     if not isinstance(value, int) and not math.isfinite(value):
@@ -31,7 +34,10 @@ def _label(value: Any) -> Any:
 
 
 def _parse_if_text(value: Any) -> Any:
-    """Tables often hold JSON as text, because its shape differs from row to row."""
+    """Parses `value` as JSON if it is a string, and returns None for a blank one.
+
+    Tables often hold JSON as text, because its shape differs from row to row.
+    """
     if isinstance(value, str):
         return decode_json(value.strip())[0] if value.strip() else None
     return value
@@ -39,6 +45,8 @@ def _parse_if_text(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Keys:
+    """The keys under which a row holds each field of a `Prompt`."""
+
     input: str | None
     label: str | None
     metadata: str
@@ -67,10 +75,21 @@ def read_prompts(
     tool_key: str = "tools",
     labels_optional: bool = False,
 ) -> list[Prompt]:
-    """Reads JSONL, a JSON array or parquet. `file@[a:b]` takes a slice of the rows.
+    """Reads the prompts in a JSONL, JSON array or parquet file.
 
-    By default the prompt is under `prompt` or `input`. With `labels_optional`, a file may have no
-    labels at all, but it cannot have only some.
+    Args:
+        path: The file. `file@[a:b]` takes a slice of its rows.
+        input_key: The key of a row's text or messages. By default `prompt`, or else `input`.
+        label_key: The key of a row's label, or None to read no labels. A number becomes its text.
+        metadata_key: The key of a row's metadata: an object, or its JSON text.
+        tool_key: The key of a row's tools: a list of names or definitions, or its JSON text.
+        labels_optional: Whether the file may have no labels at all. It can never have only some.
+
+    Returns:
+        The selected prompts, in the file's order.
+
+    Raises:
+        TaskError: The file cannot be read, is too large or has a bad row, or no row is selected.
     """
     file, wanted = split_slice(str(path))
     prompts: list[Prompt] = []

@@ -1,4 +1,4 @@
-"""What an episode starts from."""
+"""Defines `Prompt`, the input of an episode, and validates its messages and tools."""
 
 import json
 import re
@@ -16,7 +16,7 @@ _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipyth
 
 
 def _joined(content: object) -> object:
-    """OpenAI's list of text parts, as the one string that chat templates expect."""
+    """Joins OpenAI's list of text parts into the one string that chat templates expect."""
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
@@ -25,6 +25,10 @@ def _joined(content: object) -> object:
 
 
 def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
+    """Returns copies of `messages` with lower-case roles and content that is one string.
+
+    Raises `TaskError` if a message lacks a known role or valid text.
+    """
     checked = []
     for message in messages:
         fields = dict(message) if isinstance(message, Mapping) else {}
@@ -45,11 +49,15 @@ def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
 
 @lru_cache(4096)
 def _check_parameters(schema: str) -> None:
-    """Rows mostly repeat their tools, and a check takes a millisecond."""
+    """Raises `TaskError` unless the JSON text `schema` is a valid JSON schema.
+
+    It is cached because rows mostly repeat their tools, and a check takes a millisecond.
+    """
     check_schema(json.loads(schema))
 
 
 def _checked_tool(tool: object) -> str | dict[str, Any]:
+    """Returns a tool's name unchanged, or its validated definition in OpenAI's format."""
     if isinstance(tool, str):
         return tool
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
@@ -69,12 +77,20 @@ def _checked_tool(tool: object) -> str | dict[str, Any]:
 
 @dataclass(frozen=True)
 class Prompt:
+    """The input of an episode.
+
+    Raises:
+        TaskError: The content, the metadata or a tool is malformed.
+    """
+
     content: str | Sequence[Message]
-    """A user's words, or a conversation."""
+    """The text of one user message, or a list of chat messages."""
     label: Any = None
+    """The expected answer, or any other value that the reward function needs."""
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    """Extra data, which the reward function can read and which is saved with the trajectory."""
     tools: Sequence[str | Mapping[str, Any]] | None = None
-    """Names or definitions of the tools for this prompt. None offers all of the manager's."""
+    """The names or definitions of this prompt's tools. None offers all of the manager's."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.content, str | list | tuple) or not self.content:
@@ -89,6 +105,7 @@ class Prompt:
 
     @property
     def messages(self) -> list[dict[str, Any]]:
+        """The content as a list of chat messages."""
         is_text = isinstance(self.content, str)
         return checked_messages(
             [{"role": "user", "content": self.content}] if is_text else self.content

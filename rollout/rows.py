@@ -1,4 +1,4 @@
-"""The rows of a JSONL, JSON or parquet file, each with its place in the file."""
+"""Reads the rows of a JSONL, JSON or parquet file, each with its line or row number."""
 
 import json
 import re
@@ -40,7 +40,10 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
 def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
-    """The value at `start`, and where it ends."""
+    """Returns the JSON value at `start` in `text`, and the index at which it ends.
+
+    Raises `TaskError` if the value is malformed, too long or too deep, or gives a key two values.
+    """
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -62,7 +65,7 @@ def _skip_space(text: str, at: int) -> int:
 
 
 def _json_rows(text: str) -> Rows:
-    """Values one after another, or in one array. A value may span lines."""
+    """Yields JSON values that follow one another or form one array. A value may span lines."""
     at, line, counted = _skip_space(text, 0), 1, 0
     stop = len(text.rstrip())
     if in_array := text.startswith("[", at) and text.endswith("]", 0, stop):
@@ -81,7 +84,10 @@ def _json_rows(text: str) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A parquet struct has the keys of all its rows, with null where a row had none."""
+    """Removes the keys whose value is null from every dict in `value`.
+
+    A parquet struct has the keys of all its rows, with null where a row had none.
+    """
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -109,6 +115,10 @@ def _parquet_rows(path: Path) -> Rows:
 
 
 def read_rows(path: Path) -> Rows:
+    """Returns an iterator of `(location, row)`, where a location is like "line 3" or "row 3".
+
+    The format is detected from the file's content, not from its name.
+    """
     with path.open("rb") as file:
         if file.peek(4).startswith(b"PAR1"):
             return _parquet_rows(path)

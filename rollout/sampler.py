@@ -1,4 +1,4 @@
-"""Gets one audited turn from the engines, through their aborts and faults."""
+"""Samples one turn from the engines: resumes aborts, retries failures and audits each reply."""
 
 import asyncio
 import time
@@ -23,16 +23,20 @@ _IDLE_ABORT_WAIT_S = 0.1
 
 @dataclass(frozen=True)
 class SamplingOptions:
-    """What can differ from one episode to the next."""
+    """The sampling options that can differ from one episode to the next."""
 
     sampling: Mapping[str, Any]
     """SGLang's `sampling_params`."""
     max_response_tokens: int
     weight_version: str | None = None
+    """The version that every reply must have, or None to accept any."""
     should_stop: Callable[[], bool] | None = None
+    """A check before each request. If it returns true, the episode stops and can be resumed."""
 
 
 class Sampler:
+    """Samples the model's turns within the token limits, and checks them against their grammar."""
+
     def __init__(self, chat: ChatTemplate, grammars: Grammars, settings: RolloutSettings) -> None:
         self._chat = chat
         self._grammars = grammars
@@ -41,13 +45,16 @@ class Sampler:
     def remaining_tokens(
         self, episode: Trajectory, options: SamplingOptions, engine: ServerInfo | None
     ) -> int:
-        """How many more tokens the budgets allow."""
+        """Returns how many more tokens fit within the response and context limits."""
         contexts = (self._settings.max_context_tokens, engine and engine.max_tokens)
         context_left = [limit - len(episode.tokens) for limit in contexts if limit]
         return min([options.max_response_tokens - episode.response_length, *context_left])
 
     def _trimmed(self, reply: Generation, remaining_tokens: int) -> Generation:
-        """A verify step can emit tokens beyond a stop token, and beyond the limit."""
+        """Cuts `reply` after its first stop token, or at the token limit.
+
+        A verify step can emit tokens beyond either.
+        """
         stops = (i + 1 for i, token in enumerate(reply.tokens) if token in self._chat.stop_tokens)
         end = min(next(stops, remaining_tokens), remaining_tokens)
         return replace(reply, tokens=reply.tokens[:end], log_probs=reply.log_probs[:end])
@@ -60,6 +67,7 @@ class Sampler:
         remaining_tokens: int,
         options: SamplingOptions,
     ) -> Generation:
+        """Sends one request that continues `turn`, checks the reply, and appends it to `turn`."""
         url, version = engine.client.url, options.weight_version
         parameters = {**options.sampling, **(turn.constraint.request if turn.constraint else {})}
         if turn.constraint and turn.tokens:
@@ -95,9 +103,11 @@ class Sampler:
         constraint_for: Callable[[ServerInfo], Constraint | None],
         options: SamplingOptions,
     ) -> Turn | None:
-        """The next turn of `episode`, which is empty if there is no room for it.
+        """Samples the next turn of `episode`, which is empty if no more tokens fit.
 
-        None if told to stop. What there is of the turn is then in `episode.unfinished`.
+        Returns None if `options.should_stop` is true. The partial turn is then kept in
+        `episode.unfinished`, and the next call resumes it. A failed request is retried up to
+        `retries` times, on another engine if there is one.
         """
         turn = episode.unfinished or Turn(None)
         episode.unfinished = None

@@ -1,4 +1,4 @@
-"""JSON schemas that come as data, and not from a function's signature."""
+"""Validates against JSON schemas that come as data, and not from a function's signature."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from rollout.errors import TaskError
 
 
 def check_schema(schema: Mapping[str, Any]) -> None:
+    """Raises `TaskError` unless `schema` is a valid JSON schema."""
     try:
         Draft202012Validator.check_schema(schema)
     except SchemaError as error:
@@ -18,7 +19,8 @@ def check_schema(schema: Mapping[str, Any]) -> None:
 
 
 def violations(schema: Mapping[str, Any], value: Any) -> list[str]:
-    # With no registry of its own, jsonschema would download a `$ref`.
+    """Returns a message for each way in which `value` violates `schema`."""
+    # Without an explicit registry, jsonschema would download a `$ref`.
     validator = Draft202012Validator(schema, registry=Registry())
     try:
         return [f"{error.json_path}: {error.message}" for error in validator.iter_errors(value)]

@@ -1,4 +1,7 @@
-"""Typed Python functions as tools. One pydantic model gives the schema and checks the calls."""
+"""Wraps typed Python functions as tools.
+
+One pydantic model per tool both gives its schema and validates its calls.
+"""
 
 import asyncio
 import inspect
@@ -18,16 +21,23 @@ from sglang_bridge.threads import in_daemon_thread
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A call that was cut off has no name, arguments or result."""
+    """One tool call by the model, with its result.
+
+    A call that was cut off has no name, arguments or result.
+    """
 
     name: str | None = None
+    """The tool that the model named. None if the call was cut off or malformed."""
     arguments: Any = None
+    """The arguments as parsed from the model's text, before validation."""
     result: str | None = None
+    """The tool's output or an error message. None if the call was cut off or has no function."""
     valid: bool = False
-    """Whether it named a tool and met its schema. A valid call can still raise."""
+    """Whether the call named a tool and met its schema. A valid call can still raise."""
 
 
 def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
+    """Returns the function's parameters as field definitions for pydantic's `create_model`."""
     hints = get_type_hints(function, include_extras=True)
     fields = {}
     for name, parameter in inspect.signature(function).parameters.items():
@@ -55,15 +65,19 @@ def _capped(text: str, max_chars: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Tool:
+    """A tool's definition, and the function that implements it, if any."""
+
     definition: Mapping[str, Any]
-    """In OpenAI's form, as chat templates take it."""
+    """The definition in OpenAI's format, which chat templates take."""
     function: Callable[..., Any] | None = None
-    """None for a tool that a prompt defines and nothing implements."""
+    """The implementation. None for a tool that a prompt defines and nothing implements."""
     signature: type[BaseModel] | None = None
+    """The pydantic model that validates the function's arguments."""
     defined_by_prompt: bool = False
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
+        """Builds a tool from a function's name, docstring and type hints."""
         name = str(getattr(function, "__name__", function))
         description = inspect.getdoc(function)
         if not name.isidentifier() or not description:
@@ -86,10 +100,12 @@ class Tool:
 
     @property
     def parameters(self) -> Mapping[str, Any]:
+        """The JSON schema of the arguments."""
         given = self.definition["function"].get("parameters")
         return given or {"type": "object", "properties": {}, "additionalProperties": False}
 
     def _check(self, arguments: Any) -> tuple[dict[str, Any], list[str]]:
+        """Returns the validated arguments, and a message for each problem with them."""
         problems = violations(self.parameters, arguments) if self.defined_by_prompt else []
         if problems or self.signature is None:
             return {}, problems
@@ -99,7 +115,10 @@ class Tool:
             return {}, [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
 
     async def call(self, arguments: Any, timeout_s: float, max_chars: int) -> ToolCall:
-        """Errors become the result, so that the model sees them."""
+        """Validates `arguments`, runs the function, and returns the call with its result.
+
+        Errors and timeouts become the result, so that the model sees them.
+        """
         checked, problems = self._check(arguments)
         if problems:
             return ToolCall(
@@ -120,6 +139,7 @@ class Tool:
 
 
 def make_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
+    """Builds a tool from each function, and returns them by name. Names must be unique."""
     tools: dict[str, Tool] = {}
     for tool in map(Tool.of, functions):
         if tools.setdefault(tool.name, tool) is not tool:
@@ -130,7 +150,11 @@ def make_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
 def offered(
     registered: Mapping[str, Tool], prompt_tools: Sequence[str | Mapping[str, Any]]
 ) -> dict[str, Tool]:
-    """A prompt's `own` tools, each implemented by the function of its name if one is `given`."""
+    """Returns the tools that a prompt offers, by name.
+
+    An entry of `prompt_tools` is the name of a `registered` tool, or a definition. A definition is
+    implemented by the registered function of the same name, if there is one.
+    """
     tools = []
     for entry in prompt_tools:
         if not isinstance(entry, str):

@@ -1,4 +1,4 @@
-"""The record of one episode."""
+"""Defines `Trajectory`, the record of one episode, and the turns that it consists of."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -14,15 +14,19 @@ from sglang_bridge.counts import AcceptCounts
 
 
 class Status(StrEnum):
+    """How an episode ended."""
+
     COMPLETED = "completed"
+    """The model ended its last turn with a stop token."""
     TRUNCATED = "truncated"
+    """A token limit ended the episode. It is still scored."""
     FAILED = "failed"
-    """Through no fault of the policy's, so it has no reward."""
+    """An error that the policy did not cause ended the episode, so it has no reward."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """Tokens `start:stop` of the response, which one engine sampled from one policy."""
+    """Tokens `start:stop` of the response, which one engine sampled from one weight version."""
 
     start: int
     stop: int
@@ -40,9 +44,10 @@ class Turn:
     masks: list[bytes] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     replies: list[tuple[str, Generation]] = field(default_factory=list)
-    """Each with its engine."""
+    """The reply to each request, paired with its engine's URL."""
 
     def extend(self, reply: Generation, masks: list[bytes], engine: str, turn_start: int) -> None:
+        """Appends a reply and its masks. `turn_start` is this turn's offset in the response."""
         offset, start = turn_start + len(self.tokens), 0
         for version, stop in reply.versions:
             if (stop := min(stop, len(reply.tokens))) > start:
@@ -56,75 +61,108 @@ class Turn:
 
 @dataclass(eq=False)
 class Trajectory:
-    """`loss_mask` and `rollout_log_probs` cover the response only, as in slime."""
+    """The record of one episode: its tokens, tool calls, outcome and reward.
+
+    `loss_mask` and `rollout_log_probs` cover the response only, as in slime.
+    """
 
     prompt: Prompt
+    """The prompt that the episode started from."""
     tokens: list[int]
+    """The token ids of the prompt, followed by those of the response."""
     loss_mask: list[int] = field(default_factory=list)
+    """For each response token, 1 if the policy sampled it, and otherwise 0."""
     rollout_log_probs: list[float] = field(default_factory=list)
+    """The engine's log-prob of each response token, after the grammar's mask. 0 if not sampled."""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    """The calls of all turns, in order."""
     response: str = ""
     """The text of all turns, tool results included."""
     answer: str = ""
     """The text of the model's last turn, without its reasoning."""
     status: Status = Status.TRUNCATED
+    """How the episode ended."""
     reward: float | None = None
+    """The score. None if the episode failed, or if there is no reward function."""
     error: Exception | None = None
-    """Why it failed."""
+    """The reason why the episode failed, if it did."""
     faults: list[tuple[str, Exception]] = field(default_factory=list, repr=False)
-    """Each request that was retried, with its engine."""
+    """The engine's URL and the error, for each failed request that counted as an engine failure."""
     turns: list[Turn] = field(default_factory=list, repr=False)
+    """The model's turns."""
     unfinished: Turn | None = field(default=None, repr=False)
-    """Where it goes on from, if it was told to stop."""
+    """The partial turn to resume from, if the episode was told to stop."""
     tool_s: float = 0.0
+    """The seconds spent waiting for tools."""
 
     @property
     def label(self) -> Any:
+        """The prompt's label."""
         return self.prompt.label
 
     @property
     def response_length(self) -> int:
+        """The number of tokens after the prompt, tool results included."""
         return len(self.loss_mask)
 
     @property
     def prompt_tokens(self) -> list[int]:
+        """The token ids before the response."""
         return self.tokens[: len(self.tokens) - self.response_length]
 
     @property
     def sampled_positions(self) -> list[int]:
-        """Where in `tokens` the policy chose the token."""
+        """The indices in `tokens` of the tokens that the policy sampled."""
         start = len(self.tokens) - self.response_length
         return [position for position, is_sampled in enumerate(self.loss_mask, start) if is_sampled]
 
     @property
     def masks(self) -> TokenMasks:
-        """What the grammar allowed at each sampled position."""
+        """The tokens that the grammar allowed at each sampled position."""
         return TokenMasks.from_bytes([mask for turn in self.turns for mask in turn.masks])
 
     @property
     def spans(self) -> list[Span]:
+        """The sampled ranges of the response, each with its weight version and engine."""
         return [span for turn in self.turns for span in turn.spans]
 
     @property
     def weight_versions(self) -> list[str]:
+        """The weight version of each of `spans`."""
         return [span.weight_version for span in self.spans]
 
     @property
     def counts(self) -> AcceptCounts:
+        """The accept counts of speculative decoding, summed over all replies."""
         return AcceptCounts.total(r.counts for turn in self.turns for _, r in turn.replies)
 
     def add_sampled(self, turn: Turn) -> None:
+        """Appends a turn that the policy sampled, with a loss mask of 1.
+
+        Args:
+            turn: The turn, with its tokens and log-probs.
+        """
         self.turns.append(turn)
         self.tokens += turn.tokens
         self.loss_mask += [1] * len(turn.tokens)
         self.rollout_log_probs += turn.log_probs
 
     def add_given(self, tokens: list[int]) -> None:
+        """Appends tokens that the policy did not sample, with a loss mask of 0.
+
+        Args:
+            tokens: The token ids, such as those of tool results.
+        """
         self.tokens += tokens
         self.loss_mask += [0] * len(tokens)
         self.rollout_log_probs += [0.0] * len(tokens)
 
     def to_json(self) -> str:
+        """Serialises the episode.
+
+        Returns:
+            One line of JSON, as stored in a run's `trajectories/` folder.
+        """
         record = {
             "prompt": self.prompt.content,
             "label": self.label,

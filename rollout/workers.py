@@ -1,4 +1,4 @@
-"""Players as Ray actors, for when one process cannot keep up with the engines."""
+"""Runs agent loops as Ray actors, for when one process cannot keep up with the engines."""
 
 import asyncio
 import sys
@@ -21,6 +21,8 @@ _RESTARTS_PER_ROLLOUT = 2
 
 
 class _Worker:
+    """The Ray actor, which builds its `AgentLoop` on first use."""
+
     def __init__(self, config: bytes) -> None:
         self._config = config
         self._agent_loop: AgentLoop | None = None
@@ -28,6 +30,7 @@ class _Worker:
     async def run_groups(
         self, request: RolloutRequest, prompts: dict[int, Prompt]
     ) -> AsyncIterator[tuple[int, list[Trajectory]]]:
+        """Runs `prompts`, and yields each one's index and group as it finishes."""
         self._agent_loop = self._agent_loop or AgentLoop(cloudpickle.loads(self._config))
         done: asyncio.Queue[tuple[int, list[Trajectory]] | None] = asyncio.Queue()
         running = asyncio.create_task(
@@ -44,6 +47,7 @@ class _Worker:
 
 
 def _pickled(config: AgentLoopConfig) -> bytes:
+    """Pickles `config`, including the code of tools and rewards that a worker cannot import."""
     for function in filter(None, (*config.tools, config.reward)):
         module = sys.modules.get(getattr(function, "__module__", ""))
         if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
@@ -58,12 +62,17 @@ def _pickled(config: AgentLoopConfig) -> bytes:
 
 
 def _placement_resources(urls: Sequence[str]) -> dict[str, float]:
-    """Engines on loopback can be reached from this host alone."""
+    """Returns Ray resources that pin an actor to this host if any engine is on loopback.
+
+    Such engines cannot be reached from another host.
+    """
     is_local = any(urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in urls)
     return {f"node:{ray.util.get_node_ip_address()}": 0.001} if is_local else {}
 
 
 class Workers:
+    """A pool of Ray actors that divide a rollout's prompts. Each starts on first use."""
+
     def __init__(self, config: AgentLoopConfig) -> None:
         self._config = _pickled(config)
         self._actors: list[Any] = [None] * config.settings.workers
@@ -71,6 +80,7 @@ class Workers:
     async def _run_shard(
         self, worker: int, request: RolloutRequest, shard: dict[int, Prompt], on_group: OnGroup
     ) -> None:
+        """Runs `shard` on one actor. If that dies, a new one runs the unfinished groups."""
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
                 actor = ray.remote(_Worker).options(
@@ -98,6 +108,7 @@ class Workers:
     async def run_all(
         self, request: RolloutRequest, prompts: Sequence[tuple[int, Prompt]], on_group: OnGroup
     ) -> None:
+        """Does what `AgentLoop.run_all` does, with the prompts divided among the actors."""
         if not ray.is_initialized():
             raise RolloutError("rollout.workers needs Ray. Call `ray.init` first, or set it to 0.")
         count = min(len(self._actors), len(prompts))
@@ -108,6 +119,7 @@ class Workers:
                 tasks.create_task(self._run_shard(worker, request, shard, on_group))
 
     def close(self) -> None:
+        """Kills the actors. A later rollout starts new ones."""
         for actor in filter(None, self._actors):
             if ray.is_initialized():
                 ray.kill(actor)

@@ -1,1 +1,5 @@
-"""What a turn may say: its form, that form as an engine's grammar, and a cursor over it."""
+"""Builds the grammar of each turn, and tracks which tokens it allows at each position.
+
+A turn is first described as a `Form`, a tree of grammar nodes. A backend writes that as a grammar
+for xgrammar or llguidance, and a `Cursor` replays the sampled tokens through it.
+"""

@@ -1,4 +1,4 @@
-"""How model families write a tool call: the form to enforce, and the way back from text."""
+"""Defines each model family's tool-call syntax: the grammar to enforce, and how to parse it."""
 
 import json
 import re
@@ -11,26 +11,34 @@ from rollout.grammar.nodes import Form, Json, Maybe, OneOf, Regex, Until
 from rollout.tools import Tool
 
 Call = tuple[str, Any] | None
-"""A name and its arguments. None for a call that is cut off or malformed."""
+"""A tool's name and its arguments, or None for a call that is cut off or malformed."""
 
 
 class CallFormat(Protocol):
+    """The tool-call syntax of one model family."""
+
     @property
     def trigger(self) -> str:
         """The text that opens a call."""
 
     @property
     def separator(self) -> str:
-        """Between two calls. Empty if a turn can hold only one."""
+        """The text between two calls. It is empty if a turn can hold only one."""
 
-    def after_trigger(self, tool: Tool) -> Form: ...
+    def after_trigger(self, tool: Tool) -> Form:
+        """Returns the grammar for the rest of a call to `tool`, after the trigger."""
 
     def read(self, text: str, start: int, tools: Mapping[str, Tool]) -> tuple[Call, int]:
-        """The call whose trigger is at `start`, and where it ends. Raises if it is malformed."""
+        """Parses the call whose trigger is at `start`, and returns it with its end index.
+
+        Raises `ValueError` or `LookupError` if the call is malformed.
+        """
 
 
 @dataclass(frozen=True)
 class _JsonCalls:
+    """A syntax in which a call is one JSON object, as for Hermes and Llama 3."""
+
     trigger: str
     separator: str
     opening: str
@@ -51,7 +59,10 @@ class _JsonCalls:
 
 
 def _string_schema(schema: Any, root_schema: Mapping[str, Any]) -> Mapping[str, Any] | None:
-    """The string's schema, if the value is a string or null: those are written without quotes."""
+    """Returns the string's schema if `schema` is for a string or an optional one, else None.
+
+    The XML syntax writes such values without quotes.
+    """
     if not isinstance(schema, Mapping):
         return None
     if "$ref" in schema:
@@ -63,6 +74,8 @@ def _string_schema(schema: Any, root_schema: Mapping[str, Any]) -> Mapping[str, 
 
 
 class _XmlCalls:
+    """Qwen3-Coder's syntax, with a tag for the function and one for each parameter."""
+
     trigger = "<tool_call>"
     separator = "\n"
 
@@ -115,6 +128,7 @@ FORMATS: dict[str, CallFormat] = {
 
 
 def format_for(name: str, chat_template: str) -> CallFormat:
+    """Returns the call format `name`. For `auto`, detects it from the chat template's source."""
     if name != "auto":
         return FORMATS[name]
     if "<tool_call>" not in chat_template and "<|start_header_id|>" in chat_template:
@@ -123,6 +137,7 @@ def format_for(name: str, chat_template: str) -> CallFormat:
 
 
 def parse_calls(call_format: CallFormat, text: str, tools: Mapping[str, Tool]) -> list[Call]:
+    """Returns the calls in `text`. The first malformed one is None, and ends the list."""
     calls: list[Call] = []
     end = 0
     while (start := text.find(call_format.trigger, end)) >= 0:

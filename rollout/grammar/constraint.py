@@ -1,4 +1,4 @@
-"""A turn's grammar as it is sent to an engine, and the audit of what comes back."""
+"""Compiles a turn's grammar for an engine, and audits the engine's reply against it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,31 +21,38 @@ _FORCED_LOG_PROB = -1e-6
 
 @dataclass(frozen=True)
 class Constraint:
-    """Plain data, from which any process with the tokenizer gets the same masks."""
+    """A turn's grammar, as it is sent to an engine.
+
+    It is plain data, from which any process with the tokenizer computes the same masks.
+    """
 
     backend: Backend
     grammar: str
     stop_tokens: tuple[int, ...]
     marker: tuple[int, ...] = ()
-    """The engine's reasoning parser holds the grammar back until after these tokens."""
+    """The tokens that end reasoning. The engine's parser starts the grammar after them."""
     barred: tuple[int, ...] = ()
-    """Until then, it masks the last of these tokens wherever the others come just before."""
+    """A sequence that reasoning must not contain. The parser masks the token that completes it."""
 
     @property
     def request(self) -> dict[str, Any]:
-        """As arguments of `EngineClient.generate`."""
+        """The keyword arguments that apply this constraint in `EngineClient.sample`."""
         field = "structural_tag" if self.backend == "xgrammar" else "ebnf"
         return {field: self.grammar, "require_reasoning": bool(self.marker)}
 
 
 class _Library(Protocol):
-    def write(self, form: Form) -> str: ...
+    """The interface to a grammar backend: xgrammar or llguidance."""
 
-    def matcher(self, grammar: str) -> Matcher: ...
+    def write(self, form: Form) -> str:
+        """Returns `form` as the text of a grammar for this backend."""
+
+    def matcher(self, grammar: str) -> Matcher:
+        """Compiles `grammar`, and returns a new matcher at its start."""
 
 
 class Grammars:
-    """For one tokenizer. Threads may share it."""
+    """Compiles grammars and computes their masks for one tokenizer. Threads may share it."""
 
     def __init__(self, chat: ChatTemplate) -> None:
         self._chat = chat
@@ -72,6 +79,7 @@ class Grammars:
         marker: Sequence[int] = (),
         barred: Sequence[int] = (),
     ) -> Constraint:
+        """Writes `form` as a constraint for `backend`. Raises `TaskError` if it won't compile."""
         library = self._library(backend, tuple(stop_tokens))
         try:
             grammar = library.write(form)
@@ -84,6 +92,7 @@ class Grammars:
         return Constraint(backend, grammar, tuple(stop_tokens), tuple(marker), tuple(barred))
 
     def cursor(self, constraint: Constraint) -> Cursor:
+        """Returns a new cursor at the start of a turn under `constraint`."""
         matcher = self._library(constraint.backend, constraint.stop_tokens).matcher(
             constraint.grammar
         )
@@ -92,7 +101,10 @@ class Grammars:
         )
 
     def _shared(self, mask: bytes) -> bytes:
-        """Episodes pass through the same few states, so each mask is kept in memory once."""
+        """Returns the cached copy of `mask`.
+
+        Episodes pass through the same few states, so each mask is kept in memory once.
+        """
         if len(self._masks) * len(mask) > _SHARED_MASK_BYTES:
             self._masks.clear()
         return self._masks.setdefault(mask, mask)
@@ -104,10 +116,11 @@ class Grammars:
         log_probs: Sequence[float] = (),
         earlier: Sequence[int] = (),
     ) -> list[bytes]:
-        """The mask of each of `tokens`, which follow the `earlier` ones of their turn.
+        """Checks that `tokens` were sampled under `constraint`, and returns the mask of each.
 
-        Raises unless they were sampled under it. A model can obey a grammar that never arrived,
-        and then only the log-probs of forced tokens show it.
+        `earlier` holds the tokens of the same turn that precede them. Raises `ConstraintError` if a
+        token is outside its mask, or if a forced token has a log-prob below 0. A model can obey a
+        grammar that never arrived, and then only the log-probs of forced tokens show it.
         """
         if constraint is None or not tokens:
             return [self._everything] * len(tokens)

@@ -11,19 +11,25 @@ from rollout.errors import RolloutError
 
 
 class Matcher(Protocol):
-    def mask(self) -> bytes: ...
+    """A backend's position in a grammar."""
+
+    def mask(self) -> bytes:
+        """Returns the mask of the tokens that may come next."""
 
     def accept(self, token: int) -> bool:
-        """Advances if the token is allowed."""
+        """Advances past `token` if it is allowed, and returns whether it was."""
 
-    def rolled_back(self) -> AbstractContextManager[None]: ...
+    def rolled_back(self) -> AbstractContextManager[None]:
+        """Returns a context manager that undoes the tokens accepted inside it."""
 
 
 def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
+    """Returns the mask that allows only `tokens`, padded to whole 32-bit words."""
     return sum(1 << token for token in set(tokens)).to_bytes(-(-vocab_size // 32) * 4, "little")
 
 
 def everything(vocab_size: int) -> bytes:
+    """Returns the mask that allows every token."""
     return b"\xff" * (-(-vocab_size // 32) * 4)
 
 
@@ -39,9 +45,10 @@ def _without(mask: bytes, tokens: Iterable[int]) -> bytes:
 
 
 class Cursor:
-    """The grammar starts after `marker`, which ends reasoning. With no marker it starts at once.
+    """A position in a turn, which knows the tokens that may come next.
 
-    Reasoning may hold anything but the whole of `barred`.
+    The grammar starts after `marker`, which ends reasoning. With no marker it starts at once.
+    Reasoning may hold anything but the complete sequence `barred`.
     """
 
     def __init__(
@@ -88,9 +95,10 @@ class Cursor:
         return not self._ended and self._matcher.accept(token)
 
     def window(self, drafts: Sequence[int]) -> list[bytes]:
-        """A mask for each draft, and one for the token after them. The cursor stays where it is.
+        """Returns a mask for each draft token, and one for the token after them.
 
-        Padding (-1) and drafts that are not allowed advance nothing.
+        The cursor stays where it is. Padding (-1) and tokens that are not allowed are skipped, so
+        the next position gets the same mask.
         """
         before = (self._recent, self._ended)
         masks = [self._mask()]
@@ -107,6 +115,7 @@ class Cursor:
         return masks
 
     def commit(self, tokens: Iterable[int]) -> None:
+        """Advances past `tokens`. Raises `RolloutError` at the first that is not allowed."""
         for token in tokens:
             if not (0 <= token < self._vocab_size and self._advance(token)):
                 raise RolloutError(f"The grammar does not allow token {token} here.")

@@ -1,4 +1,4 @@
-"""Forms as Lark grammars, matched as SGLang's llguidance backend matches them."""
+"""Writes grammar nodes as Lark grammars, and matches them as SGLang's llguidance backend does."""
 
 import json
 import re
@@ -16,6 +16,8 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 class _Lark:
+    """Translates grammar nodes to Lark expressions, and collects the rules that those refer to."""
+
     def __init__(self, special: Mapping[str, int]) -> None:
         self._special = special
         self.rules: list[str] = []
@@ -26,7 +28,10 @@ class _Lark:
         return name
 
     def _literal(self, text: str) -> str:
-        """To llguidance a special token has no text, so it must be named by its id."""
+        """Returns the expression that matches exactly `text`.
+
+        To llguidance a special token has no text, so it must be named by its id.
+        """
         pieces = filter(None, re.split(r"(<[^<>\s]+>)", text))
         marked = "".join(f"\0{piece}\0" if piece in self._special else piece for piece in pieces)
         return " ".join(
@@ -77,6 +82,8 @@ class _Lark:
 
 
 class _Matcher:
+    """The `Matcher` protocol, implemented with llguidance."""
+
     def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
         self._matcher = matcher
         self._mask_bytes = mask_bytes
@@ -96,6 +103,8 @@ class _Matcher:
 
 
 class LlGuidance:
+    """Writes and compiles llguidance grammars for one tokenizer and its stop tokens."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, stop_tokens: Sequence[int]) -> None:
         # Only newer llguidance versions take a list, and only engines with those use several.
         stops = list(stop_tokens) if len(stop_tokens) > 1 else stop_tokens[0]

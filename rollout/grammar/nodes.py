@@ -1,4 +1,4 @@
-"""The shape of a text, whichever library enforces it."""
+"""Defines the grammar nodes that describe a text, whichever backend enforces it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Until:
-    """Any text, and then the first `end`."""
+    """Matches any text without `excludes`, up to and including the first `end`."""
 
     end: str
     excludes: tuple[str, ...] = ()
@@ -16,7 +16,7 @@ class Until:
 
 @dataclass(frozen=True)
 class FreeText:
-    """Any text. Once it spells `trigger`, `then` must follow."""
+    """Matches any text without `excludes`. If `trigger` appears, `then` must follow it."""
 
     excludes: tuple[str, ...]
     trigger: str = ""
@@ -25,32 +25,41 @@ class FreeText:
 
 @dataclass(frozen=True)
 class Json:
-    """Spaced as `json.dumps` does it: with free whitespace, a weak model fills its turn with it."""
+    """Matches JSON that follows `schema`, spaced as by `json.dumps`.
+
+    Spacing is fixed because a weak model would otherwise fill its turn with whitespace.
+    """
 
     schema: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Regex:
+    """Matches a regular expression."""
+
     pattern: str
 
 
 @dataclass(frozen=True)
 class OneOf:
+    """Matches any one of `options`."""
+
     options: tuple["Form", ...]
 
 
 @dataclass(frozen=True)
 class Maybe:
+    """Matches `form` or nothing."""
+
     form: "Form"
 
 
 @dataclass(frozen=True)
 class Repeated:
-    """Zero or more times."""
+    """Matches `form` zero or more times."""
 
     form: "Form"
 
 
 Form = str | Until | FreeText | Json | Regex | OneOf | Maybe | Repeated | tuple["Form", ...]
-"""A string stands for itself, and a tuple for its members in turn."""
+"""Any grammar node. A string matches itself, and a tuple matches its members in order."""

@@ -1,4 +1,7 @@
-"""The form of one turn: its reasoning, and then calls or an answer."""
+"""Chooses the grammar of each turn, checks that an engine can apply it, and parses the reply.
+
+A turn consists of optional reasoning, followed by tool calls or an answer.
+"""
 
 import json
 from collections.abc import Collection, Mapping
@@ -25,15 +28,18 @@ _PARSER_CALL_START = "<tool_call>"
 
 @dataclass(frozen=True)
 class TurnForm:
+    """The grammar nodes of one turn, before they are written for a backend."""
+
     form: Form | None
-    """None if anything may be said."""
+    """The root node, or None if the turn is unconstrained."""
     after_marker: bool = False
-    """The form leaves the reasoning out, and an engine's parser must find its end."""
+    """Whether `form` leaves out the reasoning, so that the engine's parser must find its end."""
 
 
 def _body(
     settings: RolloutSettings, call_format: CallFormat, tools: Collection[Tool], choice: str
 ) -> Form:
+    """Returns the grammar for what follows the reasoning: calls, an answer or either."""
     answer = None if settings.answer_schema is None else Json(settings.answer_schema)
     markers = (THINK_START, THINK_END)
     if choice == "none":
@@ -58,7 +64,10 @@ def turn_form(
     choice: str,
     reasoning: Reasoning,
 ) -> TurnForm:
-    """`reasoning` is as the turn's prompt left it."""
+    """Returns the grammar nodes of a turn whose tool choice is `choice`.
+
+    `reasoning` is the state of the reasoning block at the end of the turn's prompt.
+    """
     limits_reasoning = settings.reasoning == "none" or settings.max_reasoning_chars
     if not (tools or settings.answer_schema is not None or limits_reasoning):
         return TurnForm(None)
@@ -79,11 +88,14 @@ def turn_form(
 
 @dataclass(frozen=True)
 class Situation:
+    """The two inputs to the grammar that vary by turn: tool choice and reasoning state."""
+
     choice: str
     reasoning: Reasoning
 
 
 def _incompatibility(engine: ServerInfo, constraint: Constraint | None) -> str | None:
+    """Returns why the trainer could not reproduce this engine's masks, and the fix, or None."""
     if engine.enable_strict_thinking:
         return "masks tokens unknown to the trainer. Start it without --enable-strict-thinking"
     if constraint is None:
@@ -100,7 +112,7 @@ def _incompatibility(engine: ServerInfo, constraint: Constraint | None) -> str |
 
 
 class TurnRules:
-    """For one set of tools."""
+    """Builds the constraint of each turn and parses its text, for one set of tools."""
 
     def __init__(
         self,
@@ -127,6 +139,10 @@ class TurnRules:
         self._constraints: dict[tuple[Situation, str, Traits], Constraint | None] = {}
 
     def situation(self, turn: int, tokens: list[int]) -> Situation:
+        """Returns the situation of the turn with index `turn`, which follows `tokens`.
+
+        Only the first turn can be forced to call a tool, and the last cannot call one.
+        """
         choice = self._settings.tool_choice
         is_last = turn == self._settings.max_turns - 1
         if not self.tools or choice == "none" or is_last:
@@ -159,6 +175,10 @@ class TurnRules:
         return self._grammars.constraint(shape.form, backend, stops, marker, barred)
 
     def constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+        """Returns the constraint to send to `engine`, or None if the turn is unconstrained.
+
+        Raises `TaskError` if the engine's settings or its version rule the constraint out.
+        """
         key = (situation, engine.grammar_backend, engine.traits)
         if key not in self._constraints:
             self._constraints[key] = self._build_constraint(situation, engine)
@@ -175,7 +195,7 @@ class TurnRules:
             return False
 
     def read(self, situation: Situation, text: str) -> tuple[str, list[Call]]:
-        """A turn's text without its reasoning, and the calls in that."""
+        """Returns a turn's text without its reasoning, and the tool calls in that text."""
         if situation.reasoning is Reasoning.OPEN or text.lstrip().startswith(THINK_START):
             text = text.partition(THINK_END)[2].lstrip("\n")
         if situation.choice == "none" or (situation.choice == "auto" and self._is_answer(text)):

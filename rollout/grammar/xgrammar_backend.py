@@ -1,4 +1,4 @@
-"""Forms as structural tags, matched as SGLang's xgrammar backend matches them."""
+"""Writes grammar nodes as structural tags, and matches them as SGLang's xgrammar backend does."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -50,6 +50,8 @@ def _format(form: Form) -> dict[str, Any]:
 
 
 class _Matcher:
+    """The `Matcher` protocol, implemented with xgrammar."""
+
     def __init__(self, compiled: Any, vocab_size: int) -> None:
         self._matcher = xgrammar.GrammarMatcher(compiled)
         self._tensor = xgrammar.allocate_token_bitmask(1, vocab_size)
@@ -74,6 +76,8 @@ class _Matcher:
 
 
 class XGrammar:
+    """Writes and compiles xgrammar structural tags for one tokenizer and its stop tokens."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, stop_tokens: Sequence[int]) -> None:
         self._vocab_size = vocab_size
         vocabulary = xgrammar.TokenizerInfo.from_huggingface(
