@@ -1,4 +1,4 @@
-"""A draft and its vocabulary map as one value, and the folder that stock SGLang loads."""
+"""Defines `Draft`, a draft's weights and vocabulary map, and saves it for stock SGLang."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,19 @@ _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """Never changed in place: training makes a new one with a higher version."""
+    """An EAGLE3 draft's config, weights and vocabulary map, as one versioned value.
+
+    It is never changed in place: training makes a new one with a higher version.
+
+    Attributes:
+        config: The architecture.
+        weights: The network's tensors, by their names in a checkpoint.
+        vocab: The target token of each row of the draft's head.
+        version: A number that rises each time training publishes a draft.
+
+    Raises:
+        DraftError: A tensor is missing or unknown, or its shape does not match `config`.
+    """
 
     config: DraftConfig
     weights: Mapping[str, Tensor]
@@ -44,7 +56,19 @@ class Draft:
     def untrained(
         cls, config: DraftConfig, vocab: VocabMap, target_head: Tensor, seed: int = 0
     ) -> "Draft":
-        """Random weights, except that the head starts from the target's rows."""
+        """Creates a draft with random weights, and a head copied from the target's rows.
+
+        The head is random too if the draft's hidden size differs from the target's.
+
+        Args:
+            config: The architecture.
+            vocab: The vocabulary map.
+            target_head: The target's output matrix, [vocabulary, hidden].
+            seed: The seed of the weights. The global random state is left unchanged.
+
+        Returns:
+            The draft, at version 0.
+        """
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
             weights = dict(Eagle3(config).state_dict())
@@ -53,11 +77,25 @@ class Draft:
         return cls(config, weights, vocab)
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that an engine holds of this draft: the weights, and the map with them."""
+        """Collects all the tensors that an engine holds of this draft.
+
+        Returns:
+            The weights by name, with the vocabulary map as `d2t`.
+        """
         return {**self.weights, "d2t": self.vocab.d2t}
 
     def save(self, folder: str | Path) -> None:
-        """Each file is replaced atomically, and weights, map and version are in the same one."""
+        """Writes `config.json` and `model.safetensors`, which stock SGLang can load.
+
+        Each file is replaced atomically. The weights, map and version are in the same file, so they
+        always match.
+
+        Args:
+            folder: The destination, which is created if necessary.
+
+        Raises:
+            OSError: A file cannot be written.
+        """
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_file(folder / _CONFIG) as partial:
@@ -67,16 +105,27 @@ class Draft:
 
     @classmethod
     def load(cls, folder: str | Path, model: str | Path | None = None) -> "Draft":
-        """Reads any published layout, and repairs what the tensors leave in no doubt.
+        """Reads a draft in any published layout, and repairs faults that have one clear fix.
 
-        With `model`, the target's folder, the draft is checked against that, and takes its dtype
-        and context length, and its head if the draft has none.
+        Args:
+            folder: The draft's folder.
+            model: The target's folder. If given, the draft is checked against the target. It takes
+                the target's dtype, its context length if that is longer, and its head if the draft
+                has none.
+
+        Returns:
+            The draft, with its tensors copied into memory.
+
+        Raises:
+            DraftError: A folder cannot be read, the draft has a fault that cannot be repaired, or
+                it uses the target's head and `model` is not given.
         """
         folder, target = Path(folder), TargetFolder(Path(model)) if model is not None else None
         return repaired(inspect(folder, target), folder, target)
 
 
 def repaired(found: Inspection, folder: Path, target: TargetFolder | None) -> Draft:
+    """Builds a `Draft` from an inspection of `folder`. Raises `DraftError` on a fatal finding."""
     if faults := found.findings.of(Severity.FATAL):
         raise DraftError("\n  ".join([f"Cannot use the draft in {folder}:", *map(str, faults)]))
     assert found.config

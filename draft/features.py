@@ -1,4 +1,4 @@
-"""What the draft learns from."""
+"""Defines the target's hidden states on which the draft trains, and a buffer for them."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -12,18 +12,23 @@ from draft.masks import TokenMasks
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """One sequence as the target saw it."""
+    """One sequence's tokens, with the target's hidden states and the grammar's masks.
+
+    Raises:
+        DraftError: The fields' lengths disagree, or `sampled` does not hold ascending positions
+            after the first token.
+    """
 
     tokens: Tensor
-    """int64 [tokens]."""
+    """int64 [tokens]: the token ids of the prompt and the response."""
     aux: Tensor
-    """[tokens, 3 x hidden]: the inputs of three target layers, side by side."""
+    """[tokens, 3 x hidden]: the aux hidden states, the concatenated inputs of 3 target layers."""
     sampled: Tensor
-    """int64 [sampled]: the ascending positions of the tokens that the policy chose."""
+    """int64 [sampled]: the ascending positions of the tokens that the policy sampled."""
     final: Tensor
-    """[sampled, hidden]: what the target's head read to choose each of them."""
+    """[sampled, hidden]: the final hidden state from which each of those tokens was sampled."""
     masks: TokenMasks
-    """What the grammar allowed for each of them."""
+    """The tokens that the grammar allowed at each sampled position."""
 
     def __post_init__(self) -> None:
         per_token = len(self.tokens) == len(self.aux)
@@ -45,23 +50,32 @@ class Features:
 
     @property
     def nbytes(self) -> int:
+        """The total size of the tensors, in bytes."""
         indices = (self.tokens, self.sampled, self.masks.rows, self.masks.bitmasks)
         return sum(tensor.nbytes for tensor in (self.aux, self.final, *indices))
 
     @property
     def is_finite(self) -> bool:
+        """Whether the hidden states are free of NaN and infinity."""
         states = (tensor for tensor in (self.aux, self.final) if tensor.numel())
         return all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in states)
 
     def first(self, length: int) -> "Features":
-        """A copy of the sequence's start."""
+        """Copies the start of the sequence.
+
+        Args:
+            length: The number of tokens to keep.
+
+        Returns:
+            The features of those tokens, which share no memory with these.
+        """
         kept = (self.sampled < length).nonzero()[:, 0]
         tokens, aux = self.tokens[:length].clone(), self.aux[:length].clone()
         return Features(tokens, aux, self.sampled[kept], self.final[kept], self.masks.take(kept))
 
 
 class FeatureBuffer:
-    """The newest features that fit in `max_bytes`."""
+    """A queue that keeps the newest features that fit in `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
@@ -69,7 +83,11 @@ class FeatureBuffer:
         self.items: deque[Features] = deque()
 
     def add(self, item: Features) -> bool:
-        """Returns whether it was kept. A sequence loses its end, to leave room for three more."""
+        """Adds a sequence, evicts the oldest as needed, and returns whether it was added.
+
+        A sequence is truncated to a quarter of the buffer, so that at least four fit. One with no
+        anchor is not added.
+        """
         while 4 * item.nbytes > self._max_bytes and len(item.anchors):
             item = item.first(len(item.tokens) * 3 // 4)
         if not len(item.anchors):

@@ -1,4 +1,4 @@
-"""Which tokens a grammar allowed, as plain data."""
+"""Stores the tokens that a grammar allowed as plain data, and computes log-probs under them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,16 +12,26 @@ _POSITIONS_PER_CHUNK = 256
 
 @dataclass(frozen=True, eq=False)
 class TokenMasks:
-    """The allowed set at each of a run of positions. Positions with the same set share a row."""
+    """The set of allowed tokens at each of a series of positions.
+
+    Positions with the same set share a row of `bitmasks`.
+    """
 
     bitmasks: Tensor
-    """int32 [sets, words]. Bit b of word w stands for token 32 w + b."""
+    """int32 [sets, words]: the distinct sets. Bit b of word w stands for token 32 w + b."""
     rows: Tensor
-    """int64 [positions], into `bitmasks`."""
+    """int64 [positions]: the row of `bitmasks` for each position."""
 
     @classmethod
     def from_bytes(cls, masks: Sequence[bytes]) -> "TokenMasks":
-        """From a little-endian bitmask per position."""
+        """Builds masks from raw bitmasks.
+
+        Args:
+            masks: A little-endian bitmask per position, all of the same number of 32-bit words.
+
+        Returns:
+            The masks, with each distinct set stored once.
+        """
         sets: dict[bytes, int] = {}
         rows = torch.tensor([sets.setdefault(mask, len(sets)) for mask in masks], dtype=torch.long)
         if not sets:
@@ -31,12 +41,28 @@ class TokenMasks:
 
     @classmethod
     def unconstrained(cls, positions: int, vocab_size: int = 1) -> "TokenMasks":
-        """`vocab_size` matters only to `concat`."""
+        """Builds masks that allow every token.
+
+        Args:
+            positions: The number of positions.
+            vocab_size: The size of the vocabulary. It matters only if the result goes to `concat`.
+
+        Returns:
+            Masks whose positions all share one full set.
+        """
         everything = torch.full((1, -(-vocab_size // 32)), -1, dtype=torch.int32)
         return cls(everything, torch.zeros(positions, dtype=torch.long))
 
     @classmethod
     def concat(cls, masks: Sequence["TokenMasks"]) -> "TokenMasks":
+        """Concatenates masks along their positions.
+
+        Args:
+            masks: At least one `TokenMasks`, all with bitmasks of the same width.
+
+        Returns:
+            The masks of all positions, in order.
+        """
         rows, offset = [], 0
         for part in masks:
             rows.append(part.rows + offset)
@@ -44,15 +70,31 @@ class TokenMasks:
         return cls(torch.cat([part.bitmasks for part in masks]), torch.cat(rows))
 
     def take(self, positions: Tensor) -> "TokenMasks":
+        """Selects some of the positions.
+
+        Args:
+            positions: The indices of the positions to keep.
+
+        Returns:
+            Their masks, without the sets that only other positions use.
+        """
         sets, rows = self.rows[positions].unique(return_inverse=True)
         return TokenMasks(self.bitmasks[sets], rows)
 
     @property
     def allow_everything(self) -> bool:
+        """Whether every token is allowed at every position."""
         return bool((self.bitmasks == -1).all())
 
     def allowed(self, token_ids: Tensor) -> Tensor:
-        """bool [positions, len(token_ids)], on the device of `token_ids`."""
+        """Looks up whether each of `token_ids` is allowed at each position.
+
+        Args:
+            token_ids: A vector of token ids.
+
+        Returns:
+            bool [positions, len(token_ids)], on the device of `token_ids`.
+        """
         if self.allow_everything:
             shape = (len(self.rows), len(token_ids))
             return torch.ones((), dtype=torch.bool, device=token_ids.device).expand(shape)
@@ -62,9 +104,20 @@ class TokenMasks:
         return ((words >> (token_ids % 32).int()) & 1).bool()[self.rows.to(token_ids.device)]
 
     def log_probs(self, logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
-        """float32 [positions]: the log-prob of each token among those that were allowed.
+        """Computes each token's log-prob among the tokens that were allowed at its position.
 
-        `logits` is [positions, vocabulary]. Nothing else of that size is kept for the gradient.
+        The backward pass keeps nothing of the logits' size but `logits` itself.
+
+        Args:
+            logits: [positions, vocabulary], the logits from which each token was sampled.
+            tokens: [positions], the sampled token ids.
+            temperature: The sampling temperature, by which the logits are divided.
+
+        Returns:
+            float32 [positions], differentiable with respect to `logits`.
+
+        Raises:
+            ValueError: There is not exactly one token and one row of logits for each mask.
         """
         if not len(logits) == len(tokens) == len(self.rows) or logits.ndim != 2:
             raise ValueError(
@@ -78,6 +131,7 @@ class TokenMasks:
 def _masked_scores(
     logits: Tensor, masks: TokenMasks, temperature: float
 ) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk's rows and float32 scaled logits, with -inf for disallowed tokens."""
     token_ids = torch.arange(logits.shape[1], device=logits.device)
     for start in range(0, len(logits), _POSITIONS_PER_CHUNK):
         rows = slice(start, start + _POSITIONS_PER_CHUNK)
@@ -89,6 +143,8 @@ def _masked_scores(
 
 
 class _MaskedLogProbs(torch.autograd.Function):
+    """Computes masked log-probs in chunks, and recomputes the softmax in the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, tokens: Tensor, masks: TokenMasks, temperature: float

@@ -1,4 +1,4 @@
-"""How a model or a draft is named: a folder, or a hub name with an optional `@revision`."""
+"""Parses the name of a model or draft: a folder, or a hub name with an optional `@revision`."""
 
 import os
 import re

@@ -10,9 +10,16 @@ from draft.errors import DraftError
 
 @dataclass(frozen=True, eq=False)
 class VocabMap:
+    """The map from a draft's reduced vocabulary to its target's.
+
+    Raises:
+        DraftError: `token_ids` is not a non-empty int64 vector of distinct target tokens.
+    """
+
     token_ids: Tensor
     """Entry i is the target token that row i of the draft's head scores."""
     target_size: int
+    """The size of the target's vocabulary."""
 
     def __post_init__(self) -> None:
         ids = self.token_ids
@@ -28,22 +35,58 @@ class VocabMap:
 
     @classmethod
     def from_d2t(cls, d2t: Tensor, target_size: int) -> "VocabMap":
+        """Builds the map from a checkpoint's `d2t` tensor.
+
+        Args:
+            d2t: The offsets, such that target id = draft id + d2t[draft id].
+            target_size: The size of the target's vocabulary.
+
+        Returns:
+            The map.
+
+        Raises:
+            DraftError: The offsets do not give distinct tokens of the target.
+        """
         return cls(d2t + torch.arange(d2t.numel()), target_size)
 
     @classmethod
     def most_frequent(cls, counts: Tensor, size: int) -> "VocabMap":
-        """Ties go to low ids, which a BPE vocabulary gives to its commonest tokens."""
+        """Builds a map of the most frequent tokens.
+
+        Ties go to low ids, which a BPE vocabulary gives to its commonest tokens.
+
+        Args:
+            counts: The count of each token in the target's vocabulary.
+            size: The number of tokens to keep.
+
+        Returns:
+            The map, in ascending order of token id.
+        """
         ranked = counts.argsort(descending=True, stable=True)
         return cls(ranked[:size].sort().values, len(counts))
 
     def reselected(self, counts: Tensor) -> "VocabMap":
-        """The commonest tokens, at this size. A token keeps its place unless another beats it."""
+        """Selects the most frequent tokens again. Ties go to tokens that are already in the map.
+
+        Args:
+            counts: The count of each token in the target's vocabulary.
+
+        Returns:
+            A new map of the same size, in ascending order of token id.
+        """
         members_first = self.t2d.int().argsort(descending=True, stable=True)
         ranked = members_first[counts[members_first].argsort(descending=True, stable=True)]
         return VocabMap(ranked[: len(self)].sort().values, self.target_size)
 
     def rows_of(self, token_ids: Tensor) -> Tensor:
-        """The head's row for each token, or -1."""
+        """Maps target tokens to rows of the draft's head.
+
+        Args:
+            token_ids: Ids in the target's vocabulary.
+
+        Returns:
+            The row of each token, or -1 if it is not in the map.
+        """
         rows = torch.full((self.target_size,), -1)
         rows[self.token_ids] = torch.arange(len(self))
         return rows[token_ids]
@@ -53,12 +96,21 @@ class VocabMap:
 
     @property
     def d2t(self) -> Tensor:
+        """The offsets that SGLang loads: target id = draft id + d2t[draft id]."""
         return self.token_ids - torch.arange(len(self))
 
     @property
     def t2d(self) -> Tensor:
+        """bool [target_size]: whether each target token is in the map."""
         return torch.zeros(self.target_size, dtype=torch.bool).index_fill_(0, self.token_ids, True)
 
     def coverage(self, tokens: Tensor) -> float:
-        """The share of `tokens` that the draft can propose."""
+        """Measures how much of a text the draft's vocabulary covers.
+
+        Args:
+            tokens: Ids in the target's vocabulary.
+
+        Returns:
+            The share of `tokens` that the draft can propose, from 0 to 1.
+        """
         return float(self.t2d[tokens].float().mean())

@@ -1,4 +1,7 @@
-"""Checkpoint files. Reading maps them into memory, so no tensor is copied and no pickle is run."""
+"""Reads and writes checkpoint files.
+
+Reading maps them into memory, so no tensor is copied. No code in a pickle is run.
+"""
 
 import json
 import pickle
@@ -20,7 +23,11 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """`save_pretrained` leaves an old index behind when a smaller save replaces the shards."""
+    """Returns the folder's safetensors files: those in its index, if it has one.
+
+    The index is ignored beside a lone `model.safetensors`, because `save_pretrained` leaves an old
+    index behind when a smaller save replaces the shards.
+    """
     files = sorted(folder.glob("*.safetensors"))
     if not (folder / _INDEX).exists() or files == [folder / _SINGLE]:
         return files
@@ -32,6 +39,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def map_files(files: Iterable[Path]) -> Tensors:
+    """Memory-maps safetensors files, and returns their tensors by name.
+
+    Raises `ValueError` if a file is unreadable, or if two files hold the same name.
+    """
     tensors: Tensors = {}
     for file in files:
         try:
@@ -45,6 +56,7 @@ def map_files(files: Iterable[Path]) -> Tensors:
 
 
 def write_atomically(file: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    """Writes a safetensors file under a temporary name, and then renames it to `file`."""
     try:
         with atomic_file(file) as partial:
             save_file({name: t.contiguous() for name, t in tensors.items()}, partial, metadata)
@@ -69,7 +81,10 @@ def _unpickle_tensors(file: Path) -> Tensors:
 
 
 def map_any_format(folder: Path) -> Tensors:
-    """Safetensors if there are any, as SGLang prefers them, or else `.bin` files."""
+    """Returns a folder's tensors, from safetensors if it has any, or else from `.bin` files.
+
+    SGLang has the same preference.
+    """
     if files := weight_files(folder):
         return map_files(files)
     if not (files := sorted(folder.glob("pytorch_model*.bin"))):
@@ -78,6 +93,7 @@ def map_any_format(folder: Path) -> Tensors:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
+    """Returns the folder's parsed `config.json`. Raises `ValueError` if it is unreadable."""
     try:
         raw = json.loads((folder / "config.json").read_bytes())
     except (OSError, ValueError, RecursionError) as error:

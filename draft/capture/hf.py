@@ -1,4 +1,4 @@
-"""The Hugging Face model that a draft imitates, and its hidden states."""
+"""Captures hidden states from the forward passes of a Hugging Face target model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,10 @@ from draft.masks import TokenMasks
 
 @dataclass(frozen=True, eq=False)
 class ForwardPass:
-    """What one call of the target computed, detached. Rows are `input_ids.flatten()`."""
+    """The detached hidden states and logits of one forward pass of the target.
+
+    The rows of `aux` and `final` follow `input_ids.flatten()`.
+    """
 
     input_ids: Tensor
     aux: Tensor
@@ -25,7 +28,7 @@ class ForwardPass:
     logits: Tensor
 
     def features(self, rows: Tensor, sampled: Tensor, masks: TokenMasks) -> Features:
-        """The sequence whose token t is in row `rows[t]`, copied to the host."""
+        """Copies one sequence's features to the host. Its token t is in row `rows[t]`."""
         return Features(
             tokens=self.input_ids.flatten()[rows].cpu(),
             aux=self.aux[rows].cpu(),
@@ -36,7 +39,10 @@ class ForwardPass:
 
 
 class TargetWeights(Protocol):
-    """Whole matrices [vocabulary, hidden], on the device where the draft is to train."""
+    """The target's embedding and head, which draft training reads.
+
+    Both are unsharded [vocabulary, hidden] matrices, on the device where the draft is to train.
+    """
 
     @property
     def embedding(self) -> Tensor: ...
@@ -46,6 +52,8 @@ class TargetWeights(Protocol):
 
 
 class HuggingFaceTarget:
+    """Gives access to the weights and hidden states of a Llama-style Hugging Face model."""
+
     def __init__(self, model: Any) -> None:
         self.model = model
         try:
@@ -68,13 +76,16 @@ class HuggingFaceTarget:
         return weight.detach()
 
     def layers_for(self, draft: DraftConfig) -> tuple[int, ...]:
-        """The layers that feed `draft`. Raises if it was made for another target."""
+        """Returns the layers whose inputs `draft` reads. Raises if it is for another target."""
         vocab_size, hidden_size = self.embedding.shape
         return draft.layers_in(vocab_size, hidden_size, len(self._layers))
 
     @contextmanager
     def watch(self, layers: Sequence[int], sink: Callable[[ForwardPass], None]) -> Iterator[None]:
-        """Hands `sink` every forward pass of the model, without changing what it computes."""
+        """Calls `sink` after each forward pass in the block, with the inputs of `layers`.
+
+        The hooks do not change what the model computes. A pass without `input_ids` is skipped.
+        """
         states: dict[int | str, Tensor] = {}
         running = False
 

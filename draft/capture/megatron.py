@@ -1,7 +1,7 @@
-"""Hidden states from the forward passes of a megatron-core GPTModel, however it is sharded.
+"""Captures hidden states from a megatron-core GPTModel, however it is sharded.
 
 Hooks only copy to the host. All communication waits until the schedule is over, so that it cannot
-cross the pipeline's own.
+interleave with the pipeline's.
 """
 
 from collections import defaultdict
@@ -28,14 +28,22 @@ _FINAL = -1
 
 @dataclass(frozen=True, eq=False)
 class SequenceStates:
-    """One sequence of a micro-batch, with any padding at its end."""
+    """The tokens and hidden states of one sequence in a micro-batch, with any trailing padding."""
 
     tokens: Tensor
     aux: Tensor
     final: Tensor
 
     def features(self, sampled: Tensor, masks: TokenMasks | None = None) -> Features:
-        """`sampled` holds the positions of the tokens that the policy chose."""
+        """Builds the features of this sequence, up to its last sampled token.
+
+        Args:
+            sampled: The ascending positions of the tokens that the policy sampled.
+            masks: The grammar's mask at each of those positions. None allows every token.
+
+        Returns:
+            The features, without padding.
+        """
         end = int(sampled[-1]) + 1 if len(sampled) else 0
         masks = masks or TokenMasks.unconstrained(len(sampled))
         return Features(
@@ -45,7 +53,10 @@ class SequenceStates:
 
 @dataclass
 class _MicroBatch:
-    """What this rank saw of one. Only the first stage is sure to see tokens and boundaries."""
+    """The part of one micro-batch that this rank recorded.
+
+    Only the first pipeline stage is sure to see the tokens and the sequence boundaries.
+    """
 
     length: int = 0
     size: int = 0
@@ -55,7 +66,10 @@ class _MicroBatch:
 
 
 class _Recorder:
-    """Hooks on one model chunk, which meets the micro-batches in the same order as every other."""
+    """The forward hooks that record one model chunk's hidden states.
+
+    Every chunk sees the micro-batches in the same order, so the count of calls identifies each.
+    """
 
     def __init__(
         self, batches: dict[int, _MicroBatch], max_tokens: int, shards: int, training_only: bool
@@ -101,7 +115,24 @@ class _Recorder:
 
 
 class MegatronTarget:
-    """Every rank makes every call. A data-parallel replica's results go to its leader rank."""
+    """Captures a Megatron model's hidden states, embedding and head for draft training.
+
+    Every rank must make every call. Each data-parallel replica's results go to its leader: the rank
+    that is 0 in the tensor-, context- and pipeline-parallel groups.
+
+    Args:
+        model: This rank's `GPTModel` or its list of chunks, with or without wrappers such as DDP.
+        draft: The config of the draft to be trained, which selects the aux layers.
+
+    Attributes:
+        is_leader: Whether this rank receives its replica's results.
+        group: The data-parallel process group. On a leader, it consists of all leaders.
+        embedding: On a leader, the unsharded embedding as of the last `capture`.
+        head: On a leader, the unsharded output matrix as of the last `capture`.
+
+    Raises:
+        DraftError: The draft is for another target, or `overlap_moe_expert_parallel_comm` is on.
+    """
 
     def __init__(self, model: nn.Module | Sequence[nn.Module], draft: DraftConfig) -> None:
         from megatron.core import parallel_state as state
@@ -127,11 +158,10 @@ class MegatronTarget:
         self._is_stage_leader = self._tp.rank() == self._cp.rank() == 0
         self.is_leader = self._is_stage_leader and self._pp.rank() == 0
         self.group = state.get_data_parallel_group()
-        """On a leader: all leaders."""
         self.embedding = self.head = torch.empty(0, device=self._device)
 
     def _attach(self, chunk: Any, recorder: _Recorder, hooks: ExitStack) -> list[int]:
-        """Returns the states that `chunk` has."""
+        """Registers the recorder's hooks on `chunk`, and returns the keys of its states."""
         hooks.enter_context(chunk.register_forward_pre_hook(recorder.begin, with_kwargs=True))
         hooks.enter_context(chunk.register_forward_hook(recorder.end))
         keys = []
@@ -150,10 +180,18 @@ class MegatronTarget:
     def capture(
         self, max_bytes: int = 2**32, *, training_only: bool = False
     ) -> Iterator[list[SequenceStates]]:
-        """Spans whole schedules. With `training_only`, those without gradients are ignored.
+        """Records the forward passes in the block, which must span whole pipeline schedules.
 
-        Then a leader's list holds the sequences of the first micro-batches that fit in
-        `max_bytes`, and its `embedding` and `head` are up to date.
+        The ranks communicate when the block ends. That also updates a leader's `embedding` and
+        `head`.
+
+        Args:
+            max_bytes: The limit on hidden states. Only the first micro-batches that fit are kept.
+            training_only: Whether to ignore forward passes that run without gradients.
+
+        Yields:
+            A list that is filled with the recorded sequences when the block ends. It stays empty on
+            ranks that are not leaders.
         """
         config = self._config
         token_bytes = (len(self._layers) + 1) * config.hidden_size * config.params_dtype.itemsize
@@ -178,7 +216,7 @@ class MegatronTarget:
             sequences += self._assemble(batches.pop(index), stage_of)
 
     def _all_gather(self, shard: Tensor, group: Any) -> Tensor:
-        """Along the first dimension, in rank order."""
+        """Concatenates the shards of `group` along the first dimension, in rank order."""
         shard = shard.detach().to(self._device).contiguous()
         if group.size() == 1:
             return shard
@@ -189,6 +227,7 @@ class MegatronTarget:
     def _to_leader(
         self, tensor: Tensor | None, stage: int, shape: tuple[int, ...]
     ) -> Tensor | None:
+        """Sends `tensor` from pipeline stage `stage` to the leader. Other ranks get None."""
         if self._is_stage_leader and stage > 0 and tensor is not None:
             dist.send(tensor.contiguous(), group=self._pp, group_dst=0)
         elif self.is_leader and stage > 0:
@@ -197,6 +236,7 @@ class MegatronTarget:
         return tensor if self.is_leader else None
 
     def _gather_weights(self, last_stage: int) -> None:
+        """Gathers the embedding and the head on the leader, without vocabulary padding."""
         first, last, rows = self._chunks[0], self._chunks[-1], slice(self._vocab_size)
         if first.pre_process:
             embedding = self._all_gather(first.embedding.word_embeddings.weight, self._tp)[rows]
@@ -213,6 +253,7 @@ class MegatronTarget:
                 self.head = head
 
     def _assemble(self, batch: _MicroBatch, stage_of: dict[int, int]) -> list[SequenceStates]:
+        """Gathers one micro-batch on the leader, and splits it into sequences."""
         shape = (batch.length * self._cp.size(), batch.size, self._config.hidden_size)
         states = []
         for key in (*self._layers, _FINAL):

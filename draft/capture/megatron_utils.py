@@ -1,4 +1,4 @@
-"""Where Megatron puts things: a model in its wrappers, and a sequence's tokens in a micro-batch."""
+"""Unwraps Megatron models, locates sequences in micro-batches, and runs forward-only passes."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise, repeat
@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 
 def unwrapped(chunk: nn.Module) -> Any:
+    """Returns the model inside any wrappers around `chunk`."""
     while isinstance(inner := getattr(chunk, "module", None), nn.Module):  # DDP, Float16Module
         chunk = inner
     return chunk
 
 
 def boundaries_of(packed: Any) -> Tensor | None:
-    """Where packed sequences start and end, counted over all context-parallel ranks."""
+    """Returns the boundaries of packed sequences, or None if `packed` is None.
+
+    `packed` is Megatron's `PackedSeqParams`. Tokens are counted over all context-parallel ranks.
+    """
     if packed is None:
         return None
     padded = packed.cu_seqlens_q_padded
@@ -24,10 +28,11 @@ def boundaries_of(packed: Any) -> Tensor | None:
 
 
 def rows_of_sequences(length: int, boundaries: Tensor | None, cp_size: int) -> list[Tensor]:
-    """For each sequence, its rows among those of all context-parallel ranks, joined in rank order.
+    """Returns each sequence's rows, in token order, in a micro-batch gathered over CP ranks.
 
-    A sequence is cut into twice as many pieces as there are ranks. Rank r holds piece r, and then
-    piece r from the end.
+    The context-parallel (CP) shards must be concatenated in rank order. Megatron cuts a sequence
+    into twice as many pieces as there are ranks. Rank r holds piece r, and then piece r from the
+    end.
     """
     edges = [0, length] if boundaries is None else boundaries.tolist()
     spans = [(start, stop) for start, stop in pairwise(edges) if stop > start]
@@ -42,12 +47,14 @@ def rows_of_sequences(length: int, boundaries: Tensor | None, cp_size: int) -> l
 
 
 def context_group() -> Any:
+    """Returns Megatron's context-parallel process group."""
     from megatron.core import parallel_state
 
     return parallel_state.get_context_parallel_group()
 
 
 def vocabulary_shard() -> int:
+    """Returns the index of this rank's vocabulary shard, which is its tensor-parallel rank."""
     from megatron.core import parallel_state
 
     return int(parallel_state.get_tensor_model_parallel_rank())
@@ -55,7 +62,11 @@ def vocabulary_shard() -> int:
 
 @torch.no_grad()
 def forward_only(chunks: Sequence[Any], inputs: Mapping[str, Any]) -> None:
-    """Once for each pipeline stage, as an interleaved schedule needs that many micro-batches."""
+    """Runs `inputs` through Megatron's pipeline schedule without gradients.
+
+    They are repeated once for each pipeline stage, because an interleaved schedule needs that many
+    micro-batches.
+    """
     from megatron.core import parallel_state
     from megatron.core.pipeline_parallel import get_forward_backward_func
 

@@ -1,4 +1,4 @@
-"""The shape of a draft, and its `config.json` as SGLang reads it."""
+"""Defines a draft's config, and writes it as the `config.json` that SGLang reads."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
 
 def default_layers(depth: int) -> tuple[int, int, int]:
-    """The layers whose inputs SGLang captures when the draft's config names none."""
+    """Returns the layers whose inputs SGLang captures when the draft's config names none."""
     return 2, depth // 2, depth - 3
 
 
 def rope_of(raw: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
-    """RoPE's base and its scaling, from either of transformers' spellings."""
+    """Returns a config's RoPE base and scaling, from `rope_scaling` or `rope_parameters`."""
     scaling = {**(raw.get("rope_scaling") or {}), **(raw.get("rope_parameters") or {})}
     theta = scaling.pop("rope_theta", raw.get("rope_theta", 10000.0))
     legacy_kind = scaling.pop("type", "default")
@@ -26,7 +26,7 @@ def rope_of(raw: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
 
 
 def context_length(raw: dict[str, Any]) -> int:
-    """As SGLang derives it from a config."""
+    """Returns the context length that SGLang derives from a Hugging Face config."""
     scaling = rope_of(raw)[1] or {}
     is_scaled_already = "original_max_position_embeddings" in scaling
     return int(
@@ -36,10 +36,13 @@ def context_length(raw: dict[str, Any]) -> int:
 
 
 def dtype_of(raw: dict[str, Any]) -> Any:
+    """Returns a Hugging Face config's `dtype` or `torch_dtype`, or None if it has neither."""
     return raw.get("dtype") or raw.get("torch_dtype")
 
 
 class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
+    """The architecture of an EAGLE3 draft. Most fields are those of a Llama config."""
+
     hidden_size: PositiveInt
     target_hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -54,15 +57,15 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
     vocab_size: PositiveInt
     draft_vocab_size: PositiveInt
     bias: bool = False
-    """Of `fc` and `o_proj`."""
+    """Whether `fc` and `o_proj` have a bias."""
     norm_before_fc: bool = False
-    """One norm over all aux states."""
+    """Whether one norm is applied to the concatenated aux hidden states."""
     fc_norm: bool = False
-    """A norm for each aux state."""
+    """Whether each aux hidden state has a separate norm."""
     norm_output: bool = False
-    """The next draft step reads the state after the final norm."""
+    """Whether the next draft step reads the hidden state after the final norm."""
     dtype: str = "bfloat16"
-    """What SGLang serves it in by default, which must be what it serves the target in."""
+    """The dtype in which SGLang serves the draft by default. It must match the target's."""
     aux_layers: tuple[int, ...] | None = None
     """The target layers whose inputs the draft reads. None leaves the choice to SGLang."""
 
@@ -72,11 +75,12 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     @property
     def has_own_embedding(self) -> bool:
-        """Otherwise SGLang gives it the target's."""
+        """Whether the draft stores an embedding. Otherwise SGLang gives it the target's."""
         return self.hidden_size != self.target_hidden_size
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "DraftConfig":
+        """Validates `fields` as a config. Raises `DraftError`, which names the invalid keys."""
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -85,7 +89,10 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     @classmethod
     def for_target(cls, target: dict[str, Any], draft_vocab_size: int) -> "DraftConfig":
-        """One layer shaped like those of the target, whose Hugging Face config is given."""
+        """Returns the config of a draft with one layer, shaped like the target's layers.
+
+        `target` is the target's Hugging Face config.
+        """
         copied = (
             "hidden_size",
             "intermediate_size",
@@ -116,12 +123,14 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
         )
 
     def with_context(self, length: int) -> "DraftConfig":
+        """Returns a copy with the context length `length`, and the same RoPE frequencies."""
         scaling = self.rope_scaling
         if scaling and scaling["rope_type"] == "yarn":  # its frequencies need the old length
             scaling = {"original_max_position_embeddings": self.max_position_embeddings} | scaling
         return self.model_copy(update={"max_position_embeddings": length, "rope_scaling": scaling})
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the content of `config.json` for SGLang."""
         # Omit options that are off: SpecForge reads `norm_output: false` as no final norm at all.
         fields = {
             key: value for key, value in self.model_dump(exclude={"aux_layers"}).items() if value
@@ -137,7 +146,7 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return raw
 
     def captured_layers(self, target_depth: int) -> tuple[int, ...]:
-        """The layers whose inputs SGLang feeds this draft, in a target of the given depth."""
+        """Returns the layers whose inputs SGLang feeds this draft, in a target of that depth."""
         layers = self.aux_layers or default_layers(target_depth)
         if list(layers) != sorted(set(layers)) or not 0 <= layers[0] <= layers[-1] < target_depth:
             raise DraftError(
@@ -147,7 +156,7 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return layers
 
     def layers_in(self, vocab_size: int, hidden_size: int, depth: int) -> tuple[int, ...]:
-        """`captured_layers`, for a target that this draft fits."""
+        """Checks that the draft fits a target of these sizes, and returns `captured_layers`."""
         if (self.vocab_size, self.target_hidden_size) != (vocab_size, hidden_size):
             raise DraftError(
                 f"The draft is for a target with {self.vocab_size} tokens and width "

@@ -1,7 +1,8 @@
-"""The distillation loss and the accept length of a draft, on one sequence at a time.
+"""Computes a draft's distillation loss and accept length, on one sequence at a time.
 
-Anchors go through the network a chunk at a time, and each chunk's backward pass runs before the
-next begins. Only the context, which is a few vectors per token, grows with the sequence.
+An anchor is a position at which drafting starts (see `draft.eagle3.model`). Anchors go through the
+network a chunk at a time, and each chunk's backward pass runs before the next begins. Only the
+context, which is a few vectors per token, grows with the sequence.
 """
 
 from collections.abc import Iterator
@@ -26,15 +27,21 @@ _CONTEXT_BLOCK = 2048
 
 @dataclass(frozen=True)
 class LossConfig:
+    """The rollout settings that the loss must match, and its precision."""
+
     steps: int
-    """Tokens that the engines draft per verify step."""
+    """The number of tokens that the engines draft per verify step."""
     temperature: float
+    """The policy's sampling temperature."""
     dtype: torch.dtype | None = None
-    """Of matrix products. By default bfloat16 on a GPU, and float32 on a CPU."""
+    """The dtype of matrix products. By default bfloat16 on a GPU, and float32 on a CPU."""
 
 
 class _SoftCrossEntropy(torch.autograd.Function):
-    """Keeps one tensor of the logits' size for the backward pass, where autograd keeps three."""
+    """Computes the weighted sum of cross-entropies against the teacher's probabilities.
+
+    It keeps one tensor of the logits' size for the backward pass, where autograd keeps three.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, teacher: Tensor, weights: Tensor) -> Tensor:
@@ -49,6 +56,8 @@ class _SoftCrossEntropy(torch.autograd.Function):
 
 
 class Objective:
+    """Computes the loss and the accepted tokens of a draft network against its target."""
+
     def __init__(
         self, model: Eagle3, vocab: VocabMap, target: TargetWeights, loss_config: LossConfig
     ) -> None:
@@ -71,6 +80,8 @@ class Objective:
         return self._embedding[tokens.to(self._device)].float()
 
     def _context(self, features: Features, length: int) -> Context:
+        """Builds the context of the first `length` positions, in checkpointed blocks if long."""
+
         def block(start: int) -> Context:
             stop = min(start + _CONTEXT_BLOCK, length)
             aux = features.aux[start:stop].to(self._device).float()
@@ -89,9 +100,9 @@ class Objective:
         return Context(*map(torch.cat, zip(*blocks, strict=True)))
 
     def _predicted(self, features: Features, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """[steps, anchors]: the token that each step should propose, and its index in `sampled`.
+        """Returns the token that each step should propose, and its index in `features.sampled`.
 
-        The index is -1 from where the chain leaves the policy's turn.
+        Both are [steps, anchors]. The index is -1 from where the chain leaves the policy's turn.
         """
         positions = anchors + 2 + torch.arange(self._loss_config.steps)[:, None]
         index_at = torch.full((len(features.tokens) + self._loss_config.steps,), -1)
@@ -101,7 +112,7 @@ class Objective:
         return tokens, index_at[positions].where(in_turn, -1)
 
     def _teacher(self, features: Features, indices: Tensor) -> Tensor:
-        """The policy's sampling distribution, renormalised over the draft's vocabulary."""
+        """Returns the policy's sampling distribution, renormalised over the draft's vocabulary."""
         final = features.final[indices].to(self._teacher_head)
         scores = (final @ self._teacher_head.T).float().div_(self._loss_config.temperature)
         # The engine doesn't mask the draft, so the draft has to learn the grammar from the teacher.
@@ -112,7 +123,10 @@ class Objective:
     def _chunk(
         self, features: Features, context: Context, anchors: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted loss, the sum of its weights, and the accepted drafts at each anchor."""
+        """Returns the weighted loss, the sum of its weights, and each anchor's accepted tokens.
+
+        Accepted tokens are counted only while gradients are disabled.
+        """
         tokens, indices = self._predicted(features, anchors)
         # A chain also ends at a token that the draft cannot propose.
         reached = ((indices >= 0) & self._in_vocab[tokens]).cumprod(0)
@@ -141,7 +155,7 @@ class Objective:
 
     @torch.enable_grad()
     def backward(self, features: Features, anchors: Tensor) -> Tensor:
-        """Adds the gradient of the weighted loss. Returns that loss, and the sum of its weights."""
+        """Accumulates the weighted loss's gradient, and returns [loss, sum of weights]."""
         context = self._context(features, int(anchors.max()) + 1)
         leaves = Context(*(tensor.detach().requires_grad_() for tensor in context))
         sums = torch.zeros(2, device=self._device)
@@ -154,16 +168,20 @@ class Objective:
 
     @torch.no_grad()
     def measure(self, features: Features, anchors: Tensor) -> tuple[Tensor, Tensor]:
-        """The sums that `backward` returns, and the accepted drafts at each anchor, ascending."""
+        """Returns the sums that `backward` does, and the accepted draft tokens at each anchor.
+
+        The counts are in ascending order of anchor. No gradient is computed.
+        """
         context = self._context(features, int(anchors.max()) + 1)
         found = [self._chunk(features, context, chunk) for chunk in self._chunks(anchors)]
         sums = torch.stack([torch.stack([loss, weight]) for loss, weight, _ in found]).sum(0)
         return sums, torch.cat([accepted for *_, accepted in found])
 
     def expected_accepts(self, features: Features, new_tokens: int) -> list[int]:
-        """Draft tokens accepted in each verify step, had an engine decoded `features` greedily.
+        """Predicts the draft tokens accepted in each verify step of a greedy decode.
 
-        The engine stops at `new_tokens`; `features` must go on for `steps` tokens beyond that.
+        `features` holds the decoded sequence. The engine stops at `new_tokens`, and `features` must
+        go on for `steps` tokens beyond that.
         """
         runs = self.measure(features, features.anchors[: new_tokens - 1])[1].tolist()
         accepts, index = [], 0
@@ -174,6 +192,6 @@ class Objective:
 
 
 def objective_of(draft: Draft, target: TargetWeights, loss_config: LossConfig) -> Objective:
-    """For measuring a published draft."""
+    """Builds an `Objective` for measuring `draft`. It may share the weights, so don't train it."""
     model = Eagle3.from_weights(draft.config, draft.weights, target.head.device, copy=False)
     return Objective(model, draft.vocab, target, loss_config)

@@ -2,7 +2,7 @@
 
 Drafting at *anchor* t starts when the target has read token t and sampled token t + 1. Step j reads
 token t + 1 + j and predicts the next. It sees the *context* up to t, which is built from the
-target's hidden states, and the anchor's own earlier steps.
+target's hidden states, and the earlier steps from the same anchor.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from draft.errors import DraftError
 
 
 class Context(NamedTuple):
-    """A row for each position of a sequence."""
+    """The first draft step's input state, key and value at each position of a sequence."""
 
     fused: Tensor
     keys: Tensor
@@ -30,6 +30,8 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 class _Attention(nn.Module):
+    """Grouped-query attention over keys and values that the caller supplies."""
+
     def __init__(self, config: DraftConfig, input_size: int) -> None:
         super().__init__()
         self._kv_heads, self._head_dim = config.num_key_value_heads, config.head_dim
@@ -41,13 +43,13 @@ class _Attention(nn.Module):
         )
 
     def _heads(self, flat: Tensor) -> Tensor:
-        """[kv heads, query heads per kv head or 1, tokens, head size]"""
+        """Reshapes a projection to [kv heads, query heads per kv head or 1, tokens, head size]."""
         return flat.view(len(flat), self._kv_heads, -1, self._head_dim).permute(1, 2, 0, 3)
 
     def keys_and_values(
         self, inputs: Tensor, positions: Tensor, rope: Rope
     ) -> tuple[Tensor, Tensor]:
-        """Each is [tokens, kv heads, head size]."""
+        """Returns the rotated keys and the values, each [tokens, kv heads, head size]."""
         keys = rope(self._heads(self.k_proj(inputs)), positions)[:, 0].transpose(0, 1)
         return keys, self.v_proj(inputs).view(keys.shape)
 
@@ -74,6 +76,8 @@ class _Attention(nn.Module):
 
 
 class _Mlp(nn.Module):
+    """Llama's gated MLP."""
+
     def __init__(self, config: DraftConfig) -> None:
         super().__init__()
         self.gate_proj = _linear(config.hidden_size, config.intermediate_size)
@@ -86,6 +90,8 @@ class _Mlp(nn.Module):
 
 
 class _Layer(nn.Module):
+    """The modules of one decoder layer, which `Eagle3.forward` applies."""
+
     def __init__(self, config: DraftConfig, *, reads_embedding: bool) -> None:
         super().__init__()
         self.self_attn = _Attention(config, (1 + reads_embedding) * config.hidden_size)
@@ -95,10 +101,12 @@ class _Layer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
 
     def join(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        """Normalises the embeddings and hidden states, and concatenates them for attention."""
         return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden)], -1)
 
 
 def require_trainable(config: DraftConfig) -> None:
+    """Raises `DraftError` if the draft has several layers or an unsupported RoPE scaling."""
     rope = (config.rope_scaling or {}).get("rope_type")
     if config.num_hidden_layers > 1 or rope not in (None, *SCALINGS):
         kind = "several layers" if config.num_hidden_layers > 1 else f"{rope} RoPE"
@@ -109,7 +117,7 @@ def require_trainable(config: DraftConfig) -> None:
 
 
 class Eagle3(nn.Module):
-    """Norms and the residual stream stay in float32 under autocast."""
+    """The EAGLE3 draft network. Its norms and residual stream stay in float32 under autocast."""
 
     rope: Rope
 
@@ -136,6 +144,7 @@ class Eagle3(nn.Module):
 
     @staticmethod
     def shapes(config: DraftConfig) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of each tensor in the state dict, without allocating any."""
         with torch.device("meta"):
             return {name: tuple(t.shape) for name, t in Eagle3(config).state_dict().items()}
 
@@ -143,6 +152,7 @@ class Eagle3(nn.Module):
     def from_weights(
         cls, config: DraftConfig, weights: Mapping[str, Tensor], device: torch.device, *, copy: bool
     ) -> "Eagle3":
+        """Builds a float32 network on `device`. Without `copy`, it may share `weights`' memory."""
         require_trainable(config)
         with torch.device("meta"):
             model = cls(config)
@@ -152,7 +162,10 @@ class Eagle3(nn.Module):
         return model
 
     def context(self, aux: Tensor, next_embeddings: Tensor, positions: Tensor) -> Context:
-        """Each row depends on its own position alone, so a sequence can be done in pieces."""
+        """Builds the context from the aux hidden states and the next tokens' embeddings.
+
+        Each row depends on its position alone, so a sequence can be processed in pieces.
+        """
         if self.config.norm_before_fc:
             aux = self.input_norm(aux)
         if self.config.fc_norm:
@@ -165,7 +178,10 @@ class Eagle3(nn.Module):
         )
 
     def forward(self, context: Context, anchors: Tensor, embeddings: Tensor) -> Tensor:
-        """What the head reads, as [steps, anchors, hidden]. `embeddings` has that shape too."""
+        """Runs the draft steps from each anchor, and returns the inputs of the head.
+
+        Both the result and `embeddings` are [steps, anchors, hidden].
+        """
         layer, seen = self.midlayer, int(anchors.max()) + 1
         hidden, keys, values = context.fused[anchors], context.keys[:seen], context.values[:seen]
         visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]

@@ -9,6 +9,7 @@ SCALINGS = ("linear", "llama3", "yarn")
 
 
 def _frequencies(config: DraftConfig) -> tuple[Tensor, float]:
+    """Returns the inverse frequencies, and the factor that scales cos and sin."""
     if config.rope_scaling is None:
         exponents = torch.arange(0, config.head_dim, 2, device="cpu") / config.head_dim
         return 1 / config.rope_theta**exponents, 1.0
@@ -23,12 +24,14 @@ def _frequencies(config: DraftConfig) -> tuple[Tensor, float]:
 
 
 class Rope:
+    """Applies the rotary position embedding of a draft's config."""
+
     def __init__(self, config: DraftConfig, device: torch.device) -> None:
         frequencies, self._attention_factor = _frequencies(config)
         self._frequencies = frequencies.to(device)
 
     def __call__(self, heads: Tensor, positions: Tensor) -> Tensor:
-        """`heads` is [..., positions, head size]."""
+        """Rotates `heads`, which is [..., positions, head size], by their positions."""
         angles = positions[:, None] * self._frequencies
         cos, sin = angles.cos() * self._attention_factor, angles.sin() * self._attention_factor
         first, second = heads.chunk(2, -1)

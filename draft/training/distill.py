@@ -1,4 +1,4 @@
-"""The vocabulary and the learning rates for a draft that is trained from nothing."""
+"""Chooses the vocabulary and the learning rates for a draft that is trained from scratch."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,10 @@ _WARMUP_SHARE = 0.05
 def choose_vocabulary(
     sequences: Iterable[tuple[Tensor, Tensor]], size: int, target_size: int
 ) -> VocabMap:
-    """From each sequence's tokens, and the positions of those that the policy sampled."""
+    """Returns a map of the `size` tokens that the policy sampled most often.
+
+    Each of `sequences` is a pair: its tokens, and the positions of those that the policy sampled.
+    """
     counts = torch.zeros(target_size, dtype=torch.long)
     seen = torch.zeros(target_size, dtype=torch.bool)
     for tokens, sampled in sequences:
@@ -24,6 +27,6 @@ def choose_vocabulary(
 
 
 def learning_rates(peak: float, updates: int) -> list[float]:
-    """A linear warm-up and decay."""
+    """Returns the learning rate of each update: a linear warm-up to `peak`, then a linear decay."""
     shares = ((index + 0.5) / updates for index in range(updates))
     return [peak * min(x / _WARMUP_SHARE, (1 - x) / (1 - _WARMUP_SHARE)) for x in shares]

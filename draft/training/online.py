@@ -1,4 +1,7 @@
-"""The draft over the life of a run: when it trains, on what, and what gets published."""
+"""Trains the draft during an RL run, and decides which version the engines should serve.
+
+A round is one call of `OnlineDraft.update`.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -29,6 +32,18 @@ _DIVERGED_SHARE = 0.8
 
 
 class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+    """The settings for training a draft during an RL run.
+
+    Attributes:
+        learning_rate: The learning rate of AdamW.
+        time_share: The time to train, as a share of the time between rounds. 0 freezes the draft.
+        max_updates: The most optimizer steps in one round.
+        good_acceptance: A draft that has this share of its tokens accepted is not trained.
+        min_coverage: If the draft's vocabulary covers less than this share of the sampled tokens,
+            it is selected again. 0 keeps it fixed.
+        buffer_mb: The host memory for features, in MiB. The oldest are evicted first.
+    """
+
     learning_rate: float = Field(default=5e-5, gt=0)
     time_share: float = Field(default=0.1, ge=0)
     max_updates: PositiveInt = 256
@@ -39,23 +54,45 @@ class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
 
 @dataclass(frozen=True)
 class UpdateResult:
-    """What one `OnlineDraft.update` did."""
+    """The outcome of one `OnlineDraft.update`."""
 
     loss: float | None = None
-    """Of the draft that is now current, on held-out tokens. None if nothing was scored."""
+    """The loss of the now current draft on held-out tokens. None if nothing was scored."""
     accept_length: float | None = None
+    """The accept length of that draft on the same tokens."""
     updates: int = 0
+    """The number of optimizer steps taken."""
     dropped: int = 0
-    """Updates and sequences that were not finite."""
+    """The number of updates and sequences that were dropped for not being finite."""
     published: bool = False
+    """Whether `OnlineDraft.current` was replaced."""
     remapped_tokens: int = 0
+    """The number of tokens that entered the vocabulary of `OnlineDraft.current`."""
     seconds: float = 0.0
+    """The duration of the round."""
 
 
 class OnlineDraft:
-    """`observe` the policy's features, `update` once per iteration, and serve `current`.
+    """Trains a draft on the policy's latest features, within a time budget.
 
-    With a `group`, each rank observes its own data, and `update` is collective.
+    In each iteration, pass the features to `observe`, call `update` once, and serve `current`.
+
+    Args:
+        draft: The draft to start from.
+        target: An object with the target's `embedding` and `head`, on the device to train on.
+        settings: The training settings. None uses the defaults.
+        steps: The number of tokens that the engines draft per verify step.
+        temperature: The policy's sampling temperature.
+        seed: The seed for choosing sequences and positions to train on.
+        group: A data-parallel process group. Each rank then observes different data, and `update`,
+            `save` and `resume` are collective.
+
+    Attributes:
+        current: The draft that the engines should serve.
+
+    Raises:
+        DraftError: `steps` is below 1, `temperature` is not above 0, or the draft's architecture
+            cannot be trained.
     """
 
     def __init__(
@@ -86,6 +123,11 @@ class OnlineDraft:
         self._not_finite = 0
 
     def observe(self, features: Iterable[Features]) -> None:
+        """Adds new sequences to the buffer, for the next `update` to train and score on.
+
+        Args:
+            features: The sequences. Those that are not finite are dropped and counted.
+        """
         for item in features:
             if item.is_finite:
                 self._fresh += self._buffer.add(item)
@@ -93,17 +135,26 @@ class OnlineDraft:
                 self._not_finite += 1
 
     def remember(self, features: Iterable[Features]) -> None:
-        """Takes what `current` was trained on already, which is no use for judging it."""
+        """Adds sequences on which `current` was already trained to the buffer.
+
+        Call it before `observe`. They are then used for training only, because they are no fair
+        test of the draft.
+
+        Args:
+            features: The sequences.
+        """
         for item in features:
             self._buffer.add(item)
 
     def _count(self, sequences: Sequence[Features]) -> Tensor:
+        """Returns how often each token was sampled, summed over all replicas."""
         counts = torch.zeros_like(self._counts)
         for features in sequences:
             counts += features.tokens[features.sampled].bincount(minlength=len(counts))
         return self._replicas.sum(counts)
 
     def _update_vocabulary(self, latest_counts: Tensor) -> None:
+        """Selects the vocabulary again if its coverage is low and a new one covers more."""
         vocab = self._trainer.vocab
         if (
             latest_counts[vocab.token_ids].sum()
@@ -118,6 +169,7 @@ class OnlineDraft:
     def _train(
         self, recent: list[Features], older: list[Features], reserve_s: float
     ) -> list[float | None]:
+        """Trains until only `reserve_s` of the budget is left, and returns each update's loss."""
         losses: list[float | None] = []
         while len(losses) < self._settings.max_updates:
             if len(losses) >= _MIN_UPDATES and not self._replicas.all(
@@ -134,6 +186,7 @@ class OnlineDraft:
     def _select_draft(
         self, served: Score, candidate: Score, losses: list[float | None]
     ) -> UpdateResult:
+        """Publishes the trained weights if they are no worse, or discards them if diverged."""
         dropped, before = losses.count(None), self.current
         publish = dropped < len(losses) and candidate.accept_length >= served.accept_length
         self._plateau_detector.record(served.accept_length, candidate.accept_length)
@@ -154,6 +207,7 @@ class OnlineDraft:
         older: list[Features],
         latest_counts: Tensor,
     ) -> UpdateResult:
+        """Scores the current draft, and trains it unless it is good enough or on a plateau."""
         if not (self._replicas.any(bool(held_out)) and self._replicas.all(self._budget.is_open)):
             return UpdateResult()
         left_s = self._budget.left_s
@@ -170,7 +224,14 @@ class OnlineDraft:
         return self._select_draft(served, self._trainer.score(held_out), losses)
 
     def update(self) -> UpdateResult:
-        """Trains within the time budget, and replaces `current` if the result is no worse."""
+        """Trains within the time budget, and replaces `current` if the result is no worse.
+
+        The two are compared on the last quarter of the newly observed sequences, which is held out
+        until the next round.
+
+        Returns:
+            The held-out loss and accept length, and what the round changed.
+        """
         items = list(self._buffer.items)
         first_fresh = max(0, len(items) - self._fresh)
         # Hold out the last ones, so that samples of one prompt mostly fall on the same side.
@@ -190,7 +251,16 @@ class OnlineDraft:
         )
 
     def save(self, folder: str | Path) -> None:
-        """`current`, and the weights in training with their optimizer. The first rank writes."""
+        """Saves `current`, and the weights in training with their optimizer state.
+
+        Only the first rank writes, and the others wait for it.
+
+        Args:
+            folder: The destination, which stock SGLang can then load as a draft.
+
+        Raises:
+            OSError: A file cannot be written.
+        """
         try:
             if self._replicas.is_first:
                 self.current.save(folder)
@@ -200,7 +270,17 @@ class OnlineDraft:
             self._replicas.all(True)  # a barrier, so that no rank reads it before it is written
 
     def resume(self, folder: str | Path) -> bool:
-        """Takes up the training state that was saved with `current`. False if `folder` has none."""
+        """Restores the training state that was saved with `current`.
+
+        Args:
+            folder: A folder that `save` wrote, from which the draft was loaded.
+
+        Returns:
+            Whether the folder has a training state for this version of the draft.
+
+        Raises:
+            DraftError: The state cannot be read, or only some ranks find it.
+        """
 
         def restore(state: dict[str, Tensor]) -> None:
             self._trainer.load_state(state)

@@ -1,4 +1,4 @@
-"""The data-parallel copies of a draft. Without a process group there is just this one."""
+"""Reduces values over the data-parallel ranks that train copies of one draft."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Replicas:
+    """The ranks of a process group. If `group` is None, this process is the only one."""
+
     group: Any
     device: torch.device
 
@@ -18,7 +20,7 @@ class Replicas:
         return self.group is None or dist.get_rank(self.group) == 0
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """In place if `tensor` is on the replicas' device."""
+        """Returns the sum of `tensor` over all ranks, in place if it is on `device`."""
         if self.group is None:
             return tensor
         placed = tensor.to(self.device)
@@ -26,7 +28,9 @@ class Replicas:
         return placed.to(tensor.device)
 
     def all(self, condition: bool) -> bool:
+        """Returns whether `condition` holds on every rank."""
         return not self.sum(torch.tensor(int(not condition)))
 
     def any(self, condition: bool) -> bool:
+        """Returns whether `condition` holds on at least one rank."""
         return not self.all(not condition)

@@ -1,4 +1,4 @@
-"""When online training may take time, and when it isn't worth it."""
+"""Limits the time that online training takes, and skips rounds when it no longer helps."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ _REGRESSION_SHARE = 0.95
 
 
 class TimeBudget:
-    """A share of the time between rounds. An overrun is owed, and what is left over lapses."""
+    """Allows each training round a share of the time since the previous one.
+
+    An overrun is deducted from later rounds. Unused time is not carried over.
+    """
 
     def __init__(self, share: float) -> None:
         self._share = share
@@ -18,14 +21,16 @@ class TimeBudget:
         self._overrun_s = 0.0
         self.last_spent_s = 0.0
         self.is_open = False
-        """This round began with time to spend."""
+        """Whether this round began with time to spend."""
 
     @property
     def left_s(self) -> float:
+        """The seconds that remain in this round, which are negative after an overrun."""
         return self._deadline - monotonic()
 
     @contextmanager
     def spending(self) -> Iterator[None]:
+        """Times the block as one round: sets its deadline, and records any overrun."""
         started = monotonic()
         self._deadline = started + self._share * (started - self._idle_since) - self._overrun_s
         self.is_open = self._deadline > started
@@ -36,17 +41,22 @@ class TimeBudget:
 
 
 class PlateauDetector:
-    """Rests a draft that training no longer improves, until it slips or some rounds have passed."""
+    """Pauses training once several rounds in a row have not improved the draft.
+
+    Training resumes when the accept length drops, or after a fixed number of skipped rounds.
+    """
 
     def __init__(self) -> None:
         self._plateau: list[float] = []
         self._skipped = 0
 
     def record(self, served: float, candidate: float) -> None:
+        """Records the accept lengths of the served and the trained draft after a round."""
         self._plateau = [] if candidate > served else [*self._plateau, served][-_PLATEAU_ROUNDS:]
         self._skipped = 0
 
     def should_skip(self, accept_length: float) -> bool:
+        """Returns whether to skip this round, and counts the round towards the pause's end."""
         if len(self._plateau) < _PLATEAU_ROUNDS or self._skipped >= _RESTING_ROUNDS:
             return False
         self._skipped += 1

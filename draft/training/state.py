@@ -1,4 +1,7 @@
-"""What training needs to go on from a saved draft. It is in a subfolder, hidden from SGLang."""
+"""Saves and loads the state that training needs to resume from a saved draft.
+
+It is kept in a subfolder, so that SGLang does not load it as weights.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,13 +17,17 @@ _FILE = Path("training", "state.safetensors")
 
 
 def save(folder: Path, draft_version: int, state: dict[str, Tensor]) -> None:
+    """Writes `state` atomically into a draft's folder, marked with the draft's version."""
     file = folder / _FILE
     file.parent.mkdir(exist_ok=True)
     write_atomically(file, state, {"specroll_format": FORMAT, "draft_version": str(draft_version)})
 
 
 def load(folder: Path, draft_version: int, restore: Callable[[dict[str, Tensor]], None]) -> bool:
-    """Returns False if there is none for this version of the draft."""
+    """Passes the saved state to `restore`. Returns False if there is none for `draft_version`.
+
+    Raises `DraftError` if the file is unreadable, has another format or does not fit the draft.
+    """
     if not (file := folder / _FILE).exists():
         return False
     try:

@@ -27,13 +27,19 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class Score:
+    """A draft's loss and accept length on a set of sequences."""
+
     loss: float | None
+    """The weighted mean loss. None if no token was scored or the loss is not finite."""
     accept_length: float
-    """The mean, had a verify step begun at every anchor."""
+    """The mean accept length, as if a verify step began at every anchor."""
 
 
 class DraftTrainer:
-    """With a `group`, every method that computes is collective, and the ranks stay identical."""
+    """Holds a trainable copy of a draft and its optimizer.
+
+    With a `group`, `update` and `score` are collective, and the ranks' weights stay identical.
+    """
 
     def __init__(
         self,
@@ -59,10 +65,11 @@ class DraftTrainer:
         )
 
     def _objective(self) -> Objective:
-        """Made anew each time, because the target's head moves."""
+        """Builds a new objective for each use, because the target's head changes as it trains."""
         return Objective(self._model, self.vocab, self._target, self._loss_config)
 
     def choose(self, pool: Sequence[Features], count: int = SEQUENCES_PER_UPDATE) -> list[Features]:
+        """Returns up to `count` sequences from `pool`, at random and without replacement."""
         return self._random.sample(pool, min(len(pool), count))
 
     def update(
@@ -71,7 +78,11 @@ class DraftTrainer:
         learning_rate: float,
         max_anchors: int = _ANCHORS_PER_SEQUENCE,
     ) -> float | None:
-        """One optimizer step. Returns the loss, or None if it had none or no finite one."""
+        """Takes one optimizer step on up to `max_anchors` anchors of each sequence.
+
+        Returns the loss. If there is no loss, or it or the gradient is not finite, skips the step
+        and returns None.
+        """
         objective, sums = self._objective(), torch.zeros(2, device=self.replicas.device)
         for features in sequences:
             if anchors := features.anchors.tolist():
@@ -89,7 +100,7 @@ class DraftTrainer:
         return float(loss / weight) if is_finite else None
 
     def score(self, sequences: Sequence[Features], draft: Draft | None = None) -> Score:
-        """Of `draft`, or else of the weights in training. Both get the same anchors."""
+        """Scores `draft`, or else the weights in training. Both get the same anchors."""
         objective = (
             objective_of(draft, self._target, self._loss_config) if draft else self._objective()
         )
@@ -104,21 +115,25 @@ class DraftTrainer:
         )
 
     def snapshot(self, version: int) -> Draft:
+        """Returns a CPU copy of the weights in training, as a `Draft` with `version`."""
         weights = {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
         return Draft(self._model.config, weights, self.vocab, version)
 
     @torch.no_grad()
     def remap(self, vocab: VocabMap) -> None:
-        """Surviving tokens keep their rows and moments. New ones start from the target's head."""
+        """Switches the head to the vocabulary `vocab`, which must have the same size.
+
+        Tokens that stay keep their rows and Adam moments. New ones start from the target's head.
+        """
         head, device = self._trained[HEAD], self.replicas.device
         old_rows = self.vocab.rows_of(vocab.token_ids).to(device)
         new = old_rows < 0
         targets = self._target.head[vocab.token_ids.to(device)[new]].float()
-        # A draft of another width has no use for the target's rows.
+        # The target's rows do not fit a draft with another hidden size.
         starts = head.mean(0) if self._model.config.has_own_embedding else targets
         changes = [(head, starts)]
         if state := self._optimizer.state.get(head):
-            # Adam's bias correction is spent by now, so a second moment of zero would be a leap.
+            # Adam's bias correction has worn off, so a zero second moment would cause a huge step.
             changes += [
                 (state["exp_avg"], head.new_zeros(())),
                 (state["exp_avg_sq"], state["exp_avg_sq"].mean(0)),
@@ -129,11 +144,13 @@ class DraftTrainer:
         self.vocab = vocab
 
     def return_to(self, draft: Draft) -> None:
+        """Resets the weights and the vocabulary to those of `draft`, and clears the optimizer."""
         self._model.load_state_dict(draft.weights)
         self._optimizer.state.clear()
         self.vocab = draft.vocab
 
     def state(self) -> dict[str, Tensor]:
+        """Returns the weights, vocabulary, optimizer state and random state as named tensors."""
         state = {f"weights.{name}": t for name, t in self._model.state_dict().items()}
         for name, parameter in self._trained.items():
             state |= {
@@ -143,6 +160,7 @@ class DraftTrainer:
         return state | {"token_ids": self.vocab.token_ids, "random": torch.tensor(words)}
 
     def load_state(self, state: dict[str, Tensor]) -> None:
+        """Restores what `state` returned."""
         self._model.load_state_dict(
             {name: state[f"weights.{name}"] for name in self._model.state_dict()}
         )

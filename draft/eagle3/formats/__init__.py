@@ -1,1 +1,1 @@
-"""Reads drafts as their makers publish them, and says what SGLang would make of each."""
+"""Reads drafts in their published layouts, and reports how SGLang would handle each."""

@@ -1,4 +1,7 @@
-"""Every reason why a draft would crash SGLang or accept nothing, and the draft that was meant."""
+"""Finds every reason why a draft checkpoint would crash SGLang or have no token accepted.
+
+It also recovers the intended config, weights and vocabulary map, as far as the tensors allow.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,19 +27,27 @@ _SAME_EMBEDDING = 0.9
 
 @dataclass
 class Inspection:
+    """The findings about a checkpoint, and the parts of a draft that were recovered from it."""
+
     findings: Findings
     config: DraftConfig | None = None
     weights: dict[str, Tensor] | None = None
-    """Without a head, if the draft uses the target's."""
+    """The tensors, under `Eagle3`'s names. They have no head if the draft uses the target's."""
     token_ids: Tensor | None = None
+    """The target token of each row of the head, or None if the checkpoint leaves it open."""
     context: int = 0
-    """The longest sequence that its own config allows."""
+    """The longest sequence that the draft's config allows."""
     is_tied: bool = False
+    """Whether the draft's config sets `tie_word_embeddings`."""
     needs_target_weights: bool = False
+    """Whether the target's head or embedding is needed to load or to check this draft."""
 
 
 def _is_eagle3(tensors: dict[str, Tensor], findings: Findings) -> bool:
-    """Not by `architectures`, which many published drafts have wrong."""
+    """Returns whether the tensors are an EAGLE3 draft's, and adds a fatal finding if not.
+
+    The config's `architectures` is not used, because many published drafts have it wrong.
+    """
     eagle3_names = {"d2t", "midlayer.hidden_norm.weight"} & tensors.keys()
     if not eagle3_names:
         findings.fatal(
@@ -47,6 +58,7 @@ def _is_eagle3(tensors: dict[str, Tensor], findings: Findings) -> bool:
 
 
 def _vocab_size(tensors: dict[str, Tensor], fields: dict[str, Any], findings: Findings) -> Any:
+    """Returns the target's vocabulary size, from the tensors or else from the config."""
     for name in ("t2d", EMBEDDING):
         if name in tensors and tensors[name].ndim:
             size, declared_size = len(tensors[name]), fields.get("vocab_size")
@@ -59,6 +71,7 @@ def _vocab_size(tensors: dict[str, Tensor], fields: dict[str, Any], findings: Fi
 
 
 def _check_head(tensors: dict[str, Tensor], declared: dict[str, Any], findings: Findings) -> None:
+    """Reports a config that disagrees with the tensors on whether the draft has a head."""
     tied = declared.get("tie_word_embeddings")
     if HEAD in tensors and tied:
         findings.repairable("tie_word_embeddings would make SGLang discard the draft's own head")
@@ -72,6 +85,7 @@ def _check_head(tensors: dict[str, Tensor], declared: dict[str, Any], findings: 
 def _check_tensors(
     config: DraftConfig, weights: dict[str, Tensor], uses_target_head: bool, findings: Findings
 ) -> None:
+    """Reports tensors that are missing, unknown, misshapen, quantised, not finite or all zero."""
     expected = Eagle3.shapes(config)
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights:
@@ -95,6 +109,7 @@ def _check_tensors(
 def _check_against_target(
     config: DraftConfig, embedding: Tensor | None, target: TargetFolder, findings: Findings
 ) -> None:
+    """Reports sizes, aux layers, an embedding or a dtype that do not match the target."""
     target_shape = (target.vocab_size, target.hidden_size)
     if config.vocab_size != target.vocab_size:
         findings.fatal(
@@ -178,7 +193,10 @@ def _inspect(
 
 
 def inspect(folder: Path, target: TargetFolder | None) -> Inspection:
-    """Raises only if the folder cannot be read at all."""
+    """Inspects the draft in `folder`, and checks it against `target` if that is given.
+
+    Problems become findings. `DraftError` is raised only if a checkpoint cannot be read at all.
+    """
     try:
         raw, stored = read_config(folder), map_any_format(folder)
         try:

@@ -1,4 +1,4 @@
-"""Each family's names and config keys, in ours."""
+"""Translates published tensor names and config keys to those of `Eagle3` and `DraftConfig`."""
 
 import re
 from typing import Any
@@ -32,6 +32,7 @@ _TRAIN_ANOTHER = "Use another draft, or make one with `specroll draft train`."
 
 
 def common_names(tensors: dict[str, Tensor], findings: Findings) -> dict[str, Tensor]:
+    """Returns the tensors under `Eagle3`'s names, without those that inference does not use."""
     renamed = {}
     if "model.lm_head.weight" in tensors:
         findings.repairable("Its head is named model.lm_head.weight, which SGLang would skip")
@@ -46,6 +47,7 @@ def common_names(tensors: dict[str, Tensor], findings: Findings) -> dict[str, Te
 
 
 def _refuse_other_networks(options: dict[str, Any], findings: Findings) -> None:
+    """Adds a fatal finding for each option that SGLang or specroll does not implement."""
     for key, computed in _FIXED.items():
         if options.get(key) not in (None, computed):
             findings.fatal(
@@ -71,7 +73,10 @@ def _layer_ids(value: Any) -> tuple[int, ...]:
 def _aux_layers(
     raw: dict[str, Any], depth: int | None, findings: Findings
 ) -> tuple[int, ...] | None:
-    """As layer inputs. speculators names those, while `eagle_config` names layer outputs."""
+    """Returns the target layers whose inputs the draft reads, or None for SGLang's default.
+
+    The speculators library names layer inputs, while `eagle_config` names layer outputs.
+    """
     if outputs := _layer_ids((raw.get("eagle_config") or {}).get(AUX_KEY)):
         if depth and outputs == default_layers(depth):
             findings.note(
@@ -94,7 +99,10 @@ def _aux_layers(
 
 
 def declared(raw: dict[str, Any], depth: int | None, findings: Findings) -> dict[str, Any]:
-    """The config's claims, under the names of `DraftConfig`. The tensors have the last word."""
+    """Returns the values that the config declares, under the field names of `DraftConfig`.
+
+    `sizes.measured` then overrides those that the tensors contradict.
+    """
     nested = raw.get("transformer_layer_config")
     options = (nested or {}) | raw | (raw.get("eagle_config") or {})
     if nested:

@@ -1,4 +1,4 @@
-"""A checkpoint's vocabulary map, and all the ways in which it goes wrong."""
+"""Recovers a checkpoint's vocabulary map from `d2t` and `t2d`, and reports faults in them."""
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ _EXPORT_AGAIN = "Export the draft again, with the map that it was trained with."
 
 
 def _looks_absolute(d2t: Tensor, target_size: int) -> bool:
-    """Offsets repeat wherever two ids are neighbours, as thousands are in any real vocabulary."""
+    """Returns whether `d2t` seems to hold target ids in place of offsets.
+
+    Offsets repeat wherever two ids are neighbours, as thousands are in any real vocabulary.
+    """
     if d2t.min() < 0 or d2t.max() >= target_size or len(d2t.unique()) < max(2, len(d2t)):
         return False
     gaps, ids = d2t.diff().unique(), d2t + torch.arange(len(d2t))
@@ -22,6 +25,7 @@ def _looks_absolute(d2t: Tensor, target_size: int) -> bool:
 def _without_d2t(
     t2d_ids: Tensor | None, size: int, target_size: int, findings: Findings
 ) -> Tensor | None:
+    """Returns the map of a checkpoint that lacks `d2t`: the identity, the ids in `t2d`, or None."""
     if size == target_size:
         return torch.arange(size)
     problem = "d2t is missing, so SGLang would take the draft's ids for the target's"
@@ -35,7 +39,10 @@ def _without_d2t(
 def token_ids(
     d2t: Tensor | None, t2d: Tensor | None, size: int, target_size: int, findings: Findings
 ) -> Tensor | None:
-    """The target token of each of the head's `size` rows, if the checkpoint determines them."""
+    """Returns the target token of each of the head's `size` rows.
+
+    If the checkpoint does not determine them, adds a fatal finding and returns None.
+    """
     t2d_ids = None if t2d is None else t2d.flatten().nonzero()[:, 0]
     if d2t is None:
         return _without_d2t(t2d_ids, size, target_size, findings)

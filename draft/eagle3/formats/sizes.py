@@ -1,4 +1,4 @@
-"""A draft's sizes, as its tensors have them. The config breaks ties, and fills gaps."""
+"""Infers a draft's sizes from its tensors. The config only breaks ties and fills gaps."""
 
 import re
 from collections import Counter
@@ -37,6 +37,7 @@ _FLAG_TENSORS = {
 
 
 def _most_common_size(size: str, tensors: dict[str, Tensor], claimed: Any) -> Any:
+    """Returns the value of `size` in most tensors. `claimed` wins ties and is the default."""
     seen = [
         tensors[n].shape[dim]
         for n, dim in _SIZE_SOURCES[size]
@@ -47,7 +48,10 @@ def _most_common_size(size: str, tensors: dict[str, Tensor], claimed: Any) -> An
 
 
 def _heads(tensors: dict[str, Tensor], claims: dict[str, Any]) -> dict[str, Any]:
-    """Tensors show only heads x head size, so one of the config's numbers has to be believed."""
+    """Returns head counts and a head size that fit the tensors, or nothing if none do.
+
+    Tensors show only heads x head size, so one of the config's numbers has to be trusted.
+    """
     heads, kv_heads, size = (
         claims[k] for k in ("num_attention_heads", "num_key_value_heads", "head_dim")
     )
@@ -70,7 +74,7 @@ def _heads(tensors: dict[str, Tensor], claims: dict[str, Any]) -> dict[str, Any]
 
 
 def _with_defaults(declared: dict[str, Any]) -> dict[str, Any]:
-    """What SGLang takes the config to say."""
+    """Returns the declared values, with SGLang's defaults for those that are missing or null."""
     for key in ("hidden_size", "num_attention_heads"):
         if type(declared.get(key)) is not int or declared[key] < 1:
             raise ValueError(f"config.json has no usable value for {key}")
@@ -90,6 +94,10 @@ def _with_defaults(declared: dict[str, Any]) -> dict[str, Any]:
 def measured(
     tensors: dict[str, Tensor], declared: dict[str, Any], findings: Findings
 ) -> dict[str, Any]:
+    """Returns the config's fields with the sizes that the tensors have.
+
+    Each size that the config declares differently adds a repairable finding.
+    """
     claims = _with_defaults(declared)
     sizes = {
         key: _most_common_size(key, tensors, claims.get(key))

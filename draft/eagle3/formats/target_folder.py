@@ -1,4 +1,4 @@
-"""A target's checkpoint, of which only the config and the rows asked for are read."""
+"""Reads the parts of a target's checkpoint that are needed to check and load a draft."""
 
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,11 @@ from draft.weight_files import map_files, read_config, weight_files
 
 
 class TargetFolder:
+    """A target's Hugging Face checkpoint on disk.
+
+    Its tensors are memory-mapped, so only the config and the rows that are used get read.
+    """
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
@@ -32,6 +37,7 @@ class TargetFolder:
         return any(self._folder.glob("*.safetensors"))
 
     def _mapped(self, *endings: str) -> Tensor:
+        """Returns the tensor with the shortest name for the first of `endings` that matches."""
         try:
             tensors = map_files(weight_files(self._folder))
             for ending in endings:
