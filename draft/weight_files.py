@@ -35,7 +35,7 @@ def weight_files(folder: Path) -> list[Path]:
         index = json.loads((folder / _INDEX).read_bytes())
         return sorted({folder / name for name in index["weight_map"].values()})
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{folder / _INDEX} is no index of weights ({error!r})") from None
+        raise ValueError(f"{folder / _INDEX} is not a valid weight index ({error!r})") from None
 
 
 def map_files(files: Iterable[Path]) -> Tensors:
@@ -76,7 +76,7 @@ def _unpickle_tensors(file: Path) -> Tensors:
     if not isinstance(found, dict) or not all(
         isinstance(name, str) and isinstance(tensor, Tensor) for name, tensor in found.items()
     ):
-        raise ValueError(f"{file} is no flat dictionary of tensors")
+        raise ValueError(f"{file} is not a flat dictionary of tensors")
     return {name: tensor.detach() for name, tensor in found.items()}
 
 

@@ -87,7 +87,10 @@ class EnginePool:
         """
         while True:
             if all(engine.consecutive_failures >= self._max_failures for engine in self.engines):
-                raise EngineError(f"No engine is left. The last fault: {self.engines[-1].fault}")
+                raise EngineError(
+                    "Every engine keeps failing. Check their logs. "
+                    f"The last error: {self.engines[-1].fault}"
+                )
             now = time.monotonic()
             candidates = [engine for engine in self.engines if engine not in avoid] or self.engines
             if available := [engine for engine in candidates if engine.backoff_until <= now]:

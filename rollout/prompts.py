@@ -38,7 +38,7 @@ def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
         if not (isinstance(fields.get("role"), str) and isinstance(content, str)):
             raise TaskError(f"a message needs a role and text content, unlike {message!r:.80}")
         if re.search("[\ud800-\udfff]", content):
-            raise TaskError(f"half of a surrogate pair is no text, in {content!r:.80}")
+            raise TaskError(f"half of a surrogate pair is not valid text, in {content!r:.80}")
         if (role := fields["role"].strip().lower()) not in _ROLES:  # templates would drop it
             raise TaskError(
                 f"a role is system, user, assistant or tool, not {fields['role']!r:.80}"

@@ -101,7 +101,7 @@ class Workers:
             finally:
                 ray.cancel(stream)
         raise RolloutError(
-            "A rollout worker died again and again, as when a tool crashes its process. See Ray's "
+            "A rollout worker died repeatedly, perhaps because a tool crashes it. See Ray's "
             "logs, or set rollout.workers to 0 to see the crash here."
         )
 

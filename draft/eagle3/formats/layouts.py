@@ -59,14 +59,16 @@ def _refuse_other_networks(options: dict[str, Any], findings: Findings) -> None:
         findings.fatal("It has a sliding window, which SGLang would ignore", _TRAIN_ANOTHER)
     rope = options.get("rope_parameters") or {}
     if (options.get("partial_rotary_factor") or rope.get("partial_rotary_factor") or 1) != 1:
-        findings.fatal("It has partial_rotary_factor, which specroll lacks", _TRAIN_ANOTHER)
+        findings.fatal(
+            "It has partial_rotary_factor, which specroll does not support", _TRAIN_ANOTHER
+        )
     if options.get("quantization_config"):
         findings.fatal("It is quantised", "Use its unquantised export.")
 
 
 def _layer_ids(value: Any) -> tuple[int, ...]:
     if not isinstance(value, list | None) or any(type(item) is not int for item in value or ()):
-        raise ValueError(f"{AUX_KEY} is no list of integers")
+        raise ValueError(f"{AUX_KEY} is not a list of integers")
     return tuple(value or ())
 
 

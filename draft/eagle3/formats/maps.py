@@ -28,7 +28,7 @@ def _without_d2t(
     """Returns the map of a checkpoint that lacks `d2t`: the identity, the ids in `t2d`, or None."""
     if size == target_size:
         return torch.arange(size)
-    problem = "d2t is missing, so SGLang would take the draft's ids for the target's"
+    problem = "d2t is missing, so SGLang would treat draft ids as target ids"
     if t2d_ids is not None and len(t2d_ids) == size:
         findings.repairable(problem)
         return t2d_ids

@@ -127,7 +127,7 @@ def measured(
         claims["draft_vocab_size"] = claims.get("vocab_size")
         findings.note(
             "draft_vocab_size is null, so SGLang uses the target's head in place of the draft's",
-            "If the draft's own was trained, run `specroll draft convert`, which keeps it.",
+            "If the draft's head was trained, run `specroll draft convert`, which keeps it.",
         )
     for key, size in sizes.items():
         if size != claims.get(key):
