@@ -1,4 +1,5 @@
-"""All that knows SGLang: client, launcher, engine plugin and portable CPU kernels.
+"""All code that depends on SGLang: the client, launcher, engine plugin and portable CPU kernels.
 
-Internal to specroll. This file imports nothing, because SGLang loads it in every engine process.
+This file imports nothing, because SGLang loads it in every engine process. The package is internal
+to specroll, except for `client.EngineClient`, `probe` and `versions`.
 """

@@ -1,8 +1,8 @@
 """Chooses how many tokens to draft at each batch size, from measured throughput.
 
-A step's cost depends on batch size and step count, and is timed in trials: consecutive steps that
-try each count once, so that all see the same contexts. Its yield depends on the draft alone, and is
-counted from every step.
+A decode step's cost depends on the batch size and on the number of draft steps. It is timed in
+trials: consecutive decode steps that try each count once, so that all see the same contexts. The
+tokens that a step yields depend on the draft alone, so they are counted in every step.
 """
 
 from collections import Counter, defaultdict
@@ -19,25 +19,35 @@ _FIRST_GAP, _LAST_GAP = 2, 256
 _REMEMBERED_TRIALS = 7
 _REMEMBERED_DRAFTS, _DRAFTS_KEPT_FOR_A_NEW_DRAFT = 2000, 8
 _NOISE = 0.03
-"""Among counts this close to the fastest, the highest is taken: it tells most about the draft."""
+"""Step counts whose throughput is within this share of the best count as equally fast.
+
+The highest of them is chosen, because it measures the most draft positions.
+"""
 
 
 def adaptive_config(most_steps: int) -> dict[str, Any]:
-    """For `--speculative-adaptive-config`. SGLang prepares each count, and ignores our key."""
+    """Returns the JSON content of the file that `--speculative-adaptive-config` names.
+
+    SGLang prepares each step count up to `most_steps`. It ignores `CONFIG_KEY`, which turns on the
+    plugin's policy.
+    """
     return {CONFIG_KEY: True, "1": {"candidate_steps": list(range(most_steps + 1))}}
 
 
 def bucket_of(batch_size: int) -> int:
+    """Rounds a batch size up to a power of two. Sizes in one bucket share their timings."""
     return 1 << (batch_size - 1).bit_length()
 
 
 @dataclass
-class _Bucket:
-    due: list[tuple[int, bool]] = field(default_factory=list)
-    """The steps that the current trial has yet to run, and whether each is timed."""
-    rises: bool = False
+class _BucketState:
+    """The trial schedule and the measured step costs of one bucket of batch sizes."""
+
+    pending: list[tuple[int, bool]] = field(default_factory=list)
+    """The step counts that the current trial has yet to run, and whether each is timed."""
+    ascending: bool = False
     until_trial: int = 1
-    """The first step at a new size is slow, and is left out."""
+    """Steps left before the next trial. The initial 1 skips the slow first step at a new size."""
     gap: int = _FIRST_GAP
     timed: dict[int, float] = field(default_factory=dict)
     trials: list[dict[int, float]] = field(default_factory=list)
@@ -45,7 +55,10 @@ class _Bucket:
 
 
 def _typical_costs(trials: Sequence[dict[int, float]]) -> dict[int, float]:
-    """Compared within each trial, as contexts and the machine's load differ between them."""
+    """Returns the median cost of each step count, in seconds.
+
+    Costs are normalised within each trial, because contexts and machine load differ between trials.
+    """
     scales = [median(trial.values()) for trial in trials]
     return {
         steps: median(scales) * median(t[steps] / s for t, s in zip(trials, scales, strict=True))
@@ -54,7 +67,11 @@ def _typical_costs(trials: Sequence[dict[int, float]]) -> dict[int, float]:
 
 
 class AdaptiveStepPolicy:
-    """Each rank has one. They stay in step, as `agree` gives all the first rank's timings."""
+    """Picks the number of draft steps with the best measured throughput for each batch size.
+
+    Each rank has an instance. All make the same choices, because `agree` replaces a rank's timings
+    with those of rank 0. `overlaps` says that SGLang's overlap scheduler is on.
+    """
 
     def __init__(
         self,
@@ -63,26 +80,29 @@ class AdaptiveStepPolicy:
         *,
         overlaps: bool = False,
     ) -> None:
-        # Then a step's time includes the launch of the next, which must be one like it.
+        # With overlap, a step's time includes the launch of the next. So each count runs twice,
+        # and only the first run is timed.
         self._is_timed = (True, False) if overlaps else (True,)
         self._candidates = sorted(candidates, reverse=True)
         self._agree = agree
-        self._buckets: dict[int, _Bucket] = {}
+        self._buckets: dict[int, _BucketState] = {}
         self._offered: defaultdict[int, float] = defaultdict(float)
         self._accepted: defaultdict[int, float] = defaultdict(float)
         self._spent_s = self._plain_s = 0.0
 
     def choose(self, batch_size: int) -> tuple[int, bool]:
-        """The step count, and whether the step is to be timed."""
-        bucket = self._buckets.setdefault(bucket_of(batch_size), _Bucket())
-        if not (bucket.due or bucket.until_trial):
-            bucket.rises = not bucket.rises  # or else a shrinking batch would favour one end
-            order = sorted(self._candidates, reverse=not bucket.rises)
-            bucket.due = [(steps, is_timed) for steps in order for is_timed in self._is_timed]
+        """Returns the step count for the next decode step, and whether to time that step."""
+        bucket = self._buckets.setdefault(bucket_of(batch_size), _BucketState())
+        if not (bucket.pending or bucket.until_trial):
+            bucket.ascending = (
+                not bucket.ascending
+            )  # or else a shrinking batch would favour one end
+            order = sorted(self._candidates, reverse=not bucket.ascending)
+            bucket.pending = [(steps, is_timed) for steps in order for is_timed in self._is_timed]
             bucket.until_trial = bucket.gap
             bucket.gap = min(2 * bucket.gap, _LAST_GAP)
-        if bucket.due:
-            return bucket.due.pop(0)
+        if bucket.pending:
+            return bucket.pending.pop(0)
         bucket.until_trial -= 1
         rates = self._rates(bucket)
         good_enough = (1 - _NOISE) * max(rates.values(), default=0)
@@ -91,12 +111,12 @@ class AdaptiveStepPolicy:
     def _tokens_per_step(self, steps: int) -> float:
         tokens = reached = 1.0
         for position in range(1, steps + 1):
-            # Hopeful where little is known, so that a position gets tried.
+            # Optimistic where there is little data, so that every position gets tried.
             reached *= (self._accepted[position] + 1) / (self._offered[position] + 1)
             tokens += reached
         return tokens
 
-    def _rates(self, bucket: _Bucket) -> dict[int, float]:
+    def _rates(self, bucket: _BucketState) -> dict[int, float]:
         return {n: self._tokens_per_step(n) / cost for n, cost in bucket.costs.items()}
 
     def _count(self, steps: int, accepted: Sequence[int]) -> None:
@@ -104,7 +124,7 @@ class AdaptiveStepPolicy:
             for position in range(1, min(count + 1, steps) + 1):
                 self._offered[position] += requests
                 self._accepted[position] += requests * (position <= count)
-        self._keep_at_most(_REMEMBERED_DRAFTS)  # the traffic changes
+        self._keep_at_most(_REMEMBERED_DRAFTS)  # old counts fade, because the traffic changes
 
     def _keep_at_most(self, drafts: int) -> None:
         for position, offered in self._offered.items():
@@ -113,12 +133,17 @@ class AdaptiveStepPolicy:
             self._accepted[position] *= share
 
     def note_new_draft(self) -> None:
+        """Discounts the acceptance counts so far, which describe the previous draft."""
         self._keep_at_most(_DRAFTS_KEPT_FOR_A_NEW_DRAFT)
 
     def record(
         self, batch_size: int, steps: int, accepted: Sequence[int], trial_s: float | None
     ) -> None:
-        """`accepted` has an entry per request. `trial_s` is the time of a step in a trial."""
+        """Records the result of one decode step, and updates the costs when a trial is complete.
+
+        `accepted` has each request's number of accepted draft tokens. `trial_s` is the step's
+        duration, or None if it was not timed.
+        """
         bucket = self._buckets[bucket_of(batch_size)]
         self._count(steps, accepted)
         if trial_s is not None:
@@ -132,12 +157,13 @@ class AdaptiveStepPolicy:
             self._plain_s += bucket.costs[0] * (1 + sum(accepted) / len(accepted))
 
     def decode_stats(self) -> DecodeStats:
+        """Returns the estimated speed-ups and decode times, for the handshake."""
         rates = {size: self._rates(bucket) for size, bucket in sorted(self._buckets.items())}
         return DecodeStats(
             speedups={
-                size: {steps: own[steps] / own[0] for steps in sorted(own)}
-                for size, own in rates.items()
-                if 0 in own
+                size: {steps: by_steps[steps] / by_steps[0] for steps in sorted(by_steps)}
+                for size, by_steps in rates.items()
+                if 0 in by_steps
             },
             spent_s=self._spent_s,
             plain_s=self._plain_s,

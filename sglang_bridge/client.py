@@ -39,6 +39,8 @@ Answer = TypeVar("Answer", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Generation:
+    """One reply of SGLang's `/generate`: the sampled tokens, their log-probs and accept counts."""
+
     tokens: list[int]
     log_probs: list[float]
     versions: list[tuple[str, int]]
@@ -48,10 +50,11 @@ class Generation:
     meta: dict[str, Any] = field(repr=False)
     """SGLang's `meta_info`, without the log-probs."""
     passed_over_best: bool = False
-    """Some token was far less likely than the best one. Known only if asked for `with_best`."""
+    """Whether some token was far less likely than the top one. It needs `with_best=True`."""
 
     @classmethod
     def of(cls, meta: dict[str, Any]) -> "Generation":
+        """Parses the `meta_info` of a `/generate` reply."""
         rows = meta.get("output_token_logprobs") or ()
         spans = meta.get("weight_versions") or [
             {"version": meta.get("weight_version", "default"), "end": len(rows)}
@@ -71,6 +74,7 @@ class Generation:
 
     @property
     def weight_version(self) -> str:
+        """The weight version that sampled the last token."""
         return self.versions[-1][0]
 
 
@@ -80,23 +84,24 @@ def resolve_admin_key(given: str | None = None) -> str | None:
 
 
 def distinct_urls(urls: Sequence[str]) -> list[str]:
+    """Validates engine URLs, and returns them without duplicates.
+
+    Raises `ValueError` for an empty list, a malformed URL, or a URL with credentials.
+    """
     if isinstance(urls, str) or not urls:
         raise ValueError("Give a list of engine URLs.")
     for url in urls:
         if "@" in url:  # it would go into logs, trajectories and wandb
             raise ValueError(f"A URL must hold no password. Set {protocol.ADMIN_KEY_VARIABLE}.")
         with suppress(ValueError):
-            if (
-                (parts := urlsplit(url)).scheme in ("http", "https")
-                and parts.hostname
-                and parts.port != 0
-            ):
+            parts = urlsplit(url)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
                 continue
         raise ValueError(f"{url} is not a URL. Write it like http://127.0.0.1:30000.")
     return list({url.rstrip("/"): url for url in urls}.values())
 
 
-def _reason(text: str) -> str:
+def _error_message(text: str) -> str:
     try:
         reply = json.loads(text)
         return str(reply.get("error", reply)["message"])[:1000]
@@ -104,8 +109,8 @@ def _reason(text: str) -> str:
         return text[:1000]
 
 
-def _plugins_answer(url: str, reply: Any) -> Any:
-    """SGLang may add words of its own after it."""
+def _parse_plugin_reply(url: str, reply: Any) -> Any:
+    """Parses the plugin's JSON from the reply's `message`, to which SGLang may append text."""
     try:
         return json.JSONDecoder().raw_decode(reply["message"])[0]
     except (ValueError, LookupError, TypeError):
@@ -114,13 +119,30 @@ def _plugins_answer(url: str, reply: Any) -> Any:
 
 @dataclass(frozen=True)
 class EngineClient:
+    """An async HTTP client for one SGLang engine, with or without the specroll plugin.
+
+    Every request can raise `EngineError`. Its subclasses are `NoAnswerError` for a timeout or a
+    lost connection, `EngineRefusalError` for HTTP 400, and `MissingRouteError` for HTTP 404.
+
+    Attributes:
+        url: The engine's base URL, such as `http://127.0.0.1:30000`.
+        admin_key: The bearer token for the engine's control routes, if it needs one.
+        deadline_s: The timeout of each request, in seconds.
+        session: A session whose connections are reused. Without one, each request opens a
+            connection.
+    """
+
     url: str
     admin_key: str | None = field(default=None, repr=False)
     deadline_s: float = CONTROL_DEADLINE_S
     session: aiohttp.ClientSession | None = None
-    """Without one, each call has a connection of its own."""
 
     def with_timeout(self, deadline_s: float) -> "EngineClient":
+        """Returns a copy of this client with a shorter timeout.
+
+        Args:
+            deadline_s: The new timeout in seconds. If the current one is shorter, it is kept.
+        """
         return replace(self, deadline_s=min(deadline_s, self.deadline_s))
 
     async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
@@ -146,8 +168,8 @@ class EngineClient:
             )
         if not response.ok:
             kind = _ERROR_BY_STATUS.get(response.status, EngineError)
-            raise kind(f"{address} answered {response.status}: {_reason(text)}")
-        if route == "flush_cache":  # the one route that answers in prose
+            raise kind(f"{address} answered {response.status}: {_error_message(text)}")
+        if route == "flush_cache":  # the one route that answers in plain text
             return text
         try:
             return json.loads(text)
@@ -155,12 +177,27 @@ class EngineClient:
             raise EngineError(f"{address} is no SGLang engine: it answered {text!r:.80}.") from None
 
     async def post(self, route: str, body: Any, deadline_s: float | None = None) -> Any:
+        """Sends a POST request to the engine.
+
+        Args:
+            route: The path, without a leading slash.
+            body: The value to send as JSON.
+            deadline_s: A timeout for this request, in place of the client's.
+
+        Returns:
+            The parsed JSON reply, or plain text for `flush_cache`.
+
+        Raises:
+            EngineError: The engine did not answer, or answered with an error.
+        """
         return await self._call("POST", route, body, deadline_s or self.deadline_s)
 
     async def delete(self, route: str) -> Any:
+        """Sends a DELETE request to `route`. It returns and raises as `post` does."""
         return await self._call("DELETE", route, None, self.deadline_s)
 
     async def get(self, route: str) -> Any:
+        """Sends a GET request to `route`. It returns and raises as `post` does."""
         return await self._call("GET", route, None, self.deadline_s)
 
     async def sample(
@@ -171,7 +208,22 @@ class EngineClient:
         with_best: bool = False,
         **sampling: Any,
     ) -> Generation:
-        """Tokens in, tokens out. `sampling` holds SGLang's `sampling_params`."""
+        """Generates one completion, and returns it even if the engine aborted it.
+
+        Args:
+            prompt: Token ids, or text for the engine to tokenise.
+            require_reasoning: SGLang's flag of that name, which starts a grammar only after the
+                reasoning ends.
+            with_best: Whether to fetch each position's top log-prob too, for
+                `Generation.passed_over_best`.
+            **sampling: SGLang's `sampling_params`.
+
+        Returns:
+            The sampled token ids, with their log-probs and accept counts.
+
+        Raises:
+            EngineError: The request failed, or the reply is malformed.
+        """
         body = {
             **({"text": prompt} if isinstance(prompt, str) else {"input_ids": list(prompt)}),
             "sampling_params": sampling,
@@ -186,27 +238,62 @@ class EngineClient:
             raise EngineError(f"{self.url} answered /generate with {reply!r:.200}.") from None
 
     async def generate(self, prompt: Sequence[int] | str, **sampling: Any) -> Generation:
-        """As `sample`, for callers who cannot use part of a reply."""
+        """Generates one completion, for callers that cannot use a partial one.
+
+        Args:
+            prompt: Token ids, or text for the engine to tokenise.
+            **sampling: Keyword arguments of `sample`.
+
+        Returns:
+            A generation that was not aborted.
+
+        Raises:
+            EngineError: The request failed or was aborted.
+        """
         if (reply := await self.sample(prompt, **sampling)).aborted:
             raise EngineError(f"{self.url} aborted a request.")
         return reply
 
     async def pause(self) -> None:
-        """Requests in flight keep their tokens, and go on after `resume`."""
+        """Pauses generation. Requests in flight keep their tokens, and go on after `resume`."""
         await self.post("pause_generation", {"mode": "retract"})
 
     async def resume(self) -> None:
+        """Continues generation after `pause`."""
         await self.post("continue_generation", {"torch_empty_cache": False})
 
     async def _ask(self, query: Query) -> Any:
         action = protocol.QUERY_PREFIX + query.model_dump_json()
-        return _plugins_answer(self.url, await self.post("weights_checker", {"action": action}))
+        return _parse_plugin_reply(self.url, await self.post("weights_checker", {"action": action}))
 
-    async def ask(self, query: Query, answer: type[Answer]) -> Answer:
-        return answer.model_validate(await self._ask(query))
+    async def ask(self, question: Query, answer: type[Answer]) -> Answer:
+        """Sends a query to the plugin.
+
+        Args:
+            question: One of the messages in `protocol.Query`.
+            answer: The pydantic model to parse the reply into.
+
+        Returns:
+            The plugin's reply.
+
+        Raises:
+            EngineError: The request failed, or the plugin refused it.
+        """
+        return answer.model_validate(await self._ask(question))
 
     async def handshake(self) -> Handshake:
-        """Raises unless the plugin is live, since SGLang carries on without a broken one."""
+        """Checks that the engine runs a working, compatible plugin.
+
+        Call this first: SGLang only logs a plugin that fails to load, and carries on without it.
+
+        Returns:
+            The plugin's description of the engine.
+
+        Raises:
+            MissingPluginError: The engine runs without the plugin.
+            EngineError: The request failed, SGLang is too old, the protocol versions differ, or a
+                hook could not be applied.
+        """
         try:
             answer = await self._ask(protocol.HandshakeQuery())
         except (EngineRefusalError, MissingRouteError) as error:
@@ -219,30 +306,65 @@ class EngineClient:
         versions.of_engine(self.url, answer["sglang_version"])
         if answer["version"] != protocol.VERSION or answer["failed_hooks"]:
             raise EngineError(
-                f"The plugin in {self.url} does not fit (protocol {answer['version']}, ours is "
+                f"The plugin in {self.url} is incompatible (protocol {answer['version']}, expected "
                 f"{protocol.VERSION}; failed hooks: {answer['failed_hooks']}). Install this "
-                f"specroll and SGLang {versions.TESTED} there."
+                f"version of specroll and SGLang {versions.TESTED} there."
             )
         return Handshake.model_validate(answer)
 
     async def layouts(self) -> dict[Role, Layout]:
+        """Asks the plugin which slices of checkpoint tensors the engine's ranks hold.
+
+        Returns:
+            The layout of the target, and of the EAGLE3 draft if there is one.
+
+        Raises:
+            EngineError: The request failed, or the plugin refused it.
+        """
         return (await self.ask(protocol.LayoutsQuery(), protocol.Layouts)).roles
 
     async def weight_digests(self) -> WeightDigests:
+        """Asks the plugin to digest the engine's live weights.
+
+        Returns:
+            The digests of each model, and whether a push is unfinished or unverified.
+
+        Raises:
+            EngineError: The request failed, or the weights are offloaded.
+        """
         return await self.ask(protocol.DigestsQuery(), WeightDigests)
 
     async def update_weights(
         self, request: UpdateWeightsRequest, ranks: int, version: str | None = None
     ) -> WeightDigests:
-        """The answer has digests of the roles that `request` seals."""
-        payload = base64.b64encode(request.model_dump_json().encode()).decode()
+        """Sends part or all of a push to a paused engine.
+
+        Args:
+            request: The buckets to load and, at the end of the push, the expected digests.
+            ranks: The engine's number of tensor-parallel ranks.
+            version: The weight version to report for the tokens that are generated afterwards.
+
+        Returns:
+            The digests of the roles in `request.expected_digests`, and of no others.
+
+        Raises:
+            EngineError: The request failed, or the plugin refused the weights.
+        """
+        payload = base64.b64encode(request.model_dump_json(by_alias=True).encode()).decode()
         body = {
             "serialized_named_tensors": [payload] * ranks,
             "load_format": protocol.LOAD_FORMAT,
             "weight_version": version,
         }
         reply = await self.post("update_weights_from_tensor", body)
-        return WeightDigests.model_validate(_plugins_answer(self.url, reply))
+        return WeightDigests.model_validate(_parse_plugin_reply(self.url, reply))
 
     # The names that release 0.1 gave these methods, which its users may call.
-    holdings, deliver, hurried = weight_digests, update_weights, with_timeout
+    holdings = weight_digests
+    hurried = with_timeout
+
+    async def deliver(
+        self, delivery: UpdateWeightsRequest, ranks: int, version: str | None = None
+    ) -> WeightDigests:
+        """Calls `update_weights`, with `delivery` as its `request`."""
+        return await self.update_weights(delivery, ranks, version)

@@ -5,27 +5,31 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-# Newest first.
+# SGLang has renamed these `meta_info` keys. The newest name comes first.
 _HISTOGRAM_KEYS = ("spec_correct_drafts_histogram", "spec_accept_histogram")
 _ACCEPTED_KEYS = ("spec_num_correct_drafts", "spec_accepted_drafts", "spec_accept_token_num")
 
 
 @dataclass(frozen=True)
 class AcceptCounts:
+    """The number of verify steps, and of the draft tokens that they accepted."""
+
     verify_steps: int = 0
     accepted: int = 0
     histogram: tuple[int, ...] = ()
     """Entry k counts the verify steps that accepted exactly k drafts. Old engines send none."""
     idle_steps: int = 0
-    """Steps for which adaptive speculation drafted nothing. They are no verify steps."""
+    """Steps in which adaptive speculation drafted nothing. They do not count as verify steps."""
 
     @classmethod
     def binned(cls, histogram: Iterable[int], idle_steps: int = 0) -> "AcceptCounts":
+        """Builds counts from a histogram of accepted draft tokens per verify step."""
         bins = tuple(histogram)
         return cls(sum(bins), sum(k * steps for k, steps in enumerate(bins)), bins, idle_steps)
 
     @classmethod
     def of_reply(cls, meta: Mapping[str, Any]) -> "AcceptCounts":
+        """Reads the counts from a reply's `meta_info`. They are empty if it reports none."""
         steps = meta.get("spec_verify_ct") or 0
         for key in _HISTOGRAM_KEYS:
             if histogram := meta.get(key):
@@ -35,6 +39,7 @@ class AcceptCounts:
 
     @classmethod
     def total(cls, counts: Iterable["AcceptCounts"]) -> "AcceptCounts":
+        """Adds up several counts."""
         counts = list(counts)
         return cls(
             sum(c.verify_steps for c in counts),
@@ -44,24 +49,32 @@ class AcceptCounts:
         )
 
     def since(self, earlier: "AcceptCounts") -> "AcceptCounts":
+        """Subtracts an earlier reading of the same cumulative histogram."""
         bins = zip_longest(self.histogram, earlier.histogram, fillvalue=0)
         return self.binned((now - then for now, then in bins), self.idle_steps - earlier.idle_steps)
 
     def first_drafts(self) -> "AcceptCounts":
-        """As if each step had drafted one token, so that a change of step count doesn't show."""
+        """Returns the counts as if each step had drafted only one token.
+
+        These stay comparable when the number of draft steps changes.
+        """
         return self.binned((sum(self.histogram[:1]), sum(self.histogram[1:])))
 
     @property
     def accept_length(self) -> float | None:
-        """Unlike SGLang's figure this leaves out the prefill token, so a dead draft reads 1.0."""
+        """The mean number of tokens per verify step, or None if there was no verify step.
+
+        Unlike SGLang's figure this leaves out the prefill token, so a dead draft reads 1.0.
+        """
         return 1 + self.accepted / self.verify_steps if self.verify_steps else None
 
     @property
     def off_share(self) -> float | None:
+        """The share of decode steps that drafted nothing, or None if there were no steps."""
         steps = self.verify_steps + self.idle_steps
         return self.idle_steps / steps if steps else None
 
     def rate_at(self, position: int) -> float | None:
-        """The share of verify steps that accepted draft token `position`, counted from 1."""
+        """Returns the share of verify steps that accepted draft token `position` (from 1)."""
         steps = sum(self.histogram)
         return sum(self.histogram[position:]) / steps if steps else None

@@ -1,4 +1,7 @@
-"""What any SGLang engine says about its own settings. It needs no plugin and no admin key."""
+"""Reads a running engine's settings, and checks its plugin and its handling of grammars.
+
+`server_info` works on any SGLang engine, with no plugin and no admin key.
+"""
 
 import json
 from dataclasses import dataclass
@@ -12,10 +15,20 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError, NoAnswerError
 from sglang_bridge.protocol import Handshake
 
-_AS_AT_THE_START = ("speculative_num_steps", "speculative_num_draft_tokens")
+_READ_FROM_LAUNCH_FLAGS = ("speculative_num_steps", "speculative_num_draft_tokens")
+_FORCED_TEXT = "~"
+_TEST_GRAMMARS = {
+    "xgrammar": {
+        "structural_tag": json.dumps(
+            {"type": "structural_tag", "format": {"type": "const_string", "value": _FORCED_TEXT}}
+        )
+    },
+}
 
 
 class ServerInfo(BaseModel, frozen=True):
+    """The fields of SGLang's `/server_info` that specroll uses, and the engine's URL."""
+
     url: str
     version: str
     max_req_input_len: int
@@ -39,77 +52,74 @@ class ServerInfo(BaseModel, frozen=True):
 
     @property
     def max_tokens(self) -> int:
-        """For prompt and reply together. A verify step needs room for its drafts."""
+        """The most tokens in prompt and reply together, less a verify step's draft tokens."""
         return self.max_req_input_len - (self.speculative_num_draft_tokens or 0)
 
     @property
     def accept_threshold(self) -> float:
+        """The lower of SGLang's two accept thresholds. Below 1, speculation changes the samples."""
         return min(self.speculative_accept_threshold_single, self.speculative_accept_threshold_acc)
 
 
 async def server_info(engine: EngineClient) -> ServerInfo:
+    """Fetches an engine's current settings. Raises `EngineError` if it is not an SGLang engine."""
     try:
         reply = await engine.get("server_info")
     except MissingRouteError:
         reply = await engine.get("get_server_info")  # its name in older versions
     try:
-        # The flags are as at the start. The scheduler's own copy has what was changed since.
+        # The top level has the launch flags. The scheduler's state has any later changes.
         states = [reply, *(reply.get("internal_states") or ())[:1]]
         given = {
             key: value for state in states for key, value in state.items() if value is not None
         }
         # Adaptive speculation changes these from step to step.
-        given |= {key: reply[key] for key in _AS_AT_THE_START if reply.get(key)}
+        given |= {key: reply[key] for key in _READ_FROM_LAUNCH_FLAGS if reply.get(key)}
         return ServerInfo.model_validate(given | {"url": engine.url})
     except (ValidationError, AttributeError, TypeError):
-        # Not the reply itself, which can hold the server's keys.
+        # The message leaves out the reply, which can hold the server's API keys.
         raise EngineError(f"{engine.url} is no SGLang engine, by its /server_info.") from None
-
-
-_UNLIKELY = "~"
-_CANARIES = {
-    "xgrammar": {
-        "structural_tag": json.dumps(
-            {"type": "structural_tag", "format": {"type": "const_string", "value": _UNLIKELY}}
-        )
-    },
-}
 
 
 @dataclass(frozen=True)
 class EngineStatus:
+    """What `engine_status` found out about one engine."""
+
     info: ServerInfo
     plugin: Handshake | EngineError
-    """Or why there was no handshake."""
+    """The plugin's handshake, or the error that prevented it."""
     ignores_grammars: bool
     has_eagle3_checkpoint: bool
 
 
 def is_eagle3(draft: str | None) -> bool:
-    """By its config where that can be read from here, and otherwise by its name."""
+    """Returns whether the draft at this path is an EAGLE3 checkpoint.
+
+    It goes by the draft's config if this host can read it, and otherwise by its name.
+    """
     try:
-        return (
-            "eagle3"
-            in str(
-                json.loads(Path(draft or "", "config.json").read_bytes())["architectures"]
-            ).lower()
-        )
+        config = json.loads(Path(draft or "", "config.json").read_bytes())
+        return "eagle3" in str(config["architectures"]).lower()
     except (OSError, ValueError, LookupError, TypeError):
         return "eagle3" in Path(draft or "").name.lower()
 
 
 async def _ignores_grammars(engine: EngineClient, info: ServerInfo) -> bool:
-    """Asks for a text that no model would write unless it is forced to."""
-    grammar = _CANARIES.get(info.grammar_backend, {"regex": _UNLIKELY})
+    """Returns whether the engine ignores a grammar that forces a text no model would choose."""
+    grammar = _TEST_GRAMMARS.get(info.grammar_backend, {"regex": _FORCED_TEXT})
     sampling = {"temperature": 0, "max_new_tokens": 1, **grammar}
     try:
         reply = await engine.post("generate", {"input_ids": [0], "sampling_params": sampling})
     except EngineRefusalError:
-        return False  # which is not silent
-    return bool(reply["text"].strip() != _UNLIKELY)
+        return False  # a refusal is not a silent failure
+    return bool(reply["text"].strip() != _FORCED_TEXT)
 
 
 async def engine_status(engine: EngineClient, *, check_grammars: bool) -> EngineStatus:
+    """Fetches an engine's settings and handshake, and optionally tests a grammar on it.
+
+    A failed handshake is part of the result, unless the engine did not answer at all.
+    """
     info = await server_info(engine)
     try:
         plugin: Handshake | EngineError = await engine.handshake()

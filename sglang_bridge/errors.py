@@ -1,3 +1,6 @@
+"""The errors that starting or calling an engine can raise."""
+
+
 class EngineError(RuntimeError):
     """An engine did not start, did not answer, or cannot do what was asked."""
 

@@ -1,4 +1,7 @@
-"""The one place that touches SGLang's hook registry. Runs inside an engine."""
+"""Registers hooks in SGLang's hook registry, which no other module touches.
+
+It runs inside an engine.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +15,7 @@ _registered: set[str] = set()
 
 
 def wrap(hooks: Mapping[str, Hook]) -> None:
-    """Have each `sglang.srt.<target>` called as `hook(original, *args, **kwargs)`."""
+    """Registers hooks, so that a call of `sglang.srt.<target>` becomes `hook(original, ...)`."""
     for target, hook in hooks.items():
         path = f"sglang.srt.{target}"
         HookRegistry.register(path, hook, HookType.AROUND)
@@ -20,9 +23,13 @@ def wrap(hooks: Mapping[str, Hook]) -> None:
 
 
 def failed() -> list[str]:
-    """Our hooks that SGLang could not apply. It only logs those, so clients must ask."""
+    """Returns the specroll hooks that SGLang could not apply.
+
+    SGLang only logs such failures, so clients must ask for them.
+    """
     return sorted(_registered - HookRegistry._patched)
 
 
 def live() -> list[str]:
+    """Returns the specroll hooks that SGLang has applied."""
     return sorted(_registered & HookRegistry._patched)

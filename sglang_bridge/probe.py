@@ -20,17 +20,39 @@ _QUESTIONS = (
 
 @dataclass(frozen=True)
 class Probe:
+    """A fixed set of prompts that an engine decodes greedily, to measure its accept length.
+
+    Attributes:
+        prompts: Each prompt, as token ids or as text.
+        new_tokens: The most tokens to generate for each prompt.
+        grammar: Keyword arguments of `EngineClient.generate` that constrain the replies. If there
+            are none, replies ignore the end-of-sequence token.
+    """
+
     prompts: Sequence[Sequence[int] | str]
     new_tokens: int = 32
     grammar: Mapping[str, Any] = field(default_factory=dict)
-    """Arguments of `EngineClient.generate`. Without any, a reply goes on past its end."""
 
     @property
     def token_prompts(self) -> list[Sequence[int]]:
-        """Empty if they are text, for which nothing can be predicted."""
+        """The prompts that are token ids. Accept length cannot be predicted for text prompts."""
         return [prompt for prompt in self.prompts if not isinstance(prompt, str)]
 
     async def run(self, engine: EngineClient, **options: Any) -> list[Generation]:
+        """Decodes all prompts concurrently on one engine.
+
+        The number of draft steps is pinned, so that runs on an adaptive engine are comparable.
+
+        Args:
+            engine: The engine to probe.
+            **options: Further keyword arguments of `EngineClient.generate`.
+
+        Returns:
+            One generation for each prompt, in order.
+
+        Raises:
+            EngineError: A request failed or was aborted.
+        """
         sampling = {"temperature": 0, "max_new_tokens": self.new_tokens, **options}
         sampling |= {
             "custom_params": {PIN_PARAMETER: True},
@@ -40,7 +62,17 @@ class Probe:
 
 
 def reading(replies: Sequence[Generation]) -> AcceptCounts:
-    """What a last step accepts beyond a reply's end cannot be predicted, so it is left out."""
+    """Adds up a probe's accept counts, in a form that the trainer can predict.
+
+    Draft tokens that a last verify step accepts beyond the reply's end cannot be predicted, so they
+    are left out.
+
+    Args:
+        replies: The result of `Probe.run`.
+
+    Returns:
+        The total verify steps and accepted draft tokens, with no histogram.
+    """
     total = AcceptCounts.total(reply.counts for reply in replies)
     # The prefill gives one token, and so does each step without drafts.
     verified = sum(len(reply.tokens) - 1 for reply in replies) - total.idle_steps
@@ -48,7 +80,17 @@ def reading(replies: Sequence[Generation]) -> AcceptCounts:
 
 
 async def general_prompts(engine: EngineClient) -> Sequence[Sequence[int] | str]:
-    """In the engine's own chat template, or as bare text if it cannot apply one."""
+    """Builds probe prompts from a few general questions, for use when there is no task.
+
+    Args:
+        engine: The engine whose chat template and tokenizer to use.
+
+    Returns:
+        Token ids in the engine's chat template, or bare text if it cannot apply one.
+
+    Raises:
+        NoAnswerError: The engine did not answer.
+    """
 
     async def encode(question: str) -> Any:
         messages = [{"role": "user", "content": question}]

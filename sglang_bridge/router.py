@@ -1,4 +1,7 @@
-"""Finds the engines behind sglang-router, which drops grammars and has no control routes."""
+"""Lists, adds and removes the engines behind an sglang-router.
+
+specroll calls engines directly, because the router drops grammars and has no control routes.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -7,14 +10,14 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 
 _DEADLINE_S = 5.0
-_SETTLING_S, _POLL_S = 60.0, 0.1
+_APPLY_DEADLINE_S, _POLL_S = 60.0, 0.1
 
 
 async def _workers(url: str) -> list[str]:
     try:
         workers = list((await EngineClient(url, deadline_s=_DEADLINE_S).get("workers"))["workers"])
     except (EngineError, LookupError, TypeError):
-        return [url]  # an engine, whose caller deals with it if it is down
+        return [url]  # not a router; the caller handles an engine that is down
     if any(worker.get("worker_type") in ("prefill", "decode") for worker in workers):
         raise EngineError(f"{url} routes prefill and decode apart. Use engines that do both.")
     if not workers:
@@ -23,31 +26,35 @@ async def _workers(url: str) -> list[str]:
 
 
 async def engines_behind(urls: Sequence[str]) -> list[str]:
-    """Each engine once, with each router replaced by its workers."""
+    """Returns the distinct engine URLs in `urls`, with each router replaced by its workers."""
     found = await asyncio.gather(*map(_workers, urls))
     return list({url.rstrip("/"): url for workers in found for url in workers}.values())
 
 
-async def _ids(router: EngineClient) -> dict[str, str]:
+async def _worker_ids(router: EngineClient) -> dict[str, str]:
     return {worker["url"]: worker["id"] for worker in (await router.get("workers"))["workers"]}
 
 
-async def _settle(router: EngineClient, url: str, *, listed: bool) -> None:
-    """The router accepts a change at once, and makes it later."""
-    for _ in range(int(_SETTLING_S / _POLL_S)):
-        if (url in await _ids(router)) == listed:
+async def _wait_until_applied(router: EngineClient, url: str, *, listed: bool) -> None:
+    """Polls until the router lists `url`, or no longer does. It applies changes asynchronously."""
+    for _ in range(int(_APPLY_DEADLINE_S / _POLL_S)):
+        if (url in await _worker_ids(router)) == listed:
             return
         await asyncio.sleep(_POLL_S)
     raise EngineError(f"{router.url} did not {'add' if listed else 'remove'} {url}. See its log.")
 
 
 async def add_worker(router_url: str, url: str) -> None:
-    if url not in await _ids(router := EngineClient(router_url, deadline_s=_DEADLINE_S)):
+    """Registers the engine at `url` with the router if needed, and waits until it is listed."""
+    router = EngineClient(router_url, deadline_s=_DEADLINE_S)
+    if url not in await _worker_ids(router):
         await router.post("workers", {"url": url, "worker_type": "regular"})
-        await _settle(router, url, listed=True)
+        await _wait_until_applied(router, url, listed=True)
 
 
 async def remove_worker(router_url: str, url: str) -> None:
-    if worker := (await _ids(router := EngineClient(router_url, deadline_s=_DEADLINE_S))).get(url):
+    """Removes the engine at `url` from the router if it is listed, and waits until it is gone."""
+    router = EngineClient(router_url, deadline_s=_DEADLINE_S)
+    if worker := (await _worker_ids(router)).get(url):
         await router.delete(f"workers/{worker}")
-        await _settle(router, url, listed=False)
+        await _wait_until_applied(router, url, listed=False)

@@ -1,4 +1,4 @@
-"""`python -m sglang_bridge.server SGLANG_FLAGS`: an SGLang server, portable when on CPU."""
+"""Runs an SGLang server: `python -m sglang_bridge.server SGLANG_FLAGS`."""
 
 import os
 import sys
@@ -7,6 +7,10 @@ from sglang_bridge.launch import redaction
 
 
 def serve(flags: list[str]) -> None:
+    """Runs SGLang with the plugin, and with the portable kernels if it is a CPU engine.
+
+    It exits if a hook cannot be applied. The admin key comes from the environment.
+    """
     if os.environ.get("SGLANG_USE_CPU_ENGINE") == "1":
         from sglang_bridge.cpu import kernels
 
@@ -29,8 +33,8 @@ def serve(flags: list[str]) -> None:
         sys.exit(f"specroll cannot hook {failed} in this SGLang. Install {versions.TESTED}.")
     if key := os.environ.get(protocol.ADMIN_KEY_VARIABLE):
         flags = ["--admin-api-key", key, *flags]  # on the command line, every user could read it
-        redaction.keep_out_of_logs(key)
-        app.add_middleware(redaction.KeptOutOfServerInfo, secret=key)
+        redaction.redact_logs(key)
+        app.add_middleware(redaction.RedactServerInfo, secret=key)
     run_server(prepare_server_args(flags))
 
 

@@ -1,3 +1,5 @@
+"""Runs blocking calls that may never return."""
+
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -7,7 +9,10 @@ T = TypeVar("T")
 
 
 def in_daemon_thread(function: Callable[[], T]) -> Future[T]:
-    """Starts it at once. A call that never returns holds up no pool and no exit."""
+    """Starts `function` in a new daemon thread, and returns a future for its result.
+
+    A call that never returns then blocks neither a thread pool nor the interpreter's exit.
+    """
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()
 

@@ -1,4 +1,4 @@
-"""How versions of SGLang differ."""
+"""Describes how the supported versions of SGLang differ."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -14,27 +14,30 @@ TESTED = "0.5.15.post1, 0.5.23 or 1.0.1"
 
 @dataclass(frozen=True)
 class Traits:
+    """The features and quirks of one SGLang version that specroll depends on."""
+
     has_cpu_speculation: bool
-    """Without it, the CPU engine needs `cpu.backport`."""
+    """Whether speculation runs on CPU. If not, the CPU engine needs `cpu.backport`."""
     flushes_while_paused: bool
-    """Without it, a request that waits out a pause makes the cache flush kill the engine."""
+    """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
     has_update_sessions: bool
-    """Pushes go between a begin and an end, and have a `selector` for target or draft."""
+    """Whether weight updates go between a begin and an end call, and select target or draft."""
     has_norm_before_fc: bool
-    """Without it, an EAGLE3 draft's `input_norm` is silently skipped."""
+    """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
     guidance_knows_all_stops: bool
-    """Without it, llguidance ends a grammar only with the tokenizer's own stop token."""
+    """Whether llguidance ends a grammar with any stop token, and not only the tokenizer's."""
     guidance_takes_a_parser: bool
-    """Without it, llguidance compiles no grammar on an engine with a reasoning parser."""
+    """Whether llguidance can compile grammars on an engine with a reasoning parser."""
     parser_bars_calls: bool
-    """A reasoning parser masks the token that would start a tool call before reasoning ends."""
+    """Whether a reasoning parser masks the token that starts a tool call until reasoning ends."""
     needs_admin_key: bool
-    """Control routes answer 403 on an engine that has none."""
+    """Whether control routes answer 403 on an engine that has no admin key."""
     has_control_groups: bool
-    """The ranks that handle a control request together need not be the whole TP group."""
+    """Whether the ranks that handle a control request can be fewer than the whole TP group."""
 
     @property
     def loading_module(self) -> str:
+        """The module under `sglang.srt` that loads updated weights."""
         if self.has_update_sessions:
             return "model_executor.model_runner_components.weight_updater"
         return "model_executor.model_runner"
@@ -56,10 +59,30 @@ def _traits(release: tuple[int, ...]) -> Traits:
 
 @cache
 def installed() -> Traits:
+    """Looks up the traits of the SGLang that is installed in this environment.
+
+    Returns:
+        That version's traits.
+
+    Raises:
+        importlib.metadata.PackageNotFoundError: SGLang is not installed.
+    """
     return _traits(Version(version("sglang")).release)
 
 
 def of_engine(url: str, reported: str) -> Traits:
+    """Looks up the traits of the SGLang version that an engine reports.
+
+    Args:
+        url: The engine's URL, for the error message.
+        reported: The engine's version string.
+
+    Returns:
+        That version's traits.
+
+    Raises:
+        EngineError: The version is older than `MINIMUM`, or cannot be parsed.
+    """
     try:
         release = Version(reported).release
     except InvalidVersion:

@@ -1,4 +1,4 @@
-"""Makes engines hold a given target and draft, and proves it from their live tensors."""
+"""Pushes a target and a draft into engines, and verifies them from the engines' live tensors."""
 
 from weight_sync.errors import SourceError, SyncError
 from weight_sync.report import EngineReport, Verdict

@@ -1,4 +1,8 @@
-"""Rank 0 talks to the engines. The others read the source in step, and share its outcome."""
+"""Coordinates the trainer's ranks during a sync.
+
+Rank 0 talks to the engines. The other ranks, its followers, join the collectives that read the
+source, and then receive its result.
+"""
 
 from asyncio import CancelledError
 from collections import deque
@@ -26,12 +30,17 @@ def _drain(tensors: Iterator[Named]) -> None:
 
 
 def is_follower(source: Source) -> bool:
+    """Returns whether this rank only helps rank 0 to read a collective source."""
     return source.collective and dist.get_rank() != 0
 
 
 @contextmanager
-def reading(source: Source, served: TargetModelInfo) -> Iterator[Iterator[Named]]:
-    """One pass. Its collectives are seen through even if the leader gives up midway."""
+def read_source(source: Source, served: TargetModelInfo) -> Iterator[Iterator[Named]]:
+    """Yields one pass over the source's tensors on rank 0, and has the followers join it.
+
+    A collective pass is read to its end even if rank 0 stops early, so that no rank is left
+    waiting.
+    """
     tensors = source.tensors(served)
     if not source.collective:
         yield tensors
@@ -45,14 +54,15 @@ def reading(source: Source, served: TargetModelInfo) -> Iterator[Iterator[Named]
     _drain(tensors)
 
 
-def announce(latest: dict[str, EngineReport], error: BaseException | None) -> None:
+def broadcast_result(latest: dict[str, EngineReport], error: BaseException | None) -> None:
+    """Sends rank 0's reports and error to the followers, which ends their `follow`."""
     if error and not isinstance(error, SourceError | SyncError):  # which might not pickle
         error = SyncError(f"The sync failed on rank 0: {error!r}")
     broadcast_from_rank0((latest, error))
 
 
 def follow(source: Source) -> tuple[dict[str, EngineReport], Exception | None]:
-    """Returns what the leader announces."""
+    """Joins each of rank 0's passes over the source, and returns its reports and error."""
     while isinstance(message := broadcast_from_rank0(), TargetModelInfo):
         _drain(source.tensors(message))
     latest, error = message

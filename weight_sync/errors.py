@@ -1,3 +1,5 @@
+"""The errors that a weight sync raises."""
+
 from collections.abc import Sequence
 
 from sglang_bridge.errors import EngineError
@@ -9,7 +11,11 @@ class SourceError(ValueError):
 
 
 class SyncError(EngineError):
-    """No engine holds what it should. `reports` says why, if the engines are the cause."""
+    """A sync left no engine in service, or stopped because the weights are not finite.
+
+    Attributes:
+        reports: One report for each engine, if the engines are the cause. Otherwise it is empty.
+    """
 
     def __init__(self, message: str, reports: Sequence[EngineReport] = ()) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""What a sync found, engine by engine."""
+"""The result of a sync for each engine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,34 +16,48 @@ def abbreviated(names: Sequence[str]) -> str:
 
 
 class Verdict(StrEnum):
+    """Whether an engine holds the trainer's weights after a sync."""
+
     VERIFIED = "verified"
+    """Every synced tensor, on every rank, equals the trainer's."""
     UNVERIFIABLE = "unverifiable"
-    """Nothing differs, but some tensors (quantised ones, say) cannot be compared."""
+    """Nothing differs, but some tensors (quantised ones, say) cannot be compared, or none can."""
     WRONG = "wrong"
-    """It holds something other than what the trainer has, and is paused."""
+    """The engine holds other weights than the trainer's, and is paused."""
     FAILED = "failed"
-    """It hung, died, or could not take this model."""
+    """The engine hung, died, or could not take this model."""
 
 
 @dataclass(frozen=True)
 class EngineReport:
+    """The result of one sync for one engine."""
+
     url: str
+    """The engine's URL."""
     verdict: Verdict
+    """Whether the engine holds the trainer's weights."""
     problem: str | None = None
-    """Why it is not verified."""
+    """Why the engine is not verified, or None if it is."""
     transport: TransportName | None = None
-    """None if nothing was sent."""
+    """The transport that carried the weights, or None if nothing was sent."""
     pause_s: float = 0.0
+    """How long the sync paused generation, in seconds."""
     drifts: tuple[Drift, ...] = ()
-    """What had changed behind our back since the last sync. If it serves, that is restored."""
+    """What had changed in the engine since the last sync, or still differs after this push.
+
+    If the engine is serving, this sync has restored those tensors.
+    """
     restarted: bool = False
+    """Whether the engine has restarted since it was last in service."""
     has_digests: bool = True
-    """False without the plugin."""
+    """Whether the engine can report digests, which takes the plugin."""
 
     @property
     def drifted(self) -> tuple[str, ...]:
+        """The tensors in `drifts`, each as `role:name`."""
         return tuple(f"{drift.role}:{name}" for drift in self.drifts for name in drift.tensors)
 
     @property
     def serving(self) -> bool:
+        """Whether the engine may be sampled from: it is verified or unverifiable."""
         return self.verdict in (Verdict.VERIFIED, Verdict.UNVERIFIABLE)

@@ -1,4 +1,4 @@
-"""Keeps a fleet in step with a trainer, and knows which engines may serve."""
+"""Keeps engines in step with a trainer, and tracks which of them may serve."""
 
 import asyncio
 import logging
@@ -22,7 +22,22 @@ _log = logging.getLogger(__name__)
 
 
 class WeightSync:
-    """Pushes to the engines at `urls`. Keep it for a whole run: it remembers what it proved."""
+    """Pushes weights to a set of engines, and verifies them by digest.
+
+    Keep one instance for a whole run. It remembers what it verified, and so detects restarts and
+    weights that changed between syncs.
+
+    Args:
+        urls: The engines' base URLs.
+        admin_key: The engines' admin key. By default it is read from `SPECROLL_ADMIN_KEY`.
+        transport: `file`, `cuda-ipc`, `nccl` or `gloo`. By default each engine gets the best that
+            it can use.
+        bucket_bytes: How many bytes of tensors are gathered and sent at a time.
+        deadline_s: The timeout of each call to an engine and of each broadcast, in seconds.
+
+    Raises:
+        ValueError: A URL or the transport is invalid, or a number is not positive.
+    """
 
     def __init__(
         self,
@@ -37,7 +52,8 @@ class WeightSync:
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
         if not (bucket_bytes > 0 and deadline_s > 0):
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
-        self._key, self._deadline_s = resolve_admin_key(admin_key), deadline_s
+        self._key = resolve_admin_key(admin_key)
+        self._deadline_s = deadline_s
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
         self._transport = transport
@@ -45,7 +61,14 @@ class WeightSync:
         self._latest: dict[str, EngineReport] = {}
 
     def set_engines(self, urls: Sequence[str]) -> None:
-        """For a fleet that changes. What was proved of the engines that stay is kept."""
+        """Replaces the set of engines, and keeps what was verified about those that stay.
+
+        Args:
+            urls: The base URLs of all engines. A new one serves only after its first sync.
+
+        Raises:
+            ValueError: The list is empty, or a URL is invalid.
+        """
         wanted = distinct_urls(urls)
         for url in self._engines.keys() - set(wanted):
             self._engines[url].disconnect()
@@ -57,25 +80,31 @@ class WeightSync:
 
     @property
     def serving(self) -> list[str]:
-        """The engines to sample from: those that their latest sync left in service."""
+        """The URLs to sample from: the engines that their latest sync left in service."""
         return [url for url in self._engines if url in self._latest and self._latest[url].serving]
 
     async def is_intact(self) -> bool:
-        """Whether each engine in service is still the process that was proved, with those weights.
+        """Checks that no engine in service has changed since its last sync.
 
-        It reads no source and pauses nothing. An engine without the plugin is taken on trust.
+        It reads no source and pauses nothing. An engine without the plugin cannot be checked, and
+        counts as unchanged.
+
+        Returns:
+            False if an engine has restarted, holds other weights, is in the middle of a push, or
+            does not answer.
         """
 
         async def unchanged(engine: EngineState) -> bool:
             try:
                 client = engine.client.with_timeout(HANDSHAKE_TIMEOUT_S)
-                handshake, held = await client.handshake(), await client.weight_digests()
+                handshake = await client.handshake()
+                actual = await client.weight_digests()
             except EngineError:
                 return False
             same = all(
-                held.roles.get(role) == verified for role, verified in engine.verified.items()
+                actual.roles.get(role) == verified for role, verified in engine.verified.items()
             )
-            return same and handshake.instance == engine.instance and not held.in_mid_push
+            return same and handshake.instance == engine.instance and not actual.in_mid_push
 
         verified = (self._engines[url] for url in self.serving if self._latest[url].has_digests)
         return all(await asyncio.gather(*map(unchanged, verified)))
@@ -87,11 +116,25 @@ class WeightSync:
         draft: Draft | None = None,
         version: int | None = None,
     ) -> list[EngineReport]:
-        """Make every engine hold `target`, `draft` or both, and prove it. One report per engine.
+        """Makes every engine hold `target`, `draft` or both, and verifies that it does.
 
-        `version` becomes the label of what the target generates. What an engine already holds is
-        not sent. An engine that fails is left out of `serving` and tried again next time; this
-        raises only if none is left. Every rank calls it for a DDP, FSDP2 or Megatron target.
+        A model that an engine already holds is not sent. An engine that fails is left out of
+        `serving`, and is tried again in the next sync. For a DDP, FSDP2 or Megatron target, every
+        rank must call this.
+
+        Args:
+            target: The policy: a Hugging Face or Megatron model, a list of Megatron chunks, a
+                checkpoint folder, or tensors with Hugging Face names.
+            draft: The EAGLE3 draft, with its vocabulary map.
+            version: The weight version that engines report for the tokens they generate afterwards.
+
+        Returns:
+            One report for each engine, in the order of their URLs.
+
+        Raises:
+            ValueError: Neither `target` nor `draft` is given.
+            SourceError: The weights cannot be read.
+            SyncError: No engine is left in service, or a weight is NaN or infinite.
         """
         sources: dict[Role, Source] = {}
         if target is not None:
@@ -100,16 +143,17 @@ class WeightSync:
             sources["draft"] = TensorSource(draft.tensors().items())
         if not sources:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
-        first, label = next(iter(sources.values())), None if version is None else str(version)
+        first = next(iter(sources.values()))
+        label = None if version is None else str(version)
         error: BaseException | None
         if distributed.is_follower(first):
             self._latest, error = distributed.follow(first)
         else:
-            error = await self._lead(
+            error = await self._run_transaction(
                 SyncRequest(sources, label, self._transport, self._bucket_bytes)
             )
             if first.collective:
-                distributed.announce(self._latest, error)
+                distributed.broadcast_result(self._latest, error)
         if error:
             raise error
         reports = [self._latest[url] for url in self._engines]
@@ -117,8 +161,10 @@ class WeightSync:
             raise SyncError("\n".join(str(report.problem) for report in reports), reports)
         return reports
 
-    async def _lead(self, request: SyncRequest) -> BaseException | None:
-        transaction, with_target = Transaction(request), "target" in request.sources
+    async def _run_transaction(self, request: SyncRequest) -> BaseException | None:
+        """Runs the sync and records its reports. Returns any error, for all ranks to raise."""
+        transaction = Transaction(request)
+        with_target = "target" in request.sources
         reports = transaction.reports
         try:
             await transaction.run(list(self._engines.values()))
@@ -130,9 +176,11 @@ class WeightSync:
         return None
 
     def _record(self, engine: EngineState, report: EngineReport, with_target: bool) -> None:
+        """Stores an engine's report, and logs a warning if it has just left service."""
         url = engine.client.url
         if with_target:
             engine.missed_target = not report.serving
-        before, self._latest[url] = self._latest.get(url), report
+        before = self._latest.get(url)
+        self._latest[url] = report
         if not report.serving and (before is None or before.serving):
             _log.warning("%s is out of service: %s", url, report.problem)

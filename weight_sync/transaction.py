@@ -1,4 +1,4 @@
-"""One sync of a fleet: check everything, send what is lacking, verify.
+"""Runs one sync over all engines: it checks the weights, sends what differs, and verifies.
 
 Engines take each step concurrently. One that fails drops out, and the others go on.
 """
@@ -14,10 +14,10 @@ from statistics import mode
 from sglang_bridge.errors import EngineError, MissingPluginError, NoAnswerError
 from sglang_bridge.protocol import Role
 from sglang_bridge.weights.tensors import Tensors
-from weight_sync.distributed import reading
+from weight_sync.distributed import read_source
 from weight_sync.report import EngineReport, TransportName, Verdict
 from weight_sync.sources.base import Source, buckets
-from weight_sync.sources.hf_names import conform
+from weight_sync.sources.hf_names import adapt_to_sglang
 from weight_sync.transports.cuda_ipc import GpuBuffer
 from weight_sync.transports.file import Staging
 from weight_sync.updaters.base import EngineState, TransferContext, Updater
@@ -25,7 +25,7 @@ from weight_sync.updaters.plugin import PluginUpdater
 from weight_sync.updaters.stock import StockEngine, StockUpdater
 from weight_sync.verify import Expectation, OpaqueDigests, find_mismatch
 
-# The whole fleet waits for the greetings, so an engine that is gone must not hold it up for long.
+# All engines wait for the slowest handshake, so one that is gone must not delay them for long.
 HANDSHAKE_TIMEOUT_S = 60.0
 _HANDSHAKE_TIMEOUT_WHEN_FAILING_S = 5.0
 _STRAGGLER_S = 15.0
@@ -33,6 +33,8 @@ _STRAGGLER_S = 15.0
 
 @dataclass(frozen=True)
 class SyncRequest:
+    """The models to push in one sync, their weight version, and how to send them."""
+
     sources: Mapping[Role, Source]
     version: str | None
     transport: TransportName | None
@@ -40,6 +42,8 @@ class SyncRequest:
 
 
 class Transaction:
+    """One sync of all engines. `reports` fills by URL as each engine finishes or fails."""
+
     def __init__(self, request: SyncRequest) -> None:
         self._request = request
         self._updaters: list[Updater] = []
@@ -49,13 +53,16 @@ class Transaction:
     def _fail(self, engine: EngineState, error: EngineError) -> None:
         url = engine.client.url
         self.reports[url] = EngineReport(url, Verdict.FAILED, str(error))
-        engine.silent = isinstance(error, NoAnswerError)
+        engine.unresponsive = isinstance(error, NoAnswerError)
         engine.disconnect()
 
     async def _open(self, engine: EngineState) -> Updater | None:
-        timeout_s = _HANDSHAKE_TIMEOUT_WHEN_FAILING_S if engine.silent else HANDSHAKE_TIMEOUT_S
+        """Returns an engine's updater after a handshake, or reports a failure and returns None."""
+        timeout_s = (
+            _HANDSHAKE_TIMEOUT_WHEN_FAILING_S if engine.unresponsive else HANDSHAKE_TIMEOUT_S
+        )
         client = engine.client.with_timeout(timeout_s)
-        engine.silent = False
+        engine.unresponsive = False
         try:
             try:
                 return await PluginUpdater.open(
@@ -69,9 +76,11 @@ class Transaction:
             self._fail(engine, error)
             return None
 
-    async def _each(
+    async def _run_step(
         self, updaters: Iterable[Updater], step: Callable[[Updater], Awaitable[object]]
     ) -> None:
+        """Runs `step` concurrently on the updaters still in the sync, and drops those that fail."""
+
         async def attempt(updater: Updater) -> None:
             try:
                 await step(updater)
@@ -90,25 +99,36 @@ class Transaction:
     async def _read(
         self, role: Role, context: TransferContext, *, check: bool, to: Sequence[Updater]
     ) -> None:
-        await self._each(to, methodcaller("connect", context))
+        """Reads one model from its source, a bucket at a time, and sends it to the updaters `to`.
+
+        With `check`, it also digests each bucket, and validates it against every engine.
+        """
+        await self._run_step(to, methodcaller("connect", context))
         if not self._updaters or not (check or set(to) & set(self._updaters)):
             return
         served, expected = mode(updater.served for updater in self._updaters), self._expected[role]
-        with reading(self._request.sources[role], served) as tensors:
-            named = conform(tensors, served) if role == "target" else tensors
+        with read_source(self._request.sources[role], served) as tensors:
+            named = adapt_to_sglang(tensors, served) if role == "target" else tensors
             for bucket in buckets(named, self._request.bucket_bytes):
                 if check:
                     peak_of = expected.add(bucket)
-                    await self._each(self._updaters, methodcaller("check", role, bucket, peak_of))
+                    await self._run_step(
+                        self._updaters, methodcaller("check", role, bucket, peak_of)
+                    )
                 await self._send(to, role, bucket)
                 context.gpu_buffer.release()
                 if not self._updaters:
                     return
         if check:
-            await self._each(self._updaters, methodcaller("check_complete", role, expected.names))
+            await self._run_step(
+                self._updaters, methodcaller("check_complete", role, expected.names)
+            )
 
     async def _send(self, updaters: Sequence[Updater], role: Role, bucket: Tensors) -> None:
-        """Engines that have the bucket stand paused, so they wait only so long for the rest."""
+        """Sends one bucket to several engines, and fails any that falls far behind.
+
+        An engine that has the bucket may be paused, so the rest get only a limited time more.
+        """
         clock = asyncio.get_running_loop().time
         timers: list[asyncio.Timeout] = []
         started = clock()
@@ -129,58 +149,69 @@ class Transaction:
                 if timer.when() is None:
                     timer.reschedule(clock() + _STRAGGLER_S + 4 * (clock() - started))
 
-        await self._each(updaters, send)
+        await self._run_step(updaters, send)
 
-    async def _release(self, updater: Updater, fleet: Sequence[OpaqueDigests] = ()) -> None:
-        own = updater.opaque_target()
+    async def _release(self, updater: Updater, replicas: Sequence[OpaqueDigests] = ()) -> None:
+        """Gets an engine's verdict, after comparing any opaque tensors with those of `replicas`."""
+        opaque = updater.opaque_target()
         self.reports[updater.client.url] = await updater.release(
-            find_mismatch(own, fleet) if own else None
+            find_mismatch(opaque, replicas) if opaque else None
         )
         self._updaters.remove(updater)
 
     async def _commit(self, updater: Updater) -> None:
         await updater.commit(self._expected, self._request.version)
-        if not updater.opaque_target():  # then it need not wait for its peers
+        if not updater.opaque_target():  # no comparison with other engines is needed
             await self._release(updater)
 
     async def _push(self, context: TransferContext) -> None:
         sources = self._request.sources
         for role in sources:
-            self._expected[role] = Expectation(role, (p.layouts[role] for p in self._updaters))
+            self._expected[role] = Expectation(
+                role, (updater.layouts[role] for updater in self._updaters)
+            )
         # A first pass finds bad input, and computes the digests, before any engine is paused.
         for role, source in sources.items():
             if source.repeatable:
                 await self._read(role, context, check=True, to=())
         for role, source in sources.items():
             once = not source.repeatable
-            lacking = [
+            outdated = [
                 updater
                 for updater in self._updaters
                 if once or updater.needs_update(self._expected[role])
             ]
-            await self._read(role, context, check=once, to=lacking)
-        await self._each(self._updaters, self._commit)
-        fleet = [own for updater in self._updaters if (own := updater.opaque_target())]
-        await self._each(self._updaters, partial(self._release, fleet=fleet))
+            await self._read(role, context, check=once, to=outdated)
+        await self._run_step(self._updaters, self._commit)
+        replicas = [opaque for updater in self._updaters if (opaque := updater.opaque_target())]
+        await self._run_step(self._updaters, partial(self._release, replicas=replicas))
 
     async def run(self, engines: Sequence[EngineState]) -> None:
+        """Syncs the engines, and fills `reports`.
+
+        An engine's failure becomes its report. An error from the source, or a cancellation, is
+        raised.
+        """
         opened = await asyncio.gather(*map(self._open, engines))
         self._updaters = [updater for updater in opened if updater]
         device = next(iter(self._request.sources.values())).device
-        with closing(Staging(p.staging_dir for p in self._updaters if p.staging_dir)) as staging:
+        with closing(
+            Staging(updater.staging_dir for updater in self._updaters if updater.staging_dir)
+        ) as staging:
             try:
                 await self._push(
                     TransferContext(device, self._request.transport, staging, GpuBuffer(device))
                 )
             except Exception:  # the source is at fault
-                await self._each(self._updaters, self._abandon)
+                await self._run_step(self._updaters, self._abort)
                 raise
             except BaseException:
                 for updater in self._updaters:
                     self._fail(updater.engine, EngineError("The sync was interrupted. Sync again."))
                 raise
 
-    async def _abandon(self, updater: Updater) -> None:
+    async def _abort(self, updater: Updater) -> None:
+        """Aborts an engine's update after a source error, and reports it if it must stay paused."""
         if not await updater.abort():
             url = updater.client.url
             problem = (

@@ -1,4 +1,4 @@
-"""What engines should hold of one model, learnt a bucket at a time."""
+"""Compares an engine's digests with those of the trainer's weights, and of other engines."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -7,14 +7,14 @@ from typing import TypeVar
 
 from draft import Draft
 from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
-from sglang_bridge.weights.digest import MAP_TENSOR, Drift, as_held, digests
+from sglang_bridge.weights.digest import MAP_TENSOR, Drift, digests, loaded_slice
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
 from weight_sync.distributed import is_follower
 from weight_sync.errors import SourceError, SyncError
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source, buckets
-from weight_sync.sources.hf_names import conform
+from weight_sync.sources.hf_names import adapt_to_sglang
 from weight_sync.sources.tensors import TensorSource
 
 T = TypeVar("T")
@@ -23,7 +23,10 @@ _BUCKET_BYTES = 256 * 2**20
 
 
 class Expectation:
-    """Engines that hold the same slice share its digest."""
+    """The digests that engines should report for one model, computed a bucket at a time.
+
+    A slice that several engines hold is digested only once.
+    """
 
     def __init__(self, role: Role, layouts: Iterable[Layout]) -> None:
         self.role = role
@@ -35,7 +38,10 @@ class Expectation:
         self._digests: dict[Shard, str] = {}
 
     def add(self, bucket: Tensors) -> dict[str, float]:
-        """Returns each tensor's largest magnitude."""
+        """Digests the engines' slices of a bucket, and returns each tensor's largest magnitude.
+
+        It raises `SourceError` for a repeated name, and `SyncError` for NaN or infinity.
+        """
         if twice := self.names & bucket.keys():
             raise SourceError(f"The {self.role} has two tensors named {min(twice)}.")
         self.names.update(bucket)
@@ -47,44 +53,51 @@ class Expectation:
                 "learning rate."
             ) from None
         shards = [s for n, t in bucket.items() for s in self._wanted[n] if s.full_shape == t.shape]
-        found = digests(as_held(shard, bucket[shard.name]) for shard in shards)
+        found = digests(loaded_slice(shard, bucket[shard.name]) for shard in shards)
         self._digests.update(zip(shards, found, strict=True))
         return peak_of
 
     def digests(self, layout: Layout) -> list[str]:
-        """Empty for a slice that the model has no tensor for."""
+        """Returns the expected digest of each shard in `layout`, or "" if no tensor matched it."""
         return [self._digests.get(shard, "") for shard in layout.shards]
 
 
-def _differing(layout: Layout, ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
-    entries = zip(layout.shards, ours, theirs, strict=True)
+def _differing(layout: Layout, expected: Sequence[str], actual: Sequence[str]) -> list[str]:
+    entries = zip(layout.shards, expected, actual, strict=True)
     return sorted({shard.name for shard, one, other in entries if one != other})
 
 
-def drift_between(role: Role, layout: Layout, right: Digests, held: Digests) -> Drift | None:
-    names = _differing(layout, right.shards, held.shards)
-    names += [name for name, digest in held.opaque.items() if digest != right.opaque.get(name)]
-    weights = {*(shard.name for shard in layout.shards), *held.opaque} - {MAP_TENSOR}
+def drift_between(role: Role, layout: Layout, expected: Digests, actual: Digests) -> Drift | None:
+    """Returns how `actual` differs from `expected`, or None if they are equal."""
+    names = _differing(layout, expected.shards, actual.shards)
+    names += [name for name, digest in actual.opaque.items() if digest != expected.opaque.get(name)]
+    weights = {*(shard.name for shard in layout.shards), *actual.opaque} - {MAP_TENSOR}
     return Drift(role, tuple(names), weights <= set(names)) if names else None
 
 
-def drift_from(role: Role, layout: Layout, expected: list[str], held: Digests) -> Drift | None:
-    """Opaque tensors are left out, as nothing can be expected of them."""
-    return drift_between(role, layout, Digests(shards=expected, opaque=held.opaque), held)
+def drift_from(role: Role, layout: Layout, expected: list[str], actual: Digests) -> Drift | None:
+    """Returns how `actual` differs from the trainer's shard digests, or None if it does not.
+
+    Opaque tensors are left out, because the trainer cannot compute their digests.
+    """
+    return drift_between(role, layout, Digests(shards=expected, opaque=actual.opaque), actual)
 
 
 def expectation_of(
     role: Role, source: Source, served: TargetModelInfo, layouts: Sequence[Layout]
 ) -> Expectation:
-    """Every rank calls it for a collective source. Only the first gets tensors, and so digests."""
+    """Reads a whole source, and returns the digests that engines with `layouts` should report.
+
+    Every rank must call this for a collective source. Only rank 0 gets tensors, and so digests.
+    """
     expected, tensors = Expectation(role, layouts), source.tensors(served)
     try:
         if not is_follower(source):
-            named = conform(tensors, served) if role == "target" else tensors
+            named = adapt_to_sglang(tensors, served) if role == "target" else tensors
             for bucket in buckets(named, _BUCKET_BYTES):
                 expected.add(bucket)
     finally:
-        deque(tensors, maxlen=0)  # the other ranks are in the middle of it
+        deque(tensors, maxlen=0)  # finish the pass, which the other ranks are in
     return expected
 
 
@@ -94,12 +107,14 @@ def compare(
     served: TargetModelInfo,
     engines: Sequence[tuple[Layout, Digests]],
 ) -> list[Drift | None]:
-    """For each engine."""
+    """Returns how each engine differs from `model`, with None for one that matches."""
     source = (
         TensorSource(model.tensors().items()) if isinstance(model, Draft) else open_source(model)
     )
     expected = expectation_of(role, source, served, [layout for layout, _ in engines])
-    return [drift_from(role, layout, expected.digests(layout), held) for layout, held in engines]
+    return [
+        drift_from(role, layout, expected.digests(layout), actual) for layout, actual in engines
+    ]
 
 
 def _majority(values: Sequence[T]) -> T | None:
@@ -108,44 +123,69 @@ def _majority(values: Sequence[T]) -> T | None:
 
 
 def against_majority(role: Role, engines: Sequence[tuple[Layout, Digests]]) -> list[Drift | None]:
-    """For each engine, how it differs from most of those with its layout, if most agree."""
+    """Returns how each engine differs from the majority of those with its layout.
+
+    An entry is None if the engine agrees with the majority, or if there is no majority.
+    """
     drifts = []
-    for layout, own in engines:
-        kind = [other for theirs, other in engines if theirs is layout or theirs == layout]
-        drifts.append(drift_between(role, layout, _majority(kind) or own, own))
+    for layout, actual in engines:
+        replicas = [
+            other
+            for other_layout, other in engines
+            if other_layout is layout or other_layout == layout
+        ]
+        drifts.append(drift_between(role, layout, _majority(replicas) or actual, actual))
     return drifts
 
 
 def has_no_majority(
     engines: Sequence[tuple[Layout, Digests]], drifts: Sequence[Drift | None]
 ) -> list[bool]:
-    """Whether each engine differs from another, and `against_majority` blames neither."""
-    unblamed = [own for own, drift in zip(engines, drifts, strict=True) if not drift]
+    """Returns whether each engine differs from another, with neither in a minority.
+
+    `drifts` is the result of `against_majority`.
+    """
+    unblamed = [engine for engine, drift in zip(engines, drifts, strict=True) if not drift]
     return [
         not drift
-        and any(other[0] == layout and other[1].shards != held.shards for other in unblamed)
-        for (layout, held), drift in zip(engines, drifts, strict=True)
+        and any(other[0] == layout and other[1].shards != actual.shards for other in unblamed)
+        for (layout, actual), drift in zip(engines, drifts, strict=True)
     ]
 
 
 @dataclass(frozen=True)
 class OpaqueDigests:
+    """One engine's digests of its target's opaque parameters, such as quantised ones."""
+
     kind: str
-    """Engines of one kind pack a quantised weight alike."""
+    """The SGLang version, hardware and layout. Engines of one kind pack quantised weights alike."""
     digests: dict[str, str]
 
 
 @dataclass(frozen=True)
 class ReplicaMismatch:
+    """An opaque tensor in which an engine differs from others of its kind."""
+
     tensor: str
     in_minority: bool
-    """Otherwise there is no majority."""
+    """Whether most engines agree on other weights. If not, there is no majority."""
 
 
-def find_mismatch(own: OpaqueDigests, fleet: Sequence[OpaqueDigests]) -> ReplicaMismatch | None:
-    """`fleet` includes `own`."""
-    held = [frozenset(other.digests.items()) for other in fleet if other.kind == own.kind]
-    mine, usual = frozenset(own.digests.items()), _majority(held)
-    if usual is not None:
-        return None if mine == usual else ReplicaMismatch(min(mine - usual)[0], in_minority=True)
-    return ReplicaMismatch(min(mine - frozenset.intersection(*held))[0], in_minority=False)
+def find_mismatch(
+    engine: OpaqueDigests, replicas: Sequence[OpaqueDigests]
+) -> ReplicaMismatch | None:
+    """Compares an engine with the `replicas` of its kind, which include the engine itself.
+
+    It returns None if the engine is in the majority.
+    """
+    comparable = [
+        frozenset(other.digests.items()) for other in replicas if other.kind == engine.kind
+    ]
+    actual, majority = frozenset(engine.digests.items()), _majority(comparable)
+    if majority is not None:
+        return (
+            None
+            if actual == majority
+            else ReplicaMismatch(min(actual - majority)[0], in_minority=True)
+        )
+    return ReplicaMismatch(min(actual - frozenset.intersection(*comparable))[0], in_minority=False)

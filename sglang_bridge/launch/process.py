@@ -22,6 +22,8 @@ _EXIT_DEADLINE_S = 10.0
 
 
 class Server(Protocol):
+    """The part of `subprocess.Popen` that `EngineProcess` uses."""
+
     pid: int
 
     def poll(self) -> int | None: ...
@@ -33,9 +35,10 @@ Spawn = Callable[[list[str], dict[str, str], Path | None], Server]
 
 
 def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) -> Server:
+    """Starts `sglang_bridge.server` in a new session, with its output in `log` or on stderr."""
     with open(log or os.dup(2), "ab") as output:
         return subprocess.Popen(
-            # -P: a `draft.py` in the working directory must not shadow our package.
+            # -P: a `draft.py` in the working directory must not shadow the package.
             [sys.executable, "-P", "-m", "sglang_bridge.server", *flags],
             env=os.environ | variables,
             stdin=subprocess.DEVNULL,
@@ -46,9 +49,10 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
 
 
 def _reserve_port(host: str, port: int) -> socket.socket:
-    """Bound but not listening: the engine can bind it too, and no request for a free port gets it.
+    """Reserves a port with a socket that is bound but not listening.
 
-    Otherwise gloo can take the port while the engine loads, and would then pass for the engine.
+    The engine can still bind the port, but no request for a free port gets it. Otherwise gloo could
+    take it while the engine loads, and would then be mistaken for the engine.
     """
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -60,8 +64,11 @@ def _reserve_port(host: str, port: int) -> socket.socket:
     return reservation
 
 
-def _make_scratch(model: Path) -> Path:
-    """In shared memory if a staged push fits there; containers often have only 64 MB."""
+def _make_scratch_dir(model: Path) -> Path:
+    """Creates the engine's temporary folder, in shared memory if a staged push fits there.
+
+    Containers often have only 64 MB of shared memory.
+    """
     checkpoint_bytes = sum(file.stat().st_size for file in model.glob("*.safetensors"))
     # A float32 policy is twice its 16-bit checkpoint, and the draft comes on top.
     fits = shutil.disk_usage(SHARED_MEMORY).free > 3 * checkpoint_bytes
@@ -69,28 +76,32 @@ def _make_scratch(model: Path) -> Path:
 
 
 class EngineProcess:
-    """Starts an engine. Its output goes to `log`, or else to standard error."""
+    """One engine process tree, which the constructor starts.
+
+    Its output goes to `log`, or else to standard error. Port 0 picks a free port.
+    """
 
     def __init__(
         self, spec: EngineSpec, log: Path | None, port: int = 0, spawn: Spawn = spawn_server
     ) -> None:
         self._log = log
-        with ExitStack() as unguarded:
-            self._reservation = unguarded.enter_context(_reserve_port(spec.host, port))
+        with ExitStack() as on_error:
+            self._reservation = on_error.enter_context(_reserve_port(spec.host, port))
             port = self._reservation.getsockname()[1]
             self._url = f"http://{spec.host}:{port}"
-            scratch = _make_scratch(spec.model)
-            unguarded.callback(shutil.rmtree, scratch)
+            scratch = _make_scratch_dir(spec.model)
+            on_error.callback(shutil.rmtree, scratch)
             self._server = spawn(spec.flags(port, scratch), spec.environment(scratch), log)
-            unguarded.callback(self._server.kill)
+            on_error.callback(self._server.kill)
             self._reaper = ProcessReaper([self._server.pid], [scratch])
-            unguarded.pop_all()
+            on_error.pop_all()
 
     @property
     def is_alive(self) -> bool:
         return self._server.poll() is None
 
     def check_alive(self) -> None:
+        """Raises `EngineError`, with the end of the log, if the engine has exited."""
         if (status := self._server.poll()) is not None:
             message = f"The engine at {self._url} exited with status {status}."
             if self._log:
@@ -99,7 +110,7 @@ class EngineProcess:
             raise EngineError(message)
 
     def wait_until_ready(self) -> str:
-        """Returns the engine's URL."""
+        """Waits until the engine answers `/health`, and returns its URL."""
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         deadline = time.monotonic() + START_DEADLINE_S
         while time.monotonic() < deadline:
@@ -110,7 +121,7 @@ class EngineProcess:
         raise EngineError(f"{self._url} was not ready after {START_DEADLINE_S:g} s; see its log.")
 
     def close(self) -> None:
-        """Returns once the engine's processes and files are gone."""
+        """Kills the engine, and waits until its processes and files are gone."""
         self._reaper.close()
         # Its last threads can hold the port for a moment after the process looks dead.
         deadline = time.monotonic() + _EXIT_DEADLINE_S

@@ -1,4 +1,4 @@
-"""Engines placed by Ray, one actor each, and started again when they die."""
+"""Runs engines on Ray, with one actor each, and restarts those that die."""
 
 import logging
 import os
@@ -24,21 +24,22 @@ _STOP_DEADLINE_S = 90.0
 # A dying engine drops its connections a moment before its process is seen to end.
 _EXIT_GRACE_S = 2.0
 _MAX_FAILED_STARTS = 3
-# Ray's cores are a count of tasks. Engines share the real ones with the trainer.
-_TOKEN_SHARE = 0.001
+# Ray's CPUs only limit scheduling. Engines share the real cores with the trainer.
+_NOMINAL_SHARE = 0.001
 
 _log = logging.getLogger(__name__)
 
 
 class EngineActor:
-    """Owns one engine, which ends when the actor does."""
+    """A Ray actor that owns one engine, which ends when the actor does."""
 
     def __init__(self) -> None:
         self._engine: EngineProcess | None = None
 
     def launch(
-        self, spec: EngineSpec, log: Path, port: int, neighbours: int, is_public: bool
+        self, spec: EngineSpec, log: Path, port: int, engines_on_node: int, is_public: bool
     ) -> None:
+        """Starts the engine on this node, with its share of the node's cores."""
         address = ray.util.get_node_ip_address()
         for folder in filter(None, (spec.model, spec.draft, log.parent)):
             if not folder.is_dir():
@@ -46,7 +47,7 @@ class EngineActor:
                     f"The Ray node {address} has no {folder}. Put the model and the run folder on "
                     "a filesystem that all nodes share."
                 )
-        threads = max(1, len(os.sched_getaffinity(0)) // (neighbours * spec.tensor_parallel))
+        threads = max(1, len(os.sched_getaffinity(0)) // (engines_on_node * spec.tensor_parallel))
         spec = replace(spec, cpu_threads=threads, host=address if is_public else spec.host)
         self._engine = EngineProcess(spec, log, port)
 
@@ -55,6 +56,7 @@ class EngineActor:
         return self._engine.wait_until_ready()
 
     def ends_within(self, seconds: float) -> bool:
+        """Returns whether the engine has exited, after waiting up to `seconds` for it to."""
         deadline = time.monotonic() + seconds
         while self._engine and self._engine.is_alive:
             if time.monotonic() >= deadline:
@@ -68,6 +70,7 @@ class EngineActor:
 
 
 def _results(calls: list[Any]) -> list[Any]:
+    """Waits for Ray calls, and re-raises a remote error as its original type."""
     try:
         return list(ray.get(calls))
     except RayTaskError as error:
@@ -78,6 +81,8 @@ def _results(calls: list[Any]) -> list[Any]:
 
 @dataclass
 class _Slot:
+    """One bundle of the placement group, and the engine that currently runs in it."""
+
     index: int
     actor: Any = None
     url: str = ""
@@ -102,7 +107,11 @@ def _stop(slots: Collection[_Slot]) -> None:
 
 
 class RayEngines:
-    """`is_public` engines listen on their node's address, and may be on any node."""
+    """A fixed number of engines in one Ray placement group.
+
+    With `is_public`, engines listen on their node's address and may be on any node. Otherwise they
+    all run on this host.
+    """
 
     def __init__(self, spec: EngineSpec, count: int, log_dir: Path, is_public: bool) -> None:
         self._spec, self._log_dir, self._is_public = spec, log_dir.resolve(), is_public
@@ -112,9 +121,9 @@ class RayEngines:
                 f"The engines need {count * self._gpus} GPUs, but Ray has {free:g} free. "
                 "Lower engine.count or engine.tensor_parallel."
             )
-        bundle: dict[str, float] = {"GPU": self._gpus} if self._gpus else {"CPU": _TOKEN_SHARE}
+        bundle: dict[str, float] = {"GPU": self._gpus} if self._gpus else {"CPU": _NOMINAL_SHARE}
         if not is_public:  # no other host could be reached
-            bundle[f"node:{ray.util.get_node_ip_address()}"] = _TOKEN_SHARE
+            bundle[f"node:{ray.util.get_node_ip_address()}"] = _NOMINAL_SHARE
         self._group = placement_group([bundle] * count, "PACK" if self._gpus else "SPREAD")
         self._slots = [_Slot(index) for index in range(count)]
 
@@ -123,12 +132,13 @@ class RayEngines:
         return [slot.url for slot in self._slots]
 
     def _nodes(self) -> dict[int, str]:
+        """Waits for the placement group, and returns the node id of each bundle."""
         try:
             ray.get(self._group.ready(), timeout=_PLACEMENT_DEADLINE_S)
         except GetTimeoutError:
             where = "" if self._is_public else " on this host. To use others, set engine.listen"
             raise EngineError(
-                f"Ray has no room for {len(self._slots)} engines{where}. See `ray status`."
+                f"Ray cannot place {len(self._slots)} engines{where}. See `ray status`."
             ) from None
         return dict(ray.util.placement_group_table(self._group)["bundles_to_node_id"])
 
@@ -155,10 +165,15 @@ class RayEngines:
             slot.url, slot.failed_starts = url, 0
 
     def start(self) -> None:
+        """Starts all engines, and waits until they are ready."""
         self._start(self._slots)
 
     def revive(self, suspects: Collection[str] = ()) -> bool:
-        """Restarts the engines that have died, where it can at their URLs. True if any is back."""
+        """Restarts the engines that have died, and returns whether any came back.
+
+        An engine keeps its URL where it can. Those in `suspects` get a moment to finish exiting
+        before they count as alive.
+        """
         dead = [
             slot
             for slot in self._slots
@@ -177,6 +192,7 @@ class RayEngines:
         return any(slot.actor for slot in dead)
 
     def close(self) -> None:
+        """Stops all engines, and frees their placement group."""
         _stop(self._slots)
         remove_placement_group(self._group)
 
@@ -185,7 +201,7 @@ class RayEngines:
 def launch_engines(
     spec: EngineSpec, count: int, log_dir: Path, *, is_public: bool = False
 ) -> Iterator[RayEngines]:
-    """Yields `count` ready engines on the current Ray. Each gets its own seed."""
+    """Yields `count` ready engines on the current Ray instance. Each gets a different seed."""
     with ExitStack() as running:
         fleet = RayEngines(spec, count, log_dir, is_public)
         running.callback(fleet.close)

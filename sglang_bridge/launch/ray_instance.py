@@ -1,4 +1,4 @@
-"""A private Ray instance on loopback, or a connection to a cluster."""
+"""Starts a private Ray instance on loopback, or connects to a cluster."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ _VARIABLES = {
 
 @contextmanager
 def _stderr_to(file: Path) -> Iterator[None]:
-    """By descriptor, because Ray's C++ core doesn't go through `sys.stderr`."""
+    """Redirects file descriptor 2 to `file`, because Ray's C++ core bypasses `sys.stderr`."""
     with file.open("ab") as log, os.fdopen(os.dup(2), "wb") as original:
         os.dup2(log.fileno(), 2)
         try:
@@ -37,8 +37,11 @@ def _stderr_to(file: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _own_sigterm_handler_kept() -> Iterator[None]:
-    """Ray replaces the caller's handler, which may be there to save a checkpoint."""
+def _preserve_sigterm_handler() -> Iterator[None]:
+    """Restores the caller's SIGTERM handler, which Ray replaces.
+
+    The caller may rely on it to save a checkpoint.
+    """
     handler = signal.getsignal(signal.SIGTERM)
     yield
     if handler is not None and threading.current_thread() is threading.main_thread():
@@ -49,7 +52,7 @@ def _connect(address: str) -> None:
     try:
         with (
             mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
-            _own_sigterm_handler_kept(),
+            _preserve_sigterm_handler(),
         ):
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
@@ -67,7 +70,7 @@ def _start(home: Path) -> None:
         mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
         # With dashboard and usage statistics off, this still queries cloud metadata services.
         mock.patch.object(node.Node, "start_api_server"),
-        _own_sigterm_handler_kept(),
+        _preserve_sigterm_handler(),
     ):
         ray.init(
             address="local",
@@ -80,6 +83,7 @@ def _start(home: Path) -> None:
 
 
 def _keep_logs(logs: Path, log_dir: Path) -> None:
+    """Replaces the symlink `log_dir` with the logs that it points to."""
     log_dir.unlink()
     if logs.exists():
         shutil.move(logs, log_dir)
@@ -87,7 +91,11 @@ def _keep_logs(logs: Path, log_dir: Path) -> None:
 
 @contextmanager
 def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
-    """Joins `address`, or starts Ray with its logs in `log_dir`, unless the caller is connected."""
+    """Keeps this process connected to Ray for the duration of the block.
+
+    An existing connection is left as it is. Otherwise this joins the cluster at `address`, or
+    starts a local instance with its logs in `log_dir`.
+    """
     if ray.is_initialized():
         yield
         return

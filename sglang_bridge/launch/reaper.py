@@ -1,7 +1,7 @@
-"""Ends process trees and removes their files once their owner is gone, however the owner went.
+"""Kills process trees and removes their files once their owner exits, even by SIGKILL.
 
-The janitor is a detached process that watches a pipe from the owner, which the kernel closes even
-after SIGKILL. It closes its own output when all is clean.
+The reaper is a detached process that watches a pipe from the owner, which the kernel closes however
+the owner ends. It closes its standard output when it has cleaned up.
 """
 
 import json
@@ -25,19 +25,24 @@ _EXIT_DEADLINE_S = 60.0
 
 
 class ProcessReaper:
+    """Starts a reaper process for the trees under `pids` and for `folders`.
+
+    It cleans up on `close`, when this process ends, or when all of `pids` have exited.
+    """
+
     def __init__(self, pids: Iterable[int] = (), folders: Iterable[Path] = ()) -> None:
-        orders = json.dumps([list(pids), list(map(str, folders))])
+        arguments = json.dumps([list(pids), list(map(str, folders))])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, orders],
+            [sys.executable, "-P", "-m", __name__, arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # out of reach of Ctrl-C
         )
 
     def close(self) -> None:
-        """Returns once the processes and their files are gone."""
+        """Has the reaper clean up now, and waits until the processes and their files are gone."""
         if self._process.returncode is None:
-            self._process.communicate(b"\n")  # a fork of ours could hold the pipe open
+            self._process.communicate(b"\n")  # a forked child could hold the pipe open
 
 
 def _alive(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
@@ -50,25 +55,31 @@ def _alive(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
 
 
 def _mapped_inodes(process: psutil.Process) -> set[int]:
-    """By inode, because a semaphore is mapped under another name than the one that it keeps."""
+    """Returns the inodes of the files in `/dev/shm` that a process has mapped.
+
+    Names would not do, because a semaphore is mapped under a different name than it keeps on disk.
+    """
     lines = Path(f"/proc/{process.pid}/maps").read_bytes().splitlines()
     return {int(line.split()[4]) for line in lines if b" /dev/shm/" in line}
 
 
 def _watch(roots: set[psutil.Process]) -> tuple[set[psutil.Process], set[int]]:
-    """Notes descendants and their shared memory while they live: a crash leaves nobody to ask."""
-    family, inodes, released = set(roots), set(), False
+    """Waits until it is time to clean up, and returns the live processes and mapped inodes.
+
+    Both are collected while the processes run, because they cannot be found after a crash.
+    """
+    tree, inodes, owner_is_done = set(roots), set(), False
     while True:
         for root in _alive(roots):
             with suppress(psutil.NoSuchProcess):
-                family.update(root.children(recursive=True))
-        family = _alive(family)
-        for process in family:
+                tree.update(root.children(recursive=True))
+        tree = _alive(tree)
+        for process in tree:
             with suppress(OSError):
                 inodes |= _mapped_inodes(process)
-        if released or (roots and not family & roots):
-            return family, inodes
-        released = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
+        if owner_is_done or (roots and not tree & roots):
+            return tree, inodes
+        owner_is_done = bool(select.select([sys.stdin], [], [], _POLL_S)[0])
 
 
 def _clean_up_after(pids: list[int], folders: list[str]) -> None:
@@ -76,12 +87,12 @@ def _clean_up_after(pids: list[int], folders: list[str]) -> None:
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
             roots.add(psutil.Process(pid))
-    family, inodes = _watch(roots)
-    for process in family:
+    tree, inodes = _watch(roots)
+    for process in tree:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     deadline = time.monotonic() + _EXIT_DEADLINE_S
-    while _alive(family) and time.monotonic() < deadline:
+    while _alive(tree) and time.monotonic() < deadline:
         time.sleep(0.05)
     for entry in os.scandir(SHARED_MEMORY):
         if entry.name.startswith(_LEAKED) and entry.inode() in inodes:

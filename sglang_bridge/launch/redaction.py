@@ -1,4 +1,4 @@
-"""Keeps an engine's admin key out of what SGLang writes and answers. Runs inside an engine."""
+"""Hides an engine's admin key in SGLang's logs and replies. It runs inside an engine."""
 
 import logging
 from collections.abc import Awaitable, Callable
@@ -7,8 +7,8 @@ from typing import Any
 _Send = Callable[[dict[str, Any]], Awaitable[None]]
 
 
-def keep_out_of_logs(secret: str) -> None:
-    """Older versions of SGLang log their arguments, keys and all."""
+def redact_logs(secret: str) -> None:
+    """Hides `secret` in log records. Older versions of SGLang log all their arguments."""
     make_record = logging.getLogRecordFactory()
 
     def redacted(*args: Any, **kwargs: Any) -> logging.LogRecord:
@@ -20,8 +20,8 @@ def keep_out_of_logs(secret: str) -> None:
     logging.setLogRecordFactory(redacted)
 
 
-class KeptOutOfServerInfo:
-    """ASGI middleware. `/server_info` needs no key, and would give it to whoever asks."""
+class RedactServerInfo:
+    """ASGI middleware that masks the admin key in `/server_info`, which anyone may call."""
 
     def __init__(self, app: Any, secret: str) -> None:
         self._app = app

@@ -2,6 +2,7 @@
 
 
 def register() -> None:
+    """Registers the plugin's hooks with SGLang."""
     from sglang_bridge import hooks
     from sglang_bridge.plugin import live_draft, queries, resume, routes, steps
 

@@ -1,4 +1,4 @@
-"""Rehearses a load, for tensors whose place only SGLang's loader knows."""
+"""Runs SGLang's loader without writing, to check tensors that the traced layout does not cover."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from sglang_bridge.weights.tensors import Tensors
 
 
 class _DryRun(TorchDispatchMode):
-    """Notes each write to a parameter, in place of making it."""
+    """A dispatch mode that skips each write to a parameter, and records which tensor caused it."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -29,13 +29,17 @@ class _DryRun(TorchDispatchMode):
         return args[0]
 
     def feed(self, tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+        """Yields the tensors to the loader, and tracks which one it is loading."""
         for name, tensor in tensors.items():
             self.loading = name
             yield name, tensor
 
 
 def dry_run_load(model: Any, tensors: Tensors) -> set[str]:
-    """The names that would change `model`. Raises, naming the tensor, where its loader would."""
+    """Returns the names of the tensors that `model.load_weights` would write, and writes none.
+
+    Where the loader would fail, this raises a `ValueError` that names the tensor.
+    """
     dry_run = _DryRun(model)
     try:
         with dry_run:

@@ -1,4 +1,4 @@
-"""Vets the pushes of other clients, at the moment when SGLang would load them."""
+"""Validates weight updates from other clients, such as slime, just before SGLang loads them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,57 +16,69 @@ from sglang_bridge.weights.validate import WeightMismatchError, peaks
 
 
 class ExternalUpdate:
+    """One update request from another client, with its load replaced by one that validates first.
+
+    With `whole`, the request must carry every tensor of the model, as a draft update must.
+    """
+
     def __init__(self, model: LiveModel, *, whole: bool) -> None:
         self._model = model
         self._whole = whole
-        self._conferred = False
+        self._has_synced_ranks = False
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Validates the weights on all ranks and loads them, in place of the model's method."""
+
         def checked() -> Tensors:
             tensors = dict(weights)
-            self._model.check(tensors, ours=False, whole=self._whole)
+            self._model.check(tensors, strict=False, whole=self._whole)
             return tensors
 
-        self._conferred = True
+        self._has_synced_ranks = True
         tensors = ranks.run_on_all_ranks(checked)
-        self._model.dry_run_load(tensors, ours=False)
+        self._model.dry_run_load(tensors, strict=False)
         self._model.write(lambda: self._model.load(tensors))
-        self._model.note_rewritten(tensors)
+        self._model.record_rewritten(tensors)
 
     def load_directly(self, original: Hook, weights: list[tuple[str, Tensor]]) -> None:
-        """The `direct` format, which has each parameter as this rank holds it."""
+        """Validates and loads the `direct` format, whose tensors are already this rank's slices."""
 
         def check() -> None:
             if self._whole:
                 raise WeightMismatchError(
                     "a draft needs its map, which the direct format cannot carry"
                 )
-            held = dict(self._model.module.named_parameters())
+            parameters = dict(self._model.module.named_parameters())
             for name, tensor in weights:
-                if name not in held or tensor.shape != held[name].shape:
+                if name not in parameters or tensor.shape != parameters[name].shape:
                     raise WeightMismatchError(
                         f"no parameter is {name} of shape {tuple(tensor.shape)}"
                     )
             peaks(dict(weights))
 
-        self._conferred = True
+        self._has_synced_ranks = True
         ranks.run_on_all_ranks(check)
         self._model.write(lambda: original(self._model.module, weights))
 
-    def run(self, stock: Hook, manager: Any, request: Any) -> Any:
+    def run(self, original: Hook, manager: Any, request: Any) -> Any:
+        """Runs SGLang's handler for `request` with loads intercepted, and returns its reply.
+
+        A rank that never reaches the load still joins the collective that the load begins with, so
+        that no other rank waits for it.
+        """
         try:
-            with self._standing_in():
-                reply = stock(manager, request)
+            with self._intercepting_loads():
+                reply = original(manager, request)
         except Exception as error:
-            if not self._conferred:  # other ranks may have got as far as the load
-                ranks.vote(ranks.describe(error))
+            if not self._has_synced_ranks:  # other ranks may have got as far as the load
+                ranks.raise_if_any_failed(ranks.describe(error))
             raise
-        if not self._conferred:
-            ranks.vote(None if reply.success else reply.message)
+        if not self._has_synced_ranks:
+            ranks.raise_if_any_failed(None if reply.success else reply.message)
         return reply
 
     @contextmanager
-    def _standing_in(self) -> Iterator[None]:
+    def _intercepting_loads(self) -> Iterator[None]:
         global _active
         _active, self._model.module.load_weights = self, self.load_weights
         try:
@@ -80,6 +92,7 @@ _active: ExternalUpdate | None = None
 
 
 def load_directly(original: Hook, model: Any, weights: list[tuple[str, Tensor]]) -> None:
+    """Hooks SGLang's `direct` loader, to validate its weights during an `ExternalUpdate`."""
     if _active is None:
         original(model, weights)
     else:
@@ -87,15 +100,19 @@ def load_directly(original: Hook, model: Any, weights: list[tuple[str, Tensor]])
 
 
 def validate_checkpoint(target: LiveModel, request: Any) -> Tensors:
-    """Ahead of SGLang, which unpacks quantised weights before it opens a file."""
+    """Validates the checkpoint of an update from disk, and returns its memory-mapped tensors.
+
+    This must run before SGLang's handler, which unpacks quantised weights before it opens a file.
+    Formats other than safetensors are not read, and give no tensors.
+    """
 
     def checked() -> Tensors:
         readable = request.load_format in (None, "auto", "safetensors")
         tensors = map_files(weight_files(Path(request.model_path))) if readable else {}
-        target.check(tensors, ours=False, whole=False)
+        target.check(tensors, strict=False, whole=False)
         return tensors
 
     tensors = ranks.run_on_all_ranks(checked)
     if not target.validator.layout.opaque:
-        target.dry_run_load(tensors, ours=False)
+        target.dry_run_load(tensors, strict=False)
     return tensors

@@ -1,7 +1,8 @@
 """Traces the engine's fused, sharded and padded parameters back to checkpoint tensors.
 
-SGLang's own loaders do the writing and know nothing of this module, so a digest taken through these
-views checks the loaders too. What cannot be traced with certainty is opaque, and is never wrong.
+SGLang's loaders do the writing and know nothing of this module, so a digest taken through these
+views checks the loaders too. A parameter that cannot be traced with certainty is called opaque. It
+is not compared with the trainer's tensors, so it cannot cause a false mismatch.
 """
 
 import re
@@ -19,7 +20,8 @@ from sglang_bridge.plugin import ranks
 from sglang_bridge.protocol import Shard
 from sglang_bridge.weights.tensors import Tensors, dtype_name
 
-Piece = tuple[Shard, Tensor]
+ShardView = tuple[Shard, Tensor]
+"""A slice of a checkpoint tensor, and the view of live memory that holds it."""
 
 # Other loaders may rename, pad or transform what they load.
 _TRACED = {
@@ -53,89 +55,108 @@ _PADDED = (
 
 @dataclass
 class Tracing:
-    """One rank's part of a model: views of live memory, and the parameters left unexplained."""
+    """One rank's part of a model: views of its traced slices, and its opaque parameters."""
 
-    pieces: list[Piece] = field(default_factory=list)
+    views: list[ShardView] = field(default_factory=list)
     opaque: Tensors = field(default_factory=dict)
 
 
 def is_traced(model: nn.Module) -> bool:
+    """Returns whether this module knows how the model's architecture is loaded."""
     return type(model).__name__ in _TRACED
 
 
-def piece(name: str, held: Tensor, dim: int = 0, start: int = 0, size: int | None = None) -> Piece:
-    shape = list(held.shape)
+def shard_view(
+    name: str, data: Tensor, dim: int = 0, start: int = 0, size: int | None = None
+) -> ShardView:
+    """Describes `data` as the slice from `start` along `dim` of the checkpoint tensor `name`.
+
+    `size` is the checkpoint tensor's length in `dim`. By default, `data` is the whole tensor.
+    """
+    shape = list(data.shape)
     if size is not None:
         shape[dim] = size
     shard = Shard(
         name=name,
         full_shape=tuple(shape),
-        dtype=dtype_name(held.dtype),
+        dtype=dtype_name(data.dtype),
         dim=dim,
         start=start,
-        stop=start + held.shape[dim],
+        stop=start + data.shape[dim],
     )
-    return shard, held
+    return shard, data
 
 
-def _share_of(name: str, held: Tensor, dim: int, size: int, replicas: int = 1) -> Piece:
-    """Of a tensor that is `size` long in `dim`, and split evenly over consecutive ranks."""
-    width = held.shape[dim]
-    return piece(name, held, dim, ranks.index() // replicas * width % size, size)
+def _rank_slice(name: str, data: Tensor, dim: int, size: int, replicas: int = 1) -> ShardView:
+    """Describes this rank's slice of a tensor that is `size` long in `dim`, and split evenly.
+
+    Each slice is held by `replicas` consecutive ranks.
+    """
+    width = data.shape[dim]
+    return shard_view(name, data, dim, ranks.index() // replicas * width % size, size)
 
 
-def _attention(name: str, module: Any, held: Tensor) -> Iterator[Piece]:
-    q, k, v = held.split([module.q_proj_shard_size, *[module.kv_proj_shard_size] * 2])
+def _attention(name: str, module: Any, data: Tensor) -> Iterator[ShardView]:
+    """Splits a fused QKV parameter into its query, key and value slices."""
+    q, k, v = data.split([module.q_proj_shard_size, *[module.kv_proj_shard_size] * 2])
     q_size = module.total_num_heads * module.head_size
     kv_size = module.total_num_kv_heads * module.head_size
-    yield _share_of(name.replace("qkv_proj", "q_proj"), q, 0, q_size)
+    yield _rank_slice(name.replace("qkv_proj", "q_proj"), q, 0, q_size)
     for part, rows in (("k_proj", k), ("v_proj", v)):
-        yield _share_of(
+        yield _rank_slice(
             name.replace("qkv_proj", part), rows, 0, kv_size, module.num_kv_head_replicas
         )
 
 
-def _experts(name: str, module: Any, held: Tensor) -> Iterator[Piece]:
+def _experts(name: str, module: Any, data: Tensor) -> Iterator[ShardView]:
+    """Splits a fused MoE parameter by expert. It yields nothing if a kernel rearranges them."""
     if torch.version.hip or any(getattr(module.quant_method, flag, False) for flag in _REARRANGING):
         return
     prefix, _, kind = name.rpartition(".")
     width = module.intermediate_size_per_partition
     start, size = module.moe_tp_rank * width, module.moe_tp_size * width
-    for local, weight in enumerate(held):
-        expert = f"{prefix}.{module.moe_ep_rank * len(held) + local}"
+    for local, weight in enumerate(data):
+        expert = f"{prefix}.{module.moe_ep_rank * len(data) + local}"
         if kind == "w13_weight":
-            yield piece(f"{expert}.gate_proj.weight", weight[:width], 0, start, size)
-            yield piece(f"{expert}.up_proj.weight", weight[width:], 0, start, size)
+            yield shard_view(f"{expert}.gate_proj.weight", weight[:width], 0, start, size)
+            yield shard_view(f"{expert}.up_proj.weight", weight[width:], 0, start, size)
         elif kind == "w2_weight":
-            yield piece(f"{expert}.down_proj.weight", weight, 1, start, size)
+            yield shard_view(f"{expert}.down_proj.weight", weight, 1, start, size)
 
 
-def _trace(name: str, module: Any, held: Tensor, experts_stay: bool) -> Iterator[Piece]:
-    """Yields nothing for a parameter that is no plain slice of the checkpoint."""
+def _trace(name: str, module: Any, data: Tensor, static_experts: bool) -> Iterator[ShardView]:
+    """Yields the checkpoint slices in one parameter, or nothing if the parameter is opaque."""
     method = getattr(module, "quant_method", None)
     if method is not None and not type(method).__name__.startswith("Unquantized"):
         return
     if getattr(module, "use_intel_amx_backend", False):  # packed
         return
     if isinstance(module, linear.QKVParallelLinear):
-        yield from _attention(name, module, held)
+        yield from _attention(name, module, data)
     elif isinstance(module, linear.MergedColumnParallelLinear) and "gate_up_proj" in name:
-        for part, half in zip(("gate_proj", "up_proj"), held.chunk(2), strict=True):
-            yield _share_of(name.replace("gate_up_proj", part), half, 0, module.output_size // 2)
+        for part, half in zip(("gate_proj", "up_proj"), data.chunk(2), strict=True):
+            yield _rank_slice(name.replace("gate_up_proj", part), half, 0, module.output_size // 2)
     elif isinstance(module, linear.RowParallelLinear):
-        yield _share_of(name, held, 1, module.input_size) if held.ndim == 2 else piece(name, held)
+        yield (
+            _rank_slice(name, data, 1, module.input_size)
+            if data.ndim == 2
+            else shard_view(name, data)
+        )
     elif isinstance(module, VocabParallelEmbedding):
         rows = module.shard_indices
-        real = held[: rows.org_vocab_end_index - rows.org_vocab_start_index]
-        yield piece(name, real, 0, rows.org_vocab_start_index, module.org_vocab_size)
+        real = data[: rows.org_vocab_end_index - rows.org_vocab_start_index]
+        yield shard_view(name, real, 0, rows.org_vocab_start_index, module.org_vocab_size)
     elif isinstance(module, RMSNorm | nn.Linear | linear.ReplicatedLinear):
-        yield piece(name, held)
-    elif type(module).__name__ == "FusedMoE" and experts_stay:
-        yield from _experts(name, module, held)
+        yield shard_view(name, data)
+    elif type(module).__name__ == "FusedMoE" and static_experts:
+        yield from _experts(name, module, data)
 
 
 def checkpoint_names(model: Any, opaque: dict[str, str]) -> dict[str, str]:
-    """Checkpoint tensors that opaque parameters are surely made of, each with their dtype."""
+    """Returns the checkpoint tensors that certainly load into the opaque parameters.
+
+    Each name maps to the dtype of its parameter.
+    """
     names: dict[str, str] = {}
     for name, dtype in opaque.items() if is_traced(model) else ():
         owner, _, kind = name.rpartition(".")
@@ -152,7 +173,8 @@ def checkpoint_names(model: Any, opaque: dict[str, str]) -> dict[str, str]:
     return names
 
 
-def _unpadded(shard: Shard, held: Tensor, config: Any) -> Piece:
+def _unpadded(shard: Shard, data: Tensor, config: Any) -> ShardView:
+    """Removes from a slice the zero padding that SGLang adds on CPU."""
     for parts, padded, original in _PADDED:
         if any(part in shard.name for part in parts):
             is_output_bias = shard.name.endswith(("o_proj.bias", "down_proj.bias"))
@@ -162,20 +184,24 @@ def _unpadded(shard: Shard, held: Tensor, config: Any) -> Piece:
                 shard.full_shape[shard.dim] * getattr(config, original) // getattr(config, padded)
             )
             start, stop = min(shard.start, size), min(shard.stop, size)
-            return piece(
-                shard.name, held.narrow(shard.dim, 0, stop - start), shard.dim, start, size
+            return shard_view(
+                shard.name, data.narrow(shard.dim, 0, stop - start), shard.dim, start, size
             )
-    return shard, held
+    return shard, data
 
 
-def trace(model: Any, names: dict[str, str], experts_stay: bool) -> Tracing:
-    """`names` maps parameters to their names in a checkpoint."""
+def trace(model: Any, names: dict[str, str], static_experts: bool) -> Tracing:
+    """Traces the parameters in `names`, which maps each to its name in a checkpoint.
+
+    `static_experts` says that experts are in their default order on the ranks, and stay there.
+    Otherwise they are opaque.
+    """
     tracing = Tracing()
     for name, checkpoint_name in names.items():
-        module, held = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name).data
-        traced = _trace(checkpoint_name, module, held, experts_stay) if is_traced(model) else ()
-        if pieces := list(traced):
-            tracing.pieces += [_unpadded(*found, model.config) for found in pieces]
+        module, data = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name).data
+        traced = _trace(checkpoint_name, module, data, static_experts) if is_traced(model) else ()
+        if views := list(traced):
+            tracing.views += [_unpadded(*found, model.config) for found in views]
         else:
-            tracing.opaque[checkpoint_name] = held
+            tracing.opaque[checkpoint_name] = data
     return tracing

@@ -1,4 +1,4 @@
-"""This scheduler's draft, if it has one."""
+"""Finds the draft model of this scheduler process, and keeps its vocabulary map up to date."""
 
 import re
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from sglang_bridge.hooks import Hook
 
 @dataclass(frozen=True)
 class LiveDraft:
+    """SGLang's EAGLE3 draft worker, with access to its model and vocabulary map."""
+
     worker: Any
     steps: int
-    """As at the start. Adaptive speculation changes the worker's own."""
+    """The number of draft steps at launch. Adaptive speculation changes the worker's value."""
 
     @property
     def model(self) -> Any:
@@ -26,14 +28,17 @@ class LiveDraft:
         return self.worker.hot_token_id is not None
 
     def d2t(self) -> Tensor:
-        """The map that the draft loop really uses, in the checkpoint's form."""
+        """Returns the vocabulary map that the worker uses, as a checkpoint's `d2t` offsets."""
         if not self.has_map:
             return torch.zeros(self.model.lm_head.org_vocab_size, dtype=torch.long)
         ids: Tensor = self.worker.hot_token_id
         return ids - torch.arange(len(ids), device=ids.device)
 
     def refresh_map(self) -> None:
-        """SGLang copies the map once at start-up. Write in place: CUDA graphs hold its address."""
+        """Copies the model's vocabulary map to the worker, which SGLang does only at start-up.
+
+        The copy is in place, because CUDA graphs hold the tensor's address.
+        """
         if self.has_map:
             self.worker.hot_token_id.copy_(self.model.hot_token_id)
 
@@ -43,12 +48,12 @@ _other_drafts: list[Any] = []
 
 
 def current() -> LiveDraft | None:
-    """The EAGLE3 draft."""
+    """Returns the engine's EAGLE3 draft, or None if it has none."""
     return _current
 
 
 def mtp_models(manager: Any) -> list[Any]:
-    """Draft models that are part of the target's checkpoint, and so of its pushes."""
+    """Returns the MTP drafts, whose weights come with the target's checkpoint and pushes."""
     if versions.installed().has_update_sessions and manager.draft_worker is not None:
         drafts = [runner.model for _, runner in manager.draft_worker.weight_update_runners()]
     else:
@@ -56,7 +61,8 @@ def mtp_models(manager: Any) -> list[Any]:
     return [model for model in drafts if re.search("MTP|NextN", type(model).__name__)]
 
 
-def _remember(original: Hook, worker: Any) -> None:
+def _record_draft(original: Hook, worker: Any) -> None:
+    """Records a draft worker at start-up, and refuses EAGLE3 weights under another algorithm."""
     global _current
     model = worker.draft_runner.model
     if worker.speculative_algorithm.is_eagle3():
@@ -71,4 +77,6 @@ def _remember(original: Hook, worker: Any) -> None:
     original(worker)
 
 
-HOOKS: dict[str, Hook] = {"speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _remember}
+HOOKS: dict[str, Hook] = {
+    "speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _record_draft
+}

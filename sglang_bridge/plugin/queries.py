@@ -1,4 +1,4 @@
-"""Answers the client's questions. None of them changes a weight."""
+"""Answers the client's queries, which arrive on `/weights_checker`. None changes a weight."""
 
 import uuid
 from typing import Any
@@ -35,7 +35,7 @@ def _handshake(manager: Any) -> Handshake:
     global _instance
     _instance = _instance or uuid.uuid4().hex  # not at import, which forked engines share
     runner, draft = manager.tp_worker.model_runner, live_draft.current()
-    everyone = ranks.gather(ranks.run_on_all_ranks(lambda: _this_rank(runner)))
+    all_ranks = ranks.gather(ranks.run_on_all_ranks(lambda: _this_rank(runner)))
     parameters = dict(runner.model.named_parameters())
     histogram, idle_steps = steps.totals()
     return Handshake(
@@ -51,9 +51,9 @@ def _handshake(manager: Any) -> Handshake:
             and "lm_head.weight" not in parameters
             and bool(getattr(runner.model_config.hf_config, "tie_word_embeddings", False)),
         ),
-        ranks=everyone,
+        ranks=all_ranks,
         reaches_all_ranks=(
-            len(everyone) == dist.get_world_size() and manager.scheduler.server_args.dp_size == 1
+            len(all_ranks) == dist.get_world_size() and manager.scheduler.server_args.dp_size == 1
         ),
         staging_dir=staged.staging_dir(),
         group=receiver.group_name(),
@@ -87,6 +87,7 @@ def _answer(manager: Any, query: Query) -> BaseModel:
 
 
 def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
+    """Answers a specroll query, and passes any other request on to SGLang."""
     if not request.action.startswith(protocol.QUERY_PREFIX):
         return original(manager, request)
     try:

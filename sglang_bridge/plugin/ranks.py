@@ -1,4 +1,7 @@
-"""Agreement among an engine's ranks. One that fails alone would leave the others waiting."""
+"""Collectives that make an engine's ranks succeed or fail together.
+
+A rank that failed alone would leave the others waiting in the next collective.
+"""
 
 import logging
 from collections.abc import Callable
@@ -14,18 +17,24 @@ _log = logging.getLogger(__name__)
 
 
 class Refusal(BaseException):
-    """Raised on every rank. No `Exception`, so that SGLang's handlers don't act on it."""
+    """A failure that every rank raises together.
+
+    It is not an `Exception`, so that SGLang's handlers don't catch it.
+    """
 
 
 def index() -> int:
+    """Returns this process's tensor-parallel rank."""
     return int(get_tp_group().rank_in_group)
 
 
 def count() -> int:
+    """Returns the engine's tensor-parallel size."""
     return int(get_tp_group().world_size)
 
 
 def gather(value: T) -> list[T]:
+    """Returns every rank's `value`, in rank order, on every rank."""
     if versions.installed().has_control_groups:
         return list(communication_op.control_request_all_gather_object(value))
     values: list[Any] = [value] * count()
@@ -35,22 +44,24 @@ def gather(value: T) -> list[T]:
 
 
 def describe(error: Exception) -> str:
+    """Returns an error's text for the client, and logs any error that is not a `ValueError`."""
     if isinstance(error, ValueError):
         return str(error)
     _log.error("specroll caught an error that would have ended the engine", exc_info=error)
     return repr(error)
 
 
-def vote(objection: str | None) -> None:
-    if objections := [reason for reason in gather(objection) if reason is not None]:
-        raise Refusal(objections[0])
+def raise_if_any_failed(failure: str | None) -> None:
+    """Raises `Refusal` on every rank, with the first message, if any rank passes a `failure`."""
+    if failures := [reason for reason in gather(failure) if reason is not None]:
+        raise Refusal(failures[0])
 
 
 def run_on_all_ranks(work: Callable[[], T]) -> T:
-    """Does `work` on every rank, and raises on all if it fails on any."""
+    """Returns this rank's result of `work`, or raises `Refusal` on all ranks if any fails."""
     try:
-        result, objection = work(), None
+        result, failure = work(), None
     except Exception as error:
-        objection = describe(error)
-    vote(objection)
+        failure = describe(error)
+    raise_if_any_failed(failure)
     return result

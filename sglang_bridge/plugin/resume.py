@@ -9,6 +9,7 @@ from sglang_bridge.protocol import RESUME_PARAMETER
 def _advance_grammar(
     original: Hook, scheduler: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Feeds the last `RESUME_PARAMETER` input tokens to a request's grammar before it is queued."""
     # Taken out, because a retracted request passes through here again.
     parameters = request.sampling_params.custom_params
     count = parameters.pop(RESUME_PARAMETER, None) if isinstance(parameters, dict) else None

@@ -1,4 +1,4 @@
-"""Sends each weight update to the one model that it is meant for."""
+"""Hooks SGLang's weight-update routes, so that each update reaches only the model it is for."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,7 @@ from sglang_bridge.protocol import LOAD_FORMAT
 
 
 def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
+    """Runs SGLang's handler with the draft worker hidden, so that it updates only the target."""
     draft_worker, manager.draft_worker = manager.draft_worker, None
     try:
         return original(manager, request)
@@ -21,19 +22,22 @@ def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
 
 
 def _to_target(original: Hook, manager: Any, request: Any) -> Any:
+    """Updates only the target. The push counts as unfinished until a request flushes the cache."""
     reply = _without_draft(original, manager, request)
     if reply.success:
         models.one(manager, "target").is_in_mid_push = not request.flush_cache
     return reply
 
 
-def _tensors(original: Hook, manager: Any, request: Any) -> Any:
+def _from_tensor(original: Hook, manager: Any, request: Any) -> Any:
+    """Handles a tensor update, which is either specroll's push or another client's."""
     if request.load_format == LOAD_FORMAT:
         return update.update_weights(original, manager, request)
-    return _guarded(original, manager, request)
+    return _validated(original, manager, request)
 
 
-def _guarded(original: Hook, manager: Any, request: Any) -> Any:
+def _validated(original: Hook, manager: Any, request: Any) -> Any:
+    """Validates and loads another client's update, into the target unless it selects the draft."""
     if versions.installed().has_update_sessions and request.selector == "draft":
         return external_updates.ExternalUpdate(models.one(manager, "draft"), whole=True).run(
             original, manager, request
@@ -42,28 +46,34 @@ def _guarded(original: Hook, manager: Any, request: Any) -> Any:
     return target.run(partial(_to_target, original), manager, request)
 
 
-def _disk(original: Hook, manager: Any, request: Any) -> Any:
+def _from_disk(original: Hook, manager: Any, request: Any) -> Any:
+    """Validates a checkpoint, and loads it into the target alone."""
     target = models.one(manager, "target")
     tensors = external_updates.validate_checkpoint(target, request)
     try:
         reply = _to_target(original, manager, request)
-    except Exception:  # in a load that could not be rehearsed, with some weights written
+    except Exception:  # no dry run covered this load, and some weights may be written
         target.mark_dirty()
         raise
     if reply.success:
-        target.note_rewritten(tensors)
+        target.record_rewritten(tensors)
     return reply
 
 
-def _resumed(original: Hook, *args: Any, **kwargs: Any) -> Any:
-    models.end_foreign_push()
+def _on_continue_generation(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    models.end_external_push()
     return original(*args, **kwargs)
 
 
 def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
+    """Makes a hook that runs `handle`, and turns its errors into replies of type `failure`.
+
+    On an engine without an EAGLE3 draft, other clients' updates go straight to SGLang.
+    """
+
     def hook(original: Hook, manager: Any, request: Any) -> Any:
-        ours = handle is _tensors and request.load_format == LOAD_FORMAT
-        if not ours and live_draft.current() is None:
+        is_specroll_push = handle is _from_tensor and request.load_format == LOAD_FORMAT
+        if not is_specroll_push and live_draft.current() is None:
             return original(manager, request)
         try:
             return handle(original, manager, request)
@@ -76,14 +86,16 @@ def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
 
 
 HOOKS: dict[str, Hook] = {
-    "managers.scheduler.Scheduler.continue_generation": _resumed,
+    "managers.scheduler.Scheduler.continue_generation": _on_continue_generation,
     f"{MANAGER}.update_weights_from_tensor": _route(
-        _tensors, io_struct.UpdateWeightsFromTensorReqOutput
+        _from_tensor, io_struct.UpdateWeightsFromTensorReqOutput
     ),
     f"{MANAGER}.update_weights_from_distributed": _route(
-        _guarded, io_struct.UpdateWeightsFromDistributedReqOutput
+        _validated, io_struct.UpdateWeightsFromDistributedReqOutput
     ),
-    f"{MANAGER}.update_weights_from_disk": _route(_disk, io_struct.UpdateWeightFromDiskReqOutput),
+    f"{MANAGER}.update_weights_from_disk": _route(
+        _from_disk, io_struct.UpdateWeightFromDiskReqOutput
+    ),
     f"{MANAGER}.update_weights_from_ipc": _route(
         _to_target, io_struct.UpdateWeightsFromIPCReqOutput
     ),

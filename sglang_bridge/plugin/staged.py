@@ -1,4 +1,4 @@
-"""Opens and vets staged files in a thread, so that generation need not stand still for it."""
+"""Opens and validates staged weight files in a thread, so that generation need not pause for it."""
 
 import os
 import threading
@@ -15,64 +15,72 @@ _POLL_S = 0.5
 
 
 def staging_dir() -> str | None:
+    """Returns the folder from which this engine accepts weight files, if it has one."""
     return os.environ.get(STAGING_DIR_VARIABLE) or None
 
 
 def inside_staging_dir(path: str) -> Path:
+    """Resolves `path`, and raises `ValueError` if it is outside the staging folder."""
     folder, resolved = staging_dir(), Path(path).resolve()
     if folder is None or not resolved.is_relative_to(Path(folder).resolve()):
         raise ValueError(f"{path} is outside this engine's {STAGING_DIR_VARIABLE}")
     return resolved
 
 
-class _Opening:
-    def __init__(self, order: StagedFiles) -> None:
-        self.order = order
+class _StagedModel:
+    """One model's staged files, which a thread maps, validates and keeps open."""
+
+    def __init__(self, request: StagedFiles) -> None:
+        self.request = request
         self.validated = threading.Event()
         self.problem: str | None = None
         self.tensors: Tensors | None = None
 
     def start(self, model: LiveModel) -> None:
-        threading.Thread(target=self._hold, args=(model,), daemon=True).start()
+        threading.Thread(target=self._open_and_keep, args=(model,), daemon=True).start()
 
     def _open(self, model: LiveModel) -> Tensors:
-        tensors = map_files(inside_staging_dir(file) for file in self.order.files)
-        model.check(tensors, ours=True, whole=True)  # which also pages them in
+        tensors = map_files(inside_staging_dir(file) for file in self.request.files)
+        model.check(tensors, strict=True, whole=True)  # which also pages them in
         return tensors
 
-    def _hold(self, model: LiveModel) -> None:
+    def _open_and_keep(self, model: LiveModel) -> None:
         try:
             self.tensors = self._open(model)
         except Exception as error:
             self.problem = ranks.describe(error)
         self.validated.set()
-        # The files go when their trainer is done or dead, and only then can their memory.
-        while self.tensors and _openings[self.order.role] is self and self._files_exist():
+        # The files are deleted when their trainer finishes or dies. Unmap them to free the memory.
+        while self.tensors and _staged[self.request.role] is self and self._files_exist():
             time.sleep(_POLL_S)
         self.tensors = None
 
     def _files_exist(self) -> bool:
-        return all(map(os.path.exists, self.order.files))
+        return all(map(os.path.exists, self.request.files))
 
 
-_openings: dict[Role, _Opening] = {}
+_staged: dict[Role, _StagedModel] = {}
 
 
-def is_ready(order: StagedFiles, model: LiveModel) -> bool:
-    """Starts on `order` if it is new. Raises if it must not be loaded."""
-    if order.role not in _openings or _openings[order.role].order != order:
-        _openings[order.role] = _Opening(order)
-        _openings[order.role].start(model)
-    opening = _openings[order.role]
-    if not all(ranks.gather(opening.validated.is_set())):
+def is_ready(request: StagedFiles, model: LiveModel) -> bool:
+    """Returns whether all ranks have validated the files, and starts on them if they are new.
+
+    It raises `Refusal` if they must not be loaded.
+    """
+    if request.role not in _staged or _staged[request.role].request != request:
+        _staged[request.role] = _StagedModel(request)
+        _staged[request.role].start(model)
+    staged = _staged[request.role]
+    if not all(ranks.gather(staged.validated.is_set())):
         return False
-    ranks.vote(opening.problem)
+    ranks.raise_if_any_failed(staged.problem)
     return True
 
 
-def tensors_of(order: StagedFiles) -> Tensors:
-    opening = _openings.get(order.role)
-    tensors = opening.tensors if opening and opening.order == order else None
+def tensors_of(request: StagedFiles) -> Tensors:
+    """Returns the validated tensors of staged files. Raises `ValueError` if there are none."""
+    staged = _staged.get(request.role)
+    tensors = staged.tensors if staged and staged.request == request else None
     if tensors is None:
-        raise ValueError(f"these files of the {order.role} are not staged, or are gone")
+        raise ValueError(f"these files of the {request.role} are not staged, or are gone")
     return tensors

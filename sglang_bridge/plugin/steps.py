@@ -15,32 +15,34 @@ from sglang_bridge.protocol import PIN_PARAMETER, DecodeStats
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
 
 _steps: Counter[int | None] = Counter()
+"""Verify steps by their number of accepted draft tokens. None counts steps that drafted nothing."""
 _step_policy: AdaptiveStepPolicy | None = None
 _chosen: deque[tuple[int, bool] | None] = deque()
 """For each step whose result is to come: its batch size and whether it is timed; None if pinned."""
 _last_result_at = 0.0
 
 
-def _pins(request: Any) -> bool:
+def _is_pinned(request: Any) -> bool:
     parameters = request.sampling_params.custom_params
     return isinstance(parameters, dict) and PIN_PARAMETER in parameters
 
 
 @cache
 def _make_step_policy(worker: Any) -> None:
+    """Creates the step policy, once, if the engine's adaptive config has `CONFIG_KEY`."""
     global _step_policy
     file = worker.server_args.speculative_adaptive_config
     if file and json.loads(Path(file).read_bytes()).get(CONFIG_KEY):
         overlaps = not worker.server_args.disable_overlap_schedule
         candidates = worker.adaptive_controller.candidate_steps
         _step_policy = AdaptiveStepPolicy(
-            candidates, agree=lambda own: ranks.gather(own)[0], overlaps=overlaps
+            candidates, agree=lambda timings: ranks.gather(timings)[0], overlaps=overlaps
         )
 
 
 def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
-    """None leaves it to SGLang."""
-    is_pinned = any(map(_pins, batch.reqs))
+    """Returns the number of draft steps for this batch, or None to leave the choice to SGLang."""
+    is_pinned = any(map(_is_pinned, batch.reqs))
     if _step_policy is None or not batch.forward_mode.is_decode():
         return draft.steps if is_pinned else None
     if is_pinned:
@@ -52,6 +54,7 @@ def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
 
 
 def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a batch with the chosen step count, and keeps SGLang's controller from changing it."""
     controller, draft = worker.adaptive_controller, live_draft.current()
     if controller is None or draft is None:
         return original(worker, batch, *args, **kwargs)
@@ -66,8 +69,11 @@ def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any)
         worker.adaptive_controller = controller
 
 
-def _lap() -> float:
-    """From result to result, which holds whether or not the scheduler overlaps with the GPU."""
+def _seconds_since_last_result() -> float:
+    """Returns the time since the previous batch result, and restarts the clock.
+
+    This measures a step whether or not the scheduler overlaps with the GPU.
+    """
     global _last_result_at
     before, _last_result_at = _last_result_at, time.perf_counter()
     return _last_result_at - before
@@ -75,14 +81,17 @@ def _lap() -> float:
 
 def _after_prefill(original: Hook, *args: Any, **kwargs: Any) -> Any:
     outcome = original(*args, **kwargs)
-    _lap()
+    _seconds_since_last_result()
     return outcome
 
 
-def _count(
+def _count_decode_step(
     original: Hook, processor: Any, batch: Any, result: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """A step without drafts stays out of a request's histogram, where it would look rejected."""
+    """Counts a decode step's accepted draft tokens, for the handshake and the step policy.
+
+    A step that drafted nothing stays out of a request's histogram, where it would look rejected.
+    """
     if not result.speculative_num_draft_tokens:
         return original(processor, batch, result, *args, **kwargs)
     live = [request for request in batch.reqs if not (request.finished() or request.is_retracted)]
@@ -95,36 +104,38 @@ def _count(
     outcome = original(processor, batch, result, *args, **kwargs)
     accepted = [r.spec_num_correct_drafts - had for r, had in zip(live, before, strict=True)]
     _steps.update(count if steps else None for count in accepted)
-    seconds = _lap()
+    seconds = _seconds_since_last_result()
     if _step_policy and _chosen and (chosen := _chosen.popleft()):
         batch_size, is_timed = chosen
         _step_policy.record(batch_size, steps, accepted, seconds if is_timed else None)
     return outcome
 
 
-def _unless_ours(original: Hook, *args: Any, **kwargs: Any) -> None:
+def _skip_if_policy_is_active(original: Hook, *args: Any, **kwargs: Any) -> None:
     if _step_policy is None:
         original(*args, **kwargs)
 
 
 def totals() -> tuple[list[int], int]:
-    """Since the engine started: the histogram of accepted drafts, and the steps without any."""
+    """Returns the engine's cumulative accept histogram, and its count of steps without drafts."""
     longest = max((accepted for accepted in _steps if accepted is not None), default=-1)
     return [_steps[accepted] for accepted in range(longest + 1)], _steps[None]
 
 
 def note_new_draft() -> None:
+    """Tells the step policy, if there is one, that the draft's weights have changed."""
     if _step_policy:
         _step_policy.note_new_draft()
 
 
 def decode_stats() -> DecodeStats | None:
+    """Returns the step policy's estimates, or None if the engine has no step policy."""
     return _step_policy.decode_stats() if _step_policy else None
 
 
 HOOKS: dict[str, Hook] = {
     "speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation": _forward,
-    "speculative.eagle_worker_v2.EAGLEWorkerV2.on_verify_complete_cpu": _unless_ours,
+    "speculative.eagle_worker_v2.EAGLEWorkerV2.on_verify_complete_cpu": _skip_if_policy_is_active,
     f"{_RESULTS}.process_batch_result_prefill": _after_prefill,
-    f"{_RESULTS}.process_batch_result_decode": _count,
+    f"{_RESULTS}.process_batch_result_decode": _count_decode_step,
 }

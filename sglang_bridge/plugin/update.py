@@ -1,4 +1,4 @@
-"""Takes in specroll's own pushes."""
+"""Loads specroll's pushes into a paused engine, and verifies them by digest."""
 
 import pickle
 from collections.abc import Iterator
@@ -26,24 +26,28 @@ from sglang_bridge.weights.tensors import Tensors
 
 @dataclass
 class _Push:
+    """The state of one push, which can span several requests."""
+
     name: str
-    stock: Hook
+    original: Hook
+    """SGLang's handler for `update_weights_from_tensor`."""
     selector: str | None = None
-    """Of the update session that it has open."""
+    """The selector of the SGLang update session that this push has open, if any."""
     draft: Tensors = field(default_factory=dict)
-    """Its buckets wait here, because a draft is loaded whole or not at all."""
+    """The draft's tensors so far. They wait here, because a draft is loaded whole or not at all."""
 
 
-_open: _Push | None = None
+_current_push: _Push | None = None
 
 
-def _require(reply: Any) -> None:
+def _require_success(reply: Any) -> None:
     if not reply.success:
         raise ranks.Refusal(reply.message)
 
 
 @contextmanager
 def _emptied(owner: Any, queue: str) -> Iterator[None]:
+    """Replaces the list attribute `queue` of `owner` with an empty list during the block."""
     kept = getattr(owner, queue)
     setattr(owner, queue, [])
     try:
@@ -52,96 +56,116 @@ def _emptied(owner: Any, queue: str) -> Iterator[None]:
         setattr(owner, queue, kept)
 
 
-def _flush(manager: Any) -> None:
-    """Queued requests hold nothing in the cache, but SGLang would refuse for their sake."""
+def _flush_cache(manager: Any) -> None:
+    """Flushes the prefix cache, with queued requests hidden.
+
+    They hold nothing in the cache, but SGLang would refuse to flush because of them.
+    """
     with ExitStack() as set_aside:
         set_aside.enter_context(_emptied(manager.scheduler.grammar_manager, "grammar_queue"))
         if not versions.installed().flushes_while_paused:
             set_aside.enter_context(_emptied(manager.scheduler, "waiting_queue"))
         flushed = manager.flush_cache(empty_cache=False)
-    ranks.vote(None if flushed else "the cache cannot be flushed, as the engine is not paused")
+    ranks.raise_if_any_failed(
+        None if flushed else "the cache cannot be flushed, as the engine is not paused"
+    )
 
 
 def _close_session(manager: Any) -> None:
     if versions.installed().has_update_sessions and manager._session is not None:
-        _require(manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
+        _require_success(manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
 
 
 def _open_session(push: _Push, manager: Any, selector: str) -> None:
-    """For no more than is written: its end would post-process quantised weights a second time."""
+    """Opens an SGLang weight-update session for only the model being written.
+
+    Closing a session post-processes every model that it covers, which must not happen twice to
+    quantised weights.
+    """
     if not versions.installed().has_update_sessions or push.selector == selector:
         return
-    _close_session(manager)  # ours for the other role, or that of a trainer that died
-    _require(manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput(selector=selector)))
+    _close_session(manager)  # this push's for the other role, or that of a trainer that died
+    _require_success(
+        manager.begin_weight_update(io_struct.BeginWeightUpdateReqInput(selector=selector))
+    )
     push.selector = selector
-    # An empty update, so that SGLang can object to any, as it does with a weight cache.
+    # An empty update lets SGLang refuse if it takes no updates at all, as with a weight cache.
     nothing = [pickle.dumps([])] * ranks.count()
     fields = {"serialized_named_tensors": nothing, "selector": selector, "flush_cache": False}
-    _require(push.stock(manager, io_struct.UpdateWeightsFromTensorReqInput(**fields)))
+    _require_success(push.original(manager, io_struct.UpdateWeightsFromTensorReqInput(**fields)))
 
 
 def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
+    """Writes validated tensors into the model with this role, and into any MTP drafts."""
     model, mtp = models.one(manager, role), live_draft.mtp_models(manager)
     _open_session(push, manager, "all" if mtp else role)
-    model.dry_run_load(tensors, ours=True)
+    model.dry_run_load(tensors, strict=True)
     model.mark_dirty()
     model.write(lambda: model.load(tensors))
     for layers in mtp:
         model.write(partial(layers.load_weights, tensors.items()))
 
 
-def _take(manager: Any, push: _Push, bucket: WeightBucket) -> None:
+def _receive_bucket(manager: Any, push: _Push, bucket: WeightBucket) -> None:
+    """Fetches a bucket and loads it. A streamed draft bucket is kept until the push ends."""
     model = models.one(manager, bucket.role)
     tensors = ranks.run_on_all_ranks(lambda: receiver.fetch(bucket))
-    if isinstance(bucket, StagedFiles):  # whole, and vetted already
+    if isinstance(bucket, StagedFiles):  # a whole model, which is validated already
         _load(manager, push, bucket.role, tensors)
     elif bucket.role == "draft":
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     else:
-        ranks.run_on_all_ranks(lambda: model.check(tensors, ours=True, whole=False))
+        ranks.run_on_all_ranks(lambda: model.check(tensors, strict=True, whole=False))
         _load(manager, push, "target", tensors)
     if manager.tp_worker.model_runner.device == "cuda":
-        ranks.run_on_all_ranks(torch.cuda.synchronize)  # the trainer frees its buffer on our answer
+        ranks.run_on_all_ranks(torch.cuda.synchronize)  # the trainer frees its buffer on the reply
 
 
-def _verify(manager: Any, seals: dict[Role, str]) -> WeightDigests:
-    held = models.weight_digests(manager, seals)
-    for role, expected in seals.items():
+def _verify(manager: Any, expected_digests: dict[Role, str]) -> WeightDigests:
+    """Digests each model in `expected_digests`, and records whether it matches."""
+    actual = models.weight_digests(manager, expected_digests)
+    for role, expected in expected_digests.items():
         models.one(manager, role).finish_update(
-            verified=combined_digest(held.roles[role].shards) == expected
+            verified=combined_digest(actual.roles[role].shards) == expected
         )
-    return models.weight_digests(manager, ()).model_copy(update={"roles": held.roles})
+    return models.weight_digests(manager, ()).model_copy(update={"roles": actual.roles})
 
 
-def _update_weights(stock: Hook, manager: Any, request: Any) -> WeightDigests:
-    global _open
+def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests:
+    global _current_push
     models.require_awake(manager)
-    ours = UpdateWeightsRequest.model_validate_json(request.serialized_named_tensors[0])
-    if _open is None or _open.name != ours.push:
-        if ours.parcels or request.weight_version is not None:
-            _flush(manager)  # nothing can fill the cache again before the engine resumes
-        _open = _Push(ours.push, stock)
-    push = _open
-    for bucket in ours.parcels:
-        _take(manager, push, bucket)
-    if ours.seals is None:
+    update = UpdateWeightsRequest.model_validate_json(request.serialized_named_tensors[0])
+    if _current_push is None or _current_push.name != update.push:
+        if update.buckets or request.weight_version is not None:
+            _flush_cache(manager)  # nothing can fill the cache again before the engine resumes
+        _current_push = _Push(update.push, original)
+    push = _current_push
+    for bucket in update.buckets:
+        _receive_bucket(manager, push, bucket)
+    if update.expected_digests is None:
         return models.weight_digests(manager, ())
-    _open = None
-    if push.draft and "draft" in ours.seals:
+    _current_push = None
+    if push.draft and "draft" in update.expected_digests:
         draft = models.one(manager, "draft")
-        ranks.run_on_all_ranks(lambda: draft.check(push.draft, ours=True, whole=True))
+        ranks.run_on_all_ranks(lambda: draft.check(push.draft, strict=True, whole=True))
         _load(manager, push, "draft", push.draft)
     if push.selector:
         _close_session(manager)
     if request.weight_version is not None and versions.installed().has_update_sessions:
         manager.record_weight_version_after_update(request.weight_version)
-    return _verify(manager, ours.seals)
+    return _verify(manager, update.expected_digests)
 
 
-def update_weights(stock: Hook, manager: Any, request: Any) -> Any:
+def update_weights(original: Hook, manager: Any, request: Any) -> Any:
+    """Handles one `UpdateWeightsRequest`, and returns SGLang's reply with the digests in it.
+
+    On a failure the engine leaves the broadcast group, so that the trainer's send fails too.
+    """
     try:
-        held = _update_weights(stock, manager, request)
+        digests = _update_weights(original, manager, request)
     except BaseException:
         receiver.leave_group()
         raise
-    return io_struct.UpdateWeightsFromTensorReqOutput(success=True, message=held.model_dump_json())
+    return io_struct.UpdateWeightsFromTensorReqOutput(
+        success=True, message=digests.model_dump_json()
+    )

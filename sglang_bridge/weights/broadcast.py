@@ -18,7 +18,10 @@ dist: Any = torch.distributed  # whose stubs lack the classes that make a group
 
 
 def address_towards(host: str) -> str:
-    """This host's address on the route to `host`. Connecting a UDP socket sends nothing."""
+    """Returns this host's address on the route to `host`.
+
+    It connects a UDP socket, which sends nothing.
+    """
     found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
     family, kind, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family, kind) as route:
@@ -27,14 +30,19 @@ def address_towards(host: str) -> str:
 
 
 def open_rendezvous(host: str, deadline_s: float) -> tuple[Any, int]:
-    """On `host` alone, where torch would listen on every interface."""
+    """Starts a `TCPStore` on a free port, and returns the store and the port.
+
+    It listens on `host` alone, whereas torch would listen on every interface.
+    """
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.create_server((host, 0), family=family)
     port, timeout = listener.getsockname()[1], timedelta(seconds=deadline_s)
     return dist.TCPStore(host, port, None, True, timeout, master_listen_fd=listener.detach()), port
 
 
-def _backend(kind: Backend, store: Any, rank: int, size: int, peer: str, wait: timedelta) -> Any:
+def _make_process_group(
+    kind: Backend, store: Any, rank: int, size: int, peer: str, wait: timedelta
+) -> Any:
     if kind == "gloo":
         options = dist.ProcessGroupGloo._Options()
         options._timeout = wait
@@ -48,7 +56,11 @@ def _backend(kind: Backend, store: Any, rank: int, size: int, peer: str, wait: t
 
 
 class Group:
-    """Blocks until all ranks have joined. Its keys are those of SGLang's own update groups."""
+    """One rank's end of a broadcast group, in which the trainer is rank 0.
+
+    The constructor blocks until all ranks have joined. The store keys are those of SGLang's
+    weight-update groups, so an engine without the plugin can join too.
+    """
 
     def __init__(
         self, join_request: JoinGroup, store: Any, rank: int, size: int, peer: str
@@ -58,32 +70,37 @@ class Group:
         self._store = dist.PrefixStore(
             f"{join_request.group}/", dist.PrefixStore(join_request.group, store)
         )
-        self._group = _backend(join_request.backend, self._store, rank, size, peer, self._timeout)
+        self._group = _make_process_group(
+            join_request.backend, self._store, rank, size, peer, self._timeout
+        )
 
     @classmethod
     def join(cls, join_request: JoinGroup, rank: int, size: int) -> "Group":
+        """Connects an engine rank to the trainer's store, and joins the group."""
         store = dist.TCPStore(
             join_request.host, join_request.port, timeout=timedelta(seconds=join_request.deadline_s)
         )
         return cls(join_request, store, rank, size, join_request.host)
 
-    def _share(self, tensor: Tensor) -> None:
+    def _broadcast(self, tensor: Tensor) -> None:
         self._group.broadcast(raw_bytes(tensor), 0).wait(self._timeout)
 
     def send(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        """Broadcasts each tensor's bytes from the trainer. NCCL sends them from `device`."""
         for tensor in tensors:
-            self._share(tensor.to(device if self.join_request.backend == "nccl" else "cpu"))
+            self._broadcast(tensor.to(device if self.join_request.backend == "nccl" else "cpu"))
 
     def receive(self, specs: Iterable[TensorSpec]) -> Tensors:
+        """Allocates the tensors in `specs`, and fills them from the trainer's broadcasts."""
         device = "cuda" if self.join_request.backend == "nccl" else "cpu"
         tensors = {
             s.name: torch.empty(s.shape, dtype=dtype_named(s.dtype), device=device) for s in specs
         }
         for tensor in tensors.values():
-            self._share(tensor)
+            self._broadcast(tensor)
         return tensors
 
-    def abandon(self) -> None:
-        """Without waiting for a peer that may be gone."""
+    def abort(self) -> None:
+        """Aborts an NCCL group without waiting for a peer that may be gone."""
         if self.join_request.backend == "nccl":
             self._group.abort()

@@ -1,4 +1,4 @@
-"""Lends a bucket of GPU memory to an engine on the same host."""
+"""Shares a bucket of tensors in GPU memory with an engine on the same host, by CUDA IPC."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ def gpu_uuid(device: torch.device | int) -> str:
 
 
 def visible_gpus() -> list[str]:
+    """Returns the UUIDs of the GPUs that this process sees, in device order."""
     return [gpu_uuid(index) for index in range(torch.cuda.device_count())]
 
 
@@ -24,29 +25,33 @@ def _size(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * dtype_named(spec.dtype).itemsize
 
 
-def _room(spec: TensorSpec) -> int:
+def _aligned_size(spec: TensorSpec) -> int:
     return -(-_size(spec) // _ALIGNMENT) * _ALIGNMENT
 
 
 def views(buffer: Tensor, specs: Sequence[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor in `specs` by name, as a view into a packed buffer."""
     start = 0
     for spec in specs:
         raw = buffer[start : start + _size(spec)]
         yield spec.name, raw.view(dtype_named(spec.dtype)).view(spec.shape)
-        start += _room(spec)
+        start += _aligned_size(spec)
 
 
 def pack(tensors: Tensors, device: torch.device) -> Tensor:
-    """Into one buffer, because opening a handle costs more than copying a tensor."""
+    """Copies tensors into one buffer, because opening a handle costs more than copying a tensor."""
     specs = specs_of(tensors)
-    buffer = torch.empty(sum(map(_room, specs)), dtype=torch.uint8, device=device)
+    buffer = torch.empty(sum(map(_aligned_size, specs)), dtype=torch.uint8, device=device)
     for name, view in views(buffer, specs):
         view.copy_(tensors[name])
     return buffer
 
 
-def lend(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> CudaIpcBucket:
-    """Torch counts one borrower for each handle. Keep `buffer` until the engine has answered."""
+def export_bucket(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> CudaIpcBucket:
+    """Describes a packed buffer for an engine, with one IPC handle for each of its ranks.
+
+    Torch counts one consumer for each handle. Keep `buffer` alive until the engine has answered.
+    """
     torch.cuda.synchronize(buffer.device)
     shares = [buffer.untyped_storage()._share_cuda_()[1:] for _ in range(ranks)]
     handles = [[f.hex() if isinstance(f, bytes) else f for f in share] for share in shares]
@@ -54,7 +59,8 @@ def lend(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> CudaIpcBuc
     return CudaIpcBucket(role=role, tensors=specs_of(tensors), gpu=gpu, handles=handles)
 
 
-def borrow(weight_bucket: CudaIpcBucket, rank: int) -> Tensors:
+def open_bucket(weight_bucket: CudaIpcBucket, rank: int) -> Tensors:
+    """Opens this rank's IPC handle, and returns the tensors as views of the trainer's buffer."""
     index = visible_gpus().index(weight_bucket.gpu)
     fields = [bytes.fromhex(f) if isinstance(f, str) else f for f in weight_bucket.handles[rank]]
     storage = torch.UntypedStorage._new_shared_cuda(index, *fields)

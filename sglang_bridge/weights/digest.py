@@ -1,9 +1,10 @@
-"""Digests, computed alike by the trainer and the engine, on the tensor's own device.
+"""Computes tensor digests, and describes a mismatch between them as a `Drift`.
 
-A tensor's bytes are read as a grid of 64-bit words, and only the grid's row sums and column sums
-go to the host to be hashed. Wrapping integer sums don't depend on the order of addition, so CPU and
-CUDA agree. A change goes unseen only if it cancels in every row and every column, which takes at
-least four words. This guards against accidents, not against an adversary.
+The trainer and the engine compute digests in the same way, on the tensor's device. Its bytes are
+read as a grid of 64-bit words, and only the grid's row sums and column sums go to the host to be
+hashed. Wrapping integer sums don't depend on the order of addition, so CPU and CUDA agree. A change
+goes unseen only if it cancels in every row and every column, which takes at least four words. This
+guards against accidents, not against an adversary.
 """
 
 from collections.abc import Iterable
@@ -16,12 +17,15 @@ from torch import Tensor
 from sglang_bridge.protocol import Role, Shard
 from sglang_bridge.weights.tensors import dtype_named, raw_bytes
 
+MAP_TENSOR = "d2t"
+"""The name of a draft's vocabulary map among its tensors."""
 _WORDS_PER_ROW = 509  # a prime, so that the grid's columns never line up with a matrix's
 _ROW_BYTES = 8 * _WORDS_PER_ROW
 _ROWS_IN_CACHE = 512  # so that the second sum need not read memory again
 
 
 def _summary(tensor: Tensor) -> Tensor:
+    """Returns the bytes to hash: the grid's row and column sums, and the bytes that fill no row."""
     raw = raw_bytes(tensor)
     whole = len(raw) - len(raw) % _ROW_BYTES
     if not whole:
@@ -36,22 +40,20 @@ def _summary(tensor: Tensor) -> Tensor:
 
 
 def digests(tensors: Iterable[Tensor]) -> list[str]:
+    """Returns a hex digest of each tensor's bytes."""
     summaries = [(_summary(t), t.nbytes) for t in tensors]  # a GPU gets all its work at once
     return [xxhash.xxh3_64_hexdigest(s.cpu().numpy().data, seed=size) for s, size in summaries]
 
 
 def combined_digest(parts: Iterable[str]) -> str:
-    """One digest for a sequence of them."""
+    """Combines a sequence of digests into one, which depends on their order."""
     return xxhash.xxh3_64_hexdigest("".join(parts).encode())
 
 
-def as_held(shard: Shard, tensor: Tensor) -> Tensor:
-    """What an engine holds in `shard` once it has loaded the checkpoint tensor `tensor`."""
+def loaded_slice(shard: Shard, tensor: Tensor) -> Tensor:
+    """Returns what an engine holds in `shard` once it has loaded the checkpoint's `tensor`."""
     piece = tensor.narrow(shard.dim, shard.start, shard.stop - shard.start)
     return piece.to(dtype_named(shard.dtype))
-
-
-MAP_TENSOR = "d2t"
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,10 @@ class Drift:
 
     role: Role
     tensors: tuple[str, ...]
+    """The names of the tensors that differ."""
     is_total: bool
-    """Every weight differs."""
+    """Whether every weight differs."""
     equals: str | None = None
-    """Names the earlier model that it is, if it is one."""
+    """A description of the earlier model that the engine holds, if it matches one."""
     after_push: bool = False
-    """The right model was just pushed, and did not arrive."""
+    """Whether the right model was just pushed, and still differs."""

@@ -1,4 +1,4 @@
-"""Tensors as bytes and as descriptions, for both ends of a transfer."""
+"""Converts tensors to bytes and to wire descriptions, for both ends of a transfer."""
 
 import torch
 from torch import Tensor
@@ -13,18 +13,21 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_named(name: str) -> torch.dtype:
+    """Returns the dtype that `dtype_name` gave this name, or raises `ValueError`."""
     if not isinstance(dtype := getattr(torch, name, None), torch.dtype):
         raise ValueError(f"{name} is not a dtype")
     return dtype
 
 
 def raw_bytes(tensor: Tensor) -> Tensor:
+    """Returns a tensor's data as flat `uint8`, which is a view if the tensor is contiguous."""
     flat = tensor.detach().contiguous().view(-1)
     # A lone element counts as contiguous whatever its stride, which `view` does not accept.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 def specs_of(tensors: Tensors) -> list[TensorSpec]:
+    """Returns each tensor's name, dtype and shape, in order."""
     return [
         TensorSpec(name=name, dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape))
         for name, tensor in tensors.items()

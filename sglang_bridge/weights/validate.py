@@ -1,4 +1,7 @@
-"""Do these tensors belong in that model? The trainer asks before it sends, the engine again."""
+"""Checks that tensors match an engine's model in name, shape, dtype and range.
+
+The trainer checks before it sends, and the engine checks again before it loads.
+"""
 
 from collections.abc import Collection
 
@@ -10,7 +13,7 @@ from sglang_bridge.weights.tensors import Tensors, dtype_name, dtype_named
 
 
 class WeightMismatchError(ValueError):
-    """The message names the tensor."""
+    """A tensor is missing or cannot be loaded into the model. The message names it."""
 
 
 def _is_plain_float(dtype: torch.dtype) -> bool:
@@ -23,7 +26,10 @@ def _extremes(tensor: Tensor) -> Tensor:
 
 
 def peaks(tensors: Tensors) -> dict[str, float]:
-    """The largest magnitude in each floating-point tensor. Raises if one is not finite."""
+    """Returns the largest magnitude in each floating-point tensor.
+
+    It raises `WeightMismatchError` if one holds NaN or infinity.
+    """
     extremes = {n: _extremes(t) for n, t in tensors.items() if t.is_floating_point() and t.numel()}
     found = {name: float(pair.abs().max()) for name, pair in extremes.items()}
     for name, peak in found.items():
@@ -33,16 +39,23 @@ def peaks(tensors: Tensors) -> dict[str, float]:
 
 
 class WeightValidator:
+    """Checks tensors against the layout of one model in an engine."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._shards = {shard.name: shard for shard in layout.shards}
         self._opaque = layout.opaque | layout.unsliced
 
     def knows(self, name: str) -> bool:
+        """Returns whether the layout has a traced slice of the checkpoint tensor `name`."""
         return name in self._shards
 
     def check(self, tensors: Tensors, peak_of: dict[str, float], *, strict: bool) -> None:
-        """`strict` also refuses an unknown name, where the layout explains every parameter."""
+        """Raises `WeightMismatchError` for the first tensor that must not be loaded.
+
+        `peak_of` is the result of `peaks`. `strict` also refuses an unknown name, if the layout has
+        no opaque parameter that it could belong to.
+        """
         for name, tensor in tensors.items():
             if name in self.layout.shared:
                 raise WeightMismatchError(
@@ -56,35 +69,37 @@ class WeightValidator:
                 raise WeightMismatchError(f"the engine has no tensor named {name}")
 
     def missing(self, names: Collection[str]) -> list[str]:
+        """Returns the checkpoint tensors that the model needs and that are not in `names`."""
         needed = [*self._shards, *self.layout.unsliced]
         if not needed and not any(name in names for name in self._opaque):
-            return list(self._opaque)  # all that is known of such a model is that these aren't it
+            return list(self._opaque)  # a wholly opaque model, and not one name matches
         return [name for name in needed if name not in names]
 
     def check_complete(self, names: Collection[str]) -> None:
+        """Raises `WeightMismatchError` unless `names` has every tensor that the model needs."""
         if missing := self.missing(names):
             others = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
             raise WeightMismatchError(f"{missing[0]} is missing{others}")
 
     def _check_plain(self, name: str, tensor: Tensor, peak: float | None) -> None:
         shard, shape = self._shards[name], tuple(tensor.shape)
-        held = dtype_named(shard.dtype)
+        engine_dtype = dtype_named(shard.dtype)
         if shape != shard.full_shape:
             raise WeightMismatchError(
                 f"{name} has shape {shape}, but the engine's has {shard.full_shape}"
             )
-        if _is_plain_float(tensor.dtype) != _is_plain_float(held):
+        if _is_plain_float(tensor.dtype) != _is_plain_float(engine_dtype):
             raise WeightMismatchError(
                 f"{name} is {dtype_name(tensor.dtype)}, but the engine's is {shard.dtype}"
             )
-        if peak and held.is_floating_point and peak > torch.finfo(held).max:
+        if peak and engine_dtype.is_floating_point and peak > torch.finfo(engine_dtype).max:
             raise WeightMismatchError(f"{name} holds {peak:g}, which is infinity in {shard.dtype}")
 
     def _check_opaque(self, name: str, tensor: Tensor) -> None:
-        held = self._opaque[name]
-        quantised = name.endswith(".weight") and not _is_plain_float(dtype_named(held))
+        engine_dtype = self._opaque[name]
+        quantised = name.endswith(".weight") and not _is_plain_float(dtype_named(engine_dtype))
         if quantised and _is_plain_float(tensor.dtype):  # SGLang would cast it, with no scale
             raise WeightMismatchError(
-                f"{name} is {dtype_name(tensor.dtype)}, but the engine's is quantised to {held}, "
-                "and takes only tensors that are quantised alike"
+                f"{name} is {dtype_name(tensor.dtype)}, but the engine's is quantised to "
+                f"{engine_dtype}, and takes only tensors that are quantised alike"
             )

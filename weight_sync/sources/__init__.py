@@ -1,4 +1,4 @@
-"""Where a target's tensors come from. All sources give whole tensors with Hugging Face names."""
+"""Reads a target's weights. All sources give whole tensors with Hugging Face names."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +23,7 @@ Target = (
 
 
 def open_source(target: Target) -> Source:
+    """Returns the source that reads this kind of target, or raises `SourceError`."""
     if isinstance(target, str | os.PathLike):
         return TensorSource(read_folder(Path(target)).items())
     if isinstance(target, nn.Module):

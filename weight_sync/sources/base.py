@@ -1,3 +1,5 @@
+"""The interface of a weight source, and the grouping of its tensors into buckets."""
+
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
@@ -11,17 +13,23 @@ Named = tuple[str, Tensor]
 
 
 class Source(Protocol):
+    """A model's weights, readable as a stream of named tensors."""
+
     device: torch.device
     repeatable: bool
-    """It can be read once to be checked, and again to be sent."""
+    """Whether it can be read twice: once to be checked, and again to be sent."""
     collective: bool
-    """All ranks read it together, and rank 0 gets the tensors."""
+    """Whether all ranks must read it together. Rank 0 then gets the tensors."""
 
-    def tensors(self, served: TargetModelInfo) -> Iterator[Named]: ...
+    def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
+        """Returns one pass over the whole tensors, for engines with the target `served`."""
 
 
 def buckets(tensors: Iterable[Named], limit: int) -> Iterator[Tensors]:
-    """At most `limit` bytes each, or one tensor. Each is emptied when the next is asked for."""
+    """Groups tensors into buckets of at most `limit` bytes, or of one larger tensor.
+
+    Each bucket is emptied when the next is requested, so the caller must not keep it.
+    """
     bucket: Tensors = {}
     size = 0
     for name, tensor in tensors:

@@ -1,4 +1,4 @@
-"""A Hugging Face model: plain, compiled, or under DDP or FSDP2."""
+"""Reads a Hugging Face model: plain, compiled, or under DDP or FSDP2."""
 
 from collections.abc import Iterator
 from typing import cast
@@ -12,10 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
-from weight_sync.sources.tensors import checked
+from weight_sync.sources.tensors import validate_named_tensor
 
 
 class ModuleSource:
+    """A source that reads a module's state dict, and gathers FSDP2 shards a tensor at a time."""
+
     repeatable = True
 
     def __init__(self, module: nn.Module) -> None:
@@ -26,8 +28,10 @@ class ModuleSource:
         # The state dict has buffers that training changes, and FSDP2 reshards for it.
         state = self._module.state_dict().items()
         self._state = {name: value for name, value in state if isinstance(value, torch.Tensor)}
-        for name, tensor in self._state.items():  # now, when every rank can still leave
-            checked((name, tensor.to_local() if isinstance(tensor, DTensor) else tensor))
+        for name, tensor in self._state.items():  # fail before any collective has begun
+            validate_named_tensor(
+                (name, tensor.to_local() if isinstance(tensor, DTensor) else tensor)
+            )
         if not self._state:
             raise SourceError(f"The {type(module).__name__} has no parameters.")
         sharded = [tensor for tensor in self._state.values() if isinstance(tensor, DTensor)]

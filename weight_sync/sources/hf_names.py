@@ -1,4 +1,4 @@
-"""From tensors as transformers holds or once stored them, to those that SGLang loads."""
+"""Converts tensors from transformers models and checkpoints to those that SGLang loads."""
 
 from collections.abc import Iterable, Iterator
 
@@ -13,6 +13,7 @@ _LOADS_EXPERTS_ONE_BY_ONE = ("Qwen2MoeForCausalLM", "Qwen3MoeForCausalLM")
 
 
 def _split_experts(named: Named) -> Iterator[Named]:
+    """Splits a fused tensor of experts into one per expert and projection. Others pass through."""
     name, tensor = named
     prefix, _, kind = name.rpartition(".")
     if not prefix.endswith(".experts") or tensor.ndim != 3:
@@ -24,7 +25,13 @@ def _split_experts(named: Named) -> Iterator[Named]:
             yield f"{prefix}.{expert}.{part}.weight", rows
 
 
-def conform(tensors: Iterable[Named], served: TargetModelInfo) -> Iterator[Named]:
+def adapt_to_sglang(tensors: Iterable[Named], served: TargetModelInfo) -> Iterator[Named]:
+    """Yields a target's tensors under the names and in the form that the engine loads.
+
+    It strips wrapper names, drops rotary buffers and a tied head, and splits fused experts where
+    SGLang needs that. It raises `SourceError` if the engine ties a head that differs from the
+    embedding.
+    """
     tied: set[str] = set()
     for raw_name, tensor in tensors:
         name = ".".join(part for part in raw_name.split(".") if part not in _WRAPPERS)

@@ -1,4 +1,4 @@
-"""A megatron-core GPTModel under tensor, pipeline, expert and data parallelism.
+"""Reads a megatron-core GPTModel under tensor, pipeline, expert and data parallelism.
 
 Every rank lists the shards that it holds. Then one owner of each shard sends it to rank 0, a
 parameter at a time, so no other rank allocates anything and the kind of parallelism doesn't matter.
@@ -29,6 +29,8 @@ _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 
 @dataclass(frozen=True)
 class _Shard:
+    """Slice `index` of the `count` tensor-parallel slices of one parameter."""
+
     rule: Rule
     index: int
     count: int
@@ -37,11 +39,13 @@ class _Shard:
 
 
 def is_megatron(module: nn.Module) -> bool:
+    """Returns whether `module` is a `GPTModel`, wrapped or not, without importing Megatron."""
     gpt = sys.modules.get("megatron.core.models.gpt")  # whoever has such a model has imported it
     return gpt is not None and isinstance(unwrapped(module), gpt.GPTModel)
 
 
 def _rule(model: Any, name: str, state: Any) -> Rule | None:
+    """Returns the conversion rule of a local parameter, with global layer and expert numbers."""
     if not (found := _LAYER.fullmatch(name)):
         return outer_rule(name)
     per_rank = (model.config.num_moe_experts or 0) // state.get_expert_model_parallel_world_size()
@@ -50,6 +54,7 @@ def _rule(model: Any, name: str, state: Any) -> Rule | None:
 
 
 def _position(rule: Rule, state: Any) -> tuple[int, int]:
+    """Returns the index of this rank's slice of a parameter, and the number of slices."""
     if rule.cut is Cut.WHOLE:
         return 0, 1
     if rule.is_expert:
@@ -61,7 +66,7 @@ def _position(rule: Rule, state: Any) -> tuple[int, int]:
 
 
 def _local_shards(models: Sequence[Any]) -> tuple[dict[_Shard, Tensor], list[str]]:
-    """Also returns the parameters that have no rule."""
+    """Returns this rank's shards, and the names of its parameters that have no rule."""
     from megatron.core import parallel_state
 
     shards, unknown = {}, []
@@ -77,6 +82,8 @@ def _local_shards(models: Sequence[Any]) -> tuple[dict[_Shard, Tensor], list[str
 
 
 class MegatronSource:
+    """A source that gathers a Megatron model's chunks on rank 0. Every rank must construct it."""
+
     repeatable = True
     collective = True
 
@@ -90,12 +97,12 @@ class MegatronSource:
             if hasattr(chunk, "start_param_sync") and chunk.ddp_config.overlap_param_gather:
                 chunk.start_param_sync(force_sync=True)
         self.device = next(models[0].parameters()).device
-        self._mine, unknown = _local_shards(models)
+        self._local, unknown = _local_shards(models)
 
-        everyone: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(everyone, (list(self._mine), unknown))
+        per_rank: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(per_rank, (list(self._local), unknown))
         self._owners: dict[Rule, dict[_Shard, int]] = defaultdict(dict)
-        for rank, (shards, without_rule) in enumerate(everyone):
+        for rank, (shards, without_rule) in enumerate(per_rank):
             if without_rule:
                 raise SourceError(
                     f"Megatron's {without_rule[0]} has no Hugging Face name here. Llama, Qwen2, "
@@ -105,13 +112,14 @@ class MegatronSource:
                 self._owners[shard.rule].setdefault(shard, rank)
 
     def _collect(self, owners: dict[_Shard, int]) -> Tensor:
+        """Receives one parameter's shards on rank 0, and returns them stacked in rank order."""
         first = next(iter(owners))
-        if first.count == 1 and first in self._mine:
-            return self._mine[first][None]
+        if first.count == 1 and first in self._local:
+            return self._local[first][None]
         stack = torch.empty((first.count, *first.shape), dtype=first.dtype, device=self.device)
         for shard, owner in owners.items():
             if owner == 0:
-                stack[shard.index] = self._mine[shard]
+                stack[shard.index] = self._local[shard]
             else:
                 dist.recv(stack[shard.index], owner)
         return stack
@@ -124,7 +132,7 @@ class MegatronSource:
                 continue
             for shard, owner in owners.items():
                 if owner == rank:
-                    dist.send(self._mine[shard].contiguous(), 0)
+                    dist.send(self._local[shard].contiguous(), 0)
 
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         config = self._config

@@ -1,4 +1,4 @@
-"""From the tensor-parallel shards of a megatron-core parameter to Hugging Face tensors."""
+"""Converts the tensor-parallel shards of a megatron-core parameter to Hugging Face tensors."""
 
 import re
 from collections.abc import Iterator
@@ -23,6 +23,8 @@ class Cut(Enum):
 
 @dataclass(frozen=True)
 class Rule:
+    """How one Megatron parameter is sharded, and what Hugging Face calls it."""
+
     name: str
     """The Hugging Face name. Where one parameter holds several tensors, `{}` stands for each."""
     cut: Cut = Cut.WHOLE
@@ -56,11 +58,15 @@ _EXPERT_FORMS = (
 
 
 def outer_rule(name: str) -> Rule | None:
+    """Returns the rule for a parameter outside the decoder layers, or None if it is unknown."""
     return _OUTER.get(name)
 
 
 def layer_rule(name: str, layer: int, first_expert: int) -> Rule | None:
-    """`name` is relative to its layer, and numbers experts from this rank's first."""
+    """Returns the rule for a parameter of decoder layer `layer`, or None if it is unknown.
+
+    `name` is relative to the layer. Its expert numbers are local, and count from `first_expert`.
+    """
     if rule := _IN_LAYER.get(name):
         return Rule(f"model.layers.{layer}.{rule.name}", rule.cut)
     for form in _EXPERT_FORMS:
@@ -73,13 +79,15 @@ def layer_rule(name: str, layer: int, first_expert: int) -> Rule | None:
 
 @dataclass(frozen=True)
 class Sizes:
+    """The model sizes that are needed to split QKV and to trim a padded vocabulary."""
+
     heads: int
     query_groups: int
     vocab: int
 
 
 def convert(rule: Rule, shards: Tensor, sizes: Sizes) -> Iterator[Named]:
-    """`shards` is stacked in rank order."""
+    """Yields the Hugging Face tensors in one parameter, from `shards` stacked in rank order."""
     match rule.cut:
         case Cut.WHOLE:
             yield rule.name, shards[0]

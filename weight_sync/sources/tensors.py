@@ -17,6 +17,7 @@ _EMPTY = "The target has no tensors. If it is an iterator, make a new one for ea
 
 
 def read_folder(folder: Path) -> Tensors:
+    """Memory-maps the safetensors checkpoint in `folder`, or raises `SourceError`."""
     try:
         if not (files := weight_files(folder)):
             raise ValueError("it has no safetensors file" if folder.is_dir() else "it is no folder")
@@ -28,7 +29,11 @@ def read_folder(folder: Path) -> Tensors:
         ) from None
 
 
-def checked(item: object) -> Named:
+def validate_named_tensor(item: object) -> Named:
+    """Returns `item` as a name and a detached tensor.
+
+    It raises `SourceError` unless `item` is such a pair, and the tensor is whole and has data.
+    """
     match item:
         case (str(name), DTensor()):
             raise SourceError(f"{name} is sharded. Give the FSDP2 module itself, on every rank.")
@@ -40,11 +45,13 @@ def checked(item: object) -> Named:
 
 
 class TensorSource:
+    """A source over named tensors that all exist at once, so it can be read repeatedly."""
+
     repeatable = True
     collective = False
 
     def __init__(self, items: Iterable[object]) -> None:
-        self._named = [checked(item) for item in items]
+        self._named = [validate_named_tensor(item) for item in items]
         if not self._named:
             raise SourceError(_EMPTY)
         self.device = self._named[0][1].device
@@ -54,11 +61,13 @@ class TensorSource:
 
 
 class IteratorSource:
+    """A source over an iterator of named tensors, which can be read only once."""
+
     repeatable = False
     collective = False
 
     def __init__(self, items: Iterable[object]) -> None:
-        named = map(checked, items)
+        named = map(validate_named_tensor, items)
         if (first := next(named, None)) is None:
             raise SourceError(_EMPTY)
         self.device = first[1].device

@@ -1,1 +1,1 @@
-"""How tensors get to an engine. None of them travels over HTTP."""
+"""The ways to move tensors to an engine. None of them sends tensor data over HTTP."""

@@ -1,4 +1,4 @@
-"""The transports of an engine that has the plugin, behind one interface."""
+"""The interface of the transports to an engine with the plugin, and the choice among them."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
@@ -7,33 +7,42 @@ from sglang_bridge.protocol import Rank, Role, WeightBucket
 from sglang_bridge.weights.tensors import Tensors
 from weight_sync.report import TransportName
 
-LoadBucket = Callable[[WeightBucket], Awaitable[object]]
-"""Pauses the engine, and has it load the parcel."""
-
-
-class Transport(Protocol):
-    async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None: ...
-
-    async def flush(self) -> list[WeightBucket]: ...
-
-
-class StreamingTransport:
-    async def flush(self) -> list[WeightBucket]:
-        return []
-
-
-NEEDS: dict[TransportName, str] = {
+REQUIREMENTS: dict[TransportName, str] = {
     "cuda-ipc": "weights on one of the engine's GPUs, which all its ranks see",
-    "file": "a SPECROLL_STAGING_DIR that engine and trainer both see, with room for the model",
+    "file": "a SPECROLL_STAGING_DIR that engine and trainer both see, with space for the model",
     "nccl": "trainer and engine on GPUs, and not on the same one",
     "gloo": "nothing",
 }
+"""What each transport needs, for error messages."""
+
+LoadBucket = Callable[[WeightBucket], Awaitable[object]]
+"""A callback that pauses the engine, and has it load one bucket."""
+
+
+class Transport(Protocol):
+    """Moves buckets of tensors to one engine during one sync."""
+
+    async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:
+        """Sends a bucket, and has it loaded through `load_bucket` or keeps it for `flush`."""
+
+    async def flush(self) -> list[WeightBucket]:
+        """Returns the buckets that were sent and have yet to be loaded, once they are ready."""
+
+
+class StreamingTransport:
+    """The base of transports whose buckets are loaded as they are sent, leaving none to flush."""
+
+    async def flush(self) -> list[WeightBucket]:
+        return []
 
 
 def usable_transports(
     gpu: str | None, ranks: Sequence[Rank], *, shares_folder: bool
 ) -> list[TransportName]:
-    """The best comes first. `gpu` is the one that holds the trainer's weights."""
+    """Returns the transports that can reach an engine with these ranks, best first.
+
+    `gpu` is the UUID of the GPU that holds the trainer's weights, or None if they are on the CPU.
+    """
     possible: dict[TransportName, bool] = {
         "cuda-ipc": all(gpu in rank.visible_gpus for rank in ranks)
         and any(gpu == rank.gpu for rank in ranks),

@@ -1,4 +1,7 @@
-"""The trainer's end of a broadcast group. Each engine has its own, so each can fail alone."""
+"""The gloo and NCCL transport, which broadcasts tensors to an engine's ranks.
+
+Each engine has a separate group with the trainer, so that it can fail alone.
+"""
 
 import asyncio
 import uuid
@@ -25,9 +28,11 @@ def engine_host(url: str) -> str:
     return urlsplit(url).hostname or ""
 
 
-async def _alongside(client: EngineClient, request: Awaitable[object], work: Callable[[], T]) -> T:
-    """Our half of a collective, while `request` has the engine do its half."""
-    outcome = in_daemon_thread(work)  # it may be stuck on an engine that is
+async def _run_collective(
+    client: EngineClient, request: Awaitable[object], work: Callable[[], T]
+) -> T:
+    """Runs the trainer's half of a collective, while `request` has the engine run its half."""
+    outcome = in_daemon_thread(work)  # it may block forever if the engine hangs
     await request
     try:
         return await asyncio.wait_for(asyncio.wrap_future(outcome), client.deadline_s)
@@ -36,6 +41,8 @@ async def _alongside(client: EngineClient, request: Awaitable[object], work: Cal
 
 
 class Sender:
+    """The trainer's end of the broadcast group with one engine. It can outlast a sync."""
+
     def __init__(self, client: EngineClient, group: Group, device: torch.device) -> None:
         self._client = client
         self._group = group
@@ -49,41 +56,49 @@ class Sender:
         backend: Backend,
         device: torch.device,
         ranks: int,
-        invite: Callable[[JoinGroup], Awaitable[object]],
+        request_join: Callable[[JoinGroup], Awaitable[object]],
     ) -> "Sender":
+        """Creates a group with the engine's `ranks` ranks. `request_join` asks it to join."""
         peer, deadline_s = engine_host(client.url), client.deadline_s
         try:
             host = address_towards(peer)
             store, port = open_rendezvous(host, deadline_s)
         except (OSError, RuntimeError) as error:
-            raise EngineError(f"Cannot listen for {client.url} to join us: {error}") from None
+            raise EngineError(
+                f"Cannot listen for {client.url} to join a broadcast group: {error}"
+            ) from None
         name = f"specroll-{uuid.uuid4().hex}"
         join_request = JoinGroup(
             group=name, backend=backend, host=host, port=port, deadline_s=deadline_s
         )
-        group = await _alongside(
-            client, invite(join_request), lambda: Group(join_request, store, 0, 1 + ranks, peer)
+        group = await _run_collective(
+            client,
+            request_join(join_request),
+            lambda: Group(join_request, store, 0, 1 + ranks, peer),
         )
         return cls(client, group, device)
 
     async def send(self, bucket: Tensors, request: Awaitable[object]) -> None:
+        """Broadcasts a bucket, while `request` has the engine receive it."""
         tensors, device = list(bucket.values()), self._device
         if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()  # the thread has a stream of its own
+            torch.cuda.current_stream(device).synchronize()  # the thread uses another stream
 
         def work() -> None:
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 self._group.send(tensors, device)
             tensors.clear()
 
-        await _alongside(self._client, request, work)
+        await _run_collective(self._client, request, work)
 
     def close(self) -> None:
-        self._group.abandon()
+        self._group.abort()
 
 
 @dataclass
 class BroadcastTransport(StreamingTransport):
+    """A transport that broadcasts each bucket to a paused engine."""
+
     sender: Sender
 
     async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:

@@ -13,18 +13,20 @@ from weight_sync.transports.base import LoadBucket, StreamingTransport
 
 
 class GpuBuffer:
-    """The bucket at hand in one piece of GPU memory, which all engines borrow at once."""
+    """The current bucket, packed into one GPU buffer that all engines read at once."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._packed: Tensor | None = None
 
-    def holding(self, bucket: Tensors) -> Tensor:
+    def packed(self, bucket: Tensors) -> Tensor:
+        """Returns the buffer, and packs `bucket` into it on the first call after a `release`."""
         if self._packed is None:
             self._packed = cuda_ipc.pack(bucket, self._device)
         return self._packed
 
     def release(self) -> None:
+        """Frees the buffer, once every engine has loaded it."""
         if self._packed is not None:
             self._packed = None
             torch.cuda.ipc_collect()
@@ -32,12 +34,16 @@ class GpuBuffer:
 
 @dataclass
 class CudaIpcTransport(StreamingTransport):
+    """A transport that gives a paused engine IPC handles to each bucket."""
+
     buffer: GpuBuffer
     ranks: int
 
     async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:
         try:
-            weight_bucket = cuda_ipc.lend(role, bucket, self.buffer.holding(bucket), self.ranks)
+            weight_bucket = cuda_ipc.export_bucket(
+                role, bucket, self.buffer.packed(bucket), self.ranks
+            )
         except RuntimeError as error:
             raise EngineError(
                 f"Cannot share GPU memory ({error}). Choose the file transport."

@@ -1,4 +1,7 @@
-"""Safetensors files in shared memory or a shared folder, which the engine maps before its pause."""
+"""The file transport, which writes safetensors files to shared memory or a shared folder.
+
+The engine maps and validates the files before it is paused.
+"""
 
 import asyncio
 import os
@@ -23,27 +26,33 @@ from weight_sync.transports.base import LoadBucket
 _POLL_S = 0.02
 
 
-def _apart(bucket: Tensors) -> Tensors:
-    """Safetensors refuses tensors that overlap, such as a tied pair."""
-    seen, apart = set(), {}
+def _without_aliasing(bucket: Tensors) -> Tensors:
+    """Clones tensors that share memory, such as a tied pair, because safetensors refuses them."""
+    seen, separate = set(), {}
     for name, tensor in bucket.items():
-        apart[name] = (tensor.clone() if tensor.data_ptr() in seen else tensor).contiguous()
+        separate[name] = (tensor.clone() if tensor.data_ptr() in seen else tensor).contiguous()
         seen.add(tensor.data_ptr())
-    return apart
+    return separate
 
 
 class Staging:
-    """Writes each bucket once per file system, and links it into every engine's staging folder."""
+    """The staged files of one sync, which are removed even if the trainer is killed.
+
+    Each bucket is written once per file system, and hard-linked into every engine's staging folder.
+    """
 
     def __init__(self, engine_folders: Iterable[Path]) -> None:
         self._name = f"push-{uuid.uuid4().hex}"
         self._written: dict[str, list[Path]] = {}
-        # Engines that we joined outlive us, and so would a file that we left with them.
-        ours = [folder / self._name for folder in engine_folders if folder.is_dir()]
-        self._reaper = ProcessReaper(folders=ours) if ours else None
+        # An engine can outlive the trainer, and so would any file left in its staging folder.
+        folders = [folder / self._name for folder in engine_folders if folder.is_dir()]
+        self._reaper = ProcessReaper(folders=folders) if folders else None
 
     def claim(self, engine_folder: Path, size: int) -> Path | None:
-        """A folder of our own inside the engine's, if that exists here and has room."""
+        """Creates this sync's subfolder in an engine's staging folder, and returns it.
+
+        It returns None unless this host can write there, and has more than `size` bytes free.
+        """
         with suppress(OSError):
             if shutil.disk_usage(engine_folder).free > size:
                 (engine_folder / self._name).mkdir(exist_ok=True)
@@ -51,6 +60,7 @@ class Staging:
         return None
 
     def write(self, folder: Path, label: str, bucket: Tensors) -> Path:
+        """Writes a bucket to `folder`, or links a file of the same `label`. Returns the path."""
         path = folder / f"{label}.safetensors"
         copies = self._written.setdefault(label, [])
         for copy in copies:
@@ -58,7 +68,7 @@ class Staging:
                 os.link(copy, path)
         try:
             if not path.exists():
-                save_file(_apart(bucket), path)
+                save_file(_without_aliasing(bucket), path)
                 copies.append(path)
                 path.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
         except (OSError, SafetensorError) as error:
@@ -68,13 +78,14 @@ class Staging:
         return path
 
     def close(self) -> None:
+        """Removes the staged files."""
         if self._reaper:
             self._reaper.close()
 
 
 @dataclass
 class FileTransport:
-    """The one carrier that leaves the engine running until the whole model is there."""
+    """The one transport that lets the engine run until the whole model has arrived."""
 
     client: EngineClient
     staging: Staging
@@ -86,14 +97,15 @@ class FileTransport:
         files.append(str(self.staging.write(self.folder, f"{role}-{len(files)}", bucket)))
 
     async def flush(self) -> list[WeightBucket]:
-        orders = [StagedFiles(role=role, files=files) for role, files in self.files.items()]
+        """Waits until the engine has validated each model's files, and returns them as buckets."""
+        requests = [StagedFiles(role=role, files=files) for role, files in self.files.items()]
         deadline = time.monotonic() + self.client.deadline_s
-        for order in orders:
-            while not (await self.client.ask(order, Done)).done:
+        for request in requests:
+            while not (await self.client.ask(request, Done)).done:
                 if time.monotonic() > deadline:
                     raise EngineError(
                         f"{self.client.url} did not read {self.folder} within "
                         f"{self.client.deadline_s:g} s. Raise the deadline, or use a faster folder."
                     )
                 await asyncio.sleep(_POLL_S)
-        return list(orders)
+        return list(requests)

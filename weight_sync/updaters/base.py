@@ -1,4 +1,4 @@
-"""One engine's part in one sync, whether or not it has the plugin."""
+"""The interface of an updater, and the state that is kept about an engine between syncs."""
 
 import time
 from abc import ABC, abstractmethod
@@ -24,8 +24,9 @@ from weight_sync.verify import Expectation, OpaqueDigests, ReplicaMismatch
 _HISTORY = 256
 
 
-def model_digest(held: Digests) -> str:
-    return combined_digest([*held.shards, *held.opaque.values()])
+def model_digest(digests: Digests) -> str:
+    """Returns one digest for a whole model, including its opaque parameters."""
+    return combined_digest([*digests.shards, *digests.opaque.values()])
 
 
 @dataclass
@@ -34,24 +35,29 @@ class EngineState:
 
     client: EngineClient
     instance: str | None = None
+    """The engine's `Handshake.instance` when it was last seen."""
     layouts: dict[Role, Layout] = field(default_factory=dict)
     verified: dict[Role, Digests] = field(default_factory=dict)
+    """The digests of each model after its last successful sync."""
     history: dict[str, str] = field(default_factory=dict)
-    """A name for each model that it has held, by its fingerprint."""
+    """A description of each model that the engine has held, by its `model_digest`."""
     restarted: bool = False
-    """Since it was last in service."""
+    """Whether the engine has restarted since it was last in service."""
     sender: Sender | None = None
     missed_target: bool = False
-    silent: bool = False
-    """Its last call went unanswered."""
+    """Whether the engine may lack the latest target, and so needs a sync with one to serve."""
+    unresponsive: bool = False
+    """Whether the engine's last call went unanswered."""
 
-    def remember(self, held: Digests, name: str) -> None:
-        self.history.setdefault(model_digest(held), name)
+    def remember(self, digests: Digests, name: str) -> None:
+        """Adds a model to `history`, so that a later drift back to it can be described."""
+        self.history.setdefault(model_digest(digests), name)
         if len(self.history) > _HISTORY:
-            # The first two are what it started with, and comes back with after a restart.
+            # Keep the first two: the models that it started with, and reloads on a restart.
             del self.history[list(self.history)[2]]
 
     def disconnect(self) -> None:
+        """Closes the broadcast group with this engine, if there is one."""
         if self.sender:
             self.sender.close()
         self.sender = None
@@ -59,7 +65,7 @@ class EngineState:
 
 @dataclass(frozen=True)
 class TransferContext:
-    """What all engines share in one sync."""
+    """The transport choice and the buffers that all engines share in one sync."""
 
     device: torch.device
     transport: TransportName | None
@@ -68,7 +74,10 @@ class TransferContext:
 
 
 class Updater(ABC):
-    """An `EngineError` from any step takes this engine, and no other, out of the sync."""
+    """The steps of one sync on one engine.
+
+    An `EngineError` from any step takes this engine, and no other, out of the sync.
+    """
 
     served: TargetModelInfo
     staging_dir: Path | None = None
@@ -85,7 +94,7 @@ class Updater(ABC):
         return self._paused_at is not None
 
     @contextmanager
-    def _naming_mismatches(self, role: Role) -> Iterator[None]:
+    def _mismatch_as_engine_error(self, role: Role) -> Iterator[None]:
         try:
             yield
         except WeightMismatchError as error:
@@ -95,11 +104,13 @@ class Updater(ABC):
             ) from None
 
     async def check(self, role: Role, bucket: Tensors, peak_of: dict[str, float]) -> None:
-        with self._naming_mismatches(role):
+        """Raises `EngineError` if a tensor in the bucket does not match this engine's model."""
+        with self._mismatch_as_engine_error(role):
             self._validators[role].check(bucket, peak_of, strict=True)
 
     async def check_complete(self, role: Role, names: Collection[str]) -> None:
-        with self._naming_mismatches(role):
+        """Raises `EngineError` if `names` lacks a tensor that this engine's model needs."""
+        with self._mismatch_as_engine_error(role):
             self._validators[role].check_complete(names)
 
     async def _pause(self) -> None:
@@ -108,31 +119,37 @@ class Updater(ABC):
             await self.client.pause()
 
     async def _resume(self) -> float:
-        """Returns how long we kept the engine paused."""
+        """Resumes the engine, and returns how many seconds this sync kept it paused."""
         await self.client.resume()
         return time.perf_counter() - self._paused_at if self._paused_at else 0.0
 
     @abstractmethod
-    def needs_update(self, expected: Expectation) -> bool: ...
+    def needs_update(self, expected: Expectation) -> bool:
+        """Returns whether the expected model has to be sent to this engine."""
 
     @abstractmethod
-    async def connect(self, context: TransferContext) -> None: ...
+    async def connect(self, context: TransferContext) -> None:
+        """Chooses and sets up a transport, unless this sync already has one."""
 
     @abstractmethod
-    async def send(self, role: Role, bucket: Tensors) -> None: ...
+    async def send(self, role: Role, bucket: Tensors) -> None:
+        """Sends one bucket, which may pause the engine."""
 
     @abstractmethod
     async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
-        """Loads what is left, and takes the digests."""
+        """Ends the push: loads what is left, sets the weight version, and fetches any digests."""
 
     def opaque_target(self) -> OpaqueDigests | None:
-        """After `commit`: what only other engines can vouch for."""
+        """Returns, after `commit`, any opaque target digests to compare with other engines."""
         return None
 
     @abstractmethod
     async def release(self, mismatch: ReplicaMismatch | None = None) -> EngineReport:
-        """Resumes the engine if it may serve."""
+        """Resumes the engine if it may serve, and returns its report.
+
+        `mismatch` says how its opaque tensors differ from those of other engines.
+        """
 
     @abstractmethod
     async def abort(self) -> bool:
-        """After a failure: resumes the engine if we changed nothing. False if it stays paused."""
+        """Resumes the engine after a failure, if no weight changed. False means it stays paused."""

@@ -1,4 +1,4 @@
-"""The transaction with an engine that has the plugin: stage, pause, load, verify, resume."""
+"""Syncs an engine that has the plugin: stage, pause, load, verify, resume."""
 
 import math
 import uuid
@@ -21,7 +21,7 @@ from sglang_bridge.weights.cuda_ipc import gpu_uuid
 from sglang_bridge.weights.digest import Drift, combined_digest
 from sglang_bridge.weights.tensors import Tensors, dtype_named
 from weight_sync.report import EngineReport, TransportName, Verdict, abbreviated
-from weight_sync.transports.base import NEEDS, Transport, usable_transports
+from weight_sync.transports.base import REQUIREMENTS, Transport, usable_transports
 from weight_sync.transports.broadcast import BroadcastTransport, Sender
 from weight_sync.transports.cuda_ipc import CudaIpcTransport
 from weight_sync.transports.file import FileTransport
@@ -34,8 +34,13 @@ from weight_sync.verify import (
     drift_from,
 )
 
+_MATCHES_NO_DIGEST = "outvoted"
+"""Sent as an expected digest, it makes the engine remember that the model is unverified."""
+
 
 class PluginUpdater(Updater):
+    """The updater for an engine with the plugin, whose weights are verified by digest."""
+
     def __init__(
         self,
         engine: EngineState,
@@ -49,7 +54,7 @@ class PluginUpdater(Updater):
         self._handshake = handshake
         self._before = self._after = before
         self._wanted: dict[Role, list[str]] = {}
-        self._name = uuid.uuid4().hex
+        self._push_id = uuid.uuid4().hex
         self._transport_name: TransportName | None = None
         self._transport: Transport | None = None
         self._sent: set[Role] = set()
@@ -59,6 +64,10 @@ class PluginUpdater(Updater):
     async def open(
         cls, engine: EngineState, handshake: Handshake, roles: Collection[Role]
     ) -> "PluginUpdater":
+        """Fetches an engine's layouts and digests, and returns an updater for `roles`.
+
+        It raises `EngineError` if the engine cannot take those models, or needs a target too.
+        """
         client = engine.client
         if not handshake.reaches_all_ranks:
             raise EngineError(
@@ -79,8 +88,8 @@ class PluginUpdater(Updater):
         if engine.missed_target and "target" not in roles:
             raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
         before = await client.weight_digests()
-        for held in () if engine.history else before.roles.values():
-            engine.remember(held, "the one that it held before the first sync")
+        for actual in () if engine.history else before.roles.values():
+            engine.remember(actual, "the one that it held before the first sync")
         if before.in_mid_push and "target" not in roles and not before.unproved:
             raise EngineError(
                 f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
@@ -89,12 +98,13 @@ class PluginUpdater(Updater):
         return cls(engine, handshake, before, roles)
 
     def needs_update(self, expected: Expectation) -> bool:
-        layout, held = self.layouts[expected.role], self._before.roles[expected.role]
-        in_doubt = bool(layout.opaque) or expected.role in self._before.unproved
-        in_doubt |= expected.role == "target" and self._before.in_mid_push
-        return in_doubt or held.shards != expected.digests(layout)
+        layout, actual = self.layouts[expected.role], self._before.roles[expected.role]
+        is_unknown = bool(layout.opaque) or expected.role in self._before.unproved
+        is_unknown |= expected.role == "target" and self._before.in_mid_push
+        return is_unknown or actual.shards != expected.digests(layout)
 
     async def _shared_folder(self, context: TransferContext) -> Path | None:
+        """Returns a staging folder with enough space that trainer and engine both see, if any."""
         shards = {s.name: s for layout in self.layouts.values() for s in layout.shards}.values()
         size = sum(math.prod(s.full_shape) * dtype_named(s.dtype).itemsize for s in shards)
         size *= 2  # the trainer's float32 is twice the engine's bf16
@@ -108,17 +118,15 @@ class PluginUpdater(Updater):
     async def connect(self, context: TransferContext) -> None:
         if self._transport:
             return
-        engine, ranks, folder = (
-            self.engine,
-            self._handshake.ranks,
-            await self._shared_folder(context),
-        )
+        engine = self.engine
+        ranks = self._handshake.ranks
+        folder = await self._shared_folder(context)
         gpu = gpu_uuid(context.device) if context.device.type == "cuda" else None
         usable = usable_transports(gpu, ranks, shares_folder=folder is not None)
         self._transport_name = name = context.transport or usable[0]
         if name not in usable:
             raise EngineError(
-                f"The {name} transport to {self.client.url} needs {NEEDS[name]}. "
+                f"The {name} transport to {self.client.url} needs {REQUIREMENTS[name]}. "
                 f"Use {usable[0]}, or leave the choice to specroll."
             )
         if name == "cuda-ipc":
@@ -144,13 +152,16 @@ class PluginUpdater(Updater):
 
     async def _update_weights(
         self,
-        *parcels: WeightBucket,
-        seals: dict[Role, str] | None = None,
+        *buckets: WeightBucket,
+        expected_digests: dict[Role, str] | None = None,
         version: str | None = None,
     ) -> WeightDigests:
+        """Pauses the engine, and sends it one request of this push."""
         await self._pause()
-        delivery = UpdateWeightsRequest(push=self._name, parcels=list(parcels), seals=seals)
-        return await self.client.update_weights(delivery, len(self._handshake.ranks), version)
+        request = UpdateWeightsRequest(
+            push=self._push_id, buckets=list(buckets), expected_digests=expected_digests
+        )
+        return await self.client.update_weights(request, len(self._handshake.ranks), version)
 
     async def send(self, role: Role, bucket: Tensors) -> None:
         assert self._transport
@@ -158,26 +169,31 @@ class PluginUpdater(Updater):
         await self._transport.send(role, bucket, self._update_weights)
 
     def _drift(self, role: Role) -> Drift | None:
-        verified, held = self.engine.verified.get(role), self._before.roles.get(role)
-        if verified is None or held is None or role in self._before.unproved:
+        """Returns how a model changed between its last successful sync and this handshake."""
+        verified, actual = self.engine.verified.get(role), self._before.roles.get(role)
+        if verified is None or actual is None or role in self._before.unproved:
             return None
-        drift = drift_between(role, self.engine.layouts[role], verified, held)
-        return drift and replace(drift, equals=self.engine.history.get(model_digest(held)))
+        drift = drift_between(role, self.engine.layouts[role], verified, actual)
+        return drift and replace(drift, equals=self.engine.history.get(model_digest(actual)))
 
-    def _unloaded(self) -> tuple[Drift, ...]:
+    def _drifts_after_push(self) -> tuple[Drift, ...]:
+        """Returns how the synced models still differ from the trainer's after the commit."""
         found = (
             drift_from(role, self.layouts[role], digests, self._after.roles[role])
             for role, digests in self._wanted.items()
         )
         return tuple(replace(drift, after_push=True) for drift in found if drift)
 
-    def _fault(self) -> str | None:
+    def _problem(self) -> str | None:
+        """Returns why the engine must not serve after the commit, or None if it may."""
         url, after = self.client.url, self._after
-        for unloaded in self._unloaded():
-            names = abbreviated(unloaded.tensors)
-            return f"The {unloaded.role} pushed to {url} differs from the trainer's in {names}."
+        for mismatch in self._drifts_after_push():
+            names = abbreviated(mismatch.tensors)
+            return f"The {mismatch.role} pushed to {url} differs from the trainer's in {names}."
         if after.unproved:
-            return f"An earlier push left the {after.unproved[0]} in {url} unproved. Sync that too."
+            return (
+                f"An earlier push left the {after.unproved[0]} in {url} unverified. Sync that too."
+            )
         if "target" not in self._wanted and (drift := self._drift("target")):
             names = abbreviated([f"target:{name}" for name in drift.tensors])
             return f"The target in {url} has changed, in {names}. Sync that too."
@@ -189,40 +205,42 @@ class PluginUpdater(Updater):
             role: expected[role].digests(layout) for role, layout in self.layouts.items()
         }
         if self._transport or version is not None:
-            parcels = await self._transport.flush() if self._transport else []
-            # What was equal a moment ago, and is not written, need not be digested in the pause.
-            seals = {role: combined_digest(self._wanted[role]) for role in self._sent}
-            held = await self._update_weights(*parcels, seals=seals, version=version)
-            self._after = held.model_copy(update={"roles": self._before.roles | held.roles})
+            buckets = await self._transport.flush() if self._transport else []
+            # A model that matched at the handshake, and was not sent, needs no digest in the pause.
+            expected_digests = {role: combined_digest(self._wanted[role]) for role in self._sent}
+            actual = await self._update_weights(
+                *buckets, expected_digests=expected_digests, version=version
+            )
+            self._after = actual.model_copy(update={"roles": self._before.roles | actual.roles})
 
     def opaque_target(self) -> OpaqueDigests | None:
-        if "target" not in self.layouts or not self.layouts["target"].opaque or self._fault():
+        if "target" not in self.layouts or not self.layouts["target"].opaque or self._problem():
             return None
         hardware = [rank.hardware for rank in self._handshake.ranks]
         kind = f"{self._handshake.sglang_version} {hardware} {self.layouts['target']}"
         return OpaqueDigests(kind, self._after.roles["target"].opaque)
 
     async def release(self, mismatch: ReplicaMismatch | None = None) -> EngineReport:
-        url, fault = self.client.url, self._fault()
+        url, fault = self.client.url, self._problem()
         if mismatch and mismatch.in_minority:
             fault = f"The target in {url} differs from that of most engines in {mismatch.tensor}."
-            await self._update_weights(seals={"target": "outvoted"})  # which the engine remembers
+            await self._update_weights(expected_digests={"target": _MATCHES_NO_DIGEST})
         # A draft that this sync leaves alone is not restored, and is no reason to stop serving.
         roles = [role for role in self._before.roles if role == "target" or role in self._wanted]
         drifts = tuple(filter(None, map(self._drift, roles)))
-        drifts = self._unloaded() or drifts
-        seen = partial(EngineReport, url, drifts=drifts, restarted=self.engine.restarted)
+        drifts = self._drifts_after_push() or drifts
+        make_report = partial(EngineReport, url, drifts=drifts, restarted=self.engine.restarted)
         if fault:
             await self._pause()
             problem = f"{fault} The engine stays paused until a sync succeeds."
-            return seen(Verdict.WRONG, problem, self._transport_name)
+            return make_report(Verdict.WRONG, problem, self._transport_name)
         pause_s = await self._resume()
         self.engine.restarted = False
         for role in self._wanted:
-            self.engine.verified[role] = held = self._after.roles[role]
+            self.engine.verified[role] = actual = self._after.roles[role]
             which = "an earlier sync" if self._version is None else f"sync {self._version}"
-            self.engine.remember(held, f"the one from {which}")
-        report = seen(Verdict.VERIFIED, None, self._transport_name, pause_s)
+            self.engine.remember(actual, f"the one from {which}")
+        report = make_report(Verdict.VERIFIED, None, self._transport_name, pause_s)
         if not (opaque := [name for layout in self.layouts.values() for name in layout.opaque]):
             return report
         problem = f"{url} holds {abbreviated(opaque)} in a form that cannot be compared."
@@ -235,10 +253,10 @@ class PluginUpdater(Updater):
     async def abort(self) -> bool:
         if not self.is_paused:
             return True
-        held = await self._update_weights(seals={})
+        actual = await self._update_weights(expected_digests={})
         if (
-            held.unproved
-            or held.in_mid_push
+            actual.unproved
+            or actual.in_mid_push
             or self._before.in_mid_push
             or self.engine.missed_target
         ):

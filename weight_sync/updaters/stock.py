@@ -1,4 +1,7 @@
-"""What is known of an engine without the plugin: its flags, and the files that it started from."""
+"""Syncs an engine without the plugin, through SGLang's stock routes and with no verification.
+
+All that is known about such an engine comes from its flags and the files that it started from.
+"""
 
 import json
 import socket
@@ -20,17 +23,20 @@ from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteEr
 from sglang_bridge.protocol import Backend, JoinGroup, Layout, Role, Shard, TargetModelInfo
 from sglang_bridge.weights.tensors import Tensors, dtype_name
 from weight_sync.report import EngineReport, Verdict
-from weight_sync.sources.hf_names import conform
+from weight_sync.sources.hf_names import adapt_to_sglang
 from weight_sync.sources.tensors import read_folder
 from weight_sync.transports.broadcast import Sender, engine_host
 from weight_sync.updaters.base import EngineState, TransferContext, Updater
 from weight_sync.verify import Expectation, ReplicaMismatch
 
-INSTALL = "Install specroll beside SGLang, and restart the engine."
+_INSTALL_HINT = "Install specroll beside SGLang, and restart the engine."
 
 
 def shapes_only(tensors: Tensors) -> Layout:
-    """Empty slices, since there are no digests to compare."""
+    """Returns a layout with these tensors' names, shapes and dtypes, for validation only.
+
+    Its slices are empty, since there are no digests to compare.
+    """
     shards = [
         Shard(
             name=name, full_shape=tuple(t.shape), dtype=dtype_name(t.dtype), dim=0, start=0, stop=0
@@ -45,6 +51,8 @@ def shapes_only(tensors: Tensors) -> Layout:
 
 @dataclass(frozen=True)
 class StockEngine:
+    """What can be found out about an engine without the plugin."""
+
     url: str
     flags: dict[str, Any]
     traits: versions.Traits
@@ -52,10 +60,11 @@ class StockEngine:
 
     @classmethod
     async def inspect(cls, client: EngineClient) -> "StockEngine":
+        """Fetches an engine's flags and architecture, and checks its SGLang version."""
         try:
             flags = await client.get("server_info")
         except MissingRouteError:
-            flags = await client.get("get_server_info")  # its name in versions that we refuse
+            flags = await client.get("get_server_info")  # its name in versions that are too old
         if not isinstance(flags, dict) or "tp_size" not in flags:
             raise EngineError(
                 f"{client.url} is no SGLang engine. Give an engine's URL, not a router's."
@@ -65,16 +74,22 @@ class StockEngine:
         return cls(client.url, flags, traits, architectures[0])
 
     def refusal(self, what: str) -> EngineError:
-        return EngineError(f"{self.url} runs without the specroll plugin, so {what}. {INSTALL}")
+        """Returns an error that gives the missing plugin as the cause of `what`."""
+        return EngineError(
+            f"{self.url} runs without the specroll plugin, so {what}. {_INSTALL_HINT}"
+        )
 
     def is_on_this_host(self) -> bool:
-        """Only an address of our own can be bound."""
+        """Returns whether the engine's address is local, by trying to bind to it."""
         with suppress(OSError), socket.create_server((engine_host(self.url), 0)):
             return True
         return False
 
     def target(self) -> tuple[TargetModelInfo, Layout]:
-        """From its checkpoint. Stock SGLang would pad, cut or skip what doesn't fit."""
+        """Reads the target's description and shapes from the checkpoint that the engine loaded.
+
+        The trainer must check shapes, because stock SGLang would pad, cut or skip a wrong tensor.
+        """
         name = self.flags["model_path"]
         try:
             folder = Path(
@@ -86,13 +101,14 @@ class StockEngine:
                 vocab_size=(config.get("text_config") or config)["vocab_size"],
                 tied=bool(config.get("tie_word_embeddings")),
             )
-            return served, shapes_only(dict(conform(read_folder(folder).items(), served)))
+            return served, shapes_only(dict(adapt_to_sglang(read_folder(folder).items(), served)))
         except (OSError, ValueError, KeyError):
             raise self.refusal(
                 f"only {name}, which cannot be read here, tells its shapes"
             ) from None
 
     def _started_at(self) -> float | None:
+        """Returns the start time of the local process on the engine's port, if it can be found."""
         port = urlsplit(self.url).port
         with suppress(psutil.Error):
             for found in psutil.net_connections("tcp") if self.is_on_this_host() else ():
@@ -101,7 +117,11 @@ class StockEngine:
         return None
 
     def draft(self) -> Draft:
-        """The one that it started with, whose map it keeps for life."""
+        """Loads the draft that the engine started with, whose vocabulary map it never replaces.
+
+        It raises `EngineError` if the engine takes no draft updates, or if the draft's folder may
+        have changed since the engine started.
+        """
         if self.flags["speculative_algorithm"] != "EAGLE3":
             raise EngineError(f"{self.url} has no EAGLE3 draft. Restart it with one of this shape.")
         if not self.traits.has_update_sessions:
@@ -118,6 +138,8 @@ class StockEngine:
 
 
 class StockUpdater(Updater):
+    """The updater for an engine without the plugin. It broadcasts, and cannot verify."""
+
     def __init__(self, engine: EngineState, stock: StockEngine, roles: Collection[Role]) -> None:
         if stock.flags["dp_size"] > 1 or stock.flags["pp_size"] > 1:
             raise stock.refusal("its data- or pipeline-parallel ranks cannot be reached")
@@ -149,14 +171,14 @@ class StockUpdater(Updater):
             return
         flags = self._stock.flags
         on_gpus = context.device.type == flags["device"] == "cuda"
-        # On this host it may be on our own GPU, which NCCL refuses.
+        # An engine on this host may share the trainer's GPU, which NCCL refuses.
         backend: Backend = "nccl" if on_gpus and not self._stock.is_on_this_host() else "gloo"
         if context.transport == "gloo" or (context.transport == "nccl" and on_gpus):
             backend = context.transport
         elif context.transport:
             raise self._stock.refusal(f"it cannot use the {context.transport} transport")
 
-        async def invite(join_request: JoinGroup) -> None:
+        async def request_join(join_request: JoinGroup) -> None:
             body = {
                 "master_address": join_request.host,
                 "master_port": join_request.port,
@@ -169,11 +191,12 @@ class StockUpdater(Updater):
 
         self.engine.disconnect()
         self._sender = await Sender.connect(
-            self.client, backend, context.device, flags["tp_size"], invite
+            self.client, backend, context.device, flags["tp_size"], request_join
         )
         self.engine.sender = self._sender
 
     async def _begin(self) -> None:
+        """Pauses the engine, opens an update session if SGLang has them, and flushes the cache."""
         await self._pause()
         if self._stock.traits.has_update_sessions:
             try:
@@ -187,7 +210,7 @@ class StockUpdater(Updater):
                 await self.client.post("end_weight_update", {})
                 await self.client.post("begin_weight_update", {})
             self._in_session = True
-        try:  # nothing can fill the cache again before we resume
+        try:  # nothing can fill the cache again before the engine resumes
             await self.client.post("flush_cache", {})
         except EngineRefusalError:
             raise self._stock.refusal("it cannot flush its cache with requests in flight") from None
@@ -238,7 +261,7 @@ class StockUpdater(Updater):
         url, backend = self.client.url, self._sender.join_request.backend
         pause_s = await self._resume()
         await self._leave_group()
-        problem = f"{url} runs without the specroll plugin, so it has no digests. {INSTALL}"
+        problem = f"{url} runs without the specroll plugin, so it has no digests. {_INSTALL_HINT}"
         return EngineReport(url, Verdict.UNVERIFIABLE, problem, backend, pause_s, has_digests=False)
 
     async def abort(self) -> bool:
