@@ -1,4 +1,7 @@
-"""The `specroll` command. Each command imports what it needs, which keeps `--help` quick."""
+"""The `specroll` command and its options.
+
+Each command imports what it needs only when it runs, which keeps `--help` quick.
+"""
 
 import shlex
 import time
@@ -10,6 +13,7 @@ import typer
 
 from specroll.cli import draft as draft_commands
 from specroll.cli.errors import reporting_errors
+from specroll.cli.help import FOLDER_OR_HUB_NAME, PlainCommand
 from specroll.console import stage
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "config.yaml"
@@ -21,36 +25,51 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.add_typer(draft_commands.app, name="draft")
-app.command()(draft_commands.check)
+app.add_typer(draft_commands.app, name="draft", short_help=draft_commands.SUMMARY)
+app.command(cls=PlainCommand)(draft_commands.check)
 
 
 @app.callback()
 def _describe() -> None:
-    """Speculative RL rollouts on SGLang, with an EAGLE3 draft that is proved to be live."""
+    """Run speculative RL rollouts on SGLang, with a verified EAGLE3 draft."""
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def train(
     config: Annotated[
         Path | None,
-        typer.Argument(metavar="[CONFIG]", help="A YAML config. Without one, the quickstart runs."),
+        typer.Argument(
+            metavar="[CONFIG]",
+            help="Read the settings from this YAML file. Without one, the quickstart runs.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder; by default runs/<time>.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write the run to this folder. The default is a new folder in runs/.",
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as steps=3."),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a setting, such as steps=3. You can repeat this option.",
+        ),
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the run in --out, if there is one.")
+        bool, typer.Option("--resume", help="Resume the run in --out, if there is one.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check config and task, print the config and stop.")
+        bool,
+        typer.Option("--dry-run", help="Check the config and the task, print the config and stop."),
     ] = False,
 ) -> None:
-    """Run GRPO with speculative rollouts and a draft that is trained online."""
+    """Run GRPO with speculative rollouts and online draft training.
+
+    In the settings model and draft.path, give a folder or a hub name; name@revision also works.
+    """
     with reporting_errors(), stage("Training"):
         from specroll.cli.resume import resumed_config
         from specroll.config import load_config
@@ -75,18 +94,29 @@ def train(
         grpo.train(settings, task, out, resume=resume)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def bench(
     config: Annotated[
         Path | None,
-        typer.Argument(metavar="[CONFIG]", help="As for `train`. Without one, the quickstart's."),
+        typer.Argument(
+            metavar="[CONFIG]",
+            help="Read the settings from this YAML file. The default is the quickstart's.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For results and logs; by default in runs/.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write results and logs to this folder. The default is a new folder in runs/.",
+        ),
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Such as draft.path=my-draft."),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a setting, such as draft.path=my-draft. You can repeat this option.",
+        ),
     ] = None,
     batch_sizes: Annotated[
         list[int] | None,
@@ -94,17 +124,28 @@ def bench(
             "--batch",
             min=1,
             metavar="N",
-            help="Episodes at once; repeat it. Default: 1, 4, 16, 64.",
+            help="Measure with this many episodes at once. You can repeat this option. "
+            "The default is 1, 4, 16 and 64.",
         ),
     ] = None,
     rounds: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Of each arm, at each batch size.")
+        int,
+        typer.Option(
+            min=1, metavar="N", help="Time this many rollouts for each arm and batch size."
+        ),
     ] = 3,
     iterations: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Whole ones, with training.")
+        int,
+        typer.Option(
+            min=1, metavar="N", help="Time this many whole iterations, training included."
+        ),
     ] = 3,
 ) -> None:
-    """Compare no speculation, a frozen draft and the online draft, on your task and hardware."""
+    """Measure the speed-up of speculation on your task and hardware.
+
+    This compares three arms: no speculation, a frozen draft and a draft that is trained online. In
+    the settings model and draft.path, give a folder or a hub name; name@revision also works.
+    """
     with reporting_errors(), stage("Benchmarking"):
         from specroll.bench.results import show
         from specroll.bench.run import Plan, measure
@@ -115,23 +156,37 @@ def bench(
         show(measure(load_config(config or QUICKSTART, overrides or ()), plan, folder))
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def serve(
     model: Annotated[
-        str, typer.Option(metavar="MODEL", help="A checkpoint folder or hub name[@revision].")
+        str, typer.Option(metavar="MODEL", help=f"Serve this model. {FOLDER_OR_HUB_NAME}")
     ],
     port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="On 127.0.0.1; 0 picks one.")
+        int,
+        typer.Option(
+            min=0,
+            max=65535,
+            metavar="N",
+            help="Listen on this port of 127.0.0.1. Port 0 picks a free one.",
+        ),
     ],
     draft: Annotated[
         str | None,
-        typer.Option(metavar="DRAFT", help="An EAGLE3 draft: folder or hub name[@revision]."),
+        typer.Option(
+            metavar="DRAFT", help=f"Speculate with this EAGLE3 draft. {FOLDER_OR_HUB_NAME}"
+        ),
     ] = None,
     sglang_flags: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- SGLANG_FLAGS]", help="Passed to SGLang.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[-- SGLANG_FLAGS]", help="Everything after -- is passed to SGLang."
+        ),
     ] = None,
 ) -> None:
-    """Run one engine, on a GPU if there is one, and print `ready URL`."""
+    """Start one SGLang engine and print `ready URL`.
+
+    The engine uses a GPU if there is one, and runs until Ctrl-C or SIGTERM.
+    """
     with reporting_errors():
         from sglang_bridge.launch import spec as specs
         from sglang_bridge.launch.process import EngineProcess
@@ -148,7 +203,7 @@ def serve(
             tensor_parallel=specs.tensor_parallel_in(flags),
             extra_flags=flags,
         )
-        # An interrupt is the way to stop a server, and no failure.
+        # An interrupt is the normal way to stop a server, so it is not a failure.
         with suppress(KeyboardInterrupt), closing(EngineProcess(spec, None, port)) as engine:
             print("ready", engine.wait_until_ready(), flush=True)
             while True:
@@ -156,19 +211,25 @@ def serve(
                 engine.check_alive()
 
 
-@app.command("push")
+@app.command("push", cls=PlainCommand)
 def push_command(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="The engines, not a router.")],
+    urls: Annotated[
+        list[str],
+        typer.Argument(metavar="URL...", help="Push to these engines. Do not give a router."),
+    ],
     model: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="A checkpoint folder or hub name[@revision]."),
+        typer.Option(metavar="MODEL", help=f"Push this target model. {FOLDER_OR_HUB_NAME}"),
     ] = None,
     draft: Annotated[
         str | None,
-        typer.Option(metavar="DRAFT", help="An EAGLE3 draft: folder or hub name[@revision]."),
+        typer.Option(metavar="DRAFT", help=f"Push this EAGLE3 draft. {FOLDER_OR_HUB_NAME}"),
     ] = None,
 ) -> None:
-    """Load a target, a draft or both into running engines, and prove that they arrived."""
+    """Load a model or a draft into running engines and verify it.
+
+    Give --model, --draft or both. The exit status is 1 if any engine is wrong or has failed.
+    """
     with reporting_errors(), stage("Pushing"):
         from specroll.cli.push import push_checkpoints
 
@@ -176,33 +237,57 @@ def push_command(
             raise typer.Exit(1)
 
 
-@app.command("rollout")
+@app.command("rollout", cls=PlainCommand)
 def rollout_command(
     model: Annotated[
-        str, typer.Option(metavar="MODEL", help="The engines' model, for its tokenizer.")
+        str,
+        typer.Option(
+            metavar="MODEL",
+            help=f"Use the tokenizer of this model, which the engines serve. {FOLDER_OR_HUB_NAME}",
+        ),
     ],
     prompts: Annotated[
-        str, typer.Option(metavar="FILE", help="JSONL, JSON or parquet. FILE@[a:b] is a slice.")
+        str,
+        typer.Option(
+            metavar="FILE",
+            help="Read prompts from this JSONL, JSON or parquet file. FILE@[a:b] selects a slice.",
+        ),
     ],
     urls: Annotated[
-        list[str] | None, typer.Argument(metavar="URL...", help="Engines or routers.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[URL...]",
+            help="Sample from these engines or routers. Only --dry-run needs none.",
+        ),
     ] = None,
     tools: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.py", help="Its public functions; `reward` scores episodes."),
+        typer.Option(
+            metavar="FILE.py",
+            help="Use this file's public functions as tools. One named `reward` scores episodes.",
+        ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.jsonl", help="Gets a line per episode.")
+        Path | None,
+        typer.Option(metavar="FILE.jsonl", help="Write one line per episode to this new file."),
     ] = None,
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Such as rollout.tool_choice=required."),
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override a setting, such as rollout.tool_choice=required. "
+            "You can repeat this option.",
+        ),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the prompts as read, and stop.")
+        bool, typer.Option("--dry-run", help="Print the prompts as they were read, and stop.")
     ] = False,
 ) -> None:
-    """Play episodes on running engines, without training."""
+    """Run episodes on running engines, without training.
+
+    The exit status is 1 if any episode failed.
+    """
     with reporting_errors(), stage("Rolling out"):
         from specroll.cli.rollout import roll_out
         from specroll.config import config_for
@@ -212,22 +297,35 @@ def rollout_command(
             raise typer.Exit(1)
 
 
-@app.command("doctor")
+@app.command("doctor", cls=PlainCommand)
 def doctor_command(
-    urls: Annotated[list[str], typer.Argument(metavar="URL...", help="Engines or routers.")],
+    urls: Annotated[
+        list[str],
+        typer.Argument(metavar="URL...", help="Check these engines, or those behind a router."),
+    ],
     model: Annotated[
         str | None,
-        typer.Option(metavar="MODEL", help="What they should hold: folder or hub name[@revision]."),
+        typer.Option(
+            metavar="MODEL",
+            help=f"Compare the engines with this target model. {FOLDER_OR_HUB_NAME}",
+        ),
     ] = None,
     draft: Annotated[
-        str | None, typer.Option(metavar="DRAFT", help="The EAGLE3 draft that they should hold.")
+        str | None,
+        typer.Option(
+            metavar="DRAFT",
+            help=f"Compare the engines with this EAGLE3 draft. {FOLDER_OR_HUB_NAME}",
+        ),
     ] = None,
     repair: Annotated[
-        bool, typer.Option("--repair", help="Push those to the engines that differ.")
+        bool, typer.Option("--repair", help="Push --model and --draft to the engines that differ.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
-    """Diagnose running engines, and exit with 1 if a finding is left."""
+    """Diagnose running engines.
+
+    The exit status is 1 if a problem was found and not repaired.
+    """
     with reporting_errors(), stage("Checking the engines"):
         from specroll.cli.doctor import run_doctor
 
@@ -235,17 +333,26 @@ def doctor_command(
             raise typer.Exit(1)
 
 
-@app.command()
-def report(run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A run folder.")]) -> None:
-    """Write RUN_DIR/report.html: plots, alarms and episodes, in one file."""
+@app.command(cls=PlainCommand)
+def report(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="Read the run in this folder.")],
+) -> None:
+    """Write an HTML report of a run.
+
+    RUN_DIR/report.html holds the plots, the alarms and some episodes in one file.
+    """
     with reporting_errors(), stage("Writing the report"):
         from specroll.monitor.report.page import write_report
 
         print(write_report(run))
 
 
-@app.command()
-def workspace(project: Annotated[str, typer.Argument(metavar="ENTITY/PROJECT")]) -> None:
+@app.command(cls=PlainCommand)
+def workspace(
+    project: Annotated[
+        str, typer.Argument(metavar="ENTITY/PROJECT", help="Save the view to this wandb project.")
+    ],
+) -> None:
     """Save a view of specroll's metrics to a wandb project."""
     with reporting_errors():
         from specroll import ConfigError
@@ -262,13 +369,20 @@ def workspace(project: Annotated[str, typer.Argument(metavar="ENTITY/PROJECT")])
             raise OSError(f"wandb did not save the view ({error}). Check `wandb login`.") from None
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def slime_args(
     config: Annotated[
-        Path, typer.Argument(metavar="CONFIG", help="A YAML file with a `specroll` key.")
+        Path,
+        typer.Argument(
+            metavar="CONFIG", help="Read the settings under this YAML file's `specroll` key."
+        ),
     ],
 ) -> None:
-    """Check model and draft, and print the flags to add to slime's train.py."""
+    """Print the flags to add to slime's train.py.
+
+    The model and the draft are checked first. In the settings specroll.model and
+    specroll.draft.path, give a folder or a hub name; name@revision also works.
+    """
     with reporting_errors():
         from specroll.slime.flags import slime_flags
 

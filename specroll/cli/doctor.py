@@ -1,4 +1,4 @@
-"""Runs the doctor for the command line, and prints what it finds."""
+"""Runs `specroll doctor` and prints its findings as tables or JSON."""
 
 import asyncio
 import json
@@ -60,7 +60,7 @@ def _table(summary: dict[str, Any]) -> Table:
 def run_doctor(
     urls: Sequence[str], model: str | None, draft: str | None, *, repair: bool, as_json: bool
 ) -> bool:
-    """Returns whether no finding is left."""
+    """Diagnoses the engines, prints the findings, and returns whether none is left unrepaired."""
     try:
         urls = distinct_urls(urls)
     except ValueError as error:
@@ -69,7 +69,7 @@ def run_doctor(
         raise ConfigError("--repair needs the right weights. Give --model, --draft or both.")
     target = local_folder(model) if model else None
     loaded = Draft.load(local_folder(draft, DRAFT_FILES), target) if draft else None
-    logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the findings say the same
+    logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the findings repeat its warnings
 
     async def check_engines() -> HealthReport:
         key = resolve_admin_key()

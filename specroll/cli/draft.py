@@ -1,4 +1,7 @@
-"""`specroll check` and `specroll draft`. Each imports what it needs, which keeps `--help` quick."""
+"""The `specroll check` and `specroll draft` commands and their options.
+
+Each command imports what it needs only when it runs, which keeps `--help` quick.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,43 +9,61 @@ from typing import Annotated
 import typer
 
 from specroll.cli.errors import reporting_errors
+from specroll.cli.help import FOLDER_OR_HUB_NAME, PlainCommand
 from specroll.console import stage
 
-app = typer.Typer(
-    rich_markup_mode=None, no_args_is_help=True, help="Make, distil or convert an EAGLE3 draft."
-)
+SUMMARY = "Create, distil or convert an EAGLE3 draft."
+app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help=SUMMARY)
 
 Model = Annotated[
     str,
-    typer.Option(metavar="MODEL", help="The target: a checkpoint folder or hub name[@revision]."),
+    typer.Option(metavar="MODEL", help=f"Use this model as the target. {FOLDER_OR_HUB_NAME}"),
 ]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder for the draft.")]
+Out = Annotated[
+    Path, typer.Option(metavar="DIR", help="Write the draft to this new or empty folder.")
+]
 Prompts = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="JSONL prompts, which an engine answers.")
+    Path | None, typer.Option(metavar="FILE", help="Sample episodes from the prompts in this file.")
 ]
 Trajectories = Annotated[
     Path | None,
-    typer.Option(metavar="PATH", help="Saved episodes: JSONL, a folder of it, or a run."),
+    typer.Option(
+        metavar="PATH",
+        help="Read saved episodes from a JSONL file, a folder of such files, or a run folder.",
+    ),
 ]
 Overrides = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as draft.vocab_size=8192."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting, such as draft.vocab_size=8192. You can repeat this option.",
+    ),
 ]
 
 
 def check(
     model: Model,
     draft: Annotated[
-        str, typer.Option(metavar="DRAFT", help="An EAGLE3 draft: folder or hub name[@revision].")
+        str, typer.Option(metavar="DRAFT", help=f"Check this EAGLE3 draft. {FOLDER_OR_HUB_NAME}")
     ],
     algorithm: Annotated[
-        str, typer.Option(metavar="NAME", help="SGLang's --speculative-algorithm.")
+        str,
+        typer.Option(
+            metavar="NAME", help="Check for this value of SGLang's --speculative-algorithm."
+        ),
     ] = "EAGLE3",
     max_length: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The longest prompt plus response.")
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Check that a prompt and response of N tokens in all will fit."
+        ),
     ] = None,
 ) -> None:
-    """Say, with no engine, whether this target and draft will work in SGLang."""
+    """Check whether a model and a draft will work in SGLang.
+
+    No engine is started. The exit status is 1 if they will not work as they are.
+    """
     with reporting_errors(), stage("Checking"):
         from specroll.draft_tools.check import check_pair
 
@@ -50,15 +71,15 @@ def check(
             raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def convert(
     source: Annotated[
-        str, typer.Argument(metavar="SRC", help="A published draft: folder or hub name[@revision].")
+        str, typer.Argument(metavar="SRC", help=f"Convert this draft. {FOLDER_OR_HUB_NAME}")
     ],
     model: Model,
     out: Out,
 ) -> None:
-    """Write a published draft in the form that stock SGLang loads."""
+    """Convert a published draft to the format that SGLang loads."""
     with reporting_errors(), stage("Converting"):
         from specroll.draft_tools.check import convert_draft
 
@@ -66,7 +87,7 @@ def convert(
             raise typer.Exit(1)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def init(
     model: Model,
     out: Out,
@@ -74,7 +95,10 @@ def init(
     trajectories: Trajectories = None,
     overrides: Overrides = None,
 ) -> None:
-    """Write an untrained draft, with a vocabulary chosen from the episodes if there are any."""
+    """Write an untrained draft.
+
+    With --prompts or --trajectories, its vocabulary is chosen from those episodes.
+    """
     with reporting_errors(), stage("Making a draft"):
         from specroll.config import config_for
         from specroll.draft_tools.train import init_draft
@@ -82,7 +106,7 @@ def init(
         init_draft(config_for(model, overrides or ()), out, prompts, trajectories)
 
 
-@app.command()
+@app.command(cls=PlainCommand)
 def train(
     model: Model,
     out: Out,
@@ -90,11 +114,18 @@ def train(
     trajectories: Trajectories = None,
     draft: Annotated[
         str | None,
-        typer.Option(metavar="DRAFT", help="A draft to go on from, in place of a new one."),
+        typer.Option(
+            metavar="DRAFT",
+            help=f"Continue training this draft instead of a new one. {FOLDER_OR_HUB_NAME}",
+        ),
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Distil a draft from the target's answers to prompts, or from saved episodes."""
+    """Distil a draft from the target model.
+
+    The draft learns from the target's answers to --prompts, from the saved episodes in
+    --trajectories, or from both.
+    """
     with reporting_errors(), stage("Training"):
         from specroll.config import config_for
         from specroll.draft_tools.train import train_draft

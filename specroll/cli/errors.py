@@ -1,3 +1,5 @@
+"""Maps exceptions to the command line's messages and exit statuses."""
+
 import signal
 import sys
 from collections.abc import Iterator
@@ -8,7 +10,7 @@ import typer
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """Turns our errors into a message and an exit status, and SIGTERM into Ctrl-C."""
+    """Turns specroll's errors into a message and an exit status, and treats SIGTERM as Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         from specroll import (

@@ -1,4 +1,4 @@
-"""`specroll push`: a verified sync of checkpoints into running engines."""
+"""Runs `specroll push`, which syncs checkpoints into running engines and verifies them."""
 
 import asyncio
 import logging
@@ -15,12 +15,12 @@ def _line(report: EngineReport) -> str:
     if report.transport and report.serving:
         line += f" (by {report.transport}, paused for {report.pause_s:.2f} s)"
     elif report.serving:
-        line += " (it held this already)"
+        line += " (it already had these weights)"
     return f"{line}: {report.problem}" if report.problem else line
 
 
 def push_checkpoints(urls: Sequence[str], model: str | None, draft: str | None) -> bool:
-    """Prints a verdict per engine, and returns whether none failed."""
+    """Pushes the checkpoints, prints a verdict per engine, and returns whether none failed."""
     if model is None and draft is None:
         raise ConfigError("There is nothing to push. Give --model, --draft or both.")
     try:
@@ -29,7 +29,7 @@ def push_checkpoints(urls: Sequence[str], model: str | None, draft: str | None) 
         raise ConfigError(str(error)) from None
     target = local_folder(model) if model is not None else None
     loaded = Draft.load(local_folder(draft, DRAFT_FILES), target) if draft is not None else None
-    logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the verdicts say the same
+    logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the verdicts repeat its warnings
     try:
         reports: Sequence[EngineReport] = asyncio.run(weights.sync(target=target, draft=loaded))
     except SyncError as error:

@@ -1,4 +1,4 @@
-"""The settings of `specroll train --resume`."""
+"""Chooses the settings for `specroll train --resume`."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -9,14 +9,17 @@ from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.storage.run_dir import check_resumable
 
-# A checkpoint's weights and its place in the prompts mean nothing under others.
+# A checkpoint's weights and its position in the prompts are valid only if these stay the same.
 _FIXED = ("model", "seed", "data.prompts")
 
 
 def resumed_config(
     out: Path | None, given: Path | None, default: Path, overrides: Iterable[str]
 ) -> Config:
-    """Those that are given, or else the run's own."""
+    """Returns the config to resume with: `given` if there is one, or else the run's saved config.
+
+    If `out` holds no run yet, `default` takes the place of the saved config.
+    """
     if out is None:
         raise ConfigError("--resume needs --out, the folder of the run.")
     check_resumable(out)

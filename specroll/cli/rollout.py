@@ -1,4 +1,4 @@
-"""`specroll rollout`: episodes without training."""
+"""Runs `specroll rollout`, which samples episodes without training."""
 
 import asyncio
 import json
@@ -21,7 +21,7 @@ from specroll.task import load_function, load_tools, reward_in
 
 
 class _Output:
-    """Writes groups in the order of their prompts, each as soon as it can."""
+    """A JSONL file that gets groups in the order of their prompts, each as early as possible."""
 
     def __init__(self, path: Path) -> None:
         try:
@@ -56,10 +56,10 @@ class _Output:
 
     def close(self) -> None:
         with self._file:
-            for index in sorted(self._waiting):  # an interrupt must not cost what has finished
+            for index in sorted(self._waiting):  # keep finished groups after an interrupt
                 self._write(self._waiting[index])
         if self._path.is_file() and self.statuses.total() == self.statuses[Status.FAILED]:
-            self._path.unlink()  # it holds no work, and would be in the way of the next try
+            self._path.unlink()  # it has no usable episode, and would block the next attempt
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.statuses.items())
@@ -84,7 +84,7 @@ def roll_out(
     out: Path | None,
     dry_run: bool,
 ) -> bool:
-    """Returns whether no episode failed."""
+    """Runs the episodes, writes them to `out`, and returns whether none failed."""
     tools = [*map(load_function, config.task.tools), *(load_tools(tool_file) if tool_file else ())]
     make_tools(tools)
     reward = load_function(config.task.reward) if config.task.reward else None
