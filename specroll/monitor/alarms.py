@@ -1,9 +1,10 @@
-"""What can be wrong with an engine, and what to do about it."""
+"""The alarms that can be raised about an engine, the fix for each, and their de-duplication."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 FLEET = "all engines"
+"""The engine name of an alarm that is about all engines together."""
 _PUSH = "A push restores it: `specroll doctor URL --model MODEL --draft DRAFT --repair`."
 _WHO_PUSHES = f"{_PUSH} Find what else pushes to this engine."
 
@@ -18,6 +19,7 @@ WEIGHT_FAULTS = {
     "stale-map": f"{_PUSH} Always send the map with its head.",
     "engine-restarted": f"{_PUSH} Its log says why it ended.",
 }
+"""The fix for each alarm that a push repairs."""
 FIXES = WEIGHT_FAULTS | {
     "target-differs": "slime's push or its conversion of weights is at fault, so rollouts are "
     "off-policy. Run slime with --check-weight-update-equal.",
@@ -46,11 +48,20 @@ FIXES = WEIGHT_FAULTS | {
     "sync takes it back.",
 }
 ADVICE = ("draft-unsuited", "speculation-does-not-pay", "unverifiable", "concurrency-capped")
-"""Nothing is broken, so these never stop a run."""
+"""The alarms that only give advice. Nothing is broken, so they never stop a run."""
 
 
 @dataclass(frozen=True)
 class Alarm:
+    """One problem found on an engine.
+
+    Attributes:
+        name: A key of `FIXES`.
+        engine: The engine's URL, or `FLEET`.
+        evidence: What was observed, as a clause with no full stop.
+        repaired: Whether a push has already fixed it.
+    """
+
     name: str
     engine: str
     evidence: str
@@ -65,6 +76,7 @@ class Alarm:
         )
 
     def as_record(self) -> dict[str, str | bool]:
+        """Returns the fields and the fix, for `events.jsonl` and `specroll doctor --json`."""
         return vars(self) | {"fix": self.fix}
 
     def __str__(self) -> str:
@@ -72,13 +84,14 @@ class Alarm:
 
 
 class AlarmLog:
-    """An alarm is news unless the iteration before had it too."""
+    """Remembers the alarms of this iteration and the last, so that repeats can be recognised."""
 
     def __init__(self) -> None:
         self._before: set[tuple[str, str]] = set()
         self._now: set[tuple[str, str]] = set()
 
     def news(self, alarms: Iterable[Alarm]) -> list[Alarm]:
+        """Records `alarms`, and returns those not yet seen in this iteration or the last."""
         fresh = []
         for alarm in alarms:
             if (key := (alarm.name, alarm.engine)) not in self._before | self._now:

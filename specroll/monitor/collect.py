@@ -1,4 +1,4 @@
-"""Gathers evidence from engines that serve: their settings, and their run of the probe."""
+"""Collects evidence from running engines: their settings and their results on the probe."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from sglang_bridge.protocol import Handshake
 from specroll.monitor.diagnose import EngineHealth
 
 Expect = Callable[[Sequence[Sequence[int]], Sequence[Sequence[int]]], AcceptCounts]
-"""From the probe's prompts and an engine's replies."""
+"""A function that predicts accept counts from the probe's prompts and an engine's replies."""
 
 
 async def _run_probe(engine: EngineClient, health: EngineHealth, probe: Probe) -> list[Generation]:
@@ -24,13 +24,17 @@ async def _run_probe(engine: EngineClient, health: EngineHealth, probe: Probe) -
     except EngineRefusalError:
         if not probe.grammar:
             raise
-        return await replace(probe, grammar={}).run(engine, **options)  # it has another backend
+        # The engine has another grammar backend.
+        return await replace(probe, grammar={}).run(engine, **options)
 
 
 async def examine(
     engine: EngineClient, health: EngineHealth, probe: Probe | None, *, check_grammars: bool
 ) -> list[list[int]]:
-    """Adds to `health`, and returns the engine's replies to the probe."""
+    """Fills `health` with an engine's status and probe result, and returns its probe replies.
+
+    An engine's error is recorded in `health.problem`, not raised.
+    """
     try:
         health.status = await engine_status(
             engine, check_grammars=check_grammars and not health.problem
@@ -38,7 +42,7 @@ async def examine(
         if health.problem or not (probe and health.status.info.speculative_algorithm):
             return []
         if isinstance(plugin := health.status.plugin, Handshake) and plugin.simulates_acceptance:
-            return []  # its counts are made up, and its tokens would break a grammar
+            return []  # its counts are simulated, and its tokens would break a grammar
         replies = await _run_probe(engine, health, probe)
     except EngineError as error:
         health.problem = health.problem or str(error)
@@ -51,10 +55,13 @@ async def examine(
 def add_expectations(
     fleet: Sequence[EngineHealth], probe: Probe, replies: Sequence[list[list[int]]], expect: Expect
 ) -> None:
-    """Engines mostly give the same replies, which are predicted once."""
+    """Sets each engine's `expected` counts from its replies to the probe.
+
+    Engines mostly give the same replies, so each distinct set is predicted only once.
+    """
     known: dict[str, AcceptCounts] = {}
-    for health, own in zip(fleet, replies, strict=True):
-        if own:
-            if (key := str(own)) not in known:
-                known[key] = expect(probe.token_prompts, own)
+    for health, engine_replies in zip(fleet, replies, strict=True):
+        if engine_replies:
+            if (key := str(engine_replies)) not in known:
+                known[key] = expect(probe.token_prompts, engine_replies)
             health.expected = known[key]

@@ -1,4 +1,4 @@
-"""Names what is wrong with each engine of a fleet, from evidence alone."""
+"""Turns the evidence about each engine into alarms, without contacting any engine."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,9 @@ from sglang_bridge.weights.digest import MAP_TENSOR, Drift
 from specroll.monitor.alarms import Alarm
 from weight_sync.report import abbreviated
 
-SGLANGS_CAP = 48
-# Of the probe's verify steps: how many more than expected are still put down to rounding.
+SGLANG_REQUEST_CAP = 48
+"""SGLang's default for --max-running-requests under speculation."""
+# The share by which the probe may exceed its expected verify steps, to allow for rounding.
 MIN_TOLERANCE, MAX_TOLERANCE = 0.15, 0.3
 _MIN_EXTRA_STEPS = 3
 _DEAD_ACCEPT_LENGTH = 1.05
@@ -21,28 +22,30 @@ _DEAD_ACCEPT_LENGTH = 1.05
 
 @dataclass
 class EngineHealth:
-    """What was not looked at stays empty."""
+    """The evidence about one engine. A field that was not checked keeps its default."""
 
     engine: str
     problem: str | None = None
-    """Why it does not serve."""
+    """Why the engine cannot serve, if it cannot."""
     unverifiable: str | None = None
+    """Why its weights cannot be verified, if they cannot."""
     drifts: Sequence[Drift] = ()
     disagrees_on: str | None = None
-    """A model in which it differs from another engine, where no majority says which is right."""
+    """The role (target or draft) in which it differs from other engines, with no majority."""
     restarted: bool = False
     status: EngineStatus | None = None
     should_have_draft: bool = True
     draft_is_verified: bool = False
     concurrency: int | None = None
-    """How many requests it is given at once."""
+    """The number of requests that it is given at once."""
     broke_grammar: str | None = None
     greedy_is_not_argmax: bool = False
     probe: AcceptCounts | None = None
     expected: AcceptCounts | None = None
 
 
-def _of_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
+def _diagnose_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
+    """Returns the alarm name and the evidence for a difference in weights."""
     if drift.equals and drift.tensors != (MAP_TENSOR,):
         return f"stale-{drift.role}", f"its {drift.role} is {drift.equals}"
     where = f"its {drift.role} differs in {abbreviated(drift.tensors)}"
@@ -60,12 +63,11 @@ def _of_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
     return "draft-not-loaded", "no weight of its draft is the one given"
 
 
-def _of_settings(health: EngineHealth, status: EngineStatus) -> Iterator[tuple[str, str]]:
+def _diagnose_settings(health: EngineHealth, status: EngineStatus) -> Iterator[tuple[str, str]]:
+    """Yields an alarm name and evidence for each problem in how the engine was started."""
     info, plugin = status.info, status.plugin
-    algorithm, wanted = (
-        info.speculative_algorithm,
-        status.has_eagle3_checkpoint or health.should_have_draft,
-    )
+    algorithm = info.speculative_algorithm
+    wanted = status.has_eagle3_checkpoint or health.should_have_draft
     if wanted and algorithm is None:
         yield "draft-not-loaded", "it was started without a draft"
     elif wanted and algorithm != "EAGLE3":
@@ -86,18 +88,25 @@ def _of_settings(health: EngineHealth, status: EngineStatus) -> Iterator[tuple[s
         yield "simulated-acceptance", "at temperature 0 it emits tokens that are not the likeliest"
     if status.ignores_grammars or health.broke_grammar:
         yield "constraint-not-applied", health.broke_grammar or "it answered outside a grammar"
-    is_capped = algorithm and info.max_running_requests == SGLANGS_CAP
-    if is_capped and (health.concurrency is None or health.concurrency > SGLANGS_CAP):
-        yield "concurrency-capped", f"it runs at most {SGLANGS_CAP} requests at once"
+    is_capped = algorithm and info.max_running_requests == SGLANG_REQUEST_CAP
+    if is_capped and (health.concurrency is None or health.concurrency > SGLANG_REQUEST_CAP):
+        yield "concurrency-capped", f"it runs at most {SGLANG_REQUEST_CAP} requests at once"
 
 
 def falls_short(probe: AcceptCounts, accept_length: float, tolerance: float) -> bool:
+    """Returns whether `probe` took too many verify steps for the expected `accept_length`.
+
+    The excess must be above both a fixed number of steps and the relative `tolerance`.
+    """
     steps = (probe.verify_steps + probe.accepted) / accept_length
     return probe.verify_steps - steps > max(_MIN_EXTRA_STEPS, tolerance * steps)
 
 
 def calibrated_tolerance(fleet: Sequence[EngineHealth]) -> float:
-    """From a first probe, whose error is this dtype's and this hardware's."""
+    """Returns the probe's tolerance: three times the smallest relative error, within limits.
+
+    It is computed from the first probe, whose error is the rounding of this dtype and hardware.
+    """
     errors = [
         abs(health.probe.verify_steps / health.expected.verify_steps - 1)
         for health in fleet
@@ -106,9 +115,10 @@ def calibrated_tolerance(fleet: Sequence[EngineHealth]) -> float:
     return min(MAX_TOLERANCE, max(MIN_TOLERANCE, 3 * min(errors, default=0)))
 
 
-def _of_probe(
+def _diagnose_probe(
     health: EngineHealth, fleet: Sequence[EngineHealth], tolerance: float
 ) -> tuple[str, str] | None:
+    """Returns an alarm name and evidence if the engine accepts too little on the probe."""
     if not (health.probe and (measured := health.probe.accept_length)):
         return None
     lengths = [other.probe.accept_length for other in fleet if other is not health and other.probe]
@@ -129,18 +139,22 @@ def _of_probe(
 def diagnose(
     fleet: Sequence[EngineHealth], tolerance: float = MAX_TOLERANCE, *, synced: bool = True
 ) -> list[Alarm]:
-    """`synced` means that each engine was proved right before, and has been pushed to since."""
+    """Returns the alarms for all engines.
+
+    `synced` means that each engine was verified earlier and has just been synced again, so a
+    difference in weights that the sync found may be repaired already.
+    """
     alarms = []
     for health in fleet:
-        weights = [_of_drift(drift, synced) for drift in health.drifts]
+        weights = [_diagnose_drift(drift, synced) for drift in health.drifts]
         if health.restarted and not any(drift.after_push for drift in health.drifts):
             weights = [
                 ("engine-restarted", "; ".join(["it is a new process", *(e for _, e in weights)]))
             ]
-        found = list(_of_settings(health, health.status)) if health.status else []
+        found = list(_diagnose_settings(health, health.status)) if health.status else []
         explained = {name for name, _ in found} & {"wrong-algorithm", "simulated-acceptance"}
         is_known = explained or (weights and not synced)
-        if shortfall := None if is_known else _of_probe(health, fleet, tolerance):
+        if shortfall := None if is_known else _diagnose_probe(health, fleet, tolerance):
             found.append(shortfall)
         if health.disagrees_on:
             found.append(
@@ -151,11 +165,13 @@ def diagnose(
         elif health.unverifiable and "plugin-missing" not in dict(found):
             found.append(("unverifiable", health.unverifiable.removesuffix(".")))
         repaired = synced and health.draft_is_verified and not (health.problem or shortfall)
-        proof = ""
+        confirmation = ""
         if repaired and health.probe and health.probe.accept_length:
-            proof = (
+            confirmation = (
                 f". After the push, the probe's accept length is {health.probe.accept_length:.2f}"
             )
-        alarms += [Alarm(name, health.engine, text + proof, repaired) for name, text in weights]
+        alarms += [
+            Alarm(name, health.engine, text + confirmation, repaired) for name, text in weights
+        ]
         alarms += [Alarm(name, health.engine, text) for name, text in found]
     return alarms

@@ -1,4 +1,4 @@
-"""`specroll doctor`: diagnoses running engines, and repairs what a push can."""
+"""Diagnoses running engines for `specroll doctor`, and repairs what a push can fix."""
 
 import asyncio
 from collections.abc import Sequence
@@ -30,16 +30,18 @@ from weight_sync.verify import against_majority, compare, has_no_majority
 _CALL_DEADLINE_S = 12.0
 _ENGINE_DEADLINE_S = 16.0
 _MAX_PREDICTED_BYTES = 2**30
-"""A larger checkpoint would take minutes on a CPU."""
+"""The largest target for which accept length is predicted. More would take minutes on a CPU."""
 
 
 @dataclass
 class _EngineCheck:
+    """Collects the evidence about one engine, within a deadline."""
+
     engine: EngineClient
     health: EngineHealth
     probe: Probe | None = None
     replies: Sequence[list[int]] = ()
-    held: dict[Role, tuple[Layout, Digests]] | None = None
+    weights: dict[Role, tuple[Layout, Digests]] | None = None
 
     @property
     def plugin(self) -> Handshake | None:
@@ -48,14 +50,14 @@ class _EngineCheck:
 
     async def _run(self) -> None:
         health = self.health
-        with suppress(EngineError):  # the examination says why
+        with suppress(EngineError):  # `examine` records the cause
             self.probe = Probe(await general_prompts(self.engine))
-        # First, because a paused engine still gives its digests, which say why it is paused.
+        # Digests come first: a paused engine still returns them, and they show why it is paused.
         with suppress(EngineError):
-            layouts, holdings = await self.engine.layouts(), await self.engine.weight_digests()
-            self.held = {role: (layouts[role], held) for role, held in holdings.roles.items()}
-            if holdings.unproved:
-                health.problem = f"a push of its {holdings.unproved[0]} failed or was cut off"
+            layouts, digests = await self.engine.layouts(), await self.engine.weight_digests()
+            self.weights = {role: (layouts[role], digests.roles[role]) for role in digests.roles}
+            if digests.unproved:
+                health.problem = f"a push of its {digests.unproved[0]} failed or was cut off"
         self.replies = await examine(self.engine, health, self.probe, check_grammars=True)
 
     async def run(self) -> None:
@@ -67,11 +69,15 @@ class _EngineCheck:
 
 @dataclass(frozen=True)
 class HealthReport:
+    """The evidence about each engine, and the alarms that follow from it."""
+
     fleet: list[EngineHealth]
     alarms: list[Alarm]
 
 
 class Doctor:
+    """Compares running engines with a given model and draft, or else with each other."""
+
     def __init__(
         self, engines: Sequence[EngineClient], model: Path | None, draft: Draft | None
     ) -> None:
@@ -80,19 +86,24 @@ class Doctor:
         self._draft = draft
 
     def _compare(self, role: Role, checks: Sequence[_EngineCheck]) -> None:
-        holding = [(p, p.held[role]) for p in checks if p.held and role in p.held and p.plugin]
+        """Records how each engine's target or draft differs from the given or the majority's."""
+        comparable = [
+            (check, check.weights[role])
+            for check in checks
+            if check.weights and role in check.weights and check.plugin
+        ]
         given = self._model if role == "target" else self._draft
-        if not holding:
+        if not comparable:
             return
         if given is not None:
-            first = holding[0][0].plugin
+            first = comparable[0][0].plugin
             assert first
-            drifts = compare(role, given, first.served, [held for _, held in holding])
+            drifts = compare(role, given, first.served, [weights for _, weights in comparable])
         else:
-            drifts = against_majority(role, engines := [held for _, held in holding])
-            for check, _ in compress(holding, has_no_majority(engines, drifts)):
+            drifts = against_majority(role, engines := [weights for _, weights in comparable])
+            for check, _ in compress(comparable, has_no_majority(engines, drifts)):
                 check.health.disagrees_on = role
-        for (check, (layout, _)), drift in zip(holding, drifts, strict=True):
+        for (check, (layout, _)), drift in zip(comparable, drifts, strict=True):
             health = check.health
             health.drifts = [*health.drifts, *filter(None, [drift])]
             health.draft_is_verified |= role == "draft" and given is not None and drift is None
@@ -103,6 +114,7 @@ class Doctor:
 
     @cached_property
     def _target(self) -> HuggingFaceTarget | None:
+        """The target on the CPU, or None if it is too large or the model or draft is not given."""
         if not (self._model and self._draft):
             return None
         if sum(f.stat().st_size for f in self._model.glob("*.safetensors")) > _MAX_PREDICTED_BYTES:
@@ -111,6 +123,7 @@ class Doctor:
         return HuggingFaceTarget(load_model(self._model, torch.float32))
 
     def _predict(self, check: _EngineCheck) -> None:
+        """Records the expected probe result of an engine whose draft is verified."""
         health, steps = check.health, check.plugin and check.plugin.draft_steps
         if health.drifts or not (
             health.draft_is_verified and check.probe and steps and self._draft
@@ -127,6 +140,7 @@ class Doctor:
                 health.expected = predicted_counts(features, target, self._draft, steps)
 
     async def examine(self) -> HealthReport:
+        """Checks all engines and returns the findings."""
         checks = [
             _EngineCheck(
                 engine, EngineHealth(engine.url, should_have_draft=self._draft is not None)
@@ -145,11 +159,11 @@ class Doctor:
         return HealthReport(fleet, diagnose(fleet, synced=False))
 
     async def repair(self, before: HealthReport) -> HealthReport:
-        """Pushes to the engines that need it, and examines all again."""
+        """Pushes to the engines that need it, checks all again, and returns the new findings."""
         repairable = (*WEIGHT_FAULTS, "out-of-service")
         if not (urls := [alarm.engine for alarm in before.alarms if alarm.name in repairable]):
             return before
-        with suppress(SyncError):  # the second examination says what is left
+        with suppress(SyncError):  # the second check reports what is still wrong
             await WeightSync(urls).sync(target=self._model, draft=self._draft)
         after = await self.examine()
         unhealthy = {

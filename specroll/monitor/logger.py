@@ -1,4 +1,4 @@
-"""Where a run's metrics and alarms go: its folder first, and then wandb and the terminal."""
+"""Logs a run's metrics and alarms: first to its folder, then to wandb and the terminal."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,10 @@ class EpisodeRow:
 
 
 class RunLogger:
-    """With `host_logs_rows`, another framework sends each row to wandb along with its own."""
+    """Writes alarms and each iteration's metrics to the run folder and to wandb.
+
+    With `host_logs_rows`, the host framework (slime) sends each row to wandb with its own metrics.
+    """
 
     def __init__(
         self, run: RunFolder | None, tracker: WandbLogger, *, host_logs_rows: bool = False
@@ -42,6 +45,7 @@ class RunLogger:
         self._host_logs_rows = host_logs_rows
 
     def event(self, step: int, alarm: Alarm, is_news: bool) -> None:
+        """Writes an alarm to the run folder. A new one also goes to the terminal and to wandb."""
         if self._run:
             self._run.log_event({"step": step, **alarm.as_record(), "repeat": not is_news})
         if is_news:
@@ -54,10 +58,11 @@ class RunLogger:
         engines: Mapping[str, Metrics],
         episodes: Sequence[EpisodeRow],
     ) -> None:
+        """Logs an iteration's metrics, with tables of its engines and of a few episodes."""
         if self._run:
             self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
         ranked = sorted(episodes, key=lambda episode: episode.reward or 0.0)
-        # The worst, the best, and two between them.
+        # Show the worst episode, the best, and two between them.
         places = sorted({(len(ranked) - 1) * n // 3 for n in range(4) if ranked})
         tables = {
             "tables/engines": [{"engine": url, **metrics} for url, metrics in engines.items()],
@@ -66,15 +71,16 @@ class RunLogger:
         self._tracker.log(row, tables, axes_only=self._host_logs_rows)
 
 
-def draft_update_metrics(done: UpdateResult, coverage: float | None, lag: int | None) -> Metrics:
-    if done.dropped:
-        note(f"{done.dropped} draft updates or sequences were not finite, and were dropped.")
+def draft_update_metrics(result: UpdateResult, coverage: float | None, lag: int | None) -> Metrics:
+    """Returns the `draft/` metrics of an online update, and warns if it dropped anything."""
+    if result.dropped:
+        note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
     return {
-        "draft/loss": done.loss,
+        "draft/loss": result.loss,
         "draft/lag": lag,
         "draft/vocab_coverage": coverage,
-        "draft/updates": done.updates,
-        "draft/dropped": done.dropped,
-        "draft/remapped_tokens": done.remapped_tokens,
-        "draft/train_s": done.seconds,
+        "draft/updates": result.updates,
+        "draft/dropped": result.dropped,
+        "draft/remapped_tokens": result.remapped_tokens,
+        "draft/train_s": result.seconds,
     }

@@ -1,4 +1,4 @@
-"""A run's health: checks engines after each push, and says what is new."""
+"""Monitors a run: checks the engines after each sync, raises alarms and logs metrics."""
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
@@ -29,8 +29,9 @@ class Traffic:
 
     counts: Mapping[str, AcceptCounts] = field(default_factory=dict)
     concurrency: int = 0
-    """Requests at once, on each engine."""
+    """The number of requests that each engine was given at once."""
     broken_grammars: Mapping[str, str] = field(default_factory=dict)
+    """The error, by URL, of each engine that sampled outside a grammar."""
 
 
 class Monitor:
@@ -60,13 +61,13 @@ class Monitor:
         self._check_grammars = check_grammars
         self._probe: Probe | None = None
         self._tolerance: float | None = None
-        self._obeying: set[str] = set()
-        self._log = AlarmLog()
+        self._grammar_checked: set[str] = set()
+        self._alarm_log = AlarmLog()
         self._traffic = TrafficWatch()
         self._speedup = SpeedupWatch()
         self._latest: list[tuple[EngineReport, EngineHealth]] = []
         self._alarms: list[Alarm] = []
-        self._news = 0
+        self._new_alarm_count = 0
         self._unrepaired: list[Alarm] = []
 
     def freeze_probe(
@@ -74,36 +75,42 @@ class Monitor:
         prompts: Sequence[Sequence[int] | str],
         grammar: Mapping[str, Any],
         *,
-        for_now: bool = False,
+        provisional: bool = False,
     ) -> None:
-        """The first prompts of a run stay its probe, so that readings can be compared."""
+        """Sets the probe's prompts and grammar, unless they are frozen already.
+
+        A run keeps its first prompts as its probe, so that readings can be compared. A
+        `provisional` probe is used only until the next call.
+        """
         settings = self._settings
-        rooms = [
+        prompt_limits = [
             health.status.info.max_tokens - settings.probe_tokens
             for _, health in self._latest
             if health.status
         ]
-        context = min([settings.probe_context, *rooms])
+        context = min([settings.probe_context, *prompt_limits])
         tails = [prompt[-context:] for prompt in prompts[: settings.probe_prompts]]
         if not self._is_probe_frozen:
             self._probe = Probe(tails, settings.probe_tokens, grammar)
-            self._is_probe_frozen = not for_now
+            self._is_probe_frozen = not provisional
 
     @property
     def frozen_probe(self) -> Probe | None:
         return self._probe if self._is_probe_frozen else None
 
     def restore_probe(self, probe: Probe | None) -> None:
+        """Restores the probe that a checkpoint saved."""
         self._probe, self._is_probe_frozen = probe, probe is not None
 
     @property
     def draft_tokens(self) -> int:
-        """Per verify step, the one that is not drafted included."""
+        """The most tokens in any engine's verify step, including the one that is not drafted."""
         infos = (health.status.info for _, health in self._latest if health.status)
         return max((info.speculative_num_draft_tokens or 1 for info in infos), default=1)
 
     @property
     def draft_steps(self) -> int:
+        """The most draft steps that any engine is configured for."""
         infos = (health.status.info for _, health in self._latest if health.status)
         return max((info.speculative_num_steps or 0 for info in infos), default=0)
 
@@ -111,7 +118,7 @@ class Monitor:
         self, report: EngineReport, traffic: Traffic
     ) -> tuple[EngineClient, EngineHealth]:
         engine = self._client_for(report.url)
-        if not report.serving:  # it may hang, but if it answers, its settings can say why it failed
+        if not report.serving:  # it may hang, but its settings may show why it failed
             engine = engine.with_timeout(_FAILING_DEADLINE_S)
         return engine, EngineHealth(
             report.url,
@@ -128,8 +135,12 @@ class Monitor:
     async def _examine(
         self, engines: Sequence[tuple[EngineClient, EngineHealth]]
     ) -> list[list[list[int]]]:
-        """An engine that has obeyed a grammar is not asked again: each turn's audit watches it."""
-        self._obeying -= {
+        """Examines the engines concurrently, and returns each one's replies to the probe.
+
+        An engine that has passed the grammar check is not checked again, because every turn that it
+        samples is audited anyway.
+        """
+        self._grammar_checked -= {
             health.engine for _, health in engines if health.restarted or health.problem
         }
         replies = await asyncio.gather(
@@ -138,27 +149,34 @@ class Monitor:
                     engine,
                     health,
                     self._probe,
-                    check_grammars=self._check_grammars and health.engine not in self._obeying,
+                    check_grammars=self._check_grammars
+                    and health.engine not in self._grammar_checked,
                 )
                 for engine, health in engines
             )
         )
-        self._obeying |= {
-            s.engine for _, s in engines if s.probe and s.status and not s.status.ignores_grammars
+        self._grammar_checked |= {
+            health.engine
+            for _, health in engines
+            if health.probe and health.status and not health.status.ignores_grammars
         }
         return replies
 
     def announce(self, alarms: Sequence[Alarm]) -> None:
-        news = self._log.news(alarms)
+        """Counts `alarms` in this iteration, and logs those that are new or repaired."""
+        news = self._alarm_log.news(alarms)
         for alarm in alarms:
             if alarm in news or alarm.repaired:
                 self._logger.event(self._step(), alarm, alarm in news)
         self._alarms += alarms
-        self._news += len(news)
+        self._new_alarm_count += len(news)
         self._unrepaired += [a for a in alarms if not (a.repaired or a.name in ADVICE)]
 
     def check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
-        """After a sync, which has repaired what it could."""
+        """Probes the engines and logs alarms, from the reports of a sync that has just ended.
+
+        The sync has already repaired what it could.
+        """
         if not reports:
             return
         engines = [self._evidence(report, traffic or Traffic()) for report in reports]
@@ -171,10 +189,13 @@ class Monitor:
         self.announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
 
     def enforce(self) -> None:
-        """Raises if the run is set to stop for an alarm, and one came since the last call."""
-        lasting, self._unrepaired = self._unrepaired, []
-        if lasting and self._settings.on_alarm == "stop":
-            raise HealthError(f"{lasting[0]} The run stops, because monitor.on_alarm is `stop`.")
+        """Raises `HealthError` for an unrepaired alarm since the last call, if the run is to stop.
+
+        The setting `monitor.on_alarm` decides that. Alarms that are only advice never stop a run.
+        """
+        unrepaired, self._unrepaired = self._unrepaired, []
+        if unrepaired and self._settings.on_alarm == "stop":
+            raise HealthError(f"{unrepaired[0]} The run stops, because monitor.on_alarm is `stop`.")
 
     def _engine_metrics(self, traffic: Traffic, draft_steps: int) -> dict[str, Metrics]:
         def length(counts: AcceptCounts | None) -> float | None:
@@ -196,21 +217,22 @@ class Monitor:
         return [plugin for plugin in plugins if isinstance(plugin, Handshake)]
 
     def restart_speedup(self) -> None:
-        """What engines decoded up to the last check was with another draft, and does not count."""
+        """Restarts the speed-up estimate, since decoding up to the last check had another draft."""
         self._speedup = SpeedupWatch(since=self._handshakes())
 
     def _summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
-        """The iteration's `spec/`, `health/` and per-engine metrics."""
+        """Checks the trends, and returns the `spec/`, `sync/`, `health/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
-        sound = (counts for url, counts in traffic.counts.items() if url not in faulty)
-        reports, fleet = [r for r, _ in self._latest], [health for _, health in self._latest]
+        healthy = (counts for url, counts in traffic.counts.items() if url not in faulty)
+        reports = [report for report, _ in self._latest]
+        fleet = [health for _, health in self._latest]
         steps_vary = any(
             health.status.info.speculative_adaptive for health in fleet if health.status
         )
-        self.announce(self._traffic.observe(AcceptCounts.total(sound), steps_vary=steps_vary))
+        self.announce(self._traffic.observe(AcceptCounts.total(healthy), steps_vary=steps_vary))
         speedup, alarms = self._speedup.observe(self._handshakes())
         self.announce(alarms)
-        each = self._engine_metrics(traffic, draft_steps).values()
+        per_engine = self._engine_metrics(traffic, draft_steps).values()
         probes = AcceptCounts.total(health.probe for health in fleet if health.probe)
         expected = AcceptCounts.total(health.expected for health in fleet if health.expected)
         return {
@@ -220,9 +242,13 @@ class Monitor:
             "spec/expected_accept_length": expected.accept_length,
             "sync/verified_engines": sum(report.verdict is Verdict.VERIFIED for report in reports),
             "sync/pause_s": max(report.pause_s for report in reports),
-            "health/alarms": self._news,
+            "health/alarms": self._new_alarm_count,
             "health/repairs": sum(alarm.repaired for alarm in self._alarms),
-            **{f"engine/{n}/{key}": v for n, own in enumerate(each) for key, v in own.items()},
+            **{
+                f"engine/{n}/{key}": v
+                for n, metrics in enumerate(per_engine)
+                for key, v in metrics.items()
+            },
         }
 
     def finish_step(
@@ -241,6 +267,6 @@ class Monitor:
         row = {key: value for key, value in metrics.items() if value is not None}
         row |= {key: value for key, value in (extra or {}).items() if key not in row}
         self._logger.iteration(row, self._engine_metrics(traffic, draft_steps), episodes)
-        self._log.end_iteration()
-        self._alarms, self._news = [], 0
+        self._alarm_log.end_iteration()
+        self._alarms, self._new_alarm_count = [], 0
         return row

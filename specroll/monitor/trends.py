@@ -1,4 +1,4 @@
-"""Notices when a draft that is loaded and running no longer suits the traffic, or doesn't pay."""
+"""Detects a working draft that no longer suits the traffic, or that gives no speed-up."""
 
 from collections.abc import Iterable
 
@@ -15,6 +15,8 @@ _IDLE_SPEEDUP, _PAYING_SPEEDUP = 1.05, 1.15
 
 
 class TrafficWatch:
+    """Reports `draft-unsuited` when the live accept length is very low, or far below its best."""
+
     def __init__(self) -> None:
         self._pooled = AcceptCounts()
         self._level: float | None = None
@@ -22,7 +24,11 @@ class TrafficWatch:
         self._alarm: Alarm | None = None
 
     def observe(self, live: AcceptCounts, *, steps_vary: bool = False) -> list[Alarm]:
-        """`live` is from engines whose draft is sound."""
+        """Adds an iteration's counts, and returns the alarm for as long as it holds.
+
+        `live` must come only from engines with no fault. With `steps_vary`, only the first draft
+        position counts, so that a change of step count does not look like a change of acceptance.
+        """
         live, scope = (live.first_drafts(), " at one step") if steps_vary else (live, "")
         self._pooled = pooled = AcceptCounts.total([self._pooled, live])
         if pooled.verify_steps >= _MIN_STEPS:
@@ -41,21 +47,31 @@ class TrafficWatch:
         return [self._alarm] if self._alarm else []
 
 
-def _paces(engines: Iterable[Handshake]) -> dict[str, DecodeStats]:
+def _decode_stats(engines: Iterable[Handshake]) -> dict[str, DecodeStats]:
+    """Returns the decoding times of the engines that measure them, by engine process."""
     return {handshake.instance: handshake.pace for handshake in engines if handshake.pace}
 
 
 class SpeedupWatch:
+    """Reports `speculation-does-not-pay` when drafting makes decoding hardly any faster."""
+
     def __init__(self, since: Iterable[Handshake] = ()) -> None:
-        self._before = _paces(since)
+        self._before = _decode_stats(since)
         self._alarm: Alarm | None = None
 
     def observe(self, engines: Iterable[Handshake]) -> tuple[float | None, list[Alarm]]:
-        """The speed-up of decoding since the last call, where engines have timed it."""
-        now = _paces(engines)
+        """Returns the decoding speed-up since the last call, and the alarm for as long as it holds.
+
+        The speed-up is None if no engine has timed its decoding.
+        """
+        now = _decode_stats(engines)
         before, self._before = [self._before[i] for i in now if i in self._before], now
-        spent_s = sum(pace.spent_s for pace in now.values()) - sum(p.spent_s for p in before)
-        plain_s = sum(pace.plain_s for pace in now.values()) - sum(p.plain_s for p in before)
+        spent_s = sum(stats.spent_s for stats in now.values()) - sum(
+            stats.spent_s for stats in before
+        )
+        plain_s = sum(stats.plain_s for stats in now.values()) - sum(
+            stats.plain_s for stats in before
+        )
         speedup = plain_s / spent_s if spent_s > 0 else None
         if speedup and speedup < _IDLE_SPEEDUP:
             evidence = f"decoding is about {speedup:.2f} times as fast as at 0 steps"

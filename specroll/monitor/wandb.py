@@ -24,7 +24,10 @@ logger = logging.getLogger(__name__)
 
 
 def default_mode() -> str:
-    """Online only for a user who is logged in, so that a run never waits at a login prompt."""
+    """Returns `WANDB_MODE` if it is set, or else "online" only for a user who is logged in.
+
+    A run must never wait at a login prompt.
+    """
     if mode := os.environ.get("WANDB_MODE"):
         return mode
     host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
@@ -36,7 +39,10 @@ def default_mode() -> str:
 
 
 class WandbLogger:
-    """Joins the caller's wandb run, or else starts one in `folder`. No fault of wandb's escapes."""
+    """Logs to the caller's wandb run, or else to one that it starts in `folder`.
+
+    A failure in wandb gives one warning, and is never raised.
+    """
 
     def __init__(
         self,
@@ -56,7 +62,7 @@ class WandbLogger:
         if folder and self._owns_run:
             mode = default_mode() if settings.mode == "auto" else settings.mode
             for attempt in dict.fromkeys([mode, "offline"]):
-                with self._surviving(f"did not start {attempt}"):
+                with self._ignoring_errors(f"did not start {attempt}"):
                     self._run = self._run or self._start(attempt, folder, config)
 
     def _start(self, mode: Any, folder: Path, config: dict[str, Any]) -> Any:
@@ -77,19 +83,19 @@ class WandbLogger:
         )
 
     @contextmanager
-    def _surviving(self, what: str) -> Iterator[None]:
+    def _ignoring_errors(self, what: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # its service process and its network each have their own
+        except Exception as error:  # its service process and network calls raise many types
             if not self._has_failed:
                 logger.warning("wandb %s (%s). The run goes on.", what, error)
             self._has_failed = True
 
     def catch_up(self, rows: Sequence[Mapping[str, float | None]]) -> None:
-        """For a resumed run, given its rows so far: wandb ends up with each step once."""
+        """Logs the rows of a resumed run that wandb lacks, so that it has each step once."""
         if self._run is None:
             return
-        with self._surviving("cannot resume"):
+        with self._ignoring_errors("cannot resume"):
             if self._run.resumed:
                 self._last_known_step = float(self._run.summary.get(STEP_KEY, -1))
         if self._last_known_step >= len(rows):
@@ -106,10 +112,14 @@ class WandbLogger:
     def log(
         self, metrics: Mapping[str, float], tables: Mapping[str, Table], *, axes_only: bool = False
     ) -> None:
+        """Logs a row of metrics, and the tables at the interval `tables_every`.
+
+        With `axes_only`, the metrics get their step axis, but their values are left to the caller.
+        """
         if self._run is None or metrics[STEP_KEY] <= self._last_known_step:
             return
-        with self._surviving("cannot log"):
-            # Key by key: a wildcard would also move the metrics of a run that we have joined.
+        with self._ignoring_errors("cannot log"):
+            # Define each key, since a wildcard would also change the axis of the caller's metrics.
             for key in sorted(metrics.keys() - self._defined):
                 self._run.define_metric(key, step_metric=None if key == STEP_KEY else STEP_KEY)
                 self._defined.add(key)
@@ -126,13 +136,14 @@ class WandbLogger:
 
     def alert(self, alarm: Alarm) -> None:
         if self._run is not None:
-            with self._surviving("cannot alert"):
+            with self._ignoring_errors("cannot alert"):
                 level = "WARN" if alarm.repaired or alarm.name in ADVICE else "ERROR"
                 # wandb drops an alert whose title it has sent in the last minute.
                 title = f"{alarm.name}: {alarm.engine}"[:63]
                 self._run.alert(title, str(alarm)[:4000], level, wait_duration=1)
 
     def close(self, failed: bool) -> None:
+        """Finishes the wandb run, if this logger started it."""
         if self._owns_run and self._run is not None:
-            with self._surviving("did not finish"):
+            with self._ignoring_errors("did not finish"):
                 self._run.finish(exit_code=int(failed))

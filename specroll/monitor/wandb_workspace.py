@@ -35,7 +35,7 @@ _PLOTS: dict[str, dict[str, str | list[str]]] = {
 
 
 def workspace(entity: str, project: str) -> Any:
-    """Its `save` method puts it into the project."""
+    """Builds the view. Call its `save` method to add it to the project."""
     from wandb_workspaces.reports.v2 import LinePlot
     from wandb_workspaces.workspaces import Section, Workspace, WorkspaceSettings
 

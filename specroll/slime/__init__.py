@@ -1,4 +1,8 @@
-"""The functions that slime's flags name. Each process keeps its own side of the run here."""
+"""The hook functions that slime's flags name.
+
+slime calls them in its rollout manager and in its train actors. Each process keeps its state in
+this module's globals.
+"""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -19,6 +23,7 @@ _train_hooks: TrainHooks | None = None
 
 
 def _call(path: str | None, *args: Any, **kwargs: Any) -> Any:
+    """Calls the user's function at the dotted `path`, if there is one."""
     if path is None:
         return None
     module, _, name = path.rpartition(".")
@@ -32,32 +37,88 @@ def _is_actor(model: Sequence[Any]) -> bool:
 def generate_rollout(
     args: Namespace, rollout_id: int, data_source: Any, evaluation: bool = False
 ) -> Any:
-    """`--rollout-function-path`: reconciles and probes the draft, rolls out, and logs."""
+    """Syncs and probes the engines' draft, runs the rollout, and logs its metrics.
+
+    Give this to slime as `--rollout-function-path`. The rollout itself is run by the function in
+    `specroll.chain`, which is slime's own by default.
+
+    Args:
+        args: slime's parsed flags.
+        rollout_id: The number of the iteration.
+        data_source: slime's source of prompts, which is passed on.
+        evaluation: Whether this is an evaluation.
+
+    Returns:
+        The rollout function's output. Outside an evaluation, specroll's metrics are added to it.
+
+    Raises:
+        ConfigError: The settings, slime's flags or the engines cannot work together.
+        EngineError: No engine can serve.
+        HealthError: Engines hold different targets with no majority, or an alarm was not repaired
+            and `monitor.on_alarm` is `stop`.
+    """
     global _rollout_hooks
-    _rollout_hooks = side = _rollout_hooks or RolloutHooks(args)
-    side.prepare(rollout_id, evaluation=evaluation)
-    chain = side.settings.chain
+    _rollout_hooks = hooks = _rollout_hooks or RolloutHooks(args)
+    hooks.prepare(rollout_id, evaluation=evaluation)
+    chain = hooks.settings.chain
     function = (evaluation and chain.eval_function) or chain.rollout_function
     output = _call(function, args, rollout_id, data_source, evaluation=evaluation)
-    return side.finish_evaluation(output) if evaluation else side.finish(rollout_id, output)
+    return hooks.finish_evaluation(output) if evaluation else hooks.finish(rollout_id, output)
 
 
 async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]) -> Any:
-    """`--custom-generate-function-path`: one episode with constrained tool calls."""
+    """Runs one sample as an episode with constrained tool calls.
+
+    Give this to slime as `--custom-generate-function-path`.
+
+    Args:
+        args: slime's parsed flags.
+        sample: The slime `Sample` to start or continue.
+        sampling_params: slime's sampling parameters.
+
+    Returns:
+        The same sample, with the episode's tokens, log-probs and status. A failed episode is left
+            out of the loss, unless a whole batch fails in a row, which raises the last error.
+
+    Raises:
+        ConfigError: `generate_rollout` is not the rollout function, or slime has applied the chat
+            template without the tools.
+    """
     global _generator
     _generator = _generator or EpisodeGenerator(args, _rollout_hooks)
     return await _generator.generate(sample, sampling_params)
 
 
 def init(args: Namespace) -> None:
-    """`--custom-megatron-init-path`: checks the flags, and finds the draft to start from."""
+    """Checks slime's flags, and publishes the draft that training starts from.
+
+    Give this to slime as `--custom-megatron-init-path`.
+
+    Args:
+        args: slime's parsed flags.
+
+    Raises:
+        ConfigError: The settings cannot work with slime's flags.
+        DraftError: The draft cannot be loaded or trained.
+    """
     settings = settings_in(args)
     publish_starting_draft(args, settings)
     _call(settings.chain.init, args)
 
 
 def before_log_prob(args: Namespace, model: Sequence[Any], store_prefix: str) -> None:
-    """`--custom-megatron-before-log-prob-hook-path`: puts the grammar's masks on the logits."""
+    """Makes the actor apply the grammar's masks to its logits, as the engines did.
+
+    Give this to slime as `--custom-megatron-before-log-prob-hook-path`.
+
+    Args:
+        args: slime's parsed flags.
+        model: The chunks of the Megatron model.
+        store_prefix: slime's prefix for the log-probs, which is passed on to the chained hook.
+
+    Raises:
+        ConfigError: The settings cannot work with slime's flags.
+    """
     if _is_actor(model):
         mask_logits(args, model)
     _call(settings_in(args).chain.before_log_prob, args, model, store_prefix)
@@ -71,7 +132,21 @@ def before_train_step(
     optimizer: Any,
     opt_param_scheduler: Any,
 ) -> None:
-    """`--custom-megatron-before-train-step-hook-path`: trains, publishes and saves the draft."""
+    """Trains, publishes and saves the draft, before the first step of each iteration.
+
+    Give this to slime as `--custom-megatron-before-train-step-hook-path`.
+
+    Args:
+        args: slime's parsed flags.
+        rollout_id: The number of the iteration.
+        step_id: The number of the optimizer step within the iteration.
+        model: The chunks of the Megatron model.
+        optimizer: The policy's optimizer, which is passed on to the chained hook.
+        opt_param_scheduler: Its scheduler, which is passed on too.
+
+    Raises:
+        ConfigError: The settings cannot work with slime's flags.
+    """
     global _train_hooks
     settings = settings_in(args)
     if _is_actor(model) and step_id == 0:

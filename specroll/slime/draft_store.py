@@ -1,4 +1,4 @@
-"""Drafts on disk: the one that engines start from, and those beside slime's checkpoints."""
+"""Loads the draft that engines start from, and keeps drafts beside slime's checkpoints."""
 
 from argparse import Namespace
 from contextlib import nullcontext
@@ -10,11 +10,13 @@ from specroll.hub import DRAFT_FILES, local_folder
 
 
 def launch_draft(args: Namespace) -> Draft:
+    """Loads the draft that slime launches its engines with."""
     folder = local_folder(args.sglang_speculative_draft_model_path, DRAFT_FILES)
     return Draft.load(folder, local_folder(args.hf_checkpoint))
 
 
 def _checkpoint_iteration(args: Namespace) -> int | None:
+    """Returns the iteration that slime resumes from, or None for a new run."""
     if getattr(args, "finetune", False) or not args.load:
         return None
     if (chosen := getattr(args, "ckpt_step", None)) is not None:
@@ -25,7 +27,7 @@ def _checkpoint_iteration(args: Namespace) -> int | None:
 
 
 def resume_folder(args: Namespace) -> Path | None:
-    """The newest draft that is not later than the checkpoint from which slime goes on."""
+    """Returns the newest saved draft that is not later than the checkpoint that slime resumes."""
     if (iteration := _checkpoint_iteration(args)) is None:
         return None
     saved = Path(args.load, "specroll").glob(f"draft_{'[0-9]' * 7}")
@@ -33,7 +35,10 @@ def resume_folder(args: Namespace) -> Path | None:
 
 
 def is_saved_after(args: Namespace, rollout_id: int) -> bool:
-    """slime saves at its interval, at the end of an epoch if it counts those, and at the end."""
+    """Returns whether slime saves a checkpoint after this iteration.
+
+    slime saves at its interval, at the end of an epoch if it counts epochs, and at the end.
+    """
     if not (args.save and args.save_interval):
         return False
     epoch = args.num_rollout // (getattr(args, "num_epoch", None) or 1)
@@ -41,8 +46,8 @@ def is_saved_after(args: Namespace, rollout_id: int) -> bool:
 
 
 def save_draft(args: Namespace, rollout_id: int, online: OnlineDraft, *, is_first: bool) -> None:
-    """Collective over the draft's replicas. A folder gets its name only once it is whole."""
+    """Saves the draft and its optimizer atomically. All replicas of the draft must call this."""
     folder = Path(args.save, "specroll", f"draft_{rollout_id:07d}")
-    # Only the first replica writes. A folder of this name is from a run that slime has left.
+    # Only the first replica writes. An existing folder of this name is from an abandoned attempt.
     with atomic_folder(folder) if is_first else nullcontext(folder) as partial:
         online.save(partial)

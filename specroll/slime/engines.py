@@ -1,4 +1,4 @@
-"""slime's engines, which it starts, replaces and pushes targets to behind its router."""
+"""Keeps the draft in sync on the engines behind slime's router."""
 
 import asyncio
 from collections.abc import Sequence
@@ -18,6 +18,12 @@ from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
 
 
 class SlimeEngines:
+    """The engines of a slime run.
+
+    slime starts them, replaces them and pushes the target. This class pushes the draft, compares
+    the targets, and removes from the router any engine that must not serve.
+    """
+
     def __init__(self, router_url: str) -> None:
         self._router = router_url
         self.admin_key = resolve_admin_key()
@@ -33,17 +39,19 @@ class SlimeEngines:
         return EngineClient(url, self.admin_key)
 
     def quick_client(self, url: str) -> EngineClient:
-        """Returns a client for calls that all engines wait on, which one must not hold up."""
+        """Returns a client with a short timeout, so that one hung engine cannot stall all."""
         return self.client(url).with_timeout(HANDSHAKE_TIMEOUT_S)
 
     async def discover(self) -> list[str]:
+        """Returns the URLs of all engines, including those that were removed from the router."""
         listed = set(await router.engines_behind([self._router]))
-        if listed - self._known:  # slime has replaced what had died
+        if listed - self._known:  # slime has replaced dead engines
             self._deregistered &= set(await self.handshakes(sorted(self._deregistered)))
         self._known = listed | self._deregistered
         return sorted(self._known)
 
     async def handshakes(self, urls: Sequence[str]) -> dict[str, Handshake]:
+        """Returns the handshake of each engine that answers, by URL."""
         found = await asyncio.gather(
             *(self.quick_client(u).handshake() for u in urls), return_exceptions=True
         )
@@ -52,19 +60,20 @@ class SlimeEngines:
         }
 
     async def _targets(self, handshakes: dict[str, Handshake]) -> dict[str, tuple[Layout, Digests]]:
-        held = {}
+        """Returns the target's layout and digests for each engine that answers, by URL."""
+        targets = {}
 
         async def ask(url: str, instance: str) -> None:
-            with suppress(EngineError):  # the monitor's own questions will say so
+            with suppress(EngineError):  # the monitor's checks will report it
                 if instance not in self._layouts:
                     self._layouts[instance] = (await self.quick_client(url).layouts())["target"]
                 digests = (await self.quick_client(url).weight_digests()).roles["target"]
-                held[url] = (self._layouts[instance], digests)
+                targets[url] = (self._layouts[instance], digests)
 
         await asyncio.gather(
             *(ask(url, handshake.instance) for url, handshake in handshakes.items())
         )
-        return held
+        return targets
 
     async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
         self._sync = self._sync or WeightSync(urls, admin_key=self.admin_key)
@@ -77,7 +86,10 @@ class SlimeEngines:
             return error.reports
 
     async def _update_router(self, reports: Sequence[EngineReport]) -> None:
-        """The router would go on sending requests to a wrong engine, or to a paused one."""
+        """Removes from the router the engines that must not serve, and adds back the recovered.
+
+        The router would otherwise keep sending requests to a wrong or paused engine.
+        """
         for report in reports:
             if report.serving and report.url in self._deregistered:
                 await router.add_worker(self._router, report.url)
@@ -87,22 +99,25 @@ class SlimeEngines:
                 self._deregistered.add(report.url)
 
     async def reconcile(self, rollout_id: int | None, draft: Draft | None) -> list[EngineReport]:
-        """Without a `draft` of ours, nothing is pushed. An evaluation has no `rollout_id`."""
+        """Syncs the draft, compares the engines' targets, and returns a report per engine.
+
+        If `draft` is None, nothing is pushed. `rollout_id` is None for an evaluation.
+        """
         urls = await self.discover()
         if draft is None:
             reports = [EngineReport(url, Verdict.UNVERIFIABLE, has_digests=False) for url in urls]
         else:
             reports = list(await self._push(urls, draft))
         handshakes = await self.handshakes([report.url for report in reports if report.serving])
-        held = await self._targets(handshakes)
-        if held:
-            kinds = {layout.model_dump_json(): layout for layout, _ in held.values()}
+        targets = await self._targets(handshakes)
+        if targets:
+            kinds = {layout.model_dump_json(): layout for layout, _ in targets.values()}
             first = next(iter(handshakes.values()))
             self.fleet = FleetInfo(first.served, list(kinds.values()), first.draft_steps)
-        mismatches = self.targets.mismatches(held)
+        mismatches = self.targets.mismatches(targets)
         if rollout_id is not None:
             self.targets.remember(
-                rollout_id, {u: own for u, own in held.items() if u not in mismatches}
+                rollout_id, {u: target for u, target in targets.items() if u not in mismatches}
             )
         for index, report in enumerate(reports):
             if drift := mismatches.get(report.url):
@@ -113,8 +128,8 @@ class SlimeEngines:
                 )
             elif (
                 report.verdict is Verdict.VERIFIED
-                and report.url in held
-                and held[report.url][0].opaque
+                and report.url in targets
+                and targets[report.url][0].opaque
             ):
                 problem = "parts of its target, quantised perhaps, are only compared among engines"
                 reports[index] = replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
@@ -124,7 +139,7 @@ class SlimeEngines:
         return reports
 
     async def counts(self) -> dict[str, tuple[str, AcceptCounts]]:
-        """Each engine's process, and all that it has counted so far."""
+        """Returns each serving engine's instance id and its accept counts since it started."""
         return {
             url: (
                 handshake.instance,

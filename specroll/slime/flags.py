@@ -1,4 +1,4 @@
-"""`specroll slime-args`: the flags that a config stands for."""
+"""Implements `specroll slime-args`, which turns a config into flags for slime."""
 
 import sys
 from contextlib import redirect_stdout
@@ -20,7 +20,10 @@ def _hooks(settings: SlimeSettings) -> list[str]:
 
 
 def slime_flags(config: Path) -> dict[str, object] | None:
-    """None if the draft does not fit the model. What the check finds goes to standard error."""
+    """Returns slime's flags and their values, or None if the draft does not fit the model.
+
+    The findings of that check go to standard error.
+    """
     settings = parse_settings(read_yaml(config).get(KEY))
     if not (settings.model and settings.draft.path):
         raise ConfigError(f"Set {KEY}.model and {KEY}.draft.path in {config}.")

@@ -1,4 +1,4 @@
-"""Plays one of slime's samples as an episode with tools, and writes it back into the sample."""
+"""Runs one of slime's samples as an episode with tools, and writes the result into the sample."""
 
 import asyncio
 import base64
@@ -25,28 +25,28 @@ from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, flag, uses
 from specroll.task import load_function
 
 _UNFINISHED = "specroll_episode"
-"""An attribute of a sample that waits in slime's buffer."""
-_NUCLEUS_KEYS = ("top_p_token_ids", "top_p_token_offsets")
-# An episode is tokens, and a turn ends at the model's stop token.
+"""The attribute that holds an aborted episode while its sample waits in slime's buffer."""
+_TOP_P_KEYS = ("top_p_token_ids", "top_p_token_offsets")
+# Not passed on: the episode has one token budget, and a turn ends at the model's stop token.
 _IGNORED = ("max_new_tokens", "stop", "stop_token_ids")
 
 
-def _nuclei(reply: Generation) -> dict[str, str]:
-    """slime's top-p replay data, without that of tokens which were trimmed."""
-    if not all(reply.meta.get(key) is not None for key in _NUCLEUS_KEYS):
+def _top_p_data(reply: Generation) -> dict[str, str]:
+    """Returns slime's top-p replay data for a reply, without that of any trimmed tokens."""
+    if not all(reply.meta.get(key) is not None for key in _TOP_P_KEYS):
         return {}
     ids, offsets = (
-        numpy.frombuffer(base64.b64decode(reply.meta[k]), numpy.int32) for k in _NUCLEUS_KEYS
+        numpy.frombuffer(base64.b64decode(reply.meta[k]), numpy.int32) for k in _TOP_P_KEYS
     )
     offsets = offsets[: len(reply.tokens) + 1]
     kept = (ids[: offsets[-1]], offsets)
     return {
-        k: base64.b64encode(a.tobytes()).decode() for k, a in zip(_NUCLEUS_KEYS, kept, strict=True)
+        k: base64.b64encode(a.tobytes()).decode() for k, a in zip(_TOP_P_KEYS, kept, strict=True)
     }
 
 
 def _meta_info(reply: Generation) -> dict[str, Any]:
-    """Under the names that slime reads."""
+    """Returns a reply's `meta_info` under the key names that slime reads."""
     return {
         "finish_reason": {"type": "abort"},
         "completion_tokens": len(reply.tokens),
@@ -54,27 +54,29 @@ def _meta_info(reply: Generation) -> dict[str, Any]:
         "spec_accept_token_num": reply.counts.accepted,
         "spec_draft_token_num": reply.meta.get("spec_num_proposed_drafts", 0),
         **{key: reply.meta.get(key, 0) for key in ("cached_tokens", "prompt_tokens")},
-        **_nuclei(reply),
+        **_top_p_data(reply),
     }
 
 
 class EpisodeGenerator:
-    def __init__(self, args: Namespace, side: RolloutHooks | None) -> None:
-        if side is None or not uses(args, GENERATE):
+    """Runs slime's samples through the agent loop, directly on the serving engines."""
+
+    def __init__(self, args: Namespace, hooks: RolloutHooks | None) -> None:
+        if hooks is None or not uses(args, GENERATE):
             raise ConfigError(
                 f"{HOOKS[GENERATE]} must be given as {flag(GENERATE)}, with {flag(ROLLOUT)} "
                 f"{HOOKS[ROLLOUT]}."
             )
-        self._args, self._side = args, side
-        slimes = {
+        self._args, self._hooks = args, hooks
+        from_slime = {
             "max_context_tokens": args.rollout_max_context_len,
             "chat_template_kwargs": args.apply_chat_template_kwargs or {},
         }
-        self._settings = side.settings.rollout.model_copy(update=slimes)
-        tools = list(map(load_function, side.settings.tools))
+        self._settings = hooks.settings.rollout.model_copy(update=from_slime)
+        tools = list(map(load_function, hooks.settings.tools))
         model = local_folder(args.hf_checkpoint, TOKENIZER_FILES)
         self._agent_loop = AgentLoop(
-            AgentLoopConfig(model, self._settings, tools, None, side.engines.admin_key)
+            AgentLoopConfig(model, self._settings, tools, None, hooks.engines.admin_key)
         )
         self._tool_slots = asyncio.Semaphore(self._settings.tool_concurrency)
         self._failures_in_a_row = 0
@@ -84,15 +86,16 @@ class EpisodeGenerator:
         self._groups: dict[Any, list[PooledEngine]] = {}
 
     async def _lease(self, sample: Any) -> EngineLease:
+        """Returns an engine lease for a sample. The pool is opened again for each rollout."""
         async with self._opening:
-            if self._pool is None or self._pool[0] != self._side.rollouts:
+            if self._pool is None or self._pool[0] != self._hooks.rollouts:
                 await self._connections.aclose()
-                engines, settings = self._side.engines, self._settings
+                engines, settings = self._hooks.engines, self._settings
                 opening = open_pool(
                     engines.serving, engines.admin_key, settings.request_timeout_s, settings.retries
                 )
                 self._pool = (
-                    self._side.rollouts,
+                    self._hooks.rollouts,
                     await self._connections.enter_async_context(opening),
                 )
                 self._groups = {}
@@ -100,10 +103,11 @@ class EpisodeGenerator:
         return EngineLease(self._pool[1], used, self._args.n_samples_per_prompt)
 
     def _start(self, sample: Any) -> Trajectory:
+        """Returns a new trajectory that holds the sample's prompt."""
         prompt = Prompt(sample.prompt, sample.label, sample.metadata, sample.metadata.get("tools"))
         if not (self._args.apply_chat_template and isinstance(sample.prompt, str)):
             return self._agent_loop.start(prompt, 1)[0]
-        if prompt.tools is None and self._side.settings.tools:
+        if prompt.tools is None and self._hooks.settings.tools:
             raise ConfigError(
                 f"slime has applied the chat template without {KEY}.tools, so the model cannot see "
                 "them. Remove --apply-chat-template, and specroll applies it."
@@ -126,7 +130,10 @@ class EpisodeGenerator:
         )
 
     def _write(self, sample: Any, episode: Trajectory) -> None:
-        """All of it anew, because an unfinished turn may have had to start over."""
+        """Writes the whole episode into the sample, replacing what was there.
+
+        Appending would be wrong, because an unfinished turn may have had to start over.
+        """
         prompt = episode.prompt_tokens
         sample.tokens, sample.response_length, sample.weight_versions = list(prompt), 0, []
         sample.loss_mask, sample.rollout_log_probs = [], []
@@ -143,7 +150,7 @@ class EpisodeGenerator:
         sample.metadata["round_number"] = len(episode.turns)
 
     def _write_failure(self, sample: Any, episode: Trajectory, replays_top_p: bool) -> None:
-        """slime trains on it all the same, so it gets tokens that count for nothing."""
+        """Gives a failed sample placeholder tokens with no loss, since slime still trains on it."""
         stop = self._agent_loop.chat.grammar_stops[0]
         self._write(sample, Trajectory(episode.prompt, [stop]))
         if replays_top_p:
@@ -152,7 +159,11 @@ class EpisodeGenerator:
         sample.remove_sample, sample.metadata[OURS]["error"] = True, str(episode.error)
 
     def _count_failures(self, episode: Trajectory) -> None:
-        """slime would train on empty masks for good, or have its filter ask for more for good."""
+        """Counts consecutive failed episodes, and raises once a whole batch has failed.
+
+        Otherwise slime would train on empty masks forever, or its filter would keep asking for more
+        samples.
+        """
         self._failures_in_a_row = self._failures_in_a_row + 1 if episode.error else 0
         if episode.error and self._failures_in_a_row == 1:
             note(f"An episode failed, and is left out of the loss: {episode.error}")
@@ -161,6 +172,7 @@ class EpisodeGenerator:
             raise episode.error
 
     async def generate(self, sample: Any, sampling: dict[str, Any]) -> Any:
+        """Runs or continues the sample's episode, and returns the updated sample."""
         from slime.rollout.sglang_rollout import GenerateState
 
         if has_failed(sample):  # it is back from the buffer, with the rest of an aborted group
@@ -176,15 +188,15 @@ class EpisodeGenerator:
         await self._agent_loop.run_episode(
             episode, await self._lease(sample), self._tool_slots, options
         )
-        self._side.broken_grammars |= broken_grammars([episode])
+        self._hooks.broken_grammars |= broken_grammars([episode])
         self._count_failures(episode)
         if episode.error:
             self._write_failure(sample, episode, sampling.get("top_p", 1) != 1)
         else:
             self._write(sample, episode)
             # slime has zeroed that mask if earlier policies' tokens are not to be trained on.
-            for at, own in enumerate((off_policy or [])[: sample.response_length]):
-                sample.loss_mask[at] *= own
+            for at, mask_value in enumerate((off_policy or [])[: sample.response_length]):
+                sample.loss_mask[at] *= mask_value
         if episode.unfinished:
             setattr(sample, _UNFINISHED, episode)
         is_aborted = episode.unfinished and episode.status is not Status.FAILED

@@ -1,4 +1,4 @@
-"""Masks a Megatron model's logits as the engine did, in every pass that slime makes."""
+"""Applies the engine's grammar masks to a Megatron model's logits, in every pass of slime's."""
 
 from argparse import Namespace
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ from specroll.slime import shared_store
 from specroll.slime.settings import GENERATE, uses
 from specroll.slime.shared_store import TurnSpan
 
-# Its probability is exactly 0 in float32. With -inf, slime's entropy would be NaN.
+# A masked logit. Its probability is exactly 0 in float32; -inf would make slime's entropy NaN.
 FILL = -1e4
 _ROWS_PER_CHUNK = 512
 
@@ -34,22 +34,23 @@ _masked: WeakSet[Any] = WeakSet()
 
 
 def _all_tokens(input_ids: Tensor) -> Tensor:
-    """Of all context-parallel ranks, joined in rank order."""
-    mine, group = input_ids[0].contiguous(), context_group()
-    shards = [torch.empty_like(mine) for _ in range(group.size())]
+    """Returns the tokens of all context-parallel ranks, joined in rank order."""
+    local, group = input_ids[0].contiguous(), context_group()
+    shards = [torch.empty_like(local) for _ in range(group.size())]
     if len(shards) == 1:
-        return mine.cpu()
-    dist.all_gather(shards, mine, group=group)
+        return local.cpu()
+    dist.all_gather(shards, local, group=group)
     return torch.cat(shards).cpu()
 
 
 def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> None:
+    """Masks, in place, the logits that score constrained tokens. This is a forward hook."""
     tokens, group = _all_tokens(kwargs["input_ids"]), context_group()
     layout = rows_of_sequences(
         len(tokens), boundaries_of(kwargs["packed_seq_params"]), group.size()
     )
     keys = [shared_store.key_of(tokens[rows]) for rows in layout]
-    # Outside autograd: the gradient of a logit with probability 0 is 0 without any help.
+    # This bypasses autograd, which is safe: a logit with probability 0 already has gradient 0.
     logits = output.data[0]
     token_ids = (
         torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
@@ -64,17 +65,20 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
         if constrained := [s for s in (metadata.spans if metadata else ()) if s.constraint]:
             positions, masks = sampled_under(model, tokens[rows], constrained)
             scoring = rows[positions - 1] - group.rank() * len(logits)
-            for own in (
+            for indices in (
                 ((scoring >= 0) & (scoring < len(logits))).nonzero()[:, 0].split(_ROWS_PER_CHUNK)
             ):
-                at = scoring[own].to(logits.device)
+                at = scoring[indices].to(logits.device)
                 logits[at] = logits[at].masked_fill_(
-                    ~masks.take(own).allowed(token_ids) | is_padding, FILL
+                    ~masks.take(indices).allowed(token_ids) | is_padding, FILL
                 )
 
 
 def mask_logits(args: Namespace, model: Sequence[Any]) -> None:
-    """From now on. The reference and old policies are the same modules with other weights."""
+    """Installs the masking hook on the model's last stage, once, for all later passes.
+
+    That covers the reference and old policies, which are the same modules with other weights.
+    """
     for chunk in map(unwrapped, model):
         if uses(args, GENERATE) and chunk.post_process and chunk not in _masked:
             chunk.register_forward_hook(partial(_mask, args.hf_checkpoint), with_kwargs=True)
@@ -89,7 +93,7 @@ def grammars_of(model: str) -> Grammars:
 def sampled_under(
     model: str, tokens: Tensor, spans: Sequence[TurnSpan]
 ) -> tuple[Tensor, TokenMasks]:
-    """The positions of the stretches' tokens, and the mask of each."""
+    """Returns the positions of the tokens in `spans`, and the mask that each was sampled under."""
     positions = torch.tensor([at for s in spans for at in range(s.start, s.stop)], dtype=torch.long)
     if not any(span.constraint for span in spans):
         return positions, TokenMasks.unconstrained(len(positions))

@@ -1,4 +1,4 @@
-"""What happens in slime's rollout manager, before and after each rollout."""
+"""The work done in slime's rollout manager, before and after each rollout."""
 
 import time
 from argparse import Namespace
@@ -26,6 +26,8 @@ from specroll.storage.run_dir import RunFolder
 
 
 class RolloutHooks:
+    """Syncs and checks the engines before each rollout, and logs its metrics afterwards."""
+
     def __init__(self, args: Namespace) -> None:
         self._args = args
         self.settings = settings = settings_in(args)
@@ -33,7 +35,7 @@ class RolloutHooks:
         host = f"[{host}]" if ":" in host and "[" not in host else host
         self.engines = SlimeEngines(f"http://{host}:{args.sglang_router_port}")
         self.rollouts = 0
-        """Evaluations included."""
+        """The number of rollouts begun, evaluations included."""
         self.broken_grammars: dict[str, str] = {}
         self._draft: Draft | None = None
         self._has_trainer = uses(args, TRAIN_STEP)
@@ -55,9 +57,10 @@ class RolloutHooks:
             check_grammars=uses(args, GENERATE),
             has_eagle3=has_eagle3(args),
         )
-        self._monitor.freeze_probe(prompts, {}, for_now=True)
+        self._monitor.freeze_probe(prompts, {}, provisional=True)
 
     def _check_engines(self, urls: list[str]) -> None:
+        """Raises `ConfigError` if an EAGLE3 run has an engine that cannot take a draft push."""
         for url in urls if has_eagle3(self._args) else ():
             try:
                 handshake = run_sync(self.engines.quick_client(url).handshake())
@@ -74,6 +77,7 @@ class RolloutHooks:
                 )
 
     def _take_trainer_reports(self) -> None:
+        """Turns the trainer's new reports into metrics and alarms."""
         arrived = shared_store.take_trainer_reports()
         alarms = self.engines.targets.alarms(arrived)
         for trainer_report in arrived:
@@ -91,6 +95,7 @@ class RolloutHooks:
         self._monitor.announce(alarms)
 
     def prepare(self, rollout_id: int, *, evaluation: bool = False) -> None:
+        """Syncs the newest draft into the engines and checks them, before a rollout."""
         started, self._rollout_id = time.perf_counter(), rollout_id
         if has_eagle3(self._args):
             known = self._draft.version if self._draft else None
@@ -104,7 +109,7 @@ class RolloutHooks:
             )
         if self._has_trainer:
             if self.engines.fleet:
-                shared_store.describe_fleet(self.engines.fleet)
+                shared_store.publish_fleet(self.engines.fleet)
             self._take_trainer_reports()
         self._monitor.enforce()
         self._counted = run_sync(self.engines.counts())
@@ -124,12 +129,14 @@ class RolloutHooks:
             samples.fix_spec_info(sample, draft_tokens or self._monitor.draft_tokens)
 
     def finish_evaluation(self, output: Any) -> Any:
+        """Fixes the speculation counts in an evaluation's output, and drops its failed samples."""
         for dataset in getattr(output, "data", output).values():
             self._fix_spec_info(list(samples.flattened(dataset.get("samples") or [])))
             samples.drop_failed_samples(dataset)
         return output
 
     def _live_counts(self, finished: list[Any]) -> dict[str, AcceptCounts]:
+        """Returns each engine's accept counts for this rollout."""
         live = {
             url: now.since(self._counted[url][1])
             for url, (instance, now) in run_sync(self.engines.counts()).items()
@@ -139,6 +146,7 @@ class RolloutHooks:
         return live or {FLEET: AcceptCounts.total(map(samples.counts_of, finished))}
 
     def _step(self, rollout_id: int) -> int:
+        """Returns the value of slime's wandb step axis for a rollout."""
         args = self._args
         if not getattr(args, "wandb_always_use_train_step", False):
             return rollout_id
@@ -150,16 +158,15 @@ class RolloutHooks:
         )
 
     def finish(self, rollout_id: int, output: Any) -> Any:
+        """Sends sample metadata to the trainer, logs the metrics, and adds them to `output`."""
         if not hasattr(output, "samples"):  # the form that older rollout functions return
             from slime.rollout.base_types import RolloutFnTrainOutput
 
             output = RolloutFnTrainOutput(samples=output)
-        rollout_s, finished = (
-            time.perf_counter() - self._started,
-            list(samples.flattened(output.samples)),
-        )
+        rollout_s = time.perf_counter() - self._started
+        finished = list(samples.flattened(output.samples))
         self._fix_spec_info(finished)
-        samples.spare_failed_samples(output.samples)
+        samples.neutralise_failed_rewards(output.samples)
         version = self._draft.version if self._draft else None
         if self._has_trainer:
             shared_store.add_metadata(

@@ -1,4 +1,4 @@
-"""What specroll reads from slime's samples, and mends in them."""
+"""Reads metadata and metrics from slime's samples, and corrects some of their fields."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, groupby
@@ -16,7 +16,7 @@ OURS = "specroll"
 
 
 def flattened(samples: Any) -> Iterator[Any]:
-    """Groups can be nested, when one episode gives several samples."""
+    """Yields every sample in nested groups, which arise when an episode gives several samples."""
     if isinstance(samples, list | tuple):
         for item in samples:
             yield from flattened(item)
@@ -30,7 +30,10 @@ def counts_of(sample: Any) -> AcceptCounts:
 
 
 def fix_spec_info(sample: Any, draft_tokens: int) -> None:
-    """slime reads keys that SGLang no longer sends. Those that it does get imply the others."""
+    """Fills in a sample's accepted and drafted token counts.
+
+    slime reads them from keys that SGLang no longer sends, but they follow from those it does send.
+    """
     info = sample.spec_info
     if info.spec_verify_ct and not info.spec_draft_token_num:
         # A request's prefill gives one token, and each verify step one besides its drafts.
@@ -40,19 +43,26 @@ def fix_spec_info(sample: Any, draft_tokens: int) -> None:
 
 
 def has_failed(sample: Any) -> bool:
+    """Returns whether specroll generated this sample and its episode failed."""
     return OURS in sample.metadata and sample.status.value == "failed"
 
 
 def drop_failed_samples(dataset: dict[str, Any]) -> None:
-    """From an evaluation's results, where an engine's fault would count as a wrong answer."""
+    """Removes failed samples from an evaluation's results, unless all have failed.
+
+    An engine's fault would otherwise count as a wrong answer.
+    """
     kept = [not has_failed(sample) for sample in dataset.get("samples") or ()]
     if any(kept) and not all(kept):
         for name in dataset.keys() & {"rewards", "truncated", "samples"}:
             dataset[name] = list(compress(dataset[name], kept))
 
 
-def spare_failed_samples(groups: Sequence[Any]) -> None:
-    """slime scores a failed sample too, which would move the advantages of its group."""
+def neutralise_failed_rewards(groups: Sequence[Any]) -> None:
+    """Gives each failed sample the mean reward of the other samples in its group.
+
+    slime scores a failed sample too, which would shift the advantages of its group.
+    """
     for group in (list(flattened(group)) for group in groups):
         failed = list(filter(has_failed, group))
         rewards = [sample.reward for sample in group if not has_failed(sample)]
@@ -66,22 +76,24 @@ def spare_failed_samples(groups: Sequence[Any]) -> None:
 
 
 def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
+    """Yields a sample's turns, from specroll's metadata or else from its loss mask."""
     if OURS in sample.metadata:
         for turn in sample.metadata[OURS]["turns"]:
             fields = turn["constraint"]
             yield TurnSpan(turn["start"], turn["stop"], fields and Constraint(**fields))
         return
     start = len(sample.tokens) - sample.response_length
-    for own, run in groupby(sample.loss_mask or [1] * sample.response_length):
+    for is_sampled, run in groupby(sample.loss_mask or [1] * sample.response_length):
         stop = start + len(list(run))
-        if own:
+        if is_sampled:
             yield TurnSpan(start, stop, None)
         start = stop
 
 
 def metadata_of(sample: Any, draft_version: int | None) -> SampleMetadata:
-    is_whole = "start_rollout_id" not in sample.metadata  # or else earlier rollouts made some of it
-    steps = sample.spec_info.spec_verify_ct if is_whole else 0
+    """Returns what the trainer needs to know about a sample."""
+    is_from_one_rollout = "start_rollout_id" not in sample.metadata
+    steps = sample.spec_info.spec_verify_ct if is_from_one_rollout else 0
     return SampleMetadata(list(_turn_spans(sample)), steps, draft_version)
 
 
@@ -98,9 +110,10 @@ def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
 
 
 def sample_metrics(finished: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
+    """Returns the reward, throughput, tool and version metrics of a rollout's samples."""
     rewards = [r for sample in finished if (r := _reward(sample, reward_key)) is not None]
-    ours = [sample.metadata[OURS] for sample in finished if OURS in sample.metadata]
-    calls = [call["valid"] for episode in ours for call in episode["tool_calls"]]
+    episodes = [sample.metadata[OURS] for sample in finished if OURS in sample.metadata]
+    calls = [call["valid"] for episode in episodes for call in episode["tool_calls"]]
     versions = [v for sample in finished for v in sample.weight_versions if str(v).isdecimal()]
     tokens = sum(sum(s.loss_mask) if s.loss_mask else s.response_length for s in finished)
     return {

@@ -1,4 +1,4 @@
-"""The `specroll` key of slime's custom config, and the flags that must agree with it."""
+"""Parses the `specroll` key of slime's custom config, and checks it against slime's flags."""
 
 from argparse import Namespace
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ HOOKS = {
     "custom_megatron_before_train_step_hook_path": "specroll.slime.before_train_step",
 }
 ROLLOUT, GENERATE, INIT, LOG_PROB, TRAIN_STEP = HOOKS
-_SLIMES_OWN = {
+_SET_BY_SLIME = {
     "samples_per_prompt": "--n-samples-per-prompt",
     "temperature": "--rollout-temperature",
     "max_response_tokens": "--rollout-max-response-len",
@@ -40,17 +40,21 @@ _UNSUPPORTED_WITH_TOOLS = (
 )
 
 
-class DraftSettings(OnlineSettings, frozen=True):
+class SlimeDraftSettings(OnlineSettings, frozen=True):
+    """The `specroll.draft` section: the starting draft and its online training."""
+
     path: str | None = None
 
 
-class EngineSettings(Section, frozen=True):
+class SlimeEngineSettings(Section, frozen=True):
+    """The `specroll.engine` section, which `specroll slime-args` turns into SGLang flags."""
+
     draft_steps: PositiveInt = 3
     max_running_requests: PositiveInt = 256
 
 
 class Chain(Section, frozen=True):
-    """The user's own functions for the flags that specroll takes, as dotted paths."""
+    """The user's functions for the hook flags that specroll occupies, as dotted paths."""
 
     rollout_function: str = "slime.rollout.sglang_rollout.generate_rollout"
     eval_function: str | None = None
@@ -60,9 +64,11 @@ class Chain(Section, frozen=True):
 
 
 class SlimeSettings(Section, frozen=True):
+    """All settings under the `specroll` key. docs/slime.md describes each one."""
+
     model: str | None = None
-    engine: EngineSettings = EngineSettings()
-    draft: DraftSettings = DraftSettings()
+    engine: SlimeEngineSettings = SlimeEngineSettings()
+    draft: SlimeDraftSettings = SlimeDraftSettings()
     tools: tuple[str, ...] = ()
     rollout: RolloutSettings = RolloutSettings()
     monitor: MonitorSettings = MonitorSettings()
@@ -72,15 +78,19 @@ class SlimeSettings(Section, frozen=True):
 
     @property
     def shapes_turns(self) -> bool:
+        """Whether tools or rollout settings are given, which need specroll's generate function."""
         return bool(self.tools or self.rollout.model_fields_set)
 
 
 def parse_settings(raw: Any) -> SlimeSettings:
+    """Validates the value of the `specroll` key, and rejects settings that belong to slime."""
     settings = validated(SlimeSettings, {} if raw is None else raw, f" under `{KEY}`")
-    if taken := sorted(settings.rollout.model_fields_set & _SLIMES_OWN.keys()):
-        raise ConfigError(f"Remove {KEY}.rollout.{taken[0]}: {_SLIMES_OWN[taken[0]]} sets that.")
-    if ours := [path for path in settings.chain.model_dump().values() if path in HOOKS.values()]:
-        raise ConfigError(f"Remove {ours[0]} from {KEY}.chain, or it would call itself.")
+    if taken := sorted(settings.rollout.model_fields_set & _SET_BY_SLIME.keys()):
+        raise ConfigError(f"Remove {KEY}.rollout.{taken[0]}: {_SET_BY_SLIME[taken[0]]} sets that.")
+    if recursive := [
+        path for path in settings.chain.model_dump().values() if path in HOOKS.values()
+    ]:
+        raise ConfigError(f"Remove {recursive[0]} from {KEY}.chain, or it would call itself.")
     return settings
 
 
@@ -89,6 +99,7 @@ def flag(name: str) -> str:
 
 
 def uses(args: Namespace, hook: str) -> bool:
+    """Returns whether slime's flag `hook` names specroll's function."""
     return bool(getattr(args, hook, None) == HOOKS[hook])
 
 
@@ -101,6 +112,8 @@ def trains_draft(args: Namespace, settings: SlimeSettings) -> bool:
 
 
 def _conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
+    """Yields a message, with its fix, for each conflict between the settings and slime's flags."""
+
     def is_set(name: str) -> bool:
         return bool(getattr(args, name, None))
 
@@ -150,7 +163,7 @@ def _conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
 
 
 def settings_in(args: Namespace) -> SlimeSettings:
-    """Raises if they cannot work with slime's flags."""
+    """Returns the settings in slime's `args`, or raises `ConfigError` if its flags conflict."""
     settings = parse_settings(getattr(args, KEY, None))
     if conflicts := list(_conflicts(args, settings)):
         raise ConfigError(

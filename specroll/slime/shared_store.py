@@ -1,4 +1,8 @@
-"""A named Ray actor between slime's rollout manager and its trainers, and what it carries."""
+"""A named Ray actor that passes data between slime's rollout manager and its trainers.
+
+Drafts and trainer reports go to the rollout manager. Sample metadata and a description of the
+engines go to the trainers.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
@@ -19,12 +23,15 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import Layout, TargetModelInfo
 
 _NAME = "specroll-exchange"
-# The trainer reads a rollout's notes one iteration late, and an asynchronous run is one ahead.
+# The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
 _ROLLOUTS_KEPT = 4
 
 
 def key_of(tokens: Any) -> bytes:
-    """slime drops a sample's metadata, so the trainer knows it by its tokens, less any padding."""
+    """Returns the key of a sample: a hash of its tokens, without trailing padding.
+
+    slime drops a sample's metadata on the way to the trainer, so only the tokens can identify it.
+    """
     ids = numpy.trim_zeros(numpy.asarray(tokens, dtype=numpy.int64), "b")
     return xxhash.xxh3_128_digest(ids.tobytes()) if len(ids) else b""
 
@@ -40,23 +47,27 @@ class TurnSpan:
 
 @dataclass(frozen=True)
 class SampleMetadata:
+    """What the trainer needs to know about how a sample was generated."""
+
     spans: Sequence[TurnSpan]
     verify_steps: int
-    """0 unless `draft_version` drafted all of it."""
+    """The sample's verify steps, or 0 unless `draft_version` drafted all of it."""
     draft_version: int | None
 
 
 @dataclass(frozen=True)
 class FleetInfo:
+    """What the trainer needs to know about the engines."""
+
     served: TargetModelInfo
     layouts: Sequence[Layout]
-    """Of the target, one for each kind of engine."""
+    """The target's distinct weight layouts among the engines."""
     draft_steps: int | None
 
 
 @dataclass
 class TrainerReport:
-    """What one train-step hook has for the rollout side."""
+    """The results of one train-step hook, for the rollout manager."""
 
     rollout_id: int
     metrics: Metrics = field(default_factory=dict)
@@ -66,6 +77,8 @@ class TrainerReport:
 
 
 class _Store:
+    """The actor's state."""
+
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
         self._queues: dict[str, list[Any]] = defaultdict(list)
@@ -103,11 +116,14 @@ class _Store:
 
 @cache
 def _store() -> Any:
-    """Kept, because the actor ends when the process that made it lets go."""
+    """Returns the actor, which is created on first use.
+
+    The handle is cached, because the actor ends when the process that created it drops its handle.
+    """
     return ray.remote(_Store).options(name=_NAME, get_if_exists=True, num_cpus=0).remote()
 
 
-def _ask(method: str, *args: Any) -> Any:
+def _call(method: str, *args: Any) -> Any:
     try:
         return ray.get(getattr(_store(), method).remote(*args))
     except RayActorError:  # slime has released the trainer that made it
@@ -116,41 +132,47 @@ def _ask(method: str, *args: Any) -> Any:
 
 
 def publish_draft(draft: Draft) -> None:
-    """An older one than the newest is ignored."""
-    _ask("publish", draft)
+    """Stores a draft for the rollout manager, unless its version is not the newest."""
+    _call("publish", draft)
 
 
 def newest_draft(known: int | None = None) -> Draft | None:
-    """None if there is none, or if its version is `known`."""
-    draft: Draft | None = _ask("draft", known)
+    """Returns the newest draft, or None if there is none or its version is `known`."""
+    draft: Draft | None = _call("draft", known)
     return draft
 
 
 def draft_config() -> DraftConfig:
-    config: DraftConfig = _ask("get", "draft_config")
+    """Returns the newest draft's config, without transferring its weights."""
+    config: DraftConfig = _call("get", "draft_config")
     return config
 
 
-def describe_fleet(fleet: FleetInfo) -> None:
-    _ask("put", "fleet", fleet)
+def publish_fleet(fleet: FleetInfo) -> None:
+    _call("put", "fleet", fleet)
 
 
 def fleet() -> FleetInfo | None:
-    described: FleetInfo | None = _ask("get", "fleet")
+    """Returns the description of the engines, or None if none has been published."""
+    described: FleetInfo | None = _call("get", "fleet")
     return described
 
 
 def add_metadata(metadata: dict[bytes, SampleMetadata]) -> None:
-    _ask("add_metadata", metadata)
+    """Stores one rollout's sample metadata, by `key_of`. Only the last few rollouts are kept."""
+    _call("add_metadata", metadata)
 
 
 def metadata_for(keys: Iterable[bytes]) -> list[SampleMetadata | None]:
-    return list(_ask("metadata", list(keys)))
+    """Returns the metadata for each key, or None where there is none."""
+    return list(_call("metadata", list(keys)))
 
 
 def report(trainer_report: TrainerReport) -> None:
-    _ask("append", "trainer_reports", trainer_report)
+    """Queues a report for the rollout manager."""
+    _call("append", "trainer_reports", trainer_report)
 
 
 def take_trainer_reports() -> list[TrainerReport]:
-    return list(_ask("drain", "trainer_reports"))
+    """Removes the queued reports and returns them."""
+    return list(_call("drain", "trainer_reports"))

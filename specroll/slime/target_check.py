@@ -1,4 +1,4 @@
-"""Checks the target that slime pushed: among the engines at once, and with the trainer's later."""
+"""Verifies the target weights that slime pushes."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,59 +11,72 @@ from specroll.monitor.alarms import Alarm
 from specroll.slime.shared_store import TrainerReport
 from weight_sync.verify import against_majority, drift_from, has_no_majority
 
-Held = Mapping[str, tuple[Layout, Digests]]
+EngineTargets = Mapping[str, tuple[Layout, Digests]]
+"""The target's layout and digests on each engine, by URL."""
 
 _ROLLOUTS_KEPT = 4
 
 
 class TargetCheck:
+    """Compares the engines' targets with each other at once, and with the trainer's later."""
+
     def __init__(self) -> None:
-        self._held: dict[int, Held] = {}
+        self._history: dict[int, EngineTargets] = {}
         self._waiting: list[TrainerReport] = []
         self.verified_at: int | None = None
-        """The latest iteration whose target was found in the engines."""
+        """The latest iteration at which the engines' target matched the trainer's."""
 
-    def mismatches(self, held: Held) -> dict[str, Drift]:
-        """The engines that differ from most of their kind."""
-        engines = list(held.values())
+    def mismatches(self, targets: EngineTargets) -> dict[str, Drift]:
+        """Returns, by URL, how engines differ from the majority of those with the same layout.
+
+        It raises `HealthError` if engines differ and there is no majority.
+        """
+        engines = list(targets.values())
         drifts = against_majority("target", engines)
-        if split := list(compress(held, has_no_majority(engines, drifts))):
+        if split := list(compress(targets, has_no_majority(engines, drifts))):
             raise HealthError(
                 f"{' and '.join(split)} hold different targets after slime's push, and no majority "
                 "says which is right. See their logs, and start the run again."
             )
-        found = {url: drift for url, drift in zip(held, drifts, strict=True) if drift}
+        found = {url: drift for url, drift in zip(targets, drifts, strict=True) if drift}
         for url in found:
-            if same := [step for step, then in self._held.items() if then.get(url) == held[url]]:
+            if same := [
+                step for step, earlier in self._history.items() if earlier.get(url) == targets[url]
+            ]:
                 found[url] = replace(found[url], equals=f"still that of iteration {max(same)}")
         return found
 
-    def remember(self, rollout_id: int, held: Held) -> None:
-        """Not for an evaluation, which slime runs on the next iteration's weights."""
-        self._held = {k: v for k, v in self._held.items() if k > rollout_id - _ROLLOUTS_KEPT}
-        self._held[rollout_id] = held
+    def remember(self, rollout_id: int, targets: EngineTargets) -> None:
+        """Records the engines' digests for a rollout, to compare with the trainer's later.
+
+        Do not call this for an evaluation, which slime runs on the next iteration's weights.
+        """
+        self._history = {k: v for k, v in self._history.items() if k > rollout_id - _ROLLOUTS_KEPT}
+        self._history[rollout_id] = targets
 
     def _drifts(
         self, trainer_report: TrainerReport, rollout_id: int
     ) -> Iterator[tuple[str, Drift | None]]:
-        for url, (layout, digests) in self._held.get(rollout_id, {}).items():
+        for url, (layout, digests) in self._history.get(rollout_id, {}).items():
             for described, expected in trainer_report.target_digests:
                 if described == layout:
                     yield url, drift_from("target", layout, expected, digests)
 
     def alarms(self, arrived: Sequence[TrainerReport]) -> list[Alarm]:
-        """Iteration k trains from the weights of rollout k, or if it is asynchronous, of k + 1."""
+        """Returns an alarm for each engine whose target differed from the trainer's.
+
+        Iteration k trains from the weights of rollout k, or of rollout k + 1 in an asynchronous
+        run, so either may match. A report that does not match rollout k waits for the next one.
+        """
         alarms, waiting = [], []
         for trainer_report in [*self._waiting, *(f for f in arrived if f.target_digests)]:
             step = trainer_report.rollout_id
-            now, later = (
-                dict(self._drifts(trainer_report, step)),
-                dict(self._drifts(trainer_report, step + 1)),
-            )
+            now = dict(self._drifts(trainer_report, step))
+            later = dict(self._drifts(trainer_report, step + 1))
             if any(drifts and not any(drifts.values()) for drifts in (now, later)):
                 if not any(layout.opaque for layout, _ in trainer_report.target_digests):
                     self.verified_at = step
-            elif max(self._held, default=step) <= step:
+            elif max(self._history, default=step) <= step:
                 waiting.append(trainer_report)
             else:
                 for url, drift in (later or now).items():

@@ -1,6 +1,6 @@
-"""What happens in each of slime's train actors, before the first step of an iteration.
+"""The work done in each of slime's train actors, before the first step of an iteration.
 
-That is the one hook at which the GPU is awake and every rank is present.
+That is the only hook at which the model is on the GPU and every rank is present.
 """
 
 from argparse import Namespace
@@ -33,6 +33,7 @@ _DRAFTS_KEPT = 3
 
 
 def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
+    """Publishes the resumed draft, or else the engines' launch draft, if the draft is trained."""
     if trains_draft(args, settings) and dist.get_rank() == 0:
         folder = draft_store.resume_folder(args)
         draft = Draft.load(folder) if folder else draft_store.launch_draft(args)
@@ -41,7 +42,7 @@ def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
 
 
 class _DraftLearner:
-    """On the leading rank of each data-parallel replica."""
+    """Trains the draft, on the leading rank of each data-parallel replica."""
 
     def __init__(
         self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, steps: int
@@ -65,6 +66,7 @@ class _DraftLearner:
     def _features(
         self, sequences: Sequence[SequenceStates]
     ) -> list[tuple[Features, SampleMetadata]]:
+        """Returns the features and metadata of each captured sequence that has sampled turns."""
         metadata = shared_store.metadata_for(
             shared_store.key_of(states.tokens) for states in sequences
         )
@@ -82,42 +84,49 @@ class _DraftLearner:
     def _compare(
         self, seen: list[tuple[Features, SampleMetadata]], trainer_report: TrainerReport
     ) -> None:
-        """A draft token is accepted just if it is the sampled one, so episodes can be predicted."""
+        """Adds the expected and measured accept counts of a few episodes to the report.
+
+        A draft token is accepted exactly when it equals the sampled token, so the verify steps of a
+        finished episode can be predicted.
+        """
         for draft in self._published:
-            own = [
+            comparable = [
                 (features, known.verify_steps)
                 for features, known in seen
                 if known.draft_version == draft.version
                 and known.verify_steps
                 and features.is_finite
             ][:_PREDICTED_SEQUENCES]
-            if own:
-                features = [item for item, _ in own]
+            if comparable:
+                features = [item for item, _ in comparable]
                 expected = predicted_counts(features, self._target, draft, self._steps)
-                tokens, steps = expected.verify_steps + expected.accepted, sum(n for _, n in own)
-                trainer_report.expected, trainer_report.measured = (
-                    expected,
-                    AcceptCounts(steps, max(0, tokens - steps)),
+                tokens, steps = (
+                    expected.verify_steps + expected.accepted,
+                    sum(n for _, n in comparable),
                 )
+                trainer_report.expected = expected
+                trainer_report.measured = AcceptCounts(steps, max(0, tokens - steps))
 
     def learn(self, sequences: Sequence[SequenceStates], trainer_report: TrainerReport) -> None:
+        """Trains the draft on the last iteration's sequences, and publishes any new version."""
         seen, is_first = self._features(sequences), dist.get_rank() == 0
         if is_first and not getattr(self._args, "sglang_speculative_adaptive", False):
             self._compare(seen, trainer_report)
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
         coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
         self._online.observe(features for features, _ in seen)
-        done = self._online.update()
-        if done.published and is_first:
+        result = self._online.update()
+        if result.published and is_first:
             self._published.append(self._online.current)
             self._data_steps = {self._online.current.version: trainer_report.rollout_id - 1}
             shared_store.publish_draft(self._online.current)
         data_step = self._data_steps.get(self._online.current.version)
         # The next rollout is the first that can use it.
         lag = None if data_step is None else trainer_report.rollout_id + 1 - data_step
-        trainer_report.metrics |= draft_update_metrics(done, coverage, lag)
+        trainer_report.metrics |= draft_update_metrics(result, coverage, lag)
 
     def save(self, rollout_id: int) -> None:
+        """Saves the draft if slime will save a checkpoint after this iteration."""
         if draft_store.is_saved_after(self._args, rollout_id):
             draft_store.save_draft(
                 self._args, rollout_id, self._online, is_first=dist.get_rank() == 0
@@ -125,6 +134,8 @@ class _DraftLearner:
 
 
 class TrainHooks:
+    """Captures hidden states, trains the draft and computes the target's digests in one actor."""
+
     def __init__(self, args: Namespace, settings: SlimeSettings, model: Sequence[Any]) -> None:
         self._args = args
         self._settings = settings
@@ -137,6 +148,7 @@ class TrainHooks:
         self._is_new = not getattr(args, "release_train", False)
 
     def _target_digests(self, rollout_id: int, fleet: FleetInfo) -> list[Any]:
+        """Returns the trainer's digests for each engine layout, if a comparison is due."""
         every = self._settings.verify_target_every * getattr(
             self._args, "update_weights_interval", 1
         )
@@ -146,7 +158,7 @@ class TrainHooks:
             expected = expectation_of(
                 "target", open_source(list(self._model)), fleet.served, fleet.layouts
             )
-        except SourceError as error:  # on every rank alike
+        except SourceError as error:  # every rank gets the same error
             note(f"The engines' target is not compared with the trainer's. {error}")
             self._can_verify = False
             return []
@@ -161,7 +173,8 @@ class TrainHooks:
         return target
 
     def begin_iteration(self, rollout_id: int) -> None:
-        self._capture.close()  # the ranks now gather what the last iteration's passes left
+        """Trains on the last iteration's features, sends a report, and starts the next capture."""
+        self._capture.close()  # the ranks now gather the last iteration's hidden states
         if (fleet := shared_store.fleet()) is None:  # no engine has the plugin
             return
         trainer_report = TrainerReport(rollout_id)

@@ -24,7 +24,7 @@ _HEADLINES = {
 
 
 def _records(file: Path, needed: str) -> Iterator[dict[str, Any]]:
-    """`needed` is a number that each of them has."""
+    """Yields the objects in a JSONL file, each of which must have a number under key `needed`."""
     if not file.is_file():
         return
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
@@ -37,13 +37,14 @@ def _records(file: Path, needed: str) -> Iterator[dict[str, Any]]:
                 record = None
             if not (isinstance(record, dict) and isinstance(record.get(needed), int | float)):
                 raise ConfigError(
-                    f"{file}, line {number}: not a JSON object with the number `{needed}`. Mend or "
+                    f"{file}, line {number}: not a JSON object with the number `{needed}`. Fix or "
                     "remove the line."
                 )
             yield record
 
 
 def write_report(run: Path) -> Path:
+    """Writes `report.html` into a run folder, and returns its path."""
     if not (run / "metrics.jsonl").is_file():
         raise ConfigError(f"{run} has no metrics.jsonl. Give the folder of a run that has a step.")
     rows = sorted(_records(run / "metrics.jsonl", STEP), key=lambda row: row[STEP])

@@ -1,4 +1,4 @@
-"""The report's plots, from the rows of metrics.jsonl."""
+"""Draws the report's plots from the rows of metrics.jsonl."""
 
 import io
 import math
@@ -64,7 +64,7 @@ def _time(axes: Any, rows: Rows) -> None:
     edges = [*(step - 0.5 for step in steps), *(step + 0.5 for step in steps[-1:])]
     for key, label in _PHASES.items():
         if any(seconds := _series(rows, key, 0.0)):
-            top = [low + own for low, own in zip(bottom, seconds, strict=True)]
+            top = [low + height for low, height in zip(bottom, seconds, strict=True)]
             axes.stairs(top, edges, baseline=bottom, fill=True, label=label)
             bottom = top
     axes.set_ylabel("seconds")
@@ -86,7 +86,7 @@ def _svg(draw: Callable[[Any], None]) -> bytes | None:
 
 
 def draw_plots(rows: Rows, alarm_steps: Collection[float]) -> dict[str, bytes | None]:
-    """An SVG for each title, or None where the run measured nothing."""
+    """Returns an SVG for each plot's title, or None where the run has no data for it."""
     return {
         "Accept length": _svg(lambda axes: _accept_length(axes, rows, alarm_steps)),
         "Acceptance by draft position": _svg(lambda axes: _positions(axes, rows)),
