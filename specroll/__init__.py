@@ -1,4 +1,4 @@
-"""Speculative RL rollouts on SGLang, with an EAGLE3 draft that is proved to be live."""
+"""Speculative RL rollouts on SGLang, with an EAGLE3 draft that is verified in every engine."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from specroll.trainer.batch import Batch as Batch
     from specroll.trainer.batch import Part as Part
 
-# Imported on first use, since torch alone takes seconds.
-_HOMES = {
+# The module of each public name. It is imported on first use, since torch alone takes seconds.
+_MODULES = {
     "Batch": "specroll.trainer.batch",
     "Config": "specroll.config",
     "ConfigError": "specroll.errors",
@@ -38,20 +38,21 @@ _HOMES = {
     "load_config": "specroll.config",
     "read_prompts": "rollout",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'specroll' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def _refuse_shadowed_packages() -> None:
-    home = Path(__file__).resolve().parents[1]
+    """Raises if a user's module, such as `rollout.py`, hides one of specroll's packages."""
+    root = Path(__file__).resolve().parents[1]
     for name in ("rollout", "weight_sync", "draft", "sglang_bridge"):
         spec = find_spec(name)
-        if spec and spec.origin and Path(spec.origin).resolve().parent != home / name:
+        if spec and spec.origin and Path(spec.origin).resolve().parent != root / name:
             raise ImportError(
                 f"{spec.origin} hides specroll's own `{name}` package. Rename it, or move it out "
                 "of the import path."

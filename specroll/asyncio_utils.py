@@ -1,3 +1,5 @@
+"""Runs coroutines from synchronous code."""
+
 import asyncio
 from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +11,16 @@ T = TypeVar("T")
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but it also works where a loop is running, as in a notebook."""
+    """Runs a coroutine on a new event loop in another thread, and returns its result.
+
+    Unlike `asyncio.run`, this also works where a loop is already running, as in a notebook.
+    """
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(coroutine)
     device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
     with ThreadPoolExecutor(1) as thread:
-        if device is not None:  # each thread has its own, on which NCCL puts what it sends
+        if device is not None:  # the current device is per thread, and NCCL sends from it
             thread.submit(torch.cuda.set_device, device)
         try:
             return thread.submit(loop.run_until_complete, task).result()

@@ -1,4 +1,7 @@
-"""The settings of a run. docs/configuration.md describes each one."""
+"""The schema of a run's settings, and their loading from YAML.
+
+docs/configuration.md describes each setting.
+"""
 
 import os
 import re
@@ -30,12 +33,15 @@ from weight_sync.report import TransportName
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward")
-# The keys are secrets, which would be written to the run folder and to wandb.
+# The API keys are secrets, which would be written to the run folder and to wandb.
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
 
 class Section(BaseModel, extra="forbid", frozen=True):
+    """An immutable group of settings that rejects unknown keys."""
+
     def to_yaml(self) -> str:
+        """Returns all settings, defaults included, as YAML."""
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
@@ -43,6 +49,8 @@ Settings = TypeVar("Settings", bound=Section)
 
 
 class DataSettings(Section, frozen=True):
+    """The `data` section: the prompt file, the keys of its rows, and the prompts per iteration."""
+
     prompts: str | None = None
     input_key: str | None = None
     label_key: str | None = "label"
@@ -51,6 +59,10 @@ class DataSettings(Section, frozen=True):
     prompts_per_step: PositiveInt = 8
 
     def read(self, path: str | Path, *, labels_optional: bool = False) -> list[Prompt]:
+        """Reads the prompts in `path` with this section's keys.
+
+        `labels_optional` allows rows without a label, unless the user has set `label_key`.
+        """
         return read_prompts(
             path,
             self.input_key,
@@ -62,11 +74,15 @@ class DataSettings(Section, frozen=True):
 
 
 class TaskSettings(Section, frozen=True):
+    """The `task` section: tools and reward, each as `file.py:function` or `module:function`."""
+
     tools: tuple[str, ...] = ()
     reward: str | None = None
 
 
 class EngineSettings(Section, frozen=True, coerce_numbers_to_str=True):
+    """The `engine` section: how SGLang engines are launched."""
+
     count: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     tensor_parallel: PositiveInt = 1
@@ -79,7 +95,7 @@ class EngineSettings(Section, frozen=True, coerce_numbers_to_str=True):
 
     @field_validator("flags")
     @classmethod
-    def _leaves_ours_alone(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
+    def _reject_reserved_flags(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
         if flag := find_flag(flags, _RESERVED_FLAGS):
             raise ValueError(f"{flag} is specroll's to set; remove it")
         for flag in (word.partition("=")[0] for word in flags):
@@ -89,12 +105,16 @@ class EngineSettings(Section, frozen=True, coerce_numbers_to_str=True):
 
 
 class SyncSettings(Section, frozen=True):
+    """The `sync` section: how weights are sent to the engines."""
+
     transport: TransportName | None = None
     bucket_mb: PositiveInt = 256
     deadline_s: float = Field(default=300, gt=0, allow_inf_nan=False)
 
 
 class DraftSettings(OnlineSettings, frozen=True):
+    """The `draft` section: the starting draft, its distillation and its online training."""
+
     path: str | None = None
     vocab_size: PositiveInt = 32000
     distill_episodes: PositiveInt = 1024
@@ -103,6 +123,8 @@ class DraftSettings(OnlineSettings, frozen=True):
 
 
 class MonitorSettings(Section, frozen=True):
+    """The `monitor` section: the size of the probe, and whether an alarm stops the run."""
+
     on_alarm: Literal["warn", "stop"] = "warn"
     probe_prompts: PositiveInt = 4
     probe_tokens: int = Field(default=32, ge=12)
@@ -111,17 +133,23 @@ class MonitorSettings(Section, frozen=True):
 
 
 class TrainSettings(Section, frozen=True):
+    """The `train` section: the policy's learning rate, and how episodes are batched."""
+
     learning_rate: LearningRate = 1e-6
     micro_batch: PositiveInt = 8
     share_prefixes: bool = False
 
 
 class CheckpointSettings(Section, frozen=True):
+    """The `checkpoint` section: how often checkpoints are written, and how many are kept."""
+
     every: PositiveInt = 1
     keep: PositiveInt = 2
 
 
 class WandbSettings(BaseModel, extra="forbid", frozen=True):
+    """The `wandb` section: where metrics are logged, and how often tables are."""
+
     project: str = "specroll"
     name: str | None = None
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
@@ -129,6 +157,25 @@ class WandbSettings(BaseModel, extra="forbid", frozen=True):
 
 
 class Config(Section, frozen=True):
+    """All settings of a run. `load_config` reads them from a YAML file.
+
+    Attributes:
+        model: The policy's checkpoint folder or hub name. It may be given as `name@revision`; the
+            revision is then in `revision`.
+        steps: The number of iterations that `specroll train` runs.
+        seed: The seed for prompt order, draft training and the engines.
+        data: The prompt file and how to read it.
+        task: The tools and the reward.
+        engine: How SGLang engines are launched.
+        sync: How weights are sent to the engines.
+        rollout: How episodes are sampled.
+        draft: The starting draft and its training.
+        train: The policy's learning rate and micro-batches.
+        checkpoint: How often checkpoints are written, and how many are kept.
+        monitor: The probe, and whether an alarm stops the run.
+        wandb: Where metrics are logged.
+    """
+
     model: str
     steps: PositiveInt = 100
     seed: int = Field(default=0, ge=0, lt=2**30)
@@ -142,7 +189,7 @@ class Config(Section, frozen=True):
     checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
     wandb: WandbSettings = WandbSettings()
-    # By hub name, so that a copy of this config with another model does not inherit one.
+    # Keyed by hub name, so that a copy of this config with another model inherits no revision.
     _revisions: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="wrap")
@@ -163,7 +210,7 @@ class Config(Section, frozen=True):
 
     @property
     def revision(self) -> str | None:
-        """What followed `@` in the `model` setting, for `from_pretrained(model, revision=...)`."""
+        """The part of the `model` setting after `@`, for `from_pretrained(model, revision=...)`."""
         return self._revisions.get(self.model)
 
     @property
@@ -173,6 +220,7 @@ class Config(Section, frozen=True):
 
     @property
     def engine_flags(self) -> tuple[str, ...]:
+        """The extra SGLang flags: `engine.flags`, and any parser that `rollout.boundary` needs."""
         parser = ("--reasoning-parser", "qwen3") if self.rollout.boundary == "parser" else ()
         return parser + self.engine.flags
 
@@ -185,7 +233,7 @@ def with_models(config: Config, model: str, draft: str | None) -> Config:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML would let a repeated key silently replace the first."""
+    """A YAML loader that rejects a repeated key, which PyYAML would silently overwrite."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         keys = [key.value for key, _ in node.value]
@@ -202,10 +250,13 @@ def _parse_yaml(text: bytes | str, origin: object) -> Any:
         raise ConfigError(f"{origin} is not valid YAML: {error}") from None
 
 
-def _anchor(value: Any, folder: Path) -> Any:
-    """Makes paths absolute. What names no file (a hub model, a Python module) stays as it is."""
+def _absolute_paths(value: Any, folder: Path) -> Any:
+    """Makes paths absolute, relative to `folder`.
+
+    A value that names no file, such as a hub model or a Python module, stays as it is.
+    """
     if isinstance(value, list):
-        return [_anchor(item, folder) for item in value]
+        return [_absolute_paths(item, folder) for item in value]
     if isinstance(value, str) and value:
         path = folder / os.path.expanduser(value)
         if os.path.exists(split_slice(str(path))[0]) or os.path.isfile(
@@ -221,7 +272,7 @@ def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
         raw = raw.setdefault(section, {})
         if not isinstance(raw, dict):
             raise ConfigError(f"Cannot set {key}, because {section} is not a section.")
-    raw[leaf] = _anchor(value, folder) if key in _PATH_KEYS else value
+    raw[leaf] = _absolute_paths(value, folder) if key in _PATH_KEYS else value
 
 
 def _describe(problem: Any, section: Any) -> str:
@@ -234,6 +285,10 @@ def _describe(problem: Any, section: Any) -> str:
 
 
 def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
+    """Builds `kind` from `raw`, or raises a `ConfigError` that lists every bad setting.
+
+    `origin` follows "Bad settings" in the message, so it starts with a space.
+    """
     try:
         return kind.model_validate(raw)
     except ValidationError as error:
@@ -242,6 +297,7 @@ def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
+    """Returns the mapping in a YAML file, or raises `ConfigError`."""
     try:
         document = _parse_yaml(path.read_bytes(), path)
     except OSError as error:
@@ -252,20 +308,31 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Reads a YAML file and applies `a.b=value` overrides.
+    """Reads a config from a YAML file, and applies overrides to it.
 
-    Paths in the file are relative to it, and paths in overrides to the working directory.
+    Args:
+        path: The YAML file. Paths in it are relative to it, and its `base` key may name another
+            file to start from.
+        overrides: Settings in the form `a.b=value`. Each value is YAML, and paths are relative to
+            the working directory.
+
+    Returns:
+        The validated config.
+
+    Raises:
+        ConfigError: A file cannot be read, or a setting is unknown, repeated or invalid.
     """
     path = Path(path)
-    return _settle(_read_with_bases(path, ()), overrides, f" for {path}")
+    return _apply_overrides(_read_with_bases(path, ()), overrides, f" for {path}")
 
 
 def config_for(model: str, overrides: Iterable[str]) -> Config:
-    """The defaults, for a command that has no config file."""
-    return _settle({"model": _anchor(model, Path())}, overrides, "")
+    """Returns the default config with `overrides`, for a command that has no config file."""
+    return _apply_overrides({"model": _absolute_paths(model, Path())}, overrides, "")
 
 
 def _read_with_bases(path: Path, derived: tuple[Path, ...]) -> dict[str, Any]:
+    """Reads a config on top of its `base` files. `derived` holds the files that led to it."""
     if path.resolve() in derived:
         raise ConfigError(f"{path} is its own `base`. Remove that key from one of the files.")
     document = read_yaml(path)
@@ -280,7 +347,7 @@ def _read_with_bases(path: Path, derived: tuple[Path, ...]) -> dict[str, Any]:
     return raw
 
 
-def _settle(raw: dict[str, Any], overrides: Iterable[str], origin: str) -> Config:
+def _apply_overrides(raw: dict[str, Any], overrides: Iterable[str], origin: str) -> Config:
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:

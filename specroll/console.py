@@ -1,4 +1,4 @@
-"""Messages and progress, on standard error and in a run's log file."""
+"""Prints messages and progress to standard error and to a run's log file."""
 
 import threading
 import time
@@ -17,6 +17,8 @@ _console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft
 
 @dataclass(eq=False)
 class _Stage:
+    """A named piece of work in progress. Its string form is its progress line."""
+
     description: str
     total: int | None
     done: int = 0
@@ -34,20 +36,20 @@ _log_files: list[Path] = []
 
 def _log(text: str) -> None:
     for file in list(_log_files):
-        # A full disk is reported by the writes that matter.
+        # A full disk is left for more important writes, such as metrics, to report.
         with suppress(OSError), file.open("a", encoding="utf-8", errors="replace") as log:
             print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=log)
 
 
 def note(text: str) -> None:
-    """Prints a message for the user."""
+    """Prints a message for the user, and appends it to any open log file."""
     _console.print(text)
     _log(text)
 
 
 @contextmanager
 def logging_to(file: Path) -> Iterator[None]:
-    """Also appends messages and progress lines to `file`."""
+    """Also appends messages and progress lines to `file`, within this block."""
     _log_files.append(file)
     try:
         yield
@@ -77,7 +79,7 @@ def stage(description: str, total: int | None = None) -> Iterator[_Stage]:
 
 @contextmanager
 def progress(description: str, total: int | None = None) -> Iterator[Callable[..., None]]:
-    """Opens a `stage` that is a bar on a terminal. Yields the function that advances it."""
+    """Opens a `stage` with a bar on a terminal, and yields the function that advances it."""
     columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     bars = Progress(*columns, console=_console, transient=True, disable=not _console.is_terminal)
     with stage(description, total) as current, bars:

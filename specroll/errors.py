@@ -1,6 +1,13 @@
+"""The errors that the `specroll` package defines."""
+
+
 class ConfigError(ValueError):
-    """A config, or something that it names, cannot be used as given."""
+    """A config, or a file or model that it names, cannot be used as given."""
 
 
 class HealthError(RuntimeError):
-    """An alarm that no push repairs, in a run that is set to stop for those."""
+    """The run must stop because of an engine problem that a push cannot repair.
+
+    This is raised for an alarm when `monitor.on_alarm` is `stop`. Under slime it is also raised
+    when engines hold different targets and there is no majority.
+    """

@@ -1,4 +1,4 @@
-"""Turns a folder or a hub name into a folder, and a folder into a model."""
+"""Resolves folders and Hugging Face Hub names to local folders, and loads models from them."""
 
 from contextlib import suppress
 from functools import cache, partial
@@ -48,6 +48,8 @@ def local_folder(name: str, files: tuple[str, ...] = MODEL_FILES) -> Path:
         name: A folder, or a hub name with an optional `@revision`.
         files: Patterns of the files to download.
 
+    Returns:
+        The absolute path of the folder.
     Raises:
         ConfigError: It cannot be downloaded, or has no `config.json`.
     """
@@ -60,9 +62,16 @@ def local_folder(name: str, files: tuple[str, ...] = MODEL_FILES) -> Path:
 
 
 def pinned(name: str) -> str:
-    """Returns a hub name as `name@commit`, with the commit that it stands for now.
+    """Resolves a hub name to the commit that it points to now.
 
-    A folder's name is returned as it is.
+    Args:
+        name: A folder, or a hub name with an optional `@revision`.
+
+    Returns:
+        `name@commit` for a hub name. A folder's name is returned as it is.
+
+    Raises:
+        ConfigError: The model's `config.json` cannot be downloaded.
     """
     repo, revision = split_revision(name)
     if is_commit(revision) or Path(name).expanduser().is_dir():
@@ -72,7 +81,14 @@ def pinned(name: str) -> str:
 
 
 def load_model(folder: Path, dtype: Any) -> Any:
-    """Returns the Hugging Face causal language model in `folder`, on the CPU and in `dtype`.
+    """Loads a Hugging Face causal language model onto the CPU.
+
+    Args:
+        folder: The checkpoint folder.
+        dtype: The torch dtype to load the weights in.
+
+    Returns:
+        The model, as `AutoModelForCausalLM` builds it.
 
     Raises:
         ConfigError: The folder holds no such model.

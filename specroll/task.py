@@ -28,12 +28,12 @@ def _import_file(path: str) -> ModuleType:
 
 
 def load_tools(file: Path) -> list[Callable[..., Any]]:
-    """The file's `TOOLS` if it has that list, or else its public functions, but for `reward`."""
+    """Returns the file's `TOOLS` list, or else its public functions other than `reward`."""
     try:
         module = _import_file(str(file.resolve()))
     except Exception as error:  # importing runs the user's code
         raise ConfigError(f"Cannot load the tools in {file}: {error!r}.") from error
-    own = [
+    public_functions = [
         function
         for name, function in vars(module).items()
         if inspect.isfunction(function)
@@ -41,16 +41,18 @@ def load_tools(file: Path) -> list[Callable[..., Any]]:
         and not name.startswith("_")
         and name != "reward"
     ]
-    if not (tools := list(getattr(module, "TOOLS", own))):
+    if not (tools := list(getattr(module, "TOOLS", public_functions))):
         raise ConfigError(f"{file} has no tools. Define a typed function with a docstring in it.")
     return tools
 
 
 def reward_in(file: Path) -> Callable[..., float] | None:
+    """Returns the file's function named `reward`, or None if it has none."""
     return getattr(_import_file(str(file.resolve())), "reward", None)
 
 
 def load_function(reference: str) -> Callable[..., Any]:
+    """Imports the function that `file.py:function` or `module:function` names."""
     source, _, name = reference.rpartition(":")
     try:
         module = _import_file(source) if source.endswith(".py") else import_module(source)
@@ -66,12 +68,33 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class Task:
+    """The prompts, tools and reward of a run.
+
+    Attributes:
+        prompts: The prompts in the file `data.prompts`.
+        tools: The functions that the model may call.
+        reward: The function that scores a finished trajectory.
+    """
+
     prompts: list[Prompt]
     tools: list[Callable[..., Any]]
     reward: Callable[..., float]
 
     @classmethod
     def load(cls, config: Config) -> "Task":
+        """Reads the prompts, and imports the tools and the reward.
+
+        Args:
+            config: The config whose `data` and `task` sections name them.
+
+        Returns:
+            The loaded task.
+
+        Raises:
+            ConfigError: `data.prompts` or `task.reward` is not set, or a function cannot be
+                imported.
+            TaskError: The prompts cannot be read, or a function cannot be used as a tool.
+        """
         data, task = config.data, config.task
         if data.prompts is None or task.reward is None:
             raise ConfigError(

@@ -1,1 +1,1 @@
-"""`specroll bench`: does speculation pay, on this task and this hardware?"""
+"""`specroll bench`, which measures the speed-up of speculation on a task and its hardware."""

@@ -1,4 +1,4 @@
-"""The three ways to roll out that are compared, each with an engine of its own."""
+"""The benchmark's three arms: no draft, a frozen draft and an online draft, one engine each."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -21,12 +21,12 @@ from specroll.trainer.batch import Batch
 from specroll.trainer.packing import HuggingFacePacker
 
 NONE, FROZEN, ONLINE = ARMS = ("none", "frozen", "online")
-# SGLang takes each of what is free at its start, so all three get a fifth of the GPU.
+# SGLang takes this fraction of the memory still free at its start, so each gets a fifth of the GPU.
 _GPU_FRACTIONS = {NONE: 1 / 5, FROZEN: 1 / 4, ONLINE: 1 / 3}
 
 
 class PlainSession:
-    """As much of a `Session` as there is without a draft."""
+    """A stand-in for `Session` that rolls out and syncs the policy without a draft."""
 
     def __init__(self, config: Config, policy: nn.Module, task: Task, url: str) -> None:
         self.config, self.engines, self._policy = config, (url,), policy
@@ -51,7 +51,8 @@ class PlainSession:
 Arm = Session | PlainSession
 
 
-def changed(config: Config, **sections: dict[str, Any]) -> Config:
+def with_overrides(config: Config, **sections: dict[str, Any]) -> Config:
+    """Returns a copy of `config` with the given settings replaced in each named section."""
     updated = {name: getattr(config, name).model_copy(update=new) for name, new in sections.items()}
     return config.model_copy(update=updated)
 
@@ -60,9 +61,9 @@ def changed(config: Config, **sections: dict[str, Any]) -> Config:
 def open_arms(
     config: Config, policy: nn.Module, task: Task, draft: Path, key: str | None, out: Path
 ) -> Iterator[dict[str, Arm]]:
-    """They share `policy`."""
-    config = changed(config, wandb={"mode": "disabled"}, rollout={"workers": 0})
-    # A share of all time, of which an arm has only its part.
+    """Starts an engine and a session for each arm, and yields them by name. All share `policy`."""
+    config = with_overrides(config, wandb={"mode": "disabled"}, rollout={"workers": 0})
+    # `time_share` is a share of wall time, and each arm runs for only a part of that.
     shares = {FROZEN: 0.0, ONLINE: config.draft.time_share / len(ARMS)}
     arms: dict[str, Arm] = {}
     with ExitStack() as running:
@@ -81,7 +82,15 @@ def open_arms(
             if name == NONE:
                 arms[name] = PlainSession(config, policy, task, url)
                 continue
-            own = changed(config, draft={"path": str(draft), "time_share": shares[name]})
-            parts: dict[str, Any] = {"policy": policy, "reward": task.reward, "tools": task.tools}
-            arms[name] = running.enter_context(Session(own, **parts, engines=[url], out=out / name))
+            arm_config = with_overrides(
+                config, draft={"path": str(draft), "time_share": shares[name]}
+            )
+            arguments: dict[str, Any] = {
+                "policy": policy,
+                "reward": task.reward,
+                "tools": task.tools,
+            }
+            arms[name] = running.enter_context(
+                Session(arm_config, **arguments, engines=[url], out=out / name)
+            )
         yield arms

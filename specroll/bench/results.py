@@ -1,4 +1,4 @@
-"""What `specroll bench` measured, as a file and as tables."""
+"""Stores the measurements of `specroll bench`, and prints them as tables with a recommendation."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +16,8 @@ _PHASES = {"rollout": "Rollout", "train": "Policy step", "upkeep": "Draft, sync,
 
 
 class Rollout(BaseModel):
+    """The token count, duration and accept counts of one timed rollout."""
+
     tokens: int
     seconds: float
     verify_steps: int
@@ -27,31 +29,40 @@ def _tokens_per_s(rollouts: Sequence[Rollout]) -> float:
 
 
 class Results(BaseModel):
+    """All measurements of one benchmark, as saved in `bench.json`."""
+
     format: int = 1
     concurrency: int
-    """The episodes that an engine has at once in this config's iterations."""
+    """The number of episodes that an engine runs at once in this config's iterations."""
     draft_steps: int
     iterations: list[dict[str, dict[str, float]]] = []
-    """For each arm, the seconds of each phase."""
+    """The seconds spent, by iteration, arm and phase."""
     rollouts: dict[int, list[dict[str, Rollout]]] = {}
-    """For each batch size, its rounds."""
+    """The timed rollouts, by batch size, round and arm."""
     step_speedups: dict[int, dict[int, float]] = {}
-    """As the online arm's engine has timed them."""
+    """The speed-ups that the online arm's engine timed, by batch size and draft step count."""
 
     def save(self, folder: Path) -> None:
         (folder / "bench.json").write_text(self.model_dump_json(indent=1))
 
     def of(self, size: int, arm: str) -> list[Rollout]:
+        """Returns an arm's rollouts at one batch size, one per round."""
         return [arms[arm] for arms in self.rollouts[size]]
 
     def speedup(self, size: int, arm: str) -> float:
+        """Returns an arm's tokens per second at one batch size, relative to no speculation."""
         return _tokens_per_s(self.of(size, arm)) / _tokens_per_s(self.of(size, NONE))
 
     def iteration_s(self, arm: str) -> float:
+        """Returns the mean seconds of an arm's whole iterations."""
         return fmean(sum(arms[arm].values()) for arms in self.iterations)
 
     def best_steps(self, size: int) -> int:
-        """0 unless a draft beat no speculation. Then by the engine's own timing, if it has any."""
+        """Returns the best number of draft steps for a batch size.
+
+        That is 0 unless a draft beat no speculation at the nearest measured size. Otherwise the
+        engine's timings decide, and without any it is the configured number.
+        """
         nearest = min(self.rollouts, key=lambda other: max(other / size, size / other))
         if max(self.speedup(nearest, FROZEN), self.speedup(nearest, ONLINE)) <= 1:
             return 0
@@ -64,15 +75,15 @@ def _rollout_table(results: Results) -> Table:
     table = Table(*columns, title="Rollouts")
     for size, rounds in results.rollouts.items():
         for arm in ARMS:
-            own = results.of(size, arm)
-            each = [_tokens_per_s([arms[arm]]) / _tokens_per_s([arms[NONE]]) for arms in rounds]
-            counts = AcceptCounts.total(AcceptCounts(r.verify_steps, r.accepted) for r in own)
+            rollouts = results.of(size, arm)
+            by_round = [_tokens_per_s([arms[arm]]) / _tokens_per_s([arms[NONE]]) for arms in rounds]
+            counts = AcceptCounts.total(AcceptCounts(r.verify_steps, r.accepted) for r in rollouts)
             table.add_row(
                 str(size) if arm == NONE else "",
                 arm,
-                f"{_tokens_per_s(own):.1f}",
+                f"{_tokens_per_s(rollouts):.1f}",
                 f"{results.speedup(size, arm):.2f}",
-                "" if arm == NONE else f"{min(each):.2f}-{max(each):.2f}",
+                "" if arm == NONE else f"{min(by_round):.2f}-{max(by_round):.2f}",
                 f"{counts.accept_length:.2f}" if counts.accept_length else "",
                 str(results.best_steps(size)) if arm == ONLINE else "",
                 end_section=arm == ONLINE,
@@ -92,6 +103,7 @@ def _iteration_table(results: Results) -> Table:
 
 
 def advice(results: Results) -> str:
+    """Returns the recommended number of draft steps, with any caveats, as text."""
     best = {size: results.best_steps(size) for size in (*results.rollouts, results.concurrency)}
     if not (most := max(best.values())):
         return "Recommended: 0 steps, so no draft. Speculation does not pay at these batch sizes."
@@ -107,6 +119,7 @@ def advice(results: Results) -> str:
 
 
 def show(results: Results) -> None:
+    """Prints the result tables and the recommendation."""
     console = Console(highlight=False, markup=False)
     console.print(_rollout_table(results), _iteration_table(results))
     print(advice(results))

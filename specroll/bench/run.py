@@ -1,4 +1,4 @@
-"""Runs the arms in turn, so that a drift in the machine's speed hits all alike."""
+"""Runs the benchmark. The arms take turns, so that a change in machine speed affects all alike."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from specroll.asyncio_utils import run_sync
-from specroll.bench.arms import ARMS, FROZEN, ONLINE, Arm, changed, open_arms
+from specroll.bench.arms import ARMS, FROZEN, ONLINE, Arm, open_arms, with_overrides
 from specroll.bench.results import Results, Rollout
 from specroll.config import Config
 from specroll.console import note, silence_transformers
@@ -33,17 +33,23 @@ _MIN_EPISODES = 8
 
 @dataclass(frozen=True)
 class Plan:
+    """What to measure: the batch sizes, the rounds at each, and the number of whole iterations."""
+
     batch_sizes: Sequence[int]
     rounds: int
     iterations: int
 
 
-def _in_turn(number: int) -> list[str]:
+def _rotated_arms(number: int) -> list[str]:
     return [ARMS[(number + place) % len(ARMS)] for place in range(len(ARMS))]
 
 
 def _iterate(arms: Mapping[str, Arm], learner: Learner, number: int) -> dict[str, dict[str, float]]:
-    """Each arm makes its own passes. The last one's gradients move the policy that they share."""
+    """Runs one iteration on each arm, and returns the seconds by arm and phase.
+
+    Each arm runs its own forward and backward passes. Only the last arm's gradients update the
+    policy that they share.
+    """
     seconds: dict[str, Counter[str]] = {name: Counter() for name in arms}
 
     @contextmanager
@@ -54,7 +60,7 @@ def _iterate(arms: Mapping[str, Arm], learner: Learner, number: int) -> dict[str
             seconds[name].update({phase: time.perf_counter() - started})
 
     prompts = learner.next_prompts()
-    for name in _in_turn(number):
+    for name in _rotated_arms(number):
         learner.policy.zero_grad()
         with timing("rollout", name):
             batch = arms[name].rollout(prompts)
@@ -63,10 +69,10 @@ def _iterate(arms: Mapping[str, Arm], learner: Learner, number: int) -> dict[str
             float(next(learner.policy.parameters()).flatten()[0].detach())  # waits for a GPU
     with timing("train", *arms):
         learner.step()
-    for name in _in_turn(number):
+    for name in _rotated_arms(number):
         with timing("upkeep", name):
             arms[name].sync()
-    return {name: dict(own) for name, own in seconds.items()}
+    return {name: dict(phases) for name, phases in seconds.items()}
 
 
 def _roll_out(manager: RolloutManager, arm: Arm, prompts: Sequence[Prompt]) -> Rollout:
@@ -85,7 +91,8 @@ def _roll_out(manager: RolloutManager, arm: Arm, prompts: Sequence[Prompt]) -> R
 def _sweep(
     arms: Mapping[str, Arm], config: Config, task: Task, size: int, rounds: int
 ) -> list[dict[str, Rollout]]:
-    settings = changed(config, rollout={"episodes_per_engine": size, "workers": 0}).rollout
+    """Warms each arm up at one batch size, and then times `rounds` rollouts of each."""
+    settings = with_overrides(config, rollout={"episodes_per_engine": size, "workers": 0}).rollout
     manager = RolloutManager(local_folder(config.model_name), settings, tools=task.tools)
     order = shuffled_forever(task.prompts, config.seed + size)
     count = math.ceil(max(size, _MIN_EPISODES) / settings.samples_per_prompt)
@@ -96,15 +103,18 @@ def _sweep(
     for number in range(rounds):
         prompts = list(islice(order, count))
         measured.append(
-            {name: _roll_out(manager, arms[name], prompts) for name in _in_turn(number)}
+            {name: _roll_out(manager, arms[name], prompts) for name in _rotated_arms(number)}
         )
     return measured
 
 
 def measure(config: Config, plan: Plan, out: Path) -> Results:
-    """Writes `out/bench.json` after each part."""
+    """Runs the benchmark and returns its results.
+
+    `out/bench.json` is rewritten after each iteration and each batch size.
+    """
     share = math.ceil(config.data.prompts_per_step / config.engine.count)  # of one engine
-    config = changed(config, data={"prompts_per_step": share})
+    config = with_overrides(config, data={"prompts_per_step": share})
     task, out = Task.load(config), out.resolve()
     check_unused(out)
     silence_transformers()
@@ -133,7 +143,7 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
         for size in plan.batch_sizes:
             note(f"Batch {size}")
             results.rollouts[size] = _sweep(arms, config, task, size, plan.rounds)
-            pace = run_sync(EngineClient(arms[ONLINE].engines[0], key).handshake()).pace
-            results.step_speedups = pace.speedups if pace else {}
+            decode_stats = run_sync(EngineClient(arms[ONLINE].engines[0], key).handshake()).pace
+            results.step_speedups = decode_stats.speedups if decode_stats else {}
             results.save(out)
     return results

@@ -1,4 +1,4 @@
-"""`specroll check` and `specroll draft convert`."""
+"""Implements `specroll check` and `specroll draft convert`."""
 
 from pathlib import Path
 
@@ -14,6 +14,7 @@ _LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE:
 
 
 def _check_context(findings: Findings, draft: int, target: int, rollouts: int | None) -> None:
+    """Adds findings about the context lengths of the draft, the target and the rollouts."""
     if rollouts and rollouts > target:
         findings.fatal(
             f"The target's context is {target} tokens, shorter than the rollouts' {rollouts}",
@@ -51,7 +52,7 @@ def _show(findings: Findings, *severities: Severity) -> None:
 
 
 def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -> bool:
-    """Prints the findings, and returns whether the pair works as it is."""
+    """Checks a target and a draft, prints the findings, and returns whether they work unchanged."""
     target = TargetFolder(local_folder(model, CONFIG_ONLY))
     found = inspect(local_folder(draft, DRAFT_FILES), target)
     findings = found.findings
@@ -76,7 +77,10 @@ def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -
 
 
 def convert_draft(source: str, model: str, out: Path) -> bool:
-    """Prints what was repaired, or why nothing was written."""
+    """Writes a draft to `out` in the format that SGLang loads, and returns whether it could.
+
+    It prints what was repaired, or why nothing was written.
+    """
     check_unused(out)
     folder = local_folder(source, DRAFT_FILES)
     target = TargetFolder(local_folder(model, CONFIG_ONLY))

@@ -1,4 +1,4 @@
-"""`specroll draft init` and `specroll draft train`."""
+"""Implements `specroll draft init` and `specroll draft train`."""
 
 import asyncio
 import tempfile
@@ -30,8 +30,11 @@ from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.packing import HuggingFacePacker
 
 
-def _answer(config: Config, model: Path, file: Path, out: Path) -> list[DistillSample]:
-    """On an engine of its own, which is gone before the target is loaded for training."""
+def _sample_episodes(config: Config, model: Path, file: Path, out: Path) -> list[DistillSample]:
+    """Samples the target's answers to the prompts in `file`, and saves them under `out`.
+
+    It uses a temporary engine, which ends before the target is loaded for training.
+    """
     prompts = config.data.read(file, labels_optional=True)
     Random(config.seed).shuffle(prompts)
     chosen = list(islice(cycle(prompts), config.draft.distill_episodes))
@@ -48,7 +51,7 @@ def _answer(config: Config, model: Path, file: Path, out: Path) -> list[DistillS
             groups = asyncio.run(
                 manager.rollout(urls, chosen, samples_per_prompt=1, on_group=lambda *_: advance())
             )
-    kept = out / "trajectories" / "sampled.jsonl"  # so that a later failure doesn't cost them
+    kept = out / "trajectories" / "sampled.jsonl"  # saved now, in case training fails
     kept.parent.mkdir()
     kept.write_text("".join(f"{episode.to_json()}\n" for (episode,) in groups))
     return [DistillSample.of(episode) for (episode,) in groups if not episode.error]
@@ -57,15 +60,16 @@ def _answer(config: Config, model: Path, file: Path, out: Path) -> list[DistillS
 def _episodes(
     config: Config, model: Path, prompts: Path | None, saved: Path | None, out: Path
 ) -> list[DistillSample]:
+    """Returns the saved and the newly sampled episodes, shuffled together."""
     prompts = prompts or (Path(config.data.prompts) if config.data.prompts and not saved else None)
     episodes = read_episodes(saved, model, TargetFolder(model).vocab_size) if saved else []
-    episodes += _answer(config, model, prompts, out) if prompts else []
+    episodes += _sample_episodes(config, model, prompts, out) if prompts else []
     Random(config.seed).shuffle(episodes)
     return episodes
 
 
-def _claim(out: Path) -> None:
-    """Before the work, which a folder that cannot be made would waste."""
+def _create_output_folder(out: Path) -> None:
+    """Creates `out` before any long work, which would be lost if it could not be created."""
     check_unused(out)
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -74,10 +78,11 @@ def _claim(out: Path) -> None:
 
 
 def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | None) -> None:
+    """Writes an untrained draft to `out`, with a vocabulary chosen from any episodes given."""
     model = local_folder(config.model_name)
     target = TargetFolder(model)
     shape, head = DraftConfig.for_target(target.config, config.draft.vocab_size), target.head
-    _claim(out)
+    _create_output_folder(out)
     untrained_for(_episodes(config, model, prompts, saved, out), shape, head, config.seed).save(out)
     print(f"Wrote {out}: an untrained draft with {shape.draft_vocab_size} tokens.")
 
@@ -85,6 +90,10 @@ def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | No
 def train_draft(
     config: Config, out: Path, prompts: Path | None, saved: Path | None, start: str | None
 ) -> None:
+    """Distils a draft from sampled or saved episodes, and writes it to `out`.
+
+    Training continues from the draft `start` or `draft.path`, if there is one.
+    """
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
     silence_transformers()
@@ -97,7 +106,7 @@ def train_draft(
     )
     require_trainable(shape)
     shape.captured_layers(stored.depth)
-    _claim(out)
+    _create_output_folder(out)
     episodes = _episodes(config, model, prompts, saved, out)
 
     policy = load_model(model, torch.bfloat16 if device == "cuda" else torch.float32).to(device)
@@ -110,16 +119,16 @@ def train_draft(
     trainer = distiller.trainer_for(draft)
     if folder and state.load(folder, draft.version, trainer.load_state):
         note("Training goes on with the saved optimizer.")
-    withheld = min(64, len(episodes) // 16)
-    held_out, rest = episodes[:withheld], episodes[withheld:]
+    held_out_count = min(64, len(episodes) // 16)
+    held_out, training = episodes[:held_out_count], episodes[held_out_count:]
     try:
-        distiller.run(rest, trainer)
+        distiller.run(training, trainer)
     finally:
-        # An error or Ctrl-C must not cost the updates so far.
+        # Keep the updates so far, even after an error or Ctrl-C.
         if any(loss is not None for loss in distiller.losses):
             trainer.snapshot(draft.version + 1).save(out)
             state.save(out, draft.version + 1, trainer.state())
-    summary = f"Wrote {out}: {len(distiller.losses)} updates on {len(rest)} episodes."
+    summary = f"Wrote {out}: {len(distiller.losses)} updates on {len(training)} episodes."
     if features := [
         item for episode in held_out for item in distiller.features([episode], trainer)
     ]:

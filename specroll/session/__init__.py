@@ -1,4 +1,4 @@
-"""What a training script talks to."""
+"""`Session`, the interface between a training script and specroll."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,11 +25,35 @@ T = TypeVar("T")
 
 
 class Session:
-    """Speculative rollouts for `policy`, from engines that are proved to hold it.
+    """Runs speculative rollouts for a policy, on engines that are verified to hold its weights.
 
-    Launches the configured engines, or joins the running ones at `engines`. Writes the run folder
-    `out`, by default `runs/<time>`, or with `resume` goes on with the run that is there. Use it in
-    a `with` block, or call `close`. With several ranks, each makes every call.
+    Use it in a `with` block, or call `close`. With several ranks, every rank constructs the session
+    and makes every call.
+
+    Args:
+        config: A `Config`, or the path of a YAML file.
+        policy: A Hugging Face model, plain or under DDP, or a megatron-core `GPTModel` or a list of
+            its chunks.
+        reward: The function that scores a finished trajectory.
+        tools: Typed functions with docstrings, which the model may call.
+        engines: The URLs of running engines or routers to use. By default the session launches the
+            engines that the config describes.
+        out: The run folder, by default `runs/<time>`. It must be new or empty, unless `resume` is
+            set.
+        resume: Whether to resume the run in `out`. Call `load` before the first rollout.
+
+    Attributes:
+        config: The settings, with hub models pinned to a commit.
+        engines: The engines' URLs.
+        out: The run folder.
+        step: The number of finished iterations.
+
+    Raises:
+        ConfigError: The config, the policy or the run folder cannot be used.
+        DraftError: The draft cannot be loaded or trained.
+        TaskError: A tool or the tokenizer cannot be used.
+        EngineError: The engines cannot be started, reached or synced.
+        HealthError: The first check found a problem, and `monitor.on_alarm` is `stop`.
     """
 
     def __init__(
@@ -53,12 +77,11 @@ class Session:
         self._ranks: Ranks[TrainerWorker] = Ranks()
         models = self._ranks.run_on_rank0(lambda: resolve_revisions(given, out if resume else None))
         self.config = with_models(given, *models)
-        self._unloaded = checkpoint = self._ranks.run_on_rank0(
+        self._checkpoint_to_load = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
         self._trainer = self._ranks.worker = TrainerWorker(self.config, policy, checkpoint)
         self.step = checkpoint.manifest.step if checkpoint else 0
-        """The number of iterations that are done."""
         self._logprob_gaps: list[float] = []
         self._is_closed = False
 
@@ -70,11 +93,13 @@ class Session:
         self.out, self.engines = self._ranks.run_on_rank0(start)
 
     def _run_on_rank0(self, work: Callable[[], T]) -> T:
-        if self._unloaded:
-            raise ConfigError(f"Call `load` first, to get the policy of {self._unloaded.path}.")
+        if self._checkpoint_to_load:
+            raise ConfigError(
+                f"Call `load` first, to get the policy of {self._checkpoint_to_load.path}."
+            )
         try:
             result = self._ranks.run_on_rank0(work)
-        except HealthError:  # which every rank gets, after its iteration has ended
+        except HealthError:  # every rank gets it, and the iteration may have ended by then
             self._refresh()
             raise
         self._refresh()
@@ -93,21 +118,39 @@ class Session:
     ) -> None:
         if error is None:
             self.close()
-        elif self._ranks.is_first and not self._is_closed:  # alone, as the error may be its alone
+        elif self._ranks.is_first and not self._is_closed:
+            # Close without a collective call, because the other ranks may not have this error.
             self._is_closed = True
             self._orchestrator.close(failed=True)
 
     def close(self) -> None:
-        """Ends the engines, Ray instance and wandb run that this session started."""
+        """Ends the engines, the Ray instance and the wandb run that this session started.
+
+        It also saves the draft with its optimizer, and writes the report. A second call does
+        nothing.
+        """
         if not self._is_closed:
             self._is_closed = True
             self._ranks.run_on_rank0(lambda: self._orchestrator.close(failed=False))
 
     def rollout(self, prompts: Iterable[Prompt | str]) -> Batch:
-        """A group of scored episodes per prompt. The first call distils a draft, if need be.
+        """Samples a group of scored episodes for each prompt.
 
-        With several ranks, the first one's prompts are played, and each data-parallel rank gets
-        its share of the groups.
+        The first call distils a draft if none was given.
+
+        Args:
+            prompts: The prompts. With several ranks, only those of rank 0 are used.
+
+        Returns:
+            This data-parallel rank's share of the groups.
+
+        Raises:
+            TaskError: `prompts` is a single string, or has fewer prompts than there are
+                data-parallel ranks.
+            ConfigError: The run was resumed, and `load` has not been called.
+            EngineError: No engine can serve, or the last sync failed.
+            RolloutError: The reward failed, or too many episodes did.
+            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
         """
         replicas = self._trainer.policy.replicas
         rank, size = (replicas.rank(), replicas.size()) if replicas else (0, 1)
@@ -126,15 +169,30 @@ class Session:
 
     @contextmanager
     def capture(self, batch: Batch) -> Iterator[None]:
-        """Keeps the draft's features from the policy's forward passes over `batch.split(...)`."""
+        """Collects the draft's training features from the policy's forward passes in this block.
+
+        Args:
+            batch: The batch whose parts, from `batch.split`, the policy runs on in the block.
+
+        Raises:
+            RuntimeError: The block ran no forward pass over a part of `batch`.
+        """
         with self._trainer.policy.capture(batch, self._trainer.keep) as gaps:
             yield
         self._logprob_gaps += gaps
 
     def sync(self, metrics: Mapping[str, float] | None = None) -> dict[str, float]:
-        """Ends the iteration: trains the draft, pushes policy and draft, verifies and logs.
+        """Ends the iteration: trains the draft, pushes policy and draft, verifies them and logs.
 
-        `metrics` are logged along with ours. Returns all that was logged.
+        Args:
+            metrics: More metrics to log. A key that specroll logs itself is ignored.
+
+        Returns:
+            All the metrics that were logged for the iteration.
+
+        Raises:
+            EngineError: The sync failed. `rollout` is refused until a later one succeeds.
+            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
         """
         extra = {key: float(value) for key, value in (metrics or {}).items()}
         gaps, self._logprob_gaps = self._logprob_gaps, []
@@ -144,16 +202,31 @@ class Session:
         )
 
     def sleep(self) -> None:
-        """Frees the engines' GPU memory for the trainer. `sync` and `rollout` wake them."""
+        """Frees the engines' GPU memory for the trainer. `sync` and `rollout` wake them.
+
+        Raises:
+            ConfigError: A GPU engine was started without support for this. Set `engine.offload`.
+        """
         self._run_on_rank0(lambda: self._orchestrator.sleep())
 
     def wake(self) -> None:
+        """Makes sleeping engines take their GPU memory back."""
         self._run_on_rank0(lambda: self._orchestrator.wake())
 
     def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
-        """Writes a checkpoint after a `sync`, atomically, and returns its folder.
+        """Writes a checkpoint atomically. Call it at most once after each `sync`.
 
-        Each rank's `write(folder)` adds what is yours: policy, optimizer and data position.
+        Args:
+            write: A function that every rank calls with the checkpoint's temporary folder. It adds
+                the trainer's state: policy, optimizer and position in the data.
+
+        Returns:
+            The folder of the finished checkpoint.
+
+        Raises:
+            ConfigError: This step has a checkpoint already.
+            OSError: The checkpoint could not be written, or `write` failed. Earlier checkpoints are
+                kept.
         """
         with stage("Saving a checkpoint"), ExitStack() as writing:
             folder = self._run_on_rank0(
@@ -164,13 +237,22 @@ class Session:
         return folder.with_name(f"{self.step:06d}")
 
     def load(self, read: Callable[[Path], object]) -> bool:
-        """Calls `read(folder)` for the checkpoint that is resumed, and pushes the policy.
+        """Restores the trainer from the checkpoint that is being resumed, and pushes the policy.
 
-        Returns False, and does nothing, if there is none.
+        Args:
+            read: A function that every rank calls with the checkpoint's folder. It loads what the
+                `write` function of `save` wrote.
+
+        Returns:
+            Whether there was a checkpoint to load. If there was none, nothing is done.
+
+        Raises:
+            EngineError: The restored policy could not be synced.
+            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
         """
-        if (checkpoint := self._unloaded) is None:
+        if (checkpoint := self._checkpoint_to_load) is None:
             return False
         self._ranks.run_on_all_ranks(lambda: read(checkpoint.path))
-        self._unloaded = None
+        self._checkpoint_to_load = None
         self._run_on_rank0(lambda: self._orchestrator.begin())
         return True

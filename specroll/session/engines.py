@@ -1,4 +1,4 @@
-"""From a config to running engines."""
+"""Launches or connects to a session's engines, restarts them, and puts them to sleep."""
 
 import asyncio
 import secrets
@@ -27,6 +27,7 @@ _OFFLOAD_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
 
 
 def engine_device(config: Config) -> Device:
+    """Returns the device for the engines, with `auto` resolved."""
     engine = config.engine
     if engine.device == "cuda" and not engine.ray_address and default_device() != "cuda":
         raise ConfigError("engine.device is cuda, but torch sees no GPU. Set it to auto or cpu.")
@@ -34,10 +35,12 @@ def engine_device(config: Config) -> Device:
 
 
 def policy_device(config: Config) -> Device:
+    """Returns the policy's device: a local GPU if there is one, unless engines use the CPU."""
     return "cpu" if engine_device(config) == "cpu" else default_device()
 
 
 def engine_spec(config: Config, model: Path, draft: Path | None, key: str | None) -> EngineSpec:
+    """Returns the launch specification of an engine for `config`."""
     engine, device = config.engine, engine_device(config)
     gpu_flags = _SHARED_GPU_FLAGS + (_OFFLOAD_FLAGS if engine.offload else ())
     return EngineSpec(
@@ -54,7 +57,7 @@ def engine_spec(config: Config, model: Path, draft: Path | None, key: str | None
 
 
 def admin_key(config: Config, launching: bool) -> str | None:
-    """The user's, or a new one for engines of our own that cannot do without."""
+    """Returns the user's admin key, or a new one if the engines to be launched require a key."""
     if key := resolve_admin_key():
         return key
     needed = config.engine.listen == "node" or versions.installed().needs_admin_key
@@ -62,18 +65,22 @@ def admin_key(config: Config, launching: bool) -> str | None:
 
 
 class SessionEngines:
-    """A session's: launched by it, or else joined."""
+    """The SGLang engines of one `Session`.
+
+    The session either launched them (`fleet` is set) or connected to running ones by URL.
+    """
 
     def __init__(
         self, urls: Sequence[str], key: str | None, fleet: RayEngines | None = None
     ) -> None:
         self.urls, self._key, self._fleet = tuple(urls), key, fleet
-        self.may_be_asleep = fleet is None  # an earlier driver may have been killed
+        self.may_be_asleep = fleet is None  # an earlier trainer may have died while they slept
 
     def client(self, url: str) -> EngineClient:
         return EngineClient(url, self._key)
 
     def draft_steps(self) -> int:
+        """Returns the engines' draft step count, and raises unless all have the same one."""
         steps = {url: run_sync(self.client(url).handshake()).draft_steps for url in self.urls}
         first = steps[self.urls[0]]
         if first is None or set(steps.values()) != {first}:
@@ -84,7 +91,10 @@ class SessionEngines:
         return first
 
     def revive(self, suspects: Collection[str] = ()) -> bool:
-        """True if one of our own had died, and is back. It holds what it started with."""
+        """Restarts launched engines that have died, and returns whether any was restarted.
+
+        A restarted engine holds its start-up weights, so it needs a push.
+        """
         if not (self._fleet and self._fleet.revive(suspects)):
             return False
         self.urls = tuple(self._fleet.urls)
@@ -92,7 +102,7 @@ class SessionEngines:
 
     async def _sleep(self, client: EngineClient) -> None:
         info = await server_info(client)
-        if info.device != "cpu" and not info.enable_memory_saver:  # it would only pretend
+        if info.device != "cpu" and not info.enable_memory_saver:  # it would free nothing
             raise ConfigError(
                 f"{client.url} cannot free its memory. Set engine.offload, or start it with "
                 f"{' '.join(_OFFLOAD_FLAGS)}."
@@ -105,15 +115,15 @@ class SessionEngines:
             await client.post("resume_memory_occupation", {"tags": tags})
 
     async def _on_each(
-        self, urls: Sequence[str], act: Callable[[EngineClient], Awaitable[None]]
+        self, urls: Sequence[str], action: Callable[[EngineClient], Awaitable[None]]
     ) -> None:
-        async def surviving(url: str) -> None:
+        async def try_on(url: str) -> None:
             try:
-                await act(self.client(url))
+                await action(self.client(url))
             except EngineError as error:  # the next sync restarts it, or takes it out of service
                 note(f"An engine did not go to sleep or wake up: {error}")
 
-        await asyncio.gather(*map(surviving, urls))
+        await asyncio.gather(*map(try_on, urls))
 
     def sleep(self, urls: Sequence[str]) -> None:
         self.may_be_asleep = True
@@ -129,7 +139,10 @@ class SessionEngines:
 def open_engines(
     config: Config, model: Path, run: RunFolder, key: str | None, urls: Sequence[str] | None
 ) -> Iterator[SessionEngines]:
-    """Also starts Ray, if engines or rollout workers need it."""
+    """Connects to the engines at `urls`, or launches engines for the duration of the block.
+
+    It also starts Ray, if engines or rollout workers need it.
+    """
     engine = config.engine
     with ExitStack() as running:
         if urls is None:
@@ -148,6 +161,7 @@ def open_engines(
 
 
 def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightSync:
+    """Returns a `WeightSync` for these engines, with the config's `sync` settings."""
     return WeightSync(
         urls,
         admin_key=key,

@@ -1,4 +1,4 @@
-"""What a session collects between two syncs."""
+"""Collects the episodes and timings of a session between two syncs."""
 
 import time
 from collections import Counter
@@ -15,6 +15,8 @@ _TIMED = ("rollout", "draft", "sync", "checks")
 
 @dataclass
 class Iteration:
+    """The episodes and timings of one RL iteration."""
+
     step: int
     episodes: list[Trajectory] = field(default_factory=list)
     concurrency: int = 0
@@ -23,6 +25,7 @@ class Iteration:
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
+        """Adds the duration of the block to the time of `phase`."""
         started = time.perf_counter()
         try:
             yield
@@ -35,11 +38,12 @@ class Iteration:
         )
 
     def metrics(self) -> Metrics:
-        # The rest of the time is the caller's.
-        rest = time.perf_counter() - self._started - self._seconds.total()
+        """Returns the iteration's episode metrics and `time/` metrics."""
+        # Time outside the timed phases was spent in the caller's training step.
+        train_s = time.perf_counter() - self._started - self._seconds.total()
         return {
             STEP_KEY: self.step,
             **episode_metrics(self.episodes, self._seconds["rollout"]),
-            "time/train_s": rest,
+            "time/train_s": train_s,
             **{f"time/{phase}_s": float(self._seconds[phase]) for phase in _TIMED},
         }

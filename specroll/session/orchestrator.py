@@ -1,4 +1,4 @@
-"""A session's first rank: it owns the engines and the run folder, and orders each iteration."""
+"""The part of a session that runs only on rank 0."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -32,6 +32,11 @@ from weight_sync import EngineReport, SyncError
 
 
 class Orchestrator:
+    """Owns the engines, the run folder and the monitor, and runs the phases of each iteration.
+
+    It reaches the policy and the draft on all ranks through `TrainerWorker`.
+    """
+
     def __init__(
         self,
         config: Config,
@@ -45,13 +50,15 @@ class Orchestrator:
         checkpoint: Checkpoint | None,
     ) -> None:
         self._config, self._ranks, self._trainer = config, ranks, trainer
-        (reward, tools), model = task, local_folder(config.model_name)
+        reward, tools = task
+        model = local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
         self._manager = RolloutManager(
             model, config.rollout, reward=reward, tools=tools, admin_key=key
         )
         self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
-        self._failed, self._engines_are_current = True, False
+        self._failed = True  # until start-up has finished
+        self._engines_are_current = False
 
         with ExitStack() as resources:
             self.run = run = RunFolder(out, config, resume=resume)
@@ -68,7 +75,7 @@ class Orchestrator:
                 tracker.catch_up(run.logged_rows())
             self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
             resources.callback(self._manager.close)
-            resources.callback(self.engines.wake)  # they may be another's
+            resources.callback(self.engines.wake)  # engines that were joined outlive the session
             ranks.collective_rpc(
                 TrainerWorker.start, self.engines.urls, key, self.engines.draft_steps()
             )
@@ -80,7 +87,7 @@ class Orchestrator:
                 expect=lambda *probe: ranks.collective_rpc(TrainerWorker.expect, *probe),
                 check_grammars=bool(tools or config.rollout.answer_schema),
             )
-            if checkpoint:  # whose policy is not loaded yet
+            if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
                 self._monitor.restore_probe(checkpoint.manifest.probe)
             else:
                 self.begin()
@@ -92,15 +99,19 @@ class Orchestrator:
         return self._iteration.step
 
     def begin(self) -> None:
+        """Makes the first sync and health check, and starts the clock of the first iteration."""
         with stage("Syncing"):
             self._monitor.check(self._push(self.step))
         self._monitor.enforce()
         self._monitor.restart_speedup()
-        self._iteration = Iteration(self.step)  # start-up is no part of it
+        self._iteration = Iteration(self.step)  # its timings exclude start-up
 
     @contextmanager
     def _keeping_the_first_error(self) -> Iterator[None]:
-        """After a full disk, each later write fails too."""
+        """Suppresses an `OSError` if the run has already failed.
+
+        Once the disk is full, every later write fails too, and would hide the first error.
+        """
         try:
             yield
         except OSError:
@@ -113,13 +124,15 @@ class Orchestrator:
                 write_report(self.run.path)
 
     def close(self, *, failed: bool) -> None:
+        """Saves the draft, writes the report, and ends everything that the session started."""
         self._failed = failed
         with self._resources, self._keeping_the_first_error():
-            if self._ranks.size == 1 or not failed:  # or else the other ranks may be anywhere
+            if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
                 self._ranks.collective_rpc(TrainerWorker.save, self.run.draft)
 
     @contextmanager
     def checkpointing(self) -> Iterator[Path]:
+        """Yields a new checkpoint's folder with the draft in it, and completes it afterwards."""
         trainer = self._trainer
         manifest = Manifest(
             step=self.step,
@@ -129,9 +142,9 @@ class Orchestrator:
         )
         with checkpoints.writing(
             self.run.checkpoints, manifest, self._config.checkpoint.keep
-        ) as at:
-            self._ranks.collective_rpc(TrainerWorker.save, at / "draft")
-            yield at
+        ) as folder:
+            self._ranks.collective_rpc(TrainerWorker.save, folder / "draft")
+            yield folder
 
     def sleep(self) -> None:
         self.engines.sleep(self._trainer.weights.serving)
@@ -142,51 +155,59 @@ class Orchestrator:
             self.engines.wake()
 
     def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
+        """Verifies the engines, distils a draft if needed, and samples a group per prompt."""
         if not self._engines_are_current:
             raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
-        now, settings = self._iteration, self._config.rollout
+        iteration, settings = self._iteration, self._config.rollout
         self._verify_before_rollout()
         if self._trainer.needs_distilling:
-            with now.timing("draft"):
+            with iteration.timing("draft"):
                 self._distill(prompts)
-        with now.timing("rollout"):
+        with iteration.timing("rollout"):
             groups = self._sample("Rolling out", prompts, settings.samples_per_prompt)
         episodes = [episode for group in groups for episode in group]
-        now.episodes += episodes
+        iteration.episodes += episodes
         per_engine = len(episodes) // len(self._trainer.weights.serving)
-        now.concurrency = max(now.concurrency, min(settings.episodes_per_engine, per_engine))
-        self.run.log_trajectories(now.step, episodes)
+        iteration.concurrency = max(
+            iteration.concurrency, min(settings.episodes_per_engine, per_engine)
+        )
+        self.run.log_trajectories(iteration.step, episodes)
         self._freeze_probe([group[0] for group in groups if group[0].turns])
         return groups
 
     def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
-        now, trainer, version = self._iteration, self._trainer, self.step + 1
-        sampled = [e.tokens[at] for e in now.episodes for at in e.sampled_positions]
-        with stage("Training the draft"), now.timing("draft"):
+        """Trains the draft, pushes both models, checks the engines, and returns the logged row."""
+        iteration, trainer, version = self._iteration, self._trainer, self.step + 1
+        sampled = [e.tokens[at] for e in iteration.episodes for at in e.sampled_positions]
+        with stage("Training the draft"), iteration.timing("draft"):
             draft_metrics = self._ranks.collective_rpc(
-                TrainerWorker.update, torch.tensor(sampled), now.step
+                TrainerWorker.update, torch.tensor(sampled), iteration.step
             )
-        traffic = now.traffic()
+        traffic = iteration.traffic()
         with progress("Syncing"):
-            with now.timing("sync"):
+            with iteration.timing("sync"):
                 reports = self._push(version)
-            with now.timing("checks"):
+            with iteration.timing("checks"):
                 self._monitor.check(reports, traffic)
         measured = {
-            **now.metrics(),
+            **iteration.metrics(),
             **draft_metrics,
             "sync/target_version": version,
             "sync/draft_version": trainer.draft.version,
             "train/logprob_gap": logprob_gap,
         }
-        episodes = list(map(EpisodeRow.of, now.episodes))
+        episodes = list(map(EpisodeRow.of, iteration.episodes))
         row = self._monitor.finish_step(traffic, trainer.steps, measured, episodes, extra)
         self._iteration = Iteration(step=version)
         self._monitor.enforce()
         return row
 
     def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
-        """A forced call makes replies long enough to probe with. Free ones may end at once."""
+        """Makes the prompts of these episodes the probe, if it is not frozen yet.
+
+        A forced tool call keeps its grammar, which makes replies long enough to measure.
+        Unconstrained replies may end at once.
+        """
         if episodes:
             forced = self._config.rollout.forces_a_call and self._config.monitor.probe_with_grammar
             constraint = episodes[0].turns[0].constraint if forced else None
@@ -194,7 +215,7 @@ class Orchestrator:
             self._monitor.freeze_probe(prompts, constraint.request if constraint else {})
 
     def _verify_before_rollout(self) -> None:
-        """What has changed since the sync is put right before it can sample anything."""
+        """Repairs any engine that has changed since the last sync, before it samples anything."""
         with self._iteration.timing("sync"):
             self.wake()
         with self._iteration.timing("checks"):
@@ -207,6 +228,8 @@ class Orchestrator:
         self._monitor.enforce()
 
     def _push(self, version: int) -> list[EngineReport]:
+        """Syncs the policy and the draft into the engines, and restarts engines that have died."""
+
         def push() -> list[EngineReport]:
             return self._ranks.collective_rpc(TrainerWorker.push, self.engines.urls, version)
 
@@ -217,7 +240,7 @@ class Orchestrator:
             reports = push()
         except SyncError as error:
             if not self.engines.revive([report.url for report in error.reports]):
-                self._monitor.check(error.reports)  # which names the cause in the run's events
+                self._monitor.check(error.reports)  # records the cause in the run's events
                 raise
             reports = push()
         self._engines_are_current = True
@@ -246,6 +269,7 @@ class Orchestrator:
         )
 
     def _distill(self, prompts: list[Prompt]) -> None:
+        """Samples episodes, distils the first draft from them, and pushes it."""
         data, count = self._config.data, self._config.draft.distill_episodes
         if data.prompts:
             prompts = data.read(data.prompts)

@@ -1,4 +1,4 @@
-"""Finishes a rollout in which an engine died."""
+"""Retries the groups of a rollout that were lost when an engine died."""
 
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -10,7 +10,7 @@ from specroll.asyncio_utils import run_sync
 from specroll.console import progress
 
 _MAX_RECOVERIES = 2
-"""In one rollout, since a prompt can be what kills the engine."""
+"""The most recoveries in one rollout. It is limited because a prompt may be killing the engine."""
 
 RollOut = Callable[[list[Prompt], OnGroup], Coroutine[Any, Any, object]]
 
@@ -18,9 +18,11 @@ RollOut = Callable[[list[Prompt], OnGroup], Coroutine[Any, Any, object]]
 def roll_out_with_recovery(
     title: str, prompts: list[Prompt], roll_out: RollOut, recover: Callable[[set[str]], bool]
 ) -> list[list[Trajectory]]:
-    """`recover` gets the engines that had faults, and says whether it brought one back.
+    """Returns a group for each prompt, sampling again the groups that an engine's fault hit.
 
-    A group that lost an episode is played again whole: its survivors are its shortest episodes.
+    `recover` gets the URLs of the engines that had faults, and returns whether it restarted one. A
+    group that lost an episode is sampled again in full, because the episodes that survived are
+    biased towards short ones.
     """
     groups: list[list[Trajectory]] = [[] for _ in prompts]
 

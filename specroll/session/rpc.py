@@ -1,4 +1,4 @@
-"""Lets the first rank run a session's logic, and call on all ranks for the trainer's part."""
+"""Lets rank 0 run a session's logic, and call every rank for the work that needs the policy."""
 
 import pickle
 from collections.abc import Callable
@@ -16,11 +16,12 @@ T = TypeVar("T")
 Worker = TypeVar("Worker")
 Arguments = ParamSpec("Arguments")
 
-# The other ranks wait out whole rollouts here, which the trainer's own timeout may not allow.
+# The other ranks wait here for whole rollouts, which may exceed the trainer's own timeout.
 _TIMEOUT = timedelta(days=1)
 
 
 def _picklable(error: BaseException) -> BaseException:
+    """Returns `error`, or a `RuntimeError` that describes it if it cannot be pickled."""
     with suppress(Exception):
         pickle.loads(pickle.dumps(error))
         return error
@@ -28,6 +29,8 @@ def _picklable(error: BaseException) -> BaseException:
 
 
 class Ranks(Generic[Worker]):
+    """The trainer's ranks, linked by a separate gloo group. A single process needs no group."""
+
     worker: Worker
     """This rank's object, whose methods `collective_rpc` calls."""
 
@@ -38,14 +41,15 @@ class Ranks(Generic[Worker]):
             dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
         )
 
-    def _from_first(self, message: Any = None) -> Any:
+    def _broadcast(self, message: Any = None) -> Any:
         return broadcast_from_rank0(message, self._group) if self.size > 1 else message
 
     def gather(self, value: T) -> list[T]:
-        everyone = [value] * self.size
+        """Returns every rank's `value`, in rank order. All ranks must call this."""
+        values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(everyone, value, group=self._group)
-        return everyone
+            dist.all_gather_object(values, value, group=self._group)
+        return values
 
     def collective_rpc(
         self,
@@ -58,32 +62,35 @@ class Ranks(Generic[Worker]):
 
         Only rank 0 calls this, inside `run_on_rank0`, where the other ranks wait for such calls.
         """
-        self._from_first((method, (args, kwargs)))
+        self._broadcast((method, (args, kwargs)))
         return method(self.worker, *args, **kwargs)
 
     def run_on_all_ranks(self, work: Callable[[], object]) -> None:
-        """Collective. Every rank runs `work`, and an error on any is raised on all."""
-        own = None
+        """Runs `work` on every rank, and raises any rank's error on all. All must call this."""
+        local_error = None
         try:
             work()
         except Exception as error:
-            own = error
-        errors = self.gather(own and _picklable(own))
-        if first := own or next(filter(None, errors), None):
+            local_error = error
+        errors = self.gather(local_error and _picklable(local_error))
+        if first := local_error or next(filter(None, errors), None):
             raise first
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
-        """Collective. Only the first rank runs `work`, and all get its result or its error."""
+        """Runs `work` on rank 0, and gives all ranks its result or error. All ranks must call this.
+
+        Meanwhile the other ranks serve the `collective_rpc` calls that `work` makes.
+        """
         if self.is_first:
             try:
                 result = work()
             except BaseException as error:
-                self._from_first((None, (None, _picklable(error))))
+                self._broadcast((None, (None, _picklable(error))))
                 raise
-            self._from_first((None, (result, None)))
+            self._broadcast((None, (result, None)))
             return result
-        while (message := self._from_first())[0] is not None:
-            with suppress(SyncError, SourceError, DraftError):  # the first rank has it too
+        while (message := self._broadcast())[0] is not None:
+            with suppress(SyncError, SourceError, DraftError):  # rank 0 gets the same error
                 method, (args, kwargs) = message
                 method(self.worker, *args, **kwargs)
         outcome: tuple[T, BaseException | None] = message[1]

@@ -1,4 +1,4 @@
-"""One rank's part in a session: its share of the policy, its replica of the draft, and pushes."""
+"""The part of a session that runs on every rank."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,15 +35,18 @@ from weight_sync import EngineReport
 
 
 def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:
-    """An engine cannot gain a draft after its start."""
-    # Not the policy's own config: the trainer may hold it in another dtype than engines do.
+    """Returns an untrained draft to start engines with, since they cannot add a draft later."""
+    # Use the checkpoint's config, because the trainer's dtype may differ from the engines'.
     shape = DraftConfig.for_target(TargetFolder(model).config, config.draft.vocab_size)
     vocab = VocabMap(torch.arange(shape.draft_vocab_size), shape.vocab_size)
     return Draft.untrained(shape, vocab, unwrapped_hugging_face(policy).head, config.seed)
 
 
 class TrainerWorker:
-    """Its methods are collective, but for `keep` and `distill`."""
+    """Holds one rank's share of the policy and its replica of the draft, and pushes them.
+
+    All ranks must call each method together, except for `keep` and `distill`.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class TrainerWorker:
 
     @property
     def draft(self) -> Draft:
-        """The current one, on the ranks that train it."""
+        """The current draft on ranks that train it, and the starting draft on the others."""
         return self._online.current if self._online else self._draft
 
     def _train_from(self, draft: Draft) -> OnlineDraft:
@@ -95,6 +98,7 @@ class TrainerWorker:
         )
 
     def start(self, urls: Sequence[str], key: str | None, steps: int) -> None:
+        """Sets up weight sync and online draft training, once the engines are running."""
         self.steps = steps
         self.weights = engines.weight_sync(self._config, urls, key)
         if self.policy.learns:
@@ -103,31 +107,35 @@ class TrainerWorker:
                 note("The draft's training goes on with its saved optimizer.")
 
     def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
+        """Syncs the policy and the current draft into the engines, and returns their reports."""
         self.weights.set_engines(urls)
         return run_sync(
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
         )
 
     def free_gpu_cache(self) -> None:
-        """Torch keeps what the backward pass took, and a waking engine needs it."""
+        """Releases the GPU memory that torch cached in training, which a waking engine needs."""
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
             if dist.is_initialized():
                 dist.barrier()
 
     def keep(self, features: list[Features]) -> None:
+        """Adds captured features to the draft's training buffer."""
         if self._online:
             self._online.observe(features)
 
     def expect(
         self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
     ) -> AcceptCounts:
+        """Predicts the accept counts for an engine's replies to the probe."""
         features = self.policy.features(probe_episodes(prompts, replies))
         if not features:
             return AcceptCounts()
         return predicted_counts(features, self.policy.target, self.draft, self.steps)
 
     def distill(self, episodes: Sequence[DistillSample], step: int) -> None:
+        """Replaces the placeholder with a draft that is distilled from `episodes`."""
         policy = self.policy
         assert isinstance(policy, HuggingFacePolicy)
         note("No draft was given, so one is distilled from the policy's own episodes.")
@@ -141,16 +149,21 @@ class TrainerWorker:
         self.needs_distilling, self.data_step = False, step
 
     def update(self, sampled: Tensor, step: int) -> Metrics:
+        """Trains the draft on the buffered features, and returns the `draft/` metrics.
+
+        `sampled` holds the iteration's sampled token ids, for the vocabulary coverage.
+        """
         if self._online is None:
             return {}
         coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
-        done = self._online.update()
-        if done.published:
+        result = self._online.update()
+        if result.published:
             self.data_step = step
         return draft_update_metrics(
-            done, coverage, None if self.data_step is None else step - self.data_step
+            result, coverage, None if self.data_step is None else step - self.data_step
         )
 
     def save(self, folder: Path) -> None:
+        """Saves the draft and its optimizer, unless the draft is still the placeholder."""
         if self._online and not self.needs_distilling:
             self._online.save(folder)

@@ -1,4 +1,7 @@
-"""A run's checkpoints. Each is written under another name, and renamed once it is on disk."""
+"""Writes and finds a run's checkpoints.
+
+Each is written under a temporary name, and renamed once it is complete on disk.
+"""
 
 import json
 import shutil
@@ -20,17 +23,22 @@ _NEARLY_FULL_BYTES = 2**20
 
 
 class Manifest(BaseModel, frozen=True):
+    """The contents of `checkpoint.json`: the session's state, apart from weights."""
+
     format: int = FORMAT
     step: int
-    """Iterations that are done."""
+    """The number of finished iterations."""
     has_draft: bool
-    """False until one has been distilled."""
+    """Whether the checkpoint holds a draft. It is False while one is still to be distilled."""
     draft_data_step: int | None
+    """The iteration whose data last updated the draft."""
     probe: Probe | None
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A complete checkpoint on disk."""
+
     path: Path
     manifest: Manifest
 
@@ -39,12 +47,13 @@ class Checkpoint:
         return self.path / "draft" if self.manifest.has_draft else None
 
 
-def _whole(folder: Path) -> list[Path]:
+def _complete_checkpoints(folder: Path) -> list[Path]:
     return sorted((p for p in folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    if not (found := _whole(folder)):
+    """Returns the newest complete checkpoint in `folder`, or None if there is none."""
+    if not (found := _complete_checkpoints(folder)):
         return None
     file = found[-1] / _MANIFEST
     try:
@@ -60,33 +69,40 @@ def latest(folder: Path) -> Checkpoint | None:
 
 
 def _remove(checkpoint: Path) -> None:
-    """Renamed first, so that half of one is never taken for a checkpoint."""
+    """Deletes a checkpoint. It is renamed first, so that a half-deleted one is never resumed."""
     shutil.rmtree(checkpoint.rename(checkpoint.with_name(_DELETING)))
 
 
-def _failure(folder: Path, error: Exception) -> OSError:
+def _write_error(folder: Path, error: Exception) -> OSError:
     is_full = shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or "No space" in str(error)
-    reason = "the disk is full. Free some space" if is_full else f"{error!r}. Mend that"
-    last = f"{whole[-1]} is whole" if (whole := _whole(folder)) else "There is no earlier one"
+    reason = "the disk is full. Free some space" if is_full else f"{error!r}. Fix that"
+    last = (
+        f"{complete[-1]} is whole"
+        if (complete := _complete_checkpoints(folder))
+        else "There is no earlier one"
+    )
     return OSError(f"Cannot write a checkpoint in {folder}: {reason}, and resume. {last}.")
 
 
 @contextmanager
 def writing(folder: Path, manifest: Manifest, keep: int) -> Iterator[Path]:
-    """Yields the folder to fill. Older checkpoints go only once the new one is whole."""
+    """Yields a temporary folder to fill, which becomes the checkpoint when the block ends.
+
+    All but the newest `keep` checkpoints are deleted, and only once the new one is complete.
+    """
     final = folder / f"{manifest.step:06d}"
     if final.exists():
         raise ConfigError(f"{final} is there already. Call `save` once after a `sync`.")
     shutil.rmtree(folder / _DELETING, ignore_errors=True)
     folder.mkdir(exist_ok=True)
     with ExitStack() as unfinished:
-        # Inside the stack, so that the disk is looked at before a partial folder is removed.
+        # Catch inside the stack, to measure free space before the partial folder is removed.
         try:
             partial = unfinished.enter_context(atomic_folder(final))
             yield partial
             (partial / _MANIFEST).write_text(manifest.model_dump_json())
             unfinished.close()
-        except Exception as error:  # torch and safetensors each have their own for a failed write
-            raise _failure(folder, error) from error
-    for old in _whole(folder)[:-keep]:
+        except Exception as error:  # torch and safetensors raise different types for a failed write
+            raise _write_error(folder, error) from error
+    for old in _complete_checkpoints(folder)[:-keep]:
         _remove(old)

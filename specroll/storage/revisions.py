@@ -20,7 +20,7 @@ def _pinned(name: str, recorded: object) -> str:
 def resolve_revisions(config: Config, resumed: str | Path | None) -> tuple[str, str | None]:
     """Returns the model and the draft of `config`, each hub name as `name@commit`.
 
-    `resumed` is the folder of a run that is to go on, if there is one.
+    `resumed` is the folder of the run that is being resumed, if there is one.
     """
     file = Path(resumed or "", "config.yaml")
     saved = read_yaml(file) if resumed and file.is_file() else {}

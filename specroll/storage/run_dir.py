@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""Creates, locks and writes the folder of one run."""
 
 import fcntl
 import json
@@ -23,12 +23,14 @@ _STEP_KEYS = {"metrics.jsonl": STEP_KEY, "events.jsonl": "step"}
 
 
 def check_unused(path: Path) -> None:
+    """Raises `ConfigError` unless `path` does not exist or is an empty folder."""
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         hint = ", or resume its run" if (path / _IDENTITY).exists() else ""
         raise ConfigError(f"{path} is in use, and is never overwritten. Choose a new folder{hint}.")
 
 
 def check_resumable(path: Path) -> None:
+    """Raises `ConfigError` unless `path` holds a run or is unused."""
     if not (path / _IDENTITY).exists():
         check_unused(path)
 
@@ -45,7 +47,7 @@ def _step_of(line: str, key: str) -> float | None:
 
 
 class RunFolder:
-    """Locked until `close`, or until its process ends."""
+    """The folder of one run, which stays locked until `close` or the end of the process."""
 
     def __init__(self, path: str | Path | None, config: Section, *, resume: bool = False) -> None:
         self.path = Path(path or time.strftime("runs/%Y%m%d-%H%M%S")).resolve()
@@ -61,14 +63,15 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"Cannot make {self.path}: {error.strerror}.") from None
         try:
-            self.id = self._claim()
+            self.id = self._lock_and_read_id()
         except ConfigError:
             self.close()
             raise
         if not resume:
-            self._furnish()
+            self._create_layout()
 
-    def _claim(self) -> str:
+    def _lock_and_read_id(self) -> str:
+        """Locks the folder and returns the run's id, which is created if the run is new."""
         with suppress(OSError):  # some network filesystems have no locks
             try:
                 fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -86,7 +89,7 @@ class RunFolder:
             "wrote it, or else empty it."
         )
 
-    def _furnish(self) -> None:
+    def _create_layout(self) -> None:
         self.logs.mkdir(exist_ok=True)
         (self.path / "trajectories").mkdir(exist_ok=True)
         _replace_text(self.path / "config.yaml", self._config.to_yaml())
@@ -96,30 +99,32 @@ class RunFolder:
         self._lock.close()
 
     def rewind(self, step: int) -> None:
-        """For a resumed run. What iterations from `step` on have left moves to `attempts/`."""
+        """Prepares to resume at `step`, by moving all output from that step on to `attempts/`."""
         if [entry.name for entry in self.path.iterdir()] == [_IDENTITY]:
-            self._furnish()
+            self._create_layout()
             return
         (self.path / "attempts").mkdir(exist_ok=True)
-        aside = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self.path / "attempts"))
-        shutil.copymode(self.path, aside)
+        archive = Path(
+            tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self.path / "attempts")
+        )
+        shutil.copymode(self.path, archive)
         for name, key in _STEP_KEYS.items():
             lines = self._lines(name)
             steps = [_step_of(line, key) if line.endswith("\n") else None for line in lines]
             kept = next((n for n, at in enumerate(steps) if at is not None and at >= step), None)
-            if kept is None and lines and steps[-1] is None:  # it was cut off
+            if kept is None and lines and steps[-1] is None:  # the last line is incomplete
                 kept = len(lines) - 1
             if kept is not None:
-                _replace_text(aside / name, "".join(lines[kept:]))
+                _replace_text(archive / name, "".join(lines[kept:]))
                 _replace_text(self.path / name, "".join(lines[:kept]))
         later = (f for f in self.path.glob("trajectories/*.jsonl") if f.stem >= f"{step:06d}")
         # An offline wandb run cannot be added to, so the new one gets all rows again.
         for entry in [*later, *self.path.glob("wandb/offline-run-*"), *self.logs.glob("*")]:
-            (moved := aside / entry.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            (moved := archive / entry.relative_to(self.path)).parent.mkdir(exist_ok=True)
             entry.rename(moved)
         with suppress(FileNotFoundError):
-            shutil.copy(self.path / "config.yaml", aside)
-        self._furnish()
+            shutil.copy(self.path / "config.yaml", archive)
+        self._create_layout()
 
     def _lines(self, name: str) -> list[str]:
         with (
@@ -130,6 +135,7 @@ class RunFolder:
         return []
 
     def logged_rows(self) -> list[dict[str, Any]]:
+        """Returns the rows of `metrics.jsonl`, without lines that cannot be parsed."""
         lines = self._lines("metrics.jsonl")
         return [json.loads(line) for line in lines if _step_of(line, STEP_KEY) is not None]
 

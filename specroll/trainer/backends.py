@@ -1,4 +1,4 @@
-"""What a session needs of a trainer's model, be it Hugging Face's or Megatron's."""
+"""Gives a session one interface to Hugging Face and Megatron policies."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -23,8 +23,10 @@ Keep = Callable[[list[Features]], None]
 
 
 class Policy(Protocol):
+    """The interface through which a session uses the trainer's model."""
+
     source: Any
-    """For `WeightSync`."""
+    """The model in the form that `WeightSync.sync` takes as its target."""
     learns: bool
     """Whether this rank trains a replica of the draft."""
     replicas: Any
@@ -37,10 +39,16 @@ class Policy(Protocol):
     def target(self) -> TargetWeights: ...
 
     def capture(self, batch: Batch, keep: Keep) -> AbstractContextManager[list[float]]:
-        """Afterwards the list holds the log-prob gaps that this rank saw."""
+        """Passes the features of the block's forward passes over `batch` to `keep`.
+
+        After the block, the yielded list holds this rank's per-token log-prob gaps.
+        """
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
-        """By a pass of its own. Collective; the first rank gets them."""
+        """Runs a separate forward pass over `episodes`, and returns their features on rank 0.
+
+        All ranks must call this.
+        """
 
 
 def _nothing_captured() -> RuntimeError:
@@ -51,12 +59,15 @@ def _nothing_captured() -> RuntimeError:
 
 
 def unwrapped_hugging_face(policy: nn.Module) -> HuggingFaceTarget:
+    """Returns a Hugging Face policy as a draft's target, without any DDP wrapper."""
     return HuggingFaceTarget(
         policy.module if isinstance(policy, DistributedDataParallel) else policy
     )
 
 
 class HuggingFacePolicy:
+    """The `Policy` for a Hugging Face model, plain or under DDP."""
+
     learns = True
 
     def __init__(self, policy: nn.Module, draft: DraftConfig, config: Config) -> None:
@@ -84,6 +95,8 @@ class HuggingFacePolicy:
 
 
 class MegatronPolicy:
+    """The `Policy` for the chunks of a megatron-core `GPTModel`."""
+
     def __init__(self, chunks: Sequence[nn.Module], draft: DraftConfig, config: Config) -> None:
         if context_group().size() > 1 or config.train.share_prefixes:
             raise ConfigError(
@@ -120,7 +133,7 @@ class MegatronPolicy:
 
 
 def megatron_chunks(policy: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
-    """Empty for a Hugging Face model."""
+    """Returns the policy's Megatron chunks, or an empty list for a Hugging Face model."""
     chunks = list(policy) if isinstance(policy, Sequence) else [policy]
     if isinstance(policy, Sequence) and not (chunks and all(map(is_megatron, chunks))):
         raise ConfigError("A list as `policy` must hold the chunks of a megatron-core GPTModel.")

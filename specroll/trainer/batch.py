@@ -16,7 +16,17 @@ from specroll.trainer.packing import BatchPacker
 
 
 class Part:
-    """Episodes for one forward pass. Its vectors have an entry per sampled token, in order."""
+    """A micro-batch: the episodes for one forward pass. `Batch.split` makes these.
+
+    Apart from `inputs`, its tensors are flat, with one entry per sampled token, in order.
+
+    Attributes:
+        trajectories: The episodes.
+        inputs: The keyword arguments for the policy's forward pass, on its device.
+        trajectory_index: For each token, the index of its episode in `trajectories`.
+        rollout_log_probs: The engine's log-prob of each token.
+        advantages: For each token, its episode's reward, standardised within its group.
+    """
 
     def __init__(
         self,
@@ -37,10 +47,10 @@ class Part:
         index, tokens, log_probs = [], [], []
         for number, episode in enumerate(trajectories):
             response = episode.tokens[-episode.response_length :]
-            for token, own, log_prob in zip(
+            for token, is_sampled, log_prob in zip(
                 response, episode.loss_mask, episode.rollout_log_probs, strict=True
             ):
-                if own:
+                if is_sampled:
                     index.append(number)
                     tokens.append(token)
                     log_probs.append(log_prob)
@@ -50,7 +60,20 @@ class Part:
         self.advantages = torch.tensor(advantages, device=device)[self.trajectory_index]
 
     def log_probs(self, logits: Tensor) -> Tensor:
-        """Log-probs of the sampled tokens, at the engine's temperature and under its masks."""
+        """Computes the policy's log-probs of the sampled tokens.
+
+        It uses the engine's temperature and grammar masks, without which they would not match
+        `rollout_log_probs`.
+
+        Args:
+            logits: The policy's logits for this part's `inputs`.
+
+        Returns:
+            One log-prob per sampled token, with gradients.
+
+        Raises:
+            ValueError: The shape of `logits` does not match this part.
+        """
         expected = self._packed.logits_shape
         if logits.shape[:-1] != expected:
             raise ValueError(
@@ -68,10 +91,14 @@ class Part:
         return self._masks.take(chosen).log_probs(scoring, self._tokens[chosen], self._temperature)
 
     def _log_prob_gaps(self, logits: Tensor) -> list[float]:
-        """A few rows at a time, because all of the policy's activations are still in memory."""
+        """Returns the absolute difference between trainer and engine log-prob, for each token.
+
+        It works on a few rows at a time, because all of the policy's activations are still in
+        memory.
+        """
         pieces = torch.arange(len(self._tokens)).split(256)
-        ours = torch.cat([self._log_probs(logits, piece) for piece in pieces])
-        return (ours - self.rollout_log_probs).abs().tolist()
+        log_probs = torch.cat([self._log_probs(logits, piece) for piece in pieces])
+        return (log_probs - self.rollout_log_probs).abs().tolist()
 
     def _features(self, forward: ForwardPass) -> list[Features]:
         each = zip(self._packed.rows, self._sampled, self.trajectories, strict=True)
@@ -87,6 +114,13 @@ def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
 
 
 class Batch:
+    """One data-parallel rank's share of a rollout. `Session.rollout` returns it.
+
+    Attributes:
+        groups: The episodes that did not fail, grouped by prompt. Empty groups are left out.
+        failed: The episodes that failed, which are not trained on.
+    """
+
     def __init__(
         self,
         groups: list[list[Trajectory]],
@@ -95,7 +129,7 @@ class Batch:
         rank: int = 0,
         ranks: int = 1,
     ) -> None:
-        """Takes the share of data-parallel rank `rank`."""
+        """Takes the share of data-parallel rank `rank` from all ranks' `groups`."""
         groups = sorted(groups, key=lambda group: all(episode.error for episode in group))
         self._shares = [
             sum(not e.error for group in groups[r::ranks] for e in group) for r in range(ranks)
@@ -112,14 +146,27 @@ class Batch:
 
     @property
     def trajectories(self) -> list[Trajectory]:
+        """The episodes of all groups, in order."""
         return [episode for group in self.groups for episode in group]
 
     @property
     def sampled_tokens(self) -> int:
+        """The number of tokens that the policy sampled in `trajectories`."""
         return sum(sum(episode.loss_mask) for episode in self.trajectories)
 
     def split(self, size: int) -> list[Part]:
-        """Parts of at most `size` episodes, with rewards standardised within each group."""
+        """Splits the episodes into micro-batches, with rewards standardised within each group.
+
+        Args:
+            size: The most episodes in a part. Every rank must get the same number of parts, so a
+                part can be larger if another rank has very few episodes.
+
+        Returns:
+            The parts, which cover `trajectories` in order.
+
+        Raises:
+            ValueError: `size` is less than 1.
+        """
         if size < 1:
             raise ValueError(f"A part needs at least one episode, not {size}.")
         episodes = self.trajectories
@@ -137,7 +184,10 @@ class Batch:
 
 
 class Capture:
-    """Takes each episode from the first pass over it, and ignores passes over other data."""
+    """A forward-pass callback that passes the features of a batch's episodes to `keep`.
+
+    It takes each episode from the first pass over it, and ignores passes over other data.
+    """
 
     def __init__(self, batch: Batch, keep: Callable[[list[Features]], None]) -> None:
         self._batch = batch

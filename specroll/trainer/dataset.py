@@ -17,7 +17,7 @@ from specroll.trainer.distill import DistillSample
 
 
 class _Line(BaseModel):
-    """The fields that slime's samples have too, and ours for the grammar."""
+    """One saved episode: the fields that it shares with slime's samples, and its grammars."""
 
     tokens: list[NonNegativeInt]
     response_length: NonNegativeInt
@@ -35,10 +35,13 @@ class _Line(BaseModel):
 
 
 def _episode(line: _Line, vocab_size: int, grammars: Callable[[], Grammars]) -> DistillSample:
+    """Builds a sample from a line, and recomputes its masks from each turn's grammar."""
     if max(line.tokens, default=0) >= vocab_size:
         raise ValueError(f"token {max(line.tokens)} is not in this model's vocabulary")
-    own = torch.tensor([1] * line.response_length if line.loss_mask is None else line.loss_mask)
-    sampled = own.nonzero()[:, 0] + len(line.tokens) - line.response_length
+    loss_mask = torch.tensor(
+        [1] * line.response_length if line.loss_mask is None else line.loss_mask
+    )
+    sampled = loss_mask.nonzero()[:, 0] + len(line.tokens) - line.response_length
     if not any(line.grammars):
         return DistillSample(
             line.tokens, sampled, TokenMasks.unconstrained(len(sampled), vocab_size)
@@ -75,6 +78,7 @@ def _reason(error: Exception) -> str:
 
 
 def read_episodes(path: Path, model: Path, vocab_size: int) -> list[DistillSample]:
+    """Reads the episodes that have a response from a JSONL file, a folder of them, or a run."""
     grammars = cache(lambda: Grammars(ChatTemplate(model)))
     episodes = []
     for file in _files(path):
