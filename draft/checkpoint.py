@@ -121,10 +121,10 @@ class Draft:
                 it uses the target's head and `model` is not given.
         """
         folder, target = Path(folder), TargetFolder(Path(model)) if model is not None else None
-        return repaired(inspect(folder, target), folder, target)
+        return draft_from_inspection(inspect(folder, target), folder, target)
 
 
-def repaired(found: Inspection, folder: Path, target: TargetFolder | None) -> Draft:
+def draft_from_inspection(found: Inspection, folder: Path, target: TargetFolder | None) -> Draft:
     """Builds a `Draft` from an inspection of `folder`. Raises `DraftError` on a fatal finding."""
     if faults := found.findings.of(Severity.FATAL):
         raise DraftError("\n  ".join([f"Cannot use the draft in {folder}:", *map(str, faults)]))

@@ -21,7 +21,7 @@ from rollout.grammar.turn import TurnRules
 from rollout.prompts import Prompt
 from rollout.sampler import Sampler, SamplingOptions
 from rollout.settings import RolloutSettings
-from rollout.tools import ToolCall, make_tools, offered
+from rollout.tools import ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
 from sglang_bridge.errors import EngineError
 
@@ -70,7 +70,7 @@ class AgentLoop:
 
     def _make_rules(self, prompt_tools_json: str) -> TurnRules:
         prompt_tools = json.loads(prompt_tools_json)
-        tools = self._tools if prompt_tools is None else offered(self._tools, prompt_tools)
+        tools = self._tools if prompt_tools is None else tools_for_prompt(self._tools, prompt_tools)
         return TurnRules(self.chat, self.grammars, self._settings, tools)
 
     def rules_for(self, prompt: Prompt) -> TurnRules:
@@ -98,18 +98,18 @@ class AgentLoop:
         """Alternates model turns and tool calls until the episode ends or is told to stop."""
         rules = self.rules_for(episode.prompt)
         for number in range(len(episode.turns), self._settings.max_turns):
-            situation = rules.situation(number, episode.tokens)
+            turn_state = rules.turn_state(number, episode.tokens)
             turn = await self._sampler.turn(
-                lease, episode, partial(rules.constraint, situation), options
+                lease, episode, partial(rules.constraint, turn_state), options
             )
             if not (turn and turn.tokens):
                 return
             episode.add_sampled(turn)
             finished = turn.tokens[-1] in self.chat.stop_tokens
             text = self.chat.decode(turn.tokens[:-1] if finished else turn.tokens)
-            episode.answer, calls = rules.read(situation, text)
+            episode.answer, calls = rules.read(turn_state, text)
             if not (finished and calls):
-                if calls or situation.choice not in ("auto", "none"):
+                if calls or turn_state.choice not in ("auto", "none"):
                     episode.tool_calls.append(ToolCall())
                 episode.status = Status.COMPLETED if finished else Status.TRUNCATED
                 return

@@ -22,7 +22,7 @@ def counts_by_engine(episodes: Iterable[Trajectory]) -> dict[str, AcceptCounts]:
     return {engine: AcceptCounts.total(counts) for engine, counts in found.items()}
 
 
-def broken_grammars(episodes: Iterable[Trajectory]) -> dict[str, str]:
+def grammar_failures(episodes: Iterable[Trajectory]) -> dict[str, str]:
     """Returns the reason for each engine URL whose reply failed the grammar audit."""
     faults = (fault for episode in episodes for fault in episode.faults)
     return {url: str(e).partition(". ")[0] for url, e in faults if isinstance(e, ConstraintError)}

@@ -147,7 +147,7 @@ def make_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
     return tools
 
 
-def offered(
+def tools_for_prompt(
     registered: Mapping[str, Tool], prompt_tools: Sequence[str | Mapping[str, Any]]
 ) -> dict[str, Tool]:
     """Returns the tools that a prompt offers, by name.

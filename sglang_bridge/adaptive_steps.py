@@ -132,7 +132,7 @@ class AdaptiveStepPolicy:
             self._offered[position] *= share
             self._accepted[position] *= share
 
-    def note_new_draft(self) -> None:
+    def on_new_draft(self) -> None:
         """Discounts the acceptance counts so far, which describe the previous draft."""
         self._keep_at_most(_DRAFTS_KEPT_FOR_A_NEW_DRAFT)
 

@@ -81,7 +81,7 @@ class HuggingFaceTarget:
         return draft.layers_in(vocab_size, hidden_size, len(self._layers))
 
     @contextmanager
-    def watch(self, layers: Sequence[int], sink: Callable[[ForwardPass], None]) -> Iterator[None]:
+    def capture(self, layers: Sequence[int], sink: Callable[[ForwardPass], None]) -> Iterator[None]:
         """Calls `sink` after each forward pass in the block, with the inputs of `layers`.
 
         The hooks do not change what the model computes. A pass without `input_ids` is skipped.

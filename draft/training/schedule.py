@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 _PLATEAU_ROUNDS = 3
-_RESTING_ROUNDS = 8
+_MAX_SKIPPED_ROUNDS = 8
 _REGRESSION_SHARE = 0.95
 
 
@@ -57,7 +57,7 @@ class PlateauDetector:
 
     def should_skip(self, accept_length: float) -> bool:
         """Returns whether to skip this round, and counts the round towards the pause's end."""
-        if len(self._plateau) < _PLATEAU_ROUNDS or self._skipped >= _RESTING_ROUNDS:
+        if len(self._plateau) < _PLATEAU_ROUNDS or self._skipped >= _MAX_SKIPPED_ROUNDS:
             return False
         self._skipped += 1
         return accept_length >= _REGRESSION_SHARE * min(self._plateau)

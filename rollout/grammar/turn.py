@@ -87,7 +87,7 @@ def turn_form(
 
 
 @dataclass(frozen=True)
-class Situation:
+class TurnState:
     """The two inputs to the grammar that vary by turn: tool choice and reasoning state."""
 
     choice: str
@@ -136,9 +136,9 @@ class TurnRules:
         self._grammars = grammars
         self._settings = settings
         self._call_format = format_for(settings.call_format, str(chat.tokenizer.chat_template))
-        self._constraints: dict[tuple[Situation, str, Traits], Constraint | None] = {}
+        self._constraints: dict[tuple[TurnState, str, Traits], Constraint | None] = {}
 
-    def situation(self, turn: int, tokens: list[int]) -> Situation:
+    def turn_state(self, turn: int, tokens: list[int]) -> TurnState:
         """Returns the situation of the turn with index `turn`, which follows `tokens`.
 
         Only the first turn can be forced to call a tool, and the last cannot call one.
@@ -149,15 +149,15 @@ class TurnRules:
             choice = "none"
         elif turn:
             choice = "auto"
-        return Situation(choice, self._chat.reasoning_after(tokens))
+        return TurnState(choice, self._chat.reasoning_after(tokens))
 
-    def _build_constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+    def _build_constraint(self, turn_state: TurnState, engine: ServerInfo) -> Constraint | None:
         shape = turn_form(
             self._settings,
             self._call_format,
             self.tools.values(),
-            situation.choice,
-            situation.reasoning,
+            turn_state.choice,
+            turn_state.reasoning,
         )
         if shape.form is None:
             return None
@@ -174,14 +174,14 @@ class TurnRules:
         barred = self._chat.encode(_PARSER_CALL_START) if bars_calls else ()
         return self._grammars.constraint(shape.form, backend, stops, marker, barred)
 
-    def constraint(self, situation: Situation, engine: ServerInfo) -> Constraint | None:
+    def constraint(self, turn_state: TurnState, engine: ServerInfo) -> Constraint | None:
         """Returns the constraint to send to `engine`, or None if the turn is unconstrained.
 
         Raises `TaskError` if the engine's settings or its version rule the constraint out.
         """
-        key = (situation, engine.grammar_backend, engine.traits)
+        key = (turn_state, engine.grammar_backend, engine.traits)
         if key not in self._constraints:
-            self._constraints[key] = self._build_constraint(situation, engine)
+            self._constraints[key] = self._build_constraint(turn_state, engine)
         constraint = self._constraints[key]
         if problem := _incompatibility(engine, constraint):
             raise TaskError(f"{engine.url} {problem}.")
@@ -194,10 +194,10 @@ class TurnRules:
         except (json.JSONDecodeError, RecursionError):
             return False
 
-    def read(self, situation: Situation, text: str) -> tuple[str, list[Call]]:
+    def read(self, turn_state: TurnState, text: str) -> tuple[str, list[Call]]:
         """Returns a turn's text without its reasoning, and the tool calls in that text."""
-        if situation.reasoning is Reasoning.OPEN or text.lstrip().startswith(THINK_START):
+        if turn_state.reasoning is Reasoning.OPEN or text.lstrip().startswith(THINK_START):
             text = text.partition(THINK_END)[2].lstrip("\n")
-        if situation.choice == "none" or (situation.choice == "auto" and self._is_answer(text)):
+        if turn_state.choice == "none" or (turn_state.choice == "auto" and self._is_answer(text)):
             return text, []
         return text, parse_calls(self._call_format, text, self.tools)

@@ -168,7 +168,7 @@ class RayEngines:
         """Starts all engines, and waits until they are ready."""
         self._start(self._slots)
 
-    def revive(self, suspects: Collection[str] = ()) -> bool:
+    def restart_dead(self, suspects: Collection[str] = ()) -> bool:
         """Restarts the engines that have died, and returns whether any came back.
 
         An engine keeps its URL where it can. Those in `suspects` get a moment to finish exiting

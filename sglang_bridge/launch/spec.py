@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from sglang_bridge import adaptive_steps as pace
+from sglang_bridge.adaptive_steps import adaptive_config
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
@@ -83,7 +83,7 @@ class EngineSpec:
             }
             if self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
                 file = scratch / "steps.json"
-                file.write_text(json.dumps(pace.adaptive_config(self.draft_steps)))
+                file.write_text(json.dumps(adaptive_config(self.draft_steps)))
                 options["--speculative-adaptive-config"] = file
                 switches.append("--speculative-adaptive")
         if self.device == "cpu":

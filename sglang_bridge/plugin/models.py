@@ -186,7 +186,7 @@ class LiveEagle3(LiveModel):
         # SGLang moves pushed tensors to the GPU, and then adds a CPU range to the map.
         super().load({name: t.cpu() if "d2t" in name else t for name, t in tensors.items()})
         self._draft.refresh_map()
-        steps.note_new_draft()
+        steps.on_new_draft()
 
 
 _models: dict[Role, LiveModel] = {}

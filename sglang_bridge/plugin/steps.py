@@ -122,10 +122,10 @@ def totals() -> tuple[list[int], int]:
     return [_steps[accepted] for accepted in range(longest + 1)], _steps[None]
 
 
-def note_new_draft() -> None:
+def on_new_draft() -> None:
     """Tells the step policy, if there is one, that the draft's weights have changed."""
     if _step_policy:
-        _step_policy.note_new_draft()
+        _step_policy.on_new_draft()
 
 
 def decode_stats() -> DecodeStats | None:

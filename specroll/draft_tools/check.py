@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from draft.checkpoint import repaired
+from draft.checkpoint import draft_from_inspection
 from draft.eagle3.formats.findings import CONVERT, Findings, Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
 from draft.eagle3.formats.target_folder import TargetFolder
@@ -92,7 +92,7 @@ def convert_draft(source: str, model: str, out: Path) -> bool:
     if found.findings.of(Severity.FATAL):
         _show(found.findings, Severity.FATAL)
         return False
-    draft = repaired(found, folder, target)
+    draft = draft_from_inspection(found, folder, target)
     draft.save(out)
     for finding in found.findings.of(Severity.REPAIRABLE):
         print(f"repaired: {finding.problem}.")

@@ -90,7 +90,7 @@ class AlarmLog:
         self._before: set[tuple[str, str]] = set()
         self._now: set[tuple[str, str]] = set()
 
-    def news(self, alarms: Iterable[Alarm]) -> list[Alarm]:
+    def new_alarms(self, alarms: Iterable[Alarm]) -> list[Alarm]:
         """Records `alarms`, and returns those not yet seen in this iteration or the last."""
         fresh = []
         for alarm in alarms:

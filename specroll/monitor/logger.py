@@ -44,11 +44,11 @@ class RunLogger:
         self._tracker = tracker
         self._host_logs_rows = host_logs_rows
 
-    def event(self, step: int, alarm: Alarm, is_news: bool) -> None:
+    def event(self, step: int, alarm: Alarm, is_new: bool) -> None:
         """Writes an alarm to the run folder. A new one also goes to the terminal and to wandb."""
         if self._run:
-            self._run.log_event({"step": step, **alarm.as_record(), "repeat": not is_news})
-        if is_news:
+            self._run.log_event({"step": step, **alarm.as_record(), "repeat": not is_new})
+        if is_new:
             note(f"Alarm: {alarm}")
             self._tracker.alert(alarm)
 

@@ -30,7 +30,7 @@ class Traffic:
     counts: Mapping[str, AcceptCounts] = field(default_factory=dict)
     concurrency: int = 0
     """The number of requests that each engine was given at once."""
-    broken_grammars: Mapping[str, str] = field(default_factory=dict)
+    grammar_failures: Mapping[str, str] = field(default_factory=dict)
     """The error, by URL, of each engine that sampled outside a grammar."""
 
 
@@ -129,7 +129,7 @@ class Monitor:
             draft_is_verified=report.serving and report.has_digests,
             should_have_draft=self._has_eagle3,
             concurrency=traffic.concurrency,
-            broke_grammar=traffic.broken_grammars.get(report.url),
+            broke_grammar=traffic.grammar_failures.get(report.url),
         )
 
     async def _examine(
@@ -164,7 +164,7 @@ class Monitor:
 
     def announce(self, alarms: Sequence[Alarm]) -> None:
         """Counts `alarms` in this iteration, and logs those that are new or repaired."""
-        news = self._alarm_log.news(alarms)
+        news = self._alarm_log.new_alarms(alarms)
         for alarm in alarms:
             if alarm in news or alarm.repaired:
                 self._logger.event(self._step(), alarm, alarm in news)

@@ -90,12 +90,12 @@ class SessionEngines:
             )
         return first
 
-    def revive(self, suspects: Collection[str] = ()) -> bool:
+    def restart_dead(self, suspects: Collection[str] = ()) -> bool:
         """Restarts launched engines that have died, and returns whether any was restarted.
 
         A restarted engine holds its start-up weights, so it needs a push.
         """
-        if not (self._fleet and self._fleet.revive(suspects)):
+        if not (self._fleet and self._fleet.restart_dead(suspects)):
             return False
         self.urls = tuple(self._fleet.urls)
         return True

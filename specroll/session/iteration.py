@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from rollout import Trajectory
-from rollout.metrics import STEP_KEY, Metrics, broken_grammars, counts_by_engine, episode_metrics
+from rollout.metrics import STEP_KEY, Metrics, counts_by_engine, episode_metrics, grammar_failures
 from specroll.monitor.monitor import Traffic
 
 _TIMED = ("rollout", "draft", "sync", "checks")
@@ -34,7 +34,7 @@ class Iteration:
 
     def traffic(self) -> Traffic:
         return Traffic(
-            counts_by_engine(self.episodes), self.concurrency, broken_grammars(self.episodes)
+            counts_by_engine(self.episodes), self.concurrency, grammar_failures(self.episodes)
         )
 
     def metrics(self) -> Metrics:

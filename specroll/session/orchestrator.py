@@ -235,11 +235,11 @@ class Orchestrator:
 
         self._engines_are_current = False
         self.wake()
-        self.engines.revive()
+        self.engines.restart_dead()
         try:
             reports = push()
         except SyncError as error:
-            if not self.engines.revive([report.url for report in error.reports]):
+            if not self.engines.restart_dead([report.url for report in error.reports]):
                 self._monitor.check(error.reports)  # records the cause in the run's events
                 raise
             reports = push()
@@ -251,7 +251,7 @@ class Orchestrator:
 
     def _sample(self, title: str, prompts: list[Prompt], samples: int) -> list[list[Trajectory]]:
         def recover(suspects: set[str]) -> bool:
-            if is_back := self.engines.revive(suspects):
+            if is_back := self.engines.restart_dead(suspects):
                 self._monitor.check(self._push(self.step))
             return is_back
 

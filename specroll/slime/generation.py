@@ -12,7 +12,7 @@ import numpy
 from rollout import Prompt, Status, Trajectory
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.engine_pool import EngineLease, EnginePool, PooledEngine, open_pool
-from rollout.metrics import broken_grammars
+from rollout.metrics import grammar_failures
 from rollout.sampler import SamplingOptions
 from rollout.trajectory import Turn
 from sglang_bridge.client import Generation
@@ -20,7 +20,7 @@ from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.rollout_hooks import RolloutHooks
-from specroll.slime.samples import OURS, has_failed
+from specroll.slime.samples import METADATA_KEY, has_failed
 from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, flag, uses
 from specroll.task import load_function
 
@@ -125,7 +125,7 @@ class EpisodeGenerator:
             )
         sample.weight_versions += [span.weight_version for span in turn.spans]
         constraint = turn.constraint and asdict(turn.constraint)
-        sample.metadata[OURS]["turns"].append(
+        sample.metadata[METADATA_KEY]["turns"].append(
             {"start": start, "stop": len(sample.tokens), "constraint": constraint}
         )
 
@@ -140,7 +140,7 @@ class EpisodeGenerator:
         sample.rollout_top_p_token_ids = sample.rollout_top_p_token_offsets = None
         sample.spec_info, sample.prefix_cache_info = sample.SpecInfo(), sample.PrefixCacheInfo()
         calls = [asdict(call) for call in episode.tool_calls]
-        sample.metadata[OURS] = {"turns": [], "tool_calls": calls, "answer": episode.answer}
+        sample.metadata[METADATA_KEY] = {"turns": [], "tool_calls": calls, "answer": episode.answer}
         for turn in [*episode.turns, *filter(None, [episode.unfinished])]:
             if turn.tokens:
                 given = episode.tokens[len(sample.tokens) : len(prompt) + turn.spans[0].start]
@@ -156,7 +156,7 @@ class EpisodeGenerator:
         if replays_top_p:
             sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0]
         sample.append_response_tokens(self._args, tokens=[stop], trainable=False)
-        sample.remove_sample, sample.metadata[OURS]["error"] = True, str(episode.error)
+        sample.remove_sample, sample.metadata[METADATA_KEY]["error"] = True, str(episode.error)
 
     def _count_failures(self, episode: Trajectory) -> None:
         """Counts consecutive failed episodes, and raises once a whole batch has failed.
@@ -188,7 +188,7 @@ class EpisodeGenerator:
         await self._agent_loop.run_episode(
             episode, await self._lease(sample), self._tool_slots, options
         )
-        self._hooks.broken_grammars |= broken_grammars([episode])
+        self._hooks.grammar_failures |= grammar_failures([episode])
         self._count_failures(episode)
         if episode.error:
             self._write_failure(sample, episode, sampling.get("top_p", 1) != 1)

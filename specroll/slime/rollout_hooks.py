@@ -36,7 +36,7 @@ class RolloutHooks:
         self.engines = SlimeEngines(f"http://{host}:{args.sglang_router_port}")
         self.rollouts = 0
         """The number of rollouts begun, evaluations included."""
-        self.broken_grammars: dict[str, str] = {}
+        self.grammar_failures: dict[str, str] = {}
         self._draft: Draft | None = None
         self._has_trainer = uses(args, TRAIN_STEP)
         self._rollout_id = 0
@@ -114,14 +114,14 @@ class RolloutHooks:
         self._monitor.enforce()
         self._counted = run_sync(self.engines.counts())
         self.rollouts += 1
-        self.broken_grammars = {}
+        self.grammar_failures = {}
         self._started = time.perf_counter()
         self._checks_s += self._started - started
 
     def _traffic(self, counts: dict[str, AcceptCounts]) -> Traffic:
         args, engines = self._args, max(1, len(self.engines.serving))
         asked = args.rollout_batch_size * args.n_samples_per_prompt // engines
-        return Traffic(counts, min(asked, args.sglang_server_concurrency), self.broken_grammars)
+        return Traffic(counts, min(asked, args.sglang_server_concurrency), self.grammar_failures)
 
     def _fix_spec_info(self, finished: list[Any]) -> None:
         draft_tokens = self._args.sglang_speculative_num_draft_tokens

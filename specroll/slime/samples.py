@@ -11,7 +11,7 @@ from sglang_bridge.counts import AcceptCounts
 from specroll.monitor.logger import EpisodeRow
 from specroll.slime.shared_store import SampleMetadata, TurnSpan
 
-OURS = "specroll"
+METADATA_KEY = "specroll"
 """The key in a sample's metadata for `turns`, `tool_calls`, `answer` and `error`, as plain data."""
 
 
@@ -44,7 +44,7 @@ def fix_spec_info(sample: Any, draft_tokens: int) -> None:
 
 def has_failed(sample: Any) -> bool:
     """Returns whether specroll generated this sample and its episode failed."""
-    return OURS in sample.metadata and sample.status.value == "failed"
+    return METADATA_KEY in sample.metadata and sample.status.value == "failed"
 
 
 def drop_failed_samples(dataset: dict[str, Any]) -> None:
@@ -77,8 +77,8 @@ def neutralise_failed_rewards(groups: Sequence[Any]) -> None:
 
 def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
     """Yields a sample's turns, from specroll's metadata or else from its loss mask."""
-    if OURS in sample.metadata:
-        for turn in sample.metadata[OURS]["turns"]:
+    if METADATA_KEY in sample.metadata:
+        for turn in sample.metadata[METADATA_KEY]["turns"]:
             fields = turn["constraint"]
             yield TurnSpan(turn["start"], turn["stop"], fields and Constraint(**fields))
         return
@@ -112,7 +112,9 @@ def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
 def sample_metrics(finished: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
     """Returns the reward, throughput, tool and version metrics of a rollout's samples."""
     rewards = [r for sample in finished if (r := _reward(sample, reward_key)) is not None]
-    episodes = [sample.metadata[OURS] for sample in finished if OURS in sample.metadata]
+    episodes = [
+        sample.metadata[METADATA_KEY] for sample in finished if METADATA_KEY in sample.metadata
+    ]
     calls = [call["valid"] for episode in episodes for call in episode["tool_calls"]]
     versions = [v for sample in finished for v in sample.weight_versions if str(v).isdecimal()]
     tokens = sum(sum(s.loss_mask) if s.loss_mask else s.response_length for s in finished)

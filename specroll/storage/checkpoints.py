@@ -77,7 +77,7 @@ def _write_error(folder: Path, error: Exception) -> OSError:
     is_full = shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or "No space" in str(error)
     reason = "the disk is full. Free some space" if is_full else f"{error!r}. Fix that"
     last = (
-        f"{complete[-1]} is whole"
+        f"{complete[-1]} is complete"
         if (complete := _complete_checkpoints(folder))
         else "There is no earlier one"
     )

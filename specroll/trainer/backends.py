@@ -83,7 +83,7 @@ class HuggingFacePolicy:
     @contextmanager
     def capture(self, batch: Batch, keep: Keep) -> Iterator[list[float]]:
         capture = Capture(batch, keep)
-        with self.target.watch(self._layers, capture):
+        with self.target.capture(self._layers, capture):
             yield capture.logprob_gaps
         if not capture.logprob_gaps:
             raise _nothing_captured()

@@ -59,7 +59,7 @@ def read_features(
     inputs = packed.inputs | {"logits_to_keep": 1}  # the teacher needs no logits
     if packed.inputs["attention_mask"].ndim == 2:
         del inputs["attention_mask"]  # padding comes last, and a mask would be made dense
-    with inference(target.model), target.watch(layers, passes.append):
+    with inference(target.model), target.capture(layers, passes.append):
         target.model(**inputs)
     each = zip(packed.rows, episodes, strict=True)
     return [passes[0].features(rows, episode.sampled, episode.masks) for rows, episode in each]

@@ -133,7 +133,7 @@ def test_our_own_bad_files(sharded):
             with refused(sharded, reason):
                 stage(sharded, role, path)
             regardless = UpdateWeightsRequest(
-                push=path.name, parcels=[StagedFiles(role=role, files=[str(path)])]
+                push=path.name, buckets=[StagedFiles(role=role, files=[str(path)])]
             )
             with refused(sharded, "not staged"):
                 asyncio.run(sharded.client.update_weights(regardless, ranks=2))

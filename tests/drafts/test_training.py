@@ -198,7 +198,7 @@ def test_watching_gives_the_layer_inputs_and_changes_no_gradient(tiny, recompute
         return [torch.get_rng_state(), *(p.grad.clone() for p in model.parameters())]
 
     plain = gradients()
-    with HuggingFaceTarget(model).watch(LAYERS, passes.append):
+    with HuggingFaceTarget(model).capture(LAYERS, passes.append):
         torch.testing.assert_close(gradients(), plain, rtol=0, atol=0)
 
     torch.manual_seed(0)

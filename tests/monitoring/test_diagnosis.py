@@ -12,7 +12,7 @@ def probed(steps, expected=None, engine="e", **more):
     """For 120 tokens."""
     counts = [count and AcceptCounts(count, 120 - count) for count in (steps, expected)]
     return EngineHealth(
-        engine, probe=counts[0], expected=counts[1], **{"draft_is_proved": True} | more
+        engine, probe=counts[0], expected=counts[1], **{"draft_is_verified": True} | more
     )
 
 
@@ -49,7 +49,7 @@ def test_calibration_widens_the_tolerance_but_cannot_hide_a_dead_draft():
 def test_an_alarm_is_news_again_only_after_it_has_cleared():
     log, alarm, news = AlarmLog(), Alarm("bad-engine", "e", ""), []
     for alarms in ([alarm, alarm], [alarm], [], [alarm]):
-        news.append(len(log.news(alarms)))
+        news.append(len(log.new_alarms(alarms)))
         log.end_iteration()
     assert news == [1, 0, 0, 1]
 

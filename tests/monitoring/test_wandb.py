@@ -55,7 +55,7 @@ def test_a_service_that_dies_stops_nothing_and_loses_no_metrics(tmp_path, caplog
     for step in range(4):
         if step == 1:
             service.kill()
-        recorder.event(step, Alarm("bad-engine", "e", ""), is_news=True)
+        recorder.event(step, Alarm("bad-engine", "e", ""), is_new=True)
         recorder.iteration({"rollout/step": step}, {"e": {"spec/accept_length": 2.0}}, [])
     tracker.close(failed=False)
     assert [row["rollout/step"] for row in read_lines(run.path / "metrics.jsonl")] == [0, 1, 2, 3]

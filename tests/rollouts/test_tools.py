@@ -7,7 +7,7 @@ import pytest
 from pydantic import Field
 
 from rollout import TaskError, ToolCall
-from rollout.tools import Tool, make_tools, offered
+from rollout.tools import Tool, make_tools, tools_for_prompt
 from tests.support.task import add
 
 
@@ -139,7 +139,7 @@ def test_a_tools_own_cancellation_is_its_error_and_the_rollouts_is_not():
 def test_a_prompts_definition_is_checked_as_well_as_the_signature():
     parameters = {"type": "object", "properties": {"a": {"maximum": 2}}}
     definition = {"type": "function", "function": {"name": "add", "parameters": parameters}}
-    tool = offered(make_tools([add]), [definition])["add"]
+    tool = tools_for_prompt(make_tools([add]), [definition])["add"]
     made = [asyncio.run(tool.call({"a": a, "b": 1}, 30, 100)) for a in (2, 3, -1)]
     assert [one.valid for one in made] == [True, False, False]
     assert (made[0].result, made[1].result) == (

@@ -12,9 +12,9 @@ from rollout.chat_template import Reasoning
 from rollout.grammar.call_formats import FORMATS, format_for, parse_calls
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.cursor import allows
-from rollout.grammar.turn import Situation, TurnRules
+from rollout.grammar.turn import TurnRules, TurnState
 from rollout.schemas import violations
-from rollout.tools import make_tools, offered
+from rollout.tools import make_tools, tools_for_prompt
 from sglang_bridge.engine_status import ServerInfo
 from tests.support.task import Digit, add
 
@@ -63,7 +63,7 @@ CALL, THOUGHT = hermes("add", a=1, b=2), "<think>so</think>\n\n"
 class Rules:
     def __init__(self, chat, backend, choice, state="absent", tools=TOOLS, **settings):
         self.chat, self.grammars = chat, Grammars(chat)
-        self.situation = Situation(choice, Reasoning(state))
+        self.turn_state = TurnState(choice, Reasoning(state))
         settings = RolloutSettings(tool_choice=choice, **settings)
         self.rules = TurnRules(chat, self.grammars, settings, tools)
         engine = ServerInfo(
@@ -73,7 +73,7 @@ class Rules:
             grammar_backend=backend,
             reasoning_parser="qwen3",
         )
-        self.constraint = self.rules.constraint(self.situation, engine)
+        self.constraint = self.rules.constraint(self.turn_state, engine)
 
     def accepts(self, text):
         """By the longest allowed token each time: llguidance allows only some tokenisations."""
@@ -137,8 +137,8 @@ def test_a_call_as_its_family_writes_it_is_allowed_and_read_back(rules, style):
     for name, arguments in calls:
         text = f"{THOUGHT}So. {say(name, **arguments)}"
         assert turn.accepts(text)
-        assert turn.rules.read(turn.situation, text)[1] == [(name, arguments)]
-        assert turn.rules.read(turn.situation, text[:-1])[1] == [None]
+        assert turn.rules.read(turn.turn_state, text)[1] == [(name, arguments)]
+        assert turn.rules.read(turn.turn_state, text[:-1])[1] == [None]
     assert not turn.accepts(say("draw", color="green", at={"x": 3}))
     assert not turn.accepts(say("draw", color="red", at={"x": 3}, code="z"))
     assert turn.accepts(f"{say('add', a=1, b=2)}\n{say('add', a=3, b=4)}") == (style != "llama3")
@@ -154,7 +154,7 @@ def test_whatever_a_required_turn_allows_is_a_valid_call(rules, style):
             (mask,) = cursor.window([])
             tokens.append(rng.choice([t for t in range(turn.chat.vocab_size) if allows(mask, t)]))
             cursor.commit(tokens[-1:])
-        calls = turn.rules.read(turn.situation, turn.chat.decode(tokens[:-1]))[1]
+        calls = turn.rules.read(turn.turn_state, turn.chat.decode(tokens[:-1]))[1]
         assert calls
         assert not any(violations(tools[name].parameters, arguments) for name, arguments in calls)
 
@@ -164,12 +164,12 @@ def test_an_argument_or_an_answer_may_spell_a_call(rules):
     expected = ("write", {"text": "<tool_call></tool_call>"})
     assert parse_calls(FORMATS["hermes"], f"So {whole} and {whole[:20]}", TOOLS) == [expected, None]
     turn = rules("auto", answer_schema={"type": "string"})
-    assert turn.rules.read(turn.situation, f'{THOUGHT}"<tool_call>"') == ('"<tool_call>"', [])
+    assert turn.rules.read(turn.turn_state, f'{THOUGHT}"<tool_call>"') == ('"<tool_call>"', [])
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused(rules):
     parameters = {"type": "object", "properties": {"a": {"type": "string", "pattern": "(a"}}}
-    tools = offered({}, [{"function": {"name": "f", "parameters": parameters}}])
+    tools = tools_for_prompt({}, [{"function": {"name": "f", "parameters": parameters}}])
     with pytest.raises(TaskError, match="cannot enforce"):
         rules("auto", tools=tools)
 
@@ -187,4 +187,4 @@ def test_the_parser_route_needs_a_parser_whose_masks_are_known(chat, parser, pro
     known = Rules(chat, "xgrammar", "required", "open", boundary="parser")
     engine = ServerInfo(url="u", version="1.0.1", max_req_input_len=99, reasoning_parser=parser)
     with pytest.raises(TaskError, match=f"{problem}. Start it with --reasoning-parser qwen3"):
-        known.rules.constraint(known.situation, engine)
+        known.rules.constraint(known.turn_state, engine)

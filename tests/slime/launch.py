@@ -11,7 +11,7 @@ import ray
 from ray._private import ray_constants
 
 from rollout import Prompt
-from specroll.slime.samples import OURS
+from specroll.slime.samples import METADATA_KEY
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.support.episodes import FREE, flat, manager_for
 from tests.support.tiny import question
@@ -71,7 +71,7 @@ def _as_sample(episode):
             for name in (*copied, "status", "reward", "weight_versions")
         },
         prompt=episode.prompt.content,
-        metadata={OURS: {"turns": turns, "tool_calls": []}},
+        metadata={METADATA_KEY: {"turns": turns, "tool_calls": []}},
         spec_info=SimpleNamespace(**info),
     )
 

@@ -80,7 +80,7 @@ class Run:
         )
         self.model = build(tiny, **layout)
         # One episode is held out, so three ties in a row are common, and would rest the draft.
-        schedule._RESTING_ROUNDS = 0
+        schedule._MAX_SKIPPED_ROUNDS = 0
         hooks.init(args)
         dist.barrier()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=2e-5)

@@ -20,7 +20,7 @@ import specroll.slime as hooks
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from specroll import TaskError
-from specroll.slime.samples import OURS, flattened
+from specroll.slime.samples import METADATA_KEY, flattened
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
@@ -201,7 +201,7 @@ def test_tool_calls_become_samples_that_slimes_trainer_scores_as_the_engine_did(
 
     assert {type(sample) for sample in samples} == {Sample}
     for sample in (sample for sample in samples if sample.status is Sample.Status.COMPLETED):
-        (call,) = sample.metadata[OURS]["tool_calls"]
+        (call,) = sample.metadata[METADATA_KEY]["tool_calls"]
         assert f"tool\n{sum(call['arguments'].values())}<|im_end|>" in sample.response
         assert 0 < sum(sample.loss_mask) < sample.response_length == len(sample.rollout_log_probs)
         assert (sample.weight_versions, sample.reward) == (["default"] * 2, len(sample.response))
@@ -262,14 +262,17 @@ def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
     state.reset()
     generate(args, sample, **top_p)
     assert (sample.status, sample.tokens[: len(begun)]) == (Sample.Status.COMPLETED, begun)
-    assert (sample.metadata[OURS]["tool_calls"][0]["valid"], len(sample.weight_versions)) == (
+    assert (
+        sample.metadata[METADATA_KEY]["tool_calls"][0]["valid"],
+        len(sample.weight_versions),
+    ) == (
         True,
         3,
     )
     assert sample.loss_mask[: length + 1] == [0] * length + [1]
     sampled = [
         t
-        for turn in sample.metadata[OURS]["turns"]
+        for turn in sample.metadata[METADATA_KEY]["turns"]
         for t in sample.tokens[turn["start"] : turn["stop"]]
     ]
     assert sample.rollout_top_p_token_ids.tolist() == sampled

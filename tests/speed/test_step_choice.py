@@ -48,7 +48,7 @@ def test_each_batch_size_gets_its_fastest_count(batch, best, seed):
 def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
     chooser, rng = AdaptiveStepPolicy(range(4), agree=dict), random.Random(0)
     for acceptance, best in ((0.7, {3}), (0.0, {0, 1}), (0.7, {3})):  # 0 and 1 are 5% apart
-        chooser.note_new_draft()
+        chooser.on_new_draft()
         chosen, _ = decode(chooser, 8, acceptance, rng)
         assert sum(chosen[steps] for steps in best) > 900
 

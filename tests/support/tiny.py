@@ -111,7 +111,7 @@ def teach(model, tokenizer, settling_steps, steps=120):
 
 def features_of(target, layers, tokens, first_sampled=1):
     passes = []
-    with torch.no_grad(), target.watch(layers, passes.append):
+    with torch.no_grad(), target.capture(layers, passes.append):
         target.model(torch.as_tensor(tokens)[None])
     sampled = torch.arange(first_sampled, len(tokens))
     masks = TokenMasks.unconstrained(len(sampled), len(target.head))

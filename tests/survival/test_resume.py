@@ -139,7 +139,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
         grpo.iterate(session, learner)
         ballast = small_disk / "ballast"
         ballast.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
-        with pytest.raises(OSError, match=r"the disk is full.*000001 is whole"):
+        with pytest.raises(OSError, match=r"the disk is full.*000001 is complete"):
             session.save(learner.write)
         assert list(first.parent.iterdir()) == [first]
         assert all(path.read_bytes() == content for path, content in before.items())

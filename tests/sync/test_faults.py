@@ -66,7 +66,9 @@ def test_damage_is_named_and_the_engine_serves_nothing(
             sync(sharded, target=policy, transport=transport)
     assert failed.value.reports[0].verdict is Verdict.WRONG
 
-    with pytest.raises(SyncError, match=r"left the target in .* unproved"):  # for any other trainer
+    with pytest.raises(
+        SyncError, match=r"left the target in .* unverified"
+    ):  # for any other trainer
         sync(sharded, draft=sharded.tiny.load_draft())
     sharded.assert_serves_nothing()
 
@@ -184,7 +186,7 @@ def test_after_a_trainer_is_killed_in_mid_push_the_next_sync_recovers(sharded, t
     else:
         after = sharded.weight_digests()["target"]
         assert 0 < len(after & before["target"]) < len(after)
-        with pytest.raises(SyncError, match="unproved"):
+        with pytest.raises(SyncError, match="unverified"):
             sync(sharded, draft=tiny.load_draft())
         sharded.assert_serves_nothing()
 
@@ -213,7 +215,7 @@ def test_another_client_lifts_the_doubt_only_with_a_whole_target(sharded, monkey
         with pytest.raises(SyncError, match="differs"):
             sync(sharded, target=tensors)
     sharded.push_stock({K: tensors[K]})
-    with pytest.raises(SyncError, match="unproved"):
+    with pytest.raises(SyncError, match="unverified"):
         sync(sharded, draft=draft)
     sharded.stock.push("send_flattened", tensors, tmp_path, bucket_bytes=400_000)
     assert sync(sharded, draft=draft)[0].verdict is Verdict.VERIFIED

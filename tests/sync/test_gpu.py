@@ -13,7 +13,7 @@ from tests.support.tiny import (
     with_new_map,
 )
 from weight_sync import Verdict
-from weight_sync.transports.base import usable
+from weight_sync.transports.base import usable_transports
 
 
 @pytest.mark.parametrize(
@@ -29,12 +29,12 @@ from weight_sync.transports.base import usable
 )
 def test_the_best_transport_is_chosen(trainer, engine, sees, shares_folder, best):
     ranks = [Rank(hardware="", gpu=engine, visible_gpus=list(sees))]
-    assert usable(trainer, ranks, shares_folder=shares_folder)[0] == best
+    assert usable_transports(trainer, ranks, shares_folder=shares_folder)[0] == best
 
 
 def test_nccl_is_never_used_within_one_gpu():
     ranks = [Rank(hardware="", gpu=gpu, visible_gpus=[gpu]) for gpu in "ab"]
-    assert usable("a", ranks, shares_folder=False) == ["gloo"]
+    assert usable_transports("a", ranks, shares_folder=False) == ["gloo"]
 
 
 def test_tensors_of_any_dtype_come_out_of_one_buffer():
