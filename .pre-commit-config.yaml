@@ -1,4 +1,4 @@
-# The checks of .ci/run, with the tools at their locked versions. Run `make install` first.
+# The quick checks of .ci/run, with the tools at their locked versions. Run `make install` first.
 default_install_hook_types: [pre-commit, pre-push]
 repos:
   - repo: local
@@ -12,7 +12,7 @@ repos:
         stages: [pre-commit]
       - id: test
         name: tests
-        entry: make test
+        entry: make test-fast
         language: system
         always_run: true
         pass_filenames: false

@@ -3,39 +3,43 @@ UV_VERSION := 0.13.15
 # Your uv if it is new enough to read the lock file, or else a private one.
 UV := $(shell uv --version 2>/dev/null | { echo uv $(UV_VERSION); cat; } | sort -CV && command -v uv || echo .uv/bin/uv)
 SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode
-CONTRACT := contract and not gpu
+# Tests are chosen by what they need; pyproject.toml explains each marker.
+FAST := not (engine or soak or root or gpu or slime)
+STANDARD := essential or not (own_engine or soak or root or gpu or slime)
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
-.PHONY: demo test test-slow test-extended test-compat test-install lint install
+.PHONY: demo test-fast test test-contract test-extended test-compat test-slime test-install
+.PHONY: lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
 
-test: install  ## ARGS goes to pytest.
-	$(BIN)/pytest -m "not slow and not extended" $(ARGS)
+test-fast: install  ## All that needs no engine. ARGS goes to pytest, here and below.
+	$(BIN)/pytest -m "$(FAST)" $(ARGS)
 
-test-slow: install  ## The tests that `make test` has no time for.
-	$(BIN)/pytest -m slow $(ARGS)
+test: install  ## Also the tests on shared engines, and the essential ones.
+	$(BIN)/pytest -m "$(STANDARD)" $(ARGS)
 
-test-extended: install  ## The tests that `.ci/run` has no time for.
-	$(BIN)/pytest -m extended $(ARGS)
+test-contract: install-oldest  ## The essential part of the contract, on slime's SGLang.
+	.venv-oldest/bin/pytest -m "contract and (essential or not engine)" $(ARGS)
 
-test-compat: contract-oldest contract-pinned contract-newest  ## Three versions of SGLang.
+test-extended: install  ## All that `make test` leaves out, and the whole contract on each SGLang.
+	$(BIN)/pytest -m "not ($(STANDARD) or slime)" $(ARGS)
+	$(MAKE) test-compat
+
+test-compat: contract-oldest contract-newest
+
+contract-%: install-%
+	.venv-$*/bin/pytest -m "contract and not gpu" $(ARGS)
+
+test-slime: install-oldest  ## slime's own code. SLIME is the path of a checkout.
+	@test -d "$(SLIME)/slime" || { echo "Give a checkout of slime: SLIME=PATH." >&2; exit 2; }
+	PYTHONPATH="$(SLIME)" .venv-oldest/bin/pytest -m slime --allowed-skips=/dev/null $(ARGS)
 
 test-install: install  ## pip, into new environments.
 	$(UV) build --quiet --wheel --clear
 	tests/install.sh
-
-# Of the three, the oldest runs the extended tests, since slime uses that version.
-contract-pinned contract-newest: CONTRACT += and not extended
-
-contract-pinned: install
-	$(BIN)/pytest -m "$(CONTRACT)" $(ARGS)
-
-contract-%: $(UV)
-	UV_PROJECT_ENVIRONMENT=.venv-$* $(SYNC) --no-group engine --group sglang-$*
-	.venv-$*/bin/pytest -m "$(CONTRACT)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,6 +49,9 @@ lint: install
 
 install: $(UV)
 	$(SYNC) $(CUDA)
+
+install-%: $(UV)  ## An environment with the oldest or the newest SGLang.
+	UV_PROJECT_ENVIRONMENT=.venv-$* $(SYNC) --no-group engine --group sglang-$*
 
 .uv/bin/uv:
 	$(PYTHON) -m pip install --quiet --upgrade --target .uv uv==$(UV_VERSION) \

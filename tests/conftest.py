@@ -8,11 +8,14 @@ import torch
 from sglang_bridge import versions
 from specroll import Session, load_config
 from tests.support import task
-from tests.support.engines import ADMIN_KEY, Engine, sync
+from tests.support.engine_pool import SharedEngines
+from tests.support.engines import ADMIN_KEY, Engine
 from tests.support.leftovers import Leftovers
 from tests.support.routers import router_for
 from tests.support.runs import write_config
 from tests.support.tiny import Tiny
+
+pytest_plugins = ["pytester", "tests.support.needs", "tests.support.skips"]
 
 os.environ |= {
     "SPECROLL_ADMIN_KEY": ADMIN_KEY,
@@ -34,12 +37,12 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    return Tiny.build(tmp_path_factory.mktemp("llama"), "llama", tied=True)
+    return Tiny.cached(tmp_path_factory.mktemp("llama"), "llama", tied=True)
 
 
 @pytest.fixture(scope="session")
 def qwen3(tmp_path_factory):
-    return Tiny.build(tmp_path_factory.mktemp("qwen3"), "qwen3", tied=False)
+    return Tiny.cached(tmp_path_factory.mktemp("qwen3"), "qwen3", tied=False)
 
 
 @pytest.fixture(params=["llama", "qwen3"])
@@ -49,7 +52,7 @@ def tiny(request):
 
 @pytest.fixture
 def start_engine(tmp_path):
-    """Starts engines that the test may change or kill."""
+    """Starts engines for this test alone, for a model or flags that no other test uses."""
     numbers = count()
     with ExitStack() as engines:
 
@@ -61,25 +64,26 @@ def start_engine(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def engine(qwen3, tmp_path_factory):
-    """One engine for all the tests that leave its weights alone."""
-    with closing(Engine(qwen3, tmp_path_factory.mktemp("engine") / "engine.log")) as shared:
-        yield shared
-
-
-@pytest.fixture(scope="module")
-def _sharded(qwen3, tmp_path_factory):
-    log = tmp_path_factory.mktemp("sharded") / "engine.log"
-    with closing(Engine(qwen3, log, tensor_parallel=2)) as shared:
-        yield shared
+def engine_pool(tmp_path_factory):
+    with closing(SharedEngines(tmp_path_factory)) as pool:
+        yield pool
 
 
 @pytest.fixture
-def sharded(_sharded):
-    """A TP 2 engine that tests may change, but not kill. Each gets it back as it started."""
-    tiny = _sharded.tiny
-    sync(_sharded, target=tiny.model, draft=tiny.load_draft())
-    return _sharded
+def shared_engine(engine_pool):
+    """Leases engines that outlive the test. It may push to them, pause them or kill them."""
+    with ExitStack() as leases:
+        yield lambda tiny, **options: leases.enter_context(engine_pool.lease(tiny, **options))
+
+
+@pytest.fixture
+def engine(qwen3, shared_engine):
+    return shared_engine(qwen3)
+
+
+@pytest.fixture
+def sharded(qwen3, shared_engine):
+    return shared_engine(qwen3, tensor_parallel=2)
 
 
 @pytest.fixture

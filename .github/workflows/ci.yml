@@ -11,11 +11,14 @@ permissions:
 jobs:
   checks:
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 150
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-extended]
+        command:
+          - .ci/run
+          # As root, for the tests that mount a filesystem and make network namespaces.
+          - sudo --preserve-env=PATH make test-extended ARGS=--allowed-skips=.ci/allowed-skips
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

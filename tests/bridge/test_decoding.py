@@ -11,14 +11,13 @@ from tests.support.tiny import log_probs, sampled_logits
 
 
 @pytest.mark.parametrize(
-    "tensor_parallel",
-    [pytest.param(1, marks=pytest.mark.contract), pytest.param(2, marks=pytest.mark.extended)],
+    "options",
+    [pytest.param({}, marks=pytest.mark.contract), {"tensor_parallel": 2}],
+    ids=["tp1", "tp2"],
 )
-def test_greedy_output_is_the_same_with_and_without_speculation(
-    tiny, start_engine, tensor_parallel
-):
-    plain = start_engine(tiny, draft=None).greedy(48)
-    speculative = start_engine(tiny, tensor_parallel=tensor_parallel).greedy(48)
+def test_greedy_output_is_the_same_with_and_without_speculation(tiny, shared_engine, options):
+    plain = shared_engine(tiny, draft=None).greedy(48)
+    speculative = shared_engine(tiny, **options).greedy(48)
 
     assert [reply.tokens for reply in speculative] == [reply.tokens for reply in plain]
     assert AcceptCounts.total(reply.counts for reply in plain).accept_length is None
@@ -59,10 +58,10 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=10):
 @pytest.mark.parametrize(
     ("temperature", "top_k", "tensor_parallel", "requests"),
     [
-        pytest.param(1.0, -1, 1, 10, marks=pytest.mark.contract),
-        pytest.param(1.0, -1, 1, 40, marks=pytest.mark.slow),
-        pytest.param(1.4, 3, 1, 40, marks=pytest.mark.extended),
-        pytest.param(1.0, -1, 2, 10, marks=pytest.mark.extended),
+        pytest.param(1.0, -1, 1, 10, marks=[pytest.mark.contract, pytest.mark.essential]),
+        (1.0, -1, 1, 40),
+        (1.4, 3, 1, 40),
+        (1.0, -1, 2, 10),
     ],
 )
 def test_sampled_output_follows_hugging_face_probabilities(
@@ -72,5 +71,6 @@ def test_sampled_output_follows_hugging_face_probabilities(
     assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
 
 
+@pytest.mark.essential
 def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
     assert sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0) < 1e-9

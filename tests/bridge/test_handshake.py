@@ -14,6 +14,7 @@ from weight_sync import SyncError
 pytestmark = pytest.mark.contract
 
 
+@pytest.mark.essential
 def test_it_lists_the_live_hooks(engine):
     handshake = engine.handshake()
     routes = {f"update_weights_from_{route}" for route in ("tensor", "distributed", "disk", "ipc")}

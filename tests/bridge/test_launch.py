@@ -22,6 +22,7 @@ def test_a_port_in_use_is_refused(qwen3):
         EngineProcess(EngineSpec(qwen3.model, None, "cpu"), None, other.getsockname()[1])
 
 
+@pytest.mark.own_engine
 def test_nothing_else_gets_the_port_while_the_engine_loads(qwen3, tmp_path):
     def spawn(flags, variables, log):
         with socket.socket() as rival, pytest.raises(OSError, match="in use"):
@@ -58,3 +59,14 @@ def test_a_call_to_a_silent_server_has_a_deadline():
 def test_the_admin_key_is_not_given_to_whoever_asks(engine, route):
     answer = str(asyncio.run(EngineClient(engine.url).get(route)))
     assert ("tp_size" in answer, ADMIN_KEY in answer) == (True, False)
+
+
+@pytest.mark.essential
+@pytest.mark.contract
+def test_a_cpu_engine_that_slept_generates_as_before(engine):
+    before = engine.greedy()
+    engine.stock.post("release_memory_occupation", {})
+    engine.stock.post("resume_memory_occupation", {})
+    for reply, expected in zip(engine.greedy(), before, strict=True):
+        assert reply.tokens == expected.tokens
+        assert reply.log_probs == pytest.approx(expected.log_probs, abs=1e-4)

@@ -79,6 +79,7 @@ def staged_file(engine, tensors):
     return path
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("route", ROUTES)
 def test_another_clients_bad_target(sharded, route, tmp_path):
     target = new_target(sharded)
@@ -121,6 +122,7 @@ def test_a_checkpoint_that_is_cut_short(sharded, tmp_path):
         sharded.stock.from_disk(tmp_path, "1")
 
 
+@pytest.mark.essential
 def test_our_own_bad_files(sharded):
     unknown = ("module.lm_head.weight", torch.ones(333, 64), "no tensor named module.lm_head")
     cases = {

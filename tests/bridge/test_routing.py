@@ -15,6 +15,7 @@ from weight_sync import SyncError
 pytestmark = pytest.mark.contract
 
 
+@pytest.mark.essential
 def test_a_default_target_push_kills_stock_sglang(tiny, start_engine):
     engine = start_engine(tiny, plugin=False)
     with pytest.raises(NoAnswerError):
@@ -35,17 +36,19 @@ def assert_only_the_target_changes(engine, route, folder):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.essential
 def test_slimes_push_leaves_the_draft_untouched(sharded, route, tmp_path):
     assert_only_the_target_changes(sharded, route, tmp_path)
 
 
-def test_slimes_push_of_a_tied_target_leaves_the_draft_untouched(llama, start_engine, tmp_path):
-    engine = start_engine(llama)
+def test_slimes_push_of_a_tied_target_leaves_the_draft_untouched(llama, shared_engine, tmp_path):
+    engine = shared_engine(llama)
     for route in ROUTES:
         sync(engine, target=llama.model)
         assert_only_the_target_changes(engine, route, tmp_path)
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize(
     "route",
     [
@@ -141,6 +144,7 @@ def mimo(folder):
     return tiny, tensors
 
 
+@pytest.mark.essential
 def test_an_mtp_draft_still_gets_the_shared_stream(start_engine, tmp_path):
     tiny, tensors = mimo(tmp_path / "mimo")
     engine = start_engine(tiny, draft=tiny.model, extra_flags=("--speculative-algorithm", "EAGLE"))

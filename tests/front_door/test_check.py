@@ -30,7 +30,7 @@ def convert(tiny, source, out):
     return run("draft", "convert", source, "--model", tiny.model, "--out", out)
 
 
-@pytest.mark.parametrize(
+each_family = pytest.mark.parametrize(
     ("family", "works_as_it_is"),
     [
         (published.specforge, True),
@@ -42,8 +42,11 @@ def convert(tiny, source, out):
         (published.targets_head, True),
     ],
 )
-def test_each_family_converts_to_what_stock_sglang_runs(
-    qwen3, start_engine, tmp_path, family, works_as_it_is
+
+
+@each_family
+def test_each_family_converts_to_the_draft_that_was_trained(
+    qwen3, tmp_path, family, works_as_it_is
 ):
     source = family(qwen3, tmp_path / "source")
     assert check(qwen3, source).exit_code == (0 if works_as_it_is else 1)
@@ -51,6 +54,21 @@ def test_each_family_converts_to_what_stock_sglang_runs(
     assert convert(qwen3, source, tmp_path / "out").exit_code == 0
 
     assert check(qwen3, tmp_path / "out").stdout.startswith("ok:")
+    converted, trained = Draft.load(tmp_path / "out"), qwen3.load_draft()
+    assert converted.config.captured_layers(8) == trained.config.captured_layers(8)
+    rows, expected = converted.vocab.rows_of(trained.vocab.token_ids), dict(trained.weights)
+    if family is published.targets_head:
+        expected["lm_head.weight"] = qwen3.load().lm_head.weight[trained.vocab.token_ids]
+    found = converted.weights | {"lm_head.weight": converted.weights["lm_head.weight"][rows]}
+    torch.testing.assert_close(found, expected, check_dtype=False, rtol=1e-3, atol=1e-6)
+
+
+@each_family
+def test_each_family_converts_to_what_stock_sglang_runs(
+    qwen3, start_engine, tmp_path, family, works_as_it_is
+):
+    source = family(qwen3, tmp_path / "source")
+    assert convert(qwen3, source, tmp_path / "out").exit_code == 0
     converted = start_engine(qwen3, draft=tmp_path / "out", plugin=False).accept_length()
     # This fixture's layers were not trained with the target's head.
     assert converted > (1 if family is published.targets_head else 2)

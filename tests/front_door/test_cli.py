@@ -36,12 +36,18 @@ def start(*arguments, stderr=subprocess.PIPE):
     )
 
 
+def messages(stderr):
+    """Without the progress lines, which only a slow run has."""
+    return [line for line in stderr.splitlines() if not line.startswith("... ")]
+
+
 def listening_addresses(processes):
     sockets = [s for process in processes for s in process.net_connections("tcp")]
     addresses = (s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN)
     return {ipaddress.ip_address(address.removeprefix("::ffff:")) for address in addresses}
 
 
+@pytest.mark.essential
 def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, monkeypatch):
     monkeypatch.delenv("SPECROLL_ADMIN_KEY")
     out = tmp_path / "run"
@@ -51,7 +57,7 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert driver.returncode == 0, stderr
     assert not leftovers.remaining()
     assert [line[:8] for line in stdout.splitlines()] == ["step 1/2", "step 2/2"]
-    assert [line.split()[0] for line in stderr.splitlines()] == ["Starting", "No", "Done."]
+    assert [line.split()[0] for line in messages(stderr)] == ["Starting", "No", "Done."]
     rows = read_lines(out / "metrics.jsonl")
     assert wandb_history(out) == rows
     for row in rows:
@@ -61,6 +67,7 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
         assert row["train/logprob_gap"] < 1e-4
     assert {"engine-0.log", "engine-1.log", "raylet.out"} <= {p.name for p in out.rglob("*")}
 
+    assert "No draft was given" in (out / "logs" / "progress.log").read_text()
     assert "Accept length" in (out / "report.html").read_text()
 
     policy = out / "checkpoints" / "000002" / "policy"
@@ -71,7 +78,7 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert start_engine(llama, plugin=False, **results).accept_length() > 1.5
 
 
-@pytest.mark.extended
+@pytest.mark.own_engine
 @pytest.mark.parametrize("ending", ["ctrl-c", "kill", "kill -9"])
 def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, ending):
     settings = ["--set", "steps=1000", "--set", f"draft.path={qwen3.draft}"]
@@ -80,7 +87,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
     assert "raylet" in {process.name() for process in leftovers.processes()}
     assert len(leftovers.engine_processes()) >= 3  # server, scheduler and detokenizer
     assert leftovers.files()
-    assert all(address.is_loopback for address in listening_addresses(leftovers.processes()))
+    assert {address.is_loopback for address in listening_addresses(leftovers.processes())} == {True}
 
     if ending == "kill -9":
         driver.kill()
@@ -90,7 +97,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
         else:
             driver.terminate()
         stderr = driver.communicate()[1]
-        assert (driver.returncode, stderr.splitlines()[1:]) == (130, ["specroll: interrupted."])
+        assert (driver.returncode, messages(stderr)[1:]) == (130, ["specroll: interrupted."])
         assert list((tmp_path / "run").glob("checkpoints/0*/policy/model.safetensors"))
     assert not leftovers.remaining()
     before = read_lines(tmp_path / "run" / "metrics.jsonl")
@@ -106,7 +113,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
         assert wandb_history(tmp_path / "run") == rows
 
 
-@pytest.mark.extended
+@pytest.mark.own_engine
 def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, leftovers):
     driver = start("train", write_config(tmp_path, qwen3), "--out", tmp_path / "run")
     while not (tmp_path / "run" / "logs" / "engine-0.log").exists():
@@ -117,7 +124,7 @@ def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, le
     assert not leftovers.remaining()
 
 
-@pytest.mark.extended
+@pytest.mark.own_engine
 def test_serve_runs_until_sigterm(qwen3, leftovers):
     flags = ["--", "--weight-version", "mine", "--tp", "2"]
     server = start(
@@ -138,6 +145,7 @@ def test_serve_refuses_a_flag_that_would_hide_the_engine():
     assert (result.exit_code, "--port is specroll's to set" in result.stderr) == (2, True)
 
 
+@pytest.mark.own_engine
 @pytest.mark.gpu
 def test_the_quickstart_runs_on_a_gpu(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")

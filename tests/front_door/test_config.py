@@ -77,9 +77,15 @@ def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, mon
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, override, reason):
-    with pytest.raises(ConfigError, match=reason) as refused:
+    with pytest.raises(ConfigError, match=reason):
         load(tmp_path, text, override)
-    assert "secret" not in str(refused.value)
+
+
+@pytest.mark.parametrize("flags", ["--api-key=hunter2", "--admin-api-key, hunter2"])
+def test_a_refusal_does_not_repeat_a_secret(tmp_path, flags):
+    with pytest.raises(ConfigError, match="api-key") as refused:
+        load(tmp_path, "model: m", f"engine.flags=[{flags}]")
+    assert "hunter2" not in str(refused.value)
 
 
 def test_the_manual_lists_exactly_the_settings():

@@ -7,14 +7,13 @@ import torch
 from typer.testing import CliRunner
 
 from draft import Draft
-from rollout import Prompt, RolloutManager, RolloutSettings
+from rollout import Prompt
 from sglang_bridge.launch.process import EngineProcess
-from specroll.asyncio_utils import run_sync
 from specroll.cli import app
 from specroll.trainer.dataset import read_episodes
-from tests.support import task
+from tests.support.episodes import flat, play
 from tests.support.forking import ForkedServer
-from tests.support.runs import ROLLOUT, write_config
+from tests.support.runs import write_config
 from tests.support.tiny import MOE, Tiny, new_model, question
 
 SMALL = ["draft.vocab_size=96", "draft.distill_updates=60", "draft.distill_learning_rate=5e-3"]
@@ -26,15 +25,10 @@ def draft(command, tiny, out, *options, settings=SMALL):
 
 
 @pytest.fixture(scope="module")
-def played(engine, tmp_path_factory):
+def played(qwen3, engine_pool, tmp_path_factory):
     """Episodes with tool calls, and the run folder that they are saved in."""
-    manager = RolloutManager(
-        engine.tiny.model, RolloutSettings(**ROLLOUT), reward=task.reward, tools=[task.add]
-    )
-    prompts = [Prompt(question(a, 9 - a), "9") for a in range(8)]
-    episodes = [
-        episode for group in run_sync(manager.rollout([engine.url], prompts)) for episode in group
-    ]
+    with engine_pool.lease(qwen3) as engine:
+        episodes = flat(play(engine, [Prompt(question(a, 9 - a), "9") for a in range(8)]))
     run = tmp_path_factory.mktemp("run")
     (run / "trajectories").mkdir()
     (run / "trajectories" / "000000.jsonl").write_text(
@@ -81,7 +75,6 @@ def test_init_and_train_from_trajectories(qwen3, played, start_engine, tmp_path)
     assert Draft.load(tmp_path / "more").version == 2
 
 
-@pytest.mark.extended
 def test_train_from_prompts(llama, start_engine, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "specroll.draft_tools.train.EngineProcess", partial(EngineProcess, spawn=ForkedServer)

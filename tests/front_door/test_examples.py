@@ -48,15 +48,13 @@ def assert_trained(folder):
         assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 1
 
 
-@pytest.mark.slow
-def test_the_hugging_face_example(qwen3, start_engine, config):
-    run("train_hugging_face.py", config, start_engine(qwen3).url)
+def test_the_hugging_face_example(qwen3, shared_engine, config):
+    run("train_hugging_face.py", config, shared_engine(qwen3).url)
     assert_trained(config.parent)
 
 
-@pytest.mark.slow
-def test_the_megatron_example(qwen3, start_engine, config):
-    on_ranks(2, run, "train_megatron.py", config, start_engine(qwen3).url)
+def test_the_megatron_example(qwen3, shared_engine, config):
+    on_ranks(2, run, "train_megatron.py", config, shared_engine(qwen3).url)
     assert_trained(config.parent)
 
 
@@ -89,20 +87,18 @@ def train_under_ddp(tiny, config, url):
     return seen
 
 
-@pytest.mark.extended
 def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
-    qwen3, start_engine, config
+    qwen3, shared_engine, config
 ):
-    first, second = on_ranks(2, train_under_ddp, qwen3, config, start_engine(qwen3).url)
+    first, second = on_ranks(2, train_under_ddp, qwen3, config, shared_engine(qwen3).url)
     assert (first[0][0], second[0][0]) == (["4", "6"], ["5"])
     assert [row for _, row in first] == [row for _, row in second]
     assert_trained(config.parent)
 
 
-@pytest.mark.slow
-def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, start_engine, config, capsys):
+def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, shared_engine, config, capsys):
     config.write_text(config.read_text().replace("samples_per_prompt: 2", "samples_per_prompt: 3"))
-    run("break_a_draft.py", start_engine(qwen3).url, qwen3.draft, "--config", config)
+    run("break_a_draft.py", shared_engine(qwen3).url, qwen3.draft, "--config", config)
     lines = capsys.readouterr().out.splitlines()[:6]
     steps = [{k: float(v) for k, v in re.findall(r"(\w+) ([\d.]+)", line)} for line in lines]
     assert [step["repairs"] for step in steps] == [0, 0, 0, 1, 0, 0]
@@ -112,7 +108,7 @@ def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, start_engine, 
     assert [event["name"] for event in events] == ["draft-lost"]
 
 
-@pytest.mark.slow
+@pytest.mark.own_engine
 def test_the_acceptance_script_passes_on_cpu(config, capsys):
     with pytest.raises(SystemExit) as ended:
         run("acceptance.py", config)

@@ -11,8 +11,8 @@ def push(*arguments):
     return CliRunner().invoke(app, ["push", *map(str, arguments)])
 
 
-def test_a_sharded_checkpoint_reaches_the_engines_that_answer(tiny, start_engine, tmp_path):
-    engine, policy = start_engine(tiny), perturb(tiny.load())
+def test_a_sharded_checkpoint_reaches_the_engines_that_answer(tiny, shared_engine, tmp_path):
+    engine, policy = shared_engine(tiny), perturb(tiny.load())
     policy.save_pretrained(tmp_path / "policy", max_shard_size="300KB")
     checkpoints = ["--model", tmp_path / "policy", "--draft", tiny.draft]
     with socket.socket() as unserved:

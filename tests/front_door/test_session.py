@@ -15,10 +15,10 @@ from tests.support.tiny import new_model, question
 PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
 
 
-def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, start_engine, join):
+def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_engine, join):
     policy = tiny.load()
     optimizer, rows = torch.optim.Adam(policy.parameters(), lr=2e-4), []
-    with join(start_engine(tiny), policy=policy) as session:
+    with join(shared_engine(tiny), policy=policy) as session:
         for _ in range(3):
             batch = session.rollout(PROMPTS)
             with session.capture(batch):
@@ -47,9 +47,9 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, start_en
     assert Draft.load(session.out / "draft").version == rows[-1]["sync/draft_version"]
 
 
-def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, start_engine, join):
+def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, shared_engine, join):
     policy = qwen3.load()
-    with join(start_engine(qwen3), policy=policy) as session:
+    with join(shared_engine(qwen3), policy=policy) as session:
         batch = session.rollout(PROMPTS)
         policy.lm_head.weight.data *= 0.8
         with session.capture(batch):
@@ -64,9 +64,9 @@ def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, start_engin
             policy(torch.tensor([[1, 2, 3]]))
 
 
-def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, start_engine, join):
+def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, shared_engine, join):
     policy = qwen3.load()
-    with join(start_engine(qwen3), policy=policy) as session:
+    with join(shared_engine(qwen3), policy=policy) as session:
         batch, good = session.rollout(PROMPTS), policy.model.norm.weight.data.clone()
         policy.model.norm.weight.data.fill_(torch.nan)
         with session.capture(batch):  # these features must not poison the draft
@@ -80,7 +80,6 @@ def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, start_engine
         assert session.sync()["spec/probe_accept_length"] > 2
 
 
-@pytest.mark.extended
 def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, join, tmp_path):
     half = replace(qwen3, model=shutil.copytree(qwen3.model, tmp_path / "half"))
     qwen3.load().bfloat16().save_pretrained(half.model)
@@ -91,11 +90,10 @@ def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, j
     assert engine.accept_length() > 1.5
 
 
-@pytest.mark.extended
 def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
-    qwen3, start_engine, join, tmp_path
+    qwen3, shared_engine, join, tmp_path
 ):
-    engine, policy = start_engine(qwen3), qwen3.load()
+    engine, policy = shared_engine(qwen3), qwen3.load()
 
     def optimizer_steps_after(name, *overrides):
         with join(engine, "draft.learning_rate=1e-12", *overrides, policy=policy) as session:
@@ -110,7 +108,6 @@ def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
     assert optimizer_steps_after("second", f"draft.path={tmp_path}/first/draft") == 4
 
 
-@pytest.mark.extended
 def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_engine, join):
     healthy, mortal = start_engine(qwen3), start_engine(qwen3)
     with join(healthy, others=[mortal.url]) as session:
@@ -132,8 +129,8 @@ def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_en
     assert events == [(0, "out-of-service", mortal.url), (2, "engine-restarted", mortal.url)]
 
 
-def test_a_notebook_keeps_its_event_loop_and_its_wandb_run(qwen3, start_engine, join, tmp_path):
-    engine = start_engine(qwen3)
+def test_a_notebook_keeps_its_event_loop_and_its_wandb_run(qwen3, shared_engine, join, tmp_path):
+    engine = shared_engine(qwen3)
 
     async def cell():
         with join(engine) as session:
@@ -159,8 +156,8 @@ def test_bad_input_is_refused_before_anything_is_written(engine, join, tmp_path)
     assert [file.read_text() for file in (tmp_path / "run").iterdir()] == ["precious"]
 
 
-def test_sleeping_engines_are_woken_by_whatever_needs_them(qwen3, start_engine, join):
-    engine = start_engine(qwen3)
+def test_sleeping_engines_are_woken_by_whatever_needs_them(qwen3, shared_engine, join):
+    engine = shared_engine(qwen3)
     engine.stock.post("release_memory_occupation", {})  # by a driver that was then killed
     with join(engine) as session:
         for wake in (session.wake, session.sync, lambda: session.rollout(PROMPTS), session.close):

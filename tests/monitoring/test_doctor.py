@@ -26,6 +26,7 @@ def findings(*arguments):
     ]
 
 
+@pytest.mark.essential
 @pytest.mark.contract
 def test_a_healthy_engine_gets_a_table_and_no_finding(engine):
     result = doctor(engine.url, "--model", engine.tiny.model, "--draft", engine.tiny.draft)
@@ -35,9 +36,9 @@ def test_a_healthy_engine_gets_a_table_and_no_finding(engine):
     assert findings(engine.url) == (0, [[]])
 
 
-def test_it_finds_a_dead_draft_unaided_and_repairs_it_when_given_the_weights(engine, start_engine):
+def test_it_finds_a_dead_draft_unaided_and_repairs_it_when_given_the_weights(engine, shared_engine):
     tiny = engine.tiny
-    victim, given = start_engine(tiny), ["--model", tiny.model, "--draft", tiny.draft]
+    victim, given = shared_engine(tiny), ["--model", tiny.model, "--draft", tiny.draft]
     healthy = victim.accept_length()
     zero_the_draft(victim)
     assert findings(victim.url) == (1, [["draft-accepts-nothing"]])
@@ -51,7 +52,6 @@ def test_it_finds_a_dead_draft_unaided_and_repairs_it_when_given_the_weights(eng
     assert (findings(victim.url, *given), victim.accept_length()) == ((0, [[]]), healthy)
 
 
-@pytest.mark.extended
 def test_it_works_without_the_plugin(qwen3, start_engine, tmp_path):
     draft = qwen3.load_draft()
     replace(draft, vocab=with_new_map(draft).vocab).save(tmp_path / "dead")

@@ -1,4 +1,4 @@
-"""Injects each fault of the manual's matrix into a real engine, in one run."""
+"""Injects each fault of the matrix into a real engine, in one run."""
 
 import asyncio
 import json
@@ -17,16 +17,45 @@ from tests.support.runs import read_lines
 from tests.support.tiny import parameters, perturb, with_new_map
 
 MANUAL = Path(__file__).parents[2] / "docs" / "faults.md"
+# For each fault: the run's alarms, whether it is repaired, and the doctor's findings.
+EXPECTED = {
+    "The draft is zeroed, as by an offload": ({"draft-lost"}, True, {"draft-not-loaded"}),
+    "The target's norm overwrites the draft's": (
+        {"draft-overwritten"},
+        True,
+        {"draft-overwritten"},
+    ),
+    "The draft gets an earlier map": ({"stale-map"}, True, {"stale-map"}),
+    "An earlier draft is pushed": ({"stale-draft"}, True, {"draft-overwritten"}),
+    "One bit of the target flips": ({"target-corrupted"}, True, {"target-corrupted"}),
+    "An earlier target is pushed": ({"stale-target"}, True, {"stale-target"}),
+    "The traffic leaves the draft's domain": ({"draft-unsuited"}, False, set()),
+    "An acceptance threshold is lowered": ({"lossy-acceptance"}, False, {"lossy-acceptance"}),
+    "An engine is restarted": ({"engine-restarted"}, True, {"stale-target", "draft-overwritten"}),
+    "An engine is killed": ({"out-of-service"}, False, {"out-of-service"}),
+    "An engine skips a pushed draft": ({"draft-not-loaded"}, False, {"draft-overwritten"}),
+    "An engine ignores grammars": ({"constraint-not-applied"}, False, {"constraint-not-applied"}),
+    "An engine runs without the plugin": ({"plugin-missing"}, False, {"plugin-missing"}),
+    "Acceptance is simulated": ({"simulated-acceptance"}, False, {"simulated-acceptance"}),
+    "An engine runs the EAGLE algorithm": (
+        {"wrong-algorithm", "plugin-missing", "out-of-service"},
+        False,
+        {"wrong-algorithm", "plugin-missing"},
+    ),
+    "Concurrency is left at 48": ({"concurrency-capped"}, False, {"concurrency-capped"}),
+    "An engine has no draft": ({"draft-not-loaded", "out-of-service"}, False, {"draft-not-loaded"}),
+    "One engine has the wrong draft config": ({"bad-engine"}, False, {"bad-engine"}),
+    "All engines have it": ({"draft-not-running"}, False, {"draft-not-running"}),
+}
 
 
-def documented():
-    """For each fault: the run's alarms, whether it is repaired, and the doctor's findings."""
+def test_the_manual_has_these_results_however_it_words_the_faults():
     section = MANUAL.read_text().partition("## Fault matrix")[2]
     rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line[:2] == "| "]
-    return {
-        fault: (set(alarms.split("`")[1::2]), repaired == "yes", set(findings.split("`")[1::2]))
-        for fault, alarms, repaired, findings in rows[1:]
-    }
+    assert list(EXPECTED.values()) == [
+        (set(alarms.split("`")[1::2]), repaired == "yes", set(findings.split("`")[1::2]))
+        for _, alarms, repaired, findings in rows[1:]
+    ]
 
 
 def with_a_flipped_bit(tensor):
@@ -121,7 +150,7 @@ class Saboteur:
         return findings
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, join, tmp_path):
     saboteur, found = Saboteur(qwen3, start_engine, tmp_path), {}
@@ -153,4 +182,4 @@ def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, jo
                 assert (row["health/repairs"], row["sync/verified_engines"]) == (1, 2)
                 probe = "engine/1/spec/probe_accept_length"
                 assert row[probe] == healthy[probe] > 2
-    assert found == documented()
+    assert found == EXPECTED

@@ -8,7 +8,7 @@ from tests.support.leftovers import ResourceUsage
 from tests.support.runs import read_lines
 
 
-@pytest.mark.extended
+@pytest.mark.soak
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join, dtype):

@@ -21,11 +21,11 @@ def zero_the_draft(engine):
 
 
 def test_what_breaks_after_a_sync_is_repaired_before_it_samples(
-    qwen3, start_engine, join, monkeypatch
+    qwen3, shared_engine, join, monkeypatch
 ):
     for name, value in SECRETS.items():
         monkeypatch.setenv(name, value)
-    engine, rows, policy = start_engine(qwen3), [], qwen3.load()
+    engine, rows, policy = shared_engine(qwen3), [], qwen3.load()
     with join(engine, "wandb.tables_every=2", "draft.time_share=0", policy=policy) as session:
         for step in range(4):
             if step in (1, 2):
@@ -83,8 +83,8 @@ def test_what_breaks_after_a_sync_is_repaired_before_it_samples(
         assert secret.encode() not in written
 
 
-def test_a_run_that_is_set_to_stop_stops_for_what_no_push_repairs(qwen3, start_engine, join):
-    engine = start_engine(qwen3)
+def test_a_run_that_is_set_to_stop_stops_for_what_no_push_repairs(qwen3, shared_engine, join):
+    engine = shared_engine(qwen3)
     with join(engine, "monitor.on_alarm=stop") as session:
         session.rollout(PROMPTS)
         zero_the_draft(engine)

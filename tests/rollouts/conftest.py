@@ -10,7 +10,7 @@ def thinker(tmp_path_factory):
 
     It is taught for longer, because under a parser nothing forces it to end its reasoning.
     """
-    return Tiny.build(
+    return Tiny.cached(
         tmp_path_factory.mktemp("thinker"), "qwen3", tied=False, added=MARKERS, settling_steps=100
     )
 

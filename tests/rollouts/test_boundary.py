@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import closing
 from dataclasses import replace
 from typing import Literal
 
@@ -14,7 +13,7 @@ from rollout.chat_template import ChatTemplate
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from tests.support import patches
-from tests.support.engines import Engine, sync
+from tests.support.engines import sync
 from tests.support.episodes import FREE, PROMPTS, flat, log_prob_gaps, manager_for, play
 from tests.support.task import Digit
 from tests.support.tiny import question
@@ -31,12 +30,10 @@ def scale(value: Digit, unit: Literal["cm", "in"]) -> int:
     return value
 
 
-@pytest.fixture(scope="module", params=["xgrammar", "llguidance"])
-def engine(request, thinker, tmp_path_factory):
-    log, flags = tmp_path_factory.mktemp("engine") / "log", ("--grammar-backend", request.param)
-    flags += PARSER if takes_a_parser(request.param) else ()
-    with closing(Engine(thinker, log, setup=patches.log_verify_steps, extra_flags=flags)) as shared:
-        yield shared
+@pytest.fixture(params=["xgrammar", "llguidance"])
+def engine(request, thinker, shared_engine):
+    flags = ("--grammar-backend", request.param, *(PARSER if takes_a_parser(request.param) else ()))
+    return shared_engine(thinker, setup=patches.log_verify_steps, extra_flags=flags)
 
 
 def takes_a_parser(backend):
@@ -79,6 +76,7 @@ def test_50_of_50_calls_are_valid_wherever_the_marker_lands(engine, route):
     assert slots == {0, 1, 2, 3}
 
 
+@pytest.mark.essential
 @pytest.mark.contract
 @pytest.mark.parametrize("route", ["parser"], indirect=True)
 def test_reasoning_is_masked_as_the_parser_masks_it(engine, route):
@@ -99,7 +97,6 @@ def test_a_parser_finds_a_marker_of_several_tokens(qwen3, start_engine):
     assert len(episode.turns[0].constraint.marker) > 1
 
 
-@pytest.mark.extended
 def test_parallel_calls_get_their_results_in_order(engine):
     episodes = flat(
         play(
@@ -133,6 +130,7 @@ def interrupt_at(monkeypatch, cut):
     monkeypatch.setattr(EngineClient, "sample", aborted_once)
 
 
+@pytest.mark.essential
 @pytest.mark.contract
 @pytest.mark.parametrize(
     "cut", [lambda _: 2, lambda tokens: len(tokens) - 9], ids=["thought", "call"]
@@ -151,7 +149,7 @@ def test_without_the_plugin_an_aborted_turn_starts_over(qwen3, start_engine, mon
     assert len(episode.turns[0].spans) == 1
 
 
-@pytest.mark.parametrize("pause", ["abort", pytest.param("retract", marks=pytest.mark.extended)])
+@pytest.mark.parametrize("pause", ["abort", "retract"])
 def test_a_sync_in_mid_call_splits_the_turn_into_spans(qwen3, start_engine, pause):
     engine, old, new = start_engine(qwen3), qwen3.load(), qwen3.load()
     new.lm_head.weight.data *= 0.9

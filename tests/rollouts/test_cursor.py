@@ -86,7 +86,7 @@ def test_positions_after_the_marker_are_constrained_and_the_marker_is_not(case):
     masks = case.cursor().window(so + case.marker + brace)
     reasoning = len(so + case.marker)
     assert case.sets(masks[:reasoning]) == [case.all] * reasoning
-    assert all(text.startswith("{") for text in case.texts(masks[reasoning]))
+    assert {text[0] for text in case.texts(masks[reasoning])} == {"{"}
     assert case.texts(masks[-1]) == {"a"}
 
 
@@ -101,14 +101,14 @@ def test_reasoning_may_hold_all_of_what_is_barred_but_its_last_token(case, barre
     with pytest.raises(RolloutError, match="does not allow"):
         cursor.commit(barred)
     cursor.commit(case.marker)
-    assert all(text.startswith("{") for text in case.texts(*cursor.window([])))
+    assert {text[0] for text in case.texts(*cursor.window([]))} == {"{"}
 
 
 def test_padding_leaves_the_bonus_row_constrained(case):
     masks = case.cursor().window([*case.marker, -1, -1])
     assert len(masks) == len(case.marker) + 3
     assert masks[-1] == masks[-3] == case.cursor(*case.marker).window([])[0]
-    assert case.sets(masks)[-1] < case.all
+    assert set() < case.sets(masks)[-1] < case.all
 
 
 def test_a_rejected_draft_is_tolerated_and_the_window_is_rolled_back(case):
@@ -117,7 +117,7 @@ def test_a_rejected_draft_is_tolerated_and_the_window_is_rolled_back(case):
     drafts = [*case.marker, *case.chat.encode("x"), first]
     masks = cursor.window(drafts)
     assert masks[-2] == start
-    assert not any(text.startswith("{") for text in case.texts(masks[-1]))
+    assert {text[0] for text in case.texts(masks[-1])} in ({'"'}, {"a"})
     assert cursor.window(drafts) == masks
     assert case.sets(cursor.window([])) == [case.all]
 

@@ -41,7 +41,7 @@ def run(model, stubs, count, version=None, **settings):
     return flat(asyncio.run(manager.rollout(urls, numbered(count), weight_version=version)))
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_4096_episodes_at_once_survive_a_killed_engine(qwen3, stub):
     stubs, calls, finished = [stub(held=True) for _ in range(4)], [], Counter()
 
@@ -151,7 +151,6 @@ def test_an_engine_that_ignores_grammars_is_caught_even_if_the_model_obeys(engin
     assert {span.engine for episode in flat(groups) for span in episode.spans} == {engine.url}
 
 
-@pytest.mark.slow
 def test_the_grammar_arrives_although_the_router_would_drop_it(engine, start_router):
     router = start_router(engine)
     manager = manager_for(engine.tiny.model, temperature=4.0, max_response_tokens=256)
@@ -164,7 +163,6 @@ def test_the_grammar_arrives_although_the_router_would_drop_it(engine, start_rou
     assert "</tool_call>" not in ChatTemplate(engine.tiny.model).decode(routed.tokens)
 
 
-@pytest.mark.extended
 def test_ray_workers_play_each_episode_once_although_one_dies(engine, tmp_path):
     died = tmp_path / "died"
 

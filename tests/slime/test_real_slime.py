@@ -1,11 +1,10 @@
-"""slime's own code against real engines. Put a checkout of slime on PYTHONPATH to run these."""
+"""slime's own code against real engines. `make test-slime SLIME=CHECKOUT` runs these."""
 
 import base64
 import json
 import os
 import subprocess
 import sys
-from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,15 +24,16 @@ from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
 from tests.support import task
-from tests.support.engines import Engine
 from tests.support.runs import wandb_history
 from tests.support.tiny import parameters, perturb, question
 from tests.support.trainers import on_ranks
 
-stock = pytest.importorskip("slime.rollout.sglang_rollout")
+stock = pytest.importorskip(
+    "slime.rollout.sglang_rollout", reason="needs a checkout of slime on PYTHONPATH"
+)
 Sample = import_module("slime.utils.types").Sample
 
-pytestmark = pytest.mark.contract
+pytestmark = pytest.mark.slime
 
 UNSET = """apply_chat_template_kwargs buffer_filter_path ci_test custom_generate_function_path
 custom_rollout_log_function_path dump_details dynamic_sampling_filter_path group_rm log_passrate
@@ -52,14 +52,11 @@ async def reward(args, sample):
     return float(len(sample.response))
 
 
-@pytest.fixture(scope="module")
-def engine(qwen3, tmp_path_factory):
+@pytest.fixture
+def engine(qwen3, shared_engine):
     if versions.installed().needs_admin_key:
         pytest.skip("slime sends no admin key")
-    with closing(
-        Engine(qwen3, tmp_path_factory.mktemp("engine") / "log", admin_key=None)
-    ) as shared:
-        yield shared
+    return shared_engine(qwen3, admin_key=None)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.slime.launch import make_args
 from tests.support.runs import read_lines
 from tests.support.trainers import on_ranks
 
-pytestmark = [pytest.mark.contract, pytest.mark.extended]
+pytestmark = [pytest.mark.contract, pytest.mark.soak]
 
 MODES = [mode for mode in ("colocated", "broadcast", "disk", "delta") for _ in range(3)]
 
@@ -25,8 +25,8 @@ def events(folder):
     ]
 
 
-def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, start_engine, cluster, tmp_path):
-    engine = start_engine(qwen3)
+def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cluster, tmp_path):
+    engine = shared_engine(qwen3)
     flags = {"save": str(tmp_path), "save_interval": 3, "num_rollout": len(MODES)}
     args = make_args(qwen3, engine.url, HOOKS, {"verify_target_every": 3}, **flags)
     (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES, 7)
@@ -54,10 +54,10 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, start_engine, clu
 
 
 def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
-    qwen3, start_engine, cluster, tmp_path
+    qwen3, shared_engine, cluster, tmp_path
 ):
     flags = {"save": str(tmp_path), "save_interval": None, "num_rollout": 6}
-    args = make_args(qwen3, start_engine(qwen3).url, HOOKS, {"verify_target_every": 1}, **flags)
+    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, {"verify_target_every": 1}, **flags)
     ranks = on_ranks(2, replay, "train_async", cluster, qwen3, args, {"tp": 1, "cp": 2}, 2)
     rows = ranks[0][0]
 

@@ -21,9 +21,9 @@ def _new_process(monkeypatch):
 
 
 def test_a_draft_lost_in_an_offload_is_restored_before_training_and_evaluation(
-    qwen3, start_engine, tmp_path
+    qwen3, shared_engine, tmp_path
 ):
-    engine = start_engine(qwen3)
+    engine = shared_engine(qwen3)
     args = make_args(qwen3, engine.url, settings={"out": str(tmp_path / "out")})
     with wandb.init(dir=tmp_path):
         hooks.generate_rollout(args, 0, None)
@@ -49,7 +49,6 @@ def test_a_draft_lost_in_an_offload_is_restored_before_training_and_evaluation(
     assert len(read_lines(next(tmp_path.glob("out/*/metrics.jsonl")))) == 2
 
 
-@pytest.mark.extended
 def test_a_wrong_engine_leaves_the_router_and_a_replaced_one_gets_the_draft(
     qwen3, start_engine, start_router, tmp_path
 ):
@@ -81,9 +80,9 @@ def test_a_wrong_engine_leaves_the_router_and_a_replaced_one_gets_the_draft(
         iterate()
 
 
-def test_another_kind_of_draft_is_monitored_and_left_alone(qwen3, start_engine):
+def test_another_kind_of_draft_is_monitored_and_left_alone(qwen3, shared_engine):
     flags = {"sglang_speculative_algorithm": "EAGLE", "sglang_speculative_draft_model_path": None}
-    engine = start_engine(qwen3)
+    engine = shared_engine(qwen3)
     zero_the_draft(engine)
     before = engine.weight_digests()
     row = hooks.generate_rollout(make_args(qwen3, engine.url, **flags), 0, None).metrics

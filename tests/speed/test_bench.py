@@ -12,7 +12,7 @@ from tests.support.forking import ForkedServer
 from tests.support.runs import read_lines, write_config
 
 
-@pytest.mark.extended
+@pytest.mark.own_engine
 def test_bench_measures_each_arm_on_real_engines(qwen3, tmp_path, monkeypatch):
     monkeypatch.setattr(arms, "EngineProcess", partial(EngineProcess, spawn=ForkedServer))
     out, config = tmp_path / "bench", write_config(tmp_path, qwen3)

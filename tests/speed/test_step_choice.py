@@ -2,6 +2,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 from itertools import takewhile
+from statistics import median
 
 import pytest
 
@@ -55,7 +56,7 @@ def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
 
 @pytest.mark.contract
 @pytest.mark.sglang("has_cpu_speculation")
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.essential), 2])
 def test_an_engine_tries_each_count_and_its_output_does_not_change(
     qwen3, engine, start_engine, ranks
 ):
@@ -69,7 +70,6 @@ def test_an_engine_tries_each_count_and_its_output_does_not_change(
     assert engine.handshake().pace is None
 
 
-@pytest.mark.extended
 def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, join, tmp_path):
     draft = qwen3.load_draft()
     replace(draft, vocab=with_new_map(draft).vocab).save(tmp_path / "useless")
@@ -77,13 +77,13 @@ def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, 
     with join(engine, f"draft.path={tmp_path}/useless", "monitor.on_alarm=stop") as session:
         rows = [session.rollout(PROMPTS) and session.sync() for _ in range(4)]
     assert rows[-1]["spec/off_share"] > 0
-    assert all(row["spec/estimated_speedup"] > 0 for row in rows)
+    # Nothing is accepted, so drafting only adds to the cost of each step.
+    assert 0 < median(row["spec/estimated_speedup"] for row in rows) < 1.05
     names = Counter(event["name"] for event in read_lines(session.out / "events.jsonl"))
     assert names["speculation-does-not-pay"] == 1
     assert set(names) <= {"speculation-does-not-pay", "draft-unsuited"}
 
 
-@pytest.mark.extended
 def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
     qwen3, start_engine, join, monkeypatch
 ):

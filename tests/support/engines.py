@@ -1,6 +1,7 @@
 """A running engine as the tests drive it."""
 
 import asyncio
+import time
 from contextlib import contextmanager
 from functools import partial
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ from sglang_bridge.errors import NoAnswerError
 from sglang_bridge.launch.process import EngineProcess, spawn_server
 from sglang_bridge.launch.spec import EngineSpec
 from sglang_bridge.probe import Probe, reading
+from tests.support import needs
 from tests.support.forking import ForkedServer
 from tests.support.stock_client import StockClient
 from tests.support.tiny import log_probs
@@ -25,6 +27,8 @@ class Engine:
     """`setup` is called in the engine's process before SGLang starts."""
 
     def __init__(self, tiny, log, *, plugin=True, setup=None, port=0, **spec):
+        needs.require("engine")
+        started = time.monotonic()
         spec = {"model": tiny.model, "draft": tiny.draft, "device": "cpu", "seed": 0} | spec
         self.spec = EngineSpec(**{"admin_key": ADMIN_KEY} | spec)
         self.tiny = tiny
@@ -33,6 +37,7 @@ class Engine:
         spawn = forked if self.spec.device == "cpu" else spawn_server
         self.process = EngineProcess(self.spec, log, port, spawn)
         self.url = self.process.wait_until_ready()
+        needs.start_seconds.append(time.monotonic() - started)
         self.port = urlsplit(self.url).port
         self.client = EngineClient(self.url, ADMIN_KEY)
         self.stock = StockClient(self.client, self.spec.tensor_parallel)

@@ -1,8 +1,11 @@
 """Tiny chat models that have learnt to call a tool, each with a distilled draft."""
 
+import hashlib
 import json
 import random
+import shutil
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -10,11 +13,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from draft import Draft, VocabMap
+from draft.atomic import atomic_folder
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.loss import LossConfig
 from draft.masks import TokenMasks
 from draft.training.trainer import DraftTrainer
+
+_ROOT = Path(__file__).parents[2]
+_CACHE = _ROOT / ".tiny_cache"
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -133,6 +140,13 @@ def distill(model, tokenizer, updates=150, **options):
     return trainer.snapshot(1)
 
 
+def _cache_key(*arguments):
+    sources = [Path(__file__), *sorted((_ROOT / "draft").rglob("*.py"))]
+    libraries = list(map(version, ("torch", "transformers", "tokenizers")))
+    recipe = repr((arguments, libraries, [source.read_text() for source in sources]))
+    return hashlib.sha256(recipe.encode()).hexdigest()[:16]
+
+
 @dataclass(frozen=True)
 class Tiny:
     model: Path
@@ -147,6 +161,16 @@ class Tiny:
         tokenizer.save_pretrained(tiny.model)
         distill(model, tokenizer).save(tiny.draft)
         return tiny
+
+    @classmethod
+    def cached(cls, folder, model_type, **options):
+        """As `build`, from a copy that is kept until the code or the libraries change."""
+        kept = _CACHE / _cache_key(model_type, options)
+        if not kept.exists():
+            with atomic_folder(kept) as partial:
+                cls.build(partial, model_type, **options)
+        shutil.copytree(kept, folder, dirs_exist_ok=True)
+        return cls(folder / "model", folder / "draft")
 
     @classmethod
     def untrained(cls, folder, model):

@@ -50,7 +50,8 @@ def repairs(session):
     return [(e["name"], e["repaired"]) for e in read_lines(session.out / "events.jsonl")]
 
 
-@pytest.mark.slow
+@pytest.mark.essential
+@pytest.mark.own_engine
 def test_the_only_engine_is_killed_in_mid_rollout_and_the_iteration_completes(
     qwen3, tmp_path, leftovers
 ):
@@ -86,7 +87,7 @@ def cluster(leftovers):
         yield nodes.stdout.readline().strip()
 
 
-@pytest.mark.extended
+@pytest.mark.own_engine
 def test_the_same_config_runs_on_a_cluster_and_outlives_an_actor(
     qwen3, tmp_path, cluster, leftovers, monkeypatch
 ):

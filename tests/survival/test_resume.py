@@ -32,12 +32,12 @@ def train_on(url, config, out, marker):
     grpo.train(config, Task.load(config), out, resume=True)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_driver_that_is_killed_again_and_again_loses_and_repeats_nothing(
-    qwen3, start_engine, tmp_path
+    qwen3, shared_engine, tmp_path
 ):
     config = load_config(write_config(tmp_path, qwen3), [f"steps={STEPS}", "checkpoint.keep=1"])
-    engine, out, marker = start_engine(qwen3), tmp_path / "run", tmp_path / "started"
+    engine, out, marker = shared_engine(qwen3), tmp_path / "run", tmp_path / "started"
     rng, kills = random.Random(0), 0
 
     def progress():
@@ -82,9 +82,8 @@ def iterate(session, policy):
     return session.sync()
 
 
-@pytest.mark.extended
-def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, start_engine, join, tmp_path):
-    engine, policy = start_engine(qwen3), qwen3.load()
+def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, shared_engine, join, tmp_path):
+    engine, policy = shared_engine(qwen3), qwen3.load()
     with_new_map(qwen3.load_draft()).save(tmp_path / "draft")
     with join(engine, f"draft.path={tmp_path}/draft", policy=policy, resume=True) as session:
         assert not session.load(pytest.fail)
@@ -125,12 +124,12 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.root
 @pytest.mark.parametrize("room", [0, 2**20, 3 * 2**20])
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
-    qwen3, start_engine, join, small_disk, tmp_path, room
+    qwen3, shared_engine, join, small_disk, tmp_path, room
 ):
-    engine, settings = start_engine(qwen3), ("checkpoint.keep=1", "wandb.mode=disabled")
+    engine, settings = shared_engine(qwen3), ("checkpoint.keep=1", "wandb.mode=disabled")
     learner = grpo.Learner(load_config(write_config(tmp_path, qwen3)), PROMPTS)
     with join(engine, *settings, policy=learner.policy) as session:
         grpo.iterate(session, learner)

@@ -47,6 +47,7 @@ def intercept(monkeypatch, url, change):
     monkeypatch.setattr(PluginUpdater, "send", changing)
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize(
     ("damage", "transport", "named"),
     [
@@ -77,8 +78,8 @@ def test_damage_is_named_and_the_engine_serves_nothing(
 
 
 @pytest.fixture
-def pair(sharded, start_engine):
-    return sharded, start_engine(sharded.tiny)
+def pair(engine, shared_engine):
+    return engine, shared_engine(engine.tiny)
 
 
 def verdicts(weights, **models):
@@ -100,7 +101,6 @@ def test_a_wrong_engine_is_left_out_while_the_other_goes_on(pair, monkeypatch, c
     bad.assert_serves(policy, "1")
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("moment", ["before the sync", "file", "gloo"])
 def test_a_hung_engine_is_left_out_and_reconciled_when_it_returns(pair, monkeypatch, moment):
     (good, hung), policy = pair, perturb(pair[0].tiny.load())
@@ -127,6 +127,7 @@ def test_a_hung_engine_is_left_out_and_reconciled_when_it_returns(pair, monkeypa
     hung.assert_serves(policy, "1")
 
 
+@pytest.mark.essential
 def test_an_engine_that_dies_in_mid_push_is_reconciled_after_its_restart(
     pair, start_engine, monkeypatch
 ):
@@ -153,13 +154,13 @@ def test_an_engine_that_dies_in_mid_push_is_reconciled_after_its_restart(
     reborn.assert_serves(policy, "2")
 
 
-def test_a_target_that_changed_behind_a_draft_sync_serves_nothing(sharded):
-    weights = WeightSync([sharded.url])
-    verdicts(weights, target=sharded.tiny.model)
-    sharded.push_stock({V: torch.zeros(32, 64)})
+def test_a_target_that_changed_behind_a_draft_sync_serves_nothing(engine):
+    weights = WeightSync([engine.url])
+    verdicts(weights, target=engine.tiny.model)
+    engine.push_stock({V: torch.zeros(32, 64)})
     with pytest.raises(SyncError, match=f"has changed, in target:{V}"):
-        verdicts(weights, draft=sharded.tiny.load_draft())
-    sharded.assert_serves_nothing()
+        verdicts(weights, draft=engine.tiny.load_draft())
+    engine.assert_serves_nothing()
 
 
 def killed_midway(url, tiny, transport, environment):
@@ -195,30 +196,32 @@ def test_after_a_trainer_is_killed_in_mid_push_the_next_sync_recovers(sharded, t
     sharded.assert_serves(policy, "1")
 
 
-def test_a_sync_takes_over_from_another_client_that_died(sharded):
-    policy = perturb(sharded.tiny.load())
-    sharded.stock.post("pause_generation", {})
+def test_a_sync_takes_over_from_another_client_that_died(engine):
+    policy = perturb(engine.tiny.load())
+    engine.stock.post("pause_generation", {})
     if versions.installed().has_update_sessions:
-        sharded.stock.post("begin_weight_update", {})
-    sharded.stock.send_list({V: torch.zeros(32, 64)}, flush_cache=False)
+        engine.stock.post("begin_weight_update", {})
+    engine.stock.send_list({V: torch.zeros(32, 64)}, flush_cache=False)
     with pytest.raises(SyncError, match="Another client is pushing"):
-        sync(sharded, draft=sharded.tiny.load_draft())
-    sharded.assert_serves_nothing()
-    sync(sharded, target=policy, version=1)
-    sharded.assert_serves(policy, "1")
+        sync(engine, draft=engine.tiny.load_draft())
+    engine.assert_serves_nothing()
+    sync(engine, target=policy, version=1)
+    engine.assert_serves(policy, "1")
 
 
-def test_another_client_lifts_the_doubt_only_with_a_whole_target(sharded, monkeypatch, tmp_path):
-    tensors, draft = parameters(perturb(sharded.tiny.load())), sharded.tiny.load_draft()
+def test_another_client_clears_the_dirty_mark_only_with_a_whole_target(
+    engine, monkeypatch, tmp_path
+):
+    tensors, draft = parameters(perturb(engine.tiny.load())), engine.tiny.load_draft()
     with monkeypatch.context() as patch:
-        intercept(patch, sharded.url, flip_a_bit)
+        intercept(patch, engine.url, flip_a_bit)
         with pytest.raises(SyncError, match="differs"):
-            sync(sharded, target=tensors)
-    sharded.push_stock({K: tensors[K]})
+            sync(engine, target=tensors)
+    engine.push_stock({K: tensors[K]})
     with pytest.raises(SyncError, match="unverified"):
-        sync(sharded, draft=draft)
-    sharded.stock.push("send_flattened", tensors, tmp_path, bucket_bytes=400_000)
-    assert sync(sharded, draft=draft)[0].verdict is Verdict.VERIFIED
+        sync(engine, draft=draft)
+    engine.stock.push("send_flattened", tensors, tmp_path, bucket_bytes=400_000)
+    assert sync(engine, draft=draft)[0].verdict is Verdict.VERIFIED
 
 
 def test_paused_engines_do_not_wait_out_a_stragglers_deadline(pair, monkeypatch):
@@ -233,8 +236,8 @@ def test_paused_engines_do_not_wait_out_a_stragglers_deadline(pair, monkeypatch)
     good.assert_serves(policy, "1")
 
 
-def test_a_sleeping_engine_is_not_touched(qwen3, start_engine):
-    engine = start_engine(qwen3)
+def test_a_sleeping_engine_is_not_touched(qwen3, shared_engine):
+    engine = shared_engine(qwen3)
     engine.stock.post("release_memory_occupation", {})
     with pytest.raises(SyncError, match="weights are released"):
         sync(engine, draft=qwen3.load_draft())
@@ -242,17 +245,17 @@ def test_a_sleeping_engine_is_not_touched(qwen3, start_engine):
     assert sync(engine, draft=qwen3.load_draft())[0].verdict is Verdict.VERIFIED
 
 
-def test_an_iterator_that_fails_midway_leaves_no_half_updated_engine_serving(sharded):
+def test_an_iterator_that_fails_midway_leaves_no_half_updated_engine_serving(engine):
     def tensors():
-        yield from islice(parameters(perturb(sharded.tiny.load())).items(), 60)
+        yield from islice(parameters(perturb(engine.tiny.load())).items(), 60)
         raise OSError("the trainer's disk")
 
-    weights = WeightSync([sharded.url], transport="gloo", bucket_bytes=100_000)
-    verdicts(weights, target=sharded.tiny.model)
+    weights = WeightSync([engine.url], transport="gloo", bucket_bytes=100_000)
+    verdicts(weights, target=engine.tiny.model)
     with pytest.raises(OSError, match="the trainer's disk"):
         verdicts(weights, target=tensors())
     assert weights.serving == []
-    sharded.assert_serves_nothing()
+    engine.assert_serves_nothing()
 
 
 def test_the_engine_lets_go_of_staged_files(sharded):

@@ -17,7 +17,7 @@ from weight_sync.transports.base import usable_transports
 
 
 @pytest.mark.parametrize(
-    ("trainer", "engine", "sees", "shares_folder", "best"),
+    ("trainer_gpu", "engine_gpu", "sees", "shares_folder", "best"),
     [
         ("a", "a", "a", True, "cuda-ipc"),
         ("a", "b", "ab", False, "nccl"),
@@ -27,9 +27,9 @@ from weight_sync.transports.base import usable_transports
         ("a", None, "", False, "gloo"),
     ],
 )
-def test_the_best_transport_is_chosen(trainer, engine, sees, shares_folder, best):
-    ranks = [Rank(hardware="", gpu=engine, visible_gpus=list(sees))]
-    assert usable_transports(trainer, ranks, shares_folder=shares_folder)[0] == best
+def test_the_best_transport_is_chosen(trainer_gpu, engine_gpu, sees, shares_folder, best):
+    ranks = [Rank(hardware="", gpu=engine_gpu, visible_gpus=list(sees))]
+    assert usable_transports(trainer_gpu, ranks, shares_folder=shares_folder)[0] == best
 
 
 def test_nccl_is_never_used_within_one_gpu():

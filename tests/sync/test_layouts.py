@@ -95,7 +95,6 @@ def test_a_quantised_target_is_unverifiable_and_not_wrong(start_fp8):
         engine.assert_serves(policy)
 
 
-@pytest.mark.extended
 def test_quantised_engines_are_compared_with_each_other(start_fp8, monkeypatch):
     engines, send = [start_fp8() for _ in range(3)], PluginUpdater.send
 

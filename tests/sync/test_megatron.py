@@ -43,7 +43,10 @@ def engines_log_probs(engine):
         ("qwen2", False, {"tp": 2, "pp": 2, "chunks": 2}, True, "file"),
         ("qwen3", False, {"tp": 2, "pp": 2}, False, "gloo"),
         ("qwen3", True, {"tp": 2, "pp": 1}, True, "file"),
-        ("qwen3_moe", False, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}, True, "file"),
+        pytest.param(
+            *("qwen3_moe", False, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}, True, "file"),
+            marks=pytest.mark.essential,
+        ),
         ("qwen3_moe", False, {"tp": 2, "pp": 1, "ep": 2, "etp": 2}, False, "gloo"),
     ],
 )

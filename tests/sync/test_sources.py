@@ -39,11 +39,11 @@ def sync_wrapped(url, tiny, wrap):
 
 
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, under_fsdp2])
-def test_all_ranks_of_a_wrapped_model_share_the_outcome(sharded, wrap):
-    for verdict, refusal in on_ranks(2, sync_wrapped, sharded.url, sharded.tiny, wrap):
+def test_all_ranks_of_a_wrapped_model_share_the_outcome(engine, wrap):
+    for verdict, refusal in on_ranks(2, sync_wrapped, engine.url, engine.tiny, wrap):
         assert verdict is Verdict.VERIFIED
         assert "model.layers.3.mlp.up_proj.weight holds NaN" in refusal
-    sharded.assert_serves(perturb(sharded.tiny.load()), "5")
+    engine.assert_serves(perturb(engine.tiny.load()), "5")
 
 
 def through_one_buffer(policy):
@@ -62,16 +62,16 @@ def through_one_buffer(policy):
         lambda m: list(m.named_parameters()),
     ],
 )
-def test_other_forms_of_a_policy(sharded, form, transport):
-    policy = perturb(sharded.tiny.load())
-    (report,) = sync(sharded, target=form(policy), transport=transport, bucket_bytes=400_000)
+def test_other_forms_of_a_policy(engine, form, transport):
+    policy = perturb(engine.tiny.load())
+    (report,) = sync(engine, target=form(policy), transport=transport, bucket_bytes=400_000)
     assert (report.verdict, report.transport) == (Verdict.VERIFIED, transport)
-    sharded.assert_serves(policy)
+    engine.assert_serves(policy)
 
 
 @pytest.mark.parametrize("transport", ["file", "gloo"])
-def test_the_trainer_holds_a_bucket_at_a_time(sharded, transport):
-    tensors, limit = parameters(perturb(sharded.tiny.load())), 100_000
+def test_the_trainer_holds_a_bucket_at_a_time(engine, transport):
+    tensors, limit = parameters(perturb(engine.tiny.load())), 100_000
     alive, peak = weakref.WeakSet(), 0
 
     class Watching(torch.overrides.TorchFunctionMode):
@@ -85,15 +85,15 @@ def test_the_trainer_holds_a_bucket_at_a_time(sharded, transport):
 
     with Watching():
         fresh = ((name, tensor.clone()) for name, tensor in tensors.items())
-        sync(sharded, target=fresh, transport=transport, bucket_bytes=limit)
+        sync(engine, target=fresh, transport=transport, bucket_bytes=limit)
     largest = max(tensor.nbytes for tensor in tensors.values())
     assert (
         limit < peak <= limit + 3 * largest < sum(tensor.nbytes for tensor in tensors.values()) / 3
     )
 
 
-def test_a_tied_model_may_list_its_embedding_twice(llama, start_engine, tmp_path):
-    engine, policy = start_engine(llama), perturb(llama.load())
+def test_a_tied_model_may_list_its_embedding_twice(llama, shared_engine, tmp_path):
+    engine, policy = shared_engine(llama), perturb(llama.load())
     tensors = {name: tensor.clone() for name, tensor in policy.state_dict().items()}
     save_file(
         tensors | {"model.rotary_emb.inv_freq": torch.ones(8)}, tmp_path / "model.safetensors"

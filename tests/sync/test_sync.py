@@ -19,7 +19,6 @@ from weight_sync.updaters.plugin import PluginUpdater
 pytestmark = pytest.mark.contract
 
 
-@pytest.mark.extended
 def test_engines_of_different_shapes_end_up_with_the_policy(sharded, start_engine):
     engines = [
         sharded,
@@ -41,8 +40,9 @@ def test_engines_of_different_shapes_end_up_with_the_policy(sharded, start_engin
         sync(engines[2], target=sharded.tiny.model, transport="file")
 
 
+@pytest.mark.essential
 @pytest.mark.parametrize("transport", ["file", "gloo"])
-def test_what_an_engine_holds_is_not_sent_again(sharded, transport, monkeypatch):
+def test_what_an_engine_holds_is_not_sent_again(engine, transport, monkeypatch):
     sent, send = [], PluginUpdater.send
 
     async def noting(push, role, bucket):
@@ -50,8 +50,8 @@ def test_what_an_engine_holds_is_not_sent_again(sharded, transport, monkeypatch)
         await send(push, role, bucket)
 
     monkeypatch.setattr(PluginUpdater, "send", noting)
-    weights, policy = WeightSync([sharded.url], transport=transport), sharded.tiny.load()
-    draft = with_new_map(sharded.tiny.load_draft())
+    weights, policy = WeightSync([engine.url], transport=transport), engine.tiny.load()
+    draft = with_new_map(engine.tiny.load_draft())
     for version in (1, 2):
         asyncio.run(weights.sync(target=perturb(policy), draft=draft, version=version))
     (relabelled,) = asyncio.run(weights.sync(target=policy, draft=draft, version=3))
@@ -63,7 +63,7 @@ def test_what_an_engine_holds_is_not_sent_again(sharded, transport, monkeypatch)
         Verdict.VERIFIED,
         0,
     )
-    sharded.assert_serves(policy, "3")
+    engine.assert_serves(policy, "3")
 
 
 def test_a_float32_policy_is_verified_in_a_16_bit_engine(qwen3, start_engine):
@@ -77,9 +77,10 @@ def test_a_float32_policy_is_verified_in_a_16_bit_engine(qwen3, start_engine):
         sync(engine, target=policy)
 
 
-@pytest.mark.parametrize("transport", ["file", pytest.param("gloo", marks=pytest.mark.extended)])
-def test_a_request_in_flight_loses_no_token(start_engine, qwen3, transport):
-    engine, policy, prompt = start_engine(qwen3), qwen3.load(), qwen3.prompts()[0]
+@pytest.mark.essential
+@pytest.mark.parametrize("transport", ["file", "gloo"])
+def test_a_request_in_flight_loses_no_token(shared_engine, qwen3, transport):
+    engine, policy, prompt = shared_engine(qwen3), qwen3.load(), qwen3.prompts()[0]
     length = 400 if versions.installed().has_cpu_speculation else 100
     sampling = {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
     (undisturbed,) = engine.generate([prompt], **sampling)
@@ -135,8 +136,8 @@ def test_a_model_of_another_shape_is_refused_and_the_engine_goes_on(engine):
     engine.assert_serves(engine.tiny.load(), "default")
 
 
-def test_an_engine_without_a_draft_takes_a_target_but_no_draft(qwen3, start_engine):
-    engine, policy = start_engine(qwen3, draft=None), perturb(qwen3.load())
+def test_an_engine_without_a_draft_takes_a_target_but_no_draft(qwen3, shared_engine):
+    engine, policy = shared_engine(qwen3, draft=None), perturb(qwen3.load())
     with pytest.raises(SyncError, match="has no EAGLE3 draft"):
         sync(engine, draft=qwen3.load_draft())
     sync(engine, target=policy, version=1)

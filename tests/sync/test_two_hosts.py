@@ -15,7 +15,7 @@ def hosts():
         yield pair
 
 
-@pytest.mark.slow
+@pytest.mark.root
 def test_a_trainer_syncs_engines_on_its_own_host_and_on_another(hosts, qwen3, start_engine):
     here, there = hosts
     reachable = ("--host", "0.0.0.0")  # inside a namespace whose only neighbour is the trainer

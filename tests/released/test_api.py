@@ -1,0 +1,79 @@
+"""A program that was written against a release keeps working."""
+
+import ast
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from sglang_bridge import protocol
+from specroll import load_config
+from specroll.cli import QUICKSTART
+from tests.released.surface import PACKAGES, public_names, surface
+
+HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
+
+
+def breaks(released, now):
+    """What is gone or has changed, and what is new and must be given."""
+    changed = [
+        f"{key}: {now.get(key, 'gone')}, was {value}"
+        for key, value in released.items()
+        if key not in now or value not in (now[key], "required")
+    ]
+    owners = {key: re.sub(r"(\(\w+\)|\.\w+| --[\w-]+| argument \d+)$", "", key) for key in now}
+    added = [key for key in now.keys() - released.keys() if owners[key] in released]
+    return changed + [f"{key}: new, and required" for key in added if now[key] == "required"]
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("api-*.json")), ids=lambda file: file.stem)
+def test_names_parameters_flags_settings_and_alarms_are_as_released(file):
+    assert breaks(json.loads(file.read_text()), surface()) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [
+        ({"f(b)": "2"}, 1),
+        ({"f(1)": "c"}, 1),
+        ({"f(c)": "required"}, 1),
+        ({"f(b)": "required"}, 1),
+        ({"f(a)": "0", "f(c)": "None", "g": "name", "g(a)": "required"}, 0),
+    ],
+)
+def test_only_what_would_break_a_caller_counts(change, count):
+    released = {"f": "name", "f(a)": "required", "f(b)": "1", "f(1)": "b"}
+    assert len(breaks(released, released | change)) == count
+    assert len(breaks(released, {})) == 4
+
+
+def test_the_quickstarts_model_is_still_a_name_that_transformers_takes():
+    assert load_config(QUICKSTART).model == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_an_update_goes_to_a_released_plugin_under_the_same_field_names():
+    staged = protocol.StagedFiles(role="draft", files=["f"])
+    update = protocol.UpdateWeightsRequest(push="p", buckets=[staged], expected_digests={})
+    assert (protocol.VERSION, update.model_dump(by_alias=True)) == (
+        1,
+        {"push": "p", "parcels": [{"ask": "stage", "role": "draft", "files": ["f"]}], "seals": {}},
+    )
+
+
+def test_examples_and_the_manual_import_public_names_only():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    sources = [file.read_text() for file in ROOT.glob("examples/**/*.py")]
+    sources += [
+        line for page in pages for line in re.findall(r"(?m)^from \S+ import .*", page.read_text())
+    ]
+    imported = {
+        f"{node.module}.{alias.name}"
+        for source in sources
+        for node in ast.walk(ast.parse(source))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith((*PACKAGES, "sglang_bridge"))
+        for alias in node.names
+    }
+    public = {f"{module}.{name}" for module, names in public_names().items() for name in names}
+    assert "specroll.Session" in imported
+    assert imported - public - set(public_names()) == set()
