@@ -4,7 +4,6 @@ steps: 20
 
 data:
   prompts: ../specroll/quickstart/prompts.jsonl@[:192]
-  prompts_per_step: 4
 
 engine:
   adaptive_steps: true
@@ -16,6 +15,4 @@ draft:
 
 train:
   micro_batch: 16
-
-checkpoint:
-  every: 5
+  gradient_checkpointing: false

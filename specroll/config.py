@@ -138,6 +138,8 @@ class TrainSettings(Section, frozen=True):
     learning_rate: LearningRate = 1e-6
     micro_batch: PositiveInt = 8
     share_prefixes: bool = False
+    gradient_checkpointing: bool = False
+    """Recomputes each layer in the backward pass, which saves memory and takes longer."""
 
 
 class CheckpointSettings(Section, frozen=True):

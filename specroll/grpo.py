@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GradientCheckpointingLayer
 
 from specroll import Batch, Config, ConfigError, Part, Prompt, Session
 from specroll.config import with_models
 from specroll.console import note, progress
 from specroll.hub import load_model, local_folder
-from specroll.session.engines import policy_device
+from specroll.session.engines import engine_device, policy_device
 from specroll.storage.revisions import resolve_revisions
 from specroll.task import Task
 
@@ -31,8 +31,22 @@ SUMMARY = {
 }
 
 
+def _enable_gradient_checkpointing(policy: Any) -> None:
+    """Has each layer recomputed in the backward pass, and leaves dropout off."""
+    if not policy.supports_gradient_checkpointing:
+        raise ConfigError(
+            f"{type(policy).__name__} has no gradient checkpointing. Set "
+            "train.gradient_checkpointing to false."
+        )
+    policy.gradient_checkpointing_enable({"use_reentrant": False})
+    for module in policy.modules():
+        # A layer checkpoints only in training mode, which `train()` would pass on to its dropout.
+        if isinstance(module, GradientCheckpointingLayer):
+            module.training = True
+
+
 class Learner:
-    """The policy, its optimizer, and its place in the prompts."""
+    """Holds the policy, its optimizer, and its position in the prompts."""
 
     def __init__(self, config: Config, prompts: list[Prompt]) -> None:
         torch.manual_seed(config.seed)
@@ -41,17 +55,21 @@ class Learner:
         self.policy = load_model(local_folder(config.model_name), torch.float32).to(
             policy_device(config)
         )
+        if config.train.gradient_checkpointing:
+            _enable_gradient_checkpointing(self.policy)
         self._optimizer = torch.optim.AdamW(
             self.policy.parameters(), lr=config.train.learning_rate, weight_decay=0.0, fused=True
         )
         self._prompts = shuffled_forever(prompts, config.seed)
-        self._prompts_learnt = 0
+        self._prompts_consumed = 0
         self.steps_begun = 0
 
     def next_prompts(self) -> list[Prompt]:
+        """Returns the next iteration's prompts."""
         return list(islice(self._prompts, self._config.data.prompts_per_step))
 
     def backward(self, batch: Batch) -> None:
+        """Accumulates the gradient of the GRPO loss over `batch`."""
         parts = batch.split(self._config.train.micro_batch)
         with progress("Training", len(parts)) as advance:
             for part in parts:
@@ -60,8 +78,9 @@ class Learner:
                 advance()
 
     def step(self) -> dict[str, float]:
+        """Takes an optimizer step unless the gradient is not finite, and returns its metrics."""
         self.steps_begun += 1
-        self._prompts_learnt += self._config.data.prompts_per_step
+        self._prompts_consumed += self._config.data.prompts_per_step
         grad_norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), MAX_GRAD_NORM)
         if grad_norm.isfinite():
             self._optimizer.step()
@@ -69,18 +88,20 @@ class Learner:
         return {"train/grad_norm": float(grad_norm)}
 
     def write(self, folder: Path) -> None:
+        """Saves the policy, the optimizer and the position in the prompts into a checkpoint."""
         self.policy.save_pretrained(folder / "policy")
         tokenizer = AutoTokenizer.from_pretrained(local_folder(self._config.model_name))
         tokenizer.save_pretrained(folder / "policy")
         state = {
             "optimizer": self._optimizer.state_dict(),
             "steps": self.steps_begun,
-            "prompts": self._prompts_learnt,
+            "prompts": self._prompts_consumed,
         }
         with (folder / "trainer.pt").open("wb") as file:
             torch.save(state, file)
 
     def read(self, folder: Path) -> None:
+        """Restores what `write` saved."""
         self.policy.load_state_dict(load_model(folder / "policy", torch.float32).state_dict())
         try:
             state = torch.load(folder / "trainer.pt", "cpu", weights_only=True)
@@ -91,14 +112,16 @@ class Learner:
             ) from None
         self._optimizer.load_state_dict(state["optimizer"])
         self._optimizer.param_groups[0]["lr"] = self._config.train.learning_rate
-        self.steps_begun, self._prompts_learnt = state["steps"], state["prompts"]
+        self.steps_begun, self._prompts_consumed = state["steps"], state["prompts"]
         order = shuffled_forever(self._all_prompts, self._config.seed)
-        self._prompts = islice(order, self._prompts_learnt, None)
+        self._prompts = islice(order, self._prompts_consumed, None)
 
 
 def iterate(session: Session, learner: Learner) -> dict[str, float]:
+    """Runs one iteration, and returns its metrics."""
     batch = session.rollout(learner.next_prompts())
-    if session.config.engine.offload:
+    # A CPU engine shares the host's memory with the trainer, and needs no flag to sleep.
+    if session.config.engine.offload or engine_device(session.config) == "cpu":
         session.sleep()
     with session.capture(batch):
         learner.backward(batch)
@@ -106,6 +129,7 @@ def iterate(session: Session, learner: Learner) -> dict[str, float]:
 
 
 def train(config: Config, task: Task, out: Path | None, *, resume: bool = False) -> None:
+    """Runs or resumes a whole run, and prints a line for each iteration."""
     config = with_models(config, *resolve_revisions(config, out if resume else None))
     learner = Learner(config, task.prompts)
     with Session(
@@ -132,7 +156,7 @@ def train(config: Config, task: Task, out: Path | None, *, resume: bool = False)
 
 
 def grpo_loss(log_probs: torch.Tensor, part: Part, batch: Batch) -> Any:
-    """This part's share of the clipped objective, averaged over the batch's sampled tokens."""
+    """Returns this part's share of the clipped loss, averaged over the batch's sampled tokens."""
     ratio = (log_probs - part.rollout_log_probs).exp()
     clipped = ratio.clamp(1 - CLIP_RANGE, 1 + CLIP_RANGE)
     gain = torch.minimum(ratio * part.advantages, clipped * part.advantages)
@@ -140,6 +164,7 @@ def grpo_loss(log_probs: torch.Tensor, part: Part, batch: Batch) -> Any:
 
 
 def shuffled_forever(prompts: list[Prompt], seed: int) -> Iterator[Prompt]:
+    """Yields the prompts epoch after epoch, each epoch in a new order."""
     order = random.Random(seed)
     while True:
         yield from order.sample(prompts, len(prompts))

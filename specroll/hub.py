@@ -50,6 +50,7 @@ def local_folder(name: str, files: tuple[str, ...] = MODEL_FILES) -> Path:
 
     Returns:
         The absolute path of the folder.
+
     Raises:
         ConfigError: It cannot be downloaded, or has no `config.json`.
     """

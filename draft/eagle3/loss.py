@@ -70,8 +70,8 @@ class Objective:
         self._in_vocab = vocab.t2d
         self._token_ids = vocab.token_ids.to(device)
         self._teacher_head = target.head[self._token_ids].to(self._dtype)
-        own = model.config.has_own_embedding
-        self._embedding = model.embed_tokens.weight if own else target.embedding
+        has_own = model.config.has_own_embedding
+        self._embedding = model.embed_tokens.weight if has_own else target.embedding
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)

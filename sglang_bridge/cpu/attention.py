@@ -11,7 +11,7 @@ _MAX_BATCHED_QUERIES = 16
 def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Tensor, scale: float
 ) -> Tensor:
-    """Attend from the last tokens of each request. `queries` is [requests, new, heads, dim]."""
+    """Attends from the last tokens of each request. `queries` is [requests, new, heads, dim]."""
     requests, new, heads, dim = queries.shape
     kv_heads = keys.shape[1]
     position = torch.arange(int(lengths.max()))
@@ -37,7 +37,10 @@ def extend(
     new_counts: Tensor,
     scale: float,
 ) -> Tensor:
-    """`query` holds the new tokens of all requests back to back, and `slots` a row for each."""
+    """Returns attention for the new tokens of all requests, which `query` holds back to back.
+
+    `slots` has a row of KV cache slots for each request.
+    """
     counts = new_counts.tolist()
     if len(set(counts)) == 1 and counts[0] <= _MAX_BATCHED_QUERIES:
         batched = query.unflatten(0, (len(counts), -1))
@@ -49,6 +52,7 @@ def extend(
 
 
 def require_plain(logit_cap: float, cross: bool, window: int, sinks: Tensor | None) -> None:
+    """Raises for a kind of attention that the CPU engine does not compute."""
     if logit_cap or cross or window > 0 or sinks is not None:
         raise NotImplementedError(
             "The CPU engine has plain causal attention only: no logit cap, cross-attention, "

@@ -1,5 +1,6 @@
 """Hooks that make SGLang's CPU path use the portable ops."""
 
+import gc
 import multiprocessing
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from sglang_bridge import hooks, versions
-from sglang_bridge.cpu import linear, sampling
+from sglang_bridge.cpu import linear, memory, sampling
 from sglang_bridge.hooks import Hook
 
 
@@ -22,6 +23,7 @@ def _fork_workers(original: Hook, *args: Any, **kwargs: Any) -> None:
     # Forked workers inherit the portable ops and the hooks, and don't import SGLang again.
     original(*args, **kwargs)
     multiprocessing.set_start_method("fork", force=True)
+    gc.freeze()  # or each worker's garbage collector would copy the pages that they share
 
 
 def _without_nccl(original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -39,6 +41,7 @@ def _prepare_cpu_speculation() -> dict[str, Hook]:
 
 
 def register() -> None:
+    """Registers the CPU engine's hooks, which SGLang applies when it loads its plugins."""
     # Torch would name CUDA, so a request to release memory would kill the engine.
     setattr(torch, "get_device_module", lambda device=None: torch.cpu)  # noqa: B010
     hooks.wrap(
@@ -46,6 +49,7 @@ def register() -> None:
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
             **_prepare_cpu_speculation(),
+            **memory.HOOKS,
             **sampling.HOOKS,
             **(linear.HOOKS if torch.backends.mkldnn.is_available() else {}),
         }

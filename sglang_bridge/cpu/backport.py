@@ -1,4 +1,4 @@
-"""EAGLE3 on CPU for an SGLang that has no such path: slow, but enough to test slime's version."""
+"""Adds EAGLE3 on CPU to SGLang 0.5.15, which lacks it. It is slow, but enough for tests."""
 
 from typing import Any
 
@@ -25,7 +25,10 @@ def _attend_by_position(
     sinks: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """One rule for prefill, drafting and verification: a token sees the cache up to itself."""
+    """Computes attention for prefill, drafting and verification alike.
+
+    In each, a token sees the cache up to its own position.
+    """
     require_plain(layer.logit_cap, layer.is_cross_attention, layer.sliding_window_size + 1, sinks)
     keys = backend.token_to_kv_pool.get_key_buffer(layer.layer_id)
     values = backend.token_to_kv_pool.get_value_buffer(layer.layer_id)
@@ -41,11 +44,13 @@ def _attend_by_position(
 
 
 class _DraftSteps:
+    """Holds an attention backend for each draft step after the first."""
+
     def __init__(self, runner: Any, steps: int) -> None:
         self.attn_backends = [TorchNativeAttnBackend(runner) for _ in range(steps - 1)]
 
     def init_forward_metadata(self, batch: Any) -> None:
-        """The positions say it all."""
+        """Does nothing, because attention needs only the batch's positions."""
 
 
 def _draft_decode_backend(original: Hook, factory: Any) -> _DraftSteps | None:
@@ -62,6 +67,7 @@ def _mask_on_cpu(original: Hook, grammar: Any, logits: Tensor, vocab_mask: Tenso
 
 
 def prepare() -> dict[str, Hook]:
+    """Patches SGLang to run its tree kernels in Triton's interpreter, and returns the hooks."""
     # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
     eagle_utils._is_xpu = cache_locs._is_xpu = True
     torch.cuda.synchronize = lambda device=None: None  # Llama's `set_embed` calls it

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def _spans(rows: Tensor, starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
-    """Table coordinates of each row's span, back to back."""
+    """Returns the table coordinates of each row's span, back to back."""
     lengths = (ends - starts).long()
     shift = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
     return rows.long().repeat_interleave(lengths), torch.arange(len(shift)) + shift

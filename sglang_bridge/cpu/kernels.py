@@ -10,7 +10,7 @@ from sglang_bridge.cpu import attention, chain
 
 
 def install() -> None:
-    """Must run before SGLang is imported, which is why no plugin can do it.
+    """Installs the portable ops. This must run before SGLang is imported, so no plugin can do it.
 
     SGLang takes its AMX paths only if it finds `convert_weight_packed` among these ops. Leaving
     that out gives every x86-64 host the same code.

@@ -27,6 +27,8 @@ def _hash(address: int, size: int) -> int:
 
 
 class PackedWeight:
+    """A weight's copy in oneDNN's layout, with hashes that show when either has changed."""
+
     def __init__(self, weight: Tensor) -> None:
         self.weight, self._checked_in = weight, _epoch
         self.packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.data, _TYPICAL_ROWS)
@@ -39,7 +41,8 @@ class PackedWeight:
             _hash(ops.data_ptr(self.packed), ops._nbytes(self.packed)),
         )
 
-    def stands_for(self, weight: Tensor) -> bool:
+    def is_copy_of(self, weight: Tensor) -> bool:
+        """Returns whether this is still a correct copy of `weight`."""
         if self._checked_in != _epoch and self._hash_both() == self._hashes:
             self._checked_in = _epoch
         return weight is self.weight and self._checked_in == _epoch
@@ -49,7 +52,7 @@ def _copy_of(layer: nn.Module) -> PackedWeight | None:
     weight = getattr(layer, "weight", None)
     if weight is None or weight.dtype != torch.float32 or not weight.is_contiguous():
         return None
-    if layer in _copies and not _copies[layer].stands_for(weight):
+    if layer in _copies and not _copies[layer].is_copy_of(weight):
         del _copies[layer]  # first, so that its memory is used again
     if layer not in _copies:
         _copies[layer] = PackedWeight(weight)
@@ -62,13 +65,19 @@ def _invalidate_copies() -> None:
 
 
 def refresh_copies() -> None:
+    """Checks every packed copy against its weight, and packs those that differ again."""
     _invalidate_copies()
     for layer in list(_copies):
         _copy_of(layer)
 
 
+def drop_copies() -> None:
+    """Frees the packed copies. Each is made again when its layer next runs."""
+    _copies.clear()
+
+
 def linear(layer: nn.Module, inputs: Tensor, bias: Tensor | None) -> Tensor | None:
-    """None for a layer that is not packed."""
+    """Applies `layer` with its packed weight, or returns None if it cannot be packed."""
     if inputs.dtype != torch.float32 or not len(inputs) or (copy := _copy_of(layer)) is None:
         return None
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, copy.packed, bias, "none", [], "")

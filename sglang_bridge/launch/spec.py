@@ -1,4 +1,4 @@
-"""What an engine should be, as SGLang's flags and environment."""
+"""Describes an engine, and turns that into SGLang's flags and environment variables."""
 
 import json
 import os
@@ -21,13 +21,14 @@ Device = Literal["cpu", "cuda"]
 
 
 def default_device() -> Device:
+    """Returns `cuda` if torch sees a GPU, and otherwise `cpu`."""
     import torch
 
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def find_flag(flags: Iterable[str], names: Collection[str]) -> str | None:
-    """The first of `flags` that SGLang would take for one of `names`, which may be abbreviated."""
+    """Returns the first of `flags` that SGLang would read as one of `names`, even abbreviated."""
     for flag in (word.partition("=")[0] for word in flags):
         if flag.startswith("--") and any(name.startswith(flag) for name in names):
             return flag
@@ -35,6 +36,7 @@ def find_flag(flags: Iterable[str], names: Collection[str]) -> str | None:
 
 
 def tensor_parallel_in(flags: Sequence[str]) -> int:
+    """Returns the tensor-parallel size that SGLang's `flags` ask for."""
     parser = ArgumentParser(prog="SGLANG_FLAGS", add_help=False)
     parser.add_argument(*TP_FLAGS, type=int, default=1, dest="size")
     return int(parser.parse_known_args(flags)[0].size)
@@ -42,23 +44,25 @@ def tensor_parallel_in(flags: Sequence[str]) -> int:
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """Everything that is needed to start one engine."""
+
     model: Path
     draft: Path | None
     device: Device
     draft_steps: int = 3
     adaptive_steps: bool = False
-    """Then `draft_steps` is the most, and each batch size gets the fastest count."""
+    """Whether each batch size gets its fastest step count, up to `draft_steps`."""
     host: str = LOOPBACK
     tensor_parallel: int = 1
     cpu_threads: int | None = None
-    """Per rank. By default the ranks share all cores."""
+    """Threads for each rank. By default the ranks divide the cores among them."""
     seed: int | None = None
     admin_key: str | None = field(default=None, repr=False)
     extra_flags: tuple[str, ...] = ()
-    """Passed last, so they win."""
+    """More SGLang flags. They come last, so they override the defaults."""
 
     def flags(self, port: int, scratch: Path) -> list[str]:
-        """`scratch` is a folder of the engine's own, which goes when the engine does."""
+        """Returns SGLang's command line. `scratch` is a folder that is removed with the engine."""
         options: dict[str, object] = {
             "--model-path": self.model,
             "--host": self.host,
@@ -97,6 +101,7 @@ class EngineSpec:
         return [*words, *switches, *self.extra_flags]
 
     def environment(self, scratch: Path) -> dict[str, str]:
+        """Returns the environment variables to add for the engine's processes."""
         variables = {
             STAGING_DIR_VARIABLE: str(scratch),
             # SGLang builds GPU kernels with the `ninja` of this environment, active or not.

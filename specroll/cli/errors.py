@@ -1,5 +1,6 @@
 """Maps exceptions to the command line's messages and exit statuses."""
 
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ import typer
 def reporting_errors() -> Iterator[None]:
     """Turns specroll's errors into a message and an exit status, and treats SIGTERM as Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():  # the hub client would draw its bars into a log file
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         from specroll import (
             ConfigError,

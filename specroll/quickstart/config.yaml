@@ -4,7 +4,7 @@ steps: 5
 
 data:
   prompts: prompts.jsonl  # synthetic, from eight sentence templates
-  prompts_per_step: 6
+  prompts_per_step: 4
 
 task:
   tools: [task.py:calculator]
@@ -86,7 +86,7 @@ draft:
   distill_updates: 100
   distill_learning_rate: 2.0e-3
   learning_rate: 3.0e-4
-  buffer_mb: 512
+  buffer_mb: 256
 
 monitor:  # on two cores, the default probe would take over 3% of an iteration
   probe_prompts: 1
@@ -95,9 +95,11 @@ monitor:  # on two cores, the default probe would take over 3% of an iteration
   probe_with_grammar: false
 
 checkpoint:
+  every: 5  # and when the run is interrupted
   keep: 1  # of 1.7 GB
 
 train:
   learning_rate: 1.0e-5
-  micro_batch: 12
+  micro_batch: 8
+  gradient_checkpointing: true
   share_prefixes: true  # the examples above are computed once per forward pass

@@ -202,7 +202,7 @@ class Session:
         )
 
     def sleep(self) -> None:
-        """Frees the engines' GPU memory for the trainer. `sync` and `rollout` wake them.
+        """Frees the engines' memory for the trainer. `sync` and `rollout` wake them.
 
         Raises:
             ConfigError: A GPU engine was started without support for this. Set `engine.offload`.

@@ -151,7 +151,7 @@ class Orchestrator:
 
     def wake(self) -> None:
         if self.engines.may_be_asleep:
-            self._ranks.collective_rpc(TrainerWorker.free_gpu_cache)
+            self._ranks.collective_rpc(TrainerWorker.free_cached_memory)
             self.engines.wake()
 
     def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:

@@ -14,6 +14,7 @@ from draft.eagle3.loss import LossConfig
 from draft.eagle3.model import require_trainable
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.host_memory import trim_heap
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import note
@@ -113,8 +114,9 @@ class TrainerWorker:
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
         )
 
-    def free_gpu_cache(self) -> None:
-        """Releases the GPU memory that torch cached in training, which a waking engine needs."""
+    def free_cached_memory(self) -> None:
+        """Releases the memory that training left cached, which a waking engine needs."""
+        trim_heap()
         if torch.cuda.is_initialized():
             torch.cuda.empty_cache()
             if dist.is_initialized():

@@ -1,4 +1,4 @@
-"""From episodes to a trained draft, by forward passes of our own."""
+"""Distils a draft from episodes, with forward passes of the policy that are run for it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,6 +21,8 @@ from specroll.trainer.packing import HuggingFacePacker
 
 @dataclass(frozen=True, eq=False)
 class DistillSample:
+    """An episode as distillation needs it: tokens, sampled positions and their grammar masks."""
+
     tokens: list[int]
     sampled: Tensor
     masks: TokenMasks
@@ -31,13 +33,14 @@ class DistillSample:
 
     @classmethod
     def unconstrained(cls, tokens: list[int], prompt_length: int) -> "DistillSample":
+        """Returns a sample whose whole response was sampled, with no grammar."""
         sampled = torch.arange(prompt_length, len(tokens))
         return cls(tokens, sampled, TokenMasks.unconstrained(len(sampled)))
 
 
 @contextmanager
 def inference(model: nn.Module) -> Iterator[None]:
-    """No gradients, no dropout, and the caller's modes kept."""
+    """Turns off gradients and dropout, and restores each module's mode afterwards."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -54,6 +57,7 @@ def read_features(
     layers: Sequence[int],
     episodes: Sequence[DistillSample],
 ) -> list[Features]:
+    """Runs the target on `episodes` in one forward pass, and returns the features of each."""
     packed = packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
     passes: list[ForwardPass] = []
     inputs = packed.inputs | {"logits_to_keep": 1}  # the teacher needs no logits
@@ -68,13 +72,17 @@ def read_features(
 def untrained_for(
     episodes: Sequence[DistillSample], shape: DraftConfig, head: Tensor, seed: int
 ) -> Draft:
+    """Returns an untrained draft whose vocabulary has the commonest tokens of `episodes`."""
     sequences = ((torch.tensor(episode.tokens), episode.sampled) for episode in episodes)
     vocab = choose_vocabulary(sequences, shape.draft_vocab_size, shape.vocab_size)
     return Draft.untrained(shape, vocab, head, seed)
 
 
 class Distiller:
-    """Features are read a bufferful at a time, and each gets its share of the updates."""
+    """Trains a draft offline on a fixed set of episodes.
+
+    Features are read one bufferful at a time, and each bufferful gets its share of the updates.
+    """
 
     def __init__(
         self,
@@ -101,11 +109,13 @@ class Distiller:
         return DraftTrainer(draft, self._target, self._loss_config, seed=self._config.seed)
 
     def features(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> list[Features]:
+        """Returns the features of those `episodes` that have a position to draft from."""
         layers = self._target.layers_for(trainer.config)
         found = read_features(self._target, self._packer, layers, episodes)
         return [item for item in found if len(item.anchors)]
 
     def run(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> None:
+        """Makes `draft.distill_updates` updates, and raises if none of them was finite."""
         settings = self._config.draft
         rates = learning_rates(settings.distill_learning_rate, settings.distill_updates)
         size = self._config.train.micro_batch

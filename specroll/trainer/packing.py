@@ -16,6 +16,8 @@ _Layout = tuple[dict[str, Tensor], list[Tensor]]
 
 @dataclass(frozen=True, eq=False)
 class Packed:
+    """The inputs of one forward pass, and where each sequence's tokens and logits are."""
+
     inputs: dict[str, Any]
     rows: list[Tensor]
     """For each sequence, where its tokens are in `input_ids.flatten()`."""
@@ -28,10 +30,13 @@ class Packed:
 
 
 class BatchPacker(Protocol):
+    """Packs sequences for one kind of policy model."""
+
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed: ...
 
 
 def _padded(sequences: Sequence[Sequence[int]]) -> _Layout:
+    """Puts each sequence in a row of its sequence_rows, padded on the right."""
     tensors = [torch.tensor(tokens) for tokens in sequences]
     input_ids = pad_sequence(tensors, batch_first=True)
     mask = pad_sequence([torch.ones_like(tokens) for tokens in tensors], batch_first=True)
@@ -40,7 +45,10 @@ def _padded(sequences: Sequence[Sequence[int]]) -> _Layout:
 
 
 def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Layout:
-    """One row that holds each distinct prefix once. A token attends to its ancestors."""
+    """Puts all sequences in one row that holds each distinct prefix once.
+
+    The attention mask lets a token see only the tokens before it in its own sequence.
+    """
     nodes: dict[tuple[int, int], int] = {}
     rows = []
     for tokens in sequences:
@@ -50,9 +58,9 @@ def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Lay
         rows.append(torch.tensor(path[1:]))
     positions = torch.empty(len(nodes), dtype=torch.long)
     visible = torch.zeros(len(nodes), len(nodes), dtype=torch.bool)
-    for own in rows:
-        positions[own] = depth = torch.arange(len(own))
-        visible[own[:, None], own] = depth[:, None] >= depth
+    for sequence_rows in rows:
+        positions[sequence_rows] = depth = torch.arange(len(sequence_rows))
+        visible[sequence_rows[:, None], sequence_rows] = depth[:, None] >= depth
     bias = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
     inputs = {
         "input_ids": torch.tensor([[token for _, token in nodes]]),
@@ -63,6 +71,8 @@ def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Lay
 
 
 class HuggingFacePacker:
+    """Packs sequences for a Hugging Face model, padded or with shared prefixes."""
+
     def __init__(self, policy: Any, share_prefixes: bool) -> None:
         self._policy = policy
         self._share_prefixes = share_prefixes
@@ -75,13 +85,15 @@ class HuggingFacePacker:
             )
 
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed:
-        """Logits are computed only where they score a token at one of the `sampled` positions."""
+        """Returns inputs that compute logits only for the tokens at the `sampled` positions."""
         if self._share_prefixes:
             inputs, rows = _prefix_tree(sequences, self._policy.dtype)
         else:
             inputs, rows = _padded(sequences)
         width = inputs["input_ids"].shape[1]
-        scoring = torch.cat([own[at - 1] for own, at in zip(rows, sampled, strict=True)])
+        scoring = torch.cat(
+            [sequence_rows[at - 1] for sequence_rows, at in zip(rows, sampled, strict=True)]
+        )
         inputs["logits_to_keep"], column = (scoring % width).unique(return_inverse=True)
         logit_rows = scoring // width * len(inputs["logits_to_keep"]) + column
         shape = (len(inputs["input_ids"]), len(inputs["logits_to_keep"]))
@@ -91,6 +103,8 @@ class HuggingFacePacker:
 
 
 class MegatronPacker:
+    """Packs sequences for a Megatron model, padded to a multiple of the tensor-parallel size."""
+
     def __init__(self, chunk: Any, vocab_size: int) -> None:
         self._chunk = unwrapped(chunk)
         self._vocab_size = vocab_size
@@ -118,5 +132,7 @@ class MegatronPacker:
             "attention_mask": future,
             "runtime_gather_output": True,
         }
-        scoring = torch.cat([own[at - 1] for own, at in zip(rows, sampled, strict=True)])
+        scoring = torch.cat(
+            [sequence_rows[at - 1] for sequence_rows, at in zip(rows, sampled, strict=True)]
+        )
         return Packed(inputs, rows, scoring.to(device), (size, length), self._vocab_size)
