@@ -15,4 +15,4 @@ draft:
 
 train:
   micro_batch: 16
-  gradient_checkpointing: false
+  only_train: []

@@ -133,13 +133,25 @@ class MonitorSettings(Section, frozen=True):
 
 
 class TrainSettings(Section, frozen=True):
-    """The `train` section: the policy's learning rate, and how episodes are batched."""
+    """The `train` section: the policy's learning rate, what is trained, and in which batches."""
 
     learning_rate: LearningRate = 1e-6
     micro_batch: PositiveInt = 8
     share_prefixes: bool = False
     gradient_checkpointing: bool = False
     """Recomputes each layer in the backward pass, which saves memory and takes longer."""
+    only_train: tuple[str, ...] = ()
+    """Regular expressions for the names of the parameters to train. With none, all are trained."""
+
+    @field_validator("only_train")
+    @classmethod
+    def _compile_patterns(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern in patterns:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise ValueError(f"{pattern!r} is not a regular expression ({error})") from None
+        return patterns
 
 
 class CheckpointSettings(Section, frozen=True):

@@ -1,6 +1,7 @@
 """The reference loop behind `specroll train`: GRPO on the public `Session` API."""
 
 import random
+import re
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -45,6 +46,22 @@ def _enable_gradient_checkpointing(policy: Any) -> None:
             module.training = True
 
 
+def _freeze_all_but(policy: torch.nn.Module, patterns: tuple[str, ...]) -> None:
+    """Freezes every parameter whose name matches none of `patterns`."""
+    # With duplicates, so that a tied output head can be chosen by either of its names.
+    parameters = dict(policy.named_parameters(remove_duplicate=False))
+    policy.requires_grad_(False)
+    for pattern in patterns:
+        names = list(filter(re.compile(pattern).search, parameters))
+        if not names:
+            raise ConfigError(
+                f"train.only_train: {pattern!r} matches no parameter of the policy. Give regular "
+                f"expressions for names such as {list(parameters)[len(parameters) // 2]}."
+            )
+        for name in names:
+            parameters[name].requires_grad_(True)
+
+
 class Learner:
     """Holds the policy, its optimizer, and its position in the prompts."""
 
@@ -55,8 +72,11 @@ class Learner:
         self.policy = load_model(local_folder(config.model_name), torch.float32).to(
             policy_device(config)
         )
+        if config.train.only_train:
+            _freeze_all_but(self.policy, config.train.only_train)
         if config.train.gradient_checkpointing:
             _enable_gradient_checkpointing(self.policy)
+        # A frozen parameter gets no state, but keeps its place for a resume that trains it.
         self._optimizer = torch.optim.AdamW(
             self.policy.parameters(), lr=config.train.learning_rate, weight_decay=0.0, fused=True
         )

@@ -101,5 +101,5 @@ checkpoint:
 train:
   learning_rate: 1.0e-5
   micro_batch: 8
-  gradient_checkpointing: true
+  only_train: ['layers\.2[2-9]\.']  # the last 8 of 30 layers, to save time and memory
   share_prefixes: true  # the examples above are computed once per forward pass
