@@ -88,7 +88,7 @@ draft:
   learning_rate: 3.0e-4
   buffer_mb: 256
 
-monitor:  # on two cores, the default probe would take over 3% of an iteration
+monitor:  # a short probe, since the default one is slow on two cores
   probe_prompts: 1
   probe_tokens: 12
   probe_context: 128
@@ -96,7 +96,7 @@ monitor:  # on two cores, the default probe would take over 3% of an iteration
 
 checkpoint:
   every: 5  # and when the run is interrupted
-  keep: 1  # of 1.7 GB
+  keep: 1  # each holds the whole model
 
 train:
   learning_rate: 1.0e-5

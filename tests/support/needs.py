@@ -1,4 +1,7 @@
-"""A pytest plugin that marks each test with what it needs, and counts the engines that start."""
+"""A pytest plugin that marks each test with what it needs, and counts the engines that start.
+
+PYTEST_DONT_REWRITE, since the engine helpers import it before pytest does.
+"""
 
 import pytest
 
