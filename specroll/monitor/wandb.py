@@ -147,3 +147,7 @@ class WandbLogger:
         if self._owns_run and self._run is not None:
             with self._ignoring_errors("did not finish"):
                 self._run.finish(exit_code=int(failed))
+            if wandb.run is self._run:  # its service has died, and the next run needs a new one
+                wandb.run = None
+                with self._ignoring_errors("did not shut down"):
+                    wandb.teardown()

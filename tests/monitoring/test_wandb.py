@@ -1,7 +1,5 @@
 """The real client, offline or against a port that refuses it."""
 
-from contextlib import suppress
-
 import psutil
 import pytest
 import wandb
@@ -20,8 +18,7 @@ def _own_service():
     """wandb reads its environment once, and keeps one service process."""
     wandb.teardown()
     yield
-    with suppress(OSError):  # a test has killed it
-        wandb.teardown()
+    wandb.teardown()
 
 
 def test_wandb_is_offline_unless_the_user_is_logged_in(monkeypatch, tmp_path):
@@ -60,6 +57,11 @@ def test_a_service_that_dies_stops_nothing_and_loses_no_metrics(tmp_path, caplog
     tracker.close(failed=False)
     assert [row["rollout/step"] for row in read_lines(run.path / "metrics.jsonl")] == [0, 1, 2, 3]
     assert caplog.text.count("The run goes on") == 1
+
+    following = WandbLogger(WandbSettings(), tmp_path, {})
+    following.log({"rollout/step": 0}, {})
+    following.close(failed=False)
+    assert wandb_history(tmp_path) == [{"rollout/step": 0}]
 
 
 @pytest.mark.parametrize("flag", ["--api-key", "--ssl-keyfile-password", "--hf-token"])
