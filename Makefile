@@ -33,9 +33,11 @@ test-compat: contract-oldest contract-newest
 contract-%: install-%
 	.venv-$*/bin/pytest -m "contract and not gpu" $(ARGS)
 
-test-slime: install-oldest  ## slime's own code. SLIME is the path of a checkout.
-	@test -d "$(SLIME)/slime" || { echo "Give a checkout of slime: SLIME=PATH." >&2; exit 2; }
-	PYTHONPATH="$(SLIME)" .venv-oldest/bin/pytest -m slime --allowed-skips=/dev/null $(ARGS)
+test-slime: install-oldest  ## slime's own code. SLIME and MEGATRON are paths of checkouts.
+	@test -d "$(SLIME)/slime" -a -d "$(MEGATRON)/megatron/training" || { \
+		echo "Give checkouts of slime and Megatron-LM: SLIME=PATH MEGATRON=PATH." >&2; exit 2; }
+	PYTHONPATH="$(abspath $(SLIME))" MEGATRON="$(abspath $(MEGATRON))" \
+		.venv-oldest/bin/pytest -m slime --allowed-skips=/dev/null $(ARGS)
 
 test-install: install  ## pip, into new environments.
 	$(UV) build --quiet --wheel --clear

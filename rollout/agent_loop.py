@@ -105,8 +105,8 @@ class AgentLoop:
             if not (turn and turn.tokens):
                 return
             episode.add_sampled(turn)
-            finished = turn.tokens[-1] in self.chat.stop_tokens
-            text = self.chat.decode(turn.tokens[:-1] if finished else turn.tokens)
+            finished = self._sampler.is_finished(turn.tokens, options)
+            text = self.chat.text_of_turn(turn.tokens, is_finished=finished)
             episode.answer, calls = rules.read(turn_state, text)
             if not (finished and calls):
                 if calls or turn_state.choice not in ("auto", "none"):
@@ -123,7 +123,9 @@ class AgentLoop:
                 episode.status = Status.COMPLETED
                 return
             results = [(call.name or "", call.result or "") for call in tool_calls]
-            result_tokens = self.chat.tool_results(results, rules.definitions)
+            result_tokens = self.chat.tool_results(
+                results, rules.definitions, after=turn.tokens[-1]
+            )
             if len(result_tokens) >= self._sampler.remaining_tokens(episode, options, lease.info):
                 return
             episode.add_given(result_tokens)

@@ -85,6 +85,12 @@ class ChatTemplate:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False))
 
+    def text_of_turn(self, tokens: Sequence[int], *, is_finished: bool) -> str:
+        """Decodes a turn, without the stop token or other special token that finished it."""
+        last = self.tokenizer.backend_tokenizer.decode(tokens[-1:], skip_special_tokens=True)
+        is_marker = is_finished and (tokens[-1] in self.stop_tokens or not last)
+        return self.decode(tokens[:-1] if is_marker else tokens)
+
     def prompt(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()
     ) -> list[int]:
@@ -120,13 +126,18 @@ class ChatTemplate:
         return tokens
 
     def tool_results(
-        self, results: Sequence[tuple[str, str]], tools: Sequence[Mapping[str, Any]] = ()
+        self,
+        results: Sequence[tuple[str, str]],
+        tools: Sequence[Mapping[str, Any]] = (),
+        *,
+        after: int | None = None,
     ) -> list[int]:
         """Returns the tokens between a turn's stop token and the next turn.
 
         They hold `results`, which are pairs of a tool's name and its output. The output stays text
         even if it spells a special token. The real turn is left out of the rendering, because
-        templates rewrite earlier reasoning.
+        templates rewrite earlier reasoning. `after` is the turn's last token. If that is no stop
+        token of the model's, the result begins with the one that the template has.
         """
         messages = [{"role": "user", "content": "-"}, {"role": "assistant", "content": _REPLY}]
         for name, result in results:
@@ -139,7 +150,8 @@ class ChatTemplate:
         # Encode with the stop token, or a tokenizer may treat the suffix as the start of a text.
         suffix = suffix[stop.start(1) :] if stop else suffix
         tokens = self._encode_escaped(suffix) if _ESCAPE in suffix else self.encode(suffix)
-        return tokens[1:] if stop else tokens
+        is_closed = after is None or after in self.stop_tokens
+        return tokens[1:] if (stop and is_closed) or tokens[:1] == [after] else tokens
 
     def require_tool_results(self) -> None:
         """Raises `TaskError` if the template does not render tool results."""

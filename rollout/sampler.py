@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from rollout.engine_pool import EngineLease, PooledEngine
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.constraint import Constraint, Grammars
 from rollout.settings import RolloutSettings
-from rollout.trajectory import Trajectory, Turn
+from rollout.trajectory import Routing, Trajectory, Turn
 from sglang_bridge.client import Generation
 from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.errors import EngineError, EngineRefusalError
@@ -26,12 +27,19 @@ class SamplingOptions:
     """The sampling options that can differ from one episode to the next."""
 
     sampling: Mapping[str, Any]
-    """SGLang's `sampling_params`."""
+    """SGLang's `sampling_params`. Its `stop` and `stop_token_ids` end a turn."""
     max_response_tokens: int
     weight_version: str | None = None
     """The version that every reply must have, or None to accept any."""
     should_stop: Callable[[], bool] | None = None
     """A check before each request. If it returns true, the episode stops and can be resumed."""
+    keeps_routing: bool = False
+    """Whether to fill `Turn.routing`, for a trainer that replays an MoE model's routing."""
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        stop = self.sampling.get("stop") or ()
+        return [stop] if isinstance(stop, str) else stop
 
 
 class Sampler:
@@ -50,13 +58,34 @@ class Sampler:
         context_left = [limit - len(episode.tokens) for limit in contexts if limit]
         return min([options.max_response_tokens - episode.response_length, *context_left])
 
-    def _trimmed(self, reply: Generation, remaining_tokens: int) -> Generation:
-        """Cuts `reply` after its first stop token, or at the token limit.
+    def _stop_tokens(self, options: SamplingOptions) -> set[int]:
+        return self._chat.stop_tokens.union(options.sampling.get("stop_token_ids") or ())
 
-        A verify step can emit tokens beyond either.
+    def _has_stop_string(self, tokens: Sequence[int], options: SamplingOptions) -> bool:
+        text = self._chat.decode(tokens) if options.stop_strings else ""
+        return any(stop in text for stop in options.stop_strings)
+
+    def is_finished(self, tokens: Sequence[int], options: SamplingOptions) -> bool:
+        """Returns whether a turn's tokens end with a stop token, or hold a stop string."""
+        ends_with_stop = not self._stop_tokens(options).isdisjoint(tokens[-1:])
+        return ends_with_stop or self._has_stop_string(tokens, options)
+
+    def _trimmed(
+        self, reply: Generation, turn: Turn, remaining_tokens: int, options: SamplingOptions
+    ) -> Generation:
+        """Cuts `reply` after its first stop token or stop string, or at the token limit.
+
+        A verify step can emit tokens beyond any of them.
         """
-        stops = (i + 1 for i, token in enumerate(reply.tokens) if token in self._chat.stop_tokens)
-        end = min(next(stops, remaining_tokens), remaining_tokens)
+
+        def reaches_stop_string(length: int) -> bool:
+            return self._has_stop_string(turn.tokens + reply.tokens[:length], options)
+
+        stop_tokens = self._stop_tokens(options)
+        stops = (i + 1 for i, token in enumerate(reply.tokens) if token in stop_tokens)
+        end = min(next(stops, len(reply.tokens)), remaining_tokens)
+        if reaches_stop_string(end):
+            end = bisect_left(range(end), True, key=reaches_stop_string)
         return replace(reply, tokens=reply.tokens[:end], log_probs=reply.log_probs[:end])
 
     async def _request(
@@ -73,10 +102,15 @@ class Sampler:
         if turn.constraint and turn.tokens:
             resume = {RESUME_PARAMETER: len(turn.tokens)}
             parameters["custom_params"] = parameters.get("custom_params", {}) | resume
+        prompt = episode.tokens + turn.tokens
+        routed = max((r.stop for one in (*episode.turns, turn) for r in one.routing), default=0)
         reply = await engine.client.sample(
-            episode.tokens + turn.tokens, max_new_tokens=remaining_tokens, **parameters
+            prompt,
+            max_new_tokens=remaining_tokens,
+            routed_experts_from=routed if options.keeps_routing else None,
+            **parameters,
         )
-        reply = self._trimmed(reply, remaining_tokens)
+        reply = self._trimmed(reply, turn, remaining_tokens, options)
         if version is not None and (others := {used for used, _ in reply.versions} - {version}):
             raise EngineError(
                 f"{url} sampled from the weights {min(others)!r}, where {version!r} were synced. "
@@ -93,6 +127,14 @@ class Sampler:
                 f"{url} did not apply the grammar: {error}. Check that no proxy is in between, "
                 "and that it serves this model, with the same version of its grammar library."
             ) from None
+        if options.keeps_routing and reply.tokens:
+            if not (experts := reply.meta.pop("routed_experts", None)):
+                raise EngineError(
+                    f"{url} returned no routed experts. It must serve an MoE model, with "
+                    "--enable-return-routed-experts."
+                )
+            # The last token has not been through the model yet.
+            turn.routing.append(Routing(routed, len(prompt) + len(reply.tokens) - 1, experts))
         turn.extend(reply, masks, url, episode.response_length)
         return reply
 
@@ -135,7 +177,7 @@ class Sampler:
                         )
                     return turn
                 reply = await self._request(engine, episode, turn, remaining_tokens, options)
-                if not reply.aborted or self._chat.stop_tokens.intersection(turn.tokens[-1:]):
+                if not reply.aborted or self.is_finished(turn.tokens, options):
                     engine.consecutive_failures = 0
                     return turn
                 if len(turn.tokens) > longest:

@@ -34,6 +34,16 @@ class Span:
     engine: str
 
 
+@dataclass(frozen=True)
+class Routing:
+    """The experts that an MoE model routed the episode's tokens `start:stop` to."""
+
+    start: int
+    stop: int
+    encoded: str = field(repr=False)
+    """SGLang's base64 of int32 [tokens, layers, top-k], which may go on beyond `stop`."""
+
+
 @dataclass(eq=False)
 class Turn:
     """One reply of the model. It takes several requests if an engine aborts one."""
@@ -45,6 +55,8 @@ class Turn:
     spans: list[Span] = field(default_factory=list)
     replies: list[tuple[str, Generation]] = field(default_factory=list)
     """The reply to each request, paired with its engine's URL."""
+    routing: list[Routing] = field(default_factory=list)
+    """The routed experts, if they were asked for. Each piece begins where the last one ends."""
 
     def extend(self, reply: Generation, masks: list[bytes], engine: str, turn_start: int) -> None:
         """Appends a reply and its masks. `turn_start` is this turn's offset in the response."""

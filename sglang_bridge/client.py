@@ -206,6 +206,7 @@ class EngineClient:
         *,
         require_reasoning: bool = False,
         with_best: bool = False,
+        routed_experts_from: int | None = None,
         **sampling: Any,
     ) -> Generation:
         """Generates one completion, and returns it even if the engine aborted it.
@@ -216,6 +217,8 @@ class EngineClient:
                 reasoning ends.
             with_best: Whether to fetch each position's top log-prob too, for
                 `Generation.passed_over_best`.
+            routed_experts_from: The position from which `Generation.meta` is to hold the experts
+                that each token was routed to. None asks for none.
             **sampling: SGLang's `sampling_params`.
 
         Returns:
@@ -231,6 +234,8 @@ class EngineClient:
             "require_reasoning": require_reasoning,
             "top_logprobs_num": int(with_best),
         }
+        if routed_experts_from is not None:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": routed_experts_from}
         reply = await self.post("generate", body)
         try:
             return Generation.of(reply["meta_info"])

@@ -4,9 +4,11 @@
 """
 
 import json
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,6 +18,7 @@ from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteEr
 from sglang_bridge.protocol import Handshake
 
 _READ_FROM_LAUNCH_FLAGS = ("speculative_num_steps", "speculative_num_draft_tokens")
+_STATE_ATTEMPTS = 8
 _FORCED_TEXT = "~"
 _TEST_GRAMMARS = {
     "xgrammar": {
@@ -24,6 +27,8 @@ _TEST_GRAMMARS = {
         )
     },
 }
+
+_log = logging.getLogger(__name__)
 
 
 class ServerInfo(BaseModel, frozen=True):
@@ -61,12 +66,29 @@ class ServerInfo(BaseModel, frozen=True):
         return min(self.speculative_accept_threshold_single, self.speculative_accept_threshold_acc)
 
 
+async def _raw_server_info(engine: EngineClient) -> Any:
+    """Returns the reply to `/server_info`, and asks again while it lacks the scheduler's state.
+
+    slime's SGLang waits only 2 s for a busy scheduler, and then answers without it.
+    """
+    for _ in range(_STATE_ATTEMPTS):
+        try:
+            reply = await engine.get("server_info")
+        except MissingRouteError:
+            reply = await engine.get("get_server_info")  # its name in older versions
+        if not isinstance(reply, dict) or reply.get("internal_states") != []:
+            return reply
+    _log.warning(
+        "%s is too busy to report its settings, so they are read from its launch flags. A change "
+        "through /set_internal_state would go unseen until the next check.",
+        engine.url,
+    )
+    return reply
+
+
 async def server_info(engine: EngineClient) -> ServerInfo:
     """Fetches an engine's current settings. Raises `EngineError` if it is not an SGLang engine."""
-    try:
-        reply = await engine.get("server_info")
-    except MissingRouteError:
-        reply = await engine.get("get_server_info")  # its name in older versions
+    reply = await _raw_server_info(engine)
     try:
         # The top level has the launch flags. The scheduler's state has any later changes.
         states = [reply, *(reply.get("internal_states") or ())[:1]]

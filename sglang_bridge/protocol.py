@@ -22,6 +22,15 @@ PIN_PARAMETER = "specroll_pin_steps"
 """In `custom_params`: draft as many tokens as the engine started with, even if it is adaptive."""
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
+TRACED_ARCHITECTURES = (
+    "LlamaForCausalLM",
+    "LlamaForCausalLMEagle3",
+    "MiMoForCausalLM",
+    "Qwen2ForCausalLM",
+    "Qwen3ForCausalLM",
+    "Qwen3MoeForCausalLM",
+)
+"""The models whose `Layout` has shards. Other loaders may rename, pad or transform a tensor."""
 
 Role = Literal["target", "draft"]
 Backend = Literal["gloo", "nccl"]

@@ -9,20 +9,31 @@ from collections.abc import Sequence
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 
+DISAGGREGATED_TYPES = frozenset({"prefill", "decode"})
 _DEADLINE_S = 5.0
 _APPLY_DEADLINE_S, _POLL_S = 60.0, 0.1
 
 
-async def _workers(url: str) -> list[str]:
+async def worker_types(url: str) -> dict[str, str]:
+    """Returns each engine behind a router, by URL, with its type: regular, prefill or decode.
+
+    A `url` that is no router's is returned as one regular engine.
+    """
     try:
         workers = list((await EngineClient(url, deadline_s=_DEADLINE_S).get("workers"))["workers"])
     except (EngineError, LookupError, TypeError):
-        return [url]  # not a router; the caller handles an engine that is down
-    if any(worker.get("worker_type") in ("prefill", "decode") for worker in workers):
-        raise EngineError(f"{url} routes prefill and decode apart. Use engines that do both.")
+        return {url: "regular"}  # the caller handles an engine that is down
     if not workers:
         raise EngineError(f"{url} is a router without workers. Register an engine with it.")
-    return [worker["url"].partition("@")[0] for worker in workers]  # a DP rank follows the @
+    # A DP rank follows the @.
+    return {w["url"].partition("@")[0]: w.get("worker_type", "regular") for w in workers}
+
+
+async def _workers(url: str) -> list[str]:
+    types = await worker_types(url)
+    if DISAGGREGATED_TYPES.intersection(types.values()):
+        raise EngineError(f"{url} routes prefill and decode apart. Use engines that do both.")
+    return list(types)
 
 
 async def engines_behind(urls: Sequence[str]) -> list[str]:

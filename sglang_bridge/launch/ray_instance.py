@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -62,7 +63,13 @@ def _connect(address: str) -> None:
         ) from None
 
 
-def _start(home: Path) -> None:
+def start_private(home: Path, **options: Any) -> None:
+    """Starts and joins an instance on loopback, in `home`. `options` go to `ray.init`."""
+    defaults: dict[str, Any] = {
+        "log_to_driver": False,
+        "logging_level": logging.ERROR,
+        "object_store_memory": 100 * 2**20,  # weights never pass through it
+    }
     with (
         mock.patch.dict(os.environ, _VARIABLES),
         # Both are read at import. The second would upload the working directory.
@@ -72,14 +79,7 @@ def _start(home: Path) -> None:
         mock.patch.object(node.Node, "start_api_server"),
         _preserve_sigterm_handler(),
     ):
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            object_store_memory=100 * 2**20,  # weights never pass through it
-            _temp_dir=str(home),
-        )
+        ray.init("local", include_dashboard=False, _temp_dir=str(home), **defaults | options)
 
 
 def _keep_logs(logs: Path, log_dir: Path) -> None:
@@ -115,7 +115,7 @@ def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
         others = set(psutil.Process().children())
         try:
             with _stderr_to(log_dir.with_suffix(".log")):
-                _start(home)
+                start_private(home)
             # Under a subreaper such as systemd, Ray's workers outlive a driver that is killed.
             started = set(psutil.Process().children()) - others
             cleanup.callback(ProcessReaper(process.pid for process in started).close)

@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 
 SHARED_MEMORY = Path("/dev/shm")
-# What SGLang, NCCL and multiprocessing leave behind when killed.
-_LEAKED = ("sglang_loads_", "sgl_shm_", "sem.mp-", "nccl-")
+# What SGLang, NCCL, torch and multiprocessing leave behind when killed.
+_LEAKED = ("sglang_loads_", "sgl_shm_", "sem.mp-", "nccl-", "torch_")
 _POLL_S = 1.0
 _EXIT_DEADLINE_S = 60.0
 

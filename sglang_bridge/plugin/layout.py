@@ -17,20 +17,12 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from torch import Tensor, nn
 
 from sglang_bridge.plugin import ranks
-from sglang_bridge.protocol import Shard
+from sglang_bridge.protocol import TRACED_ARCHITECTURES, Shard
 from sglang_bridge.weights.tensors import Tensors, dtype_name
 
 ShardView = tuple[Shard, Tensor]
 """A slice of a checkpoint tensor, and the view of live memory that holds it."""
 
-# Other loaders may rename, pad or transform what they load.
-_TRACED = {
-    "LlamaForCausalLM",
-    "LlamaForCausalLMEagle3",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-}
 # Kernels for which SGLang transposes, reorders or tiles unquantised experts.
 _REARRANGING = (
     "use_triton_kernels",
@@ -63,7 +55,7 @@ class Tracing:
 
 def is_traced(model: nn.Module) -> bool:
     """Returns whether this module knows how the model's architecture is loaded."""
-    return type(model).__name__ in _TRACED
+    return type(model).__name__ in TRACED_ARCHITECTURES
 
 
 def shard_view(

@@ -12,11 +12,13 @@ from sglang.version import __version__ as sglang_version
 
 from sglang_bridge import hooks, protocol
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import live_draft, models, ranks, receiver, staged, steps
+from sglang_bridge.plugin import live_draft, models, ranks, receiver, routes, staged, steps
 from sglang_bridge.protocol import Done, Handshake, Layouts, Query, Rank, TargetModelInfo
 from sglang_bridge.weights import cuda_ipc
 
 _QUERY: TypeAdapter[Query] = TypeAdapter(Query)
+# A trainer tests its push with these. The push is for the target, and would not restore the draft.
+_PUSH_TEST_ACTIONS = ("snapshot", "reset_tensors", "compare")
 _instance: str | None = None
 
 
@@ -88,6 +90,8 @@ def _answer(manager: Any, query: Query) -> BaseModel:
 
 def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
     """Answers a specroll query, and passes any other request on to SGLang."""
+    if request.action in _PUSH_TEST_ACTIONS and live_draft.current():
+        return routes.without_draft(original, manager, request)
     if not request.action.startswith(protocol.QUERY_PREFIX):
         return original(manager, request)
     try:

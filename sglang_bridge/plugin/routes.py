@@ -12,8 +12,8 @@ from sglang_bridge.plugin import external_updates, live_draft, models, ranks, up
 from sglang_bridge.protocol import LOAD_FORMAT
 
 
-def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
-    """Runs SGLang's handler with the draft worker hidden, so that it updates only the target."""
+def without_draft(original: Hook, manager: Any, request: Any) -> Any:
+    """Runs SGLang's handler with the draft worker hidden, so that it acts only on the target."""
     draft_worker, manager.draft_worker = manager.draft_worker, None
     try:
         return original(manager, request)
@@ -23,7 +23,7 @@ def _without_draft(original: Hook, manager: Any, request: Any) -> Any:
 
 def _to_target(original: Hook, manager: Any, request: Any) -> Any:
     """Updates only the target. The push counts as unfinished until a request flushes the cache."""
-    reply = _without_draft(original, manager, request)
+    reply = without_draft(original, manager, request)
     if reply.success:
         models.one(manager, "target").is_in_mid_push = not request.flush_cache
     return reply

@@ -3,7 +3,6 @@
 Each command imports what it needs only when it runs, which keeps `--help` quick.
 """
 
-import shlex
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Annotated
 import typer
 
 from specroll.cli import draft as draft_commands
+from specroll.cli import slime as slime_commands
 from specroll.cli.errors import reporting_errors
 from specroll.cli.help import FOLDER_OR_HUB_NAME, PlainCommand
 from specroll.console import stage
@@ -27,6 +27,8 @@ app = typer.Typer(
 )
 app.add_typer(draft_commands.app, name="draft", short_help=draft_commands.SUMMARY)
 app.command(cls=PlainCommand)(draft_commands.check)
+app.command(cls=PlainCommand)(slime_commands.slime_run)
+app.command(cls=PlainCommand)(slime_commands.slime_args)
 
 
 @app.callback()
@@ -367,28 +369,6 @@ def workspace(
             raise ConfigError("This needs `pip install wandb-workspaces`.") from None
         except Exception as error:  # the client passes on its HTTP library's errors too
             raise OSError(f"wandb did not save the view ({error}). Check `wandb login`.") from None
-
-
-@app.command(cls=PlainCommand)
-def slime_args(
-    config: Annotated[
-        Path,
-        typer.Argument(
-            metavar="CONFIG", help="Read the settings under this YAML file's `specroll` key."
-        ),
-    ],
-) -> None:
-    """Print the flags to add to slime's train.py.
-
-    The model and the draft are checked first. In the settings specroll.model and
-    specroll.draft.path, give a folder or a hub name; name@revision also works.
-    """
-    with reporting_errors():
-        from specroll.slime.flags import slime_flags
-
-        if (flags := slime_flags(config)) is None:
-            raise typer.Exit(1)
-        print("\n".join(f"{name} {shlex.quote(str(value))}" for name, value in flags.items()))
 
 
 def main() -> None:

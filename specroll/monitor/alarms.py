@@ -22,7 +22,8 @@ WEIGHT_FAULTS = {
 """The fix for each alarm that a push repairs."""
 FIXES = WEIGHT_FAULTS | {
     "target-differs": "slime's push or its conversion of weights is at fault, so rollouts are "
-    "off-policy. Run slime with --check-weight-update-equal.",
+    "off-policy. With --colocate, --update-weight-transport disk needs --release-train. Otherwise "
+    "run slime with --check-weight-update-equal.",
     "engines-disagree": "Give --model and --draft, to see which is right.",
     "wrong-algorithm": "Restart it with --speculative-algorithm EAGLE3.",
     "plugin-missing": "Install this specroll beside SGLang, add it to SGLANG_PLUGINS if that is "
@@ -38,9 +39,11 @@ FIXES = WEIGHT_FAULTS | {
     "draft-not-running": "Restart the engine from this draft's config.json: its aux layers or "
     "RoPE may differ.",
     "bad-engine": "Restart it with the flags, the draft folder and the SGLang of the others.",
-    "draft-accepts-nothing": "It is dead or out of its domain. --model and --draft tell which.",
-    "draft-unsuited": "Nothing failed to load. Train the draft on this traffic: raise "
-    "draft.time_share, or run `specroll draft train`.",
+    "draft-accepts-nothing": "It is dead or out of its domain. For an EAGLE3 draft, `specroll "
+    "doctor URL --model MODEL --draft DRAFT` tells which. For MTP layers, check that the "
+    "checkpoints of both the engine and the trainer have them.",
+    "draft-unsuited": "Train the draft on this traffic: raise draft.time_share, or run `specroll "
+    "draft train`. slime trains MTP layers with --enable-mtp-training.",
     "speculation-does-not-pay": "Nothing is broken, and engines draft only where it helps. Train "
     "the draft further, or see `specroll bench` for a run without one.",
     "unverifiable": "Watch train/logprob_gap, or serve an unquantised Llama or Qwen.",

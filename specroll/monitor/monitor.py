@@ -32,6 +32,13 @@ class Traffic:
     """The number of requests that each engine was given at once."""
     grammar_failures: Mapping[str, str] = field(default_factory=dict)
     """The error, by URL, of each engine that sampled outside a grammar."""
+    judges_draft: bool = True
+    """False if a low accept length would not be the draft's fault, or would be no news."""
+    target_is_suspect: bool = False
+    """Whether the engines' target is, or seems to be, not the trainer's. None is verified then."""
+
+    def is_verified(self, report: EngineReport) -> bool:
+        return report.verdict is Verdict.VERIFIED and not self.target_is_suspect
 
 
 class Monitor:
@@ -206,7 +213,7 @@ class Monitor:
                 **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
                 "spec/probe_accept_length": length(health.probe),
                 "spec/expected_accept_length": length(health.expected),
-                "sync/verified_engines": int(report.verdict is Verdict.VERIFIED),
+                "sync/verified_engines": int(traffic.is_verified(report)),
                 "sync/pause_s": report.pause_s if report.serving else None,
             }
             for report, health in self._latest
@@ -229,9 +236,13 @@ class Monitor:
         steps_vary = any(
             health.status.info.speculative_adaptive for health in fleet if health.status
         )
-        self.announce(self._traffic.observe(AcceptCounts.total(healthy), steps_vary=steps_vary))
         speedup, alarms = self._speedup.observe(self._handshakes())
-        self.announce(alarms)
+        if traffic.judges_draft:
+            live, is_verified = AcceptCounts.total(healthy), any(h.draft_is_verified for h in fleet)
+            self.announce(
+                self._traffic.observe(live, steps_vary=steps_vary, is_verified=is_verified) + alarms
+            )
+        standing = {(alarm.name, alarm.engine) for alarm in self._alarms if not alarm.repaired}
         per_engine = self._engine_metrics(traffic, draft_steps).values()
         probes = AcceptCounts.total(health.probe for health in fleet if health.probe)
         expected = AcceptCounts.total(health.expected for health in fleet if health.expected)
@@ -240,9 +251,10 @@ class Monitor:
             "spec/estimated_speedup": speedup,
             "spec/probe_accept_length": probes.accept_length,
             "spec/expected_accept_length": expected.accept_length,
-            "sync/verified_engines": sum(report.verdict is Verdict.VERIFIED for report in reports),
+            "sync/verified_engines": sum(map(traffic.is_verified, reports)),
             "sync/pause_s": max(report.pause_s for report in reports),
             "health/alarms": self._new_alarm_count,
+            "health/open_alarms": len(standing),
             "health/repairs": sum(alarm.repaired for alarm in self._alarms),
             **{
                 f"engine/{n}/{key}": v

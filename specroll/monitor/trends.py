@@ -1,5 +1,6 @@
-"""Detects a working draft that no longer suits the traffic, or that gives no speed-up."""
+"""Detects a collapse of accept length, a draft that no longer suits, and a lack of speed-up."""
 
+import math
 from collections.abc import Iterable
 
 from sglang_bridge.counts import AcceptCounts
@@ -11,6 +12,7 @@ _MIN_STEPS = 200
 _USELESS_DRAFTS = 0.15
 _FALLEN, _RECOVERED = 0.5, 0.7
 _SMOOTHING = 0.3
+_STANDARD_ERRORS = 3
 _IDLE_SPEEDUP, _PAYING_SPEEDUP = 1.05, 1.15
 
 
@@ -23,11 +25,14 @@ class TrafficWatch:
         self._best = 0.0
         self._alarm: Alarm | None = None
 
-    def observe(self, live: AcceptCounts, *, steps_vary: bool = False) -> list[Alarm]:
+    def observe(
+        self, live: AcceptCounts, *, steps_vary: bool = False, is_verified: bool = True
+    ) -> list[Alarm]:
         """Adds an iteration's counts, and returns the alarm for as long as it holds.
 
         `live` must come only from engines with no fault. With `steps_vary`, only the first draft
         position counts, so that a change of step count does not look like a change of acceptance.
+        `is_verified` says that the engines' draft has been verified.
         """
         live, scope = (live.first_drafts(), " at one step") if steps_vary else (live, "")
         self._pooled = pooled = AcceptCounts.total([self._pooled, live])
@@ -39,12 +44,35 @@ class TrafficWatch:
             if drafts < max(_USELESS_DRAFTS, _FALLEN * self._best):
                 evidence = (
                     f"the live accept length{scope} is {1 + drafts:.2f}, and has been "
-                    f"{1 + self._best:.2f}, while the draft's digests and probe are right"
+                    f"{1 + self._best:.2f}"
                 )
+                if is_verified:
+                    evidence += ". Nothing failed to load: the draft's digests and probe are right"
                 self._alarm = Alarm("draft-unsuited", FLEET, evidence)
             elif drafts > max(2 * _USELESS_DRAFTS, _RECOVERED * self._best):
                 self._alarm = None
         return [self._alarm] if self._alarm else []
+
+
+class CollapseWatch:
+    """Detects that the first draft token is suddenly accepted half as often as before.
+
+    With `expects_accepts`, a first iteration that accepts next to nothing is a collapse too.
+    """
+
+    def __init__(self, *, expects_accepts: bool) -> None:
+        self._rate = 2 * _USELESS_DRAFTS if expects_accepts else 0.0
+
+    def observe(self, live: AcceptCounts) -> bool:
+        """Adds an iteration's counts, and returns whether they are a new collapse."""
+        first = live.first_drafts()
+        if not first.verify_steps:
+            return False
+        rate, before = first.accepted / first.verify_steps, self._rate
+        noise = _STANDARD_ERRORS * math.sqrt(before * (1 - before) / first.verify_steps)
+        has_collapsed = rate < min(_FALLEN * before, before - noise)
+        self._rate = rate if has_collapsed else max(rate, before + _SMOOTHING * (rate - before))
+        return has_collapsed
 
 
 def _decode_stats(engines: Iterable[Handshake]) -> dict[str, DecodeStats]:

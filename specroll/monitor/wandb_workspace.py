@@ -14,7 +14,7 @@ _PLOTS: dict[str, dict[str, str | list[str]]] = {
         ],
         "Acceptance by draft position": "spec/accept_rate_pos/.*",
         "Accept length by engine": "engine/[0-9]+/spec/accept_length",
-        "Alarms and repairs": ["health/alarms", "health/repairs"],
+        "Alarms and repairs": ["health/alarms", "health/open_alarms", "health/repairs"],
     },
     "Policy": {
         "Reward": ["rollout/reward"],

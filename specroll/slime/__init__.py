@@ -4,15 +4,19 @@ slime calls them in its rollout manager and in its train actors. Each process ke
 this module's globals.
 """
 
+import asyncio
+import threading
 from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+from specroll.console import note
+from specroll.slime.conflicts import settings_in
 from specroll.slime.generation import EpisodeGenerator
 from specroll.slime.logit_masks import mask_logits
 from specroll.slime.rollout_hooks import RolloutHooks
-from specroll.slime.settings import settings_in
+from specroll.slime.settings import has_engines
 from specroll.slime.train_hooks import TrainHooks, publish_starting_draft
 
 __all__ = ["before_log_prob", "before_train_step", "generate", "generate_rollout", "init"]
@@ -20,6 +24,7 @@ __all__ = ["before_log_prob", "before_train_step", "generate", "generate_rollout
 _rollout_hooks: RolloutHooks | None = None
 _generator: EpisodeGenerator | None = None
 _train_hooks: TrainHooks | None = None
+_starting = threading.Lock()
 
 
 def _call(path: str | None, *args: Any, **kwargs: Any) -> Any:
@@ -34,13 +39,24 @@ def _is_actor(model: Sequence[Any]) -> bool:
     return bool(getattr(model[0], "role", "actor") == "actor")
 
 
+def _start_generator(args: Namespace) -> EpisodeGenerator:
+    global _generator, _rollout_hooks
+    with _starting:
+        if _rollout_hooks is None:  # the user's own --eval-function-path runs before any rollout
+            hooks = RolloutHooks(args)
+            hooks.prepare(0, evaluation=True)
+            _rollout_hooks = hooks
+        _generator = _generator or EpisodeGenerator(args, _rollout_hooks)
+        return _generator
+
+
 def generate_rollout(
     args: Namespace, rollout_id: int, data_source: Any, evaluation: bool = False
 ) -> Any:
     """Syncs and probes the engines' draft, runs the rollout, and logs its metrics.
 
     Give this to slime as `--rollout-function-path`. The rollout itself is run by the function in
-    `specroll.chain`, which is slime's own by default.
+    `specroll.chain`, which is slime's own by default. A run without engines calls only that.
 
     Args:
         args: slime's parsed flags.
@@ -58,10 +74,12 @@ def generate_rollout(
             and `monitor.on_alarm` is `stop`.
     """
     global _rollout_hooks
+    chain = settings_in(args).chain
+    function = (evaluation and chain.eval_function) or chain.rollout_function
+    if not has_engines(args):
+        return _call(function, args, rollout_id, data_source, evaluation=evaluation)
     _rollout_hooks = hooks = _rollout_hooks or RolloutHooks(args)
     hooks.prepare(rollout_id, evaluation=evaluation)
-    chain = hooks.settings.chain
-    function = (evaluation and chain.eval_function) or chain.rollout_function
     output = _call(function, args, rollout_id, data_source, evaluation=evaluation)
     return hooks.finish_evaluation(output) if evaluation else hooks.finish(rollout_id, output)
 
@@ -69,7 +87,7 @@ def generate_rollout(
 async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]) -> Any:
     """Runs one sample as an episode with constrained tool calls.
 
-    Give this to slime as `--custom-generate-function-path`.
+    Give this to slime as `--custom-generate-function-path`, or await it in your own function.
 
     Args:
         args: slime's parsed flags.
@@ -84,9 +102,8 @@ async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]
         ConfigError: `generate_rollout` is not the rollout function, or slime has applied the chat
             template without the tools.
     """
-    global _generator
-    _generator = _generator or EpisodeGenerator(args, _rollout_hooks)
-    return await _generator.generate(sample, sampling_params)
+    generator = _generator or await asyncio.to_thread(_start_generator, args)
+    return await generator.generate(sample, sampling_params)
 
 
 def init(args: Namespace) -> None:
@@ -102,7 +119,10 @@ def init(args: Namespace) -> None:
         DraftError: The draft cannot be loaded or trained.
     """
     settings = settings_in(args)
-    publish_starting_draft(args, settings)
+    if has_engines(args):
+        publish_starting_draft(args, settings)
+    elif settings.shapes_turns:
+        note("This run has no engines, so tool calls are scored without their grammar's masks.")
     _call(settings.chain.init, args)
 
 
@@ -119,9 +139,10 @@ def before_log_prob(args: Namespace, model: Sequence[Any], store_prefix: str) ->
     Raises:
         ConfigError: The settings cannot work with slime's flags.
     """
-    if _is_actor(model):
-        mask_logits(args, model)
-    _call(settings_in(args).chain.before_log_prob, args, model, store_prefix)
+    settings = settings_in(args)
+    if has_engines(args) and _is_actor(model):
+        mask_logits(args, settings, model)
+    _call(settings.chain.before_log_prob, args, model, store_prefix)
 
 
 def before_train_step(
@@ -149,8 +170,8 @@ def before_train_step(
     """
     global _train_hooks
     settings = settings_in(args)
-    if _is_actor(model) and step_id == 0:
-        mask_logits(args, model)
+    if has_engines(args) and _is_actor(model) and step_id == 0:
+        mask_logits(args, settings, model)
         _train_hooks = _train_hooks or TrainHooks(args, settings, model)
         _train_hooks.begin_iteration(rollout_id)
     arguments = (args, rollout_id, step_id, model, optimizer, opt_param_scheduler)

@@ -41,6 +41,8 @@ def is_saved_after(args: Namespace, rollout_id: int) -> bool:
     """
     if not (args.save and args.save_interval):
         return False
+    if rollout_id == args.num_rollout - 1:
+        return True
     epoch = args.num_rollout // (getattr(args, "num_epoch", None) or 1)
     return any((rollout_id + 1) % period == 0 for period in (args.save_interval, max(1, epoch)))
 

@@ -24,10 +24,12 @@ class SlimeEngines:
     the targets, and removes from the router any engine that must not serve.
     """
 
-    def __init__(self, router_url: str) -> None:
+    def __init__(self, router_url: str, targets: TargetCheck) -> None:
         self._router = router_url
         self.admin_key = resolve_admin_key()
-        self.targets = TargetCheck()
+        self._target_check = targets
+        self.is_disaggregated = False
+        """Whether prefill and decode run on separate engines."""
         self.fleet: FleetInfo | None = None
         self.serving: list[str] = []
         self._deregistered: set[str] = set()
@@ -44,7 +46,9 @@ class SlimeEngines:
 
     async def discover(self) -> list[str]:
         """Returns the URLs of all engines, including those that were removed from the router."""
-        listed = set(await router.engines_behind([self._router]))
+        types = await router.worker_types(self._router)
+        self.is_disaggregated = not router.DISAGGREGATED_TYPES.isdisjoint(types.values())
+        listed = set(types)
         if listed - self._known:  # slime has replaced dead engines
             self._deregistered &= set(await self.handshakes(sorted(self._deregistered)))
         self._known = listed | self._deregistered
@@ -114,11 +118,9 @@ class SlimeEngines:
             kinds = {layout.model_dump_json(): layout for layout, _ in targets.values()}
             first = next(iter(handshakes.values()))
             self.fleet = FleetInfo(first.served, list(kinds.values()), first.draft_steps)
-        mismatches = self.targets.mismatches(targets)
-        if rollout_id is not None:
-            self.targets.remember(
-                rollout_id, {u: target for u, target in targets.items() if u not in mismatches}
-            )
+        mismatches = self._target_check.mismatches(targets)
+        agreeing = {url: target for url, target in targets.items() if url not in mismatches}
+        self._target_check.observe_engines(rollout_id, agreeing)
         for index, report in enumerate(reports):
             if drift := mismatches.get(report.url):
                 problem = "its target differs from that of most engines, until slime's next push"
@@ -134,7 +136,7 @@ class SlimeEngines:
                 problem = "parts of its target, quantised perhaps, are only compared among engines"
                 reports[index] = replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
         self.serving = [report.url for report in reports if report.serving]
-        if self.serving:
+        if self.serving and not self.is_disaggregated:  # only slime can register such an engine
             await self._update_router(reports)
         return reports
 

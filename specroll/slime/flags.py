@@ -1,11 +1,14 @@
-"""Implements `specroll slime-args`, which turns a config into flags for slime."""
+"""Turns settings into slime's flags, and implements `specroll slime-args`."""
 
+import re
+import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
 from rollout.tools import make_tools
 from specroll.config import read_yaml
+from specroll.console import note
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
@@ -14,36 +17,54 @@ from specroll.slime.settings import HOOKS, KEY, SlimeSettings, flag, parse_setti
 from specroll.task import load_function
 
 
-def _hooks(settings: SlimeSettings) -> list[str]:
+def hooks_for(settings: SlimeSettings) -> list[str]:
+    """Returns the hook flags that these settings need."""
     hooks = [names.ROLLOUT, names.INIT, names.TRAIN_STEP]
     return [*hooks, names.GENERATE, names.LOG_PROB] if settings.shapes_turns else hooks
 
 
-def slime_flags(config: Path) -> dict[str, object] | None:
-    """Returns slime's flags and their values, or None if the draft does not fit the model.
-
-    The findings of that check go to standard error.
-    """
-    settings = parse_settings(read_yaml(config).get(KEY))
-    if not (settings.model and settings.draft.path):
-        raise ConfigError(f"Set {KEY}.model and {KEY}.draft.path in {config}.")
-    make_tools(map(load_function, settings.tools))
-    with redirect_stdout(sys.stderr):
-        if not check_pair(settings.model, settings.draft.path, "EAGLE3", None):
-            return None
+def engine_flags(settings: SlimeSettings, draft: Path) -> dict[str, object]:
+    """Returns the flags that start slime's engines with an EAGLE3 draft, by their names."""
     engine = settings.engine
     flags: dict[str, object] = {
         "sglang_speculative_algorithm": "EAGLE3",
-        "sglang_speculative_draft_model_path": local_folder(settings.draft.path, DRAFT_FILES),
+        "sglang_speculative_draft_model_path": draft,
         "sglang_speculative_num_steps": engine.draft_steps,
         "sglang_speculative_eagle_topk": 1,
         "sglang_speculative_num_draft_tokens": engine.draft_steps + 1,
         "sglang_max_running_requests": engine.max_running_requests,
         # A larger batch than this would run without a CUDA graph.
         "sglang_cuda_graph_max_bs_decode": engine.max_running_requests,
-        "custom_config_path": config.resolve(),
     }
     if settings.rollout.boundary == "parser":
         flags["sglang_reasoning_parser"] = "qwen3"
-    flags |= {hook: HOOKS[hook] for hook in _hooks(settings)}
-    return {flag(name): value for name, value in flags.items()}
+    return flags
+
+
+def _shell_word(value: object) -> str:
+    """Quotes a value only where a shell needs it, since `$(...)` passes quote marks on."""
+    text = str(value)
+    if not re.search(r"[^\w@%+=:,./\x80-\U0010ffff-]", text):
+        return text
+    note(f"Warning: {text} needs quotes, which $(...) does not remove. Use `specroll slime-run`.")
+    return shlex.quote(text)
+
+
+def slime_flags(config: Path) -> list[str] | None:
+    """Returns a line for each of slime's flags, or None if the draft does not fit the model.
+
+    The findings of that check go to standard error, as does whatever the tools' modules print.
+    """
+    settings = parse_settings(read_yaml(config).get(KEY))
+    if not (settings.model and settings.draft.path):
+        raise ConfigError(
+            f"Set {KEY}.model and {KEY}.draft.path in {config}, or use `specroll slime-run`."
+        )
+    with redirect_stdout(sys.stderr):
+        make_tools(map(load_function, settings.tools))
+        if not check_pair(settings.model, settings.draft.path, "EAGLE3", None):
+            return None
+    flags = engine_flags(settings, local_folder(settings.draft.path, DRAFT_FILES))
+    flags["custom_config_path"] = config.resolve()
+    flags |= {hook: HOOKS[hook] for hook in hooks_for(settings)}
+    return [f"{flag(name)} {_shell_word(value)}" for name, value in flags.items()]

@@ -1,162 +1,132 @@
-"""Runs one of slime's samples as an episode with tools, and writes the result into the sample."""
+"""Runs one of slime's samples as an episode with tools."""
 
 import asyncio
-import base64
+import json
 from argparse import Namespace
-from contextlib import AsyncExitStack
-from dataclasses import asdict
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
-
-import numpy
 
 from rollout import Prompt, Status, Trajectory
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.engine_pool import EngineLease, EnginePool, PooledEngine, open_pool
 from rollout.metrics import grammar_failures
 from rollout.sampler import SamplingOptions
-from rollout.trajectory import Turn
-from sglang_bridge.client import Generation
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.rollout_hooks import RolloutHooks
-from specroll.slime.samples import METADATA_KEY, has_failed
-from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, flag, uses
+from specroll.slime.sample_writer import replays_routing, write_episode, write_failure
+from specroll.slime.samples import evaluation_set_of, has_failed
+from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, constrains, flag
 from specroll.task import load_function
 
 _UNFINISHED = "specroll_episode"
 """The attribute that holds an aborted episode while its sample waits in slime's buffer."""
-_TOP_P_KEYS = ("top_p_token_ids", "top_p_token_offsets")
-# Not passed on: the episode has one token budget, and a turn ends at the model's stop token.
-_IGNORED = ("max_new_tokens", "stop", "stop_token_ids")
 
 
-def _top_p_data(reply: Generation) -> dict[str, str]:
-    """Returns slime's top-p replay data for a reply, without that of any trimmed tokens."""
-    if not all(reply.meta.get(key) is not None for key in _TOP_P_KEYS):
-        return {}
-    ids, offsets = (
-        numpy.frombuffer(base64.b64decode(reply.meta[k]), numpy.int32) for k in _TOP_P_KEYS
-    )
-    offsets = offsets[: len(reply.tokens) + 1]
-    kept = (ids[: offsets[-1]], offsets)
-    return {
-        k: base64.b64encode(a.tobytes()).decode() for k, a in zip(_TOP_P_KEYS, kept, strict=True)
-    }
+@dataclass
+class _RolloutPool:
+    """The connections of the episodes that begin in one rollout."""
+
+    rollout: int
+    engines: EnginePool
+    connections: AsyncExitStack
+    episodes: int = 0
+    groups: dict[Any, list[PooledEngine]] = field(default_factory=dict)
 
 
-def _meta_info(reply: Generation) -> dict[str, Any]:
-    """Returns a reply's `meta_info` under the key names that slime reads."""
-    return {
-        "finish_reason": {"type": "abort"},
-        "completion_tokens": len(reply.tokens),
-        "spec_verify_ct": reply.counts.verify_steps,
-        "spec_accept_token_num": reply.counts.accepted,
-        "spec_draft_token_num": reply.meta.get("spec_num_proposed_drafts", 0),
-        **{key: reply.meta.get(key, 0) for key in ("cached_tokens", "prompt_tokens")},
-        **_top_p_data(reply),
-    }
+class _LoopResources:
+    """The engine connections and tool slots of one event loop.
+
+    A fully asynchronous rollout has a loop of its own, and its episodes outlast a rollout.
+    """
+
+    def __init__(self, hooks: RolloutHooks) -> None:
+        self._hooks = hooks
+        self.tool_slots = asyncio.Semaphore(hooks.settings.rollout.tool_concurrency)
+        self._opening = asyncio.Lock()
+        self._pool: _RolloutPool | None = None
+
+    async def _close_if_done(self, pool: _RolloutPool | None) -> None:
+        if pool and pool is not self._pool and not pool.episodes:
+            await pool.connections.aclose()
+
+    async def _open(self) -> _RolloutPool:
+        engines, settings = self._hooks.engines, self._hooks.settings.rollout
+        rollout, connections = self._hooks.rollouts, AsyncExitStack()
+        opening = open_pool(
+            engines.serving, engines.admin_key, settings.request_timeout_s, settings.retries
+        )
+        return _RolloutPool(rollout, await connections.enter_async_context(opening), connections)
+
+    @asynccontextmanager
+    async def lease(self, group: Any, group_size: int) -> AsyncIterator[EngineLease]:
+        """Yields a lease on the engines that served when the latest rollout began."""
+        async with self._opening:
+            if (pool := self._pool) is None or pool.rollout != self._hooks.rollouts:
+                stale, pool = pool, await self._open()
+                self._pool = pool
+                await self._close_if_done(stale)
+            pool.episodes += 1
+        try:
+            yield EngineLease(pool.engines, pool.groups.setdefault(group, []), group_size)
+        finally:
+            pool.episodes -= 1
+            await self._close_if_done(pool)
 
 
 class EpisodeGenerator:
     """Runs slime's samples through the agent loop, directly on the serving engines."""
 
-    def __init__(self, args: Namespace, hooks: RolloutHooks | None) -> None:
-        if hooks is None or not uses(args, GENERATE):
+    def __init__(self, args: Namespace, hooks: RolloutHooks) -> None:
+        if not constrains(args, hooks.settings):
             raise ConfigError(
-                f"{HOOKS[GENERATE]} must be given as {flag(GENERATE)}, with {flag(ROLLOUT)} "
-                f"{HOOKS[ROLLOUT]}."
+                f"{HOOKS[GENERATE]} needs {flag(ROLLOUT)} {HOOKS[ROLLOUT]}, and either "
+                f"{KEY}.tools or {flag(GENERATE)} {HOOKS[GENERATE]}."
             )
         self._args, self._hooks = args, hooks
-        from_slime = {
-            "max_context_tokens": args.rollout_max_context_len,
-            "chat_template_kwargs": args.apply_chat_template_kwargs or {},
-        }
-        self._settings = hooks.settings.rollout.model_copy(update=from_slime)
-        tools = list(map(load_function, hooks.settings.tools))
-        model = local_folder(args.hf_checkpoint, TOKENIZER_FILES)
-        self._agent_loop = AgentLoop(
-            AgentLoopConfig(model, self._settings, tools, None, hooks.engines.admin_key)
-        )
-        self._tool_slots = asyncio.Semaphore(self._settings.tool_concurrency)
+        self._tools = list(map(load_function, hooks.settings.tools))
+        self._agent_loop = cache(self._make_agent_loop)
+        self._resources = cache(lambda event_loop: _LoopResources(hooks))
         self._failures_in_a_row = 0
-        self._opening = asyncio.Lock()
-        self._connections = AsyncExitStack()
-        self._pool: tuple[int, EnginePool] | None = None
-        self._groups: dict[Any, list[PooledEngine]] = {}
 
-    async def _lease(self, sample: Any) -> EngineLease:
-        """Returns an engine lease for a sample. The pool is opened again for each rollout."""
-        async with self._opening:
-            if self._pool is None or self._pool[0] != self._hooks.rollouts:
-                await self._connections.aclose()
-                engines, settings = self._hooks.engines, self._settings
-                opening = open_pool(
-                    engines.serving, engines.admin_key, settings.request_timeout_s, settings.retries
-                )
-                self._pool = (
-                    self._hooks.rollouts,
-                    await self._connections.enter_async_context(opening),
-                )
-                self._groups = {}
-        used = self._groups.setdefault(sample.group_index, [])
-        return EngineLease(self._pool[1], used, self._args.n_samples_per_prompt)
+    def _make_agent_loop(self, template_kwargs_json: str, context: int | None) -> AgentLoop:
+        from_slime = {
+            "max_context_tokens": context,
+            "chat_template_kwargs": json.loads(template_kwargs_json),
+        }
+        settings = self._hooks.settings.rollout.model_copy(update=from_slime)
+        model = local_folder(self._args.hf_checkpoint, TOKENIZER_FILES)
+        admin_key = self._hooks.engines.admin_key
+        return AgentLoop(AgentLoopConfig(model, settings, self._tools, None, admin_key))
 
-    def _start(self, sample: Any) -> Trajectory:
+    def _setting(self, sample: Any, name: str) -> Any:
+        """Returns the value of one of slime's flags, or the one of the sample's evaluation set."""
+        own = getattr(evaluation_set_of(self._args, sample), name, None)
+        return getattr(self._args, name) if own is None else own
+
+    def _agent_loop_for(self, sample: Any) -> AgentLoop:
+        args = self._args
+        is_evaluated = evaluation_set_of(args, sample)
+        context = args.eval_max_context_len if is_evaluated else args.rollout_max_context_len
+        template_kwargs = self._setting(sample, "apply_chat_template_kwargs") or {}
+        return self._agent_loop(json.dumps(template_kwargs), context)
+
+    def _start(self, agent_loop: AgentLoop, sample: Any) -> Trajectory:
         """Returns a new trajectory that holds the sample's prompt."""
         prompt = Prompt(sample.prompt, sample.label, sample.metadata, sample.metadata.get("tools"))
-        if not (self._args.apply_chat_template and isinstance(sample.prompt, str)):
-            return self._agent_loop.start(prompt, 1)[0]
-        if prompt.tools is None and self._hooks.settings.tools:
+        if not (self._setting(sample, "apply_chat_template") and isinstance(sample.prompt, str)):
+            return agent_loop.start(prompt, 1)[0]
+        if prompt.tools is None and self._tools:
             raise ConfigError(
                 f"slime has applied the chat template without {KEY}.tools, so the model cannot see "
-                "them. Remove --apply-chat-template, and specroll applies it."
+                "them. Remove --apply-chat-template, and that setting from any evaluation set. "
+                "specroll then applies it."
             )
-        return Trajectory(prompt, self._agent_loop.chat.encode(sample.prompt))
-
-    def _write_turn(self, sample: Any, turn: Turn) -> None:
-        start = len(sample.tokens)
-        for _, reply in turn.replies:
-            sample.append_response_tokens(
-                self._args,
-                tokens=reply.tokens,
-                log_probs=reply.log_probs,
-                meta_info=_meta_info(reply),
-            )
-        sample.weight_versions += [span.weight_version for span in turn.spans]
-        constraint = turn.constraint and asdict(turn.constraint)
-        sample.metadata[METADATA_KEY]["turns"].append(
-            {"start": start, "stop": len(sample.tokens), "constraint": constraint}
-        )
-
-    def _write(self, sample: Any, episode: Trajectory) -> None:
-        """Writes the whole episode into the sample, replacing what was there.
-
-        Appending would be wrong, because an unfinished turn may have had to start over.
-        """
-        prompt = episode.prompt_tokens
-        sample.tokens, sample.response_length, sample.weight_versions = list(prompt), 0, []
-        sample.loss_mask, sample.rollout_log_probs = [], []
-        sample.rollout_top_p_token_ids = sample.rollout_top_p_token_offsets = None
-        sample.spec_info, sample.prefix_cache_info = sample.SpecInfo(), sample.PrefixCacheInfo()
-        calls = [asdict(call) for call in episode.tool_calls]
-        sample.metadata[METADATA_KEY] = {"turns": [], "tool_calls": calls, "answer": episode.answer}
-        for turn in [*episode.turns, *filter(None, [episode.unfinished])]:
-            if turn.tokens:
-                given = episode.tokens[len(sample.tokens) : len(prompt) + turn.spans[0].start]
-                sample.append_response_tokens(self._args, tokens=given, trainable=False)
-                self._write_turn(sample, turn)
-        sample.response = self._agent_loop.chat.decode(sample.tokens[len(prompt) :])
-        sample.metadata["round_number"] = len(episode.turns)
-
-    def _write_failure(self, sample: Any, episode: Trajectory, replays_top_p: bool) -> None:
-        """Gives a failed sample placeholder tokens with no loss, since slime still trains on it."""
-        stop = self._agent_loop.chat.grammar_stops[0]
-        self._write(sample, Trajectory(episode.prompt, [stop]))
-        if replays_top_p:
-            sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0]
-        sample.append_response_tokens(self._args, tokens=[stop], trainable=False)
-        sample.remove_sample, sample.metadata[METADATA_KEY]["error"] = True, str(episode.error)
+        return Trajectory(prompt, agent_loop.chat.encode(sample.prompt))
 
     def _count_failures(self, episode: Trajectory) -> None:
         """Counts consecutive failed episodes, and raises once a whole batch has failed.
@@ -177,23 +147,27 @@ class EpisodeGenerator:
 
         if has_failed(sample):  # it is back from the buffer, with the rest of an aborted group
             sample.reward, sample.remove_sample, sample.response_length = None, False, 0
-        episode = vars(sample).pop(_UNFINISHED, None) or self._start(sample)
+        args, agent_loop = self._args, self._agent_loop_for(sample)
+        episode = vars(sample).pop(_UNFINISHED, None) or self._start(agent_loop, sample)
         off_policy = sample.loss_mask if sample.response_length else None
-        state, tool_s = GenerateState(self._args), episode.tool_s
+        state, tool_s = GenerateState(args), episode.tool_s
         options = SamplingOptions(
-            sampling={key: value for key, value in sampling.items() if key not in _IGNORED},
+            # The token budget is the whole episode's.
+            sampling={key: value for key, value in sampling.items() if key != "max_new_tokens"},
             max_response_tokens=sampling.get("max_new_tokens") or 2**31,
             should_stop=lambda: state.aborted,
+            keeps_routing=replays_routing(args),
         )
-        await self._agent_loop.run_episode(
-            episode, await self._lease(sample), self._tool_slots, options
-        )
+        resources = self._resources(asyncio.get_running_loop())
+        async with resources.lease(sample.group_index, args.n_samples_per_prompt) as lease:
+            await agent_loop.run_episode(episode, lease, resources.tool_slots, options)
         self._hooks.grammar_failures |= grammar_failures([episode])
         self._count_failures(episode)
         if episode.error:
-            self._write_failure(sample, episode, sampling.get("top_p", 1) != 1)
+            replays_top_p = sampling.get("top_p", 1) != 1
+            write_failure(args, agent_loop.chat, sample, episode, replays_top_p=replays_top_p)
         else:
-            self._write(sample, episode)
+            write_episode(args, agent_loop.chat, sample, episode)
             # slime has zeroed that mask if earlier policies' tokens are not to be trained on.
             for at, mask_value in enumerate((off_policy or [])[: sample.response_length]):
                 sample.loss_mask[at] *= mask_value

@@ -23,7 +23,7 @@ from rollout.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime import shared_store
-from specroll.slime.settings import GENERATE, uses
+from specroll.slime.settings import SlimeSettings, constrains
 from specroll.slime.shared_store import TurnSpan
 
 # A masked logit. Its probability is exactly 0 in float32; -inf would make slime's entropy NaN.
@@ -74,13 +74,13 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
                 )
 
 
-def mask_logits(args: Namespace, model: Sequence[Any]) -> None:
+def mask_logits(args: Namespace, settings: SlimeSettings, model: Sequence[Any]) -> None:
     """Installs the masking hook on the model's last stage, once, for all later passes.
 
     That covers the reference and old policies, which are the same modules with other weights.
     """
     for chunk in map(unwrapped, model):
-        if uses(args, GENERATE) and chunk.post_process and chunk not in _masked:
+        if constrains(args, settings) and chunk.post_process and chunk not in _masked:
             chunk.register_forward_hook(partial(_mask, args.hf_checkpoint), with_kwargs=True)
             _masked.add(chunk)
 

@@ -1,5 +1,6 @@
 """Reads metadata and metrics from slime's samples, and corrects some of their fields."""
 
+from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, groupby
 from statistics import fmean
@@ -13,6 +14,19 @@ from specroll.slime.shared_store import SampleMetadata, TurnSpan
 
 METADATA_KEY = "specroll"
 """The key in a sample's metadata for `turns`, `tool_calls`, `answer` and `error`, as plain data."""
+_EVALUATION_KEY = "specroll_evaluation_set"
+
+
+def label_evaluation_sets(args: Namespace) -> None:
+    """Has slime put an evaluation set's name into its samples, which otherwise don't know it."""
+    for dataset in getattr(args, "eval_datasets", None) or ():
+        dataset.metadata_overrides = {**dataset.metadata_overrides, _EVALUATION_KEY: dataset.name}
+
+
+def evaluation_set_of(args: Namespace, sample: Any) -> Any | None:
+    """Returns slime's config of the evaluation set that a sample is from, or None in training."""
+    name = sample.metadata.get(_EVALUATION_KEY)
+    return name and next(dataset for dataset in args.eval_datasets if dataset.name == name)
 
 
 def flattened(samples: Any) -> Iterator[Any]:
@@ -47,12 +61,14 @@ def has_failed(sample: Any) -> bool:
     return METADATA_KEY in sample.metadata and sample.status.value == "failed"
 
 
-def drop_failed_samples(dataset: dict[str, Any]) -> None:
-    """Removes failed samples from an evaluation's results, unless all have failed.
+def drop_failed_samples(dataset: dict[str, Any], group_size: int = 1) -> None:
+    """Removes from an evaluation's results each group with a failed sample, unless all have one.
 
-    An engine's fault would otherwise count as a wrong answer.
+    An engine's fault would otherwise count as a wrong answer. Pass rates need whole groups.
     """
-    kept = [not has_failed(sample) for sample in dataset.get("samples") or ()]
+    failed = list(map(has_failed, dataset.get("samples") or ()))
+    starts = (index - index % group_size for index in range(len(failed)))
+    kept = [not any(failed[start : start + group_size]) for start in starts]
     if any(kept) and not all(kept):
         for name in dataset.keys() & {"rewards", "truncated", "samples"}:
             dataset[name] = list(compress(dataset[name], kept))
@@ -90,11 +106,14 @@ def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
         start = stop
 
 
-def metadata_of(sample: Any, draft_version: int | None) -> SampleMetadata:
-    """Returns what the trainer needs to know about a sample."""
-    is_from_one_rollout = "start_rollout_id" not in sample.metadata
-    steps = sample.spec_info.spec_verify_ct if is_from_one_rollout else 0
-    return SampleMetadata(list(_turn_spans(sample)), steps, draft_version)
+def metadata_of(sample: Any, draft_version: int | None, *, is_suspect: bool) -> SampleMetadata:
+    """Returns what the trainer needs to know about a sample.
+
+    `draft_version` is the one draft that served its rollout, or None if that is not known.
+    """
+    has_one_draft = draft_version is not None and "start_rollout_id" not in sample.metadata
+    steps = sample.spec_info.spec_verify_ct if has_one_draft else 0
+    return SampleMetadata(list(_turn_spans(sample)), steps, draft_version, is_suspect)
 
 
 def _reward(sample: Any, reward_key: str | None) -> float | None:

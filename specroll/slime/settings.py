@@ -1,14 +1,12 @@
-"""Parses the `specroll` key of slime's custom config, and checks it against slime's flags."""
+"""Parses the `specroll` key of slime's custom config, and tells which hooks a run uses."""
 
 from argparse import Namespace
-from collections.abc import Iterator
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from draft import OnlineSettings
 from rollout import RolloutSettings
-from sglang_bridge.engine_status import is_eagle3
 from specroll.config import MonitorSettings, Section, validated
 from specroll.errors import ConfigError
 
@@ -21,6 +19,7 @@ HOOKS = {
     "custom_megatron_before_train_step_hook_path": "specroll.slime.before_train_step",
 }
 ROLLOUT, GENERATE, INIT, LOG_PROB, TRAIN_STEP = HOOKS
+_WITHOUT_ENGINES = ("debug_train_only", "load_debug_rollout_data")
 _SET_BY_SLIME = {
     "samples_per_prompt": "--n-samples-per-prompt",
     "temperature": "--rollout-temperature",
@@ -30,27 +29,30 @@ _SET_BY_SLIME = {
     "episodes_per_engine": "--sglang-server-concurrency",
     "workers": "slime's own rollout manager",
 }
-_UNSUPPORTED_WITH_TOOLS = (
-    "allgather_cp",
-    "multimodal_keys",
-    "overlap_moe_expert_parallel_comm",
-    "rollout_stop",
-    "rollout_stop_token_ids",
-    "use_rollout_routing_replay",
-)
 
 
 class SlimeDraftSettings(OnlineSettings, frozen=True):
     """The `specroll.draft` section: the starting draft and its online training."""
 
     path: str | None = None
+    vocab_size: PositiveInt = 32000
+    untrained: bool = False
 
 
 class SlimeEngineSettings(Section, frozen=True):
-    """The `specroll.engine` section, which `specroll slime-args` turns into SGLang flags."""
+    """The `specroll.engine` section, which specroll's commands turn into SGLang flags."""
 
     draft_steps: PositiveInt = 3
     max_running_requests: PositiveInt = 256
+    adaptive_steps: bool | None = None
+
+
+class RehearsalSettings(Section, frozen=True):
+    """The `specroll.rehearsal` section: the layout that `slime-run --rehearse` shrinks a run to."""
+
+    trainer_ranks: int = Field(default=1, ge=1, le=2)
+    engines: int = Field(default=1, ge=1, le=4)
+    iterations: int = Field(default=3, ge=3)
 
 
 class Chain(Section, frozen=True):
@@ -75,6 +77,7 @@ class SlimeSettings(Section, frozen=True):
     verify_target_every: NonNegativeInt = 10
     out: str | None = None
     chain: Chain = Chain()
+    rehearsal: RehearsalSettings = RehearsalSettings()
 
     @property
     def shapes_turns(self) -> bool:
@@ -104,69 +107,18 @@ def uses(args: Namespace, hook: str) -> bool:
 
 
 def has_eagle3(args: Namespace) -> bool:
-    return str(args.sglang_speculative_algorithm).upper() == "EAGLE3"
+    return str(getattr(args, "sglang_speculative_algorithm", None)).upper() == "EAGLE3"
+
+
+def has_engines(args: Namespace) -> bool:
+    """Returns whether slime starts engines. If not, it doesn't even parse SGLang's flags."""
+    return not any(getattr(args, name, None) for name in _WITHOUT_ENGINES)
 
 
 def trains_draft(args: Namespace, settings: SlimeSettings) -> bool:
     return has_eagle3(args) and uses(args, TRAIN_STEP) and settings.draft.time_share > 0
 
 
-def _conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
-    """Yields a message, with its fix, for each conflict between the settings and slime's flags."""
-
-    def is_set(name: str) -> bool:
-        return bool(getattr(args, name, None))
-
-    def needs(reason: str, *hooks: str) -> Iterator[str]:
-        for hook in (hook for hook in hooks if not uses(args, hook)):
-            yield f"{reason} needs {flag(hook)} {HOOKS[hook]}. Your own goes under {KEY}.chain"
-
-    def rules_out(reason: str, *names: str) -> Iterator[str]:
-        yield from (f"{reason} cannot work with {flag(n)}. Remove it" for n in names if is_set(n))
-
-    draft = getattr(args, "sglang_speculative_draft_model_path", None)
-    if not is_set("sglang_speculative_algorithm"):
-        yield "Add --sglang-speculative-algorithm, which slime needs with external engines too"
-        return
-    if not has_eagle3(args) and draft and is_eagle3(draft):
-        yield "This draft needs --sglang-speculative-algorithm EAGLE3"
-    if has_eagle3(args) and not draft:
-        yield "Add --sglang-speculative-draft-model-path, with external engines too"
-    for name in (
-        "sglang_speculative_accept_threshold_single",
-        "sglang_speculative_accept_threshold_acc",
-    ):
-        if (threshold := getattr(args, name, None)) is not None and threshold < 1:
-            yield f"{flag(name)} below 1 changes what is sampled. Remove it"
-    if "fully_async" in settings.chain.rollout_function:
-        yield f"A fully asynchronous rollout has no moment between rollouts. Change {KEY}.chain"
-    if uses(args, ROLLOUT) and getattr(args, "eval_function_path", None) not in (
-        None,
-        HOOKS[ROLLOUT],
-    ):
-        yield f"--eval-function-path would bypass the checks. Move it to {KEY}.chain.eval_function"
-    if uses(args, TRAIN_STEP):
-        yield from needs("The train-step hook", ROLLOUT)
-    if trains_draft(args, settings):
-        yield from needs("Training the draft", INIT)
-        reason = f"Training the draft (unless {KEY}.draft.time_share is 0)"
-        yield from rules_out(
-            reason, "release_train", "allgather_cp", "overlap_moe_expert_parallel_comm"
-        )
-        if (getattr(args, "sglang_speculative_eagle_topk", None) or 1) != 1:
-            yield "The draft is trained for a chain. Set --sglang-speculative-eagle-topk 1"
-    if uses(args, GENERATE):
-        yield from needs("Scoring constrained tokens", ROLLOUT, LOG_PROB, TRAIN_STEP)
-        yield from rules_out(HOOKS[GENERATE], *_UNSUPPORTED_WITH_TOOLS)
-    elif settings.shapes_turns:
-        yield f"{KEY}.tools and {KEY}.rollout need {flag(GENERATE)} {HOOKS[GENERATE]}"
-
-
-def settings_in(args: Namespace) -> SlimeSettings:
-    """Returns the settings in slime's `args`, or raises `ConfigError` if its flags conflict."""
-    settings = parse_settings(getattr(args, KEY, None))
-    if conflicts := list(_conflicts(args, settings)):
-        raise ConfigError(
-            "\n  ".join(["specroll cannot run with these flags:", *(f"{c}." for c in conflicts)])
-        )
-    return settings
+def constrains(args: Namespace, settings: SlimeSettings) -> bool:
+    """Returns whether specroll's generate function runs, called by slime or by the user's own."""
+    return uses(args, GENERATE) or (settings.shapes_turns and bool(getattr(args, GENERATE, None)))

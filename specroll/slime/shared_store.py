@@ -53,6 +53,24 @@ class SampleMetadata:
     verify_steps: int
     """The sample's verify steps, or 0 unless `draft_version` drafted all of it."""
     draft_version: int | None
+    is_suspect: bool = False
+    """Whether the target that sampled it was, or seemed to be, not the trainer's."""
+
+
+@dataclass(frozen=True)
+class TargetStatus:
+    """What the rollout manager knows about the engines' target."""
+
+    is_trusted: bool
+    """False until it first matches the trainer's, and from any sign of a fault until it does."""
+    first_rollout_id: int
+
+
+@dataclass(frozen=True)
+class PublishedDraft:
+    draft: Draft
+    data_rollout_id: int | None = None
+    """The latest rollout that it was trained on, or None for the draft that a run starts from."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +90,8 @@ class TrainerReport:
     rollout_id: int
     metrics: Metrics = field(default_factory=dict)
     target_digests: Sequence[tuple[Layout, list[str]]] = ()
+    cannot_compare: bool = False
+    """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)
     expected: AcceptCounts = field(default_factory=AcceptCounts)
 
@@ -96,13 +116,13 @@ class _Store:
     def drain(self, name: str) -> list[Any]:
         return self._queues.pop(name, [])
 
-    def publish(self, draft: Draft) -> None:
-        if "draft" not in self._values or draft.version > self._values["draft"].version:
-            self._values |= {"draft": draft, "draft_config": draft.config}
+    def publish(self, new: PublishedDraft) -> None:
+        if "draft" not in self._values or new.draft.version > self._values["draft"].draft.version:
+            self._values |= {"draft": new, "draft_config": new.draft.config}
 
-    def draft(self, known: int | None) -> Draft | None:
-        draft: Draft | None = self._values.get("draft")
-        return draft if draft and draft.version != known else None
+    def draft(self, known: int | None) -> PublishedDraft | None:
+        newest: PublishedDraft | None = self._values.get("draft")
+        return newest if newest and newest.draft.version != known else None
 
     def add_metadata(self, metadata: dict[bytes, SampleMetadata]) -> None:
         self._metadata.appendleft(metadata)
@@ -131,15 +151,15 @@ def _call(method: str, *args: Any) -> Any:
         return ray.get(getattr(_store(), method).remote(*args))
 
 
-def publish_draft(draft: Draft) -> None:
+def publish_draft(draft: Draft, data_rollout_id: int | None = None) -> None:
     """Stores a draft for the rollout manager, unless its version is not the newest."""
-    _call("publish", draft)
+    _call("publish", PublishedDraft(draft, data_rollout_id))
 
 
-def newest_draft(known: int | None = None) -> Draft | None:
+def newest_draft(known: int | None = None) -> PublishedDraft | None:
     """Returns the newest draft, or None if there is none or its version is `known`."""
-    draft: Draft | None = _call("draft", known)
-    return draft
+    newest: PublishedDraft | None = _call("draft", known)
+    return newest
 
 
 def draft_config() -> DraftConfig:
@@ -156,6 +176,16 @@ def fleet() -> FleetInfo | None:
     """Returns the description of the engines, or None if none has been published."""
     described: FleetInfo | None = _call("get", "fleet")
     return described
+
+
+def publish_target_status(status: TargetStatus) -> None:
+    _call("put", "target_status", status)
+
+
+def target_status() -> TargetStatus:
+    """Returns the status, which is published before `publish_fleet` is first called."""
+    status: TargetStatus = _call("get", "target_status")
+    return status
 
 
 def add_metadata(metadata: dict[bytes, SampleMetadata]) -> None:

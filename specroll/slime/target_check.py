@@ -1,13 +1,20 @@
 """Verifies the target weights that slime pushes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import compress
 
+import torch
+
+from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import Digests, Layout
-from sglang_bridge.weights.digest import Drift
+from sglang_bridge.weights.digest import Drift, digests
+from sglang_bridge.weights.tensors import dtype_named
 from specroll.errors import HealthError
 from specroll.monitor.alarms import Alarm
+from specroll.monitor.trends import CollapseWatch
 from specroll.slime.shared_store import TrainerReport
 from weight_sync.verify import against_majority, drift_from, has_no_majority
 
@@ -15,16 +22,58 @@ EngineTargets = Mapping[str, tuple[Layout, Digests]]
 """The target's layout and digests on each engine, by URL."""
 
 _ROLLOUTS_KEPT = 4
+_LARGEST_ZERO_TEST_BYTES = 2**28
+
+
+@cache
+def _digest_of_zeros(size: int) -> str | None:
+    is_small = size <= _LARGEST_ZERO_TEST_BYTES
+    return digests([torch.zeros(size, dtype=torch.uint8)])[0] if is_small else None
+
+
+def _zero_matrices(layout: Layout, actual: Digests) -> str | None:
+    """Returns evidence if most of a target's matrices are zero, which no trainer's are."""
+    is_zero = []
+    for shard, digest in zip(layout.shards, actual.shards, strict=True):
+        if len(shard.full_shape) > 1:
+            row = math.prod(shard.full_shape) // shard.full_shape[shard.dim]
+            size = row * (shard.stop - shard.start) * dtype_named(shard.dtype).itemsize
+            is_zero.append(digest == _digest_of_zeros(size))
+    if 2 * sum(is_zero) <= len(is_zero):
+        return None
+    return f"{sum(is_zero)} of its target's {len(is_zero)} weight matrices hold only zeros"
 
 
 class TargetCheck:
-    """Compares the engines' targets with each other at once, and with the trainer's later."""
+    """Compares the engines' targets with each other at once, and with the trainer's later.
 
-    def __init__(self) -> None:
+    The trainer's digests exist only once it trains, so its verdict on a rollout comes an iteration
+    late. `has_trainer` says whether there will be such verdicts. `expects_accepts` says that a low
+    accept length in the first rollout is a sign of a fault.
+    """
+
+    def __init__(self, *, has_trainer: bool, expects_accepts: bool = True) -> None:
+        self._has_trainer = has_trainer
         self._history: dict[int, EngineTargets] = {}
         self._waiting: list[TrainerReport] = []
+        self._collapses = CollapseWatch(expects_accepts=expects_accepts)
+        self._doubted_from: int | None = 0
+        """The first rollout whose target must be found right, for the target to be trusted."""
+        self._has_collapsed = False
+        self.alarms: list[Alarm] = []
+        """A `target-differs` alarm for each engine, for as long as its target differs."""
         self.verified_at: int | None = None
         """The latest iteration at which the engines' target matched the trainer's."""
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the target has matched the trainer's since the start and any sign of a fault."""
+        return not self.alarms and (self._doubted_from is None or not self._has_trainer)
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the target differs, or is yet to be compared after accept length collapsed."""
+        return bool(self.alarms) or (self._has_collapsed and not self.is_trusted)
 
     def mismatches(self, targets: EngineTargets) -> dict[str, Drift]:
         """Returns, by URL, how engines differ from the majority of those with the same layout.
@@ -46,46 +95,67 @@ class TargetCheck:
                 found[url] = replace(found[url], equals=f"still that of iteration {max(same)}")
         return found
 
-    def remember(self, rollout_id: int, targets: EngineTargets) -> None:
-        """Records the engines' digests for a rollout, to compare with the trainer's later.
+    def observe_engines(self, rollout_id: int | None, targets: EngineTargets) -> None:
+        """Looks for zeroed targets, and records the digests to compare with the trainer's later.
 
-        Do not call this for an evaluation, which slime runs on the next iteration's weights.
+        `rollout_id` is None for an evaluation, which slime runs on the next iteration's weights.
         """
-        self._history = {k: v for k, v in self._history.items() if k > rollout_id - _ROLLOUTS_KEPT}
-        self._history[rollout_id] = targets
+        found = ((url, _zero_matrices(*target)) for url, target in targets.items())
+        zeroed = [Alarm("target-differs", url, evidence) for url, evidence in found if evidence]
+        if zeroed or not self._has_trainer:
+            self.alarms = zeroed
+        if rollout_id is not None:
+            first_kept = rollout_id - _ROLLOUTS_KEPT + 1
+            self._history = {k: v for k, v in self._history.items() if k >= first_kept}
+            self._history[rollout_id] = targets
+        if zeroed:
+            self._doubted_from = max(self._history, default=-1) + 1
+
+    def observe_traffic(self, rollout_id: int, live: AcceptCounts) -> None:
+        """Doubts the target if a rollout's accept length has collapsed."""
+        if self._collapses.observe(live):
+            self._has_collapsed = True
+            self._doubted_from = max(rollout_id, self._doubted_from or 0)
 
     def _drifts(
         self, trainer_report: TrainerReport, rollout_id: int
     ) -> Iterator[tuple[str, Drift | None]]:
-        for url, (layout, digests) in self._history.get(rollout_id, {}).items():
+        for url, (layout, actual) in self._history.get(rollout_id, {}).items():
             for described, expected in trainer_report.target_digests:
                 if described == layout:
-                    yield url, drift_from("target", layout, expected, digests)
+                    yield url, drift_from("target", layout, expected, actual)
 
-    def alarms(self, arrived: Sequence[TrainerReport]) -> list[Alarm]:
-        """Returns an alarm for each engine whose target differed from the trainer's.
+    def _record_match(self, trainer_report: TrainerReport, rollout_id: int) -> None:
+        if not any(layout.opaque for layout, _ in trainer_report.target_digests):
+            self.verified_at = trainer_report.rollout_id
+        if rollout_id >= (self._doubted_from or 0):
+            self._doubted_from, self._has_collapsed, self.alarms = None, False, []
+
+    def _record_difference(self, step: int, *rollouts: Mapping[str, Drift | None]) -> None:
+        self._doubted_from, self.alarms = max(step + 1, self._doubted_from or 0), []
+        for url in sorted({url for drifts in rollouts for url in drifts if drifts[url]}):
+            found = filter(None, (drifts.get(url) for drifts in rollouts))
+            tensors = min((drift.tensors for drift in found), key=len)
+            evidence = (
+                f"its target differed from the trainer's of iteration {step} in {len(tensors)} "
+                f"tensors, such as {tensors[0]}"
+            )
+            self.alarms.append(Alarm("target-differs", url, evidence))
+
+    def observe_trainer(self, arrived: Sequence[TrainerReport]) -> None:
+        """Compares the trainer's digests with the engines' of the same weights.
 
         Iteration k trains from the weights of rollout k, or of rollout k + 1 in an asynchronous
         run, so either may match. A report that does not match rollout k waits for the next one.
         """
-        alarms, waiting = [], []
-        for trainer_report in [*self._waiting, *(f for f in arrived if f.target_digests)]:
+        self._has_trainer &= not any(report.cannot_compare for report in arrived)
+        reports, self._waiting = [*self._waiting, *(r for r in arrived if r.target_digests)], []
+        for trainer_report in reports:
             step = trainer_report.rollout_id
-            now = dict(self._drifts(trainer_report, step))
-            later = dict(self._drifts(trainer_report, step + 1))
-            if any(drifts and not any(drifts.values()) for drifts in (now, later)):
-                if not any(layout.opaque for layout, _ in trainer_report.target_digests):
-                    self.verified_at = step
+            drifts = {k: dict(self._drifts(trainer_report, k)) for k in (step, step + 1)}
+            if matching := [k for k, found in drifts.items() if found and not any(found.values())]:
+                self._record_match(trainer_report, max(matching))
             elif max(self._history, default=step) <= step:
-                waiting.append(trainer_report)
-            else:
-                for url, drift in (later or now).items():
-                    both = filter(None, (drift, now.get(url)))
-                    if drift and (drift := min(both, key=lambda one: len(one.tensors))):
-                        evidence = (
-                            f"its target differed from the trainer's of iteration {step} in "
-                            f"{len(drift.tensors)} tensors, such as {drift.tensors[0]}"
-                        )
-                        alarms.append(Alarm("target-differs", url, evidence))
-        self._waiting = waiting
-        return alarms
+                self._waiting.append(trainer_report)
+            elif any(drifts.values()):
+                self._record_difference(step, *drifts.values())

@@ -21,15 +21,23 @@ from specroll.monitor.logger import draft_update_metrics
 from specroll.slime import draft_store, shared_store
 from specroll.slime.logit_masks import sampled_under
 from specroll.slime.settings import SlimeSettings, trains_draft
-from specroll.slime.shared_store import FleetInfo, SampleMetadata, TrainerReport
+from specroll.slime.shared_store import FleetInfo, SampleMetadata, TargetStatus, TrainerReport
 from specroll.trainer.predict_accept import predicted_counts
 from weight_sync import SourceError
-from weight_sync.sources import open_source
+from weight_sync.sources.megatron import MegatronSource
 from weight_sync.verify import expectation_of
 
 _PREDICTED_SEQUENCES = 4
 # An engine's draft is up to two versions behind, in an asynchronous run.
 _DRAFTS_KEPT = 3
+
+
+def _target_status() -> TargetStatus:
+    """Returns the same status on every rank, although an asynchronous rollout may change it."""
+    box: list[Any] = [shared_store.target_status() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(box, src=0)
+    status: TargetStatus = box[0]
+    return status
 
 
 def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
@@ -47,8 +55,9 @@ class _DraftLearner:
     def __init__(
         self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, steps: int
     ) -> None:
-        draft = shared_store.newest_draft()
-        assert draft
+        newest = shared_store.newest_draft()
+        assert newest
+        draft = newest.draft
         self._args, self._target, self._steps = args, target, steps
         self._online = OnlineDraft(
             draft,
@@ -61,12 +70,11 @@ class _DraftLearner:
         if folder := draft_store.resume_folder(args):
             self._online.resume(folder)
         self._published = deque([draft], maxlen=_DRAFTS_KEPT)
-        self._data_steps: dict[int, int] = {}
 
     def _features(
         self, sequences: Sequence[SequenceStates]
     ) -> list[tuple[Features, SampleMetadata]]:
-        """Returns the features and metadata of each captured sequence that has sampled turns."""
+        """Returns the features and metadata of each captured sequence that is fit to train on."""
         metadata = shared_store.metadata_for(
             shared_store.key_of(states.tokens) for states in sequences
         )
@@ -78,7 +86,7 @@ class _DraftLearner:
                 known,
             )
             for states, known in zip(sequences, metadata, strict=True)
-            if known and known.spans
+            if known and known.spans and not known.is_suspect
         ]
 
     def _compare(
@@ -118,12 +126,8 @@ class _DraftLearner:
         result = self._online.update()
         if result.published and is_first:
             self._published.append(self._online.current)
-            self._data_steps = {self._online.current.version: trainer_report.rollout_id - 1}
-            shared_store.publish_draft(self._online.current)
-        data_step = self._data_steps.get(self._online.current.version)
-        # The next rollout is the first that can use it.
-        lag = None if data_step is None else trainer_report.rollout_id + 1 - data_step
-        trainer_report.metrics |= draft_update_metrics(result, coverage, lag)
+            shared_store.publish_draft(self._online.current, trainer_report.rollout_id - 1)
+        trainer_report.metrics |= draft_update_metrics(result, coverage, lag=None)
 
     def save(self, rollout_id: int) -> None:
         """Saves the draft if slime will save a checkpoint after this iteration."""
@@ -145,23 +149,28 @@ class TrainHooks:
         self._capture = ExitStack()
         self._captured: list[SequenceStates] | None = None
         self._can_verify = True
-        self._is_new = not getattr(args, "release_train", False)
 
-    def _target_digests(self, rollout_id: int, fleet: FleetInfo) -> list[Any]:
-        """Returns the trainer's digests for each engine layout, if a comparison is due."""
-        every = self._settings.verify_target_every * getattr(
-            self._args, "update_weights_interval", 1
+    def _is_comparison_due(self, rollout_id: int, status: TargetStatus) -> bool:
+        every = self._settings.verify_target_every
+        interval = getattr(self._args, "update_weights_interval", 1)
+        was_pushed = rollout_id % interval == 0 or rollout_id == status.first_rollout_id
+        return bool(every and was_pushed and self._can_verify) and (
+            not status.is_trusted or rollout_id % (every * interval) == 0
         )
-        if not (every and self._can_verify and (self._is_new or rollout_id % every == 0)):
-            return []
+
+    def _target_digests(self, fleet: FleetInfo) -> list[Any]:
+        """Returns the trainer's digests for each engine layout. Every rank must call this."""
         try:
-            expected = expectation_of(
-                "target", open_source(list(self._model)), fleet.served, fleet.layouts
+            source = MegatronSource(self._model, without_mtp=True)
+        except SourceError:  # every rank gets the same error
+            note(
+                "The engines' target is not compared with the trainer's, because specroll cannot "
+                f"convert the Megatron parameters of {fleet.served.architecture}. Watch slime's "
+                "train/train_rollout_logprob_abs_diff."
             )
-        except SourceError as error:  # every rank gets the same error
-            note(f"The engines' target is not compared with the trainer's. {error}")
             self._can_verify = False
             return []
+        expected = expectation_of("target", source, fleet.served, fleet.layouts)
         return [(layout, expected.digests(layout)) for layout in fleet.layouts]
 
     def _start_learning(self, fleet: FleetInfo) -> MegatronTarget:
@@ -177,15 +186,16 @@ class TrainHooks:
         self._capture.close()  # the ranks now gather the last iteration's hidden states
         if (fleet := shared_store.fleet()) is None:  # no engine has the plugin
             return
-        trainer_report = TrainerReport(rollout_id)
+        trainer_report, status = TrainerReport(rollout_id), _target_status()
         if trains_draft(self._args, self._settings):
             self._target = self._target or self._start_learning(fleet)
         if self._learner:
-            if self._captured is not None:
+            if self._captured is not None and status.is_trusted:
                 self._learner.learn(self._captured, trainer_report)
             self._learner.save(rollout_id)
-        trainer_report.target_digests = self._target_digests(rollout_id, fleet)
-        self._is_new = False
+        if self._is_comparison_due(rollout_id, status):
+            trainer_report.target_digests = self._target_digests(fleet)
+        trainer_report.cannot_compare = not self._can_verify
         if dist.get_rank() == 0:
             shared_store.report(trainer_report)
         if self._target:

@@ -37,6 +37,7 @@ METRIC_KEYS = {
     "spec/off_share",
     *(f"time/{phase}_s" for phase in ("rollout", "train", "draft", "sync", "checks")),
     "health/alarms",
+    "health/open_alarms",
     "health/repairs",
 }
 ROLLOUT = {

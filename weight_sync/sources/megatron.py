@@ -82,12 +82,15 @@ def _local_shards(models: Sequence[Any]) -> tuple[dict[_Shard, Tensor], list[str
 
 
 class MegatronSource:
-    """A source that gathers a Megatron model's chunks on rank 0. Every rank must construct it."""
+    """A source that gathers a Megatron model's chunks on rank 0. Every rank must construct it.
+
+    `without_mtp` leaves out the MTP layers, which an engine holds as its draft.
+    """
 
     repeatable = True
     collective = True
 
-    def __init__(self, chunks: Sequence[Any]) -> None:
+    def __init__(self, chunks: Sequence[Any], *, without_mtp: bool = False) -> None:
         models = [unwrapped(chunk) for chunk in chunks]
         self._config = config = models[0].config
         if options := [option for option in _UNSUPPORTED if getattr(config, option, False)]:
@@ -98,6 +101,7 @@ class MegatronSource:
                 chunk.start_param_sync(force_sync=True)
         self.device = next(models[0].parameters()).device
         self._local, unknown = _local_shards(models)
+        unknown = [name for name in unknown if not (without_mtp and name.startswith("mtp."))]
 
         per_rank: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(per_rank, (list(self._local), unknown))

@@ -1,0 +1,1 @@
+"""Implements `specroll slime-run --rehearse`. A real run imports none of this."""

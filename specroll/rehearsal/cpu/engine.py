@@ -1,0 +1,49 @@
+"""Makes the SGLang that slime starts a CPU engine, as `sglang_bridge.server` does for its own."""
+
+from typing import Any
+
+from specroll.rehearsal.cpu.import_hooks import After, Before
+
+
+def _install_kernels() -> None:
+    from sglang_bridge.cpu import kernels
+
+    kernels.install()
+
+
+def _register_backend(plugins: Any) -> None:
+    load_plugins = plugins.load_plugins
+
+    def load_with_backend() -> None:
+        if not plugins._plugins_loaded:
+            from sglang_bridge.cpu import backend
+
+            backend.register()
+        load_plugins()
+
+    plugins.load_plugins = load_with_backend
+
+
+def _share_tensors_through_files(patch_torch: Any) -> None:
+    """Puts shared memory in the place of CUDA IPC, for a colocated push."""
+    import torch
+
+    patch_torch.monkey_patch_torch_reductions = lambda: None
+    torch.multiprocessing.set_sharing_strategy("file_system")
+
+
+def _copy_snapshots(weight_checker: Any) -> None:
+    """On a CPU, `.cpu()` copies nothing, so --check-weight-update-equal could never fail."""
+
+    def snapshot(checker: Any) -> None:
+        checker._snapshot_tensors = {n: p.data.clone() for n, p in checker._model_state()}
+
+    weight_checker.WeightChecker._snapshot = snapshot
+
+
+BEFORE_IMPORT: Before = {"sglang": _install_kernels}
+AFTER_IMPORT: After = {
+    "sglang.srt.plugins": _register_backend,
+    "sglang.srt.utils.patch_torch": _share_tensors_through_files,
+    "sglang.srt.utils.weight_checker": _copy_snapshots,
+}

@@ -1,0 +1,79 @@
+"""Runs a rehearsal: shrinks the command, launches it twice, and prints a verdict."""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from specroll.console import note, silence_transformers, stage
+from specroll.errors import ConfigError
+from specroll.hub import local_folder
+from specroll.rehearsal import installed, tiny_model, verdict
+from specroll.rehearsal.process import CpuRunner
+from specroll.rehearsal.shrink import Shrinker
+from specroll.slime.launch.config_files import write_config
+from specroll.slime.launch.plan import Plan
+from specroll.slime.launch.run import describe
+from specroll.slime.settings import has_eagle3, has_engines
+
+
+def prepare(plan: Plan, folder: Path) -> Shrinker:
+    """Shrinks a plan in place, and writes the tiny model and its draft into `folder`."""
+    folder.mkdir(exist_ok=True)
+    real = local_folder(plan.command.get("hf_checkpoint"), tiny_model.MODEL_FILES)
+    shrinker = Shrinker(plan, folder)
+    shrinker.shrink()
+    silence_transformers()
+    with stage("Building a tiny model"):
+        tiny_model.write_model(real, shrinker.config, shrinker.model)
+        if has_eagle3(plan.command.namespace()) and not plan.new_draft:
+            tiny_model.write_draft(shrinker.model, shrinker.draft)
+        plan.write_engine_files()
+    write_config(plan.command, folder)
+    return shrinker
+
+
+def _launch_twice(
+    plan: Plan, runner: CpuRunner, shrinker: Shrinker, folder: Path
+) -> list[verdict.Finding]:
+    iterations = plan.settings.rehearsal.iterations
+    launches = {"run": ("The run", iterations), "resume": ("The resumed run", iterations + 1)}
+    for name, (launch, rollouts) in launches.items():
+        plan.command.set("num_rollout", rollouts)
+        (folder / f"{name}.command").write_text(f"{plan.command}\n", "utf-8", "surrogateescape")
+        with stage(f"Rehearsing {launch.lower()}"):
+            status = runner.run(plan.command, log := folder / f"{name}.log")
+        if status != 0:
+            return [verdict.failure_of(launch, status, log)]
+    return list(verdict.findings(plan, shrinker.runs, shrinker.checkpoints))
+
+
+def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
+    """Rehearses a plan's command, prints the verdict, and returns whether all went well."""
+    started = time.monotonic()
+    if not has_engines(plan.command.namespace()) or plan.command.get("debug_rollout_only"):
+        raise ConfigError("A rehearsal needs engines and a trainer. Remove slime's debug flags.")
+    runner = CpuRunner(plan.command, environment)
+    versions = runner.versions()
+    if obstacle := installed.obstacle(versions):
+        raise ConfigError(obstacle)
+    print("The real run:", *describe(plan), sep="\n  ", flush=True)
+    if caveat := installed.caveat(versions):
+        note(f"Warning: {caveat}")
+
+    folder = Path(tempfile.mkdtemp(prefix="specroll-rehearsal-"))
+    try:
+        shrinker = prepare(plan, folder)
+        print("The rehearsal changes:", *shrinker.changes, sep="\n  ")
+        print(f"Its commands, logs and metrics go to {folder}.", flush=True)
+        findings = _launch_twice(plan, runner, shrinker, folder)
+    finally:
+        for weights in ("model", "draft", "checkpoints", "pushes", "pulled"):
+            shutil.rmtree(folder / weights, ignore_errors=True)
+    findings += verdict.alarms(shrinker.runs)
+    has_passed = all(finding.is_good for finding in findings)
+    print("Verdict:", *findings, sep="\n  ")
+    outcome = "passed" if has_passed else "FAILED"
+    print(f"The rehearsal {outcome}, in {time.monotonic() - started:.0f} s.")
+    return has_passed

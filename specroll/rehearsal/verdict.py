@@ -1,0 +1,87 @@
+"""Judges a rehearsal by its exit statuses, its metrics and its alarms."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from draft import Draft
+from specroll.monitor.alarms import ADVICE
+from specroll.rehearsal.process import DEADLINE_S
+from specroll.slime.launch.plan import Plan
+from specroll.slime.launch.summary import why_draft_is_not_trained, why_target_is_not_verified
+
+_ERROR_LINE = re.compile(r"^(?:\(.*?\) )?((?:\w+\.)*\w*(?:Error|Exception)\b.*(?:\n  \S.*)*)", re.M)
+
+
+@dataclass(frozen=True)
+class Finding:
+    is_good: bool
+    text: str
+
+    def __str__(self) -> str:
+        return f"{'ok' if self.is_good else 'FAILED'}: {self.text}"
+
+
+def _read(runs: Path, name: str) -> list[dict[str, Any]]:
+    files = sorted(runs.glob(f"*/{name}"))
+    return [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+
+
+def failure_of(launch: str, status: int | None, log: Path) -> Finding:
+    """Describes a launch that did not end well, with the last error in its log."""
+    errors = _ERROR_LINE.findall(log.read_text("utf-8", errors="replace"))
+    ending = f"did not end in {DEADLINE_S} s" if status is None else f"exited with status {status}"
+    cause = f" Its last error: {errors[-1][:1000]}" if errors else ""
+    return Finding(False, f"{launch} {ending}. See {log}.{cause}")
+
+
+def alarms(runs: Path) -> Iterator[Finding]:
+    """Yields each alarm that is more than advice, once."""
+    events = {event["name"]: event for event in _read(runs, "events.jsonl")[::-1]}
+    for name, event in reversed(events.items()):
+        if name not in ADVICE:
+            text = f"{name} in iteration {event['step']}: {event['evidence']}. {event['fix']}"
+            yield Finding(event["repaired"], text)
+
+
+def _draft(rows: list[dict[str, Any]], checkpoints: Path) -> Iterator[Finding]:
+    *before, resumed = rows
+    updates = sum(row.get("draft/updates", 0) for row in before)
+    text = f"The draft had {updates} updates, and engines served version "
+    yield Finding(updates > 0, f"{text}{before[-1].get('sync/draft_version')}.")
+    saved = [Draft.load(f).version for f in checkpoints.glob(f"specroll/*_{len(before) - 1:07d}")]
+    version = resumed.get("sync/draft_version")
+    yield Finding(
+        saved == [version],
+        f"The resumed run served version {version}, "
+        + (f"and {saved[0]} was saved." if saved else "and no draft was saved."),
+    )
+
+
+def findings(plan: Plan, runs: Path, checkpoints: Path) -> Iterator[Finding]:
+    """Yields what two launches that both ended well have shown."""
+    rows, iterations = _read(runs, "metrics.jsonl"), plan.settings.rehearsal.iterations
+    if len(rows) != iterations + 1:
+        yield Finding(
+            False, f"{len(rows)} of {iterations} iterations and a resumed one were logged."
+        )
+        return
+    yield Finding(True, f"{iterations} iterations, a save and a resumed iteration ran.")
+    if not why_target_is_not_verified(plan):
+        is_verified = any("sync/target_verified_at" in row for row in rows)
+        yield Finding(
+            is_verified, f"The target was {'' if is_verified else 'never '}the trainer's."
+        )
+    lengths = [f"{row['spec/accept_length']:.2f}" for row in rows if "spec/accept_length" in row]
+    yield Finding(bool(lengths), f"The tiny draft's accept length: {', '.join(lengths) or 'none'}.")
+    if not why_draft_is_not_trained(plan):
+        yield from _draft(rows, checkpoints)
+    if failed := sum(row["rollout/failed_episodes"] for row in rows):
+        yield Finding(False, f"{failed} episodes failed. The log says why.")
+    if plan.settings.tools:
+        rate = max(row.get("tools/valid_call_rate", 0) for row in rows)
+        outcome = "were called" if rate else "got no valid call, which random text may never make"
+        yield Finding(True, f"Your tools {outcome}.")

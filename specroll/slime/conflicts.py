@@ -1,0 +1,119 @@
+"""Checks specroll's settings against slime's flags."""
+
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+
+from sglang_bridge.engine_status import is_eagle3
+from specroll.errors import ConfigError
+from specroll.slime.deployment import is_disaggregated, policy_model
+from specroll.slime.settings import (
+    GENERATE,
+    HOOKS,
+    INIT,
+    KEY,
+    LOG_PROB,
+    ROLLOUT,
+    TRAIN_STEP,
+    SlimeSettings,
+    constrains,
+    flag,
+    has_eagle3,
+    has_engines,
+    parse_settings,
+    trains_draft,
+    uses,
+)
+
+_UNSUPPORTED_WITH_TOOLS = ("allgather_cp", "multimodal_keys", "overlap_moe_expert_parallel_comm")
+_UNSUPPORTED_WITH_TRAINING = ("release_train", "allgather_cp", "overlap_moe_expert_parallel_comm")
+_DISAGGREGATION = "separate engines for prefill and decode"
+
+
+def _given(args: Namespace, names: Iterable[str]) -> list[str]:
+    return [flag(name) for name in names if getattr(args, name, None)]
+
+
+def obstacles_to_training(args: Namespace) -> list[str]:
+    """Returns what keeps an EAGLE3 draft from being trained, mostly as slime's flags."""
+    is_tree = (getattr(args, "sglang_speculative_eagle_topk", None) or 1) != 1
+    return (
+        _given(args, _UNSUPPORTED_WITH_TRAINING)
+        + ["--sglang-speculative-eagle-topk above 1"] * is_tree
+    )
+
+
+def _speculation_conflicts(args: Namespace) -> Iterator[str]:
+    draft = getattr(args, "sglang_speculative_draft_model_path", None)
+    if not has_eagle3(args) and draft and is_eagle3(draft):
+        yield "This draft needs --sglang-speculative-algorithm EAGLE3"
+    if has_eagle3(args) and not draft:
+        yield "Add --sglang-speculative-draft-model-path, with external engines too"
+    for name in (
+        "sglang_speculative_accept_threshold_single",
+        "sglang_speculative_accept_threshold_acc",
+    ):
+        if (threshold := getattr(args, name, None)) is not None and threshold < 1:
+            yield f"{flag(name)} below 1 changes what is sampled. Remove it"
+
+
+def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
+    def needs(reason: str, *hooks: str) -> Iterator[str]:
+        for hook in (hook for hook in hooks if not uses(args, hook)):
+            yield f"{reason} needs {flag(hook)} {HOOKS[hook]}. Your own goes under {KEY}.chain"
+
+    if uses(args, TRAIN_STEP):
+        yield from needs("The train-step hook", ROLLOUT)
+    if trains_draft(args, settings):
+        yield from needs("Training the draft", INIT)
+        reason = f"Training the draft (unless {KEY}.draft.time_share is 0)"
+        yield from (
+            f"{reason} cannot work with {o}. Remove it" for o in obstacles_to_training(args)
+        )
+    if constrains(args, settings):
+        yield from needs("Scoring constrained tokens", ROLLOUT, LOG_PROB, TRAIN_STEP)
+        for given in _given(args, _UNSUPPORTED_WITH_TOOLS):
+            yield f"{HOOKS[GENERATE]} cannot work with {given}. Remove it"
+    elif settings.shapes_turns:
+        yield f"{KEY}.tools and {KEY}.rollout need {flag(GENERATE)} {HOOKS[GENERATE]}"
+
+
+def _deployment_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
+    def exceeds_one(name: str) -> bool:
+        return any((g.setting(args, name) or 1) > 1 for g in policy_model(args).engine_groups)
+
+    if exceeds_one("pp_size"):
+        yield "SGLang cannot speculate with --sglang-pp-size. Remove it, and run more engines"
+    if not is_disaggregated(args):
+        if has_eagle3(args) and exceeds_one("dp_size"):
+            yield "An EAGLE3 draft cannot be synced with --sglang-dp-size. Run more engines instead"
+        return
+    if constrains(args, settings):
+        yield (
+            f"Tool calls cannot work with {_DISAGGREGATION}, because their router drops the "
+            "grammar. Remove --prefill-num-servers, or those worker types from --sglang-config"
+        )
+    if trains_draft(args, settings):
+        yield f"No draft is pushed to {_DISAGGREGATION}. Set {KEY}.draft.time_share to 0"
+
+
+def _raise_for(conflicts: Iterable[str]) -> None:
+    if lines := [f"{conflict}." for conflict in conflicts]:
+        raise ConfigError("\n  ".join(["specroll cannot run with these flags:", *lines]))
+
+
+def settings_in(args: Namespace) -> SlimeSettings:
+    """Returns the settings in slime's `args`, or raises `ConfigError` if its flags conflict."""
+    settings = parse_settings(getattr(args, KEY, None))
+    if not has_engines(args):
+        return settings
+    if not getattr(args, "sglang_speculative_algorithm", None):
+        _raise_for(["Add --sglang-speculative-algorithm, which external engines need too"])
+    _raise_for([*_speculation_conflicts(args), *_hook_conflicts(args, settings)])
+    if not getattr(args, "sglang_config", None):  # a trainer's host may not have that file
+        check_deployment(args, settings)
+    return settings
+
+
+def check_deployment(args: Namespace, settings: SlimeSettings) -> None:
+    """Raises `ConfigError` if specroll cannot serve the engines that slime would start."""
+    _raise_for(_deployment_conflicts(args, settings))

@@ -1,0 +1,1 @@
+"""Implements `specroll slime-run`, which merges specroll into a slime command."""

@@ -1,0 +1,120 @@
+"""Checks what can be checked of a slime run before anything loads."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
+
+from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from specroll.draft_tools.check import check_pair
+from specroll.errors import ConfigError
+from specroll.hub import TOKENIZER_FILES, local_folder
+from specroll.slime.deployment import policy_model, served_models
+from specroll.slime.launch.plan import DRAFT, Plan
+from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
+from specroll.task import load_function
+
+_FUNCTION_FLAG_ENDINGS = ("function_path", "filter_path", "rm_path", "process_path", "hook_path")
+_SIZE_FLAGS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+}
+
+
+def import_folders(plan: Plan) -> list[str]:
+    """Returns the folders that slime's processes import from, and this process does not."""
+    return [str(Path(plan.command.script or "-").resolve().parent), os.getcwd()]
+
+
+def _check_tools(plan: Plan) -> None:
+    """Imports the tools, and compiles their grammar for the model's tokenizer."""
+    settings = plan.settings
+    sys.path += import_folders(plan)
+    tools = list(map(load_function, settings.tools))
+    model = local_folder(plan.command.get("hf_checkpoint"), TOKENIZER_FILES)
+    AgentLoop(AgentLoopConfig(model, settings.rollout, tools, None, None))
+
+
+def _check_other_models(plan: Plan) -> None:
+    """Refuses a model in `--sglang-config` that would be started with the policy's draft."""
+    args = plan.command.namespace()
+    for model in served_models(args):
+        is_other = model != policy_model(args) and not model.is_policy_checkpoint(args)
+        if is_other and any(g.setting(args, "speculative_algorithm") for g in model.engine_groups):
+            raise ConfigError(
+                f"slime would start the model `{model.name}` with the policy's draft. In "
+                f"{args.sglang_config}, add `speculative_algorithm: null` and "
+                "`speculative_draft_model_path: null` to the `overrides` of its server groups."
+            )
+
+
+def check(plan: Plan) -> bool:
+    """Returns whether the draft fits the model, and prints any findings to standard error.
+
+    It raises `ConfigError` or `TaskError` for anything else that would stop the run later.
+    """
+    command, args = plan.command, plan.command.namespace()
+    if not has_engines(args):
+        return True
+    has_eval_function = plan.settings.chain.eval_function
+    is_fully_async = plan.settings.chain.rollout_function.startswith("slime.rollout.fully_async")
+    if command.get("eval_interval") and is_fully_async and not has_eval_function:
+        raise ConfigError(
+            "slime's fully asynchronous rollout cannot evaluate. Add --eval-function-path "
+            "slime.rollout.sglang_rollout.generate_rollout."
+        )
+    plugins = os.environ.get("SGLANG_PLUGINS")
+    if has_eagle3(args) and plugins and KEY not in map(str.strip, plugins.split(",")):
+        raise ConfigError(f"Add {KEY} to SGLANG_PLUGINS, or slime's first push kills the engines.")
+    with redirect_stdout(sys.stderr):
+        if plan.settings.shapes_turns:
+            _check_tools(plan)
+        if not has_eagle3(args):
+            return True
+        _check_other_models(plan)
+        context = command.get("sglang_context_length")
+        return bool(plan.new_draft) or check_pair(
+            args.hf_checkpoint, command.get(DRAFT), "EAGLE3", context
+        )
+
+
+def _can_find(function: str, folders: list[str]) -> bool:
+    """Returns whether the module of a dotted path exists, without importing it."""
+    package, *modules = function.split(".")[:-1] or [""]
+    if not package.isidentifier():
+        return False
+    spec = PathFinder.find_spec(package, folders) or find_spec(package)
+    for module in modules:
+        spec = spec and PathFinder.find_spec(module, list(spec.submodule_search_locations or ()))
+    return spec is not None
+
+
+def warnings(plan: Plan) -> Iterator[str]:
+    """Yields what looks wrong from this host, although slime's own hosts may see it otherwise."""
+    command, target = plan.command, plan.target()
+    for name, key in _SIZE_FLAGS.items():
+        if command.get(name) not in (None, size := target.config.get(key)):
+            yield f"{flag(name)} is {command.get(name)}, but the model's config.json has {size}."
+    is_saved_asleep = command.get("update_weight_transport") == "disk" and not (
+        command.get("release_train") or command.get("no_offload_train")
+    )
+    if command.get("colocate") and is_saved_asleep:
+        yield (
+            "With --colocate and --update-weight-transport disk, slime 0.3.1 pushes weights that "
+            "it has offloaded, so the engines get zeros. Add --release-train."
+        )
+    if command.submit:  # it runs elsewhere, with another import path
+        return
+    functions = [command.get(n) for n in command.names() if n.endswith(_FUNCTION_FLAG_ENDINGS)]
+    for function in filter(None, [*functions, *plan.settings.chain.model_dump().values()]):
+        is_known = str(function).startswith(("slime.", "specroll."))
+        if not (is_known or _can_find(str(function), import_folders(plan))):
+            yield f"The module of {function} is not found. Check its name, and PYTHONPATH."
+    data = [command.get("prompt_data"), *command.values("eval_prompt_data")[1::2]]
+    for file in filter(None, data):
+        if not Path(file.partition("@[")[0]).exists():
+            yield f"The prompt file {file} is not found."

@@ -1,0 +1,87 @@
+"""Merges specroll's config with the one that the command names, and writes the result."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from draft.atomic import atomic_file
+from specroll.config import read_yaml
+from specroll.errors import ConfigError
+from specroll.slime.launch.command import SlimeCommand
+from specroll.slime.settings import KEY, parse_settings
+
+CUSTOM_CONFIG = "custom_config_path"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "specroll")
+
+
+def fingerprint(text: str) -> str:
+    return xxhash.xxh32_hexdigest(os.fsencode(text))
+
+
+def read_as_slime_does(file: Path) -> dict[str, Any]:
+    """Reads a YAML mapping with PyYAML's own rules, so that its values keep their types."""
+    try:
+        content = yaml.safe_load(file.read_bytes()) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read {file}, which the command names: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{file}, which the command names, must hold `key: value` settings.")
+    return content
+
+
+def _located(name: str, config: Path) -> str:
+    """Returns an absolute path for a file beside the config, or else in the working directory.
+
+    A name that is neither, such as a hub name, is returned as it is.
+    """
+    candidates = (folder / Path(name).expanduser() for folder in (config.parent, Path()))
+    return next((str(path.resolve()) for path in candidates if path.exists()), name)
+
+
+def read_settings(config: Path) -> dict[str, Any]:
+    """Returns the validated `specroll` key of a config, with paths that work from any folder."""
+    document = read_yaml(config)
+    if document and KEY not in document:
+        raise ConfigError(f"{config} has no key `{KEY}`. Put specroll's settings under it.")
+    raw = parse_settings(document.get(KEY)).model_dump(mode="json", exclude_unset=True)
+    for section, key in ((raw, "model"), (raw.get("draft", {}), "path")):
+        if section.get(key):
+            section[key] = _located(section[key], config)
+    if raw.get("out"):
+        raw["out"] = str(Path(raw["out"]).expanduser().resolve())
+    for index, tool in enumerate(raw.get("tools", ())):
+        source, _, name = tool.rpartition(":")
+        if source.endswith(".py"):
+            raw["tools"][index] = f"{_located(source, config)}:{name}"
+    return raw
+
+
+def merge_configs(command: SlimeCommand, config: Path) -> None:
+    """Fills `command.config` from specroll's `config` and from the command's own custom config."""
+    settings, ours = read_settings(config), read_as_slime_does(config)
+    own_file = command.get(CUSTOM_CONFIG)
+    theirs = read_as_slime_does(Path(str(own_file))) if own_file else {}
+    if clashing := [key for key in ours if theirs.get(key, ours[key]) != ours[key]]:
+        raise ConfigError(
+            f"{config} and {own_file} both set `{clashing[0]}`, differently. Remove it from one."
+        )
+    command.remove(CUSTOM_CONFIG)
+    command.config = theirs | ours | {KEY: settings}
+
+
+def write_config(command: SlimeCommand, folder: Path) -> Path:
+    """Writes the merged config under a name that its content decides, and names it in a flag."""
+    text = yaml.safe_dump(command.config, sort_keys=False)  # in ASCII, whatever slime's locale
+    file = folder / f"slime-config-{fingerprint(text)}" / "config.yaml"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_file(file) as partial:
+            partial.write_text(text)
+    command.set(CUSTOM_CONFIG, file)
+    return file

@@ -1,0 +1,233 @@
+"""Decides what a slime run gets from specroll, and merges the flags for that into its command."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from draft import Draft, VocabMap
+from draft.atomic import atomic_folder
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.formats.target_folder import TargetFolder
+from sglang_bridge.adaptive_steps import adaptive_config
+from specroll.config import DraftSettings
+from specroll.errors import ConfigError
+from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
+from specroll.slime.conflicts import check_deployment, obstacles_to_training, settings_in
+from specroll.slime.deployment import is_disaggregated
+from specroll.slime.flags import engine_flags, hooks_for
+from specroll.slime.launch.command import SlimeCommand
+from specroll.slime.launch.config_files import cache_folder, fingerprint, merge_configs
+from specroll.slime.settings import (
+    GENERATE,
+    HOOKS,
+    INIT,
+    KEY,
+    LOG_PROB,
+    ROLLOUT,
+    TRAIN_STEP,
+    SlimeSettings,
+    flag,
+    has_eagle3,
+    has_engines,
+    parse_settings,
+    uses,
+)
+
+ALGORITHM, DRAFT = "sglang_speculative_algorithm", "sglang_speculative_draft_model_path"
+STEPS, ADAPTIVE_CONFIG = "sglang_speculative_num_steps", "sglang_speculative_adaptive_config"
+_EVAL = "eval_function_path"
+_CHAIN_KEYS = {
+    ROLLOUT: "rollout_function",
+    _EVAL: "eval_function",
+    INIT: "init",
+    LOG_PROB: "before_log_prob",
+    TRAIN_STEP: "before_train_step",
+}
+
+
+@dataclass
+class Plan:
+    """A slime command with specroll merged into it. Making one writes no file."""
+
+    command: SlimeCommand
+    notes: list[str] = field(default_factory=list)
+    """What became of the user's own flags, each as a sentence."""
+    frozen_because: str | None = None
+    """Why an EAGLE3 draft is not trained, if it is not."""
+    new_draft: Path | None = None
+    """The folder for the untrained draft that the run starts from, if it does."""
+    steps_file: Path | None = None
+    """The file for the engines' choice of draft steps, if specroll is to write it."""
+
+    @property
+    def settings(self) -> SlimeSettings:
+        return parse_settings(self.command.config[KEY])
+
+    def section(self, name: str) -> dict[str, Any]:
+        """Returns a section of the settings that the hooks will read, for editing."""
+        section: dict[str, Any] = self.command.config[KEY].setdefault(name, {})
+        return section
+
+    @property
+    def shared_folder(self) -> Path | None:
+        """The folder for files that every node must see, or None if the run names none."""
+        save, out = self.command.get("save"), self.settings.out
+        return Path(save, "specroll").resolve() if save else Path(out) if out else None
+
+    def target(self) -> TargetFolder:
+        return TargetFolder(local_folder(self.command.get("hf_checkpoint"), CONFIG_ONLY))
+
+    def write_engine_files(self) -> None:
+        """Writes the files that the engines start from. A resumed run finds its draft there."""
+        if self.new_draft and not self.new_draft.exists():
+            target = TargetFolder(local_folder(self.command.get("hf_checkpoint")))
+            config = DraftConfig.for_target(target.config, self.settings.draft.vocab_size)
+            vocab = VocabMap.most_frequent(torch.zeros(config.vocab_size), config.draft_vocab_size)
+            self.new_draft.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_folder(self.new_draft) as partial:
+                Draft.untrained(config, vocab, target.head).save(partial)
+        if self.steps_file:
+            self.steps_file.parent.mkdir(parents=True, exist_ok=True)
+            self.steps_file.write_text(json.dumps(adaptive_config(self.command.get(STEPS))))
+
+
+def _disagreement(setting: str, ours: object, name: str, theirs: object) -> ConfigError:
+    return ConfigError(
+        f"{KEY}.{setting} is {ours}, but the command has {flag(name)} {theirs}. Remove one of them."
+    )
+
+
+def _choose_model(plan: Plan) -> None:
+    command, model = plan.command, plan.settings.model
+    if not (given := command.get("hf_checkpoint") or model):
+        raise ConfigError(f"Give slime --hf-checkpoint, or set {KEY}.model.")
+    if model and os.path.realpath(model) != os.path.realpath(given):
+        plan.notes.append(f"The model is that of --hf-checkpoint, and {KEY}.model is not used.")
+    is_pinned = "@" in given and not Path(given).is_dir()  # slime knows no NAME@REVISION
+    if is_pinned or not command.get("hf_checkpoint"):
+        command.set("hf_checkpoint", local_folder(given))
+
+
+def _chain_hooks(plan: Plan) -> None:
+    """Puts specroll's functions into slime's hook flags, and the user's into `specroll.chain`."""
+    command, settings = plan.command, plan.settings
+    wanted = {hook: HOOKS[hook] for hook in hooks_for(settings)}
+    if command.get(_EVAL):
+        wanted[_EVAL] = HOOKS[ROLLOUT]
+    if uses(command.namespace(), GENERATE):
+        wanted[LOG_PROB] = HOOKS[LOG_PROB]
+    for name, ours in wanted.items():
+        theirs = command.get(name, ours)
+        if theirs not in (ours, None) and name == GENERATE:
+            plan.notes.append(f"{theirs} runs each sample, and gets tools by awaiting {ours}.")
+            continue
+        if theirs not in (ours, None):
+            key = _CHAIN_KEYS[name]
+            if (chained := plan.section("chain").setdefault(key, theirs)) != theirs:
+                raise _disagreement(f"chain.{key}", chained, name, theirs)
+            plan.notes.append(f"{ours} calls your {flag(name)}, {theirs}.")
+        command.set(name, ours)
+    if settings.tools and command.get(GENERATE) == HOOKS[GENERATE]:
+        if command.get("apply_chat_template"):
+            plan.notes.append("--apply-chat-template is removed: specroll applies it, with tools.")
+        command.remove("apply_chat_template")
+
+
+def _given_draft(plan: Plan) -> Path | None:
+    """Returns the folder of the EAGLE3 draft that the config or the command names."""
+    ours, theirs = plan.settings.draft.path, plan.command.get(DRAFT)
+    folders = {local_folder(name, DRAFT_FILES) for name in (ours, theirs) if name}
+    if len(folders) > 1:
+        raise _disagreement("draft.path", ours, DRAFT, theirs)
+    return next(iter(folders), None)
+
+
+def _freeze_if_necessary(plan: Plan) -> None:
+    args = plan.command.namespace()
+    if plan.settings.draft.time_share == 0:
+        plan.frozen_because = f"{KEY}.draft.time_share is 0"
+    elif is_disaggregated(args):
+        plan.frozen_because = "prefill and decode run on separate engines"
+    elif obstacles := obstacles_to_training(args):
+        plan.frozen_because = f"training it cannot work with {obstacles[0]}"
+    if plan.frozen_because:
+        plan.section("draft")["time_share"] = 0
+
+
+def _files_folder(plan: Plan) -> Path:
+    if plan.shared_folder is None:
+        plan.notes.append(
+            f"The engines read files from {cache_folder()}. With several nodes, give --save or "
+            f"{KEY}.out a folder that all of them see."
+        )
+    return plan.shared_folder or cache_folder()
+
+
+def _plan_untrained_draft(plan: Plan) -> Path:
+    if plan.frozen_because:
+        raise ConfigError(
+            f"The run has no draft, and cannot learn one, because {plan.frozen_because}. "
+            f"Make one with `specroll draft train`, and set {KEY}.draft.path to it."
+        )
+    config = DraftConfig.for_target(plan.target().config, plan.settings.draft.vocab_size)
+    name = fingerprint(f"{plan.command.get('hf_checkpoint')} {config}")
+    plan.new_draft = _files_folder(plan) / f"untrained-draft-{name}"
+    plan.section("draft")["untrained"] = True
+    return plan.new_draft
+
+
+def _add_engine_flags(plan: Plan, draft: Path) -> None:
+    """Adds SGLang's flags for an EAGLE3 draft, where the command does not have them."""
+    command, engine = plan.command, plan.settings.engine
+    from_command = {"draft_steps": STEPS, "max_running_requests": "sglang_max_running_requests"}
+    for setting, name in from_command.items():
+        ours, theirs = getattr(engine, setting), command.get(name)
+        if setting in engine.model_fields_set and theirs not in (None, ours):
+            raise _disagreement(f"engine.{setting}", ours, name, theirs)
+        plan.section("engine")[setting] = theirs or ours
+    has_graph_sizes = any(name.startswith("sglang_cuda_graph") for name in command.names())
+    for name, value in engine_flags(plan.settings, draft).items():
+        is_theirs = name in command.names() or ("cuda_graph" in name and has_graph_sizes)
+        if name == DRAFT or not is_theirs:
+            command.set(name, value)
+    is_adaptive = engine.adaptive_steps
+    if is_adaptive is None:
+        is_adaptive = plan.settings.draft.untrained
+    if is_adaptive and not command.get("sglang_speculative_adaptive"):
+        folder = plan.new_draft.parent if plan.new_draft else _files_folder(plan)
+        plan.steps_file = folder / f"adaptive-steps-{command.get(STEPS)}.json"
+        command.set("sglang_speculative_adaptive")
+        command.set(ADAPTIVE_CONFIG, plan.steps_file)
+
+
+def _plan_speculation(plan: Plan) -> None:
+    command = plan.command
+    if (algorithm := command.get(ALGORITHM)) and not has_eagle3(command.namespace()):
+        if path := plan.settings.draft.path:
+            raise _disagreement("draft.path", f"the EAGLE3 draft {path}", ALGORITHM, algorithm)
+        return
+    _freeze_if_necessary(plan)
+    draft = _given_draft(plan)
+    if draft is None and command.get("rollout_external_engine_addrs"):
+        raise ConfigError(f"Set {KEY}.draft.path to the draft that the external engines hold.")
+    _add_engine_flags(plan, draft or _plan_untrained_draft(plan))
+    if plan.settings.draft.untrained:  # the default rate is for a draft that is good already
+        plan.section("draft").setdefault("learning_rate", DraftSettings().distill_learning_rate)
+
+
+def make_plan(config: Path, words: Sequence[str]) -> Plan:
+    """Merges a config into a slime command, or raises `ConfigError` if they conflict."""
+    plan = Plan(SlimeCommand.parse(words))
+    merge_configs(plan.command, config)
+    _choose_model(plan)
+    if has_engines(plan.command.namespace()):
+        _chain_hooks(plan)
+        _plan_speculation(plan)
+        args = plan.command.namespace()
+        check_deployment(args, settings_in(args))
+    return plan

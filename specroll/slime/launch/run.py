@@ -1,0 +1,44 @@
+"""Shows or starts the merged slime command."""
+
+import os
+import shutil
+import signal
+from collections.abc import Mapping
+from typing import NoReturn
+
+from specroll.console import note, stage
+from specroll.errors import ConfigError
+from specroll.slime.launch.checks import warnings
+from specroll.slime.launch.config_files import cache_folder, write_config
+from specroll.slime.launch.plan import Plan
+from specroll.slime.launch.summary import summary
+
+
+def describe(plan: Plan) -> list[str]:
+    return [*summary(plan), *(f"Warning: {warning}" for warning in warnings(plan))]
+
+
+def require_program(plan: Plan) -> None:
+    if not shutil.which(program := plan.command.words()[0]):
+        raise ConfigError(f"The command's program, {program}, is not found. Check PATH.")
+
+
+def show(plan: Plan) -> None:
+    """Prints what the run gets, and its command. It writes only to specroll's cache folder."""
+    file = write_config(plan.command, cache_folder())
+    print(*describe(plan), f"The merged config is in {file}. The command is:", sep="\n")
+    print(plan.command)
+
+
+def start(plan: Plan, environment: Mapping[str, str]) -> NoReturn:
+    """Replaces this process with the command, so that it gets the signals and sets the status."""
+    require_program(plan)
+    for line in describe(plan):
+        note(f"specroll: {line}")
+    with stage("Writing the engines' files"):
+        plan.write_engine_files()
+    # Only slime's driver reads the config. A submitted job's driver may be on another host.
+    write_config(plan.command, (plan.command.submit and plan.shared_folder) or cache_folder())
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the command inherits
+    words = plan.command.words()
+    os.execvpe(words[0], words, environment)
