@@ -16,7 +16,7 @@ from sglang_bridge.launch.spec import LOOPBACK
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE
 from specroll.errors import ConfigError
 from specroll.rehearsal import installed
-from specroll.rehearsal.cpu.network import RAY_FOLDER_VARIABLE
+from specroll.rehearsal.cpu.network import PRETENDED_GPUS, RAY_FOLDER_VARIABLE
 from specroll.slime.launch.command import SlimeCommand
 
 DEADLINE_S = 900
@@ -24,7 +24,8 @@ _VARIABLES = {
     "SLIME_ACCELERATOR": "cpu",
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_CPU_OMP_THREADS_BIND": "0",
-    "CUDA_VISIBLE_DEVICES": "",
+    # Ray hands out these ids. No host has such GPUs, so CUDA finds none.
+    "CUDA_VISIBLE_DEVICES": ",".join(str(100 + index) for index in range(PRETENDED_GPUS)),
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "OMP_NUM_THREADS": "1",
@@ -99,7 +100,7 @@ class CpuRunner:
 
     def run(self, command: SlimeCommand, log: Path) -> int | None:
         """Returns the command's exit status, or None if it had to be ended at the deadline."""
-        scratch = Path(tempfile.mkdtemp(prefix="ray-"))  # Ray's sockets need a short path
+        scratch = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))  # Ray's sockets need a short path
         _write_site(site := scratch / "site")
         path = os.pathsep.join(filter(None, [str(site), self._environment.get("PYTHONPATH")]))
         own = {"PYTHONPATH": path, RAY_FOLDER_VARIABLE: str(scratch), "TMPDIR": str(scratch)}

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import yaml
 
 from specroll.rehearsal import tiny_model
-from specroll.rehearsal.cpu.network import is_local
+from specroll.rehearsal.cpu.network import PRETENDED_GPUS, is_local
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import read_as_slime_does
 from specroll.slime.launch.plan import ADAPTIVE_CONFIG, ALGORITHM, DRAFT, Plan
@@ -174,7 +174,7 @@ class Shrinker:
             "actor_num_nodes": 1,
             "actor_num_gpus_per_node": size.trainer_ranks,
             "expert_tensor_parallel_size": 1,
-            "num_gpus_per_node": 8,
+            "num_gpus_per_node": PRETENDED_GPUS,
             "rollout_num_gpus": size.engines,
             "rollout_num_gpus_per_engine": 1,
         }

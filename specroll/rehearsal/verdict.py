@@ -13,7 +13,8 @@ from specroll.rehearsal.process import DEADLINE_S
 from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.summary import why_draft_is_not_trained, why_target_is_not_verified
 
-_ERROR_LINE = re.compile(r"^(?:\(.*?\) )?((?:\w+\.)*\w*(?:Error|Exception)\b.*(?:\n  \S.*)*)", re.M)
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_ERROR_LINE = re.compile(r"^(?:\(.*?\) )?([\w.]*(?:Error|Exception)\b.*(?:\n  \S.*)*)", re.M)
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def _read(runs: Path, name: str) -> list[dict[str, Any]]:
 
 def failure_of(launch: str, status: int | None, log: Path) -> Finding:
     """Describes a launch that did not end well, with the last error in its log."""
-    errors = _ERROR_LINE.findall(log.read_text("utf-8", errors="replace"))
+    errors = _ERROR_LINE.findall(_COLOUR.sub("", log.read_text("utf-8", errors="replace")))
     ending = f"did not end in {DEADLINE_S} s" if status is None else f"exited with status {status}"
     cause = f" Its last error: {errors[-1][:1000]}" if errors else ""
     return Finding(False, f"{launch} {ending}. See {log}.{cause}")

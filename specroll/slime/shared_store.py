@@ -4,7 +4,7 @@ Drafts and trainer reports go to the rollout manager. Sample metadata and a desc
 engines go to the trainers.
 """
 
-from collections import defaultdict, deque
+import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,8 +21,9 @@ from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import Layout, TargetModelInfo
+from specroll.storage.memory_store import MemoryStore
 
-_NAME = "specroll-exchange"
+_NAME = "specroll-store"
 # The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
 _ROLLOUTS_KEPT = 4
 
@@ -96,51 +97,14 @@ class TrainerReport:
     expected: AcceptCounts = field(default_factory=AcceptCounts)
 
 
-class _Store:
-    """The actor's state."""
-
-    def __init__(self) -> None:
-        self._values: dict[str, Any] = {}
-        self._queues: dict[str, list[Any]] = defaultdict(list)
-        self._metadata: deque[dict[bytes, SampleMetadata]] = deque(maxlen=_ROLLOUTS_KEPT)
-
-    def put(self, name: str, value: Any) -> None:
-        self._values[name] = value
-
-    def get(self, name: str) -> Any:
-        return self._values.get(name)
-
-    def append(self, name: str, value: Any) -> None:
-        self._queues[name].append(value)
-
-    def drain(self, name: str) -> list[Any]:
-        return self._queues.pop(name, [])
-
-    def publish(self, new: PublishedDraft) -> None:
-        if "draft" not in self._values or new.draft.version > self._values["draft"].draft.version:
-            self._values |= {"draft": new, "draft_config": new.draft.config}
-
-    def draft(self, known: int | None) -> PublishedDraft | None:
-        newest: PublishedDraft | None = self._values.get("draft")
-        return newest if newest and newest.draft.version != known else None
-
-    def add_metadata(self, metadata: dict[bytes, SampleMetadata]) -> None:
-        self._metadata.appendleft(metadata)
-
-    def metadata(self, keys: list[bytes]) -> list[SampleMetadata | None]:
-        return [
-            next((metadata[key] for metadata in self._metadata if key in metadata), None)
-            for key in keys
-        ]
-
-
 @cache
 def _store() -> Any:
     """Returns the actor, which is created on first use.
 
     The handle is cached, because the actor ends when the process that created it drops its handle.
     """
-    return ray.remote(_Store).options(name=_NAME, get_if_exists=True, num_cpus=0).remote()
+    actor = ray.remote(MemoryStore).options(name=_NAME, get_if_exists=True, num_cpus=0)
+    return actor.remote(_ROLLOUTS_KEPT)
 
 
 def _call(method: str, *args: Any) -> Any:
@@ -151,58 +115,63 @@ def _call(method: str, *args: Any) -> Any:
         return ray.get(getattr(_store(), method).remote(*args))
 
 
+def _unpickled(value: bytes | None) -> Any:
+    return value and pickle.loads(value)
+
+
 def publish_draft(draft: Draft, data_rollout_id: int | None = None) -> None:
     """Stores a draft for the rollout manager, unless its version is not the newest."""
-    _call("publish", PublishedDraft(draft, data_rollout_id))
+    _call("put", "draft", pickle.dumps(PublishedDraft(draft, data_rollout_id)), draft.version)
+    _call("put", "draft_config", pickle.dumps(draft.config), draft.version)
 
 
 def newest_draft(known: int | None = None) -> PublishedDraft | None:
     """Returns the newest draft, or None if there is none or its version is `known`."""
-    newest: PublishedDraft | None = _call("draft", known)
+    newest: PublishedDraft | None = _unpickled(_call("get", "draft", known))
     return newest
 
 
 def draft_config() -> DraftConfig:
     """Returns the newest draft's config, without transferring its weights."""
-    config: DraftConfig = _call("get", "draft_config")
+    config: DraftConfig = _unpickled(_call("get", "draft_config"))
     return config
 
 
 def publish_fleet(fleet: FleetInfo) -> None:
-    _call("put", "fleet", fleet)
+    _call("put", "fleet", pickle.dumps(fleet))
 
 
 def fleet() -> FleetInfo | None:
     """Returns the description of the engines, or None if none has been published."""
-    described: FleetInfo | None = _call("get", "fleet")
+    described: FleetInfo | None = _unpickled(_call("get", "fleet"))
     return described
 
 
 def publish_target_status(status: TargetStatus) -> None:
-    _call("put", "target_status", status)
+    _call("put", "target_status", pickle.dumps(status))
 
 
 def target_status() -> TargetStatus:
     """Returns the status, which is published before `publish_fleet` is first called."""
-    status: TargetStatus = _call("get", "target_status")
+    status: TargetStatus = _unpickled(_call("get", "target_status"))
     return status
 
 
 def add_metadata(metadata: dict[bytes, SampleMetadata]) -> None:
     """Stores one rollout's sample metadata, by `key_of`. Only the last few rollouts are kept."""
-    _call("add_metadata", metadata)
+    _call("add_batch", {key: pickle.dumps(value) for key, value in metadata.items()})
 
 
 def metadata_for(keys: Iterable[bytes]) -> list[SampleMetadata | None]:
     """Returns the metadata for each key, or None where there is none."""
-    return list(_call("metadata", list(keys)))
+    return list(map(_unpickled, _call("look_up", list(keys))))
 
 
 def report(trainer_report: TrainerReport) -> None:
     """Queues a report for the rollout manager."""
-    _call("append", "trainer_reports", trainer_report)
+    _call("append", "trainer_reports", pickle.dumps(trainer_report))
 
 
 def take_trainer_reports() -> list[TrainerReport]:
     """Removes the queued reports and returns them."""
-    return list(_call("drain", "trainer_reports"))
+    return list(map(_unpickled, _call("drain", "trainer_reports")))

@@ -14,5 +14,5 @@ def _ray(tmp_path_factory):
 
 @pytest.fixture
 def cluster(_ray):
-    """Arguments of `join_ray`. A namespace of its own gives each test a new exchange."""
+    """Arguments of `join_ray`. A namespace of its own gives each test a new shared store."""
     return _ray, uuid.uuid4().hex

@@ -6,11 +6,15 @@ import sys
 from specroll.rehearsal.cpu import engine, network, trainer
 from specroll.rehearsal.cpu.import_hooks import PatchingFinder
 
+# Megatron and slime would use these wherever they are installed, as in slime's image.
+_GPU_LIBRARIES = ("apex", "deep_ep", "deep_gemm", "flash_attn", "modelopt", "transformer_engine")
+
 
 def install() -> None:
     """Keeps this process on loopback, and has each library patched when it is imported."""
     gc.set_threshold(200_000, 50, 100)  # imports are most of a rehearsal
     network.keep_to_loopback()
+    sys.modules.update(dict.fromkeys(_GPU_LIBRARIES))  # type: ignore[arg-type]
     before = engine.BEFORE_IMPORT | trainer.BEFORE_IMPORT
     after = engine.AFTER_IMPORT | trainer.AFTER_IMPORT | network.AFTER_IMPORT
     sys.meta_path.insert(0, PatchingFinder(before, after))

@@ -1,5 +1,8 @@
 """Makes the SGLang that slime starts a CPU engine, as `sglang_bridge.server` does for its own."""
 
+import multiprocessing
+import sys
+from types import SimpleNamespace
 from typing import Any
 
 from specroll.rehearsal.cpu.import_hooks import After, Before
@@ -41,8 +44,24 @@ def _copy_snapshots(weight_checker: Any) -> None:
     weight_checker.WeightChecker._snapshot = snapshot
 
 
+def _fork_servers(sglang_engine: Any) -> None:
+    """Each spawned process would import SGLang again, which takes 8 s and half a gigabyte."""
+
+    def process(target: Any, args: Any) -> Any:
+        def serve() -> None:
+            sys.modules["sglang.srt.plugins"].load_plugins()  # early, so that its workers fork too
+            target(*args)
+
+        return multiprocessing.get_context("fork").Process(target=serve)
+
+    sglang_engine.multiprocessing = SimpleNamespace(
+        Process=process, set_start_method=lambda *_, **__: None
+    )
+
+
 BEFORE_IMPORT: Before = {"sglang": _install_kernels}
 AFTER_IMPORT: After = {
+    "slime.backends.sglang_utils.sglang_engine": _fork_servers,
     "sglang.srt.plugins": _register_backend,
     "sglang.srt.utils.patch_torch": _share_tensors_through_files,
     "sglang.srt.utils.weight_checker": _copy_snapshots,

@@ -12,7 +12,7 @@ from specroll.rehearsal.cpu.import_hooks import After
 
 RAY_FOLDER_VARIABLE = "SPECROLL_REHEARSAL_RAY_FOLDER"
 _ON_LOOPBACK = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
-_PRETENDED_GPUS = 8
+PRETENDED_GPUS = 8
 
 
 def is_local(host: str) -> bool:
@@ -72,8 +72,8 @@ def _private_ray(ray: Any) -> None:
         ray.init = init
         start_private(
             Path(os.environ[RAY_FOLDER_VARIABLE]),
-            num_cpus=2 * _PRETENDED_GPUS,
-            num_gpus=_PRETENDED_GPUS,
+            num_cpus=2 * PRETENDED_GPUS,
+            num_gpus=PRETENDED_GPUS,
             log_to_driver=True,
             logging_level=logging.WARNING,
             runtime_env=options.get("runtime_env"),

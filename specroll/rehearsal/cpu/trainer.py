@@ -106,6 +106,27 @@ def _use_stand_in_layers(specs: Any) -> None:
     specs.TESpecProvider = provider
 
 
+def _resume_torch_adam(distributed: Any) -> None:
+    """Megatron's checkpoints are made for Apex's Adam, which has no `step` for each parameter."""
+    import torch
+
+    optimizer = distributed.DistributedOptimizer
+    state_dict, set_states = optimizer.state_dict, optimizer._set_main_param_and_optimizer_states
+
+    def state_dict_before_a_step(self: Any) -> Any:
+        for group in self.optimizer.param_groups:
+            for weight in group["params"]:
+                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                self.optimizer.state.setdefault(weight, {"step": torch.tensor(0.0), **moments})
+        return state_dict(self)
+
+    def set_states_but_step(self: Any, weight: Any, loaded: dict[str, Any]) -> None:
+        set_states(self, weight, self._get_main_param_and_optimizer_states(weight) | loaded)
+
+    optimizer.state_dict = state_dict_before_a_step
+    optimizer._set_main_param_and_optimizer_states = set_states_but_step
+
+
 def _make_collections_cheap(_: Any) -> None:
     gc.freeze()  # slime collects garbage at each sleep and wake
 
@@ -114,6 +135,7 @@ BEFORE_IMPORT: Before = {"megatron.core": _torch_without_cuda}
 AFTER_IMPORT: After = {
     "slime.utils.accelerator": _register_cpu,
     "slime.backends.megatron_utils.actor": _make_collections_cheap,
+    "megatron.core.optimizer.distrib_optimizer": _resume_torch_adam,
     "megatron.core.tensor_parallel.random": _without_cuda_random_state,
     "megatron.core.models.gpt.gpt_layer_specs": _use_stand_in_layers,
 }
