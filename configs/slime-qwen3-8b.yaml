@@ -1,4 +1,4 @@
-# For slime's --custom-config-path. `specroll slime-args` prints the flags that go with it.
+# For `specroll slime-run`. Without draft.path, the run learns a draft from its own rollouts.
 specroll:
   model: /root/Qwen3-8B
   draft:

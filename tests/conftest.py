@@ -113,4 +113,4 @@ def join(tmp_path):
 @pytest.fixture
 def start_router():
     with ExitStack() as routers:
-        yield lambda *engines: routers.enter_context(router_for(engines))
+        yield lambda *engines, **options: routers.enter_context(router_for(engines, **options))

@@ -17,18 +17,19 @@ disaggregated)
     edits+=(-e 's|--colocate|--rollout-num-gpus $((NUM_GPUS / 2))|')
     edits+=(-e 's|\(--actor-num-gpus-per-node\) ${NUM_GPUS}|\1 $((NUM_GPUS / 2))|')
     ;;
-tools)
-    config="${config%.yaml}-tools.yaml"
-    edits+=(-e '/--apply-chat-template$/d') # specroll applies it, with the tools
-    ;;
+tools) config="${config%.yaml}-tools.yaml" ;;
 *) echo "$usage" >&2 && exit 2 ;;
 esac
 
-flags=$(specroll slime-args "${3:-$config}" | paste -sd ' ')
+# The script's shell reads the path once, and that of the Ray job a second time.
+config=$(realpath "${3:-$config}")
+if [[ $config == *[^[:alnum:]/._+-]* ]]; then
+    echo "Move $config to a path without spaces or other special characters." >&2 && exit 2
+fi
 script="$(dirname "$stock")/run-qwen3-8B-specroll.sh"
-sed "${edits[@]}" -e "/^SGLANG_ARGS=(/a\\   $flags" "$stock" >"$script"
-if ! grep -q specroll.slime "$script"; then
-    echo "$stock has no SGLANG_ARGS. Add these flags to train.py yourself: $flags" >&2 && exit 1
+sed "${edits[@]}" -e "s|-- python3 train.py|-- specroll slime-run $config &|" "$stock" >"$script"
+if ! grep -q slime-run "$script"; then
+    echo "$stock does not submit train.py. Put specroll slime-run before that call." >&2 && exit 1
 fi
 diff "$stock" "$script" || true
 echo "Wrote $script"

@@ -46,6 +46,8 @@ def _launch_twice(
             status = runner.run(plan.command, log := folder / f"{name}.log")
         if status != 0:
             return [verdict.failure_of(launch, status, log)]
+        # It compares with --hf-checkpoint, so no resumed run can pass it.
+        plan.command.remove("check_weight_update_equal")
     return list(verdict.findings(plan, shrinker.runs, shrinker.checkpoints))
 
 

@@ -233,15 +233,15 @@ class Shrinker:
     def _suit_random_text(self) -> None:
         command, settings = self._command, self._plan.settings
         # A resume for one more iteration would otherwise be refused, as another schedule.
-        schedule = {"lr": 1e-3, "lr_decay_style": "constant", "override_opt_param_scheduler": True}
+        schedule = {"lr": 3e-5, "lr_decay_style": "constant", "override_opt_param_scheduler": True}
         _set(command, schedule | {"entropy_coef": 0.01})
-        self.changes.append("Loss: an entropy term and --lr 0.001, so that each push is a change.")
+        self.changes.append("Loss: an entropy term and --lr 3e-5, so that each push is a change.")
         if removed := _remove(command, "dynamic_sampling_filter_path"):
             self.changes.append(f"Removed, since random text may never pass it: {removed}.")
         rollout = settings.rollout
         if settings.tools and rollout.tool_choice == "auto" and rollout.max_turns > 1:
             forced = {"tool_choice": "required", "parallel_calls": False, "max_turns": 2}
-            self._plan.section("rollout").update(forced)
+            self._plan.section("rollout").update(forced, reasoning="none", max_reasoning_chars=None)
             self.changes.append("Tools: each episode must call one, with random arguments.")
 
     def _confine(self) -> None:

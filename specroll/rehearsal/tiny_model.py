@@ -51,7 +51,7 @@ _DROPPED = ("quantization_config", "layer_types", "max_window_layers", "num_loca
 _KEPT_BY_STAND_IN = ("vocab_size", "bos_token_id", "eos_token_id", "max_position_embeddings")
 # A digit fits any tool argument. The others end a string, a list, a call or the reasoning.
 _SHARES = {"1": 0.72, '"': 0.08, "}": 0.06, "]": 0.03, "2": 0.03, "</think>": 0.03}
-_STOP_SHARE, _OTHERS_SHARE = 0.03, 0.002
+_STOP_SHARE, _OTHERS_SHARE = 0.04, 0.002
 _NOISE = 0.03
 
 

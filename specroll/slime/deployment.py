@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from sglang_bridge.router import DISAGGREGATED_TYPES
-from specroll.config import read_yaml, validated
+from specroll.config import Section, read_yaml, validated
 
 
 class ServerGroup(BaseModel):
@@ -39,7 +39,7 @@ class ServedModel(BaseModel):
         return all(path in (None, args.hf_checkpoint) for path in paths)
 
 
-class _SglangConfig(BaseModel):
+class _SglangConfig(Section, extra="ignore", frozen=True):
     sglang: list[ServedModel] = Field(min_length=1)
 
 

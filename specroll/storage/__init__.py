@@ -1,1 +1,1 @@
-"""What a run writes to disk: its folder and its checkpoints."""
+"""What a run stores: its folder, its checkpoints, and values for its other processes."""

@@ -1,13 +1,16 @@
 import asyncio
+from contextlib import closing
 
 import pytest
 
 from sglang_bridge import protocol
 from sglang_bridge.client import EngineClient
+from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError, EngineRefusalError, MissingPluginError
 from tests.support import patches
 from tests.support.engines import sync
 from tests.support.stock_client import StockClient
+from tests.support.stub_engine import StubEngine
 from tests.support.tiny import parameters, perturb
 from weight_sync import SyncError
 
@@ -57,3 +60,10 @@ def test_a_garbled_question_does_no_harm(engine):
     with pytest.raises(EngineRefusalError, match="Refused"):
         engine.stock.post("weights_checker", {"action": protocol.QUERY_PREFIX + "{"})
     engine.assert_serves(engine.tiny.load())
+
+
+@pytest.mark.parametrize(("busy", "running"), [(3, 7), (99, None)])
+def test_a_busy_scheduler_is_asked_again_and_never_passed_over_silently(busy, running, caplog):
+    with closing(StubEngine([1], 2, busy=busy)) as stub:
+        info = asyncio.run(server_info(EngineClient(stub.url)))
+    assert (info.max_running_requests, "too busy" in caplog.text) == (running, running is None)

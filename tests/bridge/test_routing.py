@@ -125,6 +125,17 @@ def test_an_engine_without_a_draft_takes_pushes_as_stock_does(qwen3, start_engin
     assert checksums(engines[0]) == checksums(engines[1]) != before
 
 
+@pytest.mark.essential
+def test_a_trainers_test_of_its_push_leaves_the_draft_alone(qwen3, start_engine):
+    """slime's --check-weight-update-equal randomises the weights, pushes, and compares."""
+    engine = start_engine(qwen3)
+    before = engine.weight_digests()
+    for action in ("snapshot", "reset_tensors"):
+        engine.stock.post("weights_checker", {"action": action})
+    after = engine.weight_digests()
+    assert (after["draft"] == before["draft"], after["target"] == before["target"]) == (True, False)
+
+
 def mimo(folder):
     """MiMo is Qwen2 with an MTP layer in the same checkpoint."""
     tiny = Tiny.untrained(folder, new_model("qwen2", tied=False))
@@ -161,5 +172,5 @@ def test_an_mtp_draft_still_gets_the_shared_stream(start_engine, tmp_path):
     assert watched <= moved_by(lambda: engine.stock.push("send_flattened", scaled(2), tmp_path))
     assert watched <= moved_by(lambda: engine.stock.push("disk", scaled(3), tmp_path))
     assert watched <= moved_by(lambda: sync(engine, target=scaled(4)))
-    with pytest.raises(SyncError, match="is missing"):  # although MiMo is opaque to the plugin
+    with pytest.raises(SyncError, match="is missing"):
         sync(engine, target={f"module.{name}": tensor for name, tensor in tensors.items()})

@@ -1,3 +1,5 @@
+from statistics import fmean
+
 import psutil
 import pytest
 import torch
@@ -52,4 +54,5 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
     gaps = [
         abs(row["spec/probe_accept_length"] - row["spec/expected_accept_length"]) for row in rows
     ]
-    print(f"{dtype}: largest gap {max(gaps):.2f}, drafts {rows[-1]['sync/draft_version']}")
+    print("GAPS", dtype, fmean(gaps), max(gaps))
+    assert fmean(gaps) < {"float32": 0.01, "bfloat16": 0.1}[dtype]

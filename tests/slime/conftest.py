@@ -1,9 +1,20 @@
+import shlex
+import sys
 import uuid
+from pathlib import Path
 
 import pytest
 import ray
+import yaml
 
 from sglang_bridge.launch.ray_instance import ray_instance
+
+SCRIPT = """
+import json, sys
+print(json.dumps(sys.argv[1:]), flush=True)
+sys.stdin.read()
+sys.exit(7)
+"""
 
 
 @pytest.fixture(scope="package")
@@ -16,3 +27,20 @@ def _ray(tmp_path_factory):
 def cluster(_ray):
     """Arguments of `join_ray`. A namespace of its own gives each test a new shared store."""
     return _ray, uuid.uuid4().hex
+
+
+@pytest.fixture
+def slime_command(qwen3, tmp_path, monkeypatch):
+    """Writes a config, and returns it with a command that has `flags`."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text(SCRIPT)
+
+    def config_and_words(flags="", **settings):
+        settings = {"draft": {"path": str(qwen3.draft)}} | settings
+        (config := tmp_path / "specroll.yaml").write_text(yaml.safe_dump({"specroll": settings}))
+        given = ["--hf-checkpoint", str(qwen3.model), *shlex.split(flags)]
+        return config, [sys.executable, "train.py", *given]
+
+    return config_and_words

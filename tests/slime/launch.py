@@ -20,7 +20,7 @@ TRAINING = {"max_updates": 4, "time_share": 1000, "good_acceptance": 1, "learnin
 
 
 def join_ray(address, namespace):
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # as in sglang_bridge.ray_instance
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # as in a private instance
     ray_constants.ENABLE_RAY_CLUSTER = False
     ray.init(address, namespace=namespace, _node_ip_address="127.0.0.1", log_to_driver=False)
 
@@ -76,6 +76,10 @@ def _as_sample(episode):
     )
 
 
+def engine_url(args):
+    return f"http://127.0.0.1:{args.sglang_router_port}"
+
+
 def roll_out(args, rollout_id, data_source, evaluation=False):
     manager = manager_for(
         args.hf_checkpoint,
@@ -84,7 +88,7 @@ def roll_out(args, rollout_id, data_source, evaluation=False):
         **FREE,
     )
     prompts = [Prompt(question(rollout_id % 10, n), "") for n in range(args.rollout_batch_size)]
-    groups = asyncio.run(manager.rollout([f"http://127.0.0.1:{args.sglang_router_port}"], prompts))
+    groups = asyncio.run(manager.rollout([engine_url(args)], prompts))
     if evaluation:
         return SimpleNamespace(data={"set": {"samples": list(map(_as_sample, flat(groups)))}})
     return SimpleNamespace(samples=[list(map(_as_sample, g)) for g in groups], metrics={"mine": 1})

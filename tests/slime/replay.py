@@ -6,7 +6,6 @@ The first rank plays slime's driver and rollout manager too.
 import shutil
 from pathlib import Path
 
-import ray
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -20,7 +19,6 @@ from draft.training import schedule
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import TargetModelInfo
-from specroll.slime import shared_store
 from specroll.slime.samples import flattened
 from tests.slime.launch import join_ray
 from tests.support import megatron, megatron_training
@@ -132,19 +130,9 @@ class Run:
         if mode == "colocated":
             self.engine.post("resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
 
-    def resume(self, iteration):
-        """The first rollout of a new job."""
-        if self.is_first:
-            Path(self.args.save, "latest_checkpointed_iteration.txt").write_text(f"{iteration}\n")
-            self.args.load, self.args.specroll["out"] = self.args.save, f"{self.args.save}/resumed"
-            ray.kill(shared_store._store())
-            hooks._rollout_hooks = None
-            hooks.init(self.args)
-        self.rollout(iteration + 1)
 
-
-def train(cluster, tiny, args, layout, modes, resume_from):
-    """As slime's train.py, with a change of update mode where `modes` has one."""
+def train(cluster, tiny, args, layout, modes):
+    """As slime's train.py, with each iteration's push in the mode that `modes` gives it."""
     join_ray(*cluster)
     run = Run(tiny, args, layout)
     run.update_weights(modes[0])
@@ -153,7 +141,6 @@ def train(cluster, tiny, args, layout, modes, resume_from):
         run.update_weights(mode)
         if run.is_first and rollout_id == 3:
             hooks.generate_rollout(args, rollout_id, None, evaluation=True)
-    run.resume(resume_from)
     return run.rows, run.gaps
 
 

@@ -1,10 +1,8 @@
-"""slime's own code against real engines. `make test-slime SLIME=CHECKOUT` runs these."""
+"""slime's own code against real engines. `make test-slime` runs these."""
 
 import base64
 import json
-import os
 import subprocess
-import sys
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +23,7 @@ from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
 from tests.support import task
 from tests.support.runs import wandb_history
-from tests.support.tiny import parameters, perturb, question
+from tests.support.tiny import CHAT_TEMPLATE, question
 from tests.support.trainers import on_ranks
 
 stock = pytest.importorskip(
@@ -306,47 +304,25 @@ def test_a_failed_sample_is_not_trained_on_and_moves_no_advantage(
         generate(args, group[1])
 
 
-def push_with_slime(port, tensors):
-    """The colocated updater's own bucket and serialiser, and the engine actor's own requests."""
-    import torch.distributed as dist
-
-    updater = import_module("slime.backends.megatron_utils.update_weight.update_weight_from_tensor")
-    torch.multiprocessing.set_sharing_strategy("file_system")
-    actor = slimes_client(port)
-    handle = SimpleNamespace(
-        update_weights_from_tensor=SimpleNamespace(remote=actor.update_weights_from_tensor)
-    )
-    actor.pause_generation()
-    actor.flush_cache()
-    updater._send_to_colocated_engine(
-        list(tensors.items()),
-        ipc_engine=handle,
-        ipc_gather_src=0,
-        ipc_gather_group=dist.group.WORLD,
-        weight_version=1,
-    )
-    actor.continue_generation()
-
-
-def slimes_client(port):
-    actor = import_module("slime.backends.sglang_utils.sglang_engine").SGLangEngine(None, 0)
-    actor.node_rank, actor.server_host, actor.server_port = 0, "127.0.0.1", port
-    return actor
-
-
-def test_slimes_own_pushes_leave_the_draft_alone(qwen3, start_engine, tmp_path):
-    if versions.installed().has_update_sessions:
-        pytest.skip("slime's requests are those of SGLang 0.5.15")
-    engine, policy = start_engine(qwen3, admin_key=None), perturb(qwen3.load(), 1e-3)
-    draft = engine.weight_digests()["draft"]
-    on_ranks(1, push_with_slime, engine.port, parameters(policy))
-    engine.assert_serves(policy, "1")
-    perturb(policy, 1e-3).save_pretrained(tmp_path / "weight_v2")
-    slimes_client(engine.port).update_weights_from_disk(
-        str(tmp_path / "weight_v2"), weight_version="2"
-    )
-    engine.assert_serves(policy, "2")
-    assert engine.weight_digests()["draft"] == draft
+def test_an_evaluation_set_has_its_own_template_settings_and_stops(engine, launch, cluster):
+    args, data = launch(engine.url, HOOKS, TOOLS, eval_max_context_len=None)
+    config = import_module("slime.utils.eval_config").EvalDatasetConfig
+    common = {"path": args.prompt_data + "@[:1]", "input_key": "input", "label_key": "label"}
+    common |= {"n_samples_per_eval_prompt": 1, "temperature": 0, "top_p": 1.0, "top_k": -1}
+    own = {
+        "apply_chat_template_kwargs": {"chat_template": "Own. " + CHAT_TEMPLATE},
+        "stop": ["<tool"],
+    }
+    args.eval_datasets = [
+        config(name=name, max_response_len=96, **common, **settings)
+        for name, settings in (("plain", {}), ("own", own))
+    ]
+    sets = hooks.generate_rollout(args, 0, data, evaluation=True).data
+    (plain,), (stopped,) = sets["plain"]["samples"], sets["own"]["samples"]
+    decode = stock.GenerateState(args).tokenizer.decode
+    assert [decode(s.tokens).startswith("Own. ") for s in (plain, stopped)] == [False, True]
+    assert ("</tool_call>" in plain.response, "<tool" in stopped.response) == (True, True)
+    assert ("{" in stopped.response, stopped.status) == (False, Sample.Status.COMPLETED)
 
 
 @pytest.mark.parametrize("mode", ["colocated", "disaggregated", "tools"])
@@ -356,12 +332,11 @@ def test_a_launch_script_differs_from_slimes_in_at_most_10_lines(qwen3, tmp_path
     (tmp_path / "scripts" / original.name).write_text(original.read_text())
     config = for_tiny(f"slime-qwen3-8b{'-tools' * (mode == 'tools')}.yaml", qwen3, tmp_path)
     script = Path(__file__).parents[2] / "examples" / "slime" / "run-qwen3-8b.sh"
-    variables = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    subprocess.run([script, tmp_path, mode, config], check=True, env=variables)
+    subprocess.run([script, tmp_path, mode, config], check=True)
 
     written = tmp_path / "scripts" / "run-qwen3-8B-specroll.sh"
     subprocess.run(["bash", "-n", written], check=True)
     old, new = original.read_text().splitlines(), written.read_text().splitlines()
-    assert len(set(new) - set(old)) + ("--apply-chat-template" not in written.read_text()) <= 10
+    assert len(set(new) - set(old)) <= 10
     assert ("--colocate" in written.read_text()) == (mode != "disaggregated")
-    assert ("specroll.slime.generate " in written.read_text()) == (mode == "tools")
+    assert f"-- specroll slime-run {config} -- python3 train.py" in written.read_text()

@@ -191,12 +191,13 @@ def test_fully_asynchronous_with_tools_and_its_own_evaluation(rehearse):
         f"""--rollout-num-gpus 4 --eval-interval 20 --eval-prompt-data mine PROMPTS
         --rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async
         --eval-function-path {USER}.evaluate""",
-        TOOLS | {"rehearsal": {"iterations": 6}},
+        TOOLS | {"rehearsal": {"iterations": 5}},
         script="train_async.py",
     )
     run.assert_passed()
     versions = run.column("sync/draft_version")
-    assert (versions[5] > versions[0], len(run.called("evaluate"))) == (True, 1)
+    assert versions[4] > versions[0]
+    assert [call["status"] for call in run.called("evaluate")] == [200]
     assert set(run.column("sync/verified_engines")) == {1}
 
 
@@ -246,7 +247,10 @@ def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
     assert {event["name"] for event in run.events} == {"target-differs"}
     assert set(run.column("sync/verified_engines")) == {0}
     assert min(run.column("health/open_alarms")) > 0
-    assert (set(run.column("draft/updates")), set(run.column("sync/draft_version"))) == ({None}, {0})
+    assert (set(run.column("draft/updates")), set(run.column("sync/draft_version"))) == (
+        {None},
+        {0},
+    )
 
 
 @pytest.mark.parametrize("plugins", ["none", "specroll"])

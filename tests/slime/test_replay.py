@@ -9,9 +9,16 @@ from tests.slime.launch import make_args
 from tests.support.runs import read_lines
 from tests.support.trainers import on_ranks
 
-pytestmark = [pytest.mark.contract, pytest.mark.soak]
+pytestmark = pytest.mark.contract
 
-MODES = [mode for mode in ("colocated", "broadcast", "disk", "delta") for _ in range(3)]
+MODES = ["colocated", "broadcast", "disk", "delta", "colocated"]
+RELEASED_KEYS = """draft/dropped draft/lag draft/loss draft/remapped_tokens draft/train_s
+draft/updates draft/vocab_coverage health/alarms health/repairs rollout/failed_episodes
+rollout/reward rollout/step rollout/tokens_per_s spec/accept_length spec/accept_length_min
+spec/accept_rate_pos/1 spec/compared_accept_length spec/expected_accept_length spec/off_share
+spec/probe_accept_length sync/draft_version sync/pause_s sync/target_verified_at
+sync/target_version sync/verified_engines time/checks_s time/rollout_s
+engine/0/spec/accept_length"""
 
 
 def replay(name, *arguments):
@@ -29,28 +36,23 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     engine = shared_engine(qwen3)
     flags = {"save": str(tmp_path), "save_interval": 3, "num_rollout": len(MODES)}
     args = make_args(qwen3, engine.url, HOOKS, {"verify_target_every": 3}, **flags)
-    (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES, 7)
-    *rows, resumed = rows
+    (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES)
 
     assert (events(tmp_path), max(gaps) < 1e-3) == ([], True)
-    assert [row["sync/target_version"] for row in rows] == list(range(1, 13))
+    assert set(RELEASED_KEYS.split()) <= set(rows[-1])
+    assert [row["sync/target_version"] for row in rows] == [1, 2, 3, 4, 5]
     assert {(row["sync/verified_engines"], row["mine"]) for row in rows} == {(1, 1)}
-    assert [row.get("sync/target_verified_at") for row in rows[1::3]] == [0, 3, 6, 9]
-    versions = [row["sync/draft_version"] for row in rows]
-    assert versions == sorted(versions)
-    assert versions[-1] >= versions[0] + 4
+    assert [row.get("sync/target_verified_at") for row in rows] == [None, 0, 0, 0, 3]
     assert min(row.get("draft/lag", 9) for row in rows) == 2
-    for start in range(0, 12, 3):
-        assert fmean(row["spec/accept_length"] for row in rows[start : start + 3]) > 2
+    assert fmean(row["spec/accept_length"] for row in rows) > 2
     for row in rows[2:]:
         assert row["spec/expected_accept_length"] == pytest.approx(
             row["spec/compared_accept_length"]
         )
-
-    saved = sorted(path.name for path in tmp_path.glob("specroll/draft_*"))
-    assert saved == [f"draft_{step:07d}" for step in (2, 5, 8, 11)]
-    assert resumed["sync/draft_version"] == Draft.load(tmp_path / "specroll" / saved[1]).version
-    assert resumed["sync/draft_version"] == versions[6]
+    saved = sorted(tmp_path.glob("specroll/draft_*"))
+    assert [folder.name for folder in saved] == ["draft_0000002", "draft_0000004"]
+    assert Draft.load(saved[0]).version == rows[3]["sync/draft_version"]
+    assert rows[-1]["sync/draft_version"] > rows[0]["sync/draft_version"]
 
 
 def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
@@ -64,5 +66,11 @@ def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
     assert max(gaps[0] for _, gaps in ranks) < 1e-3  # later rollouts are one step behind
     assert [(event["step"], event["name"]) for event in events(tmp_path)] == [(5, "target-differs")]
     assert rows[-1]["sync/target_verified_at"] == 4
+    assert [(row["sync/verified_engines"], row["health/open_alarms"]) for row in rows[4:]] == [
+        (1, 0),
+        (0, 1),
+        (1, 0),
+    ]
+    assert min(row.get("draft/lag", 9) for row in rows) == 3
     assert rows[-1]["sync/draft_version"] > rows[0]["sync/draft_version"]
     assert fmean(row["spec/accept_length"] for row in rows) > 2

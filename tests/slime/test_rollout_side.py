@@ -10,6 +10,7 @@ from sglang_bridge.router import add_worker, engines_behind, remove_worker
 from specroll import ConfigError, HealthError
 from specroll.slime.samples import flattened
 from tests.monitoring.test_repair import zero_the_draft
+from tests.slime import launch
 from tests.slime.launch import make_args
 from tests.support.runs import read_lines, wandb_records
 from tests.support.tiny import parameters, perturb, with_new_map
@@ -92,6 +93,23 @@ def test_another_kind_of_draft_is_monitored_and_left_alone(qwen3, shared_engine)
         0,
     )
     assert engine.weight_digests() == before
+
+
+def test_engines_for_prefill_and_decode_are_monitored_and_get_no_request_or_push(
+    qwen3, shared_engine, start_router, monkeypatch
+):
+    """Regular engines pose as the two kinds, which need RDMA between them."""
+    prefill, decode = shared_engine(qwen3), shared_engine(qwen3)
+    router = start_router(prefill, decode, disaggregated=True)
+    zero_the_draft(decode)
+    before = prefill.handshake().accept_histogram, decode.weight_digests()
+    monkeypatch.setattr(launch, "engine_url", lambda args: decode.url)
+
+    args = make_args(qwen3, router.url, rollout_batch_size=6, prefill_num_servers=1)
+    row = hooks.generate_rollout(args, 0, None).metrics
+
+    assert (row["spec/accept_length"] < 1.1, row["health/open_alarms"]) == (True, 1)
+    assert (prefill.handshake().accept_histogram, decode.weight_digests()) == before
 
 
 def test_an_engine_without_the_plugin_stops_the_run_at_its_start(qwen3, start_engine):

@@ -9,7 +9,10 @@ from typer.testing import CliRunner
 import specroll.slime as hooks
 from specroll import ConfigError, load_config
 from specroll.cli import app
-from specroll.slime.settings import GENERATE, HOOKS, ROLLOUT, TRAIN_STEP, settings_in
+from specroll.slime.conflicts import settings_in
+from specroll.slime.draft_store import is_saved_after, resume_folder
+from specroll.slime.samples import METADATA_KEY, drop_failed_samples
+from specroll.slime.settings import GENERATE, HOOKS, INIT, ROLLOUT, TRAIN_STEP
 from tests.slime.launch import make_args
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -17,7 +20,7 @@ URL = "http://127.0.0.1:1"
 calls = []
 
 
-def record(*arguments):
+def record(*arguments, **_):
     calls.append(arguments[1:])
 
 
@@ -52,7 +55,8 @@ def for_tiny(name, tiny, folder):
             {"overlap_moe_expert_parallel_comm": True},
             "--overlap-moe-expert-parallel-comm",
         ),
-        (HOOKS, {}, {"eval_function_path": "mine.evaluate"}, "specroll.chain.eval_function"),
+        (HOOKS, {}, {"sglang_pp_size": 2}, "--sglang-pp-size"),
+        ([ROLLOUT, INIT, TRAIN_STEP], {}, {"prefill_num_servers": 1}, "time_share to 0"),
         ([ROLLOUT, GENERATE], {}, {}, "needs --custom-megatron-before-log-prob-hook-path"),
         ([ROLLOUT, TRAIN_STEP], {}, {}, "needs --custom-megatron-init-path"),
         ([ROLLOUT], {"tools": ["a:b"]}, {}, "need --custom-generate-function-path"),
@@ -65,7 +69,42 @@ def test_a_setting_that_cannot_work_stops_the_run_and_names_the_flag(
         hooks.init(make_args(qwen3, URL, used, settings, **flags))
 
 
+@pytest.mark.parametrize("mode", [{"debug_train_only": True}, {"load_debug_rollout_data": "f"}])
+def test_without_engines_the_hooks_only_call_the_users(mode):
+    names = ["rollout_function", "init", "before_log_prob", "before_train_step"]
+    chain = dict.fromkeys(names, f"{__name__}.record")
+    args, actor = SimpleNamespace(specroll={"chain": chain}, **HOOKS, **mode), [object()]
+    calls.clear()
+    hooks.init(args)
+    hooks.generate_rollout(args, 0, "data")
+    hooks.before_log_prob(args, actor, "")
+    hooks.before_train_step(args, 0, 0, actor, None, None)
+    assert calls == [(), (0, "data"), (actor, ""), (0, 0, actor, None, None)]
+
+
+@pytest.mark.parametrize(("epochs", "saved"), [(None, [3, 6]), (3, [1, 3, 5, 6])])
+def test_the_draft_is_saved_whenever_slime_saves(epochs, saved):
+    args = SimpleNamespace(save="s", save_interval=4, num_rollout=7, num_epoch=epochs)
+    assert [step for step in range(7) if is_saved_after(args, step)] == saved
+
+
+def test_a_resume_takes_the_newest_draft_that_is_not_after_its_checkpoint(tmp_path):
+    for step in (2, 5, 8):
+        (tmp_path / "specroll" / f"draft_{step:07d}").mkdir(parents=True)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("7\n")
+    assert resume_folder(SimpleNamespace(load=tmp_path)).name == "draft_0000005"
+
+
+@pytest.mark.parametrize(("group_size", "kept"), [(1, [0, 2, 3, 5]), (2, [2, 3])])
+def test_an_evaluation_drops_failed_samples_in_whole_groups(group_size, kept):
+    statuses = [SimpleNamespace(value="failed" if i in (1, 4) else "completed") for i in range(6)]
+    samples = [SimpleNamespace(metadata={METADATA_KEY: {}}, status=s) for s in statuses]
+    drop_failed_samples(dataset := {"samples": samples, "rewards": list(range(6))}, group_size)
+    assert dataset["rewards"] == kept
+
+
 def test_the_users_own_hooks_are_called_too(qwen3):
+    calls.clear()
     chain = dict.fromkeys(["init", "before_log_prob", "before_train_step"], f"{__name__}.record")
     settings = {"chain": chain, "draft": {"time_share": 0}}
     args, critic = (

@@ -26,7 +26,9 @@ async def reward(args, sample):
         "reward",
         response=sample.response,
         tokens=len(sample.tokens),
-        routed=None if sample.rollout_routed_experts is None else len(sample.rollout_routed_experts),
+        routed=None
+        if sample.rollout_routed_experts is None
+        else len(sample.rollout_routed_experts),
         calls=[call["valid"] for call in episode.get("tool_calls", ())],
     )
     return sum(sample.tokens) % 7 / 7
@@ -38,8 +40,10 @@ def rollout(args, rollout_id, data_source, evaluation=False):
 
 
 def evaluate(args, rollout_id, data_source, evaluation=False):
-    record("evaluate")
-    return _stock(args, rollout_id, data_source, evaluation)
+    body = {"input_ids": [1], "sampling_params": {"max_new_tokens": 4}}
+    router = f"http://{args.sglang_router_ip}:{args.sglang_router_port}"
+    record("evaluate", status=requests.post(f"{router}/generate", json=body).status_code)
+    return {"mine": {"rewards": [1.0]}}
 
 
 async def generate(args, sample, sampling_params):

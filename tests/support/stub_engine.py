@@ -16,12 +16,20 @@ from aiohttp import web
 
 
 class StubEngine:
-    """`script` is what its first requests get: a status, `"garbage"`, `"abort"` or a delay."""
+    """`script` is what its first requests get: a status, `"garbage"`, `"abort"` or a delay.
 
-    def __init__(self, call, stop, echo=(0, 0), *, held=False, script=(), overshoot=()):
+    Its first `busy` answers to /server_info lack the scheduler's state, as those of slime's can.
+    """
+
+    def __init__(self, call, stop, echo=(0, 0), *, held=False, script=(), overshoot=(), busy=0):
         plan = {"call": call, "stop": stop, "echo": echo, "held": held, "script": script}
         self._process = subprocess.Popen(
-            [sys.executable, "-I", __file__, json.dumps(plan | {"overshoot": overshoot})],
+            [
+                sys.executable,
+                "-I",
+                __file__,
+                json.dumps(plan | {"overshoot": overshoot, "busy": busy}),
+            ],
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -75,7 +83,10 @@ def _application(plan):
         return web.json_response({"meta_info": meta})
 
     async def server_info(request):
-        return web.json_response({"version": "0.5.23", "max_req_input_len": 32768})
+        plan["busy"] -= 1
+        states = [] if plan["busy"] >= 0 else [{"max_running_requests": 7}]
+        info = {"version": "0.5.23", "max_req_input_len": 32768, "internal_states": states}
+        return web.json_response(info)
 
     async def requests(request):
         return web.json_response(seen[0])

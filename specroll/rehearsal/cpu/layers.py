@@ -10,7 +10,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.tensor_parallel.mappings import gather_from_sequence_parallel_region
 from megatron.core.transformer import transformer_block
@@ -117,8 +117,8 @@ class SpecProvider(LocalSpecProvider):  # type: ignore[misc]
 
 def layer_spec(*, num_experts: int | None = None, qk_layernorm: bool = False, **_: Any) -> Any:
     """Returns the spec of a Llama- or Qwen-style layer, dense or MoE."""
-    transformer_block.LayerNormImpl = Norm
-    spec = get_gpt_layer_local_spec(num_experts=num_experts)
+    transformer_block.LayerNormImpl = gpt_layer_specs.TENorm = Norm
+    spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=num_experts)
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.sharded_state_dict_keys_map = {}
     layer.input_layernorm = IdentityOp

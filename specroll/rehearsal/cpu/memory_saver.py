@@ -5,17 +5,16 @@ from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import UntypedStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_Storages = list[weakref.ref[UntypedStorage]]
+_Storages = list[weakref.ref[Any]]
 
 
 class _Allocations(TorchDispatchMode):
     """Records the storages that are allocated while it is active."""
 
     def __init__(self, storages: _Storages) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = storages
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,7 +14,7 @@ from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
 from specroll.slime.launch.plan import DRAFT, Plan
-from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
+from specroll.slime.settings import KEY, Chain, flag, has_eagle3, has_engines
 from specroll.task import load_function
 
 _FUNCTION_FLAG_ENDINGS = ("function_path", "filter_path", "rm_path", "process_path", "hook_path")
@@ -60,12 +60,12 @@ def check(plan: Plan) -> bool:
     command, args = plan.command, plan.command.namespace()
     if not has_engines(args):
         return True
-    has_eval_function = plan.settings.chain.eval_function
-    is_fully_async = plan.settings.chain.rollout_function.startswith("slime.rollout.fully_async")
-    if command.get("eval_interval") and is_fully_async and not has_eval_function:
+    chain = plan.settings.chain
+    is_fully_async = chain.rollout_function.startswith("slime.rollout.fully_async")
+    if command.get("eval_interval") and is_fully_async and not chain.eval_function:
         raise ConfigError(
-            "slime's fully asynchronous rollout cannot evaluate. Add --eval-function-path "
-            "slime.rollout.sglang_rollout.generate_rollout."
+            "slime's fully asynchronous rollout cannot evaluate. Remove --eval-interval, or give "
+            "--eval-function-path a function of your own."
         )
     plugins = os.environ.get("SGLANG_PLUGINS")
     if has_eagle3(args) and plugins and KEY not in map(str.strip, plugins.split(",")):
@@ -107,10 +107,16 @@ def warnings(plan: Plan) -> Iterator[str]:
             "With --colocate and --update-weight-transport disk, slime 0.3.1 pushes weights that "
             "it has offloaded, so the engines get zeros. Add --release-train."
         )
+    chain = plan.settings.chain
+    if "fully_async" in chain.rollout_function and chain.eval_function == Chain().rollout_function:
+        yield (
+            "slime 0.3.1's own evaluation fails beside its fully asynchronous rollout, since they "
+            "share a semaphore across event loops. Give --eval-function-path a function of yours."
+        )
     if command.submit:  # it runs elsewhere, with another import path
         return
     functions = [command.get(n) for n in command.names() if n.endswith(_FUNCTION_FLAG_ENDINGS)]
-    for function in filter(None, [*functions, *plan.settings.chain.model_dump().values()]):
+    for function in filter(None, [*functions, *chain.model_dump().values()]):
         is_known = str(function).startswith(("slime.", "specroll."))
         if not (is_known or _can_find(str(function), import_folders(plan))):
             yield f"The module of {function} is not found. Check its name, and PYTHONPATH."

@@ -1,0 +1,230 @@
+"""`specroll slime-run`, with a script that prints what slime would be given."""
+
+import json
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from draft import Draft
+from specroll import ConfigError
+from specroll.cli import app
+from specroll.slime.deployment import policy_router
+from specroll.slime.launch.command import SlimeCommand
+from specroll.slime.launch.plan import ALGORITHM, DRAFT, make_plan
+from specroll.slime.settings import GENERATE, HOOKS, ROLLOUT
+from tests.support import task
+
+SPECROLL = str(Path(sys.executable).with_name("specroll"))
+TOOLS = {"tools": [f"{task.__file__}:add"]}
+FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
+
+
+def dry_run(config, words):
+    return CliRunner().invoke(app, ["slime-run", str(config), "--dry-run", "--", *words])
+
+
+def test_the_command_gets_awkward_paths_whole_and_sets_the_exit_status(
+    slime_command, qwen3, tmp_path
+):
+    (home := tmp_path / "my modèles $HOME").mkdir()
+    (home / "tools.py").write_text(f"print('LOADING')\n{Path(task.__file__).read_text()}")
+    (home / "c.yaml").write_text("specroll: {tools: [tools.py:add]}\n")
+    _, words = slime_command(f"--save {shlex.quote(str(home))} --stop '' 'a b' --lr=-1")
+
+    done = subprocess.run(
+        [SPECROLL, "slime-run", home / "c.yaml", "--", *words], input=b"", capture_output=True
+    )
+
+    given = json.loads(done.stdout)
+    assert (done.returncode, given[: len(words) - 2]) == (7, words[2:]), done.stderr
+    command = SlimeCommand.parse(["train.py", *given])
+    settings = yaml.safe_load(Path(command.get("custom_config_path")).read_text("ascii"))[
+        "specroll"
+    ]
+    assert (settings["tools"], settings["draft"]["untrained"]) == ([f"{home}/tools.py:add"], True)
+    assert Path(command.get(DRAFT)).is_relative_to(home)
+    assert Draft.load(command.get(DRAFT), qwen3.model).version == 0
+    steps = json.loads(Path(command.get("sglang_speculative_adaptive_config")).read_text())
+    assert steps["1"]["candidate_steps"] == [0, 1, 2, 3]
+
+
+def test_a_signal_reaches_the_command_which_finds_no_slime_or_rehearsal_imported(slime_command):
+    config, words = slime_command()
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [sys.executable, "-X", "importtime", SPECROLL, "slime-run", config, "--", *words]
+    with (log := Path("imports")).open("w") as imports:
+        process = subprocess.Popen(command, **pipes | {"stderr": imports})
+    with process:
+        assert "--custom-config-path" in json.loads(process.stdout.readline())
+        process.terminate()
+        assert process.wait() == -signal.SIGTERM
+    imported = {line.split()[-1] for line in log.read_text().splitlines() if "|" in line}
+    assert "specroll.slime.launch.plan" in imported
+    assert not {"slime", "sglang", "specroll.rehearsal"} & imported
+
+
+def test_the_users_functions_are_chained_and_their_config_keeps_its_keys(slime_command):
+    Path("own.yaml").write_text("tis: 1e-5\nday: 2026-01-02\ncustom_megatron_init_path: my.init\n")
+    plan = make_plan(
+        *slime_command(
+            "--rollout-function-path first.f --rollout-function-path=my.rollout "
+            "--eval-function-path my.evaluate --custom-generate-function-path my.generate "
+            "--custom-megatron-before-log-prob-hook-path my.score --custom-config-path own.yaml "
+            "--custom-megatron-before-train-step-hook-path my.step",
+            **TOOLS,
+        )
+    )
+    assert plan.settings.chain.model_dump() == {
+        "rollout_function": "my.rollout",
+        "eval_function": "my.evaluate",
+        "init": "my.init",
+        "before_log_prob": "my.score",
+        "before_train_step": "my.step",
+    }
+    assert {hook: plan.command.get(hook) for hook in HOOKS} == HOOKS | {GENERATE: "my.generate"}
+    assert plan.command.get("eval_function_path") == HOOKS[ROLLOUT]
+    theirs = yaml.safe_load(Path("own.yaml").read_text())
+    assert [plan.command.config[key] for key in ("tis", "day")] == [theirs["tis"], theirs["day"]]
+
+
+def test_merging_a_merged_command_changes_nothing(slime_command):
+    config, words = slime_command(
+        "--rollout-function-path my.rollout --apply-chat-template", **TOOLS
+    )
+    once = shlex.split(dry_run(config, words).stdout.splitlines()[-1])
+    config.write_text("")
+    twice = shlex.split(dry_run(config, once).stdout.splitlines()[-1])
+    assert (sorted(twice), "--apply-chat-template" in once) == (sorted(once), False)
+
+
+def test_the_commands_own_engine_flags_stand_however_they_are_spelt(slime_command, qwen3):
+    flags = (
+        f"--sglang-speculative-algo EAGLE3 --sglang-speculative-draft-model {qwen3.draft} "
+        "--sglang-speculative-num-steps=5 --sglang-cuda-graph-bs 1 2 4"
+    )
+    command = make_plan(*slime_command(flags, draft={})).command
+    assert command.get("sglang_speculative_num_draft_tokens") == 6
+    assert "sglang_cuda_graph_max_bs_decode" not in command.names()
+    assert (command.words().count("EAGLE3"), command.get(DRAFT)) == (1, str(qwen3.draft))
+
+
+def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
+    config, (_, *words) = slime_command("--save run")
+    submit = ["ray", "job", "submit", '--runtime-env-json={"a": "x.py"}', "--", "python3", "-u"]
+    command = make_plan(config, submit + words).command
+    assert command.words()[: len(submit + words)] == submit + words
+    assert (command.program, command.get(ALGORITHM)) == (["python3", "-u", "train.py"], "EAGLE3")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "expected"),
+    [
+        ("", {}, "Draft: trained online, from /.*Target: verified against the trainer's"),
+        ("", {"draft": {}}, "from an untrained one.*as many tokens as pay"),
+        ("--release-train", {}, "only monitored and restored, because .* --release-train"),
+        ("--prefill-num-servers 1", {}, "only monitored, because prefill and decode"),
+        (
+            "--sglang-speculative-algorithm EAGLE --sglang-data-parallel-size 8",
+            {"draft": {}},
+            "only monitored, because .* EAGLE,.*not verified, because one data-parallel",
+        ),
+        ("--sglang-quantization fp8", {}, "not verified, because its quantised"),
+        ("--debug-train-only", {}, "starts no engines"),
+        ("--debug-rollout-only", {}, "starts no trainer"),
+        (f"--rollout-function-path {FULLY_ASYNC}", {}, "trained online"),
+        ("--rollout-stop x --use-rollout-routing-replay", TOOLS, "Tools: add"),
+        ("--wandb-key hunter2", {}, "--wandb-key HIDDEN"),
+        ("--num-layers 36", {}, "Warning: --num-layers is 36, but .* has 8"),
+        (
+            "--custom-rm-path tests.slime.nothing.f",
+            {},
+            "Warning: The module of tests.slime.nothing",
+        ),
+        ("--prompt-data gone.jsonl@[:2]", {}, "Warning: The prompt file gone.jsonl"),
+        ("--colocate --update-weight-transport disk", {}, "Warning: .* get zeros"),
+    ],
+)
+def test_a_dry_run_says_what_the_run_gets_and_why(slime_command, flags, settings, expected):
+    result = dry_run(*slime_command(f"--save run {flags}", **settings))
+    assert result.exit_code == 0, result.output
+    assert re.search(expected, result.stdout, re.DOTALL), result.stdout
+    assert ("Warning" in result.stdout, Path("run").exists()) == ("Warning" in expected, False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "reason"),
+    [
+        ("--sglang-pp-size 2", {}, "cannot speculate with --sglang-pp-size"),
+        ("--sglang-dp 2", {}, "cannot be synced with --sglang-dp-size"),
+        ("--prefill-num-servers 1", TOOLS, "router drops the grammar"),
+        ("--release-train", {"draft": {}}, "cannot learn one, because .* --release-train"),
+        ("--sglang-speculative-algorithm EAGLE", {}, "Remove one of them"),
+        ("--sglang-speculative-num-steps 4", {"engine": {"draft_steps": 2}}, "Remove one of them"),
+        ("--rollout-function-path a.b", {"chain": {"rollout_function": "c.d"}}, "Remove one"),
+        ("--sglang-speculative-accept-threshold-acc 0.5", {}, "changes what is sampled"),
+        ("--custom-config-path gone.yaml", {}, "Cannot read gone.yaml"),
+        ("--custom-config-path train.py", {}, "train.py, which the command names"),
+        (f"--rollout-function-path {FULLY_ASYNC} --eval-interval 5", {}, "--eval-function-path"),
+        ("", {"tools": ["gone.py:f"]}, "Cannot load gone.py:f"),
+        ("", TOOLS | {"rollout": {"tool_choice": "subtract"}}, "subtract"),
+    ],
+)
+def test_what_cannot_work_stops_before_the_command_starts(slime_command, flags, settings, reason):
+    result = dry_run(*slime_command(flags, **settings))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert re.search(reason, result.stderr), result.stderr
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["bash", "run-qwen3-4B.sh"], ["sh", "-c", "python3 train.py --colocate"]]
+)
+def test_a_command_whose_flags_cannot_be_seen_is_refused(words):
+    with pytest.raises(ConfigError, match="slime-run CONFIG -- python3 train"):
+        SlimeCommand.parse(words)
+
+
+def test_a_draft_that_does_not_fit_is_a_finding(slime_command, qwen3):
+    model = qwen3.load().config
+    model.vocab_size = 300
+    model.save_pretrained("other")
+    result = dry_run(*slime_command("--hf-checkpoint other"))
+    assert (result.exit_code, result.stdout, "error:" in result.stderr) == (1, "", True)
+
+
+def test_with_several_models_the_policys_engines_are_the_ones_served(slime_command):
+    group = {"worker_type": "regular", "num_gpus": 1}
+    judge = {"name": "judge", "model_path": "/judge", "server_groups": [group]}
+    models = {"sglang": [judge, {"name": "actor", "server_groups": [dict(group)]}]}
+    (file := Path("engines.yaml")).write_text(yaml.safe_dump(models))
+    assert (
+        "`judge` with the policy's draft"
+        in dry_run(*slime_command(f"--sglang-config {file}")).stderr
+    )
+
+    group["overrides"] = {"speculative_algorithm": None, "dp_size": 2}
+    file.write_text(yaml.safe_dump(models))
+    assert dry_run(*slime_command(f"--sglang-config {file}")).exit_code == 0
+    args = make_plan(*slime_command(f"--sglang-config {file}")).command.namespace()
+    args.sglang_router_ip, args.sglang_router_port = "127.0.0.1", 1
+    args.sglang_model_routers = {"judge": ("127.0.0.1", 1), "actor": ("::1", 2)}
+    assert policy_router(args) == "http://[::1]:2"
+
+
+def test_slime_args_prints_only_flags_and_quotes_no_accent(qwen3, tmp_path):
+    (home := tmp_path / "modèles").mkdir()
+    (home / "printing.py").write_text(f"print('LOADING')\n{Path(task.__file__).read_text()}")
+    settings = {"model": str(qwen3.model), "tools": [f"{home}/printing.py:add"]}
+    settings["draft"] = {"path": str(qwen3.draft)}
+    for name in ("c.yaml", "my c.yaml"):
+        (home / name).write_text(yaml.safe_dump({"specroll": settings}))
+        result = CliRunner().invoke(app, ["slime-args", str(home / name)])
+        words = shlex.split(result.stdout) if " " in name else result.stdout.split()
+        assert (str(home / name) in words, "LOADING" in words) == (True, False)
+        assert ("Use `specroll slime-run`" in result.stderr) == (" " in name)
