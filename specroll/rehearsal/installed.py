@@ -17,6 +17,8 @@ _KNOWN_IN_WORDS = (
     "1dcf0daf with slime's patches, SGLang 0.5.15.post1, sglang-router and numpy 1.26."
 )
 
+UNPATCHED = " without slime's patches"
+
 Versions = dict[str, str | None]
 
 
@@ -49,15 +51,20 @@ def _megatron() -> str | None:
         if (folder := Path(entry, "megatron")).joinpath("training").is_dir():
             version = _search(folder / "core/package_info.py", r"MAJOR = (\d+)\s+MINOR = (\d+)")
             is_patched = _search(folder / "core/transformer/moe/router.py", "(slime)")
-            return version if is_patched else f"{version} without slime's patches"
+            return version if is_patched else f"{version}{UNPATCHED}"
     return None
 
 
+def _sglang() -> str | None:
+    if (folder := _folder_of("sglang")) is None:
+        return None
+    is_patched = _search(folder / "srt/entrypoints/http_server.py", "(pull_weights)")
+    return f"{_installed('sglang')}{'' if is_patched else UNPATCHED}"
+
+
 def find_versions() -> Versions:
-    installed = {
-        name: _installed(name) for name in ("sglang", "sglang-router", "numpy", "specroll")
-    }
-    return {"slime": _slime(), "Megatron-LM": _megatron(), **installed}
+    others = {name: _installed(name) for name in ("sglang-router", "numpy", "specroll")}
+    return {"slime": _slime(), "Megatron-LM": _megatron(), "sglang": _sglang(), **others}
 
 
 def _is_known(name: str, version: str) -> bool:

@@ -67,6 +67,8 @@ def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
     folder = Path(tempfile.mkdtemp(prefix="specroll-rehearsal-"))
     try:
         shrinker = prepare(plan, folder)
+        if installed.UNPATCHED in str(versions["sglang"]):
+            shrinker.suit_stock_sglang()
         print("The rehearsal changes:", *shrinker.changes, sep="\n  ")
         print(f"Its commands, logs and metrics go to {folder}.", flush=True)
         findings = _launch_twice(plan, runner, shrinker, folder)

@@ -269,6 +269,12 @@ class Shrinker:
             self.changes.append("wandb: offline.")
         command.config[KEY]["out"] = str(self.runs)
 
+    def suit_stock_sglang(self) -> None:
+        """Removes what only an SGLang with slime's patches can do."""
+        pattern = "rollout_top_p|update_weight_(mode|local_checkpoint_dir)"
+        if removed := _remove(self._command, pattern):
+            self.changes.append(f"Removed, since your SGLang lacks slime's patches: {removed}.")
+
     def shrink(self) -> None:
         self._shrink_model()
         self._shrink_draft()

@@ -33,6 +33,12 @@ pytestmark = [pytest.mark.slime, pytest.mark.timeout(1200)]
 SLIME = Path(slime.__file__).parents[1]
 USER = "tests.slime.user_code"
 TOOLS = {"tools": [f"{task.__file__}:add"]}
+MIMO_CONFIG = """
+from transformers import Qwen2Config
+
+class MiMoConfig(Qwen2Config):
+    model_type = "mimo"
+"""
 # As in slime's own recipes. The rehearsal has to shrink the sizes.
 RECIPE = f"""
     --swiglu --num-layers 8 --hidden-size 64 --ffn-hidden-size 9728 --num-attention-heads 4
@@ -117,6 +123,7 @@ def command(qwen3, tmp_path, monkeypatch):
             (folder / file.name).write_bytes(file.read_bytes())
         config = json.loads((folder / "config.json").read_text()) | dict(model)
         (folder / "config.json").write_text(json.dumps(config))
+        (folder / "configuration.py").write_text(MIMO_CONFIG)
         settings = {"draft": {"path": str(qwen3.draft)}, **dict(settings)}
         (file := tmp_path / "specroll.yaml").write_text(yaml.safe_dump({"specroll": settings}))
         paths = ["--hf-checkpoint", folder, "--prompt-data", prompts, "--save", tmp_path / "save"]
@@ -241,6 +248,23 @@ def test_an_moe_model_replays_the_routing_of_its_tool_calls(rehearse):
     assert [True] in [sample["calls"] for sample in samples]
 
 
+def test_the_target_of_a_model_with_mtp_layers_is_verified(rehearse):
+    run = rehearse(
+        """--colocate --add-qkv-bias --mtp-num-layers 1 --enable-mtp-training
+        --sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3
+        --sglang-speculative-eagle-topk 1 --sglang-speculative-num-draft-tokens 4""",
+        {"draft": {}},
+        model={
+            "model_type": "mimo",
+            "architectures": ["MiMoForCausalLM"],
+            "num_nextn_predict_layers": 1,
+            "auto_map": {"AutoConfig": "configuration.MiMoConfig"},
+        },
+    )
+    run.assert_passed()
+    assert (run.rows[1]["sync/target_verified_at"], run.events) == (0, [])
+
+
 def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
     run = rehearse("--colocate --update-weight-transport disk --update-weight-disk-dir /nowhere")
     assert (run.status, "FAILED: target-differs in iteration 0" in run.output) == (1, True)
@@ -259,7 +283,7 @@ def test_slimes_first_push_kills_an_eagle3_engine_unless_the_plugin_is_on(
 ):
     plan = make_plan(*command("--colocate", model={"vocab_size": 1024}))
     prepare(plan, folder := tmp_path / "rehearsal")
-    plan.command.remove(*HOOKS, "custom_config_path", "save_interval")
+    plan.command.remove(*HOOKS, "custom_config_path", "save", "save_interval")
     plan.command.set("num_rollout", 1)
     runner = CpuRunner(plan.command, os.environ | {"SGLANG_PLUGINS": plugins})
     status = runner.run(plan.command, log := folder / "run.log")

@@ -14,14 +14,23 @@ def _install_kernels() -> None:
     kernels.install()
 
 
+def _resume_once(original: Any, manager: Any, request: Any) -> Any:
+    """slime may resume memory twice, which its SGLang allows and a stock one does not."""
+    if request.tags and manager.offload_tags.isdisjoint(request.tags):
+        return sys.modules["sglang.srt.managers.io_struct"].ResumeMemoryOccupationReqOutput()
+    return original(manager, request)
+
+
 def _register_backend(plugins: Any) -> None:
     load_plugins = plugins.load_plugins
 
     def load_with_backend() -> None:
         if not plugins._plugins_loaded:
+            from sglang_bridge import hooks
             from sglang_bridge.cpu import backend
 
             backend.register()
+            hooks.wrap({f"{hooks.MANAGER}.resume_memory_occupation": _resume_once})
         load_plugins()
 
     plugins.load_plugins = load_with_backend

@@ -63,7 +63,8 @@ class GroupedLinear(nn.Module):
             list(map(linear, states.split(tokens_per_expert), self.parameters()))
         ), None
 
-    def sharded_state_dict(self, prefix: str, offsets: Any = (), metadata: Any = None) -> Any:
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any = (), **_: Any) -> Any:
+        offsets = sharded_offsets
         weights, group = (
             dict(self.named_parameters()),
             parallel_state.get_expert_model_parallel_group(),

@@ -127,6 +127,10 @@ def _resume_torch_adam(distributed: Any) -> None:
     optimizer._set_main_param_and_optimizer_states = set_states_but_step
 
 
+def _route_without_transformer_engine(moe_utils: Any) -> None:
+    moe_utils.te_general_gemm = None  # the router asks for it even where it was not imported
+
+
 def _make_collections_cheap(_: Any) -> None:
     gc.freeze()  # slime collects garbage at each sleep and wake
 
@@ -136,6 +140,7 @@ AFTER_IMPORT: After = {
     "slime.utils.accelerator": _register_cpu,
     "slime.backends.megatron_utils.actor": _make_collections_cheap,
     "megatron.core.optimizer.distrib_optimizer": _resume_torch_adam,
+    "megatron.core.transformer.moe.moe_utils": _route_without_transformer_engine,
     "megatron.core.tensor_parallel.random": _without_cuda_random_state,
     "megatron.core.models.gpt.gpt_layer_specs": _use_stand_in_layers,
 }
