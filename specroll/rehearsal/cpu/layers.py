@@ -64,19 +64,16 @@ class GroupedLinear(nn.Module):
         ), None
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any = (), **_: Any) -> Any:
-        offsets = sharded_offsets
-        weights, group = (
-            dict(self.named_parameters()),
-            parallel_state.get_expert_model_parallel_group(),
-        )
+        weights = dict(self.named_parameters())
+        group, depth = parallel_state.get_expert_model_parallel_group(), len(sharded_offsets)
         return {
             prefix + name: ShardedTensor.from_rank_offsets(
                 f"{prefix}weight",
                 weight,
-                *offsets,
-                (len(offsets), group.rank() * len(weights) + index, group.size() * len(weights)),
+                *sharded_offsets,
+                (depth, group.rank() * len(weights) + index, group.size() * len(weights)),
                 replica_id=(0, 0, parallel_state.get_expert_data_parallel_rank()),
-                prepend_axis_num=len(offsets) + 1,
+                prepend_axis_num=depth + 1,
             )
             for index, (name, weight) in enumerate(weights.items())
         }
