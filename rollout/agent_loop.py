@@ -108,7 +108,8 @@ class AgentLoop:
             finished = self._sampler.is_finished(turn.tokens, options)
             text = self.chat.text_of_turn(turn.tokens, is_finished=finished)
             episode.answer, calls = rules.read(turn_state, text)
-            if not (finished and calls):
+            stopped_in_a_call = None in calls and turn.tokens[-1] not in self.chat.stop_tokens
+            if stopped_in_a_call or not (finished and calls):
                 if calls or turn_state.choice not in ("auto", "none"):
                     episode.tool_calls.append(ToolCall())
                 episode.status = Status.COMPLETED if finished else Status.TRUNCATED

@@ -310,12 +310,14 @@ def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
         raise ConfigError(f"Bad settings{origin}:{problems}") from None
 
 
-def read_yaml(path: Path) -> dict[Any, Any]:
+def read_yaml(path: Path, *, may_be_empty: bool = False) -> dict[Any, Any]:
     """Returns the mapping in a YAML file, or raises `ConfigError`."""
     try:
         document = _parse_yaml(path.read_bytes(), path)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if document is None and may_be_empty:
+        return {}
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
     return document

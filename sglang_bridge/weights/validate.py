@@ -65,7 +65,7 @@ class WeightValidator:
                 self._check_plain(name, tensor, peak_of.get(name))
             elif name in self._opaque:
                 self._check_opaque(name, tensor)
-            elif strict and not self.layout.opaque:
+            elif strict and not self.layout.opaque and ".mtp_layers." not in name:
                 raise WeightMismatchError(f"the engine has no tensor named {name}")
 
     def missing(self, names: Collection[str]) -> list[str]:

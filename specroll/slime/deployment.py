@@ -36,7 +36,7 @@ class ServedModel(BaseModel):
 
     def is_policy_checkpoint(self, args: Namespace) -> bool:
         paths = (group.overrides.get("model_path", self.model_path) for group in self.groups)
-        return all(path in (None, args.hf_checkpoint) for path in paths)
+        return all(path is None or path == args.hf_checkpoint for path in paths)
 
 
 class _SglangConfig(Section, extra="ignore", frozen=True):

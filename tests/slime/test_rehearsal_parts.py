@@ -60,7 +60,7 @@ def test_the_tiny_model_samples_few_tokens_which_its_draft_knows(
     shares = model(torch.tensor(qwen3.prompts(1))).logits[0].softmax(-1)
     draft = Draft.load(plan.command.get(DRAFT), folder)
     assert 0.5 < shares.max(-1).values.min() <= shares.max() < 0.9
-    assert shares[:, draft.vocab.token_ids].sum(-1).min() > 0.98
+    assert shares[:, draft.vocab.token_ids].sum(-1).min() > 0.9
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def iterate(check, rollout_id, served, trained, live=HEALTHY):
     check.observe_trainer([])
     check.observe_traffic(rollout_id, live)
     state = "differs" if check.alarms else "suspect" if check.is_suspect else "fine"
-    if not check.is_trusted:
+    if trained is not None and not check.is_trusted:
         digested = [(LAYOUT, weights(trained))]
         check.observe_trainer([TrainerReport(rollout_id, target_digests=digested)])
     return state
@@ -64,5 +64,5 @@ def test_an_untrained_draft_casts_no_doubt_on_the_target():
 def test_without_a_comparison_only_zeros_count_and_only_while_they_last():
     check = TargetCheck(has_trainer=True)
     check.observe_trainer([TrainerReport(0, cannot_compare=True)])
-    states = [iterate(check, k, value, 9, COLLAPSED) for k, value in enumerate([1, 0, 3])]
+    states = [iterate(check, k, value, None, COLLAPSED) for k, value in enumerate([1, 0, 3])]
     assert (states, check.is_trusted) == (["fine", "differs", "fine"], True)

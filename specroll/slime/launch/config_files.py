@@ -46,7 +46,7 @@ def _located(name: str, config: Path) -> str:
 
 def read_settings(config: Path) -> dict[str, Any]:
     """Returns the validated `specroll` key of a config, with paths that work from any folder."""
-    document = read_yaml(config)
+    document = read_yaml(config, may_be_empty=True)
     if document and KEY not in document:
         raise ConfigError(f"{config} has no key `{KEY}`. Put specroll's settings under it.")
     raw = parse_settings(document.get(KEY)).model_dump(mode="json", exclude_unset=True)
@@ -72,7 +72,7 @@ def merge_configs(command: SlimeCommand, config: Path) -> None:
             f"{config} and {own_file} both set `{clashing[0]}`, differently. Remove it from one."
         )
     command.remove(CUSTOM_CONFIG)
-    command.config = theirs | ours | {KEY: settings}
+    command.config = theirs | ours | {KEY: settings or theirs.get(KEY) or {}}
 
 
 def write_config(command: SlimeCommand, folder: Path) -> Path:
