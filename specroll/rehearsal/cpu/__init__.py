@@ -1,6 +1,7 @@
 """Lets slime's unmodified scripts run on a CPU. Every process of a rehearsal calls `install`."""
 
 import gc
+import os
 import sys
 
 from specroll.rehearsal.cpu import engine, network, trainer
@@ -14,6 +15,8 @@ def install() -> None:
     """Keeps this process on loopback, and has each library patched when it is imported."""
     gc.set_threshold(200_000, 50, 100)  # imports are most of a rehearsal
     network.keep_to_loopback()
+    # Here the driver starts Ray, so workers would inherit its wandb service, as no real one does.
+    os.environ.pop("WANDB_SERVICE", None)
     sys.modules.update(dict.fromkeys(_GPU_LIBRARIES))  # type: ignore[arg-type]
     before = engine.BEFORE_IMPORT | trainer.BEFORE_IMPORT
     after = engine.AFTER_IMPORT | trainer.AFTER_IMPORT | network.AFTER_IMPORT
