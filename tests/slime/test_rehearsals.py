@@ -205,7 +205,7 @@ def test_fully_asynchronous_with_tools_and_its_own_evaluation(rehearse):
     versions = run.column("sync/draft_version")
     assert versions[4] > versions[0]
     assert [call["status"] for call in run.called("evaluate")] == [200]
-    assert set(run.column("sync/verified_engines")) == {1}
+    assert (run.events, run.rows[1]["sync/verified_engines"]) == ([], 1)
 
 
 def test_two_engines_and_dp_2_learn_a_draft_from_nothing(rehearse):
