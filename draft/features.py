@@ -10,6 +10,20 @@ from draft.errors import DraftError
 from draft.masks import TokenMasks
 
 
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's output, before the softmax."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def apply_(self, scores: Tensor) -> Tensor:
+        """Turns the head's output into the model's logits, in place."""
+        if self.cap:
+            return scores.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return scores if self.scale == 1 else scores.mul_(self.scale)
+
+
 @dataclass(frozen=True, eq=False)
 class Features:
     """One sequence's tokens, with the target's hidden states and the grammar's masks.
@@ -29,6 +43,8 @@ class Features:
     """[sampled, hidden]: the final hidden state from which each of those tokens was sampled."""
     masks: TokenMasks
     """The tokens that the grammar allowed at each sampled position."""
+    logit_transform: LogitTransform = LogitTransform()
+    """How the policy's logits follow from `final` times the head."""
 
     def __post_init__(self) -> None:
         per_token = len(self.tokens) == len(self.aux)
@@ -71,7 +87,8 @@ class Features:
         """
         kept = (self.sampled < length).nonzero()[:, 0]
         tokens, aux = self.tokens[:length].clone(), self.aux[:length].clone()
-        return Features(tokens, aux, self.sampled[kept], self.final[kept], self.masks.take(kept))
+        sampled, final, masks = self.sampled[kept], self.final[kept], self.masks.take(kept)
+        return Features(tokens, aux, sampled, final, masks, self.logit_transform)
 
 
 class FeatureBuffer:

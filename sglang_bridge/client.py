@@ -104,16 +104,19 @@ def distinct_urls(urls: Sequence[str]) -> list[str]:
 def _error_message(text: str) -> str:
     try:
         reply = json.loads(text)
-        return str(reply.get("error", reply)["message"])[:1000]
+        return str(reply.get("error", reply)["message"]).strip(" |")[:1000]
     except (ValueError, LookupError, TypeError, AttributeError):
         return text[:1000]
 
 
 def _parse_plugin_reply(url: str, reply: Any) -> Any:
-    """Parses the plugin's JSON from the reply's `message`, to which SGLang may append text."""
+    """Parses the plugin's JSON from the reply's `message`.
+
+    SGLang may append text to it, and joins it with the empty messages of other DP ranks.
+    """
     try:
-        return json.JSONDecoder().raw_decode(reply["message"])[0]
-    except (ValueError, LookupError, TypeError):
+        return json.JSONDecoder().raw_decode(reply["message"].lstrip(" |"))[0]
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise EngineError(f"{url} is no SGLang engine: it answered {reply!r:.80}.") from None
 
 
@@ -321,7 +324,7 @@ class EngineClient:
         """Asks the plugin which slices of checkpoint tensors the engine's ranks hold.
 
         Returns:
-            The layout of the target, and of the EAGLE3 draft if there is one.
+            The layout of the target, and of its EAGLE3 or MTP draft if it has one.
 
         Raises:
             EngineError: The request failed, or the plugin refused it.

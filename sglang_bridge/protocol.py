@@ -8,11 +8,12 @@ in the reply's `message`.
 The JSON field names and the `ask` values are the wire format. Changing one needs a new `VERSION`.
 """
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-VERSION = 1
+VERSION = 2
 QUERY_PREFIX = "specroll:"
 REFUSED = "Refused by specroll:"
 LOAD_FORMAT = "specroll"
@@ -22,18 +23,12 @@ PIN_PARAMETER = "specroll_pin_steps"
 """In `custom_params`: draft as many tokens as the engine started with, even if it is adaptive."""
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
-TRACED_ARCHITECTURES = (
-    "LlamaForCausalLM",
-    "LlamaForCausalLMEagle3",
-    "MiMoForCausalLM",
-    "Qwen2ForCausalLM",
-    "Qwen3ForCausalLM",
-    "Qwen3MoeForCausalLM",
-)
-"""The models whose `Layout` has shards. Other loaders may rename, pad or transform a tensor."""
 
 Role = Literal["target", "draft"]
+"""A model in an engine. Its draft is either an EAGLE3 model or the target's MTP layers."""
 Backend = Literal["gloo", "nccl"]
+Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+"""The shape, the strides and the offset of a view."""
 
 
 class Rank(BaseModel):
@@ -52,6 +47,8 @@ class TargetModelInfo(BaseModel, frozen=True):
     vocab_size: int
     tied: bool
     """Whether the output head shares the embedding's weight."""
+    fp8_block: tuple[int, int] | None = None
+    """The rows and columns that share a scale, if the target is quantised to block FP8."""
 
 
 class DecodeStats(BaseModel, frozen=True):
@@ -78,13 +75,16 @@ class Handshake(BaseModel):
     served: TargetModelInfo
     ranks: list[Rank]
     reaches_all_ranks: bool
-    """Whether control requests reach every rank. False under pipeline or data parallelism."""
+    """Whether control requests reach every rank. Among the kinds of data parallelism, they do only
+    under DP attention, and under pipeline parallelism they don't."""
     staging_dir: str | None
     """The folder from which the engine accepts weight files, if it has one."""
     group: str | None
     """The broadcast group that the engine is in."""
     draft_steps: int | None
     """Tokens drafted per verify step; None without an EAGLE3 draft."""
+    has_mtp: bool = False
+    """Whether the engine's draft is the target's MTP layers, and can be digested."""
     accept_histogram: list[int]
     """Entry k counts the verify steps since the engine started that accepted k draft tokens."""
     idle_steps: int
@@ -106,6 +106,14 @@ class Shard(BaseModel, frozen=True):
     dim: int
     start: int
     stop: int
+    views: tuple[Geometry, ...] = ()
+    """For a part that is no plain slice: views to take in turn, each of a contiguous tensor."""
+
+    @property
+    def numel(self) -> int:
+        if self.views or not self.full_shape:
+            return math.prod(self.views[-1][0] if self.views else ())
+        return math.prod(self.full_shape) // self.full_shape[self.dim] * (self.stop - self.start)
 
 
 class Layout(BaseModel):
@@ -113,12 +121,20 @@ class Layout(BaseModel):
 
     shards: list[Shard]
     opaque: dict[str, str] = {}
-    """The dtype of each parameter that is not a plain checkpoint slice, such as a quantised one."""
+    """The dtype of each tensor that cannot be compared with a checkpoint's."""
+    reasons: dict[str, str] = {}
+    """Why each opaque tensor is so."""
     opaque_bytes: int = 0
     unsliced: dict[str, str] = {}
     """The checkpoint tensors known to load into opaque parameters, each with the latter's dtype."""
     shared: list[str] = []
     """The names of a draft's parameters that share memory with the target's."""
+    ignored: list[str] = []
+    """The tensors of the engine's checkpoint that this model's loader skips, such as MTP layers."""
+    groups: list[list[str]] = []
+    """Checkpoint tensors that the loader combines, and silently skips unless it gets all at once."""
+    unloadable: str | None = None
+    """A parameter that SGLang has rearranged for good, so that the model takes no update."""
 
 
 class Layouts(BaseModel):
@@ -134,6 +150,8 @@ class Digests(BaseModel):
     """One digest for each entry of `Layout.shards`, in the same order."""
     opaque: dict[str, str]
     """One digest for each opaque parameter, combined over all ranks."""
+    stale: list[str] = []
+    """The tensors that the loader derives from weights, and that no longer follow from them."""
 
 
 class WeightDigests(BaseModel):
@@ -144,6 +162,8 @@ class WeightDigests(BaseModel):
     """The unverified models: a push from any trainer wrote to them, and was cut off or wrong."""
     in_mid_push: bool
     """Whether some client has begun a weight update and not ended it."""
+    stale_cache: bool = False
+    """Whether the prefix cache holds keys and values that an earlier target computed."""
 
 
 class Done(BaseModel):

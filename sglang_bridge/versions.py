@@ -22,6 +22,8 @@ class Traits:
     """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
     has_update_sessions: bool
     """Whether weight updates go between a begin and an end call, and select target or draft."""
+    resolves_settings: bool
+    """Whether settings are read from the runtime context, and `server_args` holds raw flags."""
     has_norm_before_fc: bool
     """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
     guidance_knows_all_stops: bool
@@ -48,6 +50,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         has_cpu_speculation=release >= (0, 5, 23),
         flushes_while_paused=release >= (0, 5, 23),
         has_update_sessions=release >= (0, 5, 23),
+        resolves_settings=release >= (0, 5, 23),
         has_norm_before_fc=release >= (0, 5, 23),
         guidance_knows_all_stops=release >= (0, 5, 23),
         guidance_takes_a_parser=release >= (1,),

@@ -1,10 +1,12 @@
 """The result of a sync for each engine."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
+from sglang_bridge.protocol import Layout
 from sglang_bridge.weights.digest import Drift
 
 TransportName = Literal["file", "cuda-ipc", "nccl", "gloo"]
@@ -15,13 +17,24 @@ def abbreviated(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
+def describe_opaque(layouts: Iterable[Layout]) -> str:
+    """Names the tensors that cannot be compared with a trainer's, and says why. It may be empty."""
+    by_reason = defaultdict(list)
+    for layout in layouts:
+        for name, reason in layout.reasons.items():
+            by_reason[reason].append(name)
+    return "; ".join(
+        f"{abbreviated(names)} cannot be compared ({reason})" for reason, names in by_reason.items()
+    )
+
+
 class Verdict(StrEnum):
     """Whether an engine holds the trainer's weights after a sync."""
 
     VERIFIED = "verified"
     """Every synced tensor, on every rank, equals the trainer's."""
     UNVERIFIABLE = "unverifiable"
-    """Nothing differs, but some tensors (quantised ones, say) cannot be compared, or none can."""
+    """Nothing differs, but some tensors (repacked ones, say) cannot be compared, or none can."""
     WRONG = "wrong"
     """The engine holds other weights than the trainer's, and is paused."""
     FAILED = "failed"
@@ -51,6 +64,10 @@ class EngineReport:
     """Whether the engine has restarted since it was last in service."""
     has_digests: bool = True
     """Whether the engine can report digests, which takes the plugin."""
+    had_stale_cache: bool = False
+    """Whether another client had left an earlier target's prefix cache, which this sync flushed."""
+    synced_draft: bool = False
+    """Whether the verdict covers a draft: an EAGLE3 model, or MTP layers."""
 
     @property
     def drifted(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 from draft import Draft
@@ -90,8 +91,8 @@ class WeightSync:
         counts as unchanged.
 
         Returns:
-            False if an engine has restarted, holds other weights, is in the middle of a push, or
-            does not answer.
+            False if an engine has restarted, holds other weights, is in the middle of a push, has
+            an earlier target's prefix cache, or does not answer.
         """
 
         async def unchanged(engine: EngineState) -> bool:
@@ -104,7 +105,8 @@ class WeightSync:
             same = all(
                 actual.roles.get(role) == verified for role, verified in engine.verified.items()
             )
-            return same and handshake.instance == engine.instance and not actual.in_mid_push
+            is_settled = not (actual.in_mid_push or actual.stale_cache)
+            return same and handshake.instance == engine.instance and is_settled
 
         verified = (self._engines[url] for url in self.serving if self._latest[url].has_digests)
         return all(await asyncio.gather(*map(unchanged, verified)))
@@ -115,6 +117,7 @@ class WeightSync:
         target: Target | None = None,
         draft: Draft | None = None,
         version: int | None = None,
+        mtp: str | Path | None = None,
     ) -> list[EngineReport]:
         """Makes every engine hold `target`, `draft` or both, and verifies that it does.
 
@@ -124,9 +127,12 @@ class WeightSync:
 
         Args:
             target: The policy: a Hugging Face or Megatron model, a list of Megatron chunks, a
-                checkpoint folder, or tensors with Hugging Face names.
+                checkpoint folder, or tensors with Hugging Face names. Any MTP layers in it go to
+                the engines that speculate with them. It is quantised for a block-FP8 engine.
             draft: The EAGLE3 draft, with its vocabulary map.
             version: The weight version that engines report for the tokens they generate afterwards.
+            mtp: A checkpoint folder with MTP layers, for a `target` that lacks them, as Hugging
+                Face models do. With neither, the engines' MTP layers are left alone.
 
         Returns:
             One report for each engine, in the order of their URLs.
@@ -144,13 +150,14 @@ class WeightSync:
         if not sources:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
         first = next(iter(sources.values()))
+        layers = None if mtp is None else open_source(mtp)
         label = None if version is None else str(version)
         error: BaseException | None
         if distributed.is_follower(first):
             self._latest, error = distributed.follow(first)
         else:
             error = await self._run_transaction(
-                SyncRequest(sources, label, self._transport, self._bucket_bytes)
+                SyncRequest(sources, label, self._transport, self._bucket_bytes, layers)
             )
             if first.collective:
                 distributed.broadcast_result(self._latest, error)

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
 from statistics import mode
+from typing import get_args
 
 from sglang_bridge.errors import EngineError, MissingPluginError, NoAnswerError
-from sglang_bridge.protocol import Role
+from sglang_bridge.protocol import Layout, Role
 from sglang_bridge.weights.tensors import Tensors
 from weight_sync.distributed import read_source
+from weight_sync.mtp import MtpLayers
 from weight_sync.report import EngineReport, TransportName, Verdict
 from weight_sync.sources.base import Source, buckets
 from weight_sync.sources.hf_names import adapt_to_sglang
@@ -39,6 +41,8 @@ class SyncRequest:
     version: str | None
     transport: TransportName | None
     bucket_bytes: int
+    mtp: Source | None = None
+    """The checkpoint from which engines get their MTP layers, if the target has none."""
 
 
 class Transaction:
@@ -46,7 +50,9 @@ class Transaction:
 
     def __init__(self, request: SyncRequest) -> None:
         self._request = request
+        self._sources = dict(request.sources)
         self._updaters: list[Updater] = []
+        self._mtp = MtpLayers((), ())
         self._expected: dict[Role, Expectation] = {}
         self.reports: dict[str, EngineReport] = {}
 
@@ -104,25 +110,40 @@ class Transaction:
         With `check`, it also digests each bucket, and validates it against every engine.
         """
         await self._run_step(to, methodcaller("connect", context))
-        if not self._updaters or not (check or set(to) & set(self._updaters)):
+        holders = self._holders(role)
+        if not holders or not (check or set(to) & set(holders)):
             return
-        served, expected = mode(updater.served for updater in self._updaters), self._expected[role]
-        with read_source(self._request.sources[role], served) as tensors:
-            named = adapt_to_sglang(tensors, served) if role == "target" else tensors
-            for bucket in buckets(named, self._request.bucket_bytes):
+        served, expected = mode(updater.served for updater in holders), self._expected[role]
+        layouts = self._layouts(role)
+        groups = [group for layout in layouts for group in layout.groups]
+        with read_source(self._sources[role], served) as named:
+            if role == "target":
+                adapted = adapt_to_sglang(named, served, [*layouts, *self._mtp.layouts])
+                named = self._mtp.taken_from(adapted)
+            for bucket in buckets(named, self._request.bucket_bytes, groups):
                 if check:
                     peak_of = expected.add(bucket)
-                    await self._run_step(
-                        self._updaters, methodcaller("check", role, bucket, peak_of)
-                    )
+                    await self._run_step(holders, methodcaller("check", role, bucket, peak_of))
                 await self._send(to, role, bucket)
                 context.gpu_buffer.release()
                 if not self._updaters:
                     return
         if check:
-            await self._run_step(
-                self._updaters, methodcaller("check_complete", role, expected.names)
-            )
+            await self._run_step(holders, methodcaller("check_complete", role, expected.names))
+        is_mtp_due = role == "target" and "draft" not in self._sources
+        if is_mtp_due and (mtp := self._mtp.source(self._request.mtp, served)):
+            self._sources["draft"] = mtp
+
+    def _holders(self, role: Role) -> list[Updater]:
+        return [updater for updater in self._updaters if role in updater.layouts]
+
+    def _layouts(self, role: Role) -> list[Layout]:
+        """Returns the distinct layouts of a model among the engines."""
+        distinct: list[Layout] = []
+        for updater in self._holders(role):
+            if updater.layouts[role] not in distinct:
+                distinct.append(updater.layouts[role])
+        return distinct
 
     async def _send(self, updaters: Sequence[Updater], role: Role, bucket: Tensors) -> None:
         """Sends one bucket to several engines, and fails any that falls far behind.
@@ -165,23 +186,22 @@ class Transaction:
             await self._release(updater)
 
     async def _push(self, context: TransferContext) -> None:
-        sources = self._request.sources
-        for role in sources:
-            self._expected[role] = Expectation(
-                role, (updater.layouts[role] for updater in self._updaters)
-            )
+        if "draft" not in self._sources:
+            self._mtp = MtpLayers(self._layouts("target"), self._layouts("draft"))
         # A first pass finds bad input, and computes the digests, before any engine is paused.
-        for role, source in sources.items():
-            if source.repeatable:
+        for role in get_args(Role):
+            if role in self._sources and self._sources[role].repeatable:
+                self._expected[role] = Expectation(role, self._layouts(role))
                 await self._read(role, context, check=True, to=())
-        for role, source in sources.items():
-            once = not source.repeatable
-            outdated = [
-                updater
-                for updater in self._updaters
-                if once or updater.needs_update(self._expected[role])
-            ]
-            await self._read(role, context, check=once, to=outdated)
+        for role in get_args(Role):  # reading the target may add its MTP layers to the sources
+            if role not in self._sources:
+                continue
+            outdated, is_unread = self._holders(role), role not in self._expected
+            if is_unread:
+                self._expected[role] = Expectation(role, self._layouts(role))
+            else:
+                outdated = [one for one in outdated if one.needs_update(self._expected[role])]
+            await self._read(role, context, check=is_unread, to=outdated)
         await self._run_step(self._updaters, self._commit)
         replicas = [opaque for updater in self._updaters if (opaque := updater.opaque_target())]
         await self._run_step(self._updaters, partial(self._release, replicas=replicas))

@@ -9,17 +9,18 @@ from draft import Draft
 from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
 from sglang_bridge.weights.digest import MAP_TENSOR, Drift, digests, loaded_slice
 from sglang_bridge.weights.tensors import Tensors
-from sglang_bridge.weights.validate import WeightMismatchError, peaks
+from sglang_bridge.weights.validate import WeightMismatchError, left_out, peaks
 from weight_sync.distributed import is_follower
 from weight_sync.errors import SourceError, SyncError
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source, buckets
 from weight_sync.sources.hf_names import adapt_to_sglang
-from weight_sync.sources.tensors import TensorSource
 
 T = TypeVar("T")
 
 _BUCKET_BYTES = 256 * 2**20
+_ANY = "*"
+"""The expected digest of a tensor that the trainer need not have, such as a vision encoder's."""
 
 
 class Expectation:
@@ -52,14 +53,27 @@ class Expectation:
                 f"The {self.role}'s {error}, so the sync stopped. Look at the loss and the "
                 "learning rate."
             ) from None
+        self.digest(bucket)
+        return peak_of
+
+    def digest(self, bucket: Tensors) -> None:
+        """Digests the engines' slices of a bucket, and checks nothing."""
+        self.names.update(bucket)
         shards = [s for n, t in bucket.items() for s in self._wanted[n] if s.full_shape == t.shape]
+        viewed = {shard.name for shard in shards if shard.views}
+        bucket = bucket | {name: bucket[name].contiguous() for name in viewed}  # once, not per view
         found = digests(loaded_slice(shard, bucket[shard.name]) for shard in shards)
         self._digests.update(zip(shards, found, strict=True))
-        return peak_of
 
     def digests(self, layout: Layout) -> list[str]:
         """Returns the expected digest of each shard in `layout`, or "" if no tensor matched it."""
-        return [self._digests.get(shard, "") for shard in layout.shards]
+        optional = left_out(self._wanted, self.names)
+        return [self._digests.get(s, _ANY if s.name in optional else "") for s in layout.shards]
+
+
+def settled(expected: Sequence[str], actual: Digests) -> list[str]:
+    """Returns the trainer's digests, with the engine's own for tensors that a trainer may lack."""
+    return [own if one == _ANY else one for one, own in zip(expected, actual.shards, strict=True)]
 
 
 def _differing(layout: Layout, expected: Sequence[str], actual: Sequence[str]) -> list[str]:
@@ -71,6 +85,7 @@ def drift_between(role: Role, layout: Layout, expected: Digests, actual: Digests
     """Returns how `actual` differs from `expected`, or None if they are equal."""
     names = _differing(layout, expected.shards, actual.shards)
     names += [name for name, digest in actual.opaque.items() if digest != expected.opaque.get(name)]
+    names += [name for name in actual.stale if name not in expected.stale]
     weights = {*(shard.name for shard in layout.shards), *actual.opaque} - {MAP_TENSOR}
     return Drift(role, tuple(names), weights <= set(names)) if names else None
 
@@ -80,7 +95,8 @@ def drift_from(role: Role, layout: Layout, expected: list[str], actual: Digests)
 
     Opaque tensors are left out, because the trainer cannot compute their digests.
     """
-    return drift_between(role, layout, Digests(shards=expected, opaque=actual.opaque), actual)
+    wanted = Digests(shards=settled(expected, actual), opaque=actual.opaque)
+    return drift_between(role, layout, wanted, actual)
 
 
 def expectation_of(
@@ -93,8 +109,7 @@ def expectation_of(
     expected, tensors = Expectation(role, layouts), source.tensors(served)
     try:
         if not is_follower(source):
-            named = adapt_to_sglang(tensors, served) if role == "target" else tensors
-            for bucket in buckets(named, _BUCKET_BYTES):
+            for bucket in buckets(adapt_to_sglang(tensors, served, layouts), _BUCKET_BYTES):
                 expected.add(bucket)
     finally:
         deque(tensors, maxlen=0)  # finish the pass, which the other ranks are in
@@ -107,11 +122,16 @@ def compare(
     served: TargetModelInfo,
     engines: Sequence[tuple[Layout, Digests]],
 ) -> list[Drift | None]:
-    """Returns how each engine differs from `model`, with None for one that matches."""
-    source = (
-        TensorSource(model.tensors().items()) if isinstance(model, Draft) else open_source(model)
-    )
-    expected = expectation_of(role, source, served, [layout for layout, _ in engines])
+    """Returns how each engine differs from `model`, with None for one that matches.
+
+    For MTP layers, `model` is a target that has them.
+    """
+    layouts = [layout for layout, _ in engines]
+    if isinstance(model, Draft):
+        expected = Expectation(role, layouts)
+        expected.add(model.tensors())
+    else:
+        expected = expectation_of(role, open_source(model), served, layouts)
     return [
         drift_from(role, layout, expected.digests(layout), actual) for layout, actual in engines
     ]

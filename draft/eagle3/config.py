@@ -62,6 +62,8 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
     """Whether one norm is applied to the concatenated aux hidden states."""
     fc_norm: bool = False
     """Whether each aux hidden state has a separate norm."""
+    norm_before_residual: bool = False
+    """Whether the residual stream starts after `hidden_norm`. Serving that takes the plugin."""
     norm_output: bool = False
     """Whether the next draft step reads the hidden state after the final norm."""
     dtype: str = "bfloat16"

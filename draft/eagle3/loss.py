@@ -114,7 +114,8 @@ class Objective:
     def _teacher(self, features: Features, indices: Tensor) -> Tensor:
         """Returns the policy's sampling distribution, renormalised over the draft's vocabulary."""
         final = features.final[indices].to(self._teacher_head)
-        scores = (final @ self._teacher_head.T).float().div_(self._loss_config.temperature)
+        scores = features.logit_transform.apply_((final @ self._teacher_head.T).float())
+        scores.div_(self._loss_config.temperature)
         # The engine doesn't mask the draft, so the draft has to learn the grammar from the teacher.
         if not (masks := features.masks.take(indices)).allow_everything:
             scores.masked_fill_(~masks.allowed(self._token_ids), torch.finfo(scores.dtype).min)

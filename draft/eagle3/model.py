@@ -193,6 +193,8 @@ class Eagle3(nn.Module):
                 key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
                 keys, values = torch.cat([keys, key]), torch.cat([values, value])
                 visible = torch.cat([visible, same_anchor], 1)
+            if self.config.norm_before_residual:
+                hidden = inputs[:, self.config.hidden_size :]
             hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
             hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
             outputs.append(self.norm(hidden))

@@ -60,6 +60,8 @@ class EngineSpec:
     admin_key: str | None = field(default=None, repr=False)
     extra_flags: tuple[str, ...] = ()
     """More SGLang flags. They come last, so they override the defaults."""
+    mtp: bool = False
+    """Whether to speculate with the model's MTP layers, if there is no `draft`."""
 
     def flags(self, port: int, scratch: Path) -> list[str]:
         """Returns SGLang's command line. `scratch` is a folder that is removed with the engine."""
@@ -81,15 +83,21 @@ class EngineSpec:
             options |= {
                 "--speculative-algorithm": "EAGLE3",
                 "--speculative-draft-model-path": self.draft,
+                "--speculative-draft-model-quantization": "unquant",  # or it follows the target's
+            }
+        elif self.mtp:
+            options["--speculative-algorithm"] = "EAGLE"
+        if self.draft is not None or self.mtp:
+            options |= {
                 "--speculative-num-steps": self.draft_steps,
                 "--speculative-eagle-topk": 1,
                 "--speculative-num-draft-tokens": self.draft_steps + 1,
             }
-            if self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
-                file = scratch / "steps.json"
-                file.write_text(json.dumps(adaptive_config(self.draft_steps)))
-                options["--speculative-adaptive-config"] = file
-                switches.append("--speculative-adaptive")
+        if self.draft and self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
+            file = scratch / "steps.json"
+            file.write_text(json.dumps(adaptive_config(self.draft_steps)))
+            options["--speculative-adaptive-config"] = file
+            switches.append("--speculative-adaptive")
         if self.device == "cpu":
             options |= {
                 "--device": "cpu",

@@ -1,4 +1,4 @@
-"""Finds the draft model of this scheduler process, and keeps its vocabulary map up to date."""
+"""Finds the draft model of this scheduler process, and keeps its map and buffers right."""
 
 import re
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sglang_bridge import versions
-from sglang_bridge.hooks import Hook
+from sglang_bridge.hooks import MANAGER, Hook
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class LiveDraft:
 
 
 _current: LiveDraft | None = None
-_other_drafts: list[Any] = []
+_workers: list[Any] = []
+_stashed: list[tuple[Tensor, Tensor]] = []
 
 
 def current() -> LiveDraft | None:
@@ -57,8 +58,17 @@ def mtp_models(manager: Any) -> list[Any]:
     if versions.installed().has_update_sessions and manager.draft_worker is not None:
         drafts = [runner.model for _, runner in manager.draft_worker.weight_update_runners()]
     else:
-        drafts = _other_drafts
+        drafts = [worker.draft_runner.model for worker in _workers]
     return [model for model in drafts if re.search("MTP|NextN", type(model).__name__)]
+
+
+def _norm_before_residual(layer: Any) -> None:
+    """Makes a layer's residual stream start from its normalised input, which SGLang cannot do."""
+    normalised: list[Tensor] = []
+    layer.hidden_norm.register_forward_hook(lambda _, inputs, output: normalised.append(output))
+    layer.post_attention_layernorm.register_forward_pre_hook(
+        lambda _, inputs: (inputs[0], normalised.pop())
+    )
 
 
 def _record_draft(original: Hook, worker: Any) -> None:
@@ -67,16 +77,36 @@ def _record_draft(original: Hook, worker: Any) -> None:
     model = worker.draft_runner.model
     if worker.speculative_algorithm.is_eagle3():
         _current = LiveDraft(worker, int(worker.speculative_num_steps))
+        if getattr(model.config, "norm_before_residual", False):
+            _norm_before_residual(model.model.layers[0])
     elif "Eagle3" in type(model).__name__:
         raise RuntimeError(
             "This draft is an EAGLE3 checkpoint, and under any other algorithm it accepts almost "
             "nothing. Use --speculative-algorithm EAGLE3."
         )
-    else:
-        _other_drafts.append(model)
+    _workers.append(worker)
     original(worker)
 
 
+def _stash_buffers(original: Hook, manager: Any, request: Any) -> Any:
+    """Copies the draft's buffers to the host before an offload. SGLang saves only the target's."""
+    if "weights" in (request.tags or ["weights"]) and "weights" not in manager.offload_tags:
+        buffers = (b for worker in _workers for b in worker.draft_runner.model.buffers())
+        _stashed[:] = [(buffer, buffer.to("cpu", copy=True)) for buffer in buffers]
+    return original(manager, request)
+
+
+def _restore_buffers(original: Hook, manager: Any, request: Any) -> Any:
+    reply = original(manager, request)
+    with torch.inference_mode():
+        while _stashed and "weights" not in manager.offload_tags:
+            buffer, saved = _stashed.pop()
+            buffer.copy_(saved)
+    return reply
+
+
 HOOKS: dict[str, Hook] = {
-    "speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _record_draft
+    "speculative.eagle_worker_v2.EagleDraftWorker.init_lm_head": _record_draft,
+    f"{MANAGER}.release_memory_occupation": _stash_buffers,
+    f"{MANAGER}.resume_memory_occupation": _restore_buffers,
 }

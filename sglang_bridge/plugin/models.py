@@ -1,46 +1,38 @@
-"""Validates, loads and digests the target and the EAGLE3 draft of this scheduler process."""
+"""Validates, loads and digests the target and the draft of this scheduler process."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from draft import VocabMap
 from sglang_bridge import versions
 from sglang_bridge.cpu import linear
-from sglang_bridge.plugin import layout, live_draft, ranks, steps
-from sglang_bridge.plugin.dry_run import dry_run_load
-from sglang_bridge.protocol import Digests, Layout, Role, WeightDigests
-from sglang_bridge.weights.digest import combined_digest, digests
-from sglang_bridge.weights.tensors import Tensors, dtype_name
+from sglang_bridge.plugin import first_load, layout, live_draft, prefix_cache, ranks, steps
+from sglang_bridge.protocol import Digests, Role, Shard, TensorSpec, WeightDigests
+from sglang_bridge.tracing.trace import loaded_names
+from sglang_bridge.weights.digest import MAP_TENSOR, combined_digest, digests
+from sglang_bridge.weights.tensors import Tensors, specs_of
 from sglang_bridge.weights.validate import WeightValidator, peaks
 
 
 class LiveModel:
     """A model in the engine, with its layout and whether its weights are verified.
 
-    Every rank must make the same calls, because most of them contain a collective.
+    `specs` describes its checkpoint. A draft has a `target`, whose tensors it may share. Every rank
+    must make the same calls, because most of them contain a collective.
     """
 
-    def __init__(self, module: Any, static_experts: bool) -> None:
+    def __init__(self, module: Any, specs: Sequence[TensorSpec], target: Any = None) -> None:
         self.module = module
         self.is_unverified = False
         self.is_in_mid_push = False
         """Whether another client has written, and has yet to flush the cache or resume."""
+        self.is_repacked = any(ranks.gather(first_load.has_repacked(module)))
         self._rewritten: set[str] = set()
-        self._static_experts = static_experts
-        self._traced_at: list[int] = []
-        self._tracing = layout.Tracing()
-        local = ranks.run_on_all_ranks(self._trace)
-        opaque = {name: dtype_name(data.dtype) for name, data in local.opaque.items()}
-        shards = [s for rank in ranks.gather([shard for shard, _ in local.views]) for s in rank]
-        self.validator = WeightValidator(
-            Layout(
-                shards=shards,
-                opaque=opaque,
-                opaque_bytes=sum(ranks.gather(sum(data.nbytes for data in local.opaque.values()))),
-                unsliced=layout.checkpoint_names(module, opaque),
-                shared=self._shared_names(),
-            )
-        )
+        self._tracing = ranks.run_on_all_ranks(lambda: layout.trace_rank(module, specs, target))
+        self._untraceable = {n: s for r in ranks.gather(self._tracing.failed) for n, s in r.items()}
+        self.validator = WeightValidator(layout.gather_layout(self._tracing, specs))
 
     def mark_dirty(self) -> None:
         """Marks the weights as unverified, because a write is about to start or has failed."""
@@ -61,19 +53,9 @@ class LiveModel:
             self._rewritten.update(self._canonical(tensors))
             self.is_unverified = bool(self.validator.missing(self._rewritten))
 
-    def _parameter_names(self) -> dict[str, str]:
-        """Maps each parameter that belongs to this model to its name in a checkpoint."""
-        return {name: name for name, _ in self.module.named_parameters()}
-
-    def _shared_names(self) -> list[str]:
-        return []
-
-    def _trace(self) -> layout.Tracing:
-        addresses = [parameter.data_ptr() for parameter in self.module.parameters()]
-        if addresses != self._traced_at:  # post-processing can give a parameter new memory
-            self._tracing = layout.trace(self.module, self._parameter_names(), self._static_experts)
-            self._traced_at = addresses
-        return self._tracing
+    def _views(self) -> list[Tensor]:
+        """Returns the live memory of each of this rank's shards."""
+        return [region.view() for _, region in self._tracing.shards]
 
     def _canonical(self, tensors: Tensors) -> Tensors:
         """Renames tensors from the other spellings that SGLang's loader takes to the layout's."""
@@ -97,16 +79,18 @@ class LiveModel:
 
         It raises `Refusal` if the loader would fail or, with `strict`, would skip a tensor.
         """
-        if not layout.is_traced(self.module):  # a dry run misses writes from a loader's threads
-            return
-        untraced = {name: t for name, t in tensors.items() if not self.validator.knows(name)}
+        untraced = [
+            spec
+            for spec in specs_of({n: t for n, t in tensors.items() if not self.validator.knows(n)})
+            if self._untraceable.get(spec.name) != spec.shape and not self.validator.ignores(spec.name)
+        ]
         written = ranks.run_on_all_ranks(
-            lambda: dry_run_load(self.module, untraced) if untraced else set()
+            lambda: loaded_names(self.module, untraced) if untraced else set()
         )
         if strict and untraced:
             # Checkpoints carry KV-cache scales that an engine may have no use for.
-            needed = {name for name in untraced if not name.endswith("_scale")}
-            if unknown := needed.difference(*ranks.gather(written)):
+            needed = {spec.name for spec in untraced if not spec.name.endswith("_scale")}
+            if unknown := needed.difference(self.validator.layout.unsliced, *ranks.gather(written)):
                 raise ranks.Refusal(f"the engine has no tensor named {min(unknown)}")
 
     def load(self, tensors: Tensors) -> None:
@@ -124,18 +108,23 @@ class LiveModel:
     def digests(self) -> Digests:
         """Digests the live weights on every rank, and returns the digests of all ranks."""
 
-        def local_digests() -> tuple[list[str], dict[str, str]]:
-            tracing = self._trace()
-            opaque = dict(zip(tracing.opaque, digests(tracing.opaque.values()), strict=True))
-            return digests(view for _, view in tracing.views), opaque
+        def local_digests() -> Digests:
+            slots = self._tracing.opaque
+            opaque = zip(slots, digests(slot.tensor for slot in slots), strict=True)
+            return Digests(
+                shards=digests(self._views()),
+                opaque={slot.name: digest for slot, digest in opaque},
+                stale=self._tracing.stale(),
+            )
 
         per_rank = ranks.gather(ranks.run_on_all_ranks(local_digests))
         return Digests(
-            shards=[digest for shards, _ in per_rank for digest in shards],
+            shards=[digest for rank in per_rank for digest in rank.shards],
             opaque={
-                n: combined_digest(opaque.get(n, "") for _, opaque in per_rank)
-                for n in per_rank[0][1]
+                name: combined_digest(rank.opaque.get(name, "") for rank in per_rank)
+                for name in self.validator.layout.opaque
             },
+            stale=sorted({name for rank in per_rank for name in rank.stale}),
         )
 
 
@@ -149,25 +138,26 @@ class LiveEagle3(LiveModel):
     def __init__(self, draft: live_draft.LiveDraft, target: Any) -> None:
         self._draft = draft
         self._target = target
-        super().__init__(draft.model, static_experts=False)
+        parameters = dict(draft.model.named_parameters(remove_duplicate=False))
+        shared = [_draft_name(n) for n, p in parameters.items() if layout.is_shared(p, target)]
+        # SGLang starts from a checkpoint that lacks a norm, and a push must still bring that.
+        specs = specs_of({n: p for n, p in parameters.items() if "norm" in n})
+        specs += first_load.checkpoint_of(draft.worker.draft_runner)
+        named = {_draft_name(spec.name): spec for spec in specs}
+        own = [
+            spec.model_copy(update={"name": name})
+            for name, spec in named.items()
+            if not (name in shared or "d2t" in name or "t2d" in name)
+        ]
+        super().__init__(draft.model, own, target)
+        size = len(draft.d2t())
+        d2t = Shard(name=MAP_TENSOR, full_shape=(size,), dtype="int64", dim=0, start=0, stop=size)
+        self.validator = WeightValidator(
+            layout.gather_layout(self._tracing, own, extra=[d2t], shared=shared)
+        )
 
-    def _names(self, *, shared: bool) -> dict[str, str]:
-        targets = {parameter.data_ptr() for parameter in self._target.parameters()}
-        return {
-            name: _draft_name(name)
-            for name, parameter in self.module.named_parameters(remove_duplicate=False)
-            if (parameter.data_ptr() in targets) == shared
-        }
-
-    def _parameter_names(self) -> dict[str, str]:
-        return self._names(shared=False)
-
-    def _shared_names(self) -> list[str]:
-        return list(self._names(shared=True).values())
-
-    def _trace(self) -> layout.Tracing:
-        weights, d2t = super()._trace(), self._draft.d2t()
-        return layout.Tracing([*weights.views, layout.shard_view("d2t", d2t)], weights.opaque)
+    def _views(self) -> list[Tensor]:
+        return [*super()._views(), self._draft.d2t()]
 
     def _canonical(self, tensors: Tensors) -> Tensors:
         # SGLang takes any name that contains "d2t" for the map.
@@ -195,13 +185,15 @@ _models: dict[Role, LiveModel] = {}
 def of(manager: Any) -> dict[Role, LiveModel]:
     """Returns the engine's models by role. The first call traces them, which is a collective."""
     if not _models:
-        runner = manager.tp_worker.model_runner
-        args = manager.scheduler.server_args
-        moved = args.enable_eplb or args.ep_num_redundant_experts
-        static_experts = not moved and args.init_expert_location == "trivial"
-        found: dict[Role, LiveModel] = {"target": LiveModel(runner.model, static_experts)}
+        require_awake(manager)
+        runner, mtp = manager.tp_worker.model_runner, live_draft.mtp_models(manager)
+        specs = first_load.target_checkpoint(runner)
+        found: dict[Role, LiveModel] = {"target": LiveModel(runner.model, specs)}
         if draft := live_draft.current():
             found["draft"] = LiveEagle3(draft, runner.model)
+        elif len(mtp) == 1:
+            specs = first_load.recorded_checkpoint(mtp[0]) or specs
+            found["draft"] = LiveModel(mtp[0], specs, runner.model)
         _models.update(found)
     return _models
 
@@ -209,7 +201,7 @@ def of(manager: Any) -> dict[Role, LiveModel]:
 def one(manager: Any, role: Role) -> LiveModel:
     """Returns the model with this role, or raises `Refusal` if the engine has none."""
     if role not in of(manager):
-        raise ranks.Refusal("this engine was started without an EAGLE3 draft")
+        raise ranks.Refusal("this engine was started without a draft")
     return of(manager)[role]
 
 
@@ -235,4 +227,5 @@ def weight_digests(manager: Any, roles: Collection[Role]) -> WeightDigests:
         roles={role: one(manager, role).digests() for role in roles},
         unproved=[role for role, model in of(manager).items() if model.is_unverified],
         in_mid_push=in_session or one(manager, "target").is_in_mid_push,
+        stale_cache=prefix_cache.is_stale(),
     )

@@ -4,7 +4,6 @@ import uuid
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from pydantic import BaseModel, TypeAdapter
 from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import CheckWeightsReqOutput
@@ -12,8 +11,8 @@ from sglang.version import __version__ as sglang_version
 
 from sglang_bridge import hooks, protocol
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import live_draft, models, ranks, receiver, routes, staged, steps
-from sglang_bridge.protocol import Done, Handshake, Layouts, Query, Rank, TargetModelInfo
+from sglang_bridge.plugin import first_load, live_draft, models, ranks, receiver, routes, staged, steps
+from sglang_bridge.protocol import Done, Handshake, Layouts, Query, Rank
 from sglang_bridge.weights import cuda_ipc
 
 _QUERY: TypeAdapter[Query] = TypeAdapter(Query)
@@ -38,28 +37,20 @@ def _handshake(manager: Any) -> Handshake:
     _instance = _instance or uuid.uuid4().hex  # not at import, which forked engines share
     runner, draft = manager.tp_worker.model_runner, live_draft.current()
     all_ranks = ranks.gather(ranks.run_on_all_ranks(lambda: _this_rank(runner)))
-    parameters = dict(runner.model.named_parameters())
     histogram, idle_steps = steps.totals()
     return Handshake(
         version=protocol.VERSION,
         sglang_version=sglang_version,
         live_hooks=hooks.live(),
         failed_hooks=hooks.failed(),
-        instance=_instance,
-        served=TargetModelInfo(
-            architecture=type(runner.model).__name__,
-            vocab_size=runner.model_config.vocab_size,
-            tied="model.embed_tokens.weight" in parameters
-            and "lm_head.weight" not in parameters
-            and bool(getattr(runner.model_config.hf_config, "tie_word_embeddings", False)),
-        ),
+        instance=ranks.gather(_instance)[0],
+        served=first_load.describe_target(runner),
         ranks=all_ranks,
-        reaches_all_ranks=(
-            len(all_ranks) == dist.get_world_size() and manager.scheduler.server_args.dp_size == 1
-        ),
+        reaches_all_ranks=ranks.are_all_reached(),
         staging_dir=staged.staging_dir(),
         group=receiver.group_name(),
         draft_steps=draft.steps if draft else None,
+        has_mtp=len(live_draft.mtp_models(manager)) == 1,
         accept_histogram=histogram,
         idle_steps=idle_steps,
         pace=steps.decode_stats(),
@@ -98,12 +89,13 @@ def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
         query = _QUERY.validate_json(request.action.removeprefix(protocol.QUERY_PREFIX))
         answer = _answer(manager, query)
     except ranks.Refusal as refusal:
-        return CheckWeightsReqOutput(success=False, message=f"{protocol.REFUSED} {refusal}.")
+        message = ranks.said_once(f"{protocol.REFUSED} {refusal}.")
+        return CheckWeightsReqOutput(success=False, message=message)
     except Exception as error:  # whatever escapes a handler kills the engine
         return CheckWeightsReqOutput(
             success=False, message=f"{protocol.REFUSED} {ranks.describe(error)}."
         )
-    return CheckWeightsReqOutput(success=True, message=answer.model_dump_json())
+    return CheckWeightsReqOutput(success=True, message=ranks.said_once(answer.model_dump_json()))
 
 
 HOOKS: dict[str, Hook] = {f"{MANAGER}.check_weights": _check_weights}

@@ -5,10 +5,12 @@ A rank that failed alone would leave the others waiting in the next collective.
 
 import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from sglang.srt.distributed import communication_op, get_tp_group
+from sglang.srt.runtime_context import get_parallel, get_server_args
 
 from sglang_bridge import versions
 
@@ -33,10 +35,41 @@ def count() -> int:
     return int(get_tp_group().world_size)
 
 
+def _settings() -> Any:
+    return get_parallel() if versions.installed().resolves_settings else get_server_args()
+
+
+@cache
+def _are_in_step() -> bool:
+    """Returns whether all ranks handle a control request between the same two batches."""
+    is_local = _settings().enable_dp_attention_local_control_broadcast
+    return not (is_local and get_parallel().attn_dp_size > 1)
+
+
+def are_all_reached() -> bool:
+    """Returns whether `gather` spans all of the engine's processes."""
+    replicas = _settings().dp_size
+    if not versions.installed().resolves_settings:  # there, it counts DP attention's ranks too
+        replicas //= get_parallel().attn_dp_size
+    return _are_in_step() and count() == dist.get_world_size() and replicas == 1
+
+
+def leads_requests() -> bool:
+    """Returns whether this is the first of the ranks that run the same requests."""
+    return bool(get_parallel().attn_tp_rank == get_parallel().attn_cp_rank == 0)
+
+
+def said_once(message: str) -> str:
+    """Returns a reply's message on one rank, because SGLang joins those of all DP ranks."""
+    return "" if index() and _are_in_step() else message
+
+
 def gather(value: T) -> list[T]:
     """Returns every rank's `value`, in rank order, on every rank."""
     if versions.installed().has_control_groups:
         return list(communication_op.control_request_all_gather_object(value))
+    if not _are_in_step():  # another rank may be waiting for this one in a forward pass
+        return [value]
     values: list[Any] = [value] * count()
     if len(values) > 1:
         dist.all_gather_object(values, value, group=get_tp_group().cpu_group)

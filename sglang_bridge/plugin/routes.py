@@ -8,7 +8,7 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import external_updates, live_draft, models, ranks, update
+from sglang_bridge.plugin import external_updates, live_draft, models, prefix_cache, ranks, update
 from sglang_bridge.protocol import LOAD_FORMAT
 
 
@@ -73,12 +73,14 @@ def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
 
     def hook(original: Hook, manager: Any, request: Any) -> Any:
         is_specroll_push = handle is _from_tensor and request.load_format == LOAD_FORMAT
-        if not is_specroll_push and live_draft.current() is None:
-            return original(manager, request)
+        if not is_specroll_push:
+            original = partial(prefix_cache.watching, original)
+            if live_draft.current() is None:
+                return original(manager, request)
         try:
             return handle(original, manager, request)
         except ranks.Refusal as refusal:
-            return failure(success=False, message=f"Push refused: {refusal}.")
+            return failure(success=False, message=ranks.said_once(f"Push refused: {refusal}."))
         except Exception as error:  # whatever escapes a handler kills the engine
             return failure(success=False, message=f"Push failed: {ranks.describe(error)}.")
 

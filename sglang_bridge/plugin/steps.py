@@ -9,7 +9,7 @@ from typing import Any
 
 from sglang_bridge.adaptive_steps import CONFIG_KEY, AdaptiveStepPolicy
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import live_draft, ranks
+from sglang_bridge.plugin import live_draft, prefix_cache, ranks
 from sglang_bridge.protocol import PIN_PARAMETER, DecodeStats
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
@@ -80,6 +80,7 @@ def _seconds_since_last_result() -> float:
 
 
 def _after_prefill(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    prefix_cache.on_prefill()
     outcome = original(*args, **kwargs)
     _seconds_since_last_result()
     return outcome
@@ -117,9 +118,13 @@ def _skip_if_policy_is_active(original: Hook, *args: Any, **kwargs: Any) -> None
 
 
 def totals() -> tuple[list[int], int]:
-    """Returns the engine's cumulative accept histogram, and its count of steps without drafts."""
-    longest = max((accepted for accepted in _steps if accepted is not None), default=-1)
-    return [_steps[accepted] for accepted in range(longest + 1)], _steps[None]
+    """Returns the engine's cumulative accept histogram, and its count of steps without drafts.
+
+    It is a collective, because each rank of DP attention runs other requests.
+    """
+    steps = sum(ranks.gather(_steps if ranks.leads_requests() else Counter()), Counter())
+    longest = max((accepted for accepted in steps if accepted is not None), default=-1)
+    return [steps[accepted] for accepted in range(longest + 1)], steps[None]
 
 
 def on_new_draft() -> None:

@@ -12,7 +12,7 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import live_draft, models, ranks, receiver
+from sglang_bridge.plugin import live_draft, models, prefix_cache, ranks, receiver
 from sglang_bridge.protocol import (
     Role,
     StagedFiles,
@@ -34,7 +34,7 @@ class _Push:
     selector: str | None = None
     """The selector of the SGLang update session that this push has open, if any."""
     draft: Tensors = field(default_factory=dict)
-    """The draft's tensors so far. They wait here, because a draft is loaded whole or not at all."""
+    """An EAGLE3 draft's tensors so far. It is loaded whole, with its map, or not at all."""
 
 
 _current_push: _Push | None = None
@@ -96,27 +96,32 @@ def _open_session(push: _Push, manager: Any, selector: str) -> None:
 
 
 def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
-    """Writes validated tensors into the model with this role, and into any MTP drafts."""
+    """Writes validated tensors into the model with this role."""
     model, mtp = models.one(manager, role), live_draft.mtp_models(manager)
-    _open_session(push, manager, "all" if mtp else role)
+    chained = mtp if len(mtp) > 1 else []  # several MTP models have no layout, and get the stream
+    if unloadable := model.validator.layout.unloadable:
+        raise ranks.Refusal(f"SGLang has rearranged {unloadable}, and cannot load it again")
+    if model.is_repacked:  # ending the session repacks it again, whatever has been loaded
+        model.mark_dirty()
+    _open_session(push, manager, "all" if chained else role)
     model.dry_run_load(tensors, strict=True)
     model.mark_dirty()
     model.write(lambda: model.load(tensors))
-    for layers in mtp:
+    for layers in chained:
         model.write(partial(layers.load_weights, tensors.items()))
 
 
 def _receive_bucket(manager: Any, push: _Push, bucket: WeightBucket) -> None:
-    """Fetches a bucket and loads it. A streamed draft bucket is kept until the push ends."""
+    """Fetches a bucket and loads it. A streamed EAGLE3 bucket is kept until the push ends."""
     model = models.one(manager, bucket.role)
     tensors = ranks.run_on_all_ranks(lambda: receiver.fetch(bucket))
     if isinstance(bucket, StagedFiles):  # a whole model, which is validated already
         _load(manager, push, bucket.role, tensors)
-    elif bucket.role == "draft":
+    elif bucket.role == "draft" and live_draft.current():
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     else:
         ranks.run_on_all_ranks(lambda: model.check(tensors, strict=True, whole=False))
-        _load(manager, push, "target", tensors)
+        _load(manager, push, bucket.role, tensors)
     if manager.tp_worker.model_runner.device == "cuda":
         ranks.run_on_all_ranks(torch.cuda.synchronize)  # the trainer frees its buffer on the reply
 
@@ -125,9 +130,9 @@ def _verify(manager: Any, expected_digests: dict[Role, str]) -> WeightDigests:
     """Digests each model in `expected_digests`, and records whether it matches."""
     actual = models.weight_digests(manager, expected_digests)
     for role, expected in expected_digests.items():
-        models.one(manager, role).finish_update(
-            verified=combined_digest(actual.roles[role].shards) == expected
-        )
+        found = actual.roles[role]
+        is_right = combined_digest(found.shards) == expected and not found.stale
+        models.one(manager, role).finish_update(verified=is_right)
     return models.weight_digests(manager, ()).model_copy(update={"roles": actual.roles})
 
 
@@ -136,7 +141,7 @@ def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests
     models.require_awake(manager)
     update = UpdateWeightsRequest.model_validate_json(request.serialized_named_tensors[0])
     if _current_push is None or _current_push.name != update.push:
-        if update.buckets or request.weight_version is not None:
+        if update.buckets or request.weight_version is not None or prefix_cache.is_stale():
             _flush_cache(manager)  # nothing can fill the cache again before the engine resumes
         _current_push = _Push(update.push, original)
     push = _current_push
@@ -167,5 +172,5 @@ def update_weights(original: Hook, manager: Any, request: Any) -> Any:
         receiver.leave_group()
         raise
     return io_struct.UpdateWeightsFromTensorReqOutput(
-        success=True, message=digests.model_dump_json()
+        success=True, message=ranks.said_once(digests.model_dump_json())
     )

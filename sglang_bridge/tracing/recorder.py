@@ -34,6 +34,8 @@ class Writes:
     derived: dict[Region, Recipe] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
     """The checkpoint tensors that go into it."""
+    padding: set[Region] = field(default_factory=set)
+    """The parts that it fills with constants."""
     obstacle: str | None = None
     """Why its content cannot be predicted from them, if it cannot."""
 
@@ -140,32 +142,41 @@ class Recorder(TorchDispatchMode):
             scratch = self._recipes.run(aten.empty_like.default, (destination,), {}, ())
             self._recipes.run(op, args, kwargs | {"out": scratch}, [scratch])
             self._record_copy(slot, destination, scratch)
-        elif op not in _FILLS:
+        elif op in _FILLS:
+            self._record_padding(slot, destination)
+        else:
             self.writes[slot].names |= names
             self.writes[slot].obstacle = TRANSFORMED
 
-    def _record_copy(self, slot: Slot, destination: Tensor, source: Tensor) -> None:
-        writes = self.writes[slot]
-        if not self.origins.names_in([source]):
-            self._record_derivation(writes, self.memory.region_of(destination), source)
-            return
-        for part, piece in self.origins.pieces(destination, source):
-            if piece:
-                writes.names |= piece.names
-                shard = piece.shard(part.dtype) if isinstance(piece, Slice) else None
-                if shard and (region := self.memory.region_of(part)):
-                    writes.shards[region] = shard
-                else:
-                    writes.obstacle = TRANSFORMED
+    def _record_padding(self, slot: Slot, part: Tensor) -> None:
+        if region := self.memory.region_of(part):
+            self.writes[slot].padding.add(region)
 
-    def _record_derivation(self, writes: Writes, region: Region | None, value: Tensor) -> None:
-        if not reads_model(recipe := self._recipes.of(value)):
-            return  # padding, or another constant
+    def _record_copy(self, slot: Slot, destination: Tensor, source: Tensor) -> None:
+        if not self.origins.names_in([source]):
+            self._record_derivation(slot, destination, source)
+            return
+        writes = self.writes[slot]
+        for part, piece in self.origins.pieces(destination, source):
+            if piece is None:
+                self._record_padding(slot, part)
+                continue
+            writes.names |= piece.names
+            shard = piece.shard(part.dtype) if isinstance(piece, Slice) else None
+            if shard and (region := self.memory.region_of(part)):
+                writes.shards[region] = shard
+            else:
+                writes.obstacle = TRANSFORMED
+
+    def _record_derivation(self, slot: Slot, destination: Tensor, value: Tensor) -> None:
+        recipe, region = self._recipes.of(value), self.memory.region_of(destination)
+        if not reads_model(recipe):
+            self._record_padding(slot, destination)
         # A Triton kernel bypasses the dispatcher, so its result is missing from the recipe.
-        if region and len(set(digests([value, evaluate(recipe)]))) == 1:
-            writes.derived[region] = recipe
+        elif region and len(set(digests([value, evaluate(recipe)]))) == 1:
+            self.writes[slot].derived[region] = recipe
         else:
-            writes.obstacle = _NOT_REPEATABLE
+            self.writes[slot].obstacle = _NOT_REPEATABLE
 
     def _record_replacement(self, slot: Slot, replacement: Tensor) -> None:
         """Records that the loader would put a new tensor into a slot, and not write the old."""

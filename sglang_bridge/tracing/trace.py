@@ -1,5 +1,6 @@
 """Turns a loader's writes into one rank's map of a model: slices, derived and opaque tensors."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
@@ -26,10 +27,10 @@ class Tracing:
     derived: list[tuple[Region, Recipe]] = field(default_factory=list)
     opaque: dict[Slot, str] = field(default_factory=dict)
     """The tensors that cannot be compared with a checkpoint's, each with the reason."""
-    constants: list[Slot] = field(default_factory=list)
-    """Scalar parameters that no checkpoint tensor sets, such as default KV-cache scales."""
     unsliced: dict[str, str] = field(default_factory=dict)
     """The checkpoint tensors that load into opaque ones, each with the dtype that it must have."""
+    failed: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes of the checkpoint tensors that the loader cannot take without their data."""
     groups: Collection[frozenset[str]] = ()
     """Checkpoint tensors that the loader ignores unless it gets them in one call."""
 
@@ -83,7 +84,7 @@ def _obstacle(slot: Slot, writes: Writes) -> str | None:
         return None
     if not (regions := [*writes.shards, *writes.derived]):
         return _UNWRITTEN
-    if sum(region.view().numel() for region in regions) >= slot.tensor.numel():
+    if sum(math.prod(r.geometry[0]) for r in (*regions, *writes.padding)) >= slot.tensor.numel():
         return None
     is_padded = sum(map(_nonzero_bytes, regions)) == _nonzero_bytes(Region.whole(slot))
     return None if is_padded else _PARTLY_WRITTEN
@@ -103,14 +104,17 @@ def trace(
     """
     recorder = Recorder(model)
     failed = _load_what_loads(recorder, specs)
-    tracing = Tracing(unsliced={s.name: s.dtype for s in failed}, groups=recorder.origins.groups)
+    tracing = Tracing(
+        unsliced={spec.name: spec.dtype for spec in failed},
+        failed={spec.name: spec.shape for spec in failed},
+        groups=recorder.origins.groups,
+    )
     for slot in dict.fromkeys([*recorder.memory.parameters(), *recorder.writes]):
         writes = recorder.writes.get(slot) or Writes()
-        if skips(slot):
+        is_default_scale = slot.tensor.numel() == 1 and not (writes.names or writes.derived)
+        if skips(slot) or is_default_scale:
             continue
-        if slot.is_parameter and slot.tensor.numel() == 1 and not writes.names:
-            tracing.constants.append(slot)
-        elif reason := known_obstacle(slot) or _obstacle(slot, writes):
+        if reason := known_obstacle(slot) or _obstacle(slot, writes):
             tracing.opaque[slot] = reason
             tracing.unsliced |= dict.fromkeys(writes.names, dtype_name(slot.tensor.dtype))
         else:

@@ -3,13 +3,25 @@
 The trainer checks before it sends, and the engine checks again before it loads.
 """
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
 from sglang_bridge.protocol import Layout
 from sglang_bridge.weights.tensors import Tensors, dtype_name, dtype_named
+
+# A language model's trainer has no other modality's encoder, and no scales of activations.
+_OPTIONAL = re.compile(
+    r"\b(visual|vision_\w+|audio_tower|multi_modal_projector|mm_projector)\.|\.([kv]|input)_scale$"
+)
+
+
+def left_out(needed: Iterable[str], given: Collection[str]) -> set[str]:
+    """Returns the names in `needed` that belong to an optional part of which nothing is `given`."""
+    present = {found[0] for found in map(_OPTIONAL.search, given) if found}
+    return {name for name in needed if (part := _OPTIONAL.search(name)) and part[0] not in present}
 
 
 class WeightMismatchError(ValueError):
@@ -45,10 +57,15 @@ class WeightValidator:
         self.layout = layout
         self._shards = {shard.name: shard for shard in layout.shards}
         self._opaque = layout.opaque | layout.unsliced
+        self._ignored = set(layout.ignored)
 
     def knows(self, name: str) -> bool:
         """Returns whether the layout has a traced slice of the checkpoint tensor `name`."""
         return name in self._shards
+
+    def ignores(self, name: str) -> bool:
+        """Returns whether `name` is in the engine's checkpoint, and is of no use to this model."""
+        return name in self._ignored
 
     def check(self, tensors: Tensors, peak_of: dict[str, float], *, strict: bool) -> None:
         """Raises `WeightMismatchError` for the first tensor that must not be loaded.
@@ -65,7 +82,7 @@ class WeightValidator:
                 self._check_plain(name, tensor, peak_of.get(name))
             elif name in self._opaque:
                 self._check_opaque(name, tensor)
-            elif strict and not self.layout.opaque and ".mtp_layers." not in name:
+            elif strict and not self.layout.opaque and name not in self._ignored:
                 raise WeightMismatchError(f"the engine has no tensor named {name}")
 
     def missing(self, names: Collection[str]) -> list[str]:
@@ -73,7 +90,8 @@ class WeightValidator:
         needed = [*self._shards, *self.layout.unsliced]
         if not needed and not any(name in names for name in self._opaque):
             return list(self._opaque)  # a wholly opaque model, and not one name matches
-        return [name for name in needed if name not in names]
+        optional = left_out(needed, names)
+        return [name for name in needed if name not in names and name not in optional]
 
     def check_complete(self, names: Collection[str]) -> None:
         """Raises `WeightMismatchError` unless `names` has every tensor that the model needs."""

@@ -29,6 +29,7 @@ def engine_flags(settings: SlimeSettings, draft: Path) -> dict[str, object]:
     flags: dict[str, object] = {
         "sglang_speculative_algorithm": "EAGLE3",
         "sglang_speculative_draft_model_path": draft,
+        "sglang_speculative_draft_model_quantization": "unquant",  # or it follows the target's
         "sglang_speculative_num_steps": engine.draft_steps,
         "sglang_speculative_eagle_topk": 1,
         "sglang_speculative_num_draft_tokens": engine.draft_steps + 1,

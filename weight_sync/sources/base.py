@@ -1,6 +1,6 @@
 """The interface of a weight source, and the grouping of its tensors into buckets."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -25,21 +25,37 @@ class Source(Protocol):
         """Returns one pass over the whole tensors, for engines with the target `served`."""
 
 
-def buckets(tensors: Iterable[Named], limit: int) -> Iterator[Tensors]:
-    """Groups tensors into buckets of at most `limit` bytes, or of one larger tensor.
+def _together(tensors: Iterable[Named], groups: Iterable[Collection[str]]) -> Iterator[list[Named]]:
+    """Yields each tensor alone, or with the rest of its group once those have come."""
+    group_of = {name: frozenset(group) for group in groups for name in group}
+    waiting: dict[frozenset[str], list[Named]] = {}
+    for name, tensor in tensors:
+        group = group_of.get(name, frozenset({name}))
+        waiting.setdefault(group, []).append((name, tensor))
+        if len(waiting[group]) == len(group):
+            yield waiting.pop(group)
+    yield from waiting.values()
 
-    Each bucket is emptied when the next is requested, so the caller must not keep it.
+
+def buckets(
+    tensors: Iterable[Named], limit: int, groups: Iterable[Collection[str]] = ()
+) -> Iterator[Tensors]:
+    """Groups tensors into buckets of at most `limit` bytes, or of one larger tensor or group.
+
+    The names in each of `groups` share a bucket. Each bucket is emptied when the next is requested,
+    so the caller must not keep it.
     """
     bucket: Tensors = {}
     size = 0
-    for name, tensor in tensors:
+    for named in _together(tensors, groups):
+        added = sum(tensor.nbytes for _, tensor in named)
         # A repeated name starts a new bucket, where it is noticed, not overwritten.
-        if bucket and (size + tensor.nbytes > limit or name in bucket):
+        if bucket and (size + added > limit or any(name in bucket for name, _ in named)):
             yield bucket
             bucket.clear()
             size = 0
-        bucket[name] = tensor
-        size += tensor.nbytes
+        bucket.update(named)
+        size += added
     if bucket:
         yield bucket
         bucket.clear()

@@ -1,6 +1,8 @@
 """Reads a Hugging Face model: plain, compiled, or under DDP or FSDP2."""
 
+import re
 from collections.abc import Iterator
+from itertools import groupby
 from typing import cast
 
 import torch
@@ -8,15 +10,24 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 
 from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
+from weight_sync.sources.hf_names import unwrapped_name
 from weight_sync.sources.tensors import validate_named_tensor
 
 
+def _layer_of(name: str) -> str:
+    """Returns the name of the attention or MLP block that a tensor is in, or else its own name."""
+    found = re.match(r".*?\.\d+\.\w+", unwrapped_name(name))
+    return found[0] if found else name
+
+
 class ModuleSource:
-    """A source that reads a module's state dict, and gathers FSDP2 shards a tensor at a time."""
+    """A source that reads a module's state dict, and gathers FSDP2 shards a block at a time."""
 
     repeatable = True
 
@@ -41,7 +52,14 @@ class ModuleSource:
             self.device = torch.device("cuda", torch.cuda.current_device())
 
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
-        for name, tensor in self._state.items():
-            if isinstance(tensor, DTensor):
-                tensor = cast(DTensor, tensor.to(self.device)).full_tensor()
-            yield name, tensor
+        model = getattr(self._module, "_orig_mod", self._module)
+        # transformers renames and fuses tensors as it loads them, and SGLang knows the originals.
+        for _, in_layer in groupby(self._state.items(), lambda named: _layer_of(named[0])):
+            whole = {unwrapped_name(name): self._whole(tensor) for name, tensor in in_layer}
+            if isinstance(model, PreTrainedModel):
+                whole = revert_weight_conversion(model, whole)
+            yield from whole.items()
+
+    def _whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        is_sharded = isinstance(tensor, DTensor)
+        return cast(DTensor, tensor.to(self.device)).full_tensor() if is_sharded else tensor

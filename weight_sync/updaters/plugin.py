@@ -20,7 +20,7 @@ from sglang_bridge.protocol import (
 from sglang_bridge.weights.cuda_ipc import gpu_uuid
 from sglang_bridge.weights.digest import Drift, combined_digest
 from sglang_bridge.weights.tensors import Tensors, dtype_named
-from weight_sync.report import EngineReport, TransportName, Verdict, abbreviated
+from weight_sync.report import EngineReport, TransportName, Verdict, abbreviated, describe_opaque
 from weight_sync.transports.base import REQUIREMENTS, Transport, usable_transports
 from weight_sync.transports.broadcast import BroadcastTransport, Sender
 from weight_sync.transports.cuda_ipc import CudaIpcTransport
@@ -32,6 +32,7 @@ from weight_sync.verify import (
     ReplicaMismatch,
     drift_between,
     drift_from,
+    settled,
 )
 
 _MATCHES_NO_DIGEST = "outvoted"
@@ -71,8 +72,9 @@ class PluginUpdater(Updater):
         client = engine.client
         if not handshake.reaches_all_ranks:
             raise EngineError(
-                f"{client.url} uses pipeline or data parallelism, so some of its ranks cannot be "
-                "verified. Use tensor parallelism, and several engines."
+                f"Some ranks of {client.url} cannot be verified. Start it without pipeline "
+                "parallelism and --enable-dp-attention-local-control-broadcast, and use DP attention "
+                "or several engines for data parallelism."
             )
         if "draft" in roles and handshake.draft_steps is None:
             raise EngineError(
@@ -85,6 +87,16 @@ class PluginUpdater(Updater):
                 engine.verified = {}
             engine.restarted = engine.instance is not None
             engine.layouts, engine.instance = layouts, handshake.instance
+        if "target" in roles and (name := engine.layouts["target"].unloadable):
+            raise EngineError(
+                f"{client.url} takes no target, because SGLang has rearranged {name} for good. "
+                "Start it from a block-FP8 or unquantised checkpoint, and without --quantization."
+            )
+        if "draft" in roles and (name := engine.layouts["draft"].unloadable):
+            raise EngineError(
+                f"{client.url} takes no draft, because SGLang has quantised its {name}. Start it "
+                "with --speculative-draft-model-quantization unquant."
+            )
         if engine.missed_target and "target" not in roles:
             raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
         before = await client.weight_digests()
@@ -95,13 +107,13 @@ class PluginUpdater(Updater):
                 f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
                 "resume the engine, or sync a target too."
             )
-        return cls(engine, handshake, before, roles)
+        return cls(engine, handshake, before, [*roles, "draft"] if handshake.has_mtp else roles)
 
     def needs_update(self, expected: Expectation) -> bool:
         layout, actual = self.layouts[expected.role], self._before.roles[expected.role]
-        is_unknown = bool(layout.opaque) or expected.role in self._before.unproved
+        is_unknown = bool(layout.opaque or actual.stale) or expected.role in self._before.unproved
         is_unknown |= expected.role == "target" and self._before.in_mid_push
-        return is_unknown or actual.shards != expected.digests(layout)
+        return is_unknown or actual.shards != settled(expected.digests(layout), actual)
 
     async def _shared_folder(self, context: TransferContext) -> Path | None:
         """Returns a staging folder with enough space that trainer and engine both see, if any."""
@@ -190,6 +202,8 @@ class PluginUpdater(Updater):
         for mismatch in self._drifts_after_push():
             names = abbreviated(mismatch.tensors)
             return f"The {mismatch.role} pushed to {url} differs from the trainer's in {names}."
+        if after.stale_cache:
+            return f"The prefix cache of {url} is that of an earlier target."
         if after.unproved:
             return (
                 f"An earlier push left the {after.unproved[0]} in {url} unverified. Sync that too."
@@ -202,9 +216,11 @@ class PluginUpdater(Updater):
     async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
         self._version = version
         self._wanted = {
-            role: expected[role].digests(layout) for role, layout in self.layouts.items()
+            role: settled(expected[role].digests(layout), self._before.roles[role])
+            for role, layout in self.layouts.items()
+            if role in expected
         }
-        if self._transport or version is not None:
+        if self._transport or version is not None or self._before.stale_cache:
             buckets = await self._transport.flush() if self._transport else []
             # A model that matched at the handshake, and was not sent, needs no digest in the pause.
             expected_digests = {role: combined_digest(self._wanted[role]) for role in self._sent}
@@ -229,7 +245,14 @@ class PluginUpdater(Updater):
         roles = [role for role in self._before.roles if role == "target" or role in self._wanted]
         drifts = tuple(filter(None, map(self._drift, roles)))
         drifts = self._drifts_after_push() or drifts
-        make_report = partial(EngineReport, url, drifts=drifts, restarted=self.engine.restarted)
+        make_report = partial(
+            EngineReport,
+            url,
+            drifts=drifts,
+            restarted=self.engine.restarted,
+            had_stale_cache=self._before.stale_cache,
+            synced_draft="draft" in self._wanted,
+        )
         if fault:
             await self._pause()
             problem = f"{fault} The engine stays paused until a sync succeeds."
@@ -241,9 +264,9 @@ class PluginUpdater(Updater):
             which = "an earlier sync" if self._version is None else f"sync {self._version}"
             self.engine.remember(actual, f"the one from {which}")
         report = make_report(Verdict.VERIFIED, None, self._transport_name, pause_s)
-        if not (opaque := [name for layout in self.layouts.values() for name in layout.opaque]):
+        if not (opaque := describe_opaque(self.layouts[role] for role in self._wanted)):
             return report
-        problem = f"{url} holds {abbreviated(opaque)} in a form that cannot be compared."
+        problem = f"In {url}, {opaque}. The other tensors are verified."
         if mismatch:
             problem += (
                 f" Engines differ in {mismatch.tensor}, with no majority to say which is right."

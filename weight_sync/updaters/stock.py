@@ -141,7 +141,7 @@ class StockUpdater(Updater):
     """The updater for an engine without the plugin. It broadcasts, and cannot verify."""
 
     def __init__(self, engine: EngineState, stock: StockEngine, roles: Collection[Role]) -> None:
-        if stock.flags["dp_size"] > 1 or stock.flags["pp_size"] > 1:
+        if any((stock.flags.get(n) or 1) > 1 for n in ("dp_size", "attn_dp_size", "pp_size")):
             raise stock.refusal("its data- or pipeline-parallel ranks cannot be reached")
         if stock.flags["quantization"] and "target" in roles:
             raise stock.refusal("it would cast pushed weights with no regard to its quantisation")

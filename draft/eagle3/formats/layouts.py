@@ -19,7 +19,6 @@ _RENAMES = {
 _UNUSED = re.compile(r"rotary_emb\.inv_freq$|^verifier[._]")
 # Options that change the forward pass, and the one value of each that SGLang computes.
 _FIXED = {
-    "norm_before_residual": False,
     "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
@@ -115,9 +114,14 @@ def declared(raw: dict[str, Any], depth: int | None, findings: Findings) -> dict
         )
     elif not raw.get("model_type"):
         findings.repairable("config.json has no model_type")
-    for key in ("norm_output", "fc_norm", "use_aux_norm"):
+    for key in ("norm_output", "fc_norm", "use_aux_norm", "norm_before_residual"):
         if options.get(key) and not raw.get(key):
             findings.repairable(f"{key} is not at the top of config.json, where SGLang looks")
+    if options.get("norm_before_residual"):
+        findings.note(
+            "It has norm_before_residual, which SGLang alone would silently ignore",
+            "Install specroll beside SGLang, for its plugin. specroll's own engines have that.",
+        )
     _refuse_other_networks(options, findings)
     theta, scaling = rope_of(options)
     return options | {
