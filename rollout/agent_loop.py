@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.chat_template import ChatTemplate
-from rollout.engine_pool import EngineLease, PooledEngine, open_pool
+from rollout.engine_pool import EngineLease, open_pool
 from rollout.errors import ConstraintError, RolloutError, TaskError, as_ordinary_errors
 from rollout.grammar.call_formats import Call
 from rollout.grammar.constraint import Grammars
@@ -210,7 +210,7 @@ class AgentLoop:
             slots = asyncio.Semaphore(request.episodes_per_engine * len(pool.engines))
             for index, prompt in prompts:
                 group, pending[index] = self.start(prompt, request.samples), request.samples
-                used: list[PooledEngine] = []
+                used: list[EngineLease] = []
                 for episode in group:
                     await slots.acquire()
                     tasks.create_task(

@@ -3,6 +3,7 @@
 import asyncio
 import resource
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ class PooledEngine:
     client: EngineClient
     load: int = 0
     """The number of episodes that hold a lease on the engine."""
+    rank_loads: Counter[int] = field(default_factory=Counter)
+    """How many of those are on each of its data-parallel ranks."""
     consecutive_failures: int = 0
     """The number of failures since the last success. Requests that fail together count as one."""
     backoff_until: float = 0.0
@@ -109,11 +112,13 @@ class EnginePool:
 class EngineLease:
     """An episode's assignment to an engine. It moves only if a request to that engine fails."""
 
-    def __init__(self, pool: EnginePool, group: list[PooledEngine], group_size: int) -> None:
+    def __init__(self, pool: EnginePool, group: list["EngineLease"], group_size: int) -> None:
         self._pool = pool
         self._group = group
         self._group_size = group_size
         self._engine: PooledEngine | None = None
+        self._last: PooledEngine | None = None
+        self._rank: int | None = None
         self._failed_on: set[PooledEngine] = set()
         self.info: ServerInfo | None = None
         """The server info of the engine that the episode used last."""
@@ -122,16 +127,33 @@ class EngineLease:
         """Returns the assigned engine, choosing one first if there is none."""
         if self._engine is None:
             # A group's episodes share a prompt, so prefer the engine that has it in its cache.
-            preferred = self._group[-1] if self._group else None
+            preferred = self._group[-1]._last if self._group else None
             self._engine = await self._pool.choose(preferred, self._group_size, self._failed_on)
             self._engine.load += 1
-            self._group.append(self._engine)
+            self._last, self._rank = self._engine, None
+            self._group.append(self)
         return self._engine
+
+    def dp_rank(self) -> int | None:
+        """Returns the episode's data-parallel rank in its engine, or None if that has only one.
+
+        Each rank has its own prefix cache, and SGLang would send each turn to the next in line.
+        """
+        if self._rank is None and self._engine and self.info and self.info.dp_ranks > 1:
+            loads = self._engine.rank_loads
+            least = min(range(self.info.dp_ranks), key=loads.__getitem__)
+            peers = (one._rank for one in reversed(self._group) if one._last is self._engine)
+            peer = next((rank for rank in peers if rank is not None), least)
+            self._rank = peer if loads[peer] < loads[least] + self._group_size else least
+            loads[self._rank] += 1
+        return self._rank
 
     def release(self, *, failed: bool = False) -> None:
         """Gives up the engine. With `failed`, the lease avoids that engine from now on."""
         if self._engine:
             self._engine.load -= 1
+            if self._rank is not None:
+                self._engine.rank_loads[self._rank] -= 1
             if failed:
                 self._failed_on.add(self._engine)
             self._engine = None

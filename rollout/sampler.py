@@ -95,6 +95,7 @@ class Sampler:
         turn: Turn,
         remaining_tokens: int,
         options: SamplingOptions,
+        dp_rank: int | None,
     ) -> Generation:
         """Sends one request that continues `turn`, checks the reply, and appends it to `turn`."""
         url, version = engine.client.url, options.weight_version
@@ -108,6 +109,7 @@ class Sampler:
             prompt,
             max_new_tokens=remaining_tokens,
             routed_experts_from=routed if options.keeps_routing else None,
+            dp_rank=dp_rank,
             **parameters,
         )
         reply = self._trimmed(reply, turn, remaining_tokens, options)
@@ -176,7 +178,9 @@ class Sampler:
                             "Shorten it, or raise max_context_tokens and the engine's context."
                         )
                     return turn
-                reply = await self._request(engine, episode, turn, remaining_tokens, options)
+                reply = await self._request(
+                    engine, episode, turn, remaining_tokens, options, lease.dp_rank()
+                )
                 if not reply.aborted or self.is_finished(turn.tokens, options):
                     engine.consecutive_failures = 0
                     return turn

@@ -210,6 +210,7 @@ class EngineClient:
         require_reasoning: bool = False,
         with_best: bool = False,
         routed_experts_from: int | None = None,
+        dp_rank: int | None = None,
         **sampling: Any,
     ) -> Generation:
         """Generates one completion, and returns it even if the engine aborted it.
@@ -222,6 +223,7 @@ class EngineClient:
                 `Generation.passed_over_best`.
             routed_experts_from: The position from which `Generation.meta` is to hold the experts
                 that each token was routed to. None asks for none.
+            dp_rank: The data-parallel rank that is to run the request. None leaves it to SGLang.
             **sampling: SGLang's `sampling_params`.
 
         Returns:
@@ -239,6 +241,8 @@ class EngineClient:
         }
         if routed_experts_from is not None:
             body |= {"return_routed_experts": True, "routed_experts_start_len": routed_experts_from}
+        if dp_rank is not None:
+            body["routed_dp_rank"] = dp_rank
         reply = await self.post("generate", body)
         try:
             return Generation.of(reply["meta_info"])

@@ -38,6 +38,8 @@ class ServerInfo(BaseModel, frozen=True):
     version: str
     max_req_input_len: int
     device: str = "cuda"
+    dp_size: int = 1
+    attn_dp_size: int = 1
     enable_memory_saver: bool = False
     grammar_backend: str = "xgrammar"
     reasoning_parser: str | None = None
@@ -54,6 +56,11 @@ class ServerInfo(BaseModel, frozen=True):
     @cached_property
     def traits(self) -> versions.Traits:
         return versions.of_engine(self.url, self.version)
+
+    @property
+    def dp_ranks(self) -> int:
+        """The number of ranks that each have their own requests and their own prefix cache."""
+        return max(self.dp_size, self.attn_dp_size)
 
     @property
     def max_tokens(self) -> int:

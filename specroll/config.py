@@ -31,8 +31,9 @@ from specroll.errors import ConfigError
 from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+DraftKind = Literal["eagle3", "mtp", "none"]
 
-_PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward")
+_PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward", "sync.converter")
 # The API keys are secrets, which would be written to the run folder and to wandb.
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
@@ -110,16 +111,24 @@ class SyncSettings(Section, frozen=True):
     transport: TransportName | None = None
     bucket_mb: PositiveInt = 256
     deadline_s: float = Field(default=300, gt=0, allow_inf_nan=False)
+    converter: str | None = None
 
 
 class DraftSettings(OnlineSettings, frozen=True):
     """The `draft` section: the starting draft, its distillation and its online training."""
 
+    kind: DraftKind = "eagle3"
     path: str | None = None
     vocab_size: PositiveInt = 32000
     distill_episodes: PositiveInt = 1024
     distill_updates: PositiveInt = 2000
     distill_learning_rate: LearningRate = 5e-4
+
+    @model_validator(mode="after")
+    def _reject_path_of_mtp(self) -> Self:
+        if self.kind == "mtp" and self.path:
+            raise ValueError("MTP layers come with the model; remove draft.path")
+        return self
 
 
 class MonitorSettings(Section, frozen=True):

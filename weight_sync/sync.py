@@ -15,6 +15,7 @@ from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
+from weight_sync.sources.megatron import Converter
 from weight_sync.sources.tensors import TensorSource
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
 from weight_sync.updaters.base import EngineState
@@ -35,6 +36,9 @@ class WeightSync:
             it can use.
         bucket_bytes: How many bytes of tensors are gathered and sent at a time.
         deadline_s: The timeout of each call to an engine and of each broadcast, in seconds.
+        converter: For a Megatron target, a function of a parameter's name and whole tensor, which
+            returns pairs of a Hugging Face name and a tensor. Where it returns None, the built-in
+            conversion applies.
 
     Raises:
         ValueError: A URL or the transport is invalid, or a number is not positive.
@@ -48,6 +52,7 @@ class WeightSync:
         transport: TransportName | None = None,
         bucket_bytes: int = 256 * 2**20,
         deadline_s: float = CONTROL_DEADLINE_S,
+        converter: Converter | None = None,
     ) -> None:
         if transport not in (None, *get_args(TransportName)):
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
@@ -58,6 +63,7 @@ class WeightSync:
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
         self._transport = transport
+        self._converter = converter
         self._bucket_bytes = bucket_bytes
         self._latest: dict[str, EngineReport] = {}
 
@@ -144,7 +150,7 @@ class WeightSync:
         """
         sources: dict[Role, Source] = {}
         if target is not None:
-            sources["target"] = open_source(target)
+            sources["target"] = open_source(target, self._converter)
         if draft is not None:
             sources["draft"] = TensorSource(draft.tensors().items())
         if not sources:

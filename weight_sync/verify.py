@@ -19,7 +19,7 @@ from weight_sync.sources.hf_names import adapt_to_sglang
 T = TypeVar("T")
 
 _BUCKET_BYTES = 256 * 2**20
-_ANY = "*"
+ANY = "*"
 """The expected digest of a tensor that the trainer need not have, such as a vision encoder's."""
 
 
@@ -68,12 +68,12 @@ class Expectation:
     def digests(self, layout: Layout) -> list[str]:
         """Returns the expected digest of each shard in `layout`, or "" if no tensor matched it."""
         optional = left_out(self._wanted, self.names)
-        return [self._digests.get(s, _ANY if s.name in optional else "") for s in layout.shards]
+        return [self._digests.get(s, ANY if s.name in optional else "") for s in layout.shards]
 
 
 def settled(expected: Sequence[str], actual: Digests) -> list[str]:
     """Returns the trainer's digests, with the engine's own for tensors that a trainer may lack."""
-    return [own if one == _ANY else one for one, own in zip(expected, actual.shards, strict=True)]
+    return [own if one == ANY else one for one, own in zip(expected, actual.shards, strict=True)]
 
 
 def _differing(layout: Layout, expected: Sequence[str], actual: Sequence[str]) -> list[str]:

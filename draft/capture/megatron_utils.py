@@ -53,6 +53,13 @@ def context_group() -> Any:
     return parallel_state.get_context_parallel_group()
 
 
+def data_group() -> Any:
+    """Returns Megatron's data-parallel process group."""
+    from megatron.core import parallel_state
+
+    return parallel_state.get_data_parallel_group()
+
+
 def vocabulary_shard() -> int:
     """Returns the index of this rank's vocabulary shard, which is its tensor-parallel rank."""
     from megatron.core import parallel_state

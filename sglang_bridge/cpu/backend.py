@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from sglang_bridge import hooks, versions
-from sglang_bridge.cpu import linear, memory, sampling
+from sglang_bridge.cpu import fp8, linear, linear_attention, memory, sampling
 from sglang_bridge.hooks import Hook
 
 
@@ -49,6 +49,8 @@ def register() -> None:
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
             **_prepare_cpu_speculation(),
+            **fp8.prepare(),
+            **linear_attention.HOOKS,
             **memory.HOOKS,
             **sampling.HOOKS,
             **(linear.HOOKS if torch.backends.mkldnn.is_available() else {}),

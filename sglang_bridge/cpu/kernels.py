@@ -5,8 +5,7 @@ import sys
 
 import torch
 
-from sglang_bridge import versions
-from sglang_bridge.cpu import attention, chain
+from sglang_bridge.cpu import attention, chain, linear_attention
 
 
 def install() -> None:
@@ -15,8 +14,12 @@ def install() -> None:
     SGLang takes its AMX paths only if it finds `convert_weight_packed` among these ops. Leaving
     that out gives every x86-64 host the same code.
     """
-    if not versions.installed().has_cpu_speculation:
-        os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["TRITON_INTERPRET"] = "1"  # slow, but some models have no other code for an op
     sys.modules["sgl_kernel"] = chain
-    for op in (attention.extend_attention_cpu, attention.decode_attention_cpu):
+    sys.modules["sgl_kernel.mamba"] = linear_attention
+    for op in (
+        attention.extend_attention_cpu,
+        attention.decode_attention_cpu,
+        *linear_attention.OPS,
+    ):
         setattr(torch.ops.sgl_kernel, op.__name__, op)

@@ -1,15 +1,18 @@
 """Runs an engine as a process tree that cannot outlive its owner."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import urllib.request
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -19,6 +22,8 @@ from sglang_bridge.launch.spec import EngineSpec
 
 START_DEADLINE_S = 1800.0
 _EXIT_DEADLINE_S = 10.0
+_LINES_KEPT = 400
+_ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\b(:|$)|\S+: error: |specroll cannot hook")
 
 
 class Server(Protocol):
@@ -35,17 +40,22 @@ Spawn = Callable[[list[str], dict[str, str], Path | None], Server]
 
 
 def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) -> Server:
-    """Starts `sglang_bridge.server` in a new session, with its output in `log` or on stderr."""
-    with open(log or os.dup(2), "ab") as output:
+    """Starts `sglang_bridge.server` in a new session, with its output in `log` or in a pipe."""
+    with open(log, "ab") if log else nullcontext(subprocess.PIPE) as output:
         return subprocess.Popen(
             # -P: a `draft.py` in the working directory must not shadow the package.
             [sys.executable, "-P", "-m", "sglang_bridge.server", *flags],
             env=os.environ | variables,
             stdin=subprocess.DEVNULL,
             stdout=output,
-            stderr=output,
+            stderr=subprocess.STDOUT,
             start_new_session=True,  # Ctrl-C is for the owner to handle
         )
+
+
+def _own_error(lines: Iterable[str]) -> str | None:
+    """Returns the last exception in an engine's output. Its shutdown prints more after that."""
+    return next((line for line in reversed(list(lines)) if _ERROR_LINE.match(line)), None)
 
 
 def _reserve_port(host: str, port: int) -> socket.socket:
@@ -95,19 +105,33 @@ class EngineProcess:
             on_error.callback(self._server.kill)
             self._reaper = ProcessReaper([self._server.pid], [scratch])
             on_error.pop_all()
+        self._recent: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+
+    def _relay_output(self) -> None:
+        """Copies an engine's output to standard error, if it has no log, and keeps the end."""
+        for line in getattr(self._server, "stdout", None) or ():
+            self._recent.append(line.decode(errors="replace").rstrip())
+            with suppress(OSError):  # the engine must not block on a closed stream
+                os.write(2, line)
 
     @property
     def is_alive(self) -> bool:
         return self._server.poll() is None
 
     def check_alive(self) -> None:
-        """Raises `EngineError`, with the end of the log, if the engine has exited."""
-        if (status := self._server.poll()) is not None:
-            message = f"The engine at {self._url} exited with status {status}."
-            if self._log:
-                tail = self._log.read_text(errors="replace").splitlines()[-12:]
-                message += "\n  ".join([f" The end of {self._log}:", *tail])
-            raise EngineError(message)
+        """Raises `EngineError`, which ends with the engine's own error, if it has exited."""
+        if (status := self._server.poll()) is None:
+            return
+        self._relay.join(1)
+        message, lines = f"The engine at {self._url} exited with status {status}.", [*self._recent]
+        if self._log:
+            lines = self._log.read_text(errors="replace").splitlines()[-_LINES_KEPT:]
+            message += "\n  ".join([f" The end of {self._log}:", *lines[-12:]])
+        if error := _own_error(lines):
+            message += ("\n" if self._log else " ") + f"Its error was: {error}"
+        raise EngineError(message)
 
     def wait_until_ready(self) -> str:
         """Waits until the engine answers `/health`, and returns its URL."""

@@ -103,6 +103,7 @@ class EngineSpec:
                 "--device": "cpu",
                 "--attention-backend": "torch_native",
                 "--max-total-tokens": 16384,  # the default pool takes most of the host's memory
+                "--max-mamba-cache-size": 64,  # and so do a hybrid model's states
             }
             switches += ["--disable-overlap-schedule", "--skip-server-warmup"]
         words = [str(word) for option in options.items() for word in option]
@@ -128,6 +129,7 @@ class EngineSpec:
             variables |= {
                 "SGLANG_USE_CPU_ENGINE": "1",
                 "CUDA_VISIBLE_DEVICES": "",
+                "SGLANG_MAMBA_CONV_DTYPE": "float32",
                 "TORCHDYNAMO_DISABLE": "1",
                 # Or else glibc returns each large temporary, and pays for its pages again.
                 "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),

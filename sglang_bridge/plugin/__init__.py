@@ -4,7 +4,15 @@
 def register() -> None:
     """Registers the plugin's hooks with SGLang."""
     from sglang_bridge import hooks
-    from sglang_bridge.plugin import first_load, live_draft, prefix_cache, queries, resume, routes, steps
+    from sglang_bridge.plugin import (
+        first_load,
+        live_draft,
+        prefix_cache,
+        queries,
+        resume,
+        routes,
+        steps,
+    )
 
     for module in (first_load, live_draft, prefix_cache, queries, resume, routes, steps):
         hooks.wrap(module.HOOKS)

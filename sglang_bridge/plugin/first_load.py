@@ -112,7 +112,9 @@ def checkpoint_of(runner: Any) -> list[TensorSpec]:
 
 def _is_tied(runner: Any) -> bool:
     config = runner.model_config
-    asked = any(getattr(c, "tie_word_embeddings", False) for c in (config.hf_config, config.hf_text_config))
+    asked = any(
+        getattr(c, "tie_word_embeddings", False) for c in (config.hf_config, config.hf_text_config)
+    )
     has_own_head = any(name == _HEAD for name, _ in runner.model.named_parameters())
     return asked and not (has_own_head and _HEAD in _names(recorded_checkpoint(runner.model)))
 

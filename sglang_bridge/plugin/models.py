@@ -82,7 +82,8 @@ class LiveModel:
         untraced = [
             spec
             for spec in specs_of({n: t for n, t in tensors.items() if not self.validator.knows(n)})
-            if self._untraceable.get(spec.name) != spec.shape and not self.validator.ignores(spec.name)
+            if self._untraceable.get(spec.name) != spec.shape
+            and not self.validator.ignores(spec.name)
         ]
         written = ranks.run_on_all_ranks(
             lambda: loaded_names(self.module, untraced) if untraced else set()

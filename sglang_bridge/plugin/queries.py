@@ -11,7 +11,16 @@ from sglang.version import __version__ as sglang_version
 
 from sglang_bridge import hooks, protocol
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import first_load, live_draft, models, ranks, receiver, routes, staged, steps
+from sglang_bridge.plugin import (
+    first_load,
+    live_draft,
+    models,
+    ranks,
+    receiver,
+    routes,
+    staged,
+    steps,
+)
 from sglang_bridge.protocol import Done, Handshake, Layouts, Query, Rank
 from sglang_bridge.weights import cuda_ipc
 

@@ -85,13 +85,17 @@ class ModelMemory:
 
     def region_of(self, view: Tensor) -> Region | None:
         """Returns the region that `view` is, or None if it is foreign or has another dtype."""
-        if (slot := self.slot_of(view)) is None or (held := self._held[slot][1]).dtype != view.dtype:
+        if (slot := self.slot_of(view)) is None or (
+            held := self._held[slot][1]
+        ).dtype != view.dtype:
             return None
         return Region(slot, geometry_of(view, int(held.storage_offset())))
 
     def parameters(self) -> list[Slot]:
         """Returns the parameters, with each tied group once."""
-        return [s for s, (_, held) in self._held.items() if s.is_parameter and self.slot_of(held) == s]
+        return [
+            s for s, (_, held) in self._held.items() if s.is_parameter and self.slot_of(held) == s
+        ]
 
     def restore(self) -> dict[Slot, Tensor]:
         """Puts every attribute back, and returns the tensors that had replaced the model's."""

@@ -63,7 +63,9 @@ class Slice:
             dim, *others = [d for d in range(len(shape)) if sizes[d] != shape[d]]
             if not others:
                 fields = {"dim": dim, "start": corner[dim], "stop": corner[dim] + sizes[dim]}
-                return Shard(name=self.spec.name, full_shape=shape, dtype=dtype_name(dtype), **fields)
+                return Shard(
+                    name=self.spec.name, full_shape=shape, dtype=dtype_name(dtype), **fields
+                )
         fields["views"] = self.steps
         return Shard(name=self.spec.name, full_shape=shape, dtype=dtype_name(dtype), **fields)
 
@@ -109,7 +111,10 @@ class Origins:
 
         None stands for values that are not the checkpoint's, such as padding.
         """
-        origin, is_same_size = self._origins.get(storage_of(source)), destination.numel() == source.numel()
+        origin, is_same_size = (
+            self._origins.get(storage_of(source)),
+            destination.numel() == source.numel(),
+        )
         if isinstance(origin, Slice) and is_same_size and source.dtype == origin.dtypes[-1]:
             yield destination, origin.then(source)
         elif (
@@ -129,7 +134,9 @@ class Origins:
             start, end = end, end + part.shape[dim]
             low, high = max(start, corner[dim]), min(end, corner[dim] + destination.shape[dim])
             if low < high:
-                box = [slice(at, at + size) for at, size in zip(corner, destination.shape, strict=True)]
+                box = [
+                    slice(at, at + size) for at, size in zip(corner, destination.shape, strict=True)
+                ]
                 box[dim] = slice(low - start, high - start)
                 into = destination.narrow(dim, low - corner[dim], high - low)
                 yield from self.pieces(into, part[tuple(box)])

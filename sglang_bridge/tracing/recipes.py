@@ -69,6 +69,17 @@ class Recipes:
             return _Result(call, tensor.dtype, geometry_of(tensor))
         return self._memory.region_of(tensor) or tensor
 
+    def computed(self, recipe: Recipe, like: Tensor) -> Tensor:
+        """Returns a new tensor with the value that `recipe` would leave in `like`."""
+        shape, dtype = like.shape, like.dtype
+
+        def copy(value: Tensor) -> Tensor:
+            return value.new_empty(shape, dtype=dtype).copy_(value)
+
+        result = copy(evaluate(recipe))
+        self._calls[storage_of(result)] = _Call(copy, ((recipe,), {}), 0, reads_model(recipe))
+        return result
+
     def run(self, op: Any, args: Any, kwargs: Any, written: Sequence[Tensor]) -> Any:
         """Runs an op that reads no checkpoint tensor and writes none of the model's."""
         if op.is_view:

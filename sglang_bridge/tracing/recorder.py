@@ -142,11 +142,19 @@ class Recorder(TorchDispatchMode):
             scratch = self._recipes.run(aten.empty_like.default, (destination,), {}, ())
             self._recipes.run(op, args, kwargs | {"out": scratch}, [scratch])
             self._record_copy(slot, destination, scratch)
+        elif (recipe := self._derivation_of(slot, destination)) is not None and not names:
+            scratch = self._recipes.computed(recipe, destination)
+            self._recipes.run(op, (scratch, *args[1:]), kwargs, [scratch])
+            self._record_copy(slot, destination, scratch)
         elif op in _FILLS:
             self._record_padding(slot, destination)
         else:
             self.writes[slot].names |= names
             self.writes[slot].obstacle = TRANSFORMED
+
+    def _derivation_of(self, slot: Slot, part: Tensor) -> Recipe | None:
+        region = self.memory.region_of(part)
+        return self.writes[slot].derived.get(region) if region else None
 
     def _record_padding(self, slot: Slot, part: Tensor) -> None:
         if region := self.memory.region_of(part):

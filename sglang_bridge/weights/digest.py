@@ -52,7 +52,9 @@ def combined_digest(parts: Iterable[str]) -> str:
 
 def loaded_slice(shard: Shard, tensor: Tensor) -> Tensor:
     """Returns what an engine holds in `shard` once it has loaded the checkpoint's `tensor`."""
-    piece = tensor.narrow(shard.dim, shard.start, shard.stop - shard.start) if tensor.ndim else tensor
+    piece = (
+        tensor.narrow(shard.dim, shard.start, shard.stop - shard.start) if tensor.ndim else tensor
+    )
     for shape, stride, offset in shard.views:
         piece = piece.contiguous()
         piece = piece.as_strided(shape, stride, piece.storage_offset() + offset)

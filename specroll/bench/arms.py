@@ -83,7 +83,7 @@ def open_arms(
                 arms[name] = PlainSession(config, policy, task, url)
                 continue
             arm_config = with_overrides(
-                config, draft={"path": str(draft), "time_share": shares[name]}
+                config, draft={"kind": "eagle3", "path": str(draft), "time_share": shares[name]}
             )
             arguments: dict[str, Any] = {
                 "policy": policy,

@@ -205,6 +205,10 @@ def serve(
             tensor_parallel=specs.tensor_parallel_in(flags),
             extra_flags=flags,
         )
+        if draft:
+            from specroll.draft_tools.support import require_kind
+
+            require_kind("eagle3", spec.model)
         # An interrupt is the normal way to stop a server, so it is not a failure.
         with suppress(KeyboardInterrupt), closing(EngineProcess(spec, None, port)) as engine:
             print("ready", engine.wait_until_ready(), flush=True)

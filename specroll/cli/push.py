@@ -10,12 +10,15 @@ from specroll.hub import DRAFT_FILES, local_folder
 from weight_sync import EngineReport, SyncError, WeightSync
 
 
-def _line(report: EngineReport) -> str:
+def _line(report: EngineReport, has_draft: bool) -> str:
     line = f"{report.url} {report.verdict}"
     if report.transport and report.serving:
         line += f" (by {report.transport}, paused for {report.pause_s:.2f} s)"
     elif report.serving:
-        line += " (it already had these weights)"
+        flushed = ", and an earlier target's prefix cache is now flushed" * report.had_stale_cache
+        line += f" (it already had these weights{flushed})"
+    if report.serving and report.synced_draft and not has_draft:
+        line += ", MTP layers included"
     return f"{line}: {report.problem}" if report.problem else line
 
 
@@ -35,5 +38,5 @@ def push_checkpoints(urls: Sequence[str], model: str | None, draft: str | None) 
     except SyncError as error:
         if not (reports := error.reports):
             raise
-    print("\n".join(map(_line, reports)))
+    print("\n".join(_line(report, loaded is not None) for report in reports))
     return all(report.serving for report in reports)

@@ -7,7 +7,8 @@ from draft.eagle3.formats.findings import CONVERT, Findings, Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
 from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge import versions
-from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
+from specroll.draft_tools.support import describe, obstacle_to, other_kinds
+from specroll.hub import CONFIG_ONLY, DRAFT_FILES, TOKENIZER_FILES, local_folder
 from specroll.storage.run_dir import check_unused
 
 _LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE: "note"}
@@ -51,11 +52,18 @@ def _show(findings: Findings, *severities: Severity) -> None:
         print(f"{_LABELS[finding.severity]}: {finding.problem}.\n  fix: {finding.fix}")
 
 
+def check_model(model: str) -> None:
+    """Prints which drafts, call format and verification a model gets."""
+    print("\n".join(describe(local_folder(model, TOKENIZER_FILES))))
+
+
 def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -> bool:
     """Checks a target and a draft, prints the findings, and returns whether they work unchanged."""
     target = TargetFolder(local_folder(model, CONFIG_ONLY))
     found = inspect(local_folder(draft, DRAFT_FILES), target)
     findings = found.findings
+    if obstacle := obstacle_to("eagle3", target):
+        findings.fatal(f"{obstacle}, so an engine would die with any draft", other_kinds(target))
     if found.config:
         if algorithm.upper() != "EAGLE3":
             findings.fatal(

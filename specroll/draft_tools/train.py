@@ -20,6 +20,7 @@ from rollout import RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from specroll.config import Config
 from specroll.console import note, progress, silence_transformers
+from specroll.draft_tools.support import obstacle_to
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, load_model, local_folder
 from specroll.session.engines import engine_spec, policy_device
@@ -77,10 +78,16 @@ def _create_output_folder(out: Path) -> None:
         raise ConfigError(f"Cannot make {out}: {error.strerror}.") from None
 
 
+def _warn_if_unservable(target: TargetFolder) -> None:
+    if obstacle := obstacle_to("eagle3", target):  # another engine, or a later SGLang, may have it
+        note(f"Warning: {obstacle}, so it cannot serve this draft.")
+
+
 def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | None) -> None:
     """Writes an untrained draft to `out`, with a vocabulary chosen from any episodes given."""
     model = local_folder(config.model_name)
     target = TargetFolder(model)
+    _warn_if_unservable(target)
     shape, head = DraftConfig.for_target(target.config, config.draft.vocab_size), target.head
     _create_output_folder(out)
     untrained_for(_episodes(config, model, prompts, saved, out), shape, head, config.seed).save(out)
@@ -100,7 +107,7 @@ def train_draft(
     model, device = local_folder(config.model_name), policy_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
     given = Draft.load(folder, model) if folder else None
-    stored = TargetFolder(model)
+    _warn_if_unservable(stored := TargetFolder(model))
     shape = (
         given.config if given else DraftConfig.for_target(stored.config, config.draft.vocab_size)
     )

@@ -17,6 +17,7 @@ WEIGHT_FAULTS = {
     "draft-lost": f"{_PUSH} Across offloads, --enable-draft-weights-cpu-backup keeps it.",
     "stale-draft": _WHO_PUSHES,
     "stale-map": f"{_PUSH} Always send the map with its head.",
+    "stale-cache": f"{_PUSH} Whatever else pushes to it must flush its cache.",
     "engine-restarted": f"{_PUSH} Its log says why it ended.",
 }
 """The fix for each alarm that a push repairs."""
@@ -46,11 +47,21 @@ FIXES = WEIGHT_FAULTS | {
     "draft train`. slime trains MTP layers with --enable-mtp-training.",
     "speculation-does-not-pay": "Nothing is broken, and engines draft only where it helps. Train "
     "the draft further, or see `specroll bench` for a run without one.",
-    "unverifiable": "Watch train/logprob_gap, or serve an unquantised Llama or Qwen.",
+    "mtp-not-trained": "They fall behind the policy, and accept length with them. slime trains "
+    "them with --mtp-num-layers 1 and --enable-mtp-training.",
+    "mtp-differs": "Rollouts are right, but slower. slime's push does not reach them, or an offload "
+    "lost them: start slime with --mtp-num-layers 1, on the SGLang of its image.",
+    "unverifiable": "Watch train/logprob_gap, or serve an unquantised or block-FP8 checkpoint.",
     "out-of-service": "It gets no rollouts. Restart it at the same URL if need be, and the next "
     "sync takes it back.",
 }
-ADVICE = ("draft-unsuited", "speculation-does-not-pay", "unverifiable", "concurrency-capped")
+ADVICE = (
+    "draft-unsuited",
+    "speculation-does-not-pay",
+    "unverifiable",
+    "concurrency-capped",
+    "mtp-not-trained",
+)
 """The alarms that only give advice. Nothing is broken, so they never stop a run."""
 
 

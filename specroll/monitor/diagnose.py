@@ -33,9 +33,11 @@ class EngineHealth:
     disagrees_on: str | None = None
     """The role (target or draft) in which it differs from other engines, with no majority."""
     restarted: bool = False
+    has_stale_cache: bool = False
     status: EngineStatus | None = None
     should_have_draft: bool = True
     draft_is_verified: bool = False
+    target_is_verified: bool = False
     concurrency: int | None = None
     """The number of requests that it is given at once."""
     broke_grammar: str | None = None
@@ -151,9 +153,11 @@ def diagnose(
             weights = [
                 ("engine-restarted", "; ".join(["it is a new process", *(e for _, e in weights)]))
             ]
+        if health.has_stale_cache:
+            weights.append(("stale-cache", "its prefix cache is that of an earlier target"))
         found = list(_diagnose_settings(health, health.status)) if health.status else []
         explained = {name for name, _ in found} & {"wrong-algorithm", "simulated-acceptance"}
-        is_known = explained or (weights and not synced)
+        is_known = explained or (health.drifts and not synced)
         if shortfall := None if is_known else _diagnose_probe(health, fleet, tolerance):
             found.append(shortfall)
         if health.disagrees_on:
@@ -164,7 +168,8 @@ def diagnose(
             found.append(("out-of-service", health.problem.removesuffix(".")))
         elif health.unverifiable and "plugin-missing" not in dict(found):
             found.append(("unverifiable", health.unverifiable.removesuffix(".")))
-        repaired = synced and health.draft_is_verified and not (health.problem or shortfall)
+        is_verified = health.draft_is_verified or health.target_is_verified
+        repaired = synced and is_verified and not (health.problem or shortfall)
         confirmation = ""
         if repaired and health.probe and health.probe.accept_length:
             confirmation = (

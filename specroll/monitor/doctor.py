@@ -12,6 +12,7 @@ import torch
 
 from draft import Draft, DraftError
 from draft.capture.hf import HuggingFaceTarget
+from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.probe import Probe, general_prompts
@@ -25,6 +26,7 @@ from specroll.trainer.distill import read_features
 from specroll.trainer.packing import HuggingFacePacker
 from specroll.trainer.predict_accept import predicted_counts, probe_episodes
 from weight_sync import SyncError, WeightSync
+from weight_sync.report import describe_opaque
 from weight_sync.verify import against_majority, compare, has_no_majority
 
 _CALL_DEADLINE_S = 12.0
@@ -33,7 +35,7 @@ _MAX_PREDICTED_BYTES = 2**30
 """The largest target for which accept length is predicted. More would take minutes on a CPU."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _EngineCheck:
     """Collects the evidence about one engine, within a deadline."""
 
@@ -56,6 +58,7 @@ class _EngineCheck:
         with suppress(EngineError):
             layouts, digests = await self.engine.layouts(), await self.engine.weight_digests()
             self.weights = {role: (layouts[role], digests.roles[role]) for role in digests.roles}
+            health.has_stale_cache = digests.stale_cache
             if digests.unproved:
                 health.problem = f"a push of its {digests.unproved[0]} failed or was cut off"
         self.replies = await examine(self.engine, health, self.probe, check_grammars=True)
@@ -85,14 +88,15 @@ class Doctor:
         self._model = model
         self._draft = draft
 
-    def _compare(self, role: Role, checks: Sequence[_EngineCheck]) -> None:
+    def _compare(
+        self, role: Role, given: Path | Draft | None, checks: Sequence[_EngineCheck]
+    ) -> None:
         """Records how each engine's target or draft differs from the given or the majority's."""
         comparable = [
             (check, check.weights[role])
             for check in checks
             if check.weights and role in check.weights and check.plugin
         ]
-        given = self._model if role == "target" else self._draft
         if not comparable:
             return
         if given is not None:
@@ -108,9 +112,7 @@ class Doctor:
             health.drifts = [*health.drifts, *filter(None, [drift])]
             health.draft_is_verified |= role == "draft" and given is not None and drift is None
             if given is not None and layout.opaque:
-                health.unverifiable = (
-                    f"{len(layout.opaque)} tensors of its {role} cannot be compared"
-                )
+                health.unverifiable = f"in its {role}, {describe_opaque([layout])}"
 
     @cached_property
     def _target(self) -> HuggingFaceTarget | None:
@@ -148,8 +150,12 @@ class Doctor:
             for engine in self._engines
         ]
         await asyncio.gather(*(check.run() for check in checks))
-        self._compare("target", checks)
-        self._compare("draft", checks)
+        self._compare("target", self._model, checks)
+        with_mtp = [check for check in checks if check.plugin and check.plugin.has_mtp]
+        self._compare("draft", self._draft, [check for check in checks if check not in with_mtp])
+        if with_mtp:
+            has_layers = self._model and TargetFolder(self._model).has_mtp
+            self._compare("draft", self._model if has_layers else None, with_mtp)
         for check in checks:
             self._predict(check)
             status, health = check.health.status, check.health

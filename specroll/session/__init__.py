@@ -13,7 +13,9 @@ from rollout.agent_loop import Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config, with_models
 from specroll.console import stage
+from specroll.draft_tools.support import require_kind
 from specroll.errors import ConfigError, HealthError
+from specroll.hub import local_folder
 from specroll.session.orchestrator import Orchestrator
 from specroll.session.rpc import Ranks
 from specroll.session.worker import TrainerWorker
@@ -77,6 +79,8 @@ class Session:
         self._ranks: Ranks[TrainerWorker] = Ranks()
         models = self._ranks.run_on_rank0(lambda: resolve_revisions(given, out if resume else None))
         self.config = with_models(given, *models)
+        if urls is None:
+            require_kind(self.config.draft.kind, local_folder(self.config.model_name))
         self._checkpoint_to_load = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
@@ -171,13 +175,15 @@ class Session:
     def capture(self, batch: Batch) -> Iterator[None]:
         """Collects the draft's training features from the policy's forward passes in this block.
 
+        Without an EAGLE3 draft there are none, and it only measures `train/logprob_gap`.
+
         Args:
             batch: The batch whose parts, from `batch.split`, the policy runs on in the block.
 
         Raises:
             RuntimeError: The block ran no forward pass over a part of `batch`.
         """
-        with self._trainer.policy.capture(batch, self._trainer.keep) as gaps:
+        with self._trainer.capture(batch) as gaps:
             yield
         self._logprob_gaps += gaps
 

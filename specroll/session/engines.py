@@ -15,15 +15,21 @@ from sglang_bridge.launch.ray_instance import ray_instance
 from sglang_bridge.launch.spec import Device, EngineSpec, default_device
 from sglang_bridge.router import engines_behind
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config
+from specroll.config import Config, DraftKind
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.storage.run_dir import RunFolder
+from specroll.task import load_function
 from weight_sync import WeightSync
 
 # SGLang would take nearly all of a GPU that the trainer may share.
 _SHARED_GPU_FLAGS = ("--mem-fraction-static", "0.4")
 _OFFLOAD_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
+_NEEDS = {
+    "eagle3": ("an EAGLE3 draft", " --draft DRAFT"),
+    "mtp": ("MTP layers", " -- --speculative-algorithm EAGLE"),
+    "none": ("no draft", ""),
+}
 
 
 def engine_device(config: Config) -> Device:
@@ -39,13 +45,16 @@ def policy_device(config: Config) -> Device:
     return "cpu" if engine_device(config) == "cpu" else default_device()
 
 
-def engine_spec(config: Config, model: Path, draft: Path | None, key: str | None) -> EngineSpec:
+def engine_spec(
+    config: Config, model: Path, draft: Path | None, key: str | None, *, mtp: bool = False
+) -> EngineSpec:
     """Returns the launch specification of an engine for `config`."""
     engine, device = config.engine, engine_device(config)
     gpu_flags = _SHARED_GPU_FLAGS + (_OFFLOAD_FLAGS if engine.offload else ())
     return EngineSpec(
         model=model,
         draft=draft,
+        mtp=mtp,
         device=device,
         draft_steps=engine.draft_steps,
         adaptive_steps=engine.adaptive_steps,
@@ -79,16 +88,26 @@ class SessionEngines:
     def client(self, url: str) -> EngineClient:
         return EngineClient(url, self._key)
 
-    def draft_steps(self) -> int:
-        """Returns the engines' draft step count, and raises unless all have the same one."""
-        steps = {url: run_sync(self.client(url).handshake()).draft_steps for url in self.urls}
-        first = steps[self.urls[0]]
-        if first is None or set(steps.values()) != {first}:
+    async def _speculation(self, url: str) -> tuple[str, int]:
+        """Returns an engine's kind of draft, and its number of draft steps."""
+        handshake, info = await self.client(url).handshake(), await server_info(self.client(url))
+        if handshake.draft_steps is not None:
+            return "eagle3", handshake.draft_steps
+        if not info.speculative_algorithm:
+            return "none", 0
+        is_mtp = info.speculative_algorithm in ("EAGLE", "NEXTN")
+        return "mtp" if is_mtp else info.speculative_algorithm, info.speculative_num_steps or 0
+
+    def draft_steps(self, kind: DraftKind) -> int:
+        """Returns the engines' draft step count. All must have the same, and this kind of draft."""
+        found = {url: run_sync(self._speculation(url)) for url in self.urls}
+        steps = found[self.urls[0]][1]
+        if set(found.values()) != {(kind, steps)}:
             raise EngineError(
-                f"All engines need an EAGLE3 draft and the same step count, but they have {steps}. "
-                "Start them with `specroll serve --draft DRAFT`."
+                f"All engines need {_NEEDS[kind][0]} and the same step count, but they have "
+                f"{found}. Start them with `specroll serve{_NEEDS[kind][1]}`, or set draft.kind."
             )
-        return first
+        return steps
 
     def restart_dead(self, suspects: Collection[str] = ()) -> bool:
         """Restarts launched engines that have died, and returns whether any was restarted.
@@ -152,7 +171,9 @@ def open_engines(
         if urls is not None:
             yield SessionEngines(run_sync(engines_behind(urls)), key)
             return
-        spec = engine_spec(config, model, run.draft, key)
+        kind = config.draft.kind
+        draft = run.draft if kind == "eagle3" else None
+        spec = engine_spec(config, model, draft, key, mtp=kind == "mtp")
         with progress("Starting engines"):
             fleet = running.enter_context(
                 launch_engines(spec, engine.count, run.logs, is_public=engine.listen == "node")
@@ -168,4 +189,5 @@ def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightS
         transport=config.sync.transport,
         bucket_bytes=config.sync.bucket_mb * 2**20,
         deadline_s=config.sync.deadline_s,
+        converter=load_function(config.sync.converter) if config.sync.converter else None,
     )

@@ -19,6 +19,7 @@ from specroll.monitor.logger import EpisodeRow, RunLogger
 from specroll.monitor.monitor import Monitor
 from specroll.monitor.report.page import write_report
 from specroll.monitor.wandb import WandbLogger
+from specroll.session.eagle3 import Eagle3Worker
 from specroll.session.engines import admin_key, open_engines
 from specroll.session.iteration import Iteration
 from specroll.session.retry import roll_out_with_recovery
@@ -66,7 +67,8 @@ class Orchestrator:
             if resume:
                 run.rewind(self.step)
             resources.enter_context(logging_to(run.logs / "progress.log"))
-            trainer.draft.save(run.draft)  # engines start from it
+            if trainer.draft:
+                trainer.draft.save(run.draft)  # engines start from it
             self._saved_draft = trainer.draft
             tracker = WandbLogger(config.wandb, run.path, config.model_dump(mode="json"), run.id)
             resources.callback(lambda: tracker.close(self._failed))
@@ -77,7 +79,10 @@ class Orchestrator:
             resources.callback(self._manager.close)
             resources.callback(self.engines.wake)  # engines that were joined outlive the session
             ranks.collective_rpc(
-                TrainerWorker.start, self.engines.urls, key, self.engines.draft_steps()
+                TrainerWorker.start,
+                self.engines.urls,
+                key,
+                self.engines.draft_steps(config.draft.kind),
             )
             self._monitor = Monitor(
                 config.monitor,
@@ -86,6 +91,7 @@ class Orchestrator:
                 lambda: self.step,
                 expect=lambda *probe: ranks.collective_rpc(TrainerWorker.expect, *probe),
                 check_grammars=bool(tools or config.rollout.answer_schema),
+                has_eagle3=trainer.eagle3 is not None,
             )
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
                 self._monitor.restore_probe(checkpoint.manifest.probe)
@@ -133,11 +139,11 @@ class Orchestrator:
     @contextmanager
     def checkpointing(self) -> Iterator[Path]:
         """Yields a new checkpoint's folder with the draft in it, and completes it afterwards."""
-        trainer = self._trainer
+        eagle3 = self._trainer.eagle3
         manifest = Manifest(
             step=self.step,
-            has_draft=not trainer.needs_distilling,
-            draft_data_step=trainer.data_step,
+            has_draft=bool(eagle3 and not eagle3.needs_distilling),
+            draft_data_step=eagle3.data_step if eagle3 else None,
             probe=self._monitor.frozen_probe,
         )
         with checkpoints.writing(
@@ -160,9 +166,9 @@ class Orchestrator:
             raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
         iteration, settings = self._iteration, self._config.rollout
         self._verify_before_rollout()
-        if self._trainer.needs_distilling:
+        if (eagle3 := self._trainer.eagle3) and eagle3.needs_distilling:
             with iteration.timing("draft"):
-                self._distill(prompts)
+                self._distill(eagle3, prompts)
         with iteration.timing("rollout"):
             groups = self._sample("Rolling out", prompts, settings.samples_per_prompt)
         episodes = [episode for group in groups for episode in group]
@@ -193,7 +199,7 @@ class Orchestrator:
             **iteration.metrics(),
             **draft_metrics,
             "sync/target_version": version,
-            "sync/draft_version": trainer.draft.version,
+            "sync/draft_version": trainer.draft.version if trainer.draft else None,
             "train/logprob_gap": logprob_gap,
         }
         episodes = list(map(EpisodeRow.of, iteration.episodes))
@@ -244,7 +250,7 @@ class Orchestrator:
                 raise
             reports = push()
         self._engines_are_current = True
-        if (draft := self._trainer.draft) is not self._saved_draft:
+        if (draft := self._trainer.draft) and draft is not self._saved_draft:
             draft.save(self.run.draft)
             self._saved_draft = draft
         return reports
@@ -268,7 +274,7 @@ class Orchestrator:
             recover,
         )
 
-    def _distill(self, prompts: list[Prompt]) -> None:
+    def _distill(self, eagle3: Eagle3Worker, prompts: list[Prompt]) -> None:
         """Samples episodes, distils the first draft from them, and pushes it."""
         data, count = self._config.data, self._config.draft.distill_episodes
         if data.prompts:
@@ -276,6 +282,6 @@ class Orchestrator:
             Random(self._config.seed).shuffle(prompts)
         groups = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
         episodes = [DistillSample.of(episode) for (episode,) in groups if not episode.error]
-        self._trainer.distill(episodes, self.step)
+        eagle3.distill(episodes, self.step)
         self._monitor.check(self._push(self.step))
         self._monitor.restart_speedup()

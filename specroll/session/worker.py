@@ -1,52 +1,33 @@
 """The part of a session that runs on every rank."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from draft import Draft, Features, OnlineDraft, VocabMap
-from draft.eagle3.config import DraftConfig
+from draft import Draft
 from draft.eagle3.formats.target_folder import TargetFolder
-from draft.eagle3.loss import LossConfig
-from draft.eagle3.model import require_trainable
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.host_memory import trim_heap
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
-from specroll.console import note
-from specroll.errors import ConfigError
-from specroll.hub import DRAFT_FILES, local_folder
-from specroll.monitor.logger import draft_update_metrics
+from specroll.hub import local_folder
 from specroll.session import engines
+from specroll.session.eagle3 import Eagle3Worker
 from specroll.storage.checkpoints import Checkpoint
-from specroll.trainer.backends import (
-    HuggingFacePolicy,
-    MegatronPolicy,
-    Policy,
-    megatron_chunks,
-    unwrapped_hugging_face,
-)
-from specroll.trainer.distill import Distiller, DistillSample, untrained_for
-from specroll.trainer.predict_accept import predicted_counts, probe_episodes
+from specroll.trainer.backends import PlainPolicy, Policy
+from specroll.trainer.batch import Batch
 from weight_sync import EngineReport
 
 
-def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:
-    """Returns an untrained draft to start engines with, since they cannot add a draft later."""
-    # Use the checkpoint's config, because the trainer's dtype may differ from the engines'.
-    shape = DraftConfig.for_target(TargetFolder(model).config, config.draft.vocab_size)
-    vocab = VocabMap(torch.arange(shape.draft_vocab_size), shape.vocab_size)
-    return Draft.untrained(shape, vocab, unwrapped_hugging_face(policy).head, config.seed)
-
-
 class TrainerWorker:
-    """Holds one rank's share of the policy and its replica of the draft, and pushes them.
+    """Holds one rank's share of the policy and of any EAGLE3 draft, and pushes them.
 
-    All ranks must call each method together, except for `keep` and `distill`.
+    All ranks must call each method together.
     """
 
     def __init__(
@@ -56,62 +37,32 @@ class TrainerWorker:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._config = config
-        model, chunks = local_folder(config.model_name), megatron_chunks(policy)
-        self._folder = checkpoint.draft if checkpoint else None
-        if config.draft.path and not self._folder:
-            self._folder = local_folder(config.draft.path, DRAFT_FILES)
-        self.needs_distilling = self._folder is None
-        if self._folder:
-            self._draft = Draft.load(self._folder, model)
-        elif isinstance(policy, nn.Module) and not (
-            chunks or (dist.is_initialized() and dist.get_world_size() > 1)
-        ):
-            self._draft = _placeholder(config, model, policy)
-        else:
-            raise ConfigError(
-                "Only a single Hugging Face process distils a draft. Make one with `specroll "
-                "draft train`, and set draft.path."
-            )
-        require_trainable(shape := self._draft.config)
-        self.policy: Policy
-        if isinstance(policy, nn.Module) and not chunks:
-            self.policy = HuggingFacePolicy(policy, shape, config)
-        else:
-            self.policy = MegatronPolicy(chunks, shape, config)
-        self._online: OnlineDraft | None = None
-        self.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
+        self._model = model = local_folder(config.model_name)
+        is_eagle3 = config.draft.kind == "eagle3"
+        self.eagle3 = Eagle3Worker(config, policy, checkpoint) if is_eagle3 else None
+        self.policy: Policy | PlainPolicy = (
+            self.eagle3.policy
+            if self.eagle3
+            else PlainPolicy(policy, TargetFolder(model).vocab_size, config)
+        )
 
     @property
-    def draft(self) -> Draft:
-        """The current draft on ranks that train it, and the starting draft on the others."""
-        return self._online.current if self._online else self._draft
-
-    def _train_from(self, draft: Draft) -> OnlineDraft:
-        config = self._config
-        return OnlineDraft(
-            draft,
-            self.policy.target,
-            config.draft,
-            steps=self.steps,
-            seed=config.seed,
-            temperature=config.rollout.temperature,
-            group=self.policy.replicas,
-        )
+    def draft(self) -> Draft | None:
+        return self.eagle3.draft if self.eagle3 else None
 
     def start(self, urls: Sequence[str], key: str | None, steps: int) -> None:
         """Sets up weight sync and online draft training, once the engines are running."""
         self.steps = steps
         self.weights = engines.weight_sync(self._config, urls, key)
-        if self.policy.learns:
-            self._online = self._train_from(self._draft)
-            if self._folder and self._online.resume(self._folder):
-                note("The draft's training goes on with its saved optimizer.")
+        if self.eagle3:
+            self.eagle3.start(steps)
 
     def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
         """Syncs the policy and the current draft into the engines, and returns their reports."""
         self.weights.set_engines(urls)
+        mtp = self._model if self._config.draft.kind == "mtp" else None
         return run_sync(
-            self.weights.sync(target=self.policy.source, draft=self.draft, version=version)
+            self.weights.sync(target=self.policy.source, draft=self.draft, version=version, mtp=mtp)
         )
 
     def free_cached_memory(self) -> None:
@@ -122,50 +73,23 @@ class TrainerWorker:
             if dist.is_initialized():
                 dist.barrier()
 
-    def keep(self, features: list[Features]) -> None:
-        """Adds captured features to the draft's training buffer."""
-        if self._online:
-            self._online.observe(features)
+    def capture(self, batch: Batch) -> AbstractContextManager[list[float]]:
+        """Keeps the features of the block's forward passes. It yields a list for log-prob gaps."""
+        if self.eagle3:
+            return self.eagle3.policy.capture(batch, self.eagle3.keep)
+        assert isinstance(self.policy, PlainPolicy)
+        return self.policy.measuring(batch)
 
     def expect(
         self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
     ) -> AcceptCounts:
-        """Predicts the accept counts for an engine's replies to the probe."""
-        features = self.policy.features(probe_episodes(prompts, replies))
-        if not features:
-            return AcceptCounts()
-        return predicted_counts(features, self.policy.target, self.draft, self.steps)
-
-    def distill(self, episodes: Sequence[DistillSample], step: int) -> None:
-        """Replaces the placeholder with a draft that is distilled from `episodes`."""
-        policy = self.policy
-        assert isinstance(policy, HuggingFacePolicy)
-        note("No draft was given, so one is distilled from the policy's own episodes.")
-        config, loss_config = self._config, LossConfig(self.steps, self._config.rollout.temperature)
-        distiller = Distiller(config, policy.target, policy.packer, loss_config)
-        untrained = untrained_for(episodes, self.draft.config, policy.target.head, config.seed)
-        trainer = distiller.trainer_for(untrained)
-        distiller.run(episodes, trainer)
-        self._online = self._train_from(trainer.snapshot(self.draft.version + 1))
-        self._online.remember(distiller.pool)
-        self.needs_distilling, self.data_step = False, step
+        """Predicts the accept counts for an engine's replies to the probe, for an EAGLE3 draft."""
+        return self.eagle3.expect(prompts, replies) if self.eagle3 else AcceptCounts()
 
     def update(self, sampled: Tensor, step: int) -> Metrics:
-        """Trains the draft on the buffered features, and returns the `draft/` metrics.
-
-        `sampled` holds the iteration's sampled token ids, for the vocabulary coverage.
-        """
-        if self._online is None:
-            return {}
-        coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
-        result = self._online.update()
-        if result.published:
-            self.data_step = step
-        return draft_update_metrics(
-            result, coverage, None if self.data_step is None else step - self.data_step
-        )
+        """Trains any EAGLE3 draft, and returns the `draft/` metrics."""
+        return self.eagle3.update(sampled, step) if self.eagle3 else {}
 
     def save(self, folder: Path) -> None:
-        """Saves the draft and its optimizer, unless the draft is still the placeholder."""
-        if self._online and not self.needs_distilling:
-            self._online.save(folder)
+        if self.eagle3:
+            self.eagle3.save(folder)

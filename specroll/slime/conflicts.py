@@ -77,15 +77,26 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
         yield f"{KEY}.tools and {KEY}.rollout need {flag(GENERATE)} {HOOKS[GENERATE]}"
 
 
+def unreachable_ranks(args: Namespace) -> str | None:
+    """Returns the flag by which only some of an engine's ranks answer specroll, with the fix."""
+    for group in policy_model(args).engine_groups:
+        has_dp = (group.setting(args, "dp_size") or 1) > 1
+        if has_dp and not group.setting(args, "enable_dp_attention"):
+            return "--sglang-dp-size alone. Add --sglang-enable-dp-attention, or run more engines"
+        if group.setting(args, name := "enable_dp_attention_local_control_broadcast"):
+            return f"{flag(f'sglang_{name}')}. Remove it"
+    return None
+
+
 def _deployment_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
     def exceeds_one(name: str) -> bool:
         return any((g.setting(args, name) or 1) > 1 for g in policy_model(args).engine_groups)
 
     if exceeds_one("pp_size"):
-        yield "SGLang cannot speculate with --sglang-pp-size. Remove it, and run more engines"
+        yield "No engine with --sglang-pp-size can be verified. Remove it, and run more engines"
     if not is_disaggregated(args):
-        if has_eagle3(args) and exceeds_one("dp_size"):
-            yield "An EAGLE3 draft cannot be synced with --sglang-dp-size. Run more engines instead"
+        if has_eagle3(args) and (obstacle := unreachable_ranks(args)):
+            yield f"An EAGLE3 draft cannot be synced with {obstacle}"
         return
     if constrains(args, settings):
         yield (
@@ -106,8 +117,9 @@ def settings_in(args: Namespace) -> SlimeSettings:
     settings = parse_settings(getattr(args, KEY, None))
     if not has_engines(args):
         return settings
-    if not getattr(args, "sglang_speculative_algorithm", None):
-        _raise_for(["Add --sglang-speculative-algorithm, which external engines need too"])
+    if not getattr(args, "sglang_speculative_algorithm", None) and settings.draft.kind != "none":
+        advice = f"which external engines need too. Or set {KEY}.draft.kind to none"
+        _raise_for([f"Add --sglang-speculative-algorithm, {advice}"])
     _raise_for([*_speculation_conflicts(args), *_hook_conflicts(args, settings)])
     if not getattr(args, "sglang_config", None):  # a trainer's host may not have that file
         check_deployment(args, settings)

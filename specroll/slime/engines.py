@@ -1,7 +1,7 @@
 """Keeps the draft in sync on the engines behind slime's router."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,11 +10,17 @@ from sglang_bridge import router
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
-from sglang_bridge.protocol import Digests, Handshake, Layout
+from sglang_bridge.protocol import Handshake, Layout, Role, WeightDigests
+from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.shared_store import FleetInfo
-from specroll.slime.target_check import TargetCheck
+from specroll.slime.target_check import EngineWeights, TargetCheck
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
+from weight_sync.report import describe_opaque
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
+
+
+def _distinct_layouts(weights: EngineWeights) -> list[Layout]:
+    return list({id(layout): layout for layout, _ in weights.values()}.values())
 
 
 class SlimeEngines:
@@ -24,10 +30,10 @@ class SlimeEngines:
     the targets, and removes from the router any engine that must not serve.
     """
 
-    def __init__(self, router_url: str, targets: TargetCheck) -> None:
+    def __init__(self, router_url: str, targets: TargetCheck, mtp: MtpCheck) -> None:
         self._router = router_url
         self.admin_key = resolve_admin_key()
-        self._target_check = targets
+        self._target_check, self._mtp_check = targets, mtp
         self.is_disaggregated = False
         """Whether prefill and decode run on separate engines."""
         self.fleet: FleetInfo | None = None
@@ -35,7 +41,7 @@ class SlimeEngines:
         self._deregistered: set[str] = set()
         self._known: set[str] = set()
         self._sync: WeightSync | None = None
-        self._layouts: dict[str, Layout] = {}
+        self._layouts: dict[str, dict[Role, Layout]] = {}
 
     def client(self, url: str) -> EngineClient:
         return EngineClient(url, self.admin_key)
@@ -63,21 +69,33 @@ class SlimeEngines:
             url: one for url, one in zip(urls, found, strict=True) if isinstance(one, Handshake)
         }
 
-    async def _targets(self, handshakes: dict[str, Handshake]) -> dict[str, tuple[Layout, Digests]]:
-        """Returns the target's layout and digests for each engine that answers, by URL."""
-        targets = {}
+    async def _digests(self, handshakes: dict[str, Handshake]) -> dict[str, WeightDigests]:
+        """Returns the digests of each engine that answers for all its ranks, by URL."""
+        found = {}
 
         async def ask(url: str, instance: str) -> None:
             with suppress(EngineError):  # the monitor's checks will report it
                 if instance not in self._layouts:
-                    self._layouts[instance] = (await self.quick_client(url).layouts())["target"]
-                digests = (await self.quick_client(url).weight_digests()).roles["target"]
-                targets[url] = (self._layouts[instance], digests)
+                    new = await self.client(url).layouts()  # the first call traces, which is slow
+                    known = (layouts for layouts in self._layouts.values() if layouts == new)
+                    self._layouts[instance] = next(known, new)  # one copy for engines of a kind
+                found[url] = await self.quick_client(url).weight_digests()
 
-        await asyncio.gather(
-            *(ask(url, handshake.instance) for url, handshake in handshakes.items())
-        )
-        return targets
+        reached = {url: one for url, one in handshakes.items() if one.reaches_all_ranks}
+        await asyncio.gather(*(ask(url, handshake.instance) for url, handshake in reached.items()))
+        return found
+
+    async def _without_push(self, url: str, digests: WeightDigests, has_mtp: bool) -> EngineReport:
+        """Returns the report on an engine that specroll pushes nothing to."""
+        report = EngineReport(url, Verdict.VERIFIED, synced_draft=has_mtp)
+        if not digests.stale_cache:
+            return report
+        try:
+            await self.quick_client(url).post("flush_cache", {})
+        except EngineError:
+            problem = "its prefix cache is that of an earlier target, and it is too busy to flush"
+            return replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
+        return replace(report, had_stale_cache=True)
 
     async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
         self._sync = self._sync or WeightSync(urls, admin_key=self.admin_key)
@@ -113,15 +131,24 @@ class SlimeEngines:
         else:
             reports = list(await self._push(urls, draft))
         handshakes = await self.handshakes([report.url for report in reports if report.serving])
-        targets = await self._targets(handshakes)
+        digests = await self._digests(handshakes)
+        with_mtp = [url for url in digests if handshakes[url].has_mtp]
+
+        def weights(role: Role, urls: Iterable[str]) -> EngineWeights:
+            layouts = {url: self._layouts[handshakes[url].instance][role] for url in urls}
+            return {url: (layout, digests[url].roles[role]) for url, layout in layouts.items()}
+
+        targets, mtp = weights("target", digests), weights("draft", with_mtp)
         if targets:
-            kinds = {layout.model_dump_json(): layout for layout, _ in targets.values()}
-            first = next(iter(handshakes.values()))
-            self.fleet = FleetInfo(first.served, list(kinds.values()), first.draft_steps)
+            first, layouts = next(iter(handshakes.values())), _distinct_layouts(targets)
+            self.fleet = FleetInfo(first.served, layouts, first.draft_steps, _distinct_layouts(mtp))
+        self._mtp_check.observe_engines(rollout_id, mtp, targets)
         mismatches = self._target_check.mismatches(targets)
         agreeing = {url: target for url, target in targets.items() if url not in mismatches}
         self._target_check.observe_engines(rollout_id, agreeing)
         for index, report in enumerate(reports):
+            if draft is None and (url := report.url) in digests:
+                reports[index] = report = await self._without_push(url, digests[url], url in mtp)
             if drift := mismatches.get(report.url):
                 problem = "its target differs from that of most engines, until slime's next push"
                 drifts = (*report.drifts, drift)
@@ -133,7 +160,8 @@ class SlimeEngines:
                 and report.url in targets
                 and targets[report.url][0].opaque
             ):
-                problem = "parts of its target, quantised perhaps, are only compared among engines"
+                opaque = describe_opaque([targets[report.url][0]])
+                problem = f"in its target, {opaque}, except among engines"
                 reports[index] = replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
         self.serving = [report.url for report in reports if report.serving]
         if self.serving and not self.is_disaggregated:  # only slime can register such an engine

@@ -23,13 +23,19 @@ def hooks_for(settings: SlimeSettings) -> list[str]:
     return [*hooks, names.GENERATE, names.LOG_PROB] if settings.shapes_turns else hooks
 
 
-def engine_flags(settings: SlimeSettings, draft: Path) -> dict[str, object]:
-    """Returns the flags that start slime's engines with an EAGLE3 draft, by their names."""
+def engine_flags(settings: SlimeSettings, draft: Path | None) -> dict[str, object]:
+    """Returns the flags for engines with an EAGLE3 `draft`, or else with the settings' kind."""
     engine = settings.engine
-    flags: dict[str, object] = {
-        "sglang_speculative_algorithm": "EAGLE3",
-        "sglang_speculative_draft_model_path": draft,
-        "sglang_speculative_draft_model_quantization": "unquant",  # or it follows the target's
+    flags: dict[str, object] = {}
+    if settings.rollout.boundary == "parser":
+        flags["sglang_reasoning_parser"] = "qwen3"
+    if settings.draft.kind == "none":
+        return flags
+    model: dict[str, object] = {"sglang_speculative_algorithm": "EAGLE3" if draft else "EAGLE"}
+    if draft:
+        model["sglang_speculative_draft_model_path"] = draft
+        model["sglang_speculative_draft_model_quantization"] = "unquant"  # and not the target's
+    chain = {
         "sglang_speculative_num_steps": engine.draft_steps,
         "sglang_speculative_eagle_topk": 1,
         "sglang_speculative_num_draft_tokens": engine.draft_steps + 1,
@@ -37,9 +43,7 @@ def engine_flags(settings: SlimeSettings, draft: Path) -> dict[str, object]:
         # A larger batch than this would run without a CUDA graph.
         "sglang_cuda_graph_max_bs_decode": engine.max_running_requests,
     }
-    if settings.rollout.boundary == "parser":
-        flags["sglang_reasoning_parser"] = "qwen3"
-    return flags
+    return model | chain | flags
 
 
 def _shell_word(value: object) -> str:
@@ -57,15 +61,18 @@ def slime_flags(config: Path) -> list[str] | None:
     The findings of that check go to standard error, as does whatever the tools' modules print.
     """
     settings = parse_settings(read_yaml(config).get(KEY))
-    if not (settings.model and settings.draft.path):
-        raise ConfigError(
-            f"Set {KEY}.model and {KEY}.draft.path in {config}, or use `specroll slime-run`."
-        )
+    model, path, draft = settings.model, settings.draft.path, None
     with redirect_stdout(sys.stderr):
         make_tools(map(load_function, settings.tools))
-        if not check_pair(settings.model, settings.draft.path, "EAGLE3", None):
-            return None
-    flags = engine_flags(settings, local_folder(settings.draft.path, DRAFT_FILES))
+        if settings.draft.kind in (None, "eagle3"):
+            if not (model and path):
+                raise ConfigError(
+                    f"Set {KEY}.model and {KEY}.draft.path in {config}, or use `specroll slime-run`."
+                )
+            if not check_pair(model, path, "EAGLE3", None):
+                return None
+            draft = local_folder(path, DRAFT_FILES)
+    flags = engine_flags(settings, draft)
     flags["custom_config_path"] = config.resolve()
     flags |= {hook: HOOKS[hook] for hook in hooks_for(settings)}
     return [f"{flag(name)} {_shell_word(value)}" for name, value in flags.items()]

@@ -11,7 +11,7 @@ from typing import Any
 
 from rollout import Prompt, Status, Trajectory
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
-from rollout.engine_pool import EngineLease, EnginePool, PooledEngine, open_pool
+from rollout.engine_pool import EngineLease, EnginePool, open_pool
 from rollout.metrics import grammar_failures
 from rollout.sampler import SamplingOptions
 from specroll.console import note
@@ -35,7 +35,7 @@ class _RolloutPool:
     engines: EnginePool
     connections: AsyncExitStack
     episodes: int = 0
-    groups: dict[Any, list[PooledEngine]] = field(default_factory=dict)
+    groups: dict[Any, list[EngineLease]] = field(default_factory=dict)
 
 
 class _LoopResources:

@@ -24,6 +24,7 @@ from specroll.slime.deployment import policy_router
 from specroll.slime.draft_store import launch_draft
 from specroll.slime.engines import SlimeEngines
 from specroll.slime.live_counts import LiveCounts
+from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.settings import GENERATE, HOOKS, KEY, TRAIN_STEP, constrains, has_eagle3, uses
 from specroll.slime.shared_store import PublishedDraft, TargetStatus
 from specroll.slime.target_check import TargetCheck
@@ -45,7 +46,8 @@ class RolloutHooks:
             has_trainer=self._has_trainer and settings.verify_target_every > 0,
             expects_accepts=not settings.draft.untrained,
         )
-        self.engines = SlimeEngines(policy_router(args), self._targets)
+        self._mtp = MtpCheck(trainer_has_layers=bool(getattr(args, "mtp_num_layers", None)))
+        self.engines = SlimeEngines(policy_router(args), self._targets, self._mtp)
         self.rollouts = 0
         """The number of rollouts begun, evaluations included."""
         self.grammar_failures: dict[str, str] = {}
@@ -93,8 +95,8 @@ class RolloutHooks:
                 )
             if self._pushes_drafts and not handshake.reaches_all_ranks:
                 raise ConfigError(
-                    f"Some ranks of {url} cannot be reached. Remove --sglang-dp-size and "
-                    "--sglang-pp-size, and run more engines."
+                    f"Some ranks of {url} cannot be reached. Use DP attention or more engines, in "
+                    "place of --sglang-dp-size alone or --sglang-pp-size."
                 )
 
     def _talk_to_trainer(self) -> None:
@@ -103,6 +105,7 @@ class RolloutHooks:
             return
         arrived = shared_store.take_trainer_reports()
         self._targets.observe_trainer(arrived)
+        self._mtp.observe_trainer(arrived)
         first = self._first_rollout_id or 0
         shared_store.publish_target_status(TargetStatus(self._targets.is_trusted, first))
         for trainer_report in arrived:
@@ -139,7 +142,7 @@ class RolloutHooks:
         draft = self._served.draft if self._served else None
         reports = run_sync(self.engines.reconcile(None if evaluation else rollout_id, draft))
         self._talk_to_trainer()
-        self._monitor.announce(self._targets.alarms)
+        self._monitor.announce(self._targets.alarms + self._mtp.alarms)
         self._monitor.check(reports, self._traffic({}))
         if not self.engines.serving:
             raise EngineError(
@@ -245,7 +248,7 @@ class RolloutHooks:
         counts = self._live_counts(finished)
         self._targets.observe_traffic(rollout_id, AcceptCounts.total(counts.values()))
         self._talk_to_trainer()
-        self._monitor.announce(self._targets.alarms)
+        self._monitor.announce(self._targets.alarms + self._mtp.alarms)
         if self._has_trainer:
             self._send_metadata(finished)
         if not self.engines.is_disaggregated:

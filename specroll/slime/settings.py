@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from draft import OnlineSettings
 from rollout import RolloutSettings
-from specroll.config import MonitorSettings, Section, validated
+from specroll.config import DraftKind, MonitorSettings, Section, validated
 from specroll.errors import ConfigError
 
 KEY = "specroll"
@@ -34,6 +34,8 @@ _SET_BY_SLIME = {
 class SlimeDraftSettings(OnlineSettings, frozen=True):
     """The `specroll.draft` section: the starting draft and its online training."""
 
+    kind: DraftKind | None = None
+    """By default it follows from slime's flags."""
     path: str | None = None
     vocab_size: PositiveInt = 32000
     untrained: bool = False
@@ -75,6 +77,7 @@ class SlimeSettings(Section, frozen=True):
     rollout: RolloutSettings = RolloutSettings()
     monitor: MonitorSettings = MonitorSettings()
     verify_target_every: NonNegativeInt = 10
+    converter: str | None = None
     out: str | None = None
     chain: Chain = Chain()
     rehearsal: RehearsalSettings = RehearsalSettings()
@@ -108,6 +111,13 @@ def uses(args: Namespace, hook: str) -> bool:
 
 def has_eagle3(args: Namespace) -> bool:
     return str(getattr(args, "sglang_speculative_algorithm", None)).upper() == "EAGLE3"
+
+
+def has_mtp(args: Namespace) -> bool:
+    """Returns whether the engines speculate with the model's own MTP layers."""
+    algorithm = str(getattr(args, "sglang_speculative_algorithm", None)).upper()
+    draft = getattr(args, "sglang_speculative_draft_model_path", None)
+    return algorithm in ("EAGLE", "NEXTN") and draft in (None, getattr(args, "hf_checkpoint", None))
 
 
 def has_engines(args: Namespace) -> bool:

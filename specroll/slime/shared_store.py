@@ -82,6 +82,7 @@ class FleetInfo:
     layouts: Sequence[Layout]
     """The target's distinct weight layouts among the engines."""
     draft_steps: int | None
+    mtp_layouts: Sequence[Layout] = ()
 
 
 @dataclass
@@ -91,6 +92,7 @@ class TrainerReport:
     rollout_id: int
     metrics: Metrics = field(default_factory=dict)
     target_digests: Sequence[tuple[Layout, list[str]]] = ()
+    mtp_digests: Sequence[tuple[Layout, list[str]]] = ()
     cannot_compare: bool = False
     """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)

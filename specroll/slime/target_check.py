@@ -1,6 +1,5 @@
 """Verifies the target weights that slime pushes."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -18,10 +17,10 @@ from specroll.monitor.trends import CollapseWatch
 from specroll.slime.shared_store import TrainerReport
 from weight_sync.verify import against_majority, drift_from, has_no_majority
 
-EngineTargets = Mapping[str, tuple[Layout, Digests]]
-"""The target's layout and digests on each engine, by URL."""
+EngineWeights = Mapping[str, tuple[Layout, Digests]]
+"""A model's layout and digests on each engine, by URL."""
 
-_ROLLOUTS_KEPT = 4
+ROLLOUTS_KEPT = 4
 _LARGEST_ZERO_TEST_BYTES = 2**28
 
 
@@ -31,17 +30,16 @@ def _digest_of_zeros(size: int) -> str | None:
     return digests([torch.zeros(size, dtype=torch.uint8)])[0] if is_small else None
 
 
-def _zero_matrices(layout: Layout, actual: Digests) -> str | None:
-    """Returns evidence if most of a target's matrices are zero, which no trainer's are."""
+def zero_matrices(layout: Layout, actual: Digests) -> str | None:
+    """Counts a model's matrices of zeros, if most are such, as no trainer's are."""
     is_zero = []
     for shard, digest in zip(layout.shards, actual.shards, strict=True):
         if len(shard.full_shape) > 1:
-            row = math.prod(shard.full_shape) // shard.full_shape[shard.dim]
-            size = row * (shard.stop - shard.start) * dtype_named(shard.dtype).itemsize
+            size = shard.numel * dtype_named(shard.dtype).itemsize
             is_zero.append(digest == _digest_of_zeros(size))
     if 2 * sum(is_zero) <= len(is_zero):
         return None
-    return f"{sum(is_zero)} of its target's {len(is_zero)} weight matrices hold only zeros"
+    return f"{sum(is_zero)} of {len(is_zero)} weight matrices"
 
 
 class TargetCheck:
@@ -54,7 +52,7 @@ class TargetCheck:
 
     def __init__(self, *, has_trainer: bool, expects_accepts: bool = True) -> None:
         self._has_trainer = has_trainer
-        self._history: dict[int, EngineTargets] = {}
+        self._history: dict[int, EngineWeights] = {}
         self._waiting: list[TrainerReport] = []
         self._collapses = CollapseWatch(expects_accepts=expects_accepts)
         self._doubted_from: int | None = 0
@@ -75,7 +73,7 @@ class TargetCheck:
         """Whether the target differs, or is yet to be compared after accept length collapsed."""
         return bool(self.alarms) or (self._has_collapsed and not self.is_trusted)
 
-    def mismatches(self, targets: EngineTargets) -> dict[str, Drift]:
+    def mismatches(self, targets: EngineWeights) -> dict[str, Drift]:
         """Returns, by URL, how engines differ from the majority of those with the same layout.
 
         It raises `HealthError` if engines differ and there is no majority.
@@ -95,17 +93,21 @@ class TargetCheck:
                 found[url] = replace(found[url], equals=f"still that of iteration {max(same)}")
         return found
 
-    def observe_engines(self, rollout_id: int | None, targets: EngineTargets) -> None:
+    def observe_engines(self, rollout_id: int | None, targets: EngineWeights) -> None:
         """Looks for zeroed targets, and records the digests to compare with the trainer's later.
 
         `rollout_id` is None for an evaluation, which slime runs on the next iteration's weights.
         """
-        found = ((url, _zero_matrices(*target)) for url, target in targets.items())
-        zeroed = [Alarm("target-differs", url, evidence) for url, evidence in found if evidence]
+        found = ((url, zero_matrices(*target)) for url, target in targets.items())
+        zeroed = [
+            Alarm("target-differs", url, f"in its target, {count} hold only zeros")
+            for url, count in found
+            if count
+        ]
         if zeroed or not self._has_trainer:
             self.alarms = zeroed
         if rollout_id is not None:
-            first_kept = rollout_id - _ROLLOUTS_KEPT + 1
+            first_kept = rollout_id - ROLLOUTS_KEPT + 1
             self._history = {k: v for k, v in self._history.items() if k >= first_kept}
             self._history[rollout_id] = targets
         if zeroed:

@@ -16,16 +16,13 @@ from draft import Draft, Features, MegatronTarget, OnlineDraft
 from draft.capture.megatron import SequenceStates
 from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
-from specroll.console import note
 from specroll.monitor.logger import draft_update_metrics
 from specroll.slime import draft_store, shared_store
 from specroll.slime.logit_masks import sampled_under
 from specroll.slime.settings import SlimeSettings, trains_draft
 from specroll.slime.shared_store import FleetInfo, SampleMetadata, TargetStatus, TrainerReport
+from specroll.slime.trainer_digests import TrainerDigests
 from specroll.trainer.predict_accept import predicted_counts
-from weight_sync import SourceError
-from weight_sync.sources.megatron import MegatronSource
-from weight_sync.verify import expectation_of
 
 _PREDICTED_SEQUENCES = 4
 # An engine's draft is up to two versions behind, in an asynchronous run.
@@ -148,30 +145,17 @@ class TrainHooks:
         self._learner: _DraftLearner | None = None
         self._capture = ExitStack()
         self._captured: list[SequenceStates] | None = None
-        self._can_verify = True
+        self._digests = TrainerDigests(args, settings, model)
 
-    def _is_comparison_due(self, rollout_id: int, status: TargetStatus) -> bool:
-        every = self._settings.verify_target_every
+    def _compare(self, fleet: FleetInfo, status: TargetStatus, report: TrainerReport) -> None:
+        """Adds digests to the report: of MTP layers after each push, and of the target if due."""
+        every, rollout_id = self._settings.verify_target_every, report.rollout_id
         interval = getattr(self._args, "update_weights_interval", 1)
-        was_pushed = rollout_id % interval == 0 or rollout_id == status.first_rollout_id
-        return bool(every and was_pushed and self._can_verify) and (
-            not status.is_trusted or rollout_id % (every * interval) == 0
-        )
-
-    def _target_digests(self, fleet: FleetInfo) -> list[Any]:
-        """Returns the trainer's digests for each engine layout. Every rank must call this."""
-        try:
-            source = MegatronSource(self._model, without_mtp=True)
-        except SourceError:  # every rank gets the same error
-            note(
-                "The engines' target is not compared with the trainer's, because specroll cannot "
-                f"convert the Megatron parameters of {fleet.served.architecture}. Watch slime's "
-                "train/train_rollout_logprob_abs_diff."
-            )
-            self._can_verify = False
-            return []
-        expected = expectation_of("target", source, fleet.served, fleet.layouts)
-        return [(layout, expected.digests(layout)) for layout in fleet.layouts]
+        if every and (rollout_id % interval == 0 or rollout_id == status.first_rollout_id):
+            report.mtp_digests = self._digests.of_mtp(fleet)
+            if not status.is_trusted or rollout_id % (every * interval) == 0:
+                report.target_digests = self._digests.of_target(fleet)
+        report.cannot_compare = "target" in self._digests.failed
 
     def _start_learning(self, fleet: FleetInfo) -> MegatronTarget:
         target = MegatronTarget(self._model, shared_store.draft_config())
@@ -193,9 +177,7 @@ class TrainHooks:
             if self._captured is not None and status.is_trusted:
                 self._learner.learn(self._captured, trainer_report)
             self._learner.save(rollout_id)
-        if self._is_comparison_due(rollout_id, status):
-            trainer_report.target_digests = self._target_digests(fleet)
-        trainer_report.cannot_compare = not self._can_verify
+        self._compare(fleet, status, trainer_report)
         if dist.get_rank() == 0:
             shared_store.report(trainer_report)
         if self._target:

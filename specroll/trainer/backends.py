@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from draft import Features, MegatronTarget
 from draft.capture.hf import HuggingFaceTarget, TargetWeights
-from draft.capture.megatron_utils import context_group, forward_only
+from draft.capture.megatron_utils import context_group, data_group, forward_only
 from draft.eagle3.config import DraftConfig
 from specroll.config import Config
 from specroll.errors import ConfigError
@@ -60,24 +60,52 @@ def _nothing_captured() -> RuntimeError:
 
 def unwrapped_hugging_face(policy: nn.Module) -> HuggingFaceTarget:
     """Returns a Hugging Face policy as a draft's target, without any DDP wrapper."""
-    return HuggingFaceTarget(
-        policy.module if isinstance(policy, DistributedDataParallel) else policy
-    )
+    return HuggingFaceTarget(_without_ddp(policy))
 
 
-class HuggingFacePolicy:
+def _without_ddp(policy: nn.Module) -> nn.Module:
+    return policy.module if isinstance(policy, DistributedDataParallel) else policy
+
+
+class PlainPolicy:
+    """A Hugging Face model, plain or under DDP, or Megatron chunks, with nothing captured."""
+
+    packer: BatchPacker
+
+    def __init__(
+        self, policy: nn.Module | Sequence[nn.Module], vocab_size: int, config: Config
+    ) -> None:
+        self.source: Any = (chunks := megatron_chunks(policy)) or policy
+        if chunks:
+            if context_group().size() > 1 or config.train.share_prefixes:
+                raise ConfigError(
+                    "A Session's inputs for Megatron are whole sequences, one to a row. Turn off "
+                    "context parallelism and train.share_prefixes."
+                )
+            self.replicas, self.packer = data_group(), MegatronPacker(chunks[0], vocab_size)
+            return
+        is_one_of_many = dist.is_initialized() and dist.get_world_size() > 1
+        if is_one_of_many and not isinstance(policy, DistributedDataParallel):
+            raise ConfigError("With several ranks, give the policy under DDP, or Megatron chunks.")
+        self.replicas = dist.group.WORLD if is_one_of_many else None
+        self.packer = HuggingFacePacker(_without_ddp(self.source), config.train.share_prefixes)
+
+    @contextmanager
+    def measuring(self, batch: Batch) -> Iterator[list[float]]:
+        """Yields a list that gets the log-prob gaps of `batch` after the block."""
+        gaps: list[float] = []
+        yield gaps
+        gaps += (gap for part in batch._parts for gap in part._seen_gaps)
+
+
+class HuggingFacePolicy(PlainPolicy):
     """The `Policy` for a Hugging Face model, plain or under DDP."""
 
     learns = True
 
     def __init__(self, policy: nn.Module, draft: DraftConfig, config: Config) -> None:
-        is_one_of_many = dist.is_initialized() and dist.get_world_size() > 1
-        if is_one_of_many and not isinstance(policy, DistributedDataParallel):
-            raise ConfigError("With several ranks, give the policy under DDP, or Megatron chunks.")
-        self.source = policy
-        self.replicas = dist.group.WORLD if is_one_of_many else None
+        super().__init__(policy, draft.vocab_size, config)
         self.target = unwrapped_hugging_face(policy)
-        self.packer = HuggingFacePacker(self.target.model, config.train.share_prefixes)
         self._layers = self.target.layers_for(draft)
 
     @contextmanager
@@ -94,27 +122,19 @@ class HuggingFacePolicy:
         return read_features(self.target, self.packer, self._layers, episodes)
 
 
-class MegatronPolicy:
+class MegatronPolicy(PlainPolicy):
     """The `Policy` for the chunks of a megatron-core `GPTModel`."""
 
     def __init__(self, chunks: Sequence[nn.Module], draft: DraftConfig, config: Config) -> None:
-        if context_group().size() > 1 or config.train.share_prefixes:
-            raise ConfigError(
-                "A Session's inputs for Megatron are whole sequences, one to a row. Turn off "
-                "context parallelism and train.share_prefixes."
-            )
-        self.source = list(chunks)
+        super().__init__(chunks, draft.vocab_size, config)
         self.target = MegatronTarget(chunks, draft)
-        self.learns, self.replicas = self.target.is_leader, self.target.group
-        self.packer = MegatronPacker(chunks[0], draft.vocab_size)
+        self.learns = self.target.is_leader
         self._max_bytes = config.draft.buffer_mb * 2**19
 
     @contextmanager
     def capture(self, batch: Batch, keep: Keep) -> Iterator[list[float]]:
-        gaps: list[float] = []
-        with self.target.capture(self._max_bytes) as sequences:
+        with self.measuring(batch) as gaps, self.target.capture(self._max_bytes) as sequences:
             yield gaps
-        gaps += (gap for part in batch._parts for gap in part._seen_gaps)
         if self.learns and not sequences:
             raise _nothing_captured()
         unseen = set(batch.trajectories)

@@ -36,21 +36,6 @@ def lose_a_hook():
     hooks.failed = none_at_start
 
 
-def run_fp8_without_amx():
-    """SGLang's own FP8 parameters and loaders, with the matrix product done in plain torch."""
-    import torch
-    from sglang.srt.layers.quantization.fp8 import Fp8Config, Fp8LinearMethod
-
-    def apply(self, layer, x, bias=None, **_):
-        rows, columns = self.quant_config.weight_block_size
-        scale = layer.weight_scale_inv.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
-        return torch.nn.functional.linear(x, (layer.weight.float() * scale).to(x.dtype), bias)
-
-    Fp8LinearMethod.process_weights_after_loading = lambda self, layer: None
-    Fp8LinearMethod.apply = apply
-    Fp8Config.get_supported_act_dtypes = classmethod(lambda cls: [torch.float32])
-
-
 def compile_grammars_slowly():
     from sglang.srt.constrained.xgrammar_backend import XGrammarGrammarBackend as Backend
 

@@ -66,7 +66,10 @@ def _fuse_experts(tensors: Iterable[Named], wanted: Shapes) -> Iterator[Named]:
         waiting[fused][int(found[2]), found[3]] = tensor
         if len(waiting[fused]) == shape[0] * len(_PARTS[kind]):
             parts = waiting.pop(fused)
-            yield fused, torch.cat([parts[key] for key in sorted(parts)]).unflatten(0, (shape[0], -1))
+            yield (
+                fused,
+                torch.cat([parts[key] for key in sorted(parts)]).unflatten(0, (shape[0], -1)),
+            )
 
 
 def adapt_to_sglang(

@@ -7,7 +7,7 @@ parameter at a time, so no other rank allocates anything and the kind of paralle
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,19 +19,24 @@ from draft.capture.megatron_utils import unwrapped
 from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
-from weight_sync.sources.hf_names import HEAD
-from weight_sync.sources.megatron_names import Cut, Rule, Sizes, convert, layer_rule, outer_rule
+from weight_sync.sources.megatron_names import UNSUPPORTED, VOCABULARY, BuiltInConverter
 
-# With any of these, the same names hold numbers that mean something else.
-_UNSUPPORTED = ("layernorm_zero_centered_gamma", "rotary_interleaved", "attention_output_gate")
-_LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+Converter = Callable[[str, Tensor], Iterable[Named] | None]
+"""Turns one whole Megatron parameter into Hugging Face tensors. None asks for the built-in way."""
+
+_LAYER = re.compile(r"^decoder\.layers\.(\d+)")
+_EXPERT_FORMS = (
+    re.compile(r"\.experts\.local_experts\.(?P<index>\d+)\.(?P<kind>linear_fc[12]\.[a-z]+)$"),
+    re.compile(r"\.experts\.(?P<kind>linear_fc[12]\.[a-z]+)(?P<index>\d+)$"),  # grouped GEMM
+)
 
 
 @dataclass(frozen=True)
 class _Shard:
-    """Slice `index` of the `count` tensor-parallel slices of one parameter."""
+    """Slice `index` of the `count` tensor-parallel slices of one parameter, along `dim`."""
 
-    rule: Rule
+    name: str
+    dim: int
     index: int
     count: int
     shape: tuple[int, ...]
@@ -44,101 +49,132 @@ def is_megatron(module: nn.Module) -> bool:
     return gpt is not None and isinstance(unwrapped(module), gpt.GPTModel)
 
 
-def _rule(model: Any, name: str, state: Any) -> Rule | None:
-    """Returns the conversion rule of a local parameter, with global layer and expert numbers."""
-    if not (found := _LAYER.fullmatch(name)):
-        return outer_rule(name)
+def _global_name(model: Any, name: str) -> str:
+    """Numbers a local parameter's layer and expert as in the whole model."""
+    from megatron.core import parallel_state as state
+
+    layers = model.decoder.layers
+    name = _LAYER.sub(
+        lambda found: f"decoder.layers.{layers[int(found[1])].layer_number - 1}", name
+    )
     per_rank = (model.config.num_moe_experts or 0) // state.get_expert_model_parallel_world_size()
-    layer = model.decoder.layers[int(found[1])].layer_number - 1
-    return layer_rule(found[2], layer, state.get_expert_model_parallel_rank() * per_rank)
+    for form in _EXPERT_FORMS:
+        if found := form.search(name):
+            expert = state.get_expert_model_parallel_rank() * per_rank + int(found["index"])
+            return f"{name[: found.start()]}.experts.{found['kind']}{expert}"
+    return name
 
 
-def _position(rule: Rule, state: Any) -> tuple[int, int]:
-    """Returns the index of this rank's slice of a parameter, and the number of slices."""
-    if rule.cut is Cut.WHOLE:
-        return 0, 1
-    if rule.is_expert:
-        return (
-            state.get_expert_tensor_parallel_rank(),
-            state.get_expert_tensor_parallel_world_size(),
-        )
-    return state.get_tensor_model_parallel_rank(), state.get_tensor_model_parallel_world_size()
+def named_weights(chunks: Sequence[Any]) -> Iterator[Named]:
+    """Yields this rank's parameters and router biases, under their names in the whole model."""
+    for model in map(unwrapped, chunks):
+        biases = (named for named in model.named_buffers() if named[0].endswith("expert_bias"))
+        for name, tensor in (*model.named_parameters(), *biases):
+            if name != "output_layer.weight" or not model.share_embeddings_and_output_weights:
+                yield _global_name(model, name), tensor
 
 
-def _local_shards(models: Sequence[Any]) -> tuple[dict[_Shard, Tensor], list[str]]:
-    """Returns this rank's shards, and the names of its parameters that have no rule."""
-    from megatron.core import parallel_state
+def _shard_of(name: str, tensor: Any) -> _Shard:
+    from megatron.core import parallel_state as state
 
-    shards, unknown = {}, []
-    for model in models:
-        for name, parameter in model.named_parameters():
-            if (rule := _rule(model, name, parallel_state)) is None:
-                unknown.append(name)
-            elif rule.name != HEAD or not model.share_embeddings_and_output_weights:
-                index, count = _position(rule, parallel_state)
-                shard = _Shard(rule, index, count, tuple(parameter.shape), parameter.dtype)
-                shards[shard] = parameter.detach()
-    return shards, unknown
+    is_split = getattr(tensor, "tensor_model_parallel", False)
+    if not is_split or getattr(tensor, "parallel_mode", None) == "duplicated":
+        return _Shard(name, 0, 0, 1, tuple(tensor.shape), tensor.dtype)
+    is_expert = ".experts." in name
+    group = (
+        state.get_expert_tensor_parallel_group()
+        if is_expert
+        else state.get_tensor_model_parallel_group()
+    )
+    dim = 1 if "linear_fc2.weight" in name else tensor.partition_dim  # grouped experts say 0
+    return _Shard(name, dim, group.rank(), group.size(), tuple(tensor.shape), tensor.dtype)
 
 
 class MegatronSource:
     """A source that gathers a Megatron model's chunks on rank 0. Every rank must construct it.
 
-    `without_mtp` leaves out the MTP layers, which an engine holds as its draft.
+    `converter` comes before the built-in one. `weights` replaces `named_weights(chunks)`.
     """
 
     repeatable = True
     collective = True
 
-    def __init__(self, chunks: Sequence[Any], *, without_mtp: bool = False) -> None:
-        models = [unwrapped(chunk) for chunk in chunks]
-        self._config = config = models[0].config
-        if options := [option for option in _UNSUPPORTED if getattr(config, option, False)]:
-            raise SourceError(f"A Megatron model with {options[0]} is not supported.")
+    def __init__(
+        self,
+        chunks: Sequence[Any],
+        converter: Converter | None = None,
+        weights: Iterable[Named] | None = None,
+    ) -> None:
+        self._config, self._converter = unwrapped(chunks[0]).config, converter
         for chunk in chunks:
             # Such a model gets the optimizer's last step only during its next forward pass.
             if hasattr(chunk, "start_param_sync") and chunk.ddp_config.overlap_param_gather:
                 chunk.start_param_sync(force_sync=True)
-        self.device = next(models[0].parameters()).device
-        self._local, unknown = _local_shards(models)
-        unknown = [name for name in unknown if not (without_mtp and name.startswith("mtp."))]
+        self.device = next(chunks[0].parameters()).device
+        named = named_weights(chunks) if weights is None else weights
+        self._local = {_shard_of(name, tensor): tensor.detach() for name, tensor in named}
 
         per_rank: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(per_rank, (list(self._local), unknown))
-        self._owners: dict[Rule, dict[_Shard, int]] = defaultdict(dict)
-        for rank, (shards, without_rule) in enumerate(per_rank):
-            if without_rule:
-                raise SourceError(
-                    f"Megatron's {without_rule[0]} has no Hugging Face name here. Llama, Qwen2, "
-                    "Qwen3 and Qwen3-MoE are known; give any other model as named tensors."
-                )
+        dist.all_gather_object(per_rank, list(self._local))
+        self._owners: dict[str, dict[_Shard, int]] = defaultdict(dict)
+        for rank, shards in enumerate(per_rank):
             for shard in shards:
-                self._owners[shard.rule].setdefault(shard, rank)
+                self._owners[shard.name].setdefault(shard, rank)
+        if converter is None:  # so that every rank fails, and before any transfer
+            for name in self._owners:
+                self._require_known(name)
+
+    def __len__(self) -> int:
+        """Returns the number of parameters on all ranks together."""
+        return len(self._owners)
+
+    def _require_known(self, name: str) -> None:
+        advice = "Give a converter function, or the model's tensors under their Hugging Face names."
+        if options := [option for option in UNSUPPORTED if getattr(self._config, option, False)]:
+            raise SourceError(f"specroll cannot convert a model with {options[0]}. {advice}")
+        if BuiltInConverter(self._config).name_of(name) is None:
+            raise SourceError(f"Megatron's {name} has no Hugging Face name here. {advice}")
 
     def _collect(self, owners: dict[_Shard, int]) -> Tensor:
-        """Receives one parameter's shards on rank 0, and returns them stacked in rank order."""
+        """Receives one parameter's shards on rank 0, and returns it whole."""
         first = next(iter(owners))
         if first.count == 1 and first in self._local:
-            return self._local[first][None]
+            return self._local[first]
         stack = torch.empty((first.count, *first.shape), dtype=first.dtype, device=self.device)
         for shard, owner in owners.items():
             if owner == 0:
                 stack[shard.index] = self._local[shard]
             else:
                 dist.recv(stack[shard.index], owner)
-        return stack
+        if first.count == 1:
+            return stack[0]
+        if re.search(r"linear_fc1\.(weight|bias)", first.name) and self._config.gated_linear_unit:
+            # Each rank holds its gate rows, and then its up rows.
+            return stack.unflatten(1, (2, -1)).transpose(0, 1).flatten(0, 2)
+        return stack.movedim(0, first.dim).flatten(first.dim, first.dim + 1)
 
-    def _gathered(self, sizes: Sizes) -> Iterator[Named]:
-        rank = dist.get_rank()
-        for rule, owners in self._owners.items():
-            if rank == 0:
-                yield from convert(rule, self._collect(owners), sizes)
-                continue
-            for shard, owner in owners.items():
-                if owner == rank:
-                    dist.send(self._local[shard].contiguous(), 0)
+    def _convert(self, name: str, tensor: Tensor, served: TargetModelInfo) -> list[Named]:
+        if name.endswith(tuple(VOCABULARY)):
+            tensor = tensor[: served.vocab_size]
+        try:
+            if self._converter and (converted := self._converter(name, tensor)) is not None:
+                return list(converted)
+        except Exception as error:
+            raise SourceError(f"The converter failed on Megatron's {name}: {error!r}") from error
+        self._require_known(name)
+        return BuiltInConverter(self._config, served.architecture)(name, tensor) or []
 
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
-        config = self._config
-        sizes = Sizes(config.num_attention_heads, config.num_query_groups, served.vocab_size)
-        return self._gathered(sizes)
+        rank, failure = dist.get_rank(), None
+        for name, owners in self._owners.items():
+            for shard, owner in owners.items() if rank else ():
+                if owner == rank:
+                    dist.send(self._local[shard].contiguous(), 0)
+            if rank == 0:
+                whole = self._collect(owners)
+                try:
+                    yield from () if failure else self._convert(name, whole, served)
+                except SourceError as error:  # the other ranks go on sending
+                    failure = error
+        if failure:
+            raise failure

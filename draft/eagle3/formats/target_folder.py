@@ -1,5 +1,6 @@
 """Reads the parts of a target's checkpoint that are needed to check and load a draft."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,14 @@ from torch import Tensor
 from draft.eagle3.config import EMBEDDING, HEAD, context_length, dtype_of
 from draft.errors import DraftError
 from draft.weight_files import map_files, read_config, weight_files
+
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+# GPT-2 and its heirs have names of their own.
+_SYNONYMS = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+}
 
 
 class TargetFolder:
@@ -21,6 +30,9 @@ class TargetFolder:
         try:
             outer = read_config(folder)
             self.config: dict[str, Any] = outer | (outer.get("text_config") or {})
+            self.config = {
+                new: outer[k] for k, new in _SYNONYMS.items() if k in outer
+            } | self.config
             self.vocab_size = int(self.config["vocab_size"])
             self.hidden_size = int(self.config["hidden_size"])
             self.depth = int(self.config["num_hidden_layers"])
@@ -31,21 +43,37 @@ class TargetFolder:
                 f"Cannot read the target in {folder}: {reason}. Give a Llama- or Qwen-style model."
             ) from None
         self.dtype = dtype_of(self.config)
+        self.architecture = str((outer.get("architectures") or ["its architecture"])[0])
 
     @property
     def has_weights(self) -> bool:
         return any(self._folder.glob("*.safetensors"))
 
-    def _mapped(self, *endings: str) -> Tensor:
-        """Returns the tensor with the shortest name for the first of `endings` that matches."""
+    @property
+    def has_mtp(self) -> bool:
+        """Whether it has MTP layers: by its tensors if they are here, or else by its config.
+
+        transformers drops them from a checkpoint that it saves, and leaves the config as it was.
+        """
+        if not self.has_weights:
+            return any(map(self.config.get, _MTP_KEYS))
+        return any(re.search(r"mtp|nextn|\.eh_proj\.", name) for name in self._tensors())
+
+    def _tensors(self) -> dict[str, Tensor]:
         try:
-            tensors = map_files(weight_files(self._folder))
-            for ending in endings:
-                if name := min((n for n in tensors if n.endswith(ending)), key=len, default=None):
-                    return tensors[name]
-            raise ValueError(f"no safetensors file has {endings[0]}")
+            return map_files(weight_files(self._folder))
         except ValueError as error:
             raise DraftError(f"Cannot read the target in {self._folder}: {error}.") from None
+
+    def _mapped(self, *endings: str) -> Tensor:
+        """Returns the tensor with the shortest name for the first of `endings` that matches."""
+        tensors = self._tensors()
+        for ending in endings:
+            if name := min((n for n in tensors if n.endswith(ending)), key=len, default=None):
+                return tensors[name]
+        raise DraftError(
+            f"Cannot read the target in {self._folder}: no safetensors file has {endings[0]}."
+        )
 
     @property
     def embedding(self) -> Tensor:

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from draft import Draft, VocabMap
+from draft import Draft, DraftError, VocabMap
 from draft.atomic import atomic_folder
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.adaptive_steps import adaptive_config
 from specroll.config import DraftSettings
+from specroll.draft_tools.support import obstacle_to, require_kind
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
 from specroll.slime.conflicts import check_deployment, obstacles_to_training, settings_in
@@ -34,6 +35,7 @@ from specroll.slime.settings import (
     flag,
     has_eagle3,
     has_engines,
+    has_mtp,
     parse_settings,
     uses,
 )
@@ -59,6 +61,8 @@ class Plan:
     """What became of the user's own flags, each as a sentence."""
     frozen_because: str | None = None
     """Why an EAGLE3 draft is not trained, if it is not."""
+    without_draft_because: str = f"{KEY}.draft.kind is none"
+    """Why the engines do not speculate, if they do not."""
     new_draft: Path | None = None
     """The folder for the untrained draft that the run starts from, if it does."""
     steps_file: Path | None = None
@@ -167,12 +171,15 @@ def _files_folder(plan: Plan) -> Path:
     return plan.shared_folder or cache_folder()
 
 
+def _why_no_draft_can_be_learnt(plan: Plan) -> str | None:
+    try:
+        DraftConfig.for_target(plan.target().config, 1)
+    except DraftError:
+        return "specroll cannot shape one like this model's layers"
+    return obstacle_to("eagle3", plan.target()) or plan.frozen_because
+
+
 def _plan_untrained_draft(plan: Plan) -> Path:
-    if plan.frozen_because:
-        raise ConfigError(
-            f"The run has no draft, and cannot learn one, because {plan.frozen_because}. "
-            f"Make one with `specroll draft train`, and set {KEY}.draft.path to it."
-        )
     config = DraftConfig.for_target(plan.target().config, plan.settings.draft.vocab_size)
     name = fingerprint(f"{plan.command.get('hf_checkpoint')} {config}")
     plan.new_draft = _files_folder(plan) / f"untrained-draft-{name}"
@@ -180,8 +187,8 @@ def _plan_untrained_draft(plan: Plan) -> Path:
     return plan.new_draft
 
 
-def _add_engine_flags(plan: Plan, draft: Path) -> None:
-    """Adds SGLang's flags for an EAGLE3 draft, where the command does not have them."""
+def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
+    """Adds SGLang's flags for an EAGLE3 draft or MTP layers, where the command does not have them."""
     command, engine = plan.command, plan.settings.engine
     from_command = {"draft_steps": STEPS, "max_running_requests": "sglang_max_running_requests"}
     for setting, name in from_command.items():
@@ -197,23 +204,53 @@ def _add_engine_flags(plan: Plan, draft: Path) -> None:
     is_adaptive = engine.adaptive_steps
     if is_adaptive is None:
         is_adaptive = plan.settings.draft.untrained
-    if is_adaptive and not command.get("sglang_speculative_adaptive"):
+    if draft and is_adaptive and not command.get("sglang_speculative_adaptive"):
         folder = plan.new_draft.parent if plan.new_draft else _files_folder(plan)
         plan.steps_file = folder / f"adaptive-steps-{command.get(STEPS)}.json"
         command.set("sglang_speculative_adaptive")
         command.set(ADAPTIVE_CONFIG, plan.steps_file)
 
 
+def _plan_without_eagle3(plan: Plan, kind: str) -> None:
+    command, algorithm = plan.command, plan.command.get(ALGORITHM)
+    if algorithm and not (kind == "mtp" and has_mtp(command.namespace())):
+        raise _disagreement("draft.kind", kind, ALGORITHM, algorithm)
+    plan.section("draft")["kind"] = kind
+    if kind == "none":
+        for name, value in engine_flags(plan.settings, None).items():
+            command.set(name, command.get(name, value))
+    elif not algorithm:
+        require_kind(kind, local_folder(command.get("hf_checkpoint"), CONFIG_ONLY))
+        _add_engine_flags(plan, None)
+
+
 def _plan_speculation(plan: Plan) -> None:
-    command = plan.command
+    command, kind = plan.command, plan.settings.draft.kind
+    if kind in ("mtp", "none"):
+        _plan_without_eagle3(plan, kind)
+        return
     if (algorithm := command.get(ALGORITHM)) and not has_eagle3(command.namespace()):
         if path := plan.settings.draft.path:
             raise _disagreement("draft.path", f"the EAGLE3 draft {path}", ALGORITHM, algorithm)
+        if kind:
+            raise _disagreement("draft.kind", kind, ALGORITHM, algorithm)
         return
     _freeze_if_necessary(plan)
     draft = _given_draft(plan)
     if draft is None and command.get("rollout_external_engine_addrs"):
-        raise ConfigError(f"Set {KEY}.draft.path to the draft that the external engines hold.")
+        raise ConfigError(
+            f"Set {KEY}.draft.path to the draft that the external engines hold, or "
+            f"{KEY}.draft.kind to none."
+        )
+    if draft is None and (reason := _why_no_draft_can_be_learnt(plan)):
+        if kind or algorithm:
+            raise ConfigError(
+                f"The run has no draft, and cannot learn one, because {reason}. Set "
+                f"{KEY}.draft.path to one, or {KEY}.draft.kind to none."
+            )
+        plan.without_draft_because = f"it has none and cannot learn one: {reason}"
+        _plan_without_eagle3(plan, "none")
+        return
     _add_engine_flags(plan, draft or _plan_untrained_draft(plan))
     if plan.settings.draft.untrained:  # the default rate is for a draft that is good already
         plan.section("draft").setdefault("learning_rate", DraftSettings().distill_learning_rate)

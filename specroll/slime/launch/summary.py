@@ -1,39 +1,51 @@
 """Says what a slime run gets from specroll, and why."""
 
-from sglang_bridge.protocol import TRACED_ARCHITECTURES
+from specroll.draft_tools.support import unproved_part
+from specroll.slime.conflicts import unreachable_ranks
 from specroll.slime.deployment import is_disaggregated
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
-from specroll.slime.settings import KEY, has_eagle3, has_engines
+from specroll.slime.settings import KEY, has_eagle3, has_engines, has_mtp
 
 _NO_TRAINER = "--debug-rollout-only starts no trainer"
 
 
 def why_draft_is_not_trained(plan: Plan) -> str | None:
     command = plan.command
+    if not command.get(ALGORITHM):
+        return "the run has no draft"
     if not has_eagle3(command.namespace()):
         return f"the run speculates with {command.get(ALGORITHM)}, and specroll trains only EAGLE3"
     return _NO_TRAINER if command.get("debug_rollout_only") else plan.frozen_because
 
 
 def why_target_is_not_verified(plan: Plan) -> str | None:
-    command, config = plan.command, plan.target().config
-    (architecture, *_) = config.get("architectures") or ["its architecture"]
+    command, ranks = plan.command, unreachable_ranks(plan.command.namespace())
     reasons = {
         _NO_TRAINER: command.get("debug_rollout_only"),
         f"{KEY}.verify_target_every is 0": not plan.settings.verify_target_every,
-        f"specroll cannot locate the tensors of {architecture} in an engine": (
-            architecture not in TRACED_ARCHITECTURES
-        ),
-        "its quantised tensors cannot be compared with the trainer's": (
-            config.get("quantization_config") or command.get("sglang_quantization")
-        ),
-        "one data-parallel rank answers for each engine": command.get("sglang_dp_size", 1) > 1,
+        f"some ranks do not answer with {ranks}": ranks,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def _unproved_part(plan: Plan) -> str | None:
+    if method := plan.command.get("sglang_quantization"):
+        if not plan.target().config.get("quantization_config"):
+            return f"the tensors that SGLang itself quantises to {method}"
+    if plan.command.get("sglang_enable_eplb"):
+        return "the experts, which --sglang-enable-eplb moves"
+    return unproved_part(plan.target())
+
+
 def _draft(plan: Plan) -> str:
     command, args = plan.command, plan.command.namespace()
+    if not command.get(ALGORITHM):
+        return f"the engines do not speculate, because {plan.without_draft_because}"
+    if has_mtp(args) and command.get("mtp_num_layers"):
+        trained = "trained by slime" if command.get("enable_mtp_training") else "not trained"
+        return f"MTP layers, {trained}, and compared with the trainer's after each push"
+    if has_mtp(args):
+        return "MTP layers, which slime neither loads nor trains. They are checked for any change"
     if reason := why_draft_is_not_trained(plan):
         is_pushed = has_eagle3(args) and not is_disaggregated(args)
         return f"only monitored{' and restored' * is_pushed}, because {reason}"
@@ -49,6 +61,8 @@ def summary(plan: Plan) -> list[str]:
         f"verified against the trainer's in the first iteration, every {every} pushes, and when "
         "accept length collapses"
     )
+    if part := _unproved_part(plan):
+        verified = f"only in part {verified}. That leaves out {part}"
     lines = [
         f"Draft: {_draft(plan)}.",
         f"Target: {f'not verified, because {reason}' if reason else verified}.",

@@ -1,0 +1,87 @@
+"""Says what a model gets from specroll and SGLang: drafts, a call format and verification."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from draft import DraftError
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.formats.target_folder import TargetFolder
+from rollout.grammar.call_formats import FORMATS, format_for
+from sglang_bridge import model_support
+from specroll.errors import ConfigError
+
+
+def obstacle_to(kind: str, target: TargetFolder) -> str | None:
+    """Returns why engines cannot speculate for `target` with this `draft.kind`, if they cannot."""
+    if kind == "eagle3" and model_support.lacks_eagle3(target.architecture):
+        return f"SGLang has no EAGLE3 for {target.architecture}"
+    if kind == "mtp" and not target.has_mtp:
+        return "the model's checkpoint has no MTP layers"
+    return None
+
+
+def other_kinds(target: TargetFolder) -> str:
+    """Returns the advice for a model that cannot have the draft that was asked for."""
+    kinds = [kind for kind in ("eagle3", "mtp", "none") if not obstacle_to(kind, target)]
+    return f"Set draft.kind to {' or '.join(kinds)}."
+
+
+def require_kind(kind: str, model: Path) -> None:
+    """Raises `ConfigError` if an engine for `model` would die of this kind of draft."""
+    if obstacle := obstacle_to(kind, target := TargetFolder(model)):
+        raise ConfigError(f"No engine can start with this draft: {obstacle}. {other_kinds(target)}")
+
+
+def unproved_part(target: TargetFolder) -> str | None:
+    """Returns what of a model cannot be compared with a trainer's, as far as its config shows."""
+    quantisation = target.config.get("quantization_config") or {}
+    method = quantisation.get("quant_method")
+    if not quantisation or (method == "fp8" and quantisation.get("weight_block_size")):
+        return None
+    return f"its {method} tensors, which SGLang repacks after loading"
+
+
+def _eagle3(target: TargetFolder) -> str:
+    if obstacle := obstacle_to("eagle3", target):
+        return f"no, because {obstacle}."
+    try:
+        DraftConfig.for_target(target.config, 1)
+    except DraftError as error:
+        return f"only a published one. {error}"
+    return "yes. Give one as draft.path, or a run distils one."
+
+
+def _call_format(folder: Path) -> str:
+    try:
+        template = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template
+    except Exception as error:  # each tokenizer class has errors of its own
+        return f"unknown, because its tokenizer does not load ({error!r:.100})."
+    if not template:
+        return "none, because it has no chat template."
+    found = format_for("auto", str(template))
+    name = next(name for name, one in FORMATS.items() if one is found)
+    if found.trigger in str(template):
+        return f"the {name} format, as in its chat template."
+    return f"the {name} format, which its chat template does not show. See rollout.call_format."
+
+
+def describe(folder: Path) -> Iterator[str]:
+    """Yields the lines of `specroll check --model`."""
+    target = TargetFolder(folder)
+    is_native = model_support.is_native(target.architecture)
+    how = "SGLang's own code" if is_native else "SGLang's transformers backend, if at all"
+    yield f"Model: {target.architecture}, served by {how}."
+    yield f"EAGLE3 draft (draft.kind: eagle3): {_eagle3(target)}"
+    mtp = obstacle_to("mtp", target)
+    yield f"MTP draft (draft.kind: mtp): {f'no, because {mtp}' if mtp else 'yes'}."
+    yield "No draft (draft.kind: none): yes."
+    yield f"Tool calls: {_call_format(folder)}"
+    part = unproved_part(target)
+    is_fp8 = not part and target.config.get("quantization_config")
+    yield (
+        f"Verification: {f'all but {part}' if part else 'every tensor'}"
+        f"{', after quantising the policy to block FP8' if is_fp8 else ''}. A sync names any "
+        "tensor that this engine's loader or kernels transform."
+    )
