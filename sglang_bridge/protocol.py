@@ -132,7 +132,7 @@ class Layout(BaseModel):
     ignored: list[str] = []
     """The tensors of the engine's checkpoint that this model's loader skips, such as MTP layers."""
     groups: list[list[str]] = []
-    """Checkpoint tensors that the loader combines, and silently skips unless it gets all at once."""
+    """Checkpoint tensors that the loader combines, and skips unless it gets all at once."""
     unloadable: str | None = None
     """A parameter that SGLang has rearranged for good, so that the model takes no update."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -29,7 +29,7 @@ class ForwardPass:
     aux: Tensor
     final: Tensor
     logits: Tensor
-    logit_transform: LogitTransform = LogitTransform()
+    logit_transform: LogitTransform = field(default_factory=LogitTransform)
 
     def features(self, rows: Tensor, sampled: Tensor, masks: TokenMasks) -> Features:
         """Copies one sequence's features to the host. Its token t is in row `rows[t]`."""

@@ -160,7 +160,7 @@ class Origins:
     def run(
         self, op: Any, args: Any, kwargs: Any, written: Sequence[Tensor], names: frozenset[str]
     ) -> Any:
-        """Runs an op that reads the checkpoint tensors `names`, and records what its results are."""
+        """Runs an op that reads the checkpoint tensors `names`, and records its results."""
         if len(names) > 1:
             self.groups.add(names)
         if written:

@@ -45,8 +45,9 @@ Overrides = Annotated[
 def check(
     model: Model,
     draft: Annotated[
-        str, typer.Option(metavar="DRAFT", help=f"Check this EAGLE3 draft. {FOLDER_OR_HUB_NAME}")
-    ],
+        str | None,
+        typer.Option(metavar="DRAFT", help=f"Check this EAGLE3 draft. {FOLDER_OR_HUB_NAME}"),
+    ] = None,
     algorithm: Annotated[
         str,
         typer.Option(
@@ -62,12 +63,15 @@ def check(
 ) -> None:
     """Check whether a model and a draft will work in SGLang.
 
-    No engine is started. The exit status is 1 if they will not work as they are.
+    No engine is started. The exit status is 1 if they will not work as they are. Without
+    --draft, this lists the drafts, the call format and the verification that the model gets.
     """
     with reporting_errors(), stage("Checking"):
-        from specroll.draft_tools.check import check_pair
+        from specroll.draft_tools.check import check_model, check_pair
 
-        if not check_pair(model, draft, algorithm, max_length):
+        if draft is None:
+            check_model(model)
+        elif not check_pair(model, draft, algorithm, max_length):
             raise typer.Exit(1)
 
 

@@ -49,8 +49,8 @@ FIXES = WEIGHT_FAULTS | {
     "the draft further, or see `specroll bench` for a run without one.",
     "mtp-not-trained": "They fall behind the policy, and accept length with them. slime trains "
     "them with --mtp-num-layers 1 and --enable-mtp-training.",
-    "mtp-differs": "Rollouts are right, but slower. slime's push does not reach them, or an offload "
-    "lost them: start slime with --mtp-num-layers 1, on the SGLang of its image.",
+    "mtp-differs": "Rollouts are right, but slower. slime's push does not reach them, or an "
+    "offload lost them: start slime with --mtp-num-layers 1, on the SGLang of its image.",
     "unverifiable": "Watch train/logprob_gap, or serve an unquantised or block-FP8 checkpoint.",
     "out-of-service": "It gets no rollouts. Restart it at the same URL if need be, and the next "
     "sync takes it back.",

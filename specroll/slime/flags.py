@@ -67,7 +67,7 @@ def slime_flags(config: Path) -> list[str] | None:
         if settings.draft.kind in (None, "eagle3"):
             if not (model and path):
                 raise ConfigError(
-                    f"Set {KEY}.model and {KEY}.draft.path in {config}, or use `specroll slime-run`."
+                    f"Set {KEY}.model and {KEY}.draft.path in {config}, or use `slime-run`."
                 )
             if not check_pair(model, path, "EAGLE3", None):
                 return None

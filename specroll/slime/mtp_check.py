@@ -83,8 +83,9 @@ class MtpCheck:
             if any(same.values()) and max(self._history) <= step:
                 self._waiting.append(report)
                 continue
+            evidence = f"its MTP layers differed from the trainer's of iteration {step}"
             self._compared = {
-                url: f"its MTP layers were not the trainer's of iteration {step}, in {abbreviated(names)}"
+                url: f"{evidence}, in {abbreviated(names)}"
                 for url, names in same.items()
                 if names and later.get(url, names)
             }

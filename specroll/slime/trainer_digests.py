@@ -80,8 +80,8 @@ class TrainerDigests:
         if failure := broadcast_from_rank0(failure):
             self.failed.add(role)
             note(
-                f"The engines' {role} is not compared with the trainer's. {failure} A converter goes "
-                f"into {KEY}.converter. Watch slime's train/train_rollout_logprob_abs_diff."
+                f"The engines' {role} is not compared with the trainer's. {failure} Set "
+                f"{KEY}.converter, or watch slime's train/train_rollout_logprob_abs_diff."
             )
         return [] if failure else found
 

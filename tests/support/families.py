@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.tiny import MOE, Tiny, new_model, perturb
 
 BLOCK = 16
+MTP = "model.layers.2."
 _SHARED_EXPERTS = {
     "n_routed_experts": 4,
     "n_shared_experts": 1,
@@ -59,6 +60,8 @@ FAMILIES = {
     "glm4": {"pad_token_id": 0},
     "glm4_moe": _SHARED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "deepseek_v3": _SHARED_EXPERTS | _MLA,
+    "gpt2": {"tied": True},
+    "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": _LINEAR_ATTENTION,
     "qwen3_next": MOE | _LINEAR_ATTENTION | {"shared_expert_intermediate_size": 32},
 }
@@ -80,8 +83,20 @@ def checkpoint(folder, model, **config):
     return tiny
 
 
+def mtp_checkpoint(folder, family, scale=0.0):
+    """A checkpoint with two layers, and a third that is its MTP layer, as GLM's and DeepSeek's."""
+    model = model_of(family, scale, num_hidden_layers=3)
+    tiny = checkpoint(folder, model, num_hidden_layers=2, num_nextn_predict_layers=1)
+    tensors, generator = tensors_of(tiny), torch.Generator().manual_seed(0)
+    shapes = {"enorm": (64,), "hnorm": (64,), "shared_head.norm": (64,), "eh_proj": (64, 128)}
+    for name, shape in shapes.items():
+        tensors[f"{MTP}{name}.weight"] = (0.1 + scale) * torch.randn(shape, generator=generator)
+    save_file(tensors, folder / "model.safetensors")
+    return tiny
+
+
 def tensors_of(tiny):
-    return load_file(tiny.model / "model.safetensors")
+    return {name: t.clone() for name, t in load_file(tiny.model / "model.safetensors").items()}
 
 
 def quantise(tensors):

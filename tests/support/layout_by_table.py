@@ -1,11 +1,8 @@
-"""Traces the engine's fused, sharded and padded parameters back to checkpoint tensors.
+"""A second opinion on layouts, from a table of SGLang's layers. It runs inside an engine.
 
-SGLang's loaders do the writing and know nothing of this module, so a digest taken through these
-views checks the loaders too. A parameter that cannot be traced with certainty is called opaque. It
-is not compared with the trainer's tensors, so it cannot cause a false mismatch.
+It knows Llama, Qwen2, Qwen3 and Qwen3-MoE, and nothing of SGLang's loaders.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,7 +14,7 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from torch import Tensor, nn
 
 from sglang_bridge.plugin import ranks
-from sglang_bridge.protocol import TRACED_ARCHITECTURES, Shard
+from sglang_bridge.protocol import Shard
 from sglang_bridge.weights.tensors import Tensors, dtype_name
 
 ShardView = tuple[Shard, Tensor]
@@ -30,12 +27,6 @@ _REARRANGING = (
     "use_flashinfer_trtllm_moe",
     "w13_swiglu_interleaved",
 )
-_FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "w13": ("gate_proj", "up_proj"),
-    "w2": ("down_proj",),
-}
 # On CPU, SGLang pads these sizes with zeros until the ranks divide them. The first match counts.
 _PADDED = (
     (("q_proj", "o_proj"), "num_attention_heads", "original_num_attention_heads"),
@@ -51,11 +42,6 @@ class Tracing:
 
     views: list[ShardView] = field(default_factory=list)
     opaque: Tensors = field(default_factory=dict)
-
-
-def is_traced(model: nn.Module) -> bool:
-    """Returns whether this module knows how the model's architecture is loaded."""
-    return type(model).__name__ in TRACED_ARCHITECTURES
 
 
 def shard_view(
@@ -144,27 +130,6 @@ def _trace(name: str, module: Any, data: Tensor, static_experts: bool) -> Iterat
         yield from _experts(name, module, data)
 
 
-def checkpoint_names(model: Any, opaque: dict[str, str]) -> dict[str, str]:
-    """Returns the checkpoint tensors that certainly load into the opaque parameters.
-
-    Each name maps to the dtype of its parameter.
-    """
-    names: dict[str, str] = {}
-    for name, dtype in opaque.items() if is_traced(model) else ():
-        owner, _, kind = name.rpartition(".")
-        if experts := re.fullmatch(r"(w13|w2)_(.*)", kind):
-            parts, kind = _FUSED[experts[1]], experts[2]
-            owners = [
-                f"{owner}.{e}.{part}" for e in range(model.config.num_experts) for part in parts
-            ]
-        else:
-            prefix, dot, layer = owner.rpartition(".")
-            owners = [prefix + dot + part for part in _FUSED.get(layer, (layer,))]
-        if kind in ("weight", "weight_scale_inv"):  # others can be derived after loading
-            names |= {f"{owner}.{kind}": dtype for owner in owners}
-    return names
-
-
 def _unpadded(shard: Shard, data: Tensor, config: Any) -> ShardView:
     """Removes from a slice the zero padding that SGLang adds on CPU."""
     for parts, padded, original in _PADDED:
@@ -191,7 +156,7 @@ def trace(model: Any, names: dict[str, str], static_experts: bool) -> Tracing:
     tracing = Tracing()
     for name, checkpoint_name in names.items():
         module, data = model.get_submodule(name.rpartition(".")[0]), model.get_parameter(name).data
-        traced = _trace(checkpoint_name, module, data, static_experts) if is_traced(model) else ()
+        traced = _trace(checkpoint_name, module, data, static_experts)
         if views := list(traced):
             tracing.views += [_unpadded(*found, model.config) for found in views]
         else:

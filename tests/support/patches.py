@@ -93,3 +93,67 @@ def skip_pushed_drafts():
     from sglang_bridge.plugin.models import LiveEagle3
 
     LiveEagle3.load = lambda draft, tensors: None
+
+
+def cross_check_layouts():
+    """Refuses a traced layout that a table of SGLang's layers does not agree with."""
+    from sglang_bridge.plugin import layout
+    from tests.support import layout_by_table
+
+    trace_rank = layout.trace_rank
+
+    def place(shard, view):
+        whole = (shard.start, shard.stop) == (0, shard.full_shape[shard.dim])
+        span = None if whole else (shard.dim, shard.start, shard.stop)
+        return shard.name, shard.full_shape, span, view.data_ptr(), view.shape
+
+    def checked(model, specs, target):
+        tracing = trace_rank(model, specs, target)
+        names = {name: name for name, _ in model.named_parameters()}
+        by_table = layout_by_table.trace(model, names, static_experts=True).views
+        ours = {place(shard, region.view()) for shard, region in tracing.shards}
+        assert ours == {place(shard, view) for shard, view in by_table if view.numel()}
+        return tracing
+
+    layout.trace_rank = checked
+
+
+def lose_weights_in_an_offload():
+    """As the memory saver does on a GPU, where SGLang puts back only the target's buffers."""
+    from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
+
+    from sglang_bridge.plugin import live_draft
+
+    def pause(adapter, tag):
+        models = [worker.draft_runner.model for worker in live_draft._workers]
+        for model in models if tag == "weights" else ():
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.data.zero_()
+
+    _TorchMemorySaverAdapterNoop.pause = pause
+
+
+def leave_derived_tensors_stale():
+    """As a loader would that forgets to derive MLA's absorbed matrices after an update."""
+    from sglang_bridge.plugin.models import LiveModel
+
+    load = LiveModel.load
+
+    def load_alone(model, tensors):
+        attention = model.module.model.layers[0].self_attn
+        before = attention.w_kc.clone()
+        load(model, tensors)
+        attention.w_kc.copy_(before)
+
+    LiveModel.load = load_alone
+
+
+def repack_a_projection():
+    """As a kernel does that wants its weights in another order."""
+    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
+
+    def repack(method, layer):
+        if type(layer).__name__ == "RowParallelLinear" and layer.weight.shape == (64, 64):
+            layer.weight.data.copy_(layer.weight.data.T.clone())
+
+    Method.process_weights_after_loading = repack

@@ -56,6 +56,9 @@ class StockClient:
         payload = pickle.dumps([(name, t.detach().clone()) for name, t in tensors.items()])
         self.send_pickles([payload] * self._ranks, **fields)
 
+    def send_to_each(self, per_rank):
+        self.send_pickles([pickle.dumps([(n, t.clone()) for n, t in d.items()]) for d in per_rank])
+
     def send_flattened(self, tensors, **fields):
         metadata, start = [], 0
         for name, t in tensors.items():

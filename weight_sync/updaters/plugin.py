@@ -73,8 +73,8 @@ class PluginUpdater(Updater):
         if not handshake.reaches_all_ranks:
             raise EngineError(
                 f"Some ranks of {client.url} cannot be verified. Start it without pipeline "
-                "parallelism and --enable-dp-attention-local-control-broadcast, and use DP attention "
-                "or several engines for data parallelism."
+                "parallelism and --enable-dp-attention-local-control-broadcast, and use DP "
+                "attention or several engines for data parallelism."
             )
         if "draft" in roles and handshake.draft_steps is None:
             raise EngineError(

@@ -188,7 +188,7 @@ def _plan_untrained_draft(plan: Plan) -> Path:
 
 
 def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
-    """Adds SGLang's flags for an EAGLE3 draft or MTP layers, where the command does not have them."""
+    """Adds SGLang's flags for an EAGLE3 draft or MTP layers, where the command lacks them."""
     command, engine = plan.command, plan.settings.engine
     from_command = {"draft_steps": STEPS, "max_running_requests": "sglang_max_running_requests"}
     for setting, name in from_command.items():

@@ -29,9 +29,9 @@ def why_target_is_not_verified(plan: Plan) -> str | None:
 
 
 def _unproved_part(plan: Plan) -> str | None:
-    if method := plan.command.get("sglang_quantization"):
-        if not plan.target().config.get("quantization_config"):
-            return f"the tensors that SGLang itself quantises to {method}"
+    method = plan.command.get("sglang_quantization")
+    if method and not plan.target().config.get("quantization_config"):
+        return f"the tensors that SGLang itself quantises to {method}"
     if plan.command.get("sglang_enable_eplb"):
         return "the experts, which --sglang-enable-eplb moves"
     return unproved_part(plan.target())
