@@ -84,7 +84,13 @@ def extend_attention_cpu(
     *tree_mask_and_causal: object,
 ) -> None:
     require_plain(logit_cap, cross, window, sinks)
-    out.copy_(extend(query, keys, values, table[rows], lengths, new_counts, scale))
+    real = int(new_counts.sum())  # DP attention pads a batch to the size of other ranks'
+    out[real:] = 0
+    slots, lengths = table[rows[: len(new_counts)]], lengths[: len(new_counts)]
+    if key is not None and key.shape[1:] != keys.shape[1:]:  # MLA's prefill expands the cache
+        keys, values = key, value
+        slots = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(int(lengths.max()))
+    out[:real] = extend(query[:real], keys, values, slots, lengths, new_counts, scale)
 
 
 def decode_attention_cpu(
@@ -109,7 +115,10 @@ def decode_attention_cpu(
     sinks: Tensor | None,
 ) -> None:
     require_plain(logit_cap, cross, window, sinks)
+    real = min(len(rows), len(lengths))
     if key is not None and value is not None:
-        keys[new_slots] = key.reshape(-1, *keys.shape[1:])
-        values[new_slots] = value.reshape(-1, *values.shape[1:])
-    out.copy_(_attend(query[:, None], keys, values, table[rows], lengths, scale)[:, 0])
+        for cache, new in ((keys, key), (values, value)):
+            cache[new_slots[:real]] = new.reshape(-1, *cache.shape[1:])[:real].to(cache.dtype)
+    slots = table[rows[:real]]
+    out[real:] = 0
+    out[:real] = _attend(query[:real, None], keys, values, slots, lengths[:real], scale)[:, 0]

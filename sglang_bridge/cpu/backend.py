@@ -44,6 +44,7 @@ def register() -> None:
     """Registers the CPU engine's hooks, which SGLang applies when it loads its plugins."""
     # Torch would name CUDA, so a request to release memory would kill the engine.
     setattr(torch, "get_device_module", lambda device=None: torch.cpu)  # noqa: B010
+    torch.cuda.synchronize = lambda device=None: None  # drafts call it as they share the embedding
     hooks.wrap(
         {
             "entrypoints.engine._set_envs_and_config": _fork_workers,

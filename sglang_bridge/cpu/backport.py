@@ -70,7 +70,6 @@ def prepare() -> dict[str, Hook]:
     """Patches SGLang to run its tree kernels in Triton's interpreter, and returns the hooks."""
     # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
     eagle_utils._is_xpu = cache_locs._is_xpu = True
-    torch.cuda.synchronize = lambda device=None: None  # Llama's `set_embed` calls it
     attention = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
     factory = "speculative.draft_utils.DraftBackendFactory"
     return {

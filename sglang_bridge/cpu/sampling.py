@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers.sampler import top_k_top_p_min_p_sampling_from_probs_torch
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from sglang_bridge.hooks import Hook
@@ -33,7 +33,7 @@ def _draw(logits: Tensor, sampling: Any) -> Tensor:
         points = torch.rand_like(totals[:, -1:]) * totals[:, -1:]
         drawn = torch.searchsorted(totals, points, right=True).clamp(max=probs.shape[1] - 1)
     drawn = drawn.view(-1, nodes).long()
-    get_tp_group().broadcast(drawn, src=0)  # ranks that drew apart would deadlock
+    get_parallel().attn_tp_group.broadcast(drawn, src=0)  # ranks that drew apart would deadlock
     return drawn
 
 

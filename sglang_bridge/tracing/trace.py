@@ -1,5 +1,6 @@
 """Turns a loader's writes into one rank's map of a model: slices, derived and opaque tensors."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -15,6 +16,7 @@ from sglang_bridge.tracing.recorder import TRANSFORMED, LoadError, Recorder, Wri
 from sglang_bridge.weights.digest import digests
 from sglang_bridge.weights.tensors import dtype_name, raw_bytes
 
+_log = logging.getLogger(__name__)
 _UNWRITTEN = "no tensor of the engine's checkpoint could be followed into it"
 _PARTLY_WRITTEN = "the engine's checkpoint fills only a part of it"
 
@@ -66,6 +68,7 @@ def _load_what_loads(recorder: Recorder, specs: Sequence[TensorSpec]) -> list[Te
         except LoadError as error:
             if error.index is not None or len(batch) == 1:
                 failed.append(batch.pop(error.index or 0))
+                _log.info("specroll cannot trace %s: %s", failed[-1].name, error)
                 pending.append(batch)  # from its start, for any tensors that are derived at its end
             else:  # it collects all tensors first, or fails after the last
                 pending += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
@@ -82,7 +85,8 @@ def _obstacle(slot: Slot, writes: Writes) -> str | None:
         return writes.obstacle or TRANSFORMED
     if not slot.is_parameter:
         return None
-    if not (regions := [*writes.shards, *writes.derived]):
+    regions = [*writes.shards, *writes.derived]
+    if not (regions or writes.padding):  # a rank's whole share may be padding
         return _UNWRITTEN
     if sum(math.prod(r.geometry[0]) for r in (*regions, *writes.padding)) >= slot.tensor.numel():
         return None

@@ -107,7 +107,8 @@ class RolloutHooks:
         self._targets.observe_trainer(arrived)
         self._mtp.observe_trainer(arrived)
         first = self._first_rollout_id or 0
-        shared_store.publish_target_status(TargetStatus(self._targets.is_trusted, first))
+        status = TargetStatus(self._targets.is_trusted, first, self._targets.matched_rollouts)
+        shared_store.publish_target_status(status)
         for trainer_report in arrived:
             measured, expected = trainer_report.measured, trainer_report.expected.accept_length
             self._metrics |= trainer_report.metrics | {

@@ -65,6 +65,8 @@ class TargetStatus:
     is_trusted: bool
     """False until it first matches the trainer's, and from any sign of a fault until it does."""
     first_rollout_id: int
+    matched_rollouts: Sequence[int] = ()
+    """Recent rollouts whose target was right, so that even their suspect samples are."""
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,8 @@ class TargetCheck:
         """A `target-differs` alarm for each engine, for as long as its target differs."""
         self.verified_at: int | None = None
         """The latest iteration at which the engines' target matched the trainer's."""
+        self.matched_rollouts: tuple[int, ...] = ()
+        """The latest rollouts whose target was found to be right, whatever it had seemed."""
 
     @property
     def is_trusted(self) -> bool:
@@ -156,6 +158,7 @@ class TargetCheck:
             step = trainer_report.rollout_id
             drifts = {k: dict(self._drifts(trainer_report, k)) for k in (step, step + 1)}
             if matching := [k for k, found in drifts.items() if found and not any(found.values())]:
+                self.matched_rollouts = (*self.matched_rollouts, *matching)[-ROLLOUTS_KEPT:]
                 self._record_match(trainer_report, max(matching))
             elif max(self._history, default=step) <= step:
                 self._waiting.append(trainer_report)

@@ -69,7 +69,7 @@ class _DraftLearner:
         self._published = deque([draft], maxlen=_DRAFTS_KEPT)
 
     def _features(
-        self, sequences: Sequence[SequenceStates]
+        self, sequences: Sequence[SequenceStates], is_cleared: bool
     ) -> list[tuple[Features, SampleMetadata]]:
         """Returns the features and metadata of each captured sequence that is fit to train on."""
         metadata = shared_store.metadata_for(
@@ -83,7 +83,7 @@ class _DraftLearner:
                 known,
             )
             for states, known in zip(sequences, metadata, strict=True)
-            if known and known.spans and not known.is_suspect
+            if known and known.spans and (is_cleared or not known.is_suspect)
         ]
 
     def _compare(
@@ -112,9 +112,15 @@ class _DraftLearner:
                 trainer_report.expected = expected
                 trainer_report.measured = AcceptCounts(steps, max(0, tokens - steps))
 
-    def learn(self, sequences: Sequence[SequenceStates], trainer_report: TrainerReport) -> None:
+    def learn(
+        self,
+        sequences: Sequence[SequenceStates],
+        status: TargetStatus,
+        trainer_report: TrainerReport,
+    ) -> None:
         """Trains the draft on the last iteration's sequences, and publishes any new version."""
-        seen, is_first = self._features(sequences), dist.get_rank() == 0
+        is_cleared = trainer_report.rollout_id - 1 in status.matched_rollouts
+        seen, is_first = self._features(sequences, is_cleared), dist.get_rank() == 0
         if is_first and not getattr(self._args, "sglang_speculative_adaptive", False):
             self._compare(seen, trainer_report)
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
@@ -175,7 +181,7 @@ class TrainHooks:
             self._target = self._target or self._start_learning(fleet)
         if self._learner:
             if self._captured is not None and status.is_trusted:
-                self._learner.learn(self._captured, trainer_report)
+                self._learner.learn(self._captured, status, trainer_report)
             self._learner.save(rollout_id)
         self._compare(fleet, status, trainer_report)
         if dist.get_rank() == 0:

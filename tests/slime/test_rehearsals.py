@@ -281,7 +281,7 @@ def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
 def test_slimes_first_push_kills_an_eagle3_engine_unless_the_plugin_is_on(
     command, tmp_path, plugins
 ):
-    plan = make_plan(*command("--colocate", model={"vocab_size": 1024}))
+    plan = make_plan(*command("--colocate --vocab-size 1024", model={"vocab_size": 1024}))
     prepare(plan, folder := tmp_path / "rehearsal")
     plan.command.remove(*HOOKS, "custom_config_path", "save", "save_interval")
     plan.command.set("num_rollout", 1)

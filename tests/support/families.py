@@ -23,7 +23,7 @@ _SHARED_EXPERTS = {
 }
 _MLA = {
     "q_lora_rank": 32,
-    "kv_lora_rank": 16,
+    "kv_lora_rank": 32,
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
@@ -72,6 +72,9 @@ def model_of(family, scale=0.0, **options):
     model = new_model(
         family, **{"tied": False, "num_hidden_layers": 2} | FAMILIES[family] | options
     )
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer += scale * torch.arange(len(buffer))
     return perturb(model, scale).eval()
 
 

@@ -37,7 +37,7 @@ def test_mtp_layers_are_proved_after_a_push(start_engine, tmp_path, family, rank
     assert names == {name for name in tensors_of(new) if name.startswith(MTP)}
 
     (report,) = sync(engine, target=new.model, transport=transport)
-    assert (report.verdict, report.synced_draft) == (Verdict.VERIFIED, True)
+    assert (report.problem, report.verdict, report.synced_draft) == (None, Verdict.VERIFIED, True)
     assert {shard.name for shard, _ in engine.weight_digests()["draft"] - before["draft"]} == names
     engine.assert_serves(new.load())
 
@@ -73,7 +73,12 @@ def test_a_session_restores_layers_that_an_offload_lost(start_engine, tmp_path):
     config, policy = load_config(write_config(tmp_path, tiny), ["draft.kind=mtp"]), tiny.load()
     layers = engine.weight_digests()["draft"]
     with Session(
-        config, policy=policy, reward=task.reward, engines=[engine.url], out=tmp_path / "run"
+        config,
+        policy=policy,
+        tools=[task.add],
+        reward=lambda _: 0.0,
+        engines=[engine.url],
+        out=tmp_path / "run",
     ) as session:
         session.rollout([question(1, 2)])
         session.sleep()

@@ -44,6 +44,11 @@ def _located(name: str, config: Path) -> str:
     return next((str(path.resolve()) for path in candidates if path.exists()), name)
 
 
+def _located_function(reference: str, config: Path) -> str:
+    source, _, name = reference.rpartition(":")
+    return f"{_located(source, config)}:{name}" if source.endswith(".py") else reference
+
+
 def read_settings(config: Path) -> dict[str, Any]:
     """Returns the validated `specroll` key of a config, with paths that work from any folder."""
     document = read_yaml(config, may_be_empty=True)
@@ -56,9 +61,9 @@ def read_settings(config: Path) -> dict[str, Any]:
     if raw.get("out"):
         raw["out"] = str(Path(raw["out"]).expanduser().resolve())
     for index, tool in enumerate(raw.get("tools", ())):
-        source, _, name = tool.rpartition(":")
-        if source.endswith(".py"):
-            raw["tools"][index] = f"{_located(source, config)}:{name}"
+        raw["tools"][index] = _located_function(tool, config)
+    if raw.get("converter"):
+        raw["converter"] = _located_function(raw["converter"], config)
     return raw
 
 
