@@ -104,16 +104,19 @@ def distinct_urls(urls: Sequence[str]) -> list[str]:
 def _error_message(text: str) -> str:
     try:
         reply = json.loads(text)
-        return str(reply.get("error", reply)["message"])[:1000]
+        return str(reply.get("error", reply)["message"]).strip(" |")[:1000]
     except (ValueError, LookupError, TypeError, AttributeError):
         return text[:1000]
 
 
 def _parse_plugin_reply(url: str, reply: Any) -> Any:
-    """Parses the plugin's JSON from the reply's `message`, to which SGLang may append text."""
+    """Parses the plugin's JSON from the reply's `message`.
+
+    SGLang may append text to it, and joins it with the empty messages of other DP ranks.
+    """
     try:
-        return json.JSONDecoder().raw_decode(reply["message"])[0]
-    except (ValueError, LookupError, TypeError):
+        return json.JSONDecoder().raw_decode(reply["message"].lstrip(" |"))[0]
+    except (ValueError, LookupError, TypeError, AttributeError):
         raise EngineError(f"{url} is no SGLang engine: it answered {reply!r:.80}.") from None
 
 
@@ -207,6 +210,7 @@ class EngineClient:
         require_reasoning: bool = False,
         with_best: bool = False,
         routed_experts_from: int | None = None,
+        dp_rank: int | None = None,
         **sampling: Any,
     ) -> Generation:
         """Generates one completion, and returns it even if the engine aborted it.
@@ -219,6 +223,7 @@ class EngineClient:
                 `Generation.passed_over_best`.
             routed_experts_from: The position from which `Generation.meta` is to hold the experts
                 that each token was routed to. None asks for none.
+            dp_rank: The data-parallel rank that is to run the request. None leaves it to SGLang.
             **sampling: SGLang's `sampling_params`.
 
         Returns:
@@ -236,6 +241,8 @@ class EngineClient:
         }
         if routed_experts_from is not None:
             body |= {"return_routed_experts": True, "routed_experts_start_len": routed_experts_from}
+        if dp_rank is not None:
+            body["routed_dp_rank"] = dp_rank
         reply = await self.post("generate", body)
         try:
             return Generation.of(reply["meta_info"])
@@ -321,7 +328,7 @@ class EngineClient:
         """Asks the plugin which slices of checkpoint tensors the engine's ranks hold.
 
         Returns:
-            The layout of the target, and of the EAGLE3 draft if there is one.
+            The layout of the target, and of its EAGLE3 or MTP draft if it has one.
 
         Raises:
             EngineError: The request failed, or the plugin refused it.

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import get_args
 
 from draft import Draft
@@ -14,6 +15,7 @@ from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
+from weight_sync.sources.megatron import Converter
 from weight_sync.sources.tensors import TensorSource
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
 from weight_sync.updaters.base import EngineState
@@ -34,6 +36,9 @@ class WeightSync:
             it can use.
         bucket_bytes: How many bytes of tensors are gathered and sent at a time.
         deadline_s: The timeout of each call to an engine and of each broadcast, in seconds.
+        converter: For a Megatron target, a function of a parameter's name and whole tensor, which
+            returns pairs of a Hugging Face name and a tensor. Where it returns None, the built-in
+            conversion applies.
 
     Raises:
         ValueError: A URL or the transport is invalid, or a number is not positive.
@@ -47,6 +52,7 @@ class WeightSync:
         transport: TransportName | None = None,
         bucket_bytes: int = 256 * 2**20,
         deadline_s: float = CONTROL_DEADLINE_S,
+        converter: Converter | None = None,
     ) -> None:
         if transport not in (None, *get_args(TransportName)):
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
@@ -57,6 +63,7 @@ class WeightSync:
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
         self._transport = transport
+        self._converter = converter
         self._bucket_bytes = bucket_bytes
         self._latest: dict[str, EngineReport] = {}
 
@@ -90,8 +97,8 @@ class WeightSync:
         counts as unchanged.
 
         Returns:
-            False if an engine has restarted, holds other weights, is in the middle of a push, or
-            does not answer.
+            False if an engine has restarted, holds other weights, is in the middle of a push, has
+            an earlier target's prefix cache, or does not answer.
         """
 
         async def unchanged(engine: EngineState) -> bool:
@@ -104,7 +111,8 @@ class WeightSync:
             same = all(
                 actual.roles.get(role) == verified for role, verified in engine.verified.items()
             )
-            return same and handshake.instance == engine.instance and not actual.in_mid_push
+            is_settled = not (actual.in_mid_push or actual.stale_cache)
+            return same and handshake.instance == engine.instance and is_settled
 
         verified = (self._engines[url] for url in self.serving if self._latest[url].has_digests)
         return all(await asyncio.gather(*map(unchanged, verified)))
@@ -115,6 +123,7 @@ class WeightSync:
         target: Target | None = None,
         draft: Draft | None = None,
         version: int | None = None,
+        mtp: str | Path | None = None,
     ) -> list[EngineReport]:
         """Makes every engine hold `target`, `draft` or both, and verifies that it does.
 
@@ -124,9 +133,12 @@ class WeightSync:
 
         Args:
             target: The policy: a Hugging Face or Megatron model, a list of Megatron chunks, a
-                checkpoint folder, or tensors with Hugging Face names.
+                checkpoint folder, or tensors with Hugging Face names. Any MTP layers in it go to
+                the engines that speculate with them. It is quantised for a block-FP8 engine.
             draft: The EAGLE3 draft, with its vocabulary map.
             version: The weight version that engines report for the tokens they generate afterwards.
+            mtp: A checkpoint folder with MTP layers, for a `target` that lacks them, as Hugging
+                Face models do. With neither, the engines' MTP layers are left alone.
 
         Returns:
             One report for each engine, in the order of their URLs.
@@ -138,19 +150,20 @@ class WeightSync:
         """
         sources: dict[Role, Source] = {}
         if target is not None:
-            sources["target"] = open_source(target)
+            sources["target"] = open_source(target, self._converter)
         if draft is not None:
             sources["draft"] = TensorSource(draft.tensors().items())
         if not sources:
             raise ValueError("There is nothing to sync. Give a target, a draft, or both.")
         first = next(iter(sources.values()))
+        layers = None if mtp is None else open_source(mtp)
         label = None if version is None else str(version)
         error: BaseException | None
         if distributed.is_follower(first):
             self._latest, error = distributed.follow(first)
         else:
             error = await self._run_transaction(
-                SyncRequest(sources, label, self._transport, self._bucket_bytes)
+                SyncRequest(sources, label, self._transport, self._bucket_bytes, layers)
             )
             if first.collective:
                 distributed.broadcast_result(self._latest, error)

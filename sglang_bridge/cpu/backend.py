@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from sglang_bridge import hooks, versions
-from sglang_bridge.cpu import linear, memory, sampling
+from sglang_bridge.cpu import fp8, linear, linear_attention, memory, sampling
 from sglang_bridge.hooks import Hook
 
 
@@ -44,11 +44,14 @@ def register() -> None:
     """Registers the CPU engine's hooks, which SGLang applies when it loads its plugins."""
     # Torch would name CUDA, so a request to release memory would kill the engine.
     setattr(torch, "get_device_module", lambda device=None: torch.cpu)  # noqa: B010
+    torch.cuda.synchronize = lambda device=None: None  # drafts call it as they share the embedding
     hooks.wrap(
         {
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
             **_prepare_cpu_speculation(),
+            **fp8.prepare(),
+            **linear_attention.HOOKS,
             **memory.HOOKS,
             **sampling.HOOKS,
             **(linear.HOOKS if torch.backends.mkldnn.is_available() else {}),

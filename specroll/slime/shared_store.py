@@ -65,6 +65,8 @@ class TargetStatus:
     is_trusted: bool
     """False until it first matches the trainer's, and from any sign of a fault until it does."""
     first_rollout_id: int
+    matched_rollouts: Sequence[int] = ()
+    """Recent rollouts whose target was right, so that even their suspect samples are."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class FleetInfo:
     layouts: Sequence[Layout]
     """The target's distinct weight layouts among the engines."""
     draft_steps: int | None
+    mtp_layouts: Sequence[Layout] = ()
 
 
 @dataclass
@@ -91,6 +94,7 @@ class TrainerReport:
     rollout_id: int
     metrics: Metrics = field(default_factory=dict)
     target_digests: Sequence[tuple[Layout, list[str]]] = ()
+    mtp_digests: Sequence[tuple[Layout, list[str]]] = ()
     cannot_compare: bool = False
     """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)
