@@ -104,7 +104,7 @@ def checkpoint_of(runner: Any) -> list[TensorSpec]:
     try:
         with torch.device("meta"):
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-            model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+            model = AutoModelForCausalLM.from_config(config)
     except (OSError, ValueError):  # transformers does not know it, so all of it is opaque
         return []
     return specs_of(model.state_dict())

@@ -124,7 +124,7 @@ class Origins:
         ):
             yield from self._parts(destination, origin, corner)
         else:
-            yield destination, origin and Computed(origin.names)
+            yield destination, Computed(origin.names) if origin else None
 
     def _parts(
         self, destination: Tensor, whole: _Concatenation, corner: list[int]
@@ -146,7 +146,7 @@ class Origins:
     ) -> Slice | Computed | _Concatenation:
         if op in (aten.clone.default, aten._to_copy.default):
             # The copy's memory holds the source's elements in the order of the copy's strides.
-            order = sorted(range(result.ndim), key=lambda dim: -result.stride(dim))
+            order = sorted(range(result.ndim), key=result.stride().__getitem__, reverse=True)
             (_, piece), *others = self.pieces(args[0].permute(order), args[0].permute(order))
             if isinstance(piece, Slice) and not others:
                 changed = (result.dtype,) * (result.dtype != piece.dtypes[-1])

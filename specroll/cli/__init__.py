@@ -206,7 +206,7 @@ def serve(
             extra_flags=flags,
         )
         if draft:
-            from specroll.draft_tools.support import require_kind
+            from specroll.model_support import require_kind
 
             require_kind("eagle3", spec.model)
         # An interrupt is the normal way to stop a server, so it is not a failure.

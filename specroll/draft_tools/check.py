@@ -7,8 +7,8 @@ from draft.eagle3.formats.findings import CONVERT, Findings, Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
 from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge import versions
-from specroll.draft_tools.support import describe, obstacle_to, other_kinds
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, TOKENIZER_FILES, local_folder
+from specroll.model_support import describe, obstacle_to, other_kinds
 from specroll.storage.run_dir import check_unused
 
 _LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE: "note"}

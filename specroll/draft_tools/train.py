@@ -20,9 +20,9 @@ from rollout import RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from specroll.config import Config
 from specroll.console import note, progress, silence_transformers
-from specroll.draft_tools.support import obstacle_to
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, load_model, local_folder
+from specroll.model_support import obstacle_to
 from specroll.session.engines import engine_spec, policy_device
 from specroll.storage.run_dir import check_unused
 from specroll.task import load_function

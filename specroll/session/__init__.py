@@ -13,9 +13,9 @@ from rollout.agent_loop import Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config, with_models
 from specroll.console import stage
-from specroll.draft_tools.support import require_kind
 from specroll.errors import ConfigError, HealthError
 from specroll.hub import local_folder
+from specroll.model_support import require_kind
 from specroll.session.orchestrator import Orchestrator
 from specroll.session.rpc import Ranks
 from specroll.session.worker import TrainerWorker

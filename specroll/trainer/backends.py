@@ -63,7 +63,7 @@ def unwrapped_hugging_face(policy: nn.Module) -> HuggingFaceTarget:
     return HuggingFaceTarget(_without_ddp(policy))
 
 
-def _without_ddp(policy: nn.Module) -> nn.Module:
+def _without_ddp(policy: Any) -> Any:
     return policy.module if isinstance(policy, DistributedDataParallel) else policy
 
 
@@ -102,6 +102,7 @@ class HuggingFacePolicy(PlainPolicy):
     """The `Policy` for a Hugging Face model, plain or under DDP."""
 
     learns = True
+    packer: HuggingFacePacker
 
     def __init__(self, policy: nn.Module, draft: DraftConfig, config: Config) -> None:
         super().__init__(policy, draft.vocab_size, config)

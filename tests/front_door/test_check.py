@@ -133,7 +133,7 @@ def absolute(tensors):
         ({"eagle_config": {AUX: [1, 3, 7]}}, dict, r"aux layers \(2, 4, 8\)", False),
         ({"eagle_config": {AUX: [1, 3]}}, dict, "another number of aux layers", False),
         ({AUX: [0, 2, 3]}, dict, "outside eagle_config", False),
-        ({"norm_before_residual": True}, dict, "no renaming would be faithful", False),
+        ({"eagle_config": {"norm_before_residual": True}}, dict, "not at the top", True),
         ({"eagle_config": {"use_last_layernorm": False}}, dict, "use_last_layernorm", False),
     ],
 )

@@ -6,8 +6,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.transformer import TransformerConfig
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_layer_local_spec,
+    get_gpt_mtp_block_spec,
+)
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.moe import moe_utils
 
 from examples.megatron_on_cpu import patch_torch
@@ -84,6 +88,89 @@ def build(hf, *, tp, pp, ep=1, etp=None, cp=1, chunks=None, adapt=None, **option
     ]
 
 
+class _Attention(torch.nn.Module):
+    """Megatron's own local attention takes no values of another size than the keys."""
+
+    def __init__(self, softmax_scale=None, **_):
+        super().__init__()
+        self._scale = softmax_scale
+
+    def forward(self, query, key, value, *_, **__):
+        heads_first = (tensor.permute(1, 2, 0, 3) for tensor in (query, key, value))
+        mixed = torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, is_causal=True, scale=self._scale, enable_gqa=True
+        )
+        return mixed.permute(2, 0, 1, 3).flatten(2)
+
+
+def build_with_shared_experts(hf, *, tp, ep):
+    """GLM-4.5 or DeepSeek-V3, with a router bias and an MTP layer."""
+    parallel_state.initialize_model_parallel(
+        tp, expert_model_parallel_size=ep, expert_tensor_parallel_size=tp // ep
+    )
+    rope = hf.rope_parameters
+    kind, attention = TransformerConfig, {"kv_channels": hf.head_dim, "add_qkv_bias": True}
+    if hf.model_type == "deepseek_v3":
+        kind, attention = (
+            MLATransformerConfig,
+            {
+                "q_lora_rank": hf.q_lora_rank,
+                "kv_lora_rank": hf.kv_lora_rank,
+                "qk_head_dim": hf.qk_nope_head_dim,
+                "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
+                "v_head_dim": hf.v_head_dim,
+                "rotary_scaling_factor": rope["factor"],
+                "original_max_position_embeddings": rope["original_max_position_embeddings"],
+                "mscale_all_dim": 1.0,
+            },
+        )
+    config = kind(
+        num_layers=hf.num_hidden_layers,
+        hidden_size=hf.hidden_size,
+        num_attention_heads=hf.num_attention_heads,
+        num_query_groups=hf.num_key_value_heads,
+        ffn_hidden_size=hf.intermediate_size,
+        normalization="RMSNorm",
+        layernorm_epsilon=hf.rms_norm_eps,
+        gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu,
+        add_bias_linear=False,
+        qk_layernorm=True,
+        use_cpu_initialization=True,
+        tensor_model_parallel_size=tp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=tp // ep,
+        num_moe_experts=hf.n_routed_experts,
+        moe_layer_freq=[0, 1],
+        moe_ffn_hidden_size=hf.moe_intermediate_size,
+        moe_shared_expert_intermediate_size=hf.moe_intermediate_size,
+        moe_router_topk=hf.num_experts_per_tok,
+        moe_router_score_function="sigmoid",
+        moe_router_enable_expert_bias=True,
+        moe_router_topk_scaling_factor=hf.routed_scaling_factor,
+        moe_router_load_balancing_type="none",
+        mtp_num_layers=1,
+        **attention,
+    )
+    spec = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm")
+    for layer in spec.layer_specs:
+        layer.submodules.self_attention.submodules.core_attention = _Attention
+    model = GPTModel(
+        config,
+        spec,
+        vocab_size=PADDED_VOCAB,
+        max_sequence_length=128,
+        position_embedding_type="rope",
+        rotary_percent=rope.get("partial_rotary_factor", 1.0),
+        mtp_block_spec=get_gpt_mtp_block_spec(config, spec, False),
+    )
+    for name, bias in model.named_buffers():
+        if name.endswith("expert_bias"):
+            bias += torch.arange(len(bias)) / 10
+    model.mtp_process = False  # its forward pass needs labels
+    return [model.eval()]
+
+
 def randomise(chunks):
     """Every shard differs from every other, norms and biases too, and replicas are equal."""
     for chunk in chunks:
@@ -94,7 +181,7 @@ def randomise(chunks):
                 shard = parallel_state.get_expert_tensor_and_model_parallel_rank()
             elif "norm" in name or "router" in name:
                 shard = None
-            vocabulary = not name.startswith("decoder")
+            vocabulary = not name.startswith(("decoder", "mtp"))
             tied = vocabulary and chunk.share_embeddings_and_output_weights
             identity = ("embedding", shard) if tied else (name, stage, shard)
             generator = torch.Generator().manual_seed(zlib.crc32(repr(identity).encode()))

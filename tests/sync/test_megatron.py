@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig
 
+from tests.support.families import checkpoint, model_of, mtp_checkpoint
 from tests.support.tiny import MOE, Tiny, new_model
 from tests.support.trainers import on_ranks
 from weight_sync import SourceError, Verdict, WeightSync
@@ -64,6 +65,44 @@ def test_the_engine_equals_the_trainer(
     assert [rank[:2] for rank in ranks] == [(Verdict.VERIFIED, [engine.url])] * 4
     assert engines_log_probs(engine) == pytest.approx(ranks[-1][2], abs=1e-4)
     assert before != pytest.approx(ranks[-1][2], abs=0.1)
+
+
+def sync_shared_experts(url, model, ep):
+    from tests.support import megatron
+
+    hf = AutoConfig.from_pretrained(model)
+    chunks = megatron.build_with_shared_experts(hf, tp=2, ep=ep)
+    megatron.randomise(chunks)
+    (report,) = asyncio.run(WeightSync([url]).sync(target=chunks))
+    return report.verdict, report.synced_draft, megatron.log_probs(chunks, TOKENS, hf.vocab_size)
+
+
+@pytest.mark.parametrize(("family", "ep"), [("glm4_moe", 2), ("deepseek_v3", 1)])
+def test_shared_experts_mla_and_mtp_layers_convert(start_engine, tmp_path, family, ep):
+    engine = start_engine(mtp_checkpoint(tmp_path / "model", family), mtp=True)
+    ranks = on_ranks(2, sync_shared_experts, engine.url, engine.tiny.model, ep)
+    assert [rank[:2] for rank in ranks] == [(Verdict.VERIFIED, True)] * 2
+    assert engines_log_probs(engine) == pytest.approx(ranks[0][2], abs=1e-4)
+
+
+def sync_through_a_converter(url, model):
+    from tests.support import megatron
+
+    (chunk,) = megatron.build(AutoConfig.from_pretrained(model), tp=2, pp=1)
+    megatron.randomise([chunk])
+    expected = megatron.log_probs([chunk], TOKENS, 333)
+    chunk.value_head = torch.nn.Linear(64, 1)
+    with pytest.raises(SourceError, match=r"converter failed on Megatron's embedding.*Zero"):
+        asyncio.run(WeightSync([url], converter=lambda name, tensor: 1 / 0).sync(target=chunk))
+    weights = WeightSync([url], converter=lambda name, _: [] if "value_head" in name else None)
+    return asyncio.run(weights.sync(target=chunk))[0].verdict, expected
+
+
+def test_a_users_converter_comes_first_and_its_error_reaches_every_rank(start_engine, tmp_path):
+    engine = start_engine(checkpoint(tmp_path / "model", model_of("qwen3")))
+    (verdict, expected), _ = on_ranks(2, sync_through_a_converter, engine.url, engine.tiny.model)
+    assert verdict is Verdict.VERIFIED
+    assert engines_log_probs(engine) == pytest.approx(expected, abs=1e-4)
 
 
 def sync_with_a_value_head(url, model):

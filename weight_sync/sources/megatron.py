@@ -150,7 +150,7 @@ class MegatronSource:
             return stack[0]
         if re.search(r"linear_fc1\.(weight|bias)", first.name) and self._config.gated_linear_unit:
             # Each rank holds its gate rows, and then its up rows.
-            return stack.unflatten(1, (2, -1)).transpose(0, 1).flatten(0, 2)
+            return torch.cat([half.flatten(0, 1) for half in stack.chunk(2, 1)])
         return stack.movedim(0, first.dim).flatten(first.dim, first.dim + 1)
 
     def _convert(self, name: str, tensor: Tensor, served: TargetModelInfo) -> list[Named]:

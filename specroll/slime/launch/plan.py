@@ -15,9 +15,9 @@ from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.adaptive_steps import adaptive_config
 from specroll.config import DraftSettings
-from specroll.draft_tools.support import obstacle_to, require_kind
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
+from specroll.model_support import obstacle_to, require_kind
 from specroll.slime.conflicts import check_deployment, obstacles_to_training, settings_in
 from specroll.slime.deployment import is_disaggregated
 from specroll.slime.flags import engine_flags, hooks_for

@@ -1,6 +1,6 @@
 """Says what a slime run gets from specroll, and why."""
 
-from specroll.draft_tools.support import unproved_part
+from specroll.model_support import unproved_part
 from specroll.slime.conflicts import unreachable_ranks
 from specroll.slime.deployment import is_disaggregated
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
