@@ -23,7 +23,6 @@ DEADLINE_S = 900
 _VARIABLES = {
     "SLIME_ACCELERATOR": "cpu",
     "SGLANG_USE_CPU_ENGINE": "1",
-    "SGLANG_CPU_OMP_THREADS_BIND": "0",
     # Ray hands out these ids. No host has such GPUs, so CUDA finds none.
     "CUDA_VISIBLE_DEVICES": ",".join(str(100 + index) for index in range(PRETENDED_GPUS)),
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",

@@ -27,6 +27,8 @@ def prepare(plan: Plan, folder: Path) -> Shrinker:
     silence_transformers()
     with stage("Building a tiny model"):
         tiny_model.write_model(real, shrinker.config, shrinker.model)
+        if shrinker.quantised:
+            tiny_model.write_quantised(shrinker.model, shrinker.quantised)
         if has_eagle3(plan.command.namespace()) and not plan.new_draft:
             tiny_model.write_draft(shrinker.model, shrinker.draft)
         plan.write_engine_files()
@@ -73,7 +75,7 @@ def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
         print(f"Its commands, logs and metrics go to {folder}.", flush=True)
         findings = _launch_twice(plan, runner, shrinker, folder)
     finally:
-        for weights in ("model", "draft", "checkpoints", "pushes", "pulled"):
+        for weights in ("model", "model-fp8", "draft", "checkpoints", "pushes", "pulled"):
             shutil.rmtree(folder / weights, ignore_errors=True)
     findings += verdict.alarms(shrinker.runs)
     has_passed = all(finding.is_good for finding in findings)

@@ -59,7 +59,8 @@ _NEEDING_GPUS = (
     r"|transformer_impl|distributed_backend|rollout_data_transport|deterministic_mode|async_save"
     r"|.*memory_(snapshot|history|recorder).*|profile.*|use_pytorch_profiler|cross_entropy_.*"
     r"|sglang_(?!speculative_(algorithm|num_|eagle|adaptive|draft_model_path)|.*_parser"
-    r"|grammar_backend|server_concurrency|enable_weights_cpu_backup).*|router_(?!policy).*"
+    r"|grammar_backend|server_concurrency|enable_weights_cpu_backup|dp_size"
+    r"|enable_dp_attention$).*|router_(?!policy).*"
 )
 _REACHING_OUTSIDE = (
     r"save_.*|dump_details|critic_(load|save)|.*ckpt_step|start_rollout_id|megatron_config_path"
@@ -118,6 +119,10 @@ class Shrinker:
         self.model, self.draft = folder / "model", folder / "draft"
         self.checkpoints, self.runs = folder / "checkpoints", folder / "runs"
         self.config = tiny_model.tiny_config(plan.target())
+        quantisation = plan.target().config.get("quantization_config") or {}
+        is_fp8 = quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size")
+        self.quantised = folder / "model-fp8" if is_fp8 else None
+        """The folder for the model in block FP8, if the engines are to serve that."""
         self.changes: list[str] = []
 
     def _shrink_model(self) -> None:
@@ -137,6 +142,10 @@ class Shrinker:
                 self._plan.frozen_because = "it stands in for your model's own"
         sizes = {name: self.config[key] for name, key in _SIZE_FLAGS.items() if key in self.config}
         _set(command, sizes | {"group_query_attention": True, "hf_checkpoint": self.model})
+        if self.quantised:
+            command.set("hf_checkpoint", self.quantised)
+            command.remove("check_weight_update_equal")  # slime's quantiser rounds otherwise
+            self.changes.append("Engines: that model in block FP8, with smaller blocks.")
         command.remove("moe_layer_freq", "tokenizer_model", "recompute_num_layers")
         if command.get("recompute_granularity") == "full":
             command.set("recompute_num_layers", 1)
@@ -164,6 +173,8 @@ class Shrinker:
     def _shrink_layout(self) -> None:
         command, size = self._command, self._plan.settings.rehearsal
         split = next((name for name in _PARALLELISM if command.get(name, 1) > 1), None)
+        has_dp = command.get("sglang_enable_dp_attention") and command.get("sglang_dp_size", 1) > 1
+        ranks = 2 if has_dp else 1
         _remove(command, _OF_THE_LAYOUT)
         command.remove(*_PARALLELISM)
         if split:
@@ -175,14 +186,19 @@ class Shrinker:
             "actor_num_gpus_per_node": size.trainer_ranks,
             "expert_tensor_parallel_size": 1,
             "num_gpus_per_node": PRETENDED_GPUS,
-            "rollout_num_gpus": size.engines,
-            "rollout_num_gpus_per_engine": 1,
+            "rollout_num_gpus": size.engines * ranks,
+            "rollout_num_gpus_per_engine": ranks,
         }
         _set(command, layout)
         self.changes.append(
             f"Layout: {size.trainer_ranks} trainer rank{'s' * (size.trainer_ranks > 1)} and "
-            f"{size.engines} engine{'s' * (size.engines > 1)}, on the CPU."
+            f"{size.engines} engine{'s' * (size.engines > 1)}"
+            f"{' with 2 ranks of DP attention' * (ranks > 1)}, on the CPU."
         )
+        if has_dp:
+            command.set("sglang_dp_size", ranks)
+        else:
+            command.remove("sglang_dp_size", "sglang_enable_dp_attention")
         if removed := _remove(command, _NEEDING_GPUS):
             self.changes.append(f"Removed, since they are for GPUs: {removed}.")
         _set(command, _CPU_FLAGS)

@@ -18,7 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from draft import Draft, VocabMap
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
+from draft.weight_files import read_config
 from specroll.hub import TOKENIZER_FILES
+from weight_sync.sources.fp8 import quantise
 
 FAMILIES = {
     "llama": "llama",
@@ -53,6 +55,7 @@ _KEPT_BY_STAND_IN = ("vocab_size", "bos_token_id", "eos_token_id", "max_position
 _SHARES = {"1": 0.72, '"': 0.08, "}": 0.06, "]": 0.03, "2": 0.03, "</think>": 0.03}
 _STOP_SHARE, _OTHERS_SHARE = 0.04, 0.002
 _NOISE = 0.03
+_FP8_BLOCK = (32, 32)
 
 
 def tiny_config(real: TargetFolder) -> dict[str, Any]:
@@ -120,6 +123,18 @@ def write_model(real: Path, config: dict[str, Any], folder: Path) -> None:
     save_file(
         {n: t.clone() for n, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
     )
+
+
+def write_quantised(model: Path, folder: Path) -> None:
+    """Writes a copy of the tiny model, with its projections in block FP8."""
+    shutil.copytree(model, folder)
+    tensors = load_file(model / "model.safetensors")
+    for name in [n for n in tensors if n.endswith("_proj.weight") and "input_proj" not in n]:
+        tensors[name], tensors[f"{name}_scale_inv"] = quantise(tensors[name], _FP8_BLOCK)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": _FP8_BLOCK}
+    config = read_config(model) | {"quantization_config": fp8}
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def write_draft(model: Path, folder: Path) -> None:

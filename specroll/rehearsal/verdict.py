@@ -10,7 +10,7 @@ from typing import Any
 from draft import Draft
 from specroll.monitor.alarms import ADVICE
 from specroll.rehearsal.process import DEADLINE_S
-from specroll.slime.launch.plan import Plan
+from specroll.slime.launch.plan import ALGORITHM, Plan
 from specroll.slime.launch.summary import why_draft_is_not_trained, why_target_is_not_verified
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -77,7 +77,10 @@ def findings(plan: Plan, runs: Path, checkpoints: Path) -> Iterator[Finding]:
             is_verified, f"The target was {'' if is_verified else 'never '}the trainer's."
         )
     lengths = [f"{row['spec/accept_length']:.2f}" for row in rows if "spec/accept_length" in row]
-    yield Finding(bool(lengths), f"The tiny draft's accept length: {', '.join(lengths) or 'none'}.")
+    if plan.command.get(ALGORITHM):
+        yield Finding(
+            bool(lengths), f"The tiny draft's accept length: {', '.join(lengths) or 'none'}."
+        )
     if not why_draft_is_not_trained(plan):
         yield from _draft(rows, checkpoints)
     if failed := sum(row["rollout/failed_episodes"] for row in rows):

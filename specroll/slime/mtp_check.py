@@ -24,6 +24,8 @@ class MtpCheck:
         self._waiting: list[TrainerReport] = []
         self._seen: dict[str, str] = {}
         self._compared: dict[str, str] = {}
+        self.verified_at: int | None = None
+        """The latest iteration at which the engines' layers matched the trainer's."""
 
     @property
     def alarms(self) -> list[Alarm]:
@@ -89,3 +91,5 @@ class MtpCheck:
                 for url, names in same.items()
                 if names and later.get(url, names)
             }
+            if same and not self._compared:
+                self.verified_at = step

@@ -264,6 +264,7 @@ class RolloutHooks:
             **samples.sample_metrics(finished, self._args.reward_key, rollout_s),
             **self._draft_metrics(rollout_id),
             "sync/target_verified_at": self._targets.verified_at,
+            "sync/mtp_verified_at": self._mtp.verified_at,
             "time/rollout_s": rollout_s,
             "time/checks_s": self._checks_s,
         }

@@ -48,7 +48,7 @@ def padded(model, a, b):
         lambda m, a, b: m.weight.copy_(a[:4, ::2].double()),
         lambda m, a, b: m.weight.T.copy_(b.reshape(4, 4)),
         lambda m, a, b: m.weight.copy_(torch.cat([a, b])[4:, 4:]),
-        lambda m, a, b: setattr(m.weight, "data", b.view(4, 4)),
+        lambda m, a, b: setattr(m, "weight", nn.Parameter(b.view(4, 4))),
         in_a_thread,
         padded,
     ],

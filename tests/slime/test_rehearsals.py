@@ -248,7 +248,19 @@ def test_an_moe_model_replays_the_routing_of_its_tool_calls(rehearse):
     assert [True] in [sample["calls"] for sample in samples]
 
 
-def test_the_target_of_a_model_with_mtp_layers_is_verified(rehearse):
+def test_an_fp8_engine_with_dp_attention_is_verified_through_slimes_quantiser(rehearse):
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    run = rehearse(
+        "--rollout-num-gpus 4 --sglang-dp-size 4 --sglang-enable-dp-attention",
+        model={"quantization_config": fp8},
+    )
+    run.assert_passed()
+    assert "2 ranks of DP attention" in run.output
+    assert (run.events, run.column("sync/verified_engines")) == ([], [1] * 4)
+    assert min(run.column("spec/accept_length")) > 1.5
+
+
+def test_the_target_and_the_mtp_layers_are_verified(rehearse):
     run = rehearse(
         """--colocate --add-qkv-bias --mtp-num-layers 1 --enable-mtp-training
         --sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3
@@ -263,6 +275,7 @@ def test_the_target_of_a_model_with_mtp_layers_is_verified(rehearse):
     )
     run.assert_passed()
     assert (run.rows[1]["sync/target_verified_at"], run.events) == (0, [])
+    assert run.column("sync/mtp_verified_at") == [None, 0, 1, None]
 
 
 def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):

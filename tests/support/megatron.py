@@ -11,13 +11,18 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_layer_local_spec,
     get_gpt_mtp_block_spec,
 )
-from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer import (
+    MLATransformerConfig,
+    TransformerConfig,
+    multi_latent_attention,
+)
 from megatron.core.transformer.moe import moe_utils
 
 from examples.megatron_on_cpu import patch_torch
 
 patch_torch()
 moe_utils.te_general_gemm = None  # undefined without Transformer Engine
+multi_latent_attention.TELinear = type("Absent", (), {})
 
 PADDED_VOCAB = 512
 
@@ -167,7 +172,7 @@ def build_with_shared_experts(hf, *, tp, ep):
     for name, bias in model.named_buffers():
         if name.endswith("expert_bias"):
             bias += torch.arange(len(bias)) / 10
-    model.mtp_process = False  # its forward pass needs labels
+    model.mtp_process, config.mtp_num_layers = False, None  # its forward pass needs labels
     return [model.eval()]
 
 
