@@ -105,6 +105,8 @@ class CpuRunner:
         _write_site(site := scratch / "site")
         path = os.pathsep.join(filter(None, [str(site), self._environment.get("PYTHONPATH")]))
         own = {"PYTHONPATH": path, RAY_FOLDER_VARIABLE: str(scratch), "TMPDIR": str(scratch)}
+        ranks = range(command.get("rollout_num_gpus_per_engine", 1))
+        own["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, ranks))
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command.words()[len(command.submit) :],
