@@ -23,6 +23,7 @@ from tests.support import task
 
 SPECROLL = str(Path(sys.executable).with_name("specroll"))
 TOOLS = {"tools": [f"{task.__file__}:add"]}
+MTP = "--sglang-speculative-algorithm EAGLE"
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 
 
@@ -130,12 +131,22 @@ def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
         ("", {"draft": {}}, "from an untrained one.*as many tokens as pay"),
         ("--release-train", {}, "only monitored and restored, because .* --release-train"),
         ("--prefill-num-servers 1", {}, "only monitored, because prefill and decode"),
+        ("--release-train", {"draft": {}}, "do not speculate, because .* --release-train"),
+        ("", {"draft": {"kind": "none"}}, "do not speculate, .*Target: verified"),
         (
-            "--sglang-speculative-algorithm EAGLE --sglang-data-parallel-size 8",
+            "--sglang-speculative-algorithm NGRAM --sglang-data-parallel-size 8",
             {"draft": {}},
-            "only monitored, because .* EAGLE,.*not verified, because one data-parallel",
+            "only monitored, because .* NGRAM,.*not verified, because some ranks do not answer",
         ),
-        ("--sglang-quantization fp8", {}, "not verified, because its quantised"),
+        (MTP, {"draft": {}}, "MTP layers, which slime neither loads nor trains"),
+        (
+            f"{MTP} --mtp-num-layers 1 --enable-mtp-training",
+            {"draft": {"kind": "mtp"}},
+            "MTP layers, trained by slime, and compared",
+        ),
+        ("--sglang-dp-size 2 --sglang-enable-dp-attention", {}, "online.*Target: verified"),
+        ("--sglang-quantization fp8", {}, "only in part verified.* itself quantises to fp8"),
+        ("--sglang-enable-eplb", {}, "only in part verified.* the experts"),
         ("--debug-train-only", {}, "starts no engines"),
         ("--debug-rollout-only", {}, "starts no trainer"),
         (f"--rollout-function-path {FULLY_ASYNC}", {}, "trained online"),
@@ -161,10 +172,12 @@ def test_a_dry_run_says_what_the_run_gets_and_why(slime_command, flags, settings
 @pytest.mark.parametrize(
     ("flags", "settings", "reason"),
     [
-        ("--sglang-pp-size 2", {}, "cannot speculate with --sglang-pp-size"),
+        ("--sglang-pp-size 2", {}, "No engine with --sglang-pp-size can be verified"),
         ("--sglang-dp 2", {}, "cannot be synced with --sglang-dp-size"),
         ("--prefill-num-servers 1", TOOLS, "router drops the grammar"),
-        ("--release-train", {"draft": {}}, "cannot learn one, because .* --release-train"),
+        ("--release-train", {"draft": {"kind": "eagle3"}}, "cannot learn one, .* --release-train"),
+        (MTP, {"draft": {"kind": "none"}}, "draft.kind is none, .* Remove one of them"),
+        ("", {"draft": {"kind": "mtp"}}, "no MTP layers"),
         ("--sglang-speculative-algorithm EAGLE", {}, "Remove one of them"),
         ("--sglang-speculative-num-steps 4", {"engine": {"draft_steps": 2}}, "Remove one of them"),
         ("--rollout-function-path a.b", {"chain": {"rollout_function": "c.d"}}, "Remove one"),
