@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.ports import reserve_ports
 from sglang_bridge.launch.reaper import SHARED_MEMORY, ProcessReaper
 from sglang_bridge.launch.spec import EngineSpec
 
@@ -58,22 +58,6 @@ def _own_error(lines: Iterable[str]) -> str | None:
     return next((line for line in reversed(list(lines)) if _ERROR_LINE.match(line)), None)
 
 
-def _reserve_port(host: str, port: int) -> socket.socket:
-    """Reserves a port with a socket that is bound but not listening.
-
-    The engine can still bind the port, but no request for a free port gets it. Otherwise gloo could
-    take it while the engine loads, and would then be mistaken for the engine.
-    """
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        reservation.bind((host, port))
-    except OSError as error:
-        reservation.close()
-        raise EngineError(f"Cannot use port {port}: {error.strerror}. Choose another.") from None
-    return reservation
-
-
 def _make_scratch_dir(model: Path) -> Path:
     """Creates the engine's temporary folder, in shared memory if a staged push fits there.
 
@@ -96,8 +80,8 @@ class EngineProcess:
     ) -> None:
         self._log = log
         with ExitStack() as on_error:
-            self._reservation = on_error.enter_context(_reserve_port(spec.host, port))
-            port = self._reservation.getsockname()[1]
+            port, self._reservation = reserve_ports(spec.host, port)
+            on_error.enter_context(self._reservation)
             self._url = f"http://{spec.host}:{port}"
             scratch = _make_scratch_dir(spec.model)
             on_error.callback(shutil.rmtree, scratch)

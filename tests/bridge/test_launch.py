@@ -6,6 +6,7 @@ import pytest
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.ports import DERIVED_OFFSETS
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import EngineSpec
 from tests.support.engines import ADMIN_KEY
@@ -25,8 +26,9 @@ def test_a_port_in_use_is_refused(qwen3):
 @pytest.mark.own_engine
 def test_nothing_else_gets_the_port_while_the_engine_loads(qwen3, tmp_path):
     def spawn(flags, variables, log):
-        with socket.socket() as rival, pytest.raises(OSError, match="in use"):
-            rival.bind(("127.0.0.1", int(flags[flags.index("--port") + 1])))
+        for offset in (0, *DERIVED_OFFSETS):
+            with socket.socket() as rival, pytest.raises(OSError, match="in use"):
+                rival.bind(("127.0.0.1", int(flags[flags.index("--port") + 1]) + offset))
         return ForkedServer(flags, variables, log)
 
     spec = EngineSpec(qwen3.model, None, "cpu", admin_key=ADMIN_KEY)
