@@ -362,7 +362,7 @@ class EngineClient:
         Raises:
             EngineError: The request failed, or the plugin refused the weights.
         """
-        payload = base64.b64encode(request.model_dump_json(by_alias=True).encode()).decode()
+        payload = base64.b64encode(request.model_dump_json().encode()).decode()
         body = {
             "serialized_named_tensors": [payload] * ranks,
             "load_format": protocol.LOAD_FORMAT,

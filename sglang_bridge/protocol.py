@@ -187,13 +187,13 @@ class LayoutsQuery(BaseModel):
 class DigestsQuery(BaseModel):
     """Asks for the engine's `WeightDigests`."""
 
-    ask: Literal["holdings"] = "holdings"
+    ask: Literal["digests"] = "digests"
 
 
 class FolderQuery(BaseModel):
     """Asks whether every rank sees a folder inside the engine's staging folder."""
 
-    ask: Literal["look"] = "look"
+    ask: Literal["folder"] = "folder"
     folder: str
 
 
@@ -257,18 +257,11 @@ class CudaIpcBucket(BaseModel):
 WeightBucket = Annotated[StagedFiles | BroadcastBucket | CudaIpcBucket, Field(discriminator="ask")]
 
 
-class UpdateWeightsRequest(BaseModel, populate_by_name=True):
-    """Part or all of a push into a paused engine.
-
-    Serialise it with `by_alias=True`, because two fields have other names on the wire.
-    """
+class UpdateWeightsRequest(BaseModel):
+    """Part or all of a push into a paused engine."""
 
     push: str
     """An id that all requests of one push share."""
-    buckets: list[WeightBucket] = Field(
-        default=[], validation_alias="parcels", serialization_alias="parcels"
-    )
-    expected_digests: dict[Role, str] | None = Field(
-        default=None, validation_alias="seals", serialization_alias="seals"
-    )
+    buckets: list[WeightBucket] = []
+    expected_digests: dict[Role, str] | None = None
     """The `combined_digest` that the trainer expects for each role. Setting it ends the push."""

@@ -22,8 +22,6 @@ class Traits:
     """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
     has_update_sessions: bool
     """Whether weight updates go between a begin and an end call, and select target or draft."""
-    resolves_settings: bool
-    """Whether settings are read from the runtime context, and `server_args` holds raw flags."""
     has_norm_before_fc: bool
     """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
     guidance_knows_all_stops: bool
@@ -36,6 +34,8 @@ class Traits:
     """Whether control routes answer 403 on an engine that has no admin key."""
     has_control_groups: bool
     """Whether the ranks that handle a control request can be fewer than the whole TP group."""
+    resolves_settings: bool = True
+    """Whether settings are read from the runtime context, and `server_args` holds raw flags."""
 
     @property
     def loading_module(self) -> str:
@@ -50,13 +50,13 @@ def _traits(release: tuple[int, ...]) -> Traits:
         has_cpu_speculation=release >= (0, 5, 23),
         flushes_while_paused=release >= (0, 5, 23),
         has_update_sessions=release >= (0, 5, 23),
-        resolves_settings=release >= (0, 5, 23),
         has_norm_before_fc=release >= (0, 5, 23),
         guidance_knows_all_stops=release >= (0, 5, 23),
         guidance_takes_a_parser=release >= (1,),
         parser_bars_calls=release >= (1,),
         needs_admin_key=release >= (1,),
         has_control_groups=release >= (1,),
+        resolves_settings=release >= (0, 5, 23),
     )
 
 

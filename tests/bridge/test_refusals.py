@@ -156,7 +156,7 @@ def test_our_own_draft_in_several_buckets_is_all_or_nothing(sharded, monkeypatch
     monkeypatch.setattr(WeightValidator, "check", lambda *_, **__: None)
     monkeypatch.setattr(WeightValidator, "check_complete", lambda *_: None)
     monkeypatch.setattr(verify, "peaks", lambda _: {})
-    monkeypatch.setattr(verify.Expectation, "digests", lambda *_: [])
+    monkeypatch.setattr(verify.Expectation, "digests", lambda _, at: [""] * len(at.shards))
     for name, tensor, reason in BAD_DRAFTS:
         with refused(sharded, reason, SyncError):
             bad = Unchecked(spoilt(draft, name, tensor))

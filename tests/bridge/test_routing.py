@@ -172,5 +172,5 @@ def test_an_mtp_draft_still_gets_the_shared_stream(start_engine, tmp_path):
     assert watched <= moved_by(lambda: engine.stock.push("send_flattened", scaled(2), tmp_path))
     assert watched <= moved_by(lambda: engine.stock.push("disk", scaled(3), tmp_path))
     assert watched <= moved_by(lambda: sync(engine, target=scaled(4)))
-    with pytest.raises(SyncError, match="is missing"):
+    with pytest.raises(SyncError, match="no tensor named module"):
         sync(engine, target={f"module.{name}": tensor for name, tensor in tensors.items()})

@@ -149,7 +149,8 @@ def test_a_fault_is_named_with_its_fix(qwen3, tmp_path, config, change, reason, 
     assert (tmp_path / "out").exists() == repairable
     if repairable:
         repaired, original = Draft.load(tmp_path / "out"), qwen3.load_draft()
-        assert repaired.config == original.config
+        moved = {"norm_before_residual": "norm_before_residual" in str(config)}
+        assert repaired.config == original.config.model_copy(update=moved)
         torch.testing.assert_close(repaired.tensors(), original.tensors(), rtol=0, atol=0)
 
 

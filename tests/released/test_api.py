@@ -1,13 +1,15 @@
 """A program that was written against a release keeps working."""
 
 import ast
+import asyncio
 import json
 import re
 from pathlib import Path
 
 import pytest
 
-from sglang_bridge import protocol
+from sglang_bridge.client import EngineClient
+from sglang_bridge.errors import EngineError
 from specroll import load_config
 from specroll.cli import QUICKSTART
 from tests.released.surface import PACKAGES, public_names, surface
@@ -52,13 +54,14 @@ def test_the_quickstarts_model_is_still_a_name_that_transformers_takes():
     assert load_config(QUICKSTART).model == "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def test_an_update_goes_to_a_released_plugin_under_the_same_field_names():
-    staged = protocol.StagedFiles(role="draft", files=["f"])
-    update = protocol.UpdateWeightsRequest(push="p", buckets=[staged], expected_digests={})
-    assert (protocol.VERSION, update.model_dump(by_alias=True)) == (
-        1,
-        {"push": "p", "parcels": [{"ask": "stage", "role": "draft", "files": ["f"]}], "seals": {}},
-    )
+def test_a_released_plugin_is_asked_in_its_words_and_named_as_incompatible(monkeypatch):
+    async def released_plugin(client, query):
+        assert query.model_dump() == {"ask": "handshake"}
+        return {"version": 1, "sglang_version": "0.5.23", "failed_hooks": []}
+
+    monkeypatch.setattr(EngineClient, "_ask", released_plugin)
+    with pytest.raises(EngineError, match=r"protocol 1, .* Install this version of specroll"):
+        asyncio.run(EngineClient("http://127.0.0.1:1").handshake())
 
 
 def test_examples_and_the_manual_import_public_names_only():
