@@ -12,6 +12,7 @@ import urllib.request
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -23,6 +24,7 @@ from sglang_bridge.launch.spec import EngineSpec
 START_DEADLINE_S = 1800.0
 _EXIT_DEADLINE_S = 10.0
 _LINES_KEPT = 400
+_READY = "The server is fired up"
 _ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\b(:|$)|\S+: error: |specroll cannot hook")
 
 
@@ -54,8 +56,9 @@ def spawn_server(flags: list[str], variables: dict[str, str], log: Path | None) 
 
 
 def _own_error(lines: Iterable[str]) -> str | None:
-    """Returns the last exception in an engine's output. Its shutdown prints more after that."""
-    return next((line for line in reversed(list(lines)) if _ERROR_LINE.match(line)), None)
+    """Returns the last exception in an engine's output, unless it became ready after that."""
+    recent = takewhile(lambda line: _READY not in line, reversed(list(lines)))
+    return next(filter(_ERROR_LINE.match, recent), None)
 
 
 def _make_scratch_dir(model: Path) -> Path:

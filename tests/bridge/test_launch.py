@@ -1,5 +1,6 @@
 import asyncio
 import socket
+import subprocess
 from contextlib import closing
 
 import pytest
@@ -16,6 +17,20 @@ from tests.support.forking import ForkedServer
 def test_an_engine_that_fails_to_start_is_reported_with_its_log(qwen3, start_engine):
     with pytest.raises(EngineError, match=r"(?s)exited with status.*--no-such-flag"):
         start_engine(qwen3, extra_flags=("--no-such-flag",))
+
+
+def test_a_killed_engine_is_not_said_to_have_died_of_an_error_that_it_survived(qwen3, tmp_path):
+    def spawn(flags, variables, log):
+        log.write_text("ConnectionError: freeze_gc\nThe server is fired up and ready to roll!\n")
+        (process := subprocess.Popen(["sh", "-c", "kill -9 $$"])).wait()
+        return process
+
+    spec = EngineSpec(qwen3.model, None, "cpu")
+    with (
+        closing(EngineProcess(spec, tmp_path / "log", spawn=spawn)) as engine,
+        pytest.raises(EngineError, match=r"(?s)status -9.*ready to roll!$"),
+    ):
+        engine.check_alive()
 
 
 def test_a_port_in_use_is_refused(qwen3):

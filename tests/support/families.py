@@ -60,7 +60,7 @@ FAMILIES = {
     "glm4": {"pad_token_id": 0},
     "glm4_moe": _SHARED_EXPERTS | {"use_qk_norm": True, "attention_bias": True},
     "deepseek_v3": _SHARED_EXPERTS | _MLA,
-    "gpt2": {"tied": True},
+    "gpt2": {"tied": True, "num_key_value_heads": 4},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_5_text": _LINEAR_ATTENTION,
     "qwen3_next": MOE | _LINEAR_ATTENTION | {"shared_expert_intermediate_size": 32},

@@ -68,7 +68,7 @@ def test_doctor_names_a_stale_layer_and_push_repairs_it(start_engine, tmp_path):
 
 
 def test_a_session_restores_layers_that_an_offload_lost(start_engine, tmp_path):
-    tiny = mtp_checkpoint(tmp_path / "model", "glm4_moe")
+    tiny = mtp_checkpoint(tmp_path / "model", "glm4_moe", 0.05)  # so that no bias is zero
     engine = start_engine(tiny, mtp=True, setup=patches.lose_weights_in_an_offload)
     config, policy = load_config(write_config(tmp_path, tiny), ["draft.kind=mtp"]), tiny.load()
     layers = engine.weight_digests()["draft"]
