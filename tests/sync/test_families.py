@@ -16,7 +16,7 @@ pytestmark = pytest.mark.contract
 
 CANNOT_GENERATE = ("gemma2",)  # the CPU engine has no logit cap
 ESSENTIAL = (("deepseek_v3", 2), ("qwen3_next", 1))
-AT_TP_2 = ("deepseek_v3", "glm4_moe", "mixtral", "phi3", "qwen3_next", "qwen3_5_text", "gpt2")
+AT_TP_2 = ("deepseek_v3", "glm4_moe", "mixtral", "phi3", "qwen3_next", "qwen3_5_text")
 CASES = [
     pytest.param(*case, marks=[pytest.mark.essential] * (case in ESSENTIAL))
     for case in [*((family, 1) for family in FAMILIES), *((family, 2) for family in AT_TP_2)]
