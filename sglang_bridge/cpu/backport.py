@@ -1,6 +1,7 @@
 """Adds EAGLE3 on CPU to SGLang 0.5.15, which lacks it. It is slow, but enough for tests."""
 
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import xgrammar
@@ -8,6 +9,7 @@ from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBack
 from sglang.srt.speculative import eagle_utils
 from sglang.srt.speculative.triton_ops import cache_locs
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sglang_bridge.cpu.attention import extend, require_plain
 from sglang_bridge.hooks import Hook
@@ -38,9 +40,10 @@ def _attend_by_position(
     rows, table = batch.req_pool_indices, backend.req_to_token_pool.req_to_token
     ragged = batch.forward_mode.name in ("EXTEND", "MIXED")
     counts = batch.extend_seq_lens if ragged else torch.full_like(rows, len(q) // len(rows))
-    lengths = batch.positions[counts.cumsum(0) - 1] + 1
-    queries = q.reshape(len(q), -1, layer.qk_head_dim)
-    return extend(queries, keys, values, table[rows], lengths, counts, layer.scaling).flatten(1)
+    lengths, real = batch.positions[counts.cumsum(0) - 1] + 1, int(counts.sum())
+    queries = q.reshape(len(q), -1, layer.qk_head_dim)[:real]
+    out = extend(queries, keys, values, table[rows], lengths, counts, layer.scaling).flatten(1)
+    return pad(out, (0, 0, 0, len(q) - real))  # as DP attention pads a batch to other ranks' size
 
 
 class _DraftSteps:
@@ -66,15 +69,24 @@ def _mask_on_cpu(original: Hook, grammar: Any, logits: Tensor, vocab_mask: Tenso
     xgrammar.apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
 
 
+def _without_pinned_memory(original: Hook, *args: Any) -> Any:
+    tensor = torch.tensor
+    with patch("torch.tensor", lambda *a, **k: tensor(*a, **k | {"pin_memory": False})):
+        return original(*args)
+
+
 def prepare() -> dict[str, Hook]:
     """Patches SGLang to run its tree kernels in Triton's interpreter, and returns the hooks."""
     # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
     eagle_utils._is_xpu = cache_locs._is_xpu = True
     attention = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
+    batch = "model_executor.forward_batch_info.ForwardBatch"
     factory = "speculative.draft_utils.DraftBackendFactory"
     return {
         f"{attention}.forward_extend": _attend_by_position,
         f"{attention}.forward_decode": _attend_by_position,
+        f"{attention}.get_cuda_graph_seq_len_fill_value": lambda original, backend: 1,
+        f"{batch}.prepare_mlp_sync_batch": _without_pinned_memory,
         f"{factory}.create_decode_backend": _draft_decode_backend,
         f"{factory}.create_draft_extend_backend": _draft_extend_backend,
         "constrained.xgrammar_backend.XGrammarGrammar.apply_vocab_mask": _mask_on_cpu,

@@ -7,13 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from draft import Draft
+from draft.training import state as training_state
 from specroll.monitor.alarms import ADVICE
 from specroll.rehearsal.process import DEADLINE_S
 from specroll.slime.launch.plan import ALGORITHM, Plan
 from specroll.slime.launch.summary import why_draft_is_not_trained, why_target_is_not_verified
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_ENGINE_CRASH = "Scheduler hit an exception"
 _ERROR_LINE = re.compile(r"^(?:\(.*?\) )?([\w.]*(?:Error|Exception)\b.*(?:\n  \S.*)*)", re.M)
 
 
@@ -32,10 +36,14 @@ def _read(runs: Path, name: str) -> list[dict[str, Any]]:
 
 
 def failure_of(launch: str, status: int | None, log: Path) -> Finding:
-    """Describes a launch that did not end well, with the last error in its log."""
-    errors = _ERROR_LINE.findall(_COLOUR.sub("", log.read_text("utf-8", errors="replace")))
+    """Describes a launch that did not end well, with an engine's own error or else the last one."""
+    text = _COLOUR.sub("", log.read_text("utf-8", errors="replace"))
     ending = f"did not end in {DEADLINE_S} s" if status is None else f"exited with status {status}"
-    cause = f" Its last error: {errors[-1][:1000]}" if errors else ""
+    if in_engine := _ERROR_LINE.search(text.partition(_ENGINE_CRASH)[2]):
+        cause = f" An engine's error: {in_engine[1][:1000]}"
+    else:
+        errors = _ERROR_LINE.findall(text)
+        cause = f" Its last error: {errors[-1][:1000]}" if errors else ""
     return Finding(False, f"{launch} {ending}. See {log}.{cause}")
 
 
@@ -48,12 +56,21 @@ def alarms(runs: Path) -> Iterator[Finding]:
             yield Finding(event["repaired"], text)
 
 
+def _optimizer_steps(folder: Path, version: int) -> int:
+    state: dict[str, Tensor] = {}
+    training_state.load(folder, version, state.update)
+    return max((int(n) for name, n in state.items() if name.startswith("step.")), default=0)
+
+
 def _draft(rows: list[dict[str, Any]], checkpoints: Path) -> Iterator[Finding]:
     *before, resumed = rows
-    updates = sum(row.get("draft/updates", 0) for row in before)
+    folders = list(checkpoints.glob(f"specroll/*_{len(before) - 1:07d}"))
+    saved = [Draft.load(folder).version for folder in folders]
+    # The last round is in no row, since the draft's metrics are logged an iteration late.
+    logged = sum(row.get("draft/updates", 0) for row in before)
+    updates = max([logged, *map(_optimizer_steps, folders, saved)])
     text = f"The draft had {updates} updates, and engines served version "
     yield Finding(updates > 0, f"{text}{before[-1].get('sync/draft_version')}.")
-    saved = [Draft.load(f).version for f in checkpoints.glob(f"specroll/*_{len(before) - 1:07d}")]
     version = resumed.get("sync/draft_version")
     yield Finding(
         saved == [version],

@@ -119,3 +119,6 @@ def test_a_failed_launch_is_reported_with_its_last_error(tmp_path):
         b"ValueError: early\n\xff\n\x1b[36m(RolloutManager pid=1)\x1b[0m KeyError: 'label'\nbye\n"
     )
     assert str(verdict.failure_of("The run", 1, log)).endswith("Its last error: KeyError: 'label'")
+    crash = "(Engine pid=1) Scheduler hit an exception:\n(Engine pid=1) NotImplementedError\n"
+    log.write_text(f"OSError: survived\n{crash}Exception: Server process terminated.\n")
+    assert str(verdict.failure_of("The run", 1, log)).endswith("error: NotImplementedError")
