@@ -1,15 +1,16 @@
 """Adds EAGLE3 on CPU to SGLang 0.5.15, which lacks it. It is slow, but enough for tests."""
 
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import xgrammar
+from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.speculative import eagle_utils
 from sglang.srt.speculative.triton_ops import cache_locs
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.overrides import TorchFunctionMode
 
 from sglang_bridge.cpu.attention import extend, require_plain
 from sglang_bridge.hooks import Hook
@@ -69,16 +70,26 @@ def _mask_on_cpu(original: Hook, grammar: Any, logits: Tensor, vocab_mask: Tenso
     xgrammar.apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
 
 
-def _without_pinned_memory(original: Hook, *args: Any) -> Any:
-    tensor = torch.tensor
-    with patch("torch.tensor", lambda *a, **k: tensor(*a, **k | {"pin_memory": False})):
-        return original(*args)
+class _OnCpu(TorchFunctionMode):
+    """Creates on the CPU, and unpinned, the tensors that are asked for on a GPU or for one."""
+
+    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kept = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        return op(*args, **kept | ({"device": "cpu"} if kept.get("device") == "cuda" else {}))
+
+
+def _on_cpu(original: Hook, *args: Any, **kwargs: Any) -> Any:
+    with _OnCpu():
+        return original(*args, **kwargs)
 
 
 def prepare() -> dict[str, Hook]:
     """Patches SGLang to run its tree kernels in Triton's interpreter, and returns the hooks."""
     # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
     eagle_utils._is_xpu = cache_locs._is_xpu = True
+    # DP attention's collectives are registered as ops for CUDA alone.
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+        setattr(GroupCoordinator, name, getattr(GroupCoordinator, f"_{name}"))
     attention = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
     batch = "model_executor.forward_batch_info.ForwardBatch"
     factory = "speculative.draft_utils.DraftBackendFactory"
@@ -86,7 +97,8 @@ def prepare() -> dict[str, Hook]:
         f"{attention}.forward_extend": _attend_by_position,
         f"{attention}.forward_decode": _attend_by_position,
         f"{attention}.get_cuda_graph_seq_len_fill_value": lambda original, backend: 1,
-        f"{batch}.prepare_mlp_sync_batch": _without_pinned_memory,
+        f"{batch}.prepare_mlp_sync_batch": _on_cpu,
+        "speculative.eagle_info.EagleVerifyInput.create_idle_input": _on_cpu,
         f"{factory}.create_decode_backend": _draft_decode_backend,
         f"{factory}.create_draft_extend_backend": _draft_extend_backend,
         "constrained.xgrammar_backend.XGrammarGrammar.apply_vocab_mask": _mask_on_cpu,
