@@ -44,6 +44,18 @@ def _share_tensors_through_files(patch_torch: Any) -> None:
     torch.multiprocessing.set_sharing_strategy("file_system")
 
 
+def _broadcast_fp8_as_bytes(distributed: Any) -> None:
+    """Unlike NCCL, gloo has no 8-bit floats."""
+    broadcast = distributed.broadcast
+
+    def broadcast_bytes(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        is_fp8 = tensor.is_floating_point() and tensor.itemsize == 1
+        sent = tensor.view(sys.modules["torch"].uint8) if is_fp8 else tensor
+        return broadcast(sent, *args, **kwargs)
+
+    distributed.broadcast = broadcast_bytes
+
+
 def _copy_snapshots(weight_checker: Any) -> None:
     """On a CPU, `.cpu()` copies nothing, so --check-weight-update-equal could never fail."""
 
@@ -74,4 +86,5 @@ AFTER_IMPORT: After = {
     "sglang.srt.plugins": _register_backend,
     "sglang.srt.utils.patch_torch": _share_tensors_through_files,
     "sglang.srt.utils.weight_checker": _copy_snapshots,
+    "torch.distributed": _broadcast_fp8_as_bytes,
 }
