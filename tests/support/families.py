@@ -62,6 +62,14 @@ FAMILIES = {
     "deepseek_v3": _SHARED_EXPERTS | _MLA,
     "gpt2": {"tied": True, "num_key_value_heads": 4},
     "granitemoe": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "granitemoehybrid": {  # as granite-4.0-350m, which has neither experts nor Mamba layers
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 128,
+        "position_embedding_type": "rope",
+        "mamba_n_heads": 8,
+        "mamba_d_head": 16,
+    },
     "qwen3_5_text": _LINEAR_ATTENTION,
     "qwen3_next": MOE | _LINEAR_ATTENTION | {"shared_expert_intermediate_size": 32},
 }
