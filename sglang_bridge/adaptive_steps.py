@@ -60,10 +60,12 @@ def _typical_costs(trials: Sequence[dict[int, float]]) -> dict[int, float]:
     Costs are normalised within each trial, because contexts and machine load differ between trials.
     """
     scales = [median(trial.values()) for trial in trials]
-    return {
+    costs = {
         steps: median(scales) * median(t[steps] / s for t, s in zip(trials, scales, strict=True))
         for steps in trials[0]
     }
+    # Drafting less is never more work, so a timing that says so caught a stall.
+    return {steps: min(costs[more] for more in costs if more >= steps) for steps in costs}
 
 
 class AdaptiveStepPolicy:

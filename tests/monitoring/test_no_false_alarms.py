@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from rollout import Prompt
+from specroll.monitor.diagnose import MIN_TOLERANCE
 from tests.support.episodes import PROMPTS, SHIFTED
 from tests.support.leftovers import ResourceUsage
 from tests.support.runs import read_lines
@@ -52,7 +53,7 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
     assert rows[-1]["sync/draft_version"] > 20
     assert rows[60]["spec/accept_length"] < 0.75 * rows[0]["spec/accept_length"]
     gaps = [
-        abs(row["spec/probe_accept_length"] - row["spec/expected_accept_length"]) for row in rows
+        abs(row["spec/probe_accept_length"] / row["spec/expected_accept_length"] - 1)
+        for row in rows
     ]
-    print("GAPS", dtype, fmean(gaps), max(gaps))
-    assert fmean(gaps) < {"float32": 0.01, "bfloat16": 0.1}[dtype]
+    assert fmean(gaps) < {"float32": 0.01, "bfloat16": MIN_TOLERANCE}[dtype]

@@ -54,6 +54,14 @@ def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
         assert sum(chosen[steps] for steps in best) > 900
 
 
+def test_a_stall_cannot_make_a_dead_draft_look_fast():
+    chooser = AdaptiveStepPolicy(range(4), agree=dict)
+    for _ in range(20):
+        steps, is_timed = chooser.choose(1)
+        chooser.record(1, steps, [0], [9.0, 1.1, 1.2, 1.3][steps] if is_timed else None)
+    assert 0 < chooser.decode_stats().plain_s <= chooser.decode_stats().spent_s
+
+
 @pytest.mark.contract
 @pytest.mark.sglang("has_cpu_speculation")
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.essential), 2])
