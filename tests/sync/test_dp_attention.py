@@ -16,13 +16,15 @@ from weight_sync import SyncError, Verdict, WeightSync
 
 pytestmark = pytest.mark.contract
 
-FLAGS = ("--dp-size", "2", "--enable-dp-attention")
+
+def dp_flags():
+    is_old = not versions.installed().resolves_settings
+    return ("--dp-size", "2", "--enable-dp-attention") if is_old else ("--attn-dp-size", "2")
 
 
 @pytest.fixture
 def engine(shared_engine, qwen3):
-    flags = ("--attn-dp-size", "2") if versions.installed().resolves_settings else FLAGS
-    return shared_engine(qwen3, tensor_parallel=2, extra_flags=flags)
+    return shared_engine(qwen3, tensor_parallel=2, extra_flags=dp_flags())
 
 
 def test_both_ranks_are_verified_and_counted(engine, qwen3):
@@ -81,7 +83,7 @@ def test_an_episode_stays_on_its_rank(engine, qwen3, monkeypatch):
 
 
 def test_ranks_that_take_control_requests_apart_are_refused(start_engine, qwen3):
-    flags = (*FLAGS, "--enable-dp-attention-local-control-broadcast")
+    flags = (*dp_flags(), "--enable-dp-attention-local-control-broadcast")
     engine = start_engine(qwen3, tensor_parallel=2, extra_flags=flags)
     with pytest.raises(SyncError, match="local-control-broadcast"):
         sync(engine, target=qwen3.model)
