@@ -51,6 +51,11 @@ def extend(
     )
 
 
+def back_to_back(lengths: Tensor) -> Tensor:
+    """Returns the slots of requests whose keys follow each other in one tensor."""
+    return (lengths.cumsum(0) - lengths)[:, None] + torch.arange(int(lengths.max()))
+
+
 def require_plain(logit_cap: float, cross: bool, window: int, sinks: Tensor | None) -> None:
     """Raises for a kind of attention that the CPU engine does not compute."""
     if logit_cap or cross or window > 0 or sinks is not None:
@@ -88,8 +93,7 @@ def extend_attention_cpu(
     out[real:] = 0
     slots, lengths = table[rows[: len(new_counts)]], lengths[: len(new_counts)]
     if key is not None and key.shape[1:] != keys.shape[1:]:  # MLA's prefill expands the cache
-        keys, values = key, value
-        slots = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(int(lengths.max()))
+        keys, values, slots = key, value, back_to_back(lengths)
     out[:real] = extend(query[:real], keys, values, slots, lengths, new_counts, scale)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.overrides import TorchFunctionMode
 
-from sglang_bridge.cpu.attention import extend, require_plain
+from sglang_bridge.cpu.attention import back_to_back, extend, require_plain
 from sglang_bridge.hooks import Hook
 
 
@@ -35,15 +35,18 @@ def _attend_by_position(
     require_plain(layer.logit_cap, layer.is_cross_attention, layer.sliding_window_size + 1, sinks)
     keys = backend.token_to_kv_pool.get_key_buffer(layer.layer_id)
     values = backend.token_to_kv_pool.get_value_buffer(layer.layer_id)
-    keys[batch.out_cache_loc] = k.reshape(-1, *keys.shape[1:])
-    values[batch.out_cache_loc] = v.reshape(-1, *values.shape[1:])
-
     rows, table = batch.req_pool_indices, backend.req_to_token_pool.req_to_token
     ragged = batch.forward_mode.name in ("EXTEND", "MIXED")
     counts = batch.extend_seq_lens if ragged else torch.full_like(rows, len(q) // len(rows))
     lengths, real = batch.positions[counts.cumsum(0) - 1] + 1, int(counts.sum())
+    if k[0].numel() == keys[0].numel():
+        keys[batch.out_cache_loc] = k.reshape(-1, *keys.shape[1:])
+        values[batch.out_cache_loc] = v.reshape(-1, *values.shape[1:])
+        slots = table[rows]
+    else:  # MLA's prefill expands the cache
+        keys, values, slots = k, v, back_to_back(lengths)
     queries = q.reshape(len(q), -1, layer.qk_head_dim)[:real]
-    out = extend(queries, keys, values, table[rows], lengths, counts, layer.scaling).flatten(1)
+    out = extend(queries, keys, values, slots, lengths, counts, layer.scaling).flatten(1)
     return pad(out, (0, 0, 0, len(q) - real))  # as DP attention pads a batch to other ranks' size
 
 

@@ -17,7 +17,8 @@ pytestmark = pytest.mark.contract
 
 
 def run_episode(engine, **sampling):
-    config = AgentLoopConfig(engine.tiny.model, RolloutSettings(**ROLLOUT), [task.add], None, None)
+    settings = RolloutSettings(**ROLLOUT | {"max_reasoning_chars": None})  # for slime's xgrammar
+    config = AgentLoopConfig(engine.tiny.model, settings, [task.add], None, None)
     loop, options = AgentLoop(config), SamplingOptions({"temperature": 1.0, **sampling}, 128)
     (episode,) = loop.start(PROMPTS[0], 1)
 
@@ -26,6 +27,7 @@ def run_episode(engine, **sampling):
             await loop.run_episode(episode, EngineLease(pool, [], 1), asyncio.Semaphore(), options)
 
     asyncio.run(run())
+    assert episode.error is None
     assert log_prob_gaps(engine.tiny.load(), episode)[0].max() < 1e-3
     return episode, loop.chat
 

@@ -1,10 +1,12 @@
 """Any family's weights are proved, with no table of architectures."""
 
 import asyncio
+from importlib.metadata import version
 
 import pytest
 import torch
 
+from sglang_bridge.model_support import is_native
 from tests.support import patches
 from tests.support.engines import sync
 from tests.support.families import FAMILIES, checkpoint, model_of, tensors_of
@@ -14,7 +16,6 @@ from weight_sync.verify import compare
 
 pytestmark = pytest.mark.contract
 
-CANNOT_GENERATE = ("gemma2",)  # the CPU engine has no logit cap
 ESSENTIAL = (("deepseek_v3", 2), ("qwen3_next", 1))
 AT_TP_2 = ("deepseek_v3", "glm4_moe", "mixtral", "phi3", "qwen3_next", "qwen3_5_text")
 CASES = [
@@ -30,6 +31,12 @@ def differences(engine, model):
     return drift.tensors if drift else ()
 
 
+def generates_as_transformers(family):
+    if family == "granitemoehybrid":  # SGLang 0.5.15 differs even with the weights that it loaded
+        return not version("sglang").startswith("0.5.15")
+    return family != "gemma2"  # the CPU engine has no logit cap
+
+
 def flipped(tensor):
     bits = tensor.clone().view(torch.int32)
     bits.view(-1)[-1] ^= 1
@@ -38,6 +45,8 @@ def flipped(tensor):
 
 @pytest.mark.parametrize(("family", "ranks"), CASES)
 def test_a_family_is_verified_and_each_fault_is_named(start_engine, tmp_path, family, ranks):
+    if not is_native(type(model_of(family)).__name__):
+        pytest.skip("this SGLang lacks that architecture")
     engine = start_engine(checkpoint(tmp_path / "old", model_of(family)), tensor_parallel=ranks)
     policy = model_of(family, 0.05)
     old, new = tensors_of(engine.tiny), tensors_of(checkpoint(tmp_path / "new", policy))
@@ -45,7 +54,7 @@ def test_a_family_is_verified_and_each_fault_is_named(start_engine, tmp_path, fa
     # In the smallest buckets, so that tensors which the loader joins must be kept together.
     (report,) = sync(engine, target=policy, transport="gloo", bucket_bytes=1)
     assert (report.verdict, differences(engine, new)) == (Verdict.VERIFIED, ())
-    if family not in CANNOT_GENERATE:
+    if generates_as_transformers(family):
         engine.assert_serves(policy)
 
     for name in sorted(new):

@@ -49,6 +49,7 @@ def test_mtp_layers_are_proved_after_a_push(start_engine, tmp_path, family, rank
     assert engine.weight_digests() == before
 
 
+@pytest.mark.sglang("has_cpu_speculation")  # without it, the probe nears doctor's deadline
 def test_doctor_names_a_stale_layer_and_push_repairs_it(start_engine, tmp_path):
     tiny = mtp_checkpoint(tmp_path / "model", "glm4_moe")
     engine, tensors = start_engine(tiny, mtp=True), tensors_of(tiny)
@@ -64,13 +65,14 @@ def test_doctor_names_a_stale_layer_and_push_repairs_it(start_engine, tmp_path):
     )
     assert "MTP layers included" in command("push", engine.url, "--model", tiny.model)[1]
     status, output = command(*doctor)
-    assert (status, json.loads(output)["engines"][0]["draft_verified"]) == (0, True)
+    assert (status, json.loads(output)["engines"][0]["draft_verified"]) == (0, True), output
 
 
 def test_a_session_restores_layers_that_an_offload_lost(start_engine, tmp_path):
     tiny = mtp_checkpoint(tmp_path / "model", "glm4_moe", 0.05)  # so that no bias is zero
     engine = start_engine(tiny, mtp=True, setup=patches.lose_weights_in_an_offload)
-    config, policy = load_config(write_config(tmp_path, tiny), ["draft.kind=mtp"]), tiny.load()
+    settings = ["draft.kind=mtp", "rollout.max_reasoning_chars=null"]  # for slime's xgrammar
+    config, policy = load_config(write_config(tmp_path, tiny), settings), tiny.load()
     layers = engine.weight_digests()["draft"]
     with Session(
         config,
@@ -85,6 +87,7 @@ def test_a_session_restores_layers_that_an_offload_lost(start_engine, tmp_path):
         perturb(policy)
         row = session.sync()
     assert (row["sync/verified_engines"], row["spec/accept_length"] >= 1) == (1, True)
-    events = {e["name"]: e["repaired"] for e in read_lines(tmp_path / "run" / "events.jsonl")}
-    assert (events["draft-lost"], engine.weight_digests()["draft"]) == (True, layers)
+    events = read_lines(tmp_path / "run" / "events.jsonl")
+    (event,) = (one for one in events if one["name"] in ("draft-lost", "draft-overwritten"))
+    assert (event["repaired"], engine.weight_digests()["draft"]) == (True, layers)
     engine.assert_serves(policy)
