@@ -4,6 +4,7 @@ The first rank plays slime's driver and rollout manager too.
 """
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn.functional import pad
 
 import specroll.slime as hooks
 from draft.training import schedule
+from draft.training.trainer import DraftTrainer
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import TargetModelInfo
@@ -32,6 +34,13 @@ def build(tiny, **layout):
     (model,) = megatron.build(source.config, adapt=megatron_training.adapt, pp=1, **layout)
     load_weights(model, source)
     return model
+
+
+def publish_every_round():
+    """One episode is held out, so chance would decide. A tie is published, and never rests."""
+    score = DraftTrainer.score
+    DraftTrainer.score = lambda *arguments: replace(score(*arguments), accept_length=2.0)
+    schedule._MAX_SKIPPED_ROUNDS = 0
 
 
 def shared(value):
@@ -77,8 +86,7 @@ class Run:
             EngineClient(f"http://127.0.0.1:{args.sglang_router_port}", ADMIN_KEY), 1
         )
         self.model = build(tiny, **layout)
-        # One episode is held out, so three ties in a row are common, and would rest the draft.
-        schedule._MAX_SKIPPED_ROUNDS = 0
+        publish_every_round()
         hooks.init(args)
         dist.barrier()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=2e-5)

@@ -43,7 +43,7 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert [row["sync/target_version"] for row in rows] == [1, 2, 3, 4, 5]
     assert {(row["sync/verified_engines"], row["mine"]) for row in rows} == {(1, 1)}
     assert [row.get("sync/target_verified_at") for row in rows] == [None, 0, 0, 0, 3]
-    assert min(row.get("draft/lag", 9) for row in rows) == 2
+    assert [row.get("draft/lag") for row in rows] == [None, None, 2, 2, 2]
     assert fmean(row["spec/accept_length"] for row in rows) > 2
     for row in rows[2:]:
         assert row["spec/expected_accept_length"] == pytest.approx(
@@ -52,7 +52,7 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     saved = sorted(tmp_path.glob("specroll/draft_*"))
     assert [folder.name for folder in saved] == ["draft_0000002", "draft_0000004"]
     assert Draft.load(saved[0]).version == rows[3]["sync/draft_version"]
-    assert rows[-1]["sync/draft_version"] > rows[0]["sync/draft_version"]
+    assert [row["sync/draft_version"] for row in rows] == [1, 1, 2, 3, 4]
 
 
 def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
@@ -71,6 +71,7 @@ def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
         (0, 1),
         (1, 0),
     ]
-    assert min(row.get("draft/lag", 9) for row in rows) == 3
-    assert rows[-1]["sync/draft_version"] > rows[0]["sync/draft_version"]
+    # No new draft is served or trained while the target differs.
+    assert [row["sync/draft_version"] for row in rows] == [1, 1, 1, 2, 3, 3, 4]
+    assert [row.get("draft/lag") for row in rows] == [None, None, None, 3, 3, 4, 4]
     assert fmean(row["spec/accept_length"] for row in rows) > 2
