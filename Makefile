@@ -6,6 +6,8 @@ SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode
 # Tests are chosen by what they need; pyproject.toml explains each marker.
 FAST := not (engine or soak or root or gpu or slime)
 STANDARD := essential or not (own_engine or soak or root or gpu or slime)
+# Only tests without an engine run in parallel, since the others check for leftover processes.
+PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
@@ -16,7 +18,7 @@ demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
 
 test-fast: install  ## All that needs no engine. ARGS goes to pytest, here and below.
-	$(BIN)/pytest -m "$(FAST)" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(FAST)" $(PARALLEL) $(ARGS)
 
 test: install  ## Also the tests on shared engines, and the essential ones.
 	$(BIN)/pytest -m "$(STANDARD)" $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack, closing
 from itertools import count
@@ -25,6 +26,8 @@ os.environ |= {
     "GLOO_SOCKET_IFNAME": "lo",
     "SLIME_HOST_IP": "127.0.0.1",
 }
+# Garbage collection, which pytest repeats at its exit, takes seconds over the imported libraries.
+gc.freeze()
 
 
 def pytest_runtest_setup(item):

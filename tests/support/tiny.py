@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -166,9 +167,10 @@ class Tiny:
     def cached(cls, folder, model_type, **options):
         """As `build`, from a copy that is kept until the code or the libraries change."""
         kept = _CACHE / _cache_key(model_type, options)
-        if not kept.exists():
-            with atomic_folder(kept) as partial:
-                cls.build(partial, model_type, **options)
+        with FileLock(_CACHE / "lock"):  # parallel workers share the cache
+            if not kept.exists():
+                with atomic_folder(kept) as partial:
+                    cls.build(partial, model_type, **options)
         shutil.copytree(kept, folder, dirs_exist_ok=True)
         return cls(folder / "model", folder / "draft")
 
