@@ -7,7 +7,7 @@ import torch
 from rollout import Prompt
 from specroll.monitor.diagnose import MIN_TOLERANCE
 from tests.support.episodes import PROMPTS, SHIFTED
-from tests.support.leftovers import ResourceUsage
+from tests.support.leftovers import ResourceUsage, eventually
 from tests.support.runs import read_lines
 
 
@@ -40,6 +40,9 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
             if step % 10 == 9:
                 session.save()
                 held.append(ResourceUsage.of(psutil.Process(), *engine.processes()))
+        # The engine unmaps a push's files shortly after they are deleted.
+        baseline = min(usage.shared_bytes for usage in held[:2])
+        assert eventually(lambda: ResourceUsage.of().shared_bytes <= baseline, timeout_s=5)
 
     assert {event["name"] for event in read_lines(session.out / "events.jsonl")} <= {
         "draft-unsuited"
@@ -48,12 +51,11 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
         row["sync/verified_engines"] == 1 and "spec/expected_accept_length" in row for row in rows
     )
     assert held[-1].files <= held[1].files + 2  # connections that are closing
-    assert held[-1].shared_bytes <= held[1].shared_bytes
     assert min(lengths) <= 2
     assert rows[-1]["sync/draft_version"] > 20
     assert rows[60]["spec/accept_length"] < 0.75 * rows[0]["spec/accept_length"]
-    gaps = [
-        abs(row["spec/probe_accept_length"] / row["spec/expected_accept_length"] - 1)
-        for row in rows
-    ]
-    assert fmean(gaps) < {"float32": 0.01, "bfloat16": MIN_TOLERANCE}[dtype]
+    pairs = [(row["spec/probe_accept_length"], row["spec/expected_accept_length"]) for row in rows]
+    if dtype == "float32":
+        assert fmean(abs(probed - expected) for probed, expected in pairs) < 0.01
+    else:  # rounding flips near ties, so the bound is the monitor's own tolerance
+        assert fmean(abs(probed / expected - 1) for probed, expected in pairs) < MIN_TOLERANCE
