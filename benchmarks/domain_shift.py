@@ -23,8 +23,9 @@ from matplotlib.figure import Figure
 
 from draft import OnlineDraft, OnlineSettings
 from draft.capture.hf import HuggingFaceTarget
+from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.loss import LossConfig
+from draft.eagle3.unroll import LossConfig
 from draft.training.trainer import DraftTrainer
 from rollout import Prompt, RolloutManager, RolloutSettings, read_prompts
 from sglang_bridge.counts import AcceptCounts
@@ -37,7 +38,7 @@ from specroll.trainer.packing import HuggingFacePacker
 from weight_sync import WeightSync
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
-VOCAB_SIZE, LOSS_CONFIG = 1024, LossConfig(3, 1.0)
+VOCAB_SIZE, LOSS_CONFIG = 1024, LossConfig(Drafting(3), 1.0)
 BEFORE, AFTER, PROMPTS, RESPONSE_TOKENS = 2, 8, 24, 48
 # A fixed count in place of a time budget, so that the result doesn't depend on the hardware.
 ONLINE = {"time_share": 1e9, "max_updates": 40, "learning_rate": 5e-4, "good_acceptance": 1}

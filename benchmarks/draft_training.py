@@ -63,11 +63,12 @@ def make_inputs(folder, length):
 
 def specroll_step(folder, data):
     from draft import Draft, Features, TokenMasks
-    from draft.eagle3.loss import LossConfig
+    from draft.drafting import Drafting
+    from draft.eagle3.unroll import LossConfig
     from draft.training.trainer import DraftTrainer
 
     target = SimpleNamespace(embedding=data["matrix"], head=data["matrix"])
-    trainer = DraftTrainer(Draft.load(folder), target, LossConfig(STEPS, 1.0))
+    trainer = DraftTrainer(Draft.load(folder), target, LossConfig(Drafting(STEPS), 1.0))
     sampled = torch.arange(1, len(data["tokens"]))
     masks = TokenMasks.unconstrained(len(sampled))
     features = Features(data["tokens"], data["aux"], sampled, data["final"][:-1], masks)

@@ -2,14 +2,15 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from rollout.errors import TaskError
 from rollout.prompts import Prompt
-from rollout.rows import decode_json, read_rows
+from rollout.rows import Rows, decode_json, read_rows
 
 _SLICE = re.compile(r"@\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]$")
 
@@ -44,15 +45,42 @@ def _parse_if_text(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Keys:
+class RowKeys:
     """The keys under which a row holds each field of a `Prompt`."""
 
     input: str | None
     label: str | None
     metadata: str
     tools: str
+    labels_optional: bool
 
-    def prompt(self, row: Any) -> Prompt:
+    def prompts(self, source: str, read: Callable[[str], Rows]) -> list[Prompt]:
+        """Returns the prompts in the rows that `read` gives. `source` may end in a slice."""
+        name, wanted = split_slice(source)
+        prompts: list[Prompt] = []
+        try:
+            rows = list(read(name))
+            has_labels = any(isinstance(row, dict) and self.label in row for _, row in rows)
+            keys = replace(self, label=None) if self.labels_optional and not has_labels else self
+            for location, row in rows:
+                try:
+                    prompts.append(keys._prompt(row))
+                except TaskError as error:
+                    raise TaskError(f"{location}: {error}") from None
+        except OSError as error:
+            reason = error.strerror or error
+            raise TaskError(f"Cannot read the prompts in {name}: {reason}.") from None
+        except TaskError as error:
+            raise TaskError(f"{name}, {error}.") from None
+        if not prompts:
+            raise TaskError(f"{name} holds no prompts. Write one JSON object per line.")
+        if not prompts[wanted]:
+            raise TaskError(
+                f"{source} selects none of the {len(prompts)} prompts. Widen the slice."
+            )
+        return prompts[wanted]
+
+    def _prompt(self, row: Any) -> Prompt:
         if not isinstance(row, dict):
             raise TaskError("not a JSON object. Write one JSON object per line")
         content = self.input or ("input" if "input" in row and "prompt" not in row else "prompt")
@@ -91,24 +119,5 @@ def read_prompts(
     Raises:
         TaskError: The file cannot be read, is too large or has a bad row, or no row is selected.
     """
-    file, wanted = split_slice(str(path))
-    prompts: list[Prompt] = []
-    try:
-        rows = list(read_rows(Path(file).expanduser()))
-        if labels_optional and not any(isinstance(r, dict) and label_key in r for _, r in rows):
-            label_key = None
-        keys = _Keys(input_key, label_key, metadata_key, tool_key)
-        for location, row in rows:
-            try:
-                prompts.append(keys.prompt(row))
-            except TaskError as error:
-                raise TaskError(f"{location}: {error}") from None
-    except OSError as error:
-        raise TaskError(f"Cannot read the prompts in {file}: {error.strerror or error}.") from None
-    except TaskError as error:
-        raise TaskError(f"{file}, {error}.") from None
-    if not prompts:
-        raise TaskError(f"{file} holds no prompts. Write one JSON object per line.")
-    if not prompts[wanted]:
-        raise TaskError(f"{path} selects none of the {len(prompts)} prompts. Widen the slice.")
-    return prompts[wanted]
+    keys = RowKeys(input_key, label_key, metadata_key, tool_key, labels_optional)
+    return keys.prompts(str(path), lambda file: read_rows(Path(file).expanduser()))

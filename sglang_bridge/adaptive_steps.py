@@ -14,6 +14,8 @@ from typing import Any
 from sglang_bridge.protocol import DecodeStats
 
 CONFIG_KEY = "specroll_choose_by_throughput"
+_CANDIDATES = (0, 1, 2, 3, 5, 7, 11, 15, 23)
+"""Each count costs CUDA graphs and trials, and deep ones differ little from their neighbours."""
 _FIRST_GAP, _LAST_GAP = 2, 256
 """Steps between trials. The gap doubles after each."""
 _REMEMBERED_TRIALS = 7
@@ -28,10 +30,11 @@ The highest of them is chosen, because it measures the most draft positions.
 def adaptive_config(most_steps: int) -> dict[str, Any]:
     """Returns the JSON content of the file that `--speculative-adaptive-config` names.
 
-    SGLang prepares each step count up to `most_steps`. It ignores `CONFIG_KEY`, which turns on the
-    plugin's policy.
+    SGLang prepares each of the step counts. It ignores `CONFIG_KEY`, which turns on the plugin's
+    policy.
     """
-    return {CONFIG_KEY: True, "1": {"candidate_steps": list(range(most_steps + 1))}}
+    counts = [steps for steps in _CANDIDATES if steps < most_steps]
+    return {CONFIG_KEY: True, "1": {"candidate_steps": [*counts, most_steps]}}
 
 
 def bucket_of(batch_size: int) -> int:

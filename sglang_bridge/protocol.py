@@ -82,7 +82,11 @@ class Handshake(BaseModel):
     group: str | None
     """The broadcast group that the engine is in."""
     draft_steps: int | None
-    """Tokens drafted per verify step; None without an EAGLE3 draft."""
+    """The most draft steps in a verify step; None without an EAGLE3 draft."""
+    draft_topk: int = 1
+    draft_tokens: int | None = None
+    """The tokens that a step verifies at that depth."""
+    rejection_sampling: bool = False
     has_mtp: bool = False
     """Whether the engine's draft is the target's MTP layers, and can be digested."""
     accept_histogram: list[int]

@@ -36,6 +36,8 @@ class Traits:
     """Whether the ranks that handle a control request can be fewer than the whole TP group."""
     resolves_settings: bool = True
     """Whether settings are read from the runtime context, and `server_args` holds raw flags."""
+    samples_reduced_drafts: bool = False
+    """Whether rejection sampling works with a draft that has a reduced vocabulary."""
 
     @property
     def loading_module(self) -> str:
@@ -57,6 +59,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         needs_admin_key=release >= (1,),
         has_control_groups=release >= (1,),
         resolves_settings=release >= (0, 5, 23),
+        samples_reduced_drafts=release >= (1, 0, 1),
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs coroutines from synchronous code."""
+"""Runs coroutines from synchronous code, and other work in a thread."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -10,6 +10,14 @@ import torch
 T = TypeVar("T")
 
 
+def worker_thread() -> ThreadPoolExecutor:
+    """Returns an executor with one thread, which uses the caller's GPU."""
+    thread = ThreadPoolExecutor(1)
+    if torch.cuda.is_initialized():  # the current device is per thread, and NCCL sends from it
+        thread.submit(torch.cuda.set_device, torch.cuda.current_device())
+    return thread
+
+
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine on a new event loop in another thread, and returns its result.
 
@@ -18,10 +26,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     loop = runner.get_loop()
     task = loop.create_task(coroutine)
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    with ThreadPoolExecutor(1) as thread:
-        if device is not None:  # the current device is per thread, and NCCL sends from it
-            thread.submit(torch.cuda.set_device, device)
+    with worker_thread() as thread:
         try:
             return thread.submit(loop.run_until_complete, task).result()
         except KeyboardInterrupt:

@@ -1,9 +1,8 @@
-"""The schema of a run's settings, and their loading from YAML.
+"""The schema of a run's settings.
 
 docs/configuration.md describes each setting.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -22,18 +21,22 @@ from pydantic import (
     model_validator,
 )
 
-from draft import OnlineSettings
+from draft import DraftError, OnlineSettings
+from draft.drafting import Drafting
 from draft.model_names import split_revision
-from rollout import Prompt, RolloutSettings, read_prompts
-from rollout.prompt_files import split_slice
+from rollout import Prompt, RolloutSettings
+from rollout.prompt_files import RowKeys
+from rollout.rows import Rows, read_rows
+from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
+from specroll.config_yaml import absolute_paths, read_with_bases, with_assignments
 from specroll.errors import ConfigError
+from specroll.user_code import load_function
 from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 DraftKind = Literal["eagle3", "mtp", "none"]
 
-_PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward", "sync.converter")
 # The API keys are secrets, which would be written to the run folder and to wandb.
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
@@ -49,6 +52,16 @@ class Section(BaseModel, extra="forbid", frozen=True):
 Settings = TypeVar("Settings", bound=Section)
 
 
+def _rows_of(source: str) -> Rows:
+    if not source.rpartition(":")[0].endswith(".py"):
+        return read_rows(Path(source).expanduser())
+    function = load_function(source)
+    try:
+        return iter([(f"row {number}", row) for number, row in enumerate(function(), 1)])
+    except Exception as error:  # it is the user's code
+        raise ConfigError(f"{source} did not return a list of rows: {error!r}.") from error
+
+
 class DataSettings(Section, frozen=True):
     """The `data` section: the prompt file, the keys of its rows, and the prompts per iteration."""
 
@@ -60,18 +73,13 @@ class DataSettings(Section, frozen=True):
     prompts_per_step: PositiveInt = 8
 
     def read(self, path: str | Path, *, labels_optional: bool = False) -> list[Prompt]:
-        """Reads the prompts in `path` with this section's keys.
+        """Reads the prompts in `path`, which is a file or `file.py:function`, with these keys.
 
         `labels_optional` allows rows without a label, unless the user has set `label_key`.
         """
-        return read_prompts(
-            path,
-            self.input_key,
-            self.label_key,
-            metadata_key=self.metadata_key,
-            tool_key=self.tool_key,
-            labels_optional=labels_optional and "label_key" not in self.model_fields_set,
-        )
+        labels_optional &= "label_key" not in self.model_fields_set
+        names = (self.input_key, self.label_key, self.metadata_key, self.tool_key)
+        return RowKeys(*names, labels_optional).prompts(str(path), _rows_of)
 
 
 class TaskSettings(Section, frozen=True):
@@ -81,13 +89,43 @@ class TaskSettings(Section, frozen=True):
     reward: str | None = None
 
 
-class EngineSettings(Section, frozen=True, coerce_numbers_to_str=True):
+class DraftingSettings(Section, frozen=True):
+    """The settings of an `engine` section that say what is drafted, and how it is accepted."""
+
+    draft_steps: PositiveInt = 3
+    draft_topk: PositiveInt = 1
+    draft_tokens: PositiveInt | None = None
+    rejection_sampling: bool = False
+
+    @property
+    def drafting(self) -> Drafting:
+        return Drafting(
+            self.draft_steps, self.draft_topk, self.draft_tokens, self.rejection_sampling
+        )
+
+    @model_validator(mode="after")
+    def _reject_impossible_drafting(self) -> Self:
+        try:
+            _ = self.drafting
+        except DraftError as error:
+            raise ValueError(str(error).removesuffix(".")) from None
+        return self
+
+    def require_sglang_support(self) -> None:
+        """Raises `ConfigError` if the installed SGLang cannot run an EAGLE3 draft this way."""
+        if self.rejection_sampling and not versions.installed().samples_reduced_drafts:
+            raise ConfigError(
+                "engine.rejection_sampling needs SGLang 1.0.1 for an EAGLE3 draft. Install that "
+                "version, or turn the setting off."
+            )
+
+
+class EngineSettings(DraftingSettings, frozen=True, coerce_numbers_to_str=True):
     """The `engine` section: how SGLang engines are launched."""
 
     count: PositiveInt = 1
     device: Literal["auto", "cpu", "cuda"] = "auto"
     tensor_parallel: PositiveInt = 1
-    draft_steps: PositiveInt = 3
     adaptive_steps: bool = True
     offload: bool = False
     ray_address: str | None = None
@@ -123,6 +161,7 @@ class DraftSettings(OnlineSettings, frozen=True):
     distill_episodes: PositiveInt = 1024
     distill_updates: PositiveInt = 2000
     distill_learning_rate: LearningRate = 5e-4
+    train_during_rollout: bool = False
 
     @model_validator(mode="after")
     def _reject_path_of_mtp(self) -> Self:
@@ -255,49 +294,6 @@ def with_models(config: Config, model: str, draft: str | None) -> Config:
     return Config.model_validate(given | {"model": model, "draft": draft_settings})
 
 
-class _Loader(yaml.SafeLoader):
-    """A YAML loader that rejects a repeated key, which PyYAML would silently overwrite."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: bytes | str, origin: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise ConfigError(f"{origin} is not valid YAML: {error}") from None
-
-
-def _absolute_paths(value: Any, folder: Path) -> Any:
-    """Makes paths absolute, relative to `folder`.
-
-    A value that names no file, such as a hub model or a Python module, stays as it is.
-    """
-    if isinstance(value, list):
-        return [_absolute_paths(item, folder) for item in value]
-    if isinstance(value, str) and value:
-        path = folder / os.path.expanduser(value)
-        if os.path.exists(split_slice(str(path))[0]) or os.path.isfile(
-            str(path).rpartition(":")[0]
-        ):
-            return os.path.abspath(path)
-    return value
-
-
-def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
-    *sections, leaf = key.split(".")
-    for section in sections:
-        raw = raw.setdefault(section, {})
-        if not isinstance(raw, dict):
-            raise ConfigError(f"Cannot set {key}, because {section} is not a section.")
-    raw[leaf] = _absolute_paths(value, folder) if key in _PATH_KEYS else value
-
-
 def _describe(problem: Any, section: Any) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
@@ -319,19 +315,6 @@ def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
         raise ConfigError(f"Bad settings{origin}:{problems}") from None
 
 
-def read_yaml(path: Path, *, may_be_empty: bool = False) -> dict[Any, Any]:
-    """Returns the mapping in a YAML file, or raises `ConfigError`."""
-    try:
-        document = _parse_yaml(path.read_bytes(), path)
-    except OSError as error:
-        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
-    if document is None and may_be_empty:
-        return {}
-    if not isinstance(document, dict):
-        raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
-    return document
-
-
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
     """Reads a config from a YAML file, and applies overrides to it.
 
@@ -348,34 +331,10 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         ConfigError: A file cannot be read, or a setting is unknown, repeated or invalid.
     """
     path = Path(path)
-    return _apply_overrides(_read_with_bases(path, ()), overrides, f" for {path}")
+    return validated(Config, with_assignments(read_with_bases(path), overrides), f" for {path}")
 
 
 def config_for(model: str, overrides: Iterable[str]) -> Config:
     """Returns the default config with `overrides`, for a command that has no config file."""
-    return _apply_overrides({"model": _absolute_paths(model, Path())}, overrides, "")
-
-
-def _read_with_bases(path: Path, derived: tuple[Path, ...]) -> dict[str, Any]:
-    """Reads a config on top of its `base` files. `derived` holds the files that led to it."""
-    if path.resolve() in derived:
-        raise ConfigError(f"{path} is its own `base`. Remove that key from one of the files.")
-    document = read_yaml(path)
-    base = document.pop("base", None)
-    raw = _read_with_bases(path.parent / str(base), (*derived, path.resolve())) if base else {}
-    for name, value in document.items():
-        if isinstance(value, dict):
-            for leaf, setting in value.items():
-                _assign(raw, f"{name}.{leaf}", setting, path.parent)
-        elif value is not None:
-            _assign(raw, str(name), value, path.parent)
-    return raw
-
-
-def _apply_overrides(raw: dict[str, Any], overrides: Iterable[str], origin: str) -> Config:
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise ConfigError(f"Write --set {override} as KEY=VALUE, such as steps=3.")
-        _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}"), Path())
-    return validated(Config, raw, origin)
+    raw = with_assignments({"model": absolute_paths(model, Path())}, overrides)
+    return validated(Config, raw, "")

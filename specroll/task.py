@@ -1,36 +1,22 @@
 """Loads the prompts, tools and reward that a config names."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rollout import Prompt
 from rollout.tools import make_tools
 from specroll.config import Config
 from specroll.errors import ConfigError
-
-
-@cache
-def _import_file(path: str) -> ModuleType:
-    spec = spec_from_file_location(f"specroll_task_{Path(path).stem}", path)
-    if spec is None or spec.loader is None:
-        raise ImportError(path)
-    sys.modules[spec.name] = module = module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+from specroll.user_code import import_file, load_function
 
 
 def load_tools(file: Path) -> list[Callable[..., Any]]:
     """Returns the file's `TOOLS` list, or else its public functions other than `reward`."""
     try:
-        module = _import_file(str(file.resolve()))
+        module = import_file(str(file.resolve()))
     except Exception as error:  # importing runs the user's code
         raise ConfigError(f"Cannot load the tools in {file}: {error!r}.") from error
     public_functions = [
@@ -48,22 +34,7 @@ def load_tools(file: Path) -> list[Callable[..., Any]]:
 
 def reward_in(file: Path) -> Callable[..., float] | None:
     """Returns the file's function named `reward`, or None if it has none."""
-    return getattr(_import_file(str(file.resolve())), "reward", None)
-
-
-def load_function(reference: str) -> Callable[..., Any]:
-    """Imports the function that `file.py:function` or `module:function` names."""
-    source, _, name = reference.rpartition(":")
-    try:
-        module = _import_file(source) if source.endswith(".py") else import_module(source)
-        function: Callable[..., Any] = getattr(module, name)
-    except Exception as error:  # importing runs the user's code
-        raise ConfigError(
-            f"Cannot load {reference}: {error!r}. Write file.py:function or module:function."
-        ) from error
-    if not callable(function):
-        raise ConfigError(f"{reference} is not a function.")
-    return function
+    return getattr(import_file(str(file.resolve())), "reward", None)
 
 
 @dataclass(frozen=True)
@@ -71,7 +42,7 @@ class Task:
     """The prompts, tools and reward of a run.
 
     Attributes:
-        prompts: The prompts in the file `data.prompts`.
+        prompts: The prompts that `data.prompts` names.
         tools: The functions that the model may call.
         reward: The function that scores a finished trajectory.
     """

@@ -25,6 +25,31 @@ class Context(NamedTuple):
     values: Tensor
 
 
+class Branches(NamedTuple):
+    """Drafts in progress. Each has an anchor, a hidden state, and a row that says what it sees."""
+
+    step: int
+    anchors: Tensor
+    hidden: Tensor
+    keys: Tensor
+    values: Tensor
+    visible: Tensor
+
+    @classmethod
+    def at(cls, context: Context, anchors: Tensor) -> "Branches":
+        """Starts one branch at each anchor."""
+        seen = int(anchors.max()) + 1
+        visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]
+        keys, values = context.keys[:seen], context.values[:seen]
+        return cls(0, anchors, context.fused[anchors], keys, values, visible)
+
+    def take(self, rows: Tensor) -> "Branches":
+        """Keeps the branches in `rows`. One that is named twice forks."""
+        return self._replace(
+            anchors=self.anchors[rows], hidden=self.hidden[rows], visible=self.visible[rows]
+        )
+
+
 def _linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 
@@ -177,27 +202,22 @@ class Eagle3(nn.Module):
             fused, *self.midlayer.self_attn.keys_and_values(inputs, positions, self.rope)
         )
 
-    def forward(self, context: Context, anchors: Tensor, embeddings: Tensor) -> Tensor:
-        """Runs the draft steps from each anchor, and returns the inputs of the head.
+    def forward(self, branches: Branches, embeddings: Tensor) -> tuple[Branches, Tensor]:
+        """Runs one draft step, and returns the longer branches and the inputs of the head.
 
-        Both the result and `embeddings` are [steps, anchors, hidden].
+        `embeddings` is [branches, hidden], for the token that each branch reads.
         """
-        layer, seen = self.midlayer, int(anchors.max()) + 1
-        hidden, keys, values = context.fused[anchors], context.keys[:seen], context.values[:seen]
-        visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]
-        same_anchor = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
-        outputs = []
-        for step, embedding in enumerate(embeddings):
-            inputs, positions = layer.join(embedding, hidden), anchors + step
-            if step:  # the first step's key is the context's last
-                key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
-                keys, values = torch.cat([keys, key]), torch.cat([values, value])
-                visible = torch.cat([visible, same_anchor], 1)
-            if self.config.norm_before_residual:
-                hidden = inputs[:, self.config.hidden_size :]
-            hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
-            hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
-            outputs.append(self.norm(hidden))
-            if self.config.norm_output:
-                hidden = outputs[-1]
-        return torch.stack(outputs)
+        layer, (step, anchors, hidden, keys, values, visible) = self.midlayer, branches
+        inputs, positions = layer.join(embeddings, hidden), anchors + step
+        if step:  # the first step's key is the context's last
+            key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
+            keys, values = torch.cat([keys, key]), torch.cat([values, value])
+            own = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
+            visible = torch.cat([visible, own], 1)
+        if self.config.norm_before_residual:
+            hidden = inputs[:, self.config.hidden_size :]
+        hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
+        hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
+        output = self.norm(hidden)
+        hidden = output if self.config.norm_output else hidden
+        return Branches(step + 1, anchors, hidden, keys, values, visible), output

@@ -4,7 +4,7 @@ A round is one call of `OnlineDraft.update`.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from torch import Tensor
 
 from draft.capture.hf import TargetWeights
 from draft.checkpoint import Draft
-from draft.eagle3.loss import LossConfig
+from draft.drafting import Drafting
+from draft.eagle3.unroll import LossConfig
 from draft.errors import DraftError
 from draft.features import FeatureBuffer, Features
 from draft.training import state as training_state
-from draft.training.schedule import PlateauDetector, TimeBudget
+from draft.training.schedule import Payback, TimeBudget
 from draft.training.trainer import SEQUENCES_PER_UPDATE, DraftTrainer, Score
 
 _HELD_OUT_SHARE = 0.25
@@ -37,6 +38,8 @@ class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     Attributes:
         learning_rate: The learning rate of AdamW.
         time_share: The time to train, as a share of the time between rounds. 0 freezes the draft.
+        payback_iterations: The number of iterations within which a round's time must come back as
+            shorter rollouts. Training pauses while it does not.
         max_updates: The most optimizer steps in one round.
         good_acceptance: A draft that has this share of its tokens accepted is not trained.
         min_coverage: If the draft's vocabulary covers less than this share of the sampled tokens,
@@ -46,6 +49,7 @@ class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
 
     learning_rate: float = Field(default=5e-5, gt=0)
     time_share: float = Field(default=0.1, ge=0)
+    payback_iterations: PositiveInt = 20
     max_updates: PositiveInt = 256
     good_acceptance: float = Field(default=0.85, gt=0, le=1)
     min_coverage: float = Field(default=0.98, ge=0, le=1)
@@ -70,6 +74,20 @@ class UpdateResult:
     """The number of tokens that entered the vocabulary of `OnlineDraft.current`."""
     seconds: float = 0.0
     """The duration of the round."""
+    greedy_accept_length: float | None = None
+    """`accept_length` as it would be if the draft proposed its likeliest tokens."""
+    rejection_accept_length: float | None = None
+    """`accept_length` as it would be under rejection sampling."""
+
+    @classmethod
+    def _of(cls, score: Score, **changes: Any) -> "UpdateResult":
+        return cls(
+            score.loss,
+            score.accept_length,
+            greedy_accept_length=score.greedy,
+            rejection_accept_length=score.rejection,
+            **changes,
+        )
 
 
 class OnlineDraft:
@@ -81,7 +99,10 @@ class OnlineDraft:
         draft: The draft to start from.
         target: An object with the target's `embedding` and `head`, on the device to train on.
         settings: The training settings. None uses the defaults.
-        steps: The number of tokens that the engines draft per verify step.
+        steps: The engines' draft steps.
+        topk: The branches that each of those steps keeps. Above 1, the engines draft a tree.
+        draft_tokens: The tokens of such a tree that the engines verify.
+        rejection_sampling: Whether the engines use rejection sampling.
         temperature: The policy's sampling temperature.
         seed: The seed for choosing sequences and positions to train on.
         group: A data-parallel process group. Each rank then observes different data, and `update`,
@@ -91,8 +112,8 @@ class OnlineDraft:
         current: The draft that the engines should serve.
 
     Raises:
-        DraftError: `steps` is below 1, `temperature` is not above 0, or the draft's architecture
-            cannot be trained.
+        DraftError: SGLang cannot draft that way, `temperature` is not above 0, or the draft's
+            architecture cannot be trained.
     """
 
     def __init__(
@@ -102,22 +123,26 @@ class OnlineDraft:
         settings: OnlineSettings | None = None,
         *,
         steps: int = 3,
+        topk: int = 1,
+        draft_tokens: int | None = None,
+        rejection_sampling: bool = False,
         temperature: float = 1.0,
         seed: int = 0,
         group: Any = None,
     ) -> None:
-        if steps < 1 or not temperature > 0:
-            raise DraftError("`steps` must be at least 1, and `temperature` above 0.")
+        if not temperature > 0:
+            raise DraftError("`temperature` must be above 0.")
+        drafting = Drafting(steps, topk, draft_tokens, rejection_sampling)
         self.current = draft
         self._settings = settings or OnlineSettings()
         self._steps = steps
         self._trainer = DraftTrainer(
-            draft, target, LossConfig(steps, temperature), seed=seed, group=group
+            draft, target, LossConfig(drafting, temperature), seed=seed, group=group
         )
         self._replicas = self._trainer.replicas
         self._buffer = FeatureBuffer(self._settings.buffer_mb * 2**20)
         self._budget = TimeBudget(self._settings.time_share)
-        self._plateau_detector = PlateauDetector()
+        self._payback = Payback(self._settings.payback_iterations, self._settings.time_share)
         self._counts = torch.zeros(draft.config.vocab_size)
         self._fresh = 0
         self._not_finite = 0
@@ -167,14 +192,12 @@ class OnlineDraft:
             self._trainer.remap(better)
 
     def _train(
-        self, recent: list[Features], older: list[Features], reserve_s: float
+        self, recent: list[Features], older: list[Features], is_over: Callable[[], bool]
     ) -> list[float | None]:
-        """Trains until only `reserve_s` of the budget is left, and returns each update's loss."""
+        """Trains until `is_over` holds on any rank, and returns each update's loss."""
         losses: list[float | None] = []
         while len(losses) < self._settings.max_updates:
-            if len(losses) >= _MIN_UPDATES and not self._replicas.all(
-                self._budget.left_s > reserve_s
-            ):
+            if len(losses) >= _MIN_UPDATES and self._replicas.any(is_over()):
                 break
             # Take at least half from the latest iteration, however much older data there is.
             chosen = self._trainer.choose(recent, SEQUENCES_PER_UPDATE // 2)
@@ -189,15 +212,16 @@ class OnlineDraft:
         """Publishes the trained weights if they are no worse, or discards them if diverged."""
         dropped, before = losses.count(None), self.current
         publish = dropped < len(losses) and candidate.accept_length >= served.accept_length
-        self._plateau_detector.record(served.accept_length, candidate.accept_length)
         if publish:
             self.current = self._trainer.snapshot(before.version + 1)
         elif candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1):
             self._trainer.return_to(before)
-        score = candidate if publish else served
-        remapped = int((before.vocab.rows_of(self.current.vocab.token_ids) < 0).sum())
-        return UpdateResult(
-            score.loss, score.accept_length, len(losses) - dropped, dropped, publish, remapped
+        return UpdateResult._of(
+            candidate if publish else served,
+            updates=len(losses) - dropped,
+            dropped=dropped,
+            published=publish,
+            remapped_tokens=int((before.vocab.rows_of(self.current.vocab.token_ids) < 0).sum()),
         )
 
     def _run_round(
@@ -206,28 +230,45 @@ class OnlineDraft:
         recent: list[Features],
         older: list[Features],
         latest_counts: Tensor,
+        rollout_s: float,
+        until: Callable[[], bool] | None,
     ) -> UpdateResult:
-        """Scores the current draft, and trains it unless it is good enough or on a plateau."""
-        if not (self._replicas.any(bool(held_out)) and self._replicas.all(self._budget.is_open)):
+        """Scores the current draft, and trains it unless it is good enough or that does not pay."""
+        if not (self._settings.time_share and self._replicas.any(bool(held_out))):
             return UpdateResult()
-        left_s = self._budget.left_s
+        budget, left_s = self._budget, self._budget.left_s
         served = self._trainer.score(held_out, self.current)
+        scoring_s = left_s - budget.left_s
         is_good = served.accept_length - 1 >= self._settings.good_acceptance * self._steps
+        is_funded = self._payback.allows(served.accept_length, budget.idle_s, rollout_s)
         if (
             is_good
-            or self._plateau_detector.should_skip(served.accept_length)
+            or not self._replicas.all(bool(until) or (is_funded and budget.is_open))
             or not self._replicas.any(bool(recent or older))
         ):
-            return UpdateResult(served.loss, served.accept_length)
+            return UpdateResult._of(served)
         self._update_vocabulary(latest_counts)
-        losses = self._train(recent, older, reserve_s=left_s - self._budget.left_s)
-        return self._select_draft(served, self._trainer.score(held_out), losses)
+        losses = self._train(recent, older, until or (lambda: budget.left_s <= scoring_s))
+        candidate = self._trainer.score(held_out)
+        result = self._select_draft(served, candidate, losses)
+        if not until:
+            cost_s = left_s - budget.left_s
+            self._payback.record(served.accept_length, candidate.accept_length, cost_s, rollout_s)
+        return result
 
-    def update(self) -> UpdateResult:
+    def update(
+        self, *, rollout_s: float | None = None, until: Callable[[], bool] | None = None
+    ) -> UpdateResult:
         """Trains within the time budget, and replaces `current` if the result is no worse.
 
         The two are compared on the last quarter of the newly observed sequences, which is held out
         until the next round.
+
+        Args:
+            rollout_s: The seconds of the last rollout, which a better draft would shorten. By
+                default, all the time since the last round.
+            until: For a round on idle hardware, which costs nothing: a function that returns true
+                once the round should end. It replaces the time budget.
 
         Returns:
             The held-out loss and accept length, and what the round changed.
@@ -239,10 +280,11 @@ class OnlineDraft:
         older = items[:first_fresh]
         recent = items[first_fresh:first_held]
         held_out = items[first_held:]
-        with self._budget.spending():
+        with self._budget.spending(is_free=bool(until)):
             recent_counts, held_out_counts = self._count(recent), self._count(held_out)
             self._counts = _COUNT_DECAY * self._counts + recent_counts
-            result = self._run_round(held_out, recent, older, recent_counts + held_out_counts)
+            counts, rollout_s = recent_counts + held_out_counts, rollout_s or self._budget.idle_s
+            result = self._run_round(held_out, recent, older, counts, rollout_s, until)
             self._counts += held_out_counts
             not_finite = int(self._replicas.sum(torch.tensor(self._not_finite)))
         self._fresh = self._not_finite = 0

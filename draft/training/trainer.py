@@ -12,8 +12,10 @@ from torch import Tensor
 from draft.capture.hf import TargetWeights
 from draft.checkpoint import Draft
 from draft.eagle3.config import HEAD
-from draft.eagle3.loss import LossConfig, Objective, objective_of
+from draft.eagle3.loss import Objective
 from draft.eagle3.model import Eagle3
+from draft.eagle3.replay import Replay
+from draft.eagle3.unroll import LossConfig
 from draft.features import Features
 from draft.training.replicas import Replicas
 from draft.vocab import VocabMap
@@ -22,6 +24,8 @@ SEQUENCES_PER_UPDATE = 4
 # So that an update on long sequences takes about as long as one on short ones.
 _ANCHORS_PER_SEQUENCE = 512
 _ANCHORS_PER_SCORE = 2048
+# Scored anchors come in runs, because each verify step starts where the last one ended.
+_SCORED_RUN = 64
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -30,9 +34,13 @@ class Score:
     """A draft's loss and accept length on a set of sequences."""
 
     loss: float | None
-    """The weighted mean loss. None if no token was scored or the loss is not finite."""
+    """The first step's cross-entropy. None if no token was scored or it is not finite."""
     accept_length: float
-    """The mean accept length, as if a verify step began at every anchor."""
+    """`greedy` or `rejection`, whichever is the engines' rule."""
+    greedy: float
+    """The accept length of the draft's likeliest tokens, as a chain or as a tree."""
+    rejection: float
+    """The accept length under rejection sampling."""
 
 
 class DraftTrainer:
@@ -64,10 +72,6 @@ class DraftTrainer:
             self._trained.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
         )
 
-    def _objective(self) -> Objective:
-        """Builds a new objective for each use, because the target's head changes as it trains."""
-        return Objective(self._model, self.vocab, self._target, self._loss_config)
-
     def choose(self, pool: Sequence[Features], count: int = SEQUENCES_PER_UPDATE) -> list[Features]:
         """Returns up to `count` sequences from `pool`, at random and without replacement."""
         return self._random.sample(pool, min(len(pool), count))
@@ -83,7 +87,9 @@ class DraftTrainer:
         Returns the loss. If there is no loss, or it or the gradient is not finite, skips the step
         and returns None.
         """
-        objective, sums = self._objective(), torch.zeros(2, device=self.replicas.device)
+        # A new one each time, because the target's head changes as it trains.
+        objective = Objective(self._model, self.vocab, self._target, self._loss_config)
+        sums = torch.zeros(2, device=self.replicas.device)
         for features in sequences:
             if anchors := features.anchors.tolist():
                 chosen = self._random.sample(anchors, min(len(anchors), max_anchors))
@@ -101,17 +107,28 @@ class DraftTrainer:
 
     def score(self, sequences: Sequence[Features], draft: Draft | None = None) -> Score:
         """Scores `draft`, or else the weights in training. Both get the same anchors."""
-        objective = (
-            objective_of(draft, self._target, self._loss_config) if draft else self._objective()
+        replay = (
+            Replay.of(draft, self._target, self._loss_config)
+            if draft
+            else Replay(self._model, self.vocab, self._target, self._loss_config)
         )
-        stride = 1 + sum(len(features.anchors) for features in sequences) // _ANCHORS_PER_SCORE
-        totals = torch.zeros(4)
-        for features in sequences:
-            sums, accepted = objective.measure(features, features.anchors[::stride])
-            totals += torch.tensor([*sums.tolist(), int(accepted.sum()), len(accepted)])
-        loss, weight, accepts, anchors = self.replicas.sum(totals).tolist()
+        sizes = [len(features.anchors) for features in sequences]
+        stride = 1 + sum(sizes) // _ANCHORS_PER_SCORE
+        is_scored = (torch.arange(sum(sizes)) // _SCORED_RUN % stride == 0).split(sizes)
+        histograms, sums = torch.zeros(2, self._loss_config.drafting.steps + 1), torch.zeros(2)
+        for features, chosen in zip(sequences, is_scored, strict=False):
+            if chosen.any():
+                *by_rule, losses = replay.measure(features, features.anchors[chosen])
+                histograms += torch.tensor(by_rule)
+                sums += torch.tensor([float(losses.sum()), len(losses)])
+        histograms, (loss, count) = self.replicas.sum(histograms), self.replicas.sum(sums).tolist()
+        accepted = histograms @ torch.arange(float(histograms.shape[1]))
+        greedy, rejection = (1 + (accepted / histograms.sum(1)).nan_to_num(0.0)).tolist()
         return Score(
-            loss / weight if weight and math.isfinite(loss) else None, 1 + accepts / max(anchors, 1)
+            loss / count if count and math.isfinite(loss) else None,
+            rejection if self._loss_config.drafting.rejection_sampling else greedy,
+            greedy,
+            rejection,
         )
 
     def snapshot(self, version: int) -> Draft:

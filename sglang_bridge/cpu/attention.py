@@ -9,14 +9,24 @@ _MAX_BATCHED_QUERIES = 16
 
 
 def _attend(
-    queries: Tensor, keys: Tensor, values: Tensor, slots: Tensor, lengths: Tensor, scale: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+    scale: float,
+    tree: Tensor | None = None,
 ) -> Tensor:
     """Attends from the last tokens of each request. `queries` is [requests, new, heads, dim]."""
     requests, new, heads, dim = queries.shape
     kv_heads = keys.shape[1]
     position = torch.arange(int(lengths.max()))
     slots = slots[:, : len(position)].where(position < lengths[:, None], 0).flatten()
-    visible = position <= (lengths[:, None] - new + torch.arange(new))[..., None]
+    own = lengths[:, None] - new + torch.arange(new)
+    visible = position <= own[..., None]
+    if tree is not None:
+        ancestors = tree[: requests * new * new].view(requests, new, new)
+        visible.scatter_(2, own[:, None].expand_as(ancestors), ancestors)
 
     def gather(cache: Tensor) -> Tensor:
         return cache.index_select(0, slots).view(requests, -1, *cache.shape[1:]).transpose(1, 2)
@@ -36,15 +46,17 @@ def extend(
     lengths: Tensor,
     new_counts: Tensor,
     scale: float,
+    tree: Tensor | None = None,
 ) -> Tensor:
     """Returns attention for the new tokens of all requests, which `query` holds back to back.
 
-    `slots` has a row of KV cache slots for each request.
+    `slots` has a row of KV cache slots for each request. `tree` is a flat mask of
+    [requests, new, new], for when each new token sees only its ancestors among the new ones.
     """
     counts = new_counts.tolist()
-    if len(set(counts)) == 1 and counts[0] <= _MAX_BATCHED_QUERIES:
+    if tree is not None or (len(set(counts)) == 1 and counts[0] <= _MAX_BATCHED_QUERIES):
         batched = query.unflatten(0, (len(counts), -1))
-        return _attend(batched, keys, values, slots, lengths, scale).flatten(0, 1)
+        return _attend(batched, keys, values, slots, lengths, scale, tree).flatten(0, 1)
     each = zip(query.split(counts), slots, lengths, strict=True)
     return torch.cat(
         [_attend(q[None], keys, values, s[None], n[None], scale)[0] for q, s, n in each]
@@ -86,7 +98,8 @@ def extend_attention_cpu(
     window: int,
     encoder_lengths: Tensor | None,
     sinks: Tensor | None,
-    *tree_mask_and_causal: object,
+    tree_mask: Tensor | None = None,
+    is_causal: bool = True,
 ) -> None:
     require_plain(logit_cap, cross, window, sinks)
     real = int(new_counts.sum())  # DP attention pads a batch to the size of other ranks'
@@ -94,7 +107,7 @@ def extend_attention_cpu(
     slots, lengths = table[rows[: len(new_counts)]], lengths[: len(new_counts)]
     if key is not None and key.shape[1:] != keys.shape[1:]:  # MLA's prefill expands the cache
         keys, values, slots = key, value, back_to_back(lengths)
-    out[:real] = extend(query[:real], keys, values, slots, lengths, new_counts, scale)
+    out[:real] = extend(query[:real], keys, values, slots, lengths, new_counts, scale, tree_mask)
 
 
 def decode_attention_cpu(

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from sglang_bridge.cpu import attention, chain, linear_attention
+from sglang_bridge.cpu import attention, linear_attention, tree
 
 
 def install() -> None:
@@ -15,7 +15,7 @@ def install() -> None:
     that out gives every x86-64 host the same code.
     """
     os.environ["TRITON_INTERPRET"] = "1"  # slow, but some models have no other code for an op
-    sys.modules["sgl_kernel"] = chain
+    sys.modules["sgl_kernel"] = tree
     sys.modules["sgl_kernel.mamba"] = linear_attention
     for op in (
         attention.extend_attention_cpu,

@@ -62,6 +62,10 @@ class EngineSpec:
     """More SGLang flags. They come last, so they override the defaults."""
     mtp: bool = False
     """Whether to speculate with the model's MTP layers, if there is no `draft`."""
+    draft_topk: int = 1
+    draft_tokens: int | None = None
+    """The tokens that a step verifies. By default they are a chain's."""
+    rejection_sampling: bool = False
 
     def flags(self, port: int, scratch: Path) -> list[str]:
         """Returns SGLang's command line. `scratch` is a folder that is removed with the engine."""
@@ -90,10 +94,12 @@ class EngineSpec:
         if self.draft is not None or self.mtp:
             options |= {
                 "--speculative-num-steps": self.draft_steps,
-                "--speculative-eagle-topk": 1,
-                "--speculative-num-draft-tokens": self.draft_steps + 1,
+                "--speculative-eagle-topk": self.draft_topk,
+                "--speculative-num-draft-tokens": self.draft_tokens or self.draft_steps + 1,
             }
-        if self.draft and self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
+            switches += ["--speculative-use-rejection-sampling"] * self.rejection_sampling
+        adapts = self.adaptive_steps and self.draft_topk == 1  # SGLang adapts only chains
+        if self.draft and adapts and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
             file = scratch / "steps.json"
             file.write_text(json.dumps(adaptive_config(self.draft_steps)))
             options["--speculative-adaptive-config"] = file

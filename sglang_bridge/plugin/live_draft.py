@@ -18,6 +18,8 @@ class LiveDraft:
     worker: Any
     steps: int
     """The number of draft steps at launch. Adaptive speculation changes the worker's value."""
+    draft_tokens: int
+    """The tokens that a step verifies at that depth."""
 
     @property
     def model(self) -> Any:
@@ -76,7 +78,9 @@ def _record_draft(original: Hook, worker: Any) -> None:
     global _current
     model = worker.draft_runner.model
     if worker.speculative_algorithm.is_eagle3():
-        _current = LiveDraft(worker, int(worker.speculative_num_steps))
+        _current = LiveDraft(
+            worker, worker.speculative_num_steps, worker.speculative_num_draft_tokens
+        )
         if getattr(model.config, "norm_before_residual", False):
             _norm_before_residual(model.model.layers[0])
     elif "Eagle3" in type(model).__name__:

@@ -1,7 +1,10 @@
-"""The benchmark's three arms: no draft, a frozen draft and an online draft, one engine each."""
+"""The benchmark's three arms: no draft, a frozen draft and an online draft, one engine each.
+
+The frozen arm drafts as a stock stack does, and the online arm as the config says.
+"""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import find_flag
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config
+from specroll.config import Config, DraftingSettings
 from specroll.hub import local_folder
 from specroll.session import Session
 from specroll.session.engines import engine_spec, weight_sync
@@ -23,6 +26,7 @@ from specroll.trainer.packing import HuggingFacePacker
 NONE, FROZEN, ONLINE = ARMS = ("none", "frozen", "online")
 # SGLang takes this fraction of the memory still free at its start, so each gets a fifth of the GPU.
 _GPU_FRACTIONS = {NONE: 1 / 5, FROZEN: 1 / 4, ONLINE: 1 / 3}
+_STOCK = DraftingSettings().model_dump()
 
 
 class PlainSession:
@@ -40,9 +44,6 @@ class PlainSession:
     def rollout(self, prompts: Iterable[Prompt]) -> Batch:
         groups = run_sync(self._manager.rollout(self.engines, list(prompts)))
         return Batch(groups, self._packer, self.config.rollout.temperature)
-
-    def capture(self, batch: Batch) -> AbstractContextManager[None]:
-        return nullcontext()
 
     def sync(self) -> None:
         run_sync(self._weights.sync(target=self._policy))
@@ -63,12 +64,13 @@ def open_arms(
 ) -> Iterator[dict[str, Arm]]:
     """Starts an engine and a session for each arm, and yields them by name. All share `policy`."""
     config = with_overrides(config, wandb={"mode": "disabled"}, rollout={"workers": 0})
-    # `time_share` is a share of wall time, and each arm runs for only a part of that.
-    shares = {FROZEN: 0.0, ONLINE: config.draft.time_share / len(ARMS)}
+    # `time_share` is a share of wall time, of which the other arms take about half.
+    shares = {FROZEN: 0.0, ONLINE: config.draft.time_share / 2}
     arms: dict[str, Arm] = {}
     with ExitStack() as running:
         for name in ARMS:
-            spec = engine_spec(config, local_folder(config.model_name), draft, key)
+            drafting = config if name == ONLINE else with_overrides(config, engine=_STOCK)
+            spec = engine_spec(drafting, local_folder(config.model_name), draft, key)
             memory = ("--mem-fraction-static", f"{_GPU_FRACTIONS[name]:.3f}")
             divides_gpu = spec.device == "cuda" and not find_flag(config.engine.flags, memory[:1])
             spec = replace(

@@ -22,6 +22,8 @@ class Rollout(BaseModel):
     seconds: float
     verify_steps: int
     accepted: int
+    estimated_speedup: float | None = None
+    """What `spec/estimated_speedup` would read for this rollout."""
 
 
 def _tokens_per_s(rollouts: Sequence[Rollout]) -> float:
@@ -71,19 +73,22 @@ class Results(BaseModel):
 
 
 def _rollout_table(results: Results) -> Table:
-    columns = ("Batch", "Draft", "Tokens/s", "Speed-up", "By round", "Accept length", "Best steps")
-    table = Table(*columns, title="Rollouts")
+    speedups = ("Speed-up", "By round", "Estimate")
+    columns = ("Batch", "Draft", "Tokens/s", *speedups, "Accept length", "Best steps")
+    table = Table(*columns, title="Rollouts", padding=0)
     for size, rounds in results.rollouts.items():
         for arm in ARMS:
             rollouts = results.of(size, arm)
             by_round = [_tokens_per_s([arms[arm]]) / _tokens_per_s([arms[NONE]]) for arms in rounds]
             counts = AcceptCounts.total(AcceptCounts(r.verify_steps, r.accepted) for r in rollouts)
+            estimates = [r.estimated_speedup for r in rollouts if r.estimated_speedup]
             table.add_row(
                 str(size) if arm == NONE else "",
                 arm,
                 f"{_tokens_per_s(rollouts):.1f}",
                 f"{results.speedup(size, arm):.2f}",
                 "" if arm == NONE else f"{min(by_round):.2f}-{max(by_round):.2f}",
+                f"{fmean(estimates):.2f}" if estimates else "",
                 f"{counts.accept_length:.2f}" if counts.accept_length else "",
                 str(results.best_steps(size)) if arm == ONLINE else "",
                 end_section=arm == ONLINE,

@@ -3,13 +3,15 @@
 import math
 import os
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 from unittest import mock
+
+import torch
 
 from rollout import Prompt, RolloutManager
 from rollout.metrics import counts_by_engine
@@ -17,17 +19,20 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from specroll.asyncio_utils import run_sync
-from specroll.bench.arms import ARMS, FROZEN, ONLINE, Arm, open_arms, with_overrides
+from specroll.bench.arms import ARMS, NONE, ONLINE, Arm, open_arms, with_overrides
 from specroll.bench.results import Results, Rollout
 from specroll.config import Config
 from specroll.console import note, silence_transformers
 from specroll.draft_tools.train import train_draft
 from specroll.grpo import Learner, shuffled_forever
 from specroll.hub import DRAFT_FILES, local_folder
+from specroll.monitor.trends import SpeedupWatch
+from specroll.session import Session
 from specroll.session.engines import admin_key
 from specroll.storage.run_dir import check_unused
 from specroll.task import Task
 
+T = TypeVar("T")
 _MIN_EPISODES = 8
 
 
@@ -44,52 +49,64 @@ def _rotated_arms(number: int) -> list[str]:
     return [ARMS[(number + place) % len(ARMS)] for place in range(len(ARMS))]
 
 
+def _split(prompts: list[Prompt]) -> list[list[Prompt]]:
+    """Returns separate prompts for distilling, for the iterations and for the timed rollouts."""
+    if not (eighth := len(prompts) // 8):
+        return [prompts] * 3
+    return [prompts[: -2 * eighth], prompts[-2 * eighth : -eighth], prompts[-eighth:]]
+
+
+def _timed(work: Callable[[], T]) -> tuple[T, float]:
+    started = time.perf_counter()
+    result = work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - started
+
+
 def _iterate(arms: Mapping[str, Arm], learner: Learner, number: int) -> dict[str, dict[str, float]]:
     """Runs one iteration on each arm, and returns the seconds by arm and phase.
 
-    Each arm runs its own forward and backward passes. Only the last arm's gradients update the
-    policy that they share.
+    The policy step is the same work in every arm, so it runs once, on the online arm's episodes,
+    and all get its time. Each arm's rollout time is scaled to that many tokens.
     """
-    seconds: dict[str, Counter[str]] = {name: Counter() for name in arms}
+    prompts, order, online = learner.next_prompts(), _rotated_arms(number), arms[ONLINE]
+    rollouts = {name: _timed(partial(arms[name].rollout, prompts)) for name in order}
+    batch = rollouts[ONLINE][0]
 
-    @contextmanager
-    def timing(phase: str, *names: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        for name in names:
-            seconds[name].update({phase: time.perf_counter() - started})
-
-    prompts = learner.next_prompts()
-    for name in _rotated_arms(number):
-        learner.policy.zero_grad()
-        with timing("rollout", name):
-            batch = arms[name].rollout(prompts)
-        with timing("train", name), nullcontext() if name == FROZEN else arms[name].capture(batch):
+    def train() -> None:
+        assert isinstance(online, Session)
+        with online.capture(batch):
             learner.backward(batch)
-            float(next(learner.policy.parameters()).flatten()[0].detach())  # waits for a GPU
-    with timing("train", *arms):
         learner.step()
-    for name in _rotated_arms(number):
-        with timing("upkeep", name):
-            arms[name].sync()
-    return {name: dict(phases) for name, phases in seconds.items()}
+
+    train_s = _timed(train)[1] - batch._capture_s
+    return {
+        name: {
+            "rollout": seconds * batch.sampled_tokens / max(1, own.sampled_tokens),
+            "train": train_s,
+            "upkeep": _timed(arms[name].sync)[1] + (name != NONE) * batch._capture_s,
+        }
+        for name, (own, seconds) in rollouts.items()
+    }
 
 
-def _roll_out(manager: RolloutManager, arm: Arm, prompts: Sequence[Prompt]) -> Rollout:
-    started = time.perf_counter()
-    groups = run_sync(manager.rollout(arm.engines, prompts))
-    seconds, episodes = time.perf_counter() - started, [e for group in groups for e in group]
+def _roll_out(manager: RolloutManager, engine: EngineClient, prompts: Sequence[Prompt]) -> Rollout:
+    watch = SpeedupWatch(since=[run_sync(engine.handshake())])
+    groups, seconds = _timed(lambda: run_sync(manager.rollout([engine.url], prompts)))
+    episodes = [episode for group in groups for episode in group]
     counts = AcceptCounts.total(counts_by_engine(episodes).values())
     return Rollout(
         tokens=sum(sum(episode.loss_mask) for episode in episodes),
         seconds=seconds,
         verify_steps=counts.verify_steps,
         accepted=counts.accepted,
+        estimated_speedup=watch.observe([run_sync(engine.handshake())], seconds)[0],
     )
 
 
 def _sweep(
-    arms: Mapping[str, Arm], config: Config, task: Task, size: int, rounds: int
+    engines: Mapping[str, EngineClient], config: Config, task: Task, size: int, rounds: int
 ) -> list[dict[str, Rollout]]:
     """Warms each arm up at one batch size, and then times `rounds` rollouts of each."""
     settings = with_overrides(config, rollout={"episodes_per_engine": size, "workers": 0}).rollout
@@ -97,13 +114,13 @@ def _sweep(
     order = shuffled_forever(task.prompts, config.seed + size)
     count = math.ceil(max(size, _MIN_EPISODES) / settings.samples_per_prompt)
     warm_up = list(islice(order, count))
-    for arm in arms.values():
-        _roll_out(manager, arm, warm_up)
+    for engine in engines.values():
+        _roll_out(manager, engine, warm_up)
     measured = []
     for number in range(rounds):
         prompts = list(islice(order, count))
         measured.append(
-            {name: _roll_out(manager, arms[name], prompts) for name in _rotated_arms(number)}
+            {name: _roll_out(manager, engines[name], prompts) for name in _rotated_arms(number)}
         )
     return measured
 
@@ -118,11 +135,12 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
     task, out = Task.load(config), out.resolve()
     check_unused(out)
     silence_transformers()
+    for_draft, for_policy, unseen = _split(task.prompts)
     if config.draft.path:
         draft = local_folder(config.draft.path, DRAFT_FILES)
     else:
-        train_draft(config, draft := out / "draft", prompts=None, saved=None, start=None)
-    learner, key = Learner(config, task.prompts), admin_key(config, launching=True)
+        train_draft(config, draft := out / "draft", prompts=for_draft, saved=None, start=None)
+    learner, key = Learner(config, for_policy), admin_key(config, launching=True)
     out.mkdir(parents=True, exist_ok=True)
     episodes = config.data.prompts_per_step * config.rollout.samples_per_prompt
     results = Results(
@@ -140,10 +158,12 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
             note(f"Iteration {number + 1} of {plan.iterations}")
             results.iterations.append(_iterate(arms, learner, number))
             results.save(out)
+        engines = {name: EngineClient(arm.engines[0], key) for name, arm in arms.items()}
+        task = replace(task, prompts=unseen)
         for size in plan.batch_sizes:
             note(f"Batch {size}")
-            results.rollouts[size] = _sweep(arms, config, task, size, plan.rounds)
-            decode_stats = run_sync(EngineClient(arms[ONLINE].engines[0], key).handshake()).pace
+            results.rollouts[size] = _sweep(engines, config, task, size, plan.rounds)
+            decode_stats = run_sync(engines[ONLINE].handshake()).pace
             results.step_speedups = decode_stats.speedups if decode_stats else {}
             results.save(out)
     return results

@@ -17,7 +17,8 @@ from specroll.config import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
-from specroll.task import load_function, load_tools, reward_in
+from specroll.task import load_tools, reward_in
+from specroll.user_code import load_function
 
 
 class _Output:

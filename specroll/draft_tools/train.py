@@ -13,10 +13,10 @@ from draft import Draft
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
-from draft.eagle3.loss import LossConfig
 from draft.eagle3.model import require_trainable
+from draft.eagle3.unroll import LossConfig
 from draft.training import state
-from rollout import RolloutManager
+from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from specroll.config import Config
 from specroll.console import note, progress, silence_transformers
@@ -25,20 +25,21 @@ from specroll.hub import DRAFT_FILES, load_model, local_folder
 from specroll.model_support import obstacle_to
 from specroll.session.engines import engine_spec, policy_device
 from specroll.storage.run_dir import check_unused
-from specroll.task import load_function
 from specroll.trainer.dataset import read_episodes
 from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.packing import HuggingFacePacker
+from specroll.user_code import load_function
 
 
-def _sample_episodes(config: Config, model: Path, file: Path, out: Path) -> list[DistillSample]:
-    """Samples the target's answers to the prompts in `file`, and saves them under `out`.
+def _sample_episodes(
+    config: Config, model: Path, prompts: list[Prompt], out: Path
+) -> list[DistillSample]:
+    """Samples the target's answers to `prompts`, and saves them under `out`.
 
     It uses a temporary engine, which ends before the target is loaded for training.
     """
-    prompts = config.data.read(file, labels_optional=True)
-    Random(config.seed).shuffle(prompts)
-    chosen = list(islice(cycle(prompts), config.draft.distill_episodes))
+    shuffled = Random(config.seed).sample(prompts, len(prompts))
+    chosen = list(islice(cycle(shuffled), config.draft.distill_episodes))
     tools = [load_function(reference) for reference in config.task.tools]
     manager = RolloutManager(model, config.rollout.model_copy(update={"workers": 0}), tools=tools)
     spec = engine_spec(config, model, draft=None, key=None)
@@ -59,11 +60,13 @@ def _sample_episodes(config: Config, model: Path, file: Path, out: Path) -> list
 
 
 def _episodes(
-    config: Config, model: Path, prompts: Path | None, saved: Path | None, out: Path
+    config: Config, model: Path, prompts: Path | list[Prompt] | None, saved: Path | None, out: Path
 ) -> list[DistillSample]:
     """Returns the saved and the newly sampled episodes, shuffled together."""
     prompts = prompts or (Path(config.data.prompts) if config.data.prompts and not saved else None)
     episodes = read_episodes(saved, model, TargetFolder(model).vocab_size) if saved else []
+    if isinstance(prompts, Path):
+        prompts = config.data.read(prompts, labels_optional=True)
     episodes += _sample_episodes(config, model, prompts, out) if prompts else []
     Random(config.seed).shuffle(episodes)
     return episodes
@@ -95,7 +98,11 @@ def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | No
 
 
 def train_draft(
-    config: Config, out: Path, prompts: Path | None, saved: Path | None, start: str | None
+    config: Config,
+    out: Path,
+    prompts: Path | list[Prompt] | None,
+    saved: Path | None,
+    start: str | None,
 ) -> None:
     """Distils a draft from sampled or saved episodes, and writes it to `out`.
 
@@ -118,7 +125,7 @@ def train_draft(
 
     policy = load_model(model, torch.bfloat16 if device == "cuda" else torch.float32).to(device)
     target = HuggingFaceTarget(policy)
-    loss_config = LossConfig(config.engine.draft_steps, config.rollout.temperature)
+    loss_config = LossConfig(config.engine.drafting, config.rollout.temperature)
     distiller = Distiller(
         config, target, HuggingFacePacker(policy, config.train.share_prefixes), loss_config
     )

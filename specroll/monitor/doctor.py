@@ -24,7 +24,7 @@ from specroll.monitor.collect import examine
 from specroll.monitor.diagnose import EngineHealth, diagnose
 from specroll.trainer.distill import read_features
 from specroll.trainer.packing import HuggingFacePacker
-from specroll.trainer.predict_accept import predicted_counts, probe_episodes
+from specroll.trainer.predict_accept import drafting_of, predicted_counts, probe_episodes
 from weight_sync import SyncError, WeightSync
 from weight_sync.report import describe_opaque
 from weight_sync.verify import against_majority, compare, has_no_majority
@@ -126,9 +126,9 @@ class Doctor:
 
     def _predict(self, check: _EngineCheck) -> None:
         """Records the expected probe result of an engine whose draft is verified."""
-        health, steps = check.health, check.plugin and check.plugin.draft_steps
+        health, drafting = check.health, drafting_of(check.plugin) if check.plugin else None
         if health.drifts or not (
-            health.draft_is_verified and check.probe and steps and self._draft
+            health.draft_is_verified and check.probe and drafting and self._draft
         ):
             return
         with suppress(DraftError):  # some drafts are served, but cannot be run here
@@ -139,7 +139,7 @@ class Doctor:
                     target.layers_for(self._draft.config),
                 )
                 features = read_features(target, packer, layers, episodes)
-                health.expected = predicted_counts(features, target, self._draft, steps)
+                health.expected = predicted_counts(features, target, self._draft, drafting)
 
     async def examine(self) -> HealthReport:
         """Checks all engines and returns the findings."""

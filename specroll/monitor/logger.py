@@ -9,6 +9,7 @@ from rollout import Trajectory
 from rollout.metrics import Metrics
 from specroll.console import note
 from specroll.monitor.alarms import Alarm
+from specroll.monitor.trends import GREEDY_KEY, REJECTION_KEY
 from specroll.monitor.wandb import WandbLogger
 from specroll.storage.run_dir import RunFolder
 
@@ -77,6 +78,8 @@ def draft_update_metrics(result: UpdateResult, coverage: float | None, lag: int 
         note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
     return {
         "draft/loss": result.loss,
+        GREEDY_KEY: result.greedy_accept_length,
+        REJECTION_KEY: result.rejection_accept_length,
         "draft/lag": lag,
         "draft/vocab_coverage": coverage,
         "draft/updates": result.updates,

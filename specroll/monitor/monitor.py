@@ -17,7 +17,7 @@ from specroll.monitor.alarms import ADVICE, Alarm, AlarmLog
 from specroll.monitor.collect import Expect, add_expectations, examine
 from specroll.monitor.diagnose import MIN_TOLERANCE, EngineHealth, calibrated_tolerance, diagnose
 from specroll.monitor.logger import EpisodeRow, RunLogger
-from specroll.monitor.trends import SpeedupWatch, TrafficWatch
+from specroll.monitor.trends import RuleWatch, SpeedupWatch, TrafficWatch
 from weight_sync import EngineReport, Verdict
 
 _FAILING_DEADLINE_S = 5.0
@@ -36,6 +36,7 @@ class Traffic:
     """False if a low accept length would not be the draft's fault, or would be no news."""
     target_is_suspect: bool = False
     """Whether the engines' target is, or seems to be, not the trainer's. None is verified then."""
+    rollout_s: float = 0.0
 
     def is_verified(self, report: EngineReport) -> bool:
         return report.verdict is Verdict.VERIFIED and not self.target_is_suspect
@@ -72,6 +73,7 @@ class Monitor:
         self._alarm_log = AlarmLog()
         self._traffic = TrafficWatch()
         self._speedup = SpeedupWatch()
+        self._rules = RuleWatch()
         self._latest: list[tuple[EngineReport, EngineHealth]] = []
         self._alarms: list[Alarm] = []
         self._new_alarm_count = 0
@@ -238,7 +240,7 @@ class Monitor:
         steps_vary = any(
             health.status.info.speculative_adaptive for health in fleet if health.status
         )
-        speedup, alarms = self._speedup.observe(self._handshakes())
+        speedup, alarms = self._speedup.observe(self._handshakes(), traffic.rollout_s)
         if traffic.judges_draft:
             live, is_verified = AcceptCounts.total(healthy), any(h.draft_is_verified for h in fleet)
             self.announce(
@@ -277,6 +279,8 @@ class Monitor:
 
         `measured` holds the caller's own metrics. `extra` holds the user's, which replace none.
         """
+        uses_rejection = any(engine.rejection_sampling for engine in self._handshakes())
+        self.announce(self._rules.observe(measured, uses_rejection=uses_rejection))
         metrics = self._summarise(traffic, draft_steps) | measured
         row = {key: value for key, value in metrics.items() if value is not None}
         row |= {key: value for key, value in (extra or {}).items() if key not in row}

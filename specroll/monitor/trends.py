@@ -1,8 +1,11 @@
-"""Detects a collapse of accept length, a draft that no longer suits, and a lack of speed-up."""
+"""Detects a collapse of accept length, an unsuited draft or rule, and a lack of speed-up."""
 
 import math
+from collections import deque
 from collections.abc import Iterable
+from statistics import median
 
+from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import DecodeStats, Handshake
 from specroll.monitor.alarms import FLEET, Alarm
@@ -14,6 +17,8 @@ _FALLEN, _RECOVERED = 0.5, 0.7
 _SMOOTHING = 0.3
 _STANDARD_ERRORS = 3
 _IDLE_SPEEDUP, _PAYING_SPEEDUP = 1.05, 1.15
+_RULE_ROUNDS, _BETTER_RULE, _EQUAL_RULE = 3, 1.1, 1.03
+GREEDY_KEY, REJECTION_KEY = "draft/accept_length_greedy", "draft/accept_length_rejection"
 
 
 class TrafficWatch:
@@ -87,10 +92,13 @@ class SpeedupWatch:
         self._before = _decode_stats(since)
         self._alarm: Alarm | None = None
 
-    def observe(self, engines: Iterable[Handshake]) -> tuple[float | None, list[Alarm]]:
-        """Returns the decoding speed-up since the last call, and the alarm for as long as it holds.
+    def observe(
+        self, engines: Iterable[Handshake], rollout_s: float
+    ) -> tuple[float | None, list[Alarm]]:
+        """Returns the speed-up of the rollouts since the last call, and the alarm while it holds.
 
-        The speed-up is None if no engine has timed its decoding.
+        Those took `rollout_s`, of which only decoding gains. The speed-up is None if no engine has
+        timed its decoding.
         """
         now = _decode_stats(engines)
         before, self._before = [self._before[i] for i in now if i in self._before], now
@@ -102,8 +110,35 @@ class SpeedupWatch:
         )
         speedup = plain_s / spent_s if spent_s > 0 else None
         if speedup and speedup < _IDLE_SPEEDUP:
-            evidence = f"decoding is about {speedup:.2f} times as fast as at 0 steps"
+            evidence = f"decoding is about {speedup:.2f} times as fast as without a draft"
             self._alarm = Alarm("speculation-does-not-pay", FLEET, evidence)
         elif speedup and speedup > _PAYING_SPEEDUP:
             self._alarm = None
+        if speedup:
+            speedup = 1 + (plain_s - spent_s) / max(spent_s, rollout_s * len(now))
         return speedup, [self._alarm] if self._alarm else []
+
+
+class RuleWatch:
+    """Reports `other-rule-is-better` when the trainer predicts longer drafts under that rule."""
+
+    def __init__(self) -> None:
+        self._lengths: deque[tuple[float, float]] = deque(maxlen=_RULE_ROUNDS)
+        self._alarm: Alarm | None = None
+
+    def observe(self, metrics: Metrics, *, uses_rejection: bool) -> list[Alarm]:
+        """Reads the trainer's predictions, and returns the alarm for as long as it holds."""
+        if (greedy := metrics.get(GREEDY_KEY)) and (rejection := metrics.get(REJECTION_KEY)):
+            self._lengths.append((rejection, greedy) if uses_rejection else (greedy, rejection))
+        if len(self._lengths) == _RULE_ROUNDS:
+            ours, other = map(median, zip(*self._lengths, strict=True))
+            if other > _BETTER_RULE * ours:
+                rule = "without" if uses_rejection else "with"
+                evidence = (
+                    f"the accept length would be {other:.2f} {rule} rejection sampling, and not "
+                    f"{ours:.2f}"
+                )
+                self._alarm = Alarm("other-rule-is-better", FLEET, evidence)
+            elif other < _EQUAL_RULE * ours:
+                self._alarm = None
+        return [self._alarm] if self._alarm else []

@@ -1,6 +1,7 @@
 """Distils and trains a session's EAGLE3 draft, on every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -8,10 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft import Draft, Features, OnlineDraft, VocabMap
+from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
-from draft.eagle3.loss import LossConfig
 from draft.eagle3.model import require_trainable
+from draft.eagle3.unroll import LossConfig
+from draft.training.online import UpdateResult
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from specroll.config import Config
@@ -75,6 +78,7 @@ class Eagle3Worker:
         else:
             self.policy = MegatronPolicy(chunks, shape, config)
         self._online: OnlineDraft | None = None
+        self._early_result: UpdateResult | None = None
         self.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
 
     @property
@@ -88,15 +92,15 @@ class Eagle3Worker:
             draft,
             self.policy.target,
             config.draft,
-            steps=self.steps,
+            **asdict(self._drafting),
             seed=config.seed,
             temperature=config.rollout.temperature,
             group=self.policy.replicas,
         )
 
-    def start(self, steps: int) -> None:
-        """Sets up online training, for engines that draft this many tokens."""
-        self.steps = steps
+    def start(self, drafting: Drafting) -> None:
+        """Sets up online training, for engines that draft this way."""
+        self._drafting = drafting
         if self.policy.learns:
             self._online = self._train_from(self._draft)
             if self._folder and self._online.resume(self._folder):
@@ -114,14 +118,15 @@ class Eagle3Worker:
         features = self.policy.features(probe_episodes(prompts, replies))
         if not features:
             return AcceptCounts()
-        return predicted_counts(features, self.policy.target, self.draft, self.steps)
+        return predicted_counts(features, self.policy.target, self.draft, self._drafting)
 
     def distill(self, episodes: Sequence[DistillSample], step: int) -> None:
         """Replaces the placeholder with a draft that is distilled from `episodes`."""
         policy = self.policy
         assert isinstance(policy, HuggingFacePolicy)
         note("No draft was given, so one is distilled from the policy's own episodes.")
-        config, loss_config = self._config, LossConfig(self.steps, self._config.rollout.temperature)
+        config = self._config
+        loss_config = LossConfig(self._drafting, config.rollout.temperature)
         distiller = Distiller(config, policy.target, policy.packer, loss_config)
         untrained = untrained_for(episodes, self.draft.config, policy.target.head, config.seed)
         trainer = distiller.trainer_for(untrained)
@@ -130,17 +135,26 @@ class Eagle3Worker:
         self._online.remember(distiller.pool)
         self.needs_distilling, self.data_step = False, step
 
-    def update(self, sampled: Tensor, step: int) -> Metrics:
-        """Trains the draft on the buffered features, and returns the `draft/` metrics.
+    def train_until(self, is_over: Callable[[], bool], step: int) -> None:
+        """Trains on the features from before iteration `step`, unless that is done already."""
+        if self._online and not self._early_result:
+            self._early_result = self._online.update(until=is_over)
+            if self._early_result.published:
+                self.data_step = step - 1
+
+    def update(self, sampled: Tensor, step: int, rollout_s: float) -> Metrics:
+        """Trains the draft, unless it did so during the rollout, and returns the `draft/` metrics.
 
         `sampled` holds the iteration's sampled token ids, for the vocabulary coverage.
         """
         if self._online is None:
             return {}
         coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
-        result = self._online.update()
-        if result.published:
-            self.data_step = step
+        result, self._early_result = self._early_result, None
+        if result is None:
+            result = self._online.update(rollout_s=rollout_s)
+            if result.published:
+                self.data_step = step
         return draft_update_metrics(
             result, coverage, None if self.data_step is None else step - self.data_step
         )

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from draft.drafting import Drafting
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
@@ -19,7 +20,8 @@ from specroll.config import Config, DraftKind
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.storage.run_dir import RunFolder
-from specroll.task import load_function
+from specroll.trainer.predict_accept import drafting_of
+from specroll.user_code import load_function
 from weight_sync import WeightSync
 
 # SGLang would take nearly all of a GPU that the trainer may share.
@@ -51,12 +53,17 @@ def engine_spec(
     """Returns the launch specification of an engine for `config`."""
     engine, device = config.engine, engine_device(config)
     gpu_flags = _SHARED_GPU_FLAGS + (_OFFLOAD_FLAGS if engine.offload else ())
+    if draft:
+        engine.require_sglang_support()
     return EngineSpec(
         model=model,
         draft=draft,
         mtp=mtp,
         device=device,
         draft_steps=engine.draft_steps,
+        draft_topk=engine.draft_topk,
+        draft_tokens=engine.drafting.verified_tokens,
+        rejection_sampling=engine.rejection_sampling,
         adaptive_steps=engine.adaptive_steps,
         tensor_parallel=engine.tensor_parallel,
         seed=config.seed,
@@ -88,26 +95,27 @@ class SessionEngines:
     def client(self, url: str) -> EngineClient:
         return EngineClient(url, self._key)
 
-    async def _speculation(self, url: str) -> tuple[str, int]:
-        """Returns an engine's kind of draft, and its number of draft steps."""
+    async def _speculation(self, url: str) -> tuple[str, Drafting | None]:
+        """Returns an engine's kind of draft, and how it drafts."""
         handshake, info = await self.client(url).handshake(), await server_info(self.client(url))
-        if handshake.draft_steps is not None:
-            return "eagle3", handshake.draft_steps
+        if drafting := drafting_of(handshake):
+            return "eagle3", drafting
         if not info.speculative_algorithm:
-            return "none", 0
+            return "none", None
         is_mtp = info.speculative_algorithm in ("EAGLE", "NEXTN")
-        return "mtp" if is_mtp else info.speculative_algorithm, info.speculative_num_steps or 0
+        steps = info.speculative_num_steps
+        return "mtp" if is_mtp else info.speculative_algorithm, Drafting(steps) if steps else None
 
-    def draft_steps(self, kind: DraftKind) -> int:
-        """Returns the engines' draft step count. All must have the same, and this kind of draft."""
+    def drafting(self, kind: DraftKind) -> Drafting | None:
+        """Returns how the engines draft. All must do so alike, and with this kind of draft."""
         found = {url: run_sync(self._speculation(url)) for url in self.urls}
-        steps = found[self.urls[0]][1]
-        if set(found.values()) != {(kind, steps)}:
+        drafting = found[self.urls[0]][1]
+        if set(found.values()) != {(kind, drafting)}:
             raise EngineError(
-                f"All engines need {_NEEDS[kind][0]} and the same step count, but they have "
+                f"All engines need {_NEEDS[kind][0]} and the same speculation flags, but they have "
                 f"{found}. Start them with `specroll serve{_NEEDS[kind][1]}`, or set draft.kind."
             )
-        return steps
+        return drafting
 
     def restart_dead(self, suspects: Collection[str] = ()) -> bool:
         """Restarts launched engines that have died, and returns whether any was restarted.

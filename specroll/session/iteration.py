@@ -32,10 +32,13 @@ class Iteration:
         finally:
             self._seconds.update({phase: time.perf_counter() - started})
 
+    @property
+    def rollout_s(self) -> float:
+        return self._seconds["rollout"]
+
     def traffic(self) -> Traffic:
-        return Traffic(
-            counts_by_engine(self.episodes), self.concurrency, grammar_failures(self.episodes)
-        )
+        counts, failures = counts_by_engine(self.episodes), grammar_failures(self.episodes)
+        return Traffic(counts, self.concurrency, failures, rollout_s=self.rollout_s)
 
     def metrics(self) -> Metrics:
         """Returns the iteration's episode metrics and `time/` metrics."""
@@ -43,7 +46,7 @@ class Iteration:
         train_s = time.perf_counter() - self._started - self._seconds.total()
         return {
             STEP_KEY: self.step,
-            **episode_metrics(self.episodes, self._seconds["rollout"]),
+            **episode_metrics(self.episodes, self.rollout_s),
             "time/train_s": train_s,
             **{f"time/{phase}_s": float(self._seconds[phase]) for phase in _TIMED},
         }

@@ -1,7 +1,8 @@
 """The part of a session that runs only on rank 0."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -22,6 +23,7 @@ from specroll.monitor.wandb import WandbLogger
 from specroll.session.eagle3 import Eagle3Worker
 from specroll.session.engines import admin_key, open_engines
 from specroll.session.iteration import Iteration
+from specroll.session.overlap import meanwhile
 from specroll.session.retry import roll_out_with_recovery
 from specroll.session.rpc import Ranks
 from specroll.session.worker import TrainerWorker
@@ -82,7 +84,7 @@ class Orchestrator:
                 TrainerWorker.start,
                 self.engines.urls,
                 key,
-                self.engines.draft_steps(config.draft.kind),
+                self.engines.drafting(config.draft.kind),
             )
             self._monitor = Monitor(
                 config.monitor,
@@ -169,8 +171,8 @@ class Orchestrator:
         if (eagle3 := self._trainer.eagle3) and eagle3.needs_distilling:
             with iteration.timing("draft"):
                 self._distill(eagle3, prompts)
-        with iteration.timing("rollout"):
-            groups = self._sample("Rolling out", prompts, settings.samples_per_prompt)
+        with iteration.timing("rollout"), self._training_meanwhile() as end_training:
+            groups = self._sample("Rolling out", prompts, settings.samples_per_prompt, end_training)
         episodes = [episode for group in groups for episode in group]
         iteration.episodes += episodes
         per_engine = len(episodes) // len(self._trainer.weights.serving)
@@ -187,7 +189,7 @@ class Orchestrator:
         sampled = [e.tokens[at] for e in iteration.episodes for at in e.sampled_positions]
         with stage("Training the draft"), iteration.timing("draft"):
             draft_metrics = self._ranks.collective_rpc(
-                TrainerWorker.update, torch.tensor(sampled), iteration.step
+                TrainerWorker.update, torch.tensor(sampled), iteration.step, iteration.rollout_s
             )
         traffic = iteration.traffic()
         with progress("Syncing"):
@@ -255,9 +257,23 @@ class Orchestrator:
             self._saved_draft = draft
         return reports
 
-    def _sample(self, title: str, prompts: list[Prompt], samples: int) -> list[list[Trajectory]]:
+    def _training_meanwhile(self) -> AbstractContextManager[Callable[[], None]]:
+        """Trains the draft during the block if the config says so. See `meanwhile`."""
+        if not self._config.draft.train_during_rollout:
+            return nullcontext(lambda: None)
+        train = partial(self._ranks.collective_rpc, TrainerWorker.train_during_rollout, self.step)
+        return meanwhile(train, self._trainer.rollout_ended)
+
+    def _sample(
+        self,
+        title: str,
+        prompts: list[Prompt],
+        samples: int,
+        free_ranks: Callable[[], None] = lambda: None,
+    ) -> list[list[Trajectory]]:
         def recover(suspects: set[str]) -> bool:
             if is_back := self.engines.restart_dead(suspects):
+                free_ranks()
                 self._monitor.check(self._push(self.step))
             return is_back
 

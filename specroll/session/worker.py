@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
+from threading import Event
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft import Draft
+from draft.drafting import Drafting
 from draft.eagle3.formats.target_folder import TargetFolder
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
@@ -37,6 +39,7 @@ class TrainerWorker:
         checkpoint: Checkpoint | None = None,
     ) -> None:
         self._config = config
+        self.rollout_ended = Event()
         self._model = model = local_folder(config.model_name)
         is_eagle3 = config.draft.kind == "eagle3"
         self.eagle3 = Eagle3Worker(config, policy, checkpoint) if is_eagle3 else None
@@ -50,12 +53,12 @@ class TrainerWorker:
     def draft(self) -> Draft | None:
         return self.eagle3.draft if self.eagle3 else None
 
-    def start(self, urls: Sequence[str], key: str | None, steps: int) -> None:
+    def start(self, urls: Sequence[str], key: str | None, drafting: Drafting | None) -> None:
         """Sets up weight sync and online draft training, once the engines are running."""
-        self.steps = steps
+        self.steps = drafting.steps if drafting else 0
         self.weights = engines.weight_sync(self._config, urls, key)
-        if self.eagle3:
-            self.eagle3.start(steps)
+        if self.eagle3 and drafting:
+            self.eagle3.start(drafting)
 
     def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
         """Syncs the policy and the current draft into the engines, and returns their reports."""
@@ -86,9 +89,14 @@ class TrainerWorker:
         """Predicts the accept counts for an engine's replies to the probe, for an EAGLE3 draft."""
         return self.eagle3.expect(prompts, replies) if self.eagle3 else AcceptCounts()
 
-    def update(self, sampled: Tensor, step: int) -> Metrics:
+    def train_during_rollout(self, step: int) -> None:
+        """Trains any EAGLE3 draft until rank 0's `rollout_ended` is set."""
+        if self.eagle3:
+            self.eagle3.train_until(self.rollout_ended.is_set, step)
+
+    def update(self, sampled: Tensor, step: int, rollout_s: float) -> Metrics:
         """Trains any EAGLE3 draft, and returns the `draft/` metrics."""
-        return self.eagle3.update(sampled, step) if self.eagle3 else {}
+        return self.eagle3.update(sampled, step, rollout_s) if self.eagle3 else {}
 
     def save(self, folder: Path) -> None:
         if self.eagle3:

@@ -34,12 +34,8 @@ def _given(args: Namespace, names: Iterable[str]) -> list[str]:
 
 
 def obstacles_to_training(args: Namespace) -> list[str]:
-    """Returns what keeps an EAGLE3 draft from being trained, mostly as slime's flags."""
-    is_tree = (getattr(args, "sglang_speculative_eagle_topk", None) or 1) != 1
-    return (
-        _given(args, _UNSUPPORTED_WITH_TRAINING)
-        + ["--sglang-speculative-eagle-topk above 1"] * is_tree
-    )
+    """Returns slime's flags that keep an EAGLE3 draft from being trained."""
+    return _given(args, _UNSUPPORTED_WITH_TRAINING)
 
 
 def _speculation_conflicts(args: Namespace) -> Iterator[str]:

@@ -14,6 +14,7 @@ from sglang_bridge.protocol import Handshake, Layout, Role, WeightDigests
 from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.shared_store import FleetInfo
 from specroll.slime.target_check import EngineWeights, TargetCheck
+from specroll.trainer.predict_accept import drafting_of
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
 from weight_sync.report import describe_opaque
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
@@ -141,7 +142,9 @@ class SlimeEngines:
         targets, mtp = weights("target", digests), weights("draft", with_mtp)
         if targets:
             first, layouts = next(iter(handshakes.values())), _distinct_layouts(targets)
-            self.fleet = FleetInfo(first.served, layouts, first.draft_steps, _distinct_layouts(mtp))
+            self.fleet = FleetInfo(
+                first.served, layouts, drafting_of(first), _distinct_layouts(mtp)
+            )
         self._mtp_check.observe_engines(rollout_id, mtp, targets)
         mismatches = self._target_check.mismatches(targets)
         agreeing = {url: target for url, target in targets.items() if url not in mismatches}

@@ -7,14 +7,14 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from rollout.tools import make_tools
-from specroll.config import read_yaml
+from specroll.config_yaml import read_yaml
 from specroll.console import note
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.slime import settings as names
 from specroll.slime.settings import HOOKS, KEY, SlimeSettings, flag, parse_settings
-from specroll.task import load_function
+from specroll.user_code import load_function
 
 
 def hooks_for(settings: SlimeSettings) -> list[str]:
@@ -33,17 +33,20 @@ def engine_flags(settings: SlimeSettings, draft: Path | None) -> dict[str, objec
         return flags
     model: dict[str, object] = {"sglang_speculative_algorithm": "EAGLE3" if draft else "EAGLE"}
     if draft:
+        engine.require_sglang_support()
         model["sglang_speculative_draft_model_path"] = draft
         model["sglang_speculative_draft_model_quantization"] = "unquant"  # and not the target's
-    chain = {
+    drafting: dict[str, object] = {
         "sglang_speculative_num_steps": engine.draft_steps,
-        "sglang_speculative_eagle_topk": 1,
-        "sglang_speculative_num_draft_tokens": engine.draft_steps + 1,
+        "sglang_speculative_eagle_topk": engine.draft_topk,
+        "sglang_speculative_num_draft_tokens": engine.drafting.verified_tokens,
         "sglang_max_running_requests": engine.max_running_requests,
         # A larger batch than this would run without a CUDA graph.
         "sglang_cuda_graph_max_bs_decode": engine.max_running_requests,
     }
-    return model | chain | flags
+    if engine.rejection_sampling:
+        drafting["sglang_speculative_use_rejection_sampling"] = True
+    return model | drafting | flags
 
 
 def _shell_word(value: object) -> str:
@@ -75,4 +78,7 @@ def slime_flags(config: Path) -> list[str] | None:
     flags = engine_flags(settings, draft)
     flags["custom_config_path"] = config.resolve()
     flags |= {hook: HOOKS[hook] for hook in hooks_for(settings)}
-    return [f"{flag(name)} {_shell_word(value)}" for name, value in flags.items()]
+    return [
+        flag(name) if value is True else f"{flag(name)} {_shell_word(value)}"
+        for name, value in flags.items()
+    ]

@@ -21,7 +21,7 @@ from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.sample_writer import replays_routing, write_episode, write_failure
 from specroll.slime.samples import evaluation_set_of, has_failed
 from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, constrains, flag
-from specroll.task import load_function
+from specroll.user_code import load_function
 
 _UNFINISHED = "specroll_episode"
 """The attribute that holds an aborted episode while its sample waits in slime's buffer."""

@@ -157,7 +157,7 @@ class RolloutHooks:
         self._started = time.perf_counter()
         self._checks_s += self._started - started
 
-    def _traffic(self, counts: dict[str, AcceptCounts]) -> Traffic:
+    def _traffic(self, counts: dict[str, AcceptCounts], rollout_s: float = 0.0) -> Traffic:
         args, engines = self._args, max(1, len(self.engines.serving))
         asked = args.rollout_batch_size * args.n_samples_per_prompt // engines
         is_learning = self.settings.draft.untrained and self._rollout_id < _LEARNING_ITERATIONS
@@ -167,6 +167,7 @@ class RolloutHooks:
             self.grammar_failures,
             judges_draft=self._targets.is_trusted and not is_learning,
             target_is_suspect=self._targets.is_suspect,
+            rollout_s=rollout_s,
         )
 
     def _fix_spec_info(self, finished: list[Any]) -> None:
@@ -214,13 +215,13 @@ class RolloutHooks:
         lag = None if data_id is None else rollout_id - data_id
         return {"sync/draft_version": self._served.draft.version, "draft/lag": lag}
 
-    def _send_metadata(self, finished: list[Any]) -> None:
+    def _send_metadata(self, finished: list[Any], rollout_s: float) -> None:
         version = self._served.draft.version if self._served and not self._never_rests else None
         is_suspect = self._targets.is_suspect
         shared_store.add_metadata(
             {
                 shared_store.key_of(s.tokens): samples.metadata_of(
-                    s, version, is_suspect=is_suspect
+                    s, version, is_suspect=is_suspect, rollout_s=rollout_s
                 )
                 for s in finished
             }
@@ -251,7 +252,7 @@ class RolloutHooks:
         self._talk_to_trainer()
         self._monitor.announce(self._targets.alarms + self._mtp.alarms)
         if self._has_trainer:
-            self._send_metadata(finished)
+            self._send_metadata(finished, rollout_s)
         if not self.engines.is_disaggregated:
             firsts = (next(samples.flattened(group)) for group in output.samples)
             self._monitor.freeze_probe(
@@ -270,7 +271,7 @@ class RolloutHooks:
         }
         rows = [samples.episode_row(sample, self._args.reward_key) for sample in finished]
         steps = self._monitor.draft_steps
-        row = self._monitor.finish_step(self._traffic(counts), steps, measured, rows)
+        row = self._monitor.finish_step(self._traffic(counts, rollout_s), steps, measured, rows)
         output.metrics = row | (output.metrics or {})
         self._metrics, self._checks_s, self.grammar_failures = {}, 0.0, {}
         self._monitor.enforce()

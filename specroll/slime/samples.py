@@ -106,14 +106,16 @@ def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
         start = stop
 
 
-def metadata_of(sample: Any, draft_version: int | None, *, is_suspect: bool) -> SampleMetadata:
+def metadata_of(
+    sample: Any, draft_version: int | None, *, is_suspect: bool, rollout_s: float
+) -> SampleMetadata:
     """Returns what the trainer needs to know about a sample.
 
     `draft_version` is the one draft that served its rollout, or None if that is not known.
     """
     has_one_draft = draft_version is not None and "start_rollout_id" not in sample.metadata
     steps = sample.spec_info.spec_verify_ct if has_one_draft else 0
-    return SampleMetadata(list(_turn_spans(sample)), steps, draft_version, is_suspect)
+    return SampleMetadata(list(_turn_spans(sample)), steps, draft_version, is_suspect, rollout_s)
 
 
 def _reward(sample: Any, reward_key: str | None) -> float | None:

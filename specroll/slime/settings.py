@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from draft import OnlineSettings
 from rollout import RolloutSettings
-from specroll.config import DraftKind, MonitorSettings, Section, validated
+from specroll.config import DraftingSettings, DraftKind, MonitorSettings, Section, validated
 from specroll.errors import ConfigError
 
 KEY = "specroll"
@@ -41,10 +41,9 @@ class SlimeDraftSettings(OnlineSettings, frozen=True):
     untrained: bool = False
 
 
-class SlimeEngineSettings(Section, frozen=True):
+class SlimeEngineSettings(DraftingSettings, frozen=True):
     """The `specroll.engine` section, which specroll's commands turn into SGLang flags."""
 
-    draft_steps: PositiveInt = 3
     max_running_requests: PositiveInt = 256
     adaptive_steps: bool | None = None
 

@@ -16,6 +16,7 @@ import xxhash
 from ray.exceptions import RayActorError
 
 from draft import Draft
+from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
@@ -56,6 +57,8 @@ class SampleMetadata:
     draft_version: int | None
     is_suspect: bool = False
     """Whether the target that sampled it was, or seemed to be, not the trainer's."""
+    rollout_s: float | None = None
+    """The duration of the whole rollout that it is part of."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ class FleetInfo:
     served: TargetModelInfo
     layouts: Sequence[Layout]
     """The target's distinct weight layouts among the engines."""
-    draft_steps: int | None
+    drafting: Drafting | None
     mtp_layouts: Sequence[Layout] = ()
 
 

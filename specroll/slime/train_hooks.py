@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 from draft import Draft, Features, MegatronTarget, OnlineDraft
 from draft.capture.megatron import SequenceStates
+from draft.drafting import Drafting
 from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
 from specroll.monitor.logger import draft_update_metrics
@@ -50,17 +52,17 @@ class _DraftLearner:
     """Trains the draft, on the leading rank of each data-parallel replica."""
 
     def __init__(
-        self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, steps: int
+        self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, drafting: Drafting
     ) -> None:
         newest = shared_store.newest_draft()
         assert newest
         draft = newest.draft
-        self._args, self._target, self._steps = args, target, steps
+        self._args, self._target, self._drafting = args, target, drafting
         self._online = OnlineDraft(
             draft,
             target,
             settings.draft,
-            steps=steps,
+            **asdict(drafting),
             temperature=args.rollout_temperature,
             group=target.group,
         )
@@ -91,8 +93,8 @@ class _DraftLearner:
     ) -> None:
         """Adds the expected and measured accept counts of a few episodes to the report.
 
-        A draft token is accepted exactly when it equals the sampled token, so the verify steps of a
-        finished episode can be predicted.
+        The accepted draft tokens are the sampled ones, so the verify steps of a finished episode
+        can be predicted: exactly for a greedy draft, and on average under rejection sampling.
         """
         for draft in self._published:
             comparable = [
@@ -104,7 +106,9 @@ class _DraftLearner:
             ][:_PREDICTED_SEQUENCES]
             if comparable:
                 features = [item for item, _ in comparable]
-                expected = predicted_counts(features, self._target, draft, self._steps)
+                expected = predicted_counts(
+                    features, self._target, draft, self._drafting, self._args.rollout_temperature
+                )
                 tokens, steps = (
                     expected.verify_steps + expected.accepted,
                     sum(n for _, n in comparable),
@@ -126,7 +130,7 @@ class _DraftLearner:
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
         coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
         self._online.observe(features for features, _ in seen)
-        result = self._online.update()
+        result = self._online.update(rollout_s=seen[-1][1].rollout_s if seen else None)
         if result.published and is_first:
             self._published.append(self._online.current)
             shared_store.publish_draft(self._online.current, trainer_report.rollout_id - 1)
@@ -167,7 +171,7 @@ class TrainHooks:
         target = MegatronTarget(self._model, shared_store.draft_config())
         if target.is_leader:
             self._learner = _DraftLearner(
-                self._args, self._settings, target, fleet.draft_steps or 3
+                self._args, self._settings, target, fleet.drafting or Drafting()
             )
         return target
 

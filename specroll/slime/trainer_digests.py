@@ -12,7 +12,7 @@ from sglang_bridge.protocol import Layout, Role, TargetModelInfo
 from specroll.console import note
 from specroll.slime.settings import KEY, SlimeSettings
 from specroll.slime.shared_store import FleetInfo
-from specroll.task import load_function
+from specroll.user_code import load_function
 from weight_sync import SourceError
 from weight_sync.distributed import broadcast_from_rank0
 from weight_sync.sources.base import Named

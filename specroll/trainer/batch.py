@@ -1,5 +1,6 @@
 """An iteration's episodes, in the form that a training loop needs."""
 
+import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from statistics import fmean, stdev
@@ -143,6 +144,7 @@ class Batch:
         self._packer = packer
         self._temperature = temperature
         self._parts: list[Part] = []
+        self._capture_s = 0.0
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -199,7 +201,9 @@ class Capture:
         for part in self._batch._parts:
             input_ids = part.inputs["input_ids"].to(forward.input_ids.device)
             if self._unseen.issuperset(part.trajectories) and input_ids.equal(forward.input_ids):
+                started = time.perf_counter()  # the comparison above has waited for any GPU
                 self._unseen.difference_update(part.trajectories)
                 self._keep(part._features(forward))
                 self.logprob_gaps += part._log_prob_gaps(forward.logits)
+                self._batch._capture_s += time.perf_counter() - started
                 return

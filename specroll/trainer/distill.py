@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from draft import Draft, DraftError, Features, TokenMasks
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.loss import LossConfig
+from draft.eagle3.unroll import LossConfig
 from draft.training.distill import choose_vocabulary, learning_rates
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory

@@ -1,11 +1,15 @@
 """Predicts an engine's accept counts from the trainer's copy of the draft."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from draft import Draft, Features
 from draft.capture.hf import TargetWeights
-from draft.eagle3.loss import LossConfig, objective_of
+from draft.drafting import Drafting
+from draft.eagle3.replay import Replay
+from draft.eagle3.unroll import LossConfig
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.protocol import Handshake
 from specroll.trainer.distill import DistillSample
 
 
@@ -23,12 +27,30 @@ def probe_episodes(
     ]
 
 
+def drafting_of(engine: Handshake) -> Drafting | None:
+    """Returns how an engine runs its EAGLE3 draft, or None if it has none."""
+    if not engine.draft_steps:
+        return None
+    return Drafting(
+        engine.draft_steps, engine.draft_topk, engine.draft_tokens, engine.rejection_sampling
+    )
+
+
 def predicted_counts(
-    sequences: Sequence[Features], target: TargetWeights, draft: Draft, steps: int
+    sequences: Sequence[Features],
+    target: TargetWeights,
+    draft: Draft,
+    drafting: Drafting,
+    temperature: float = 0,
 ) -> AcceptCounts:
-    """Returns the verify steps and accepted tokens that `draft` should give on `sequences`."""
-    objective = objective_of(draft, target, LossConfig(steps, temperature=1.0))
+    """Returns the verify steps and accepted tokens that `draft` should give on `sequences`.
+
+    They were sampled at `temperature`. At 0, as in the probe, every draft is greedy.
+    """
+    if not temperature:
+        drafting = replace(drafting, rejection_sampling=False)
+    replay = Replay.of(draft, target, LossConfig(drafting, temperature or 1.0))
     drafted = [features for features in sequences if len(features.anchors)]
-    verify_steps = sum(len(objective.expected_accepts(f, len(f.sampled))) for f in drafted)
+    verify_steps = round(sum(sum(replay.accept_histogram(f, f.anchors)) for f in drafted))
     # Each anchor stands for a token that a verify step emitted.
     return AcceptCounts(verify_steps, sum(len(f.anchors) for f in drafted) - verify_steps)

@@ -5,7 +5,7 @@ import ctypes
 import pytest
 import torch
 
-from sglang_bridge.cpu import attention, chain, linear
+from sglang_bridge.cpu import attention, linear, tree
 
 
 def extend(new_counts, lengths, window=0):
@@ -42,14 +42,14 @@ def test_cache_rows_that_overlap_are_read_before_they_are_written():
     cache = torch.arange(12.0).view(4, 3)
     expected = cache[[0, 0, 1, 3]]
     addresses, sizes = torch.tensor([cache.data_ptr()]), torch.tensor([12])
-    chain.copy_all_layer_kv_cache_cpu(addresses, sizes, torch.tensor([1, 2]), torch.tensor([0, 1]))
+    tree.copy_all_layer_kv_cache_cpu(addresses, sizes, torch.tensor([1, 2]), torch.tensor([0, 1]))
     assert cache.equal(expected)
 
 
 def test_accepted_slots_are_packed():
     out = torch.zeros(6, dtype=torch.long)
     accepted = torch.tensor([0, -1, -1, 3, 4, -1])
-    chain.fill_accept_out_cache_loc_cpu(accepted, torch.arange(10, 16), out)
+    tree.fill_accept_out_cache_loc_cpu(accepted, torch.arange(10, 16), out)
     assert out.tolist() == [10, 13, 14, 0, 0, 0]
 
 

@@ -1,5 +1,6 @@
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from draft import Draft, DraftError, OnlineDraft, OnlineSettings, VocabMap
 from draft.capture.hf import HuggingFaceTarget
 from draft.training import schedule
-from draft.training.trainer import DraftTrainer
+from draft.training.trainer import DraftTrainer, Score
 from tests.support.engines import sync
 from tests.support.tiny import LOSS_CONFIG, conversations, features_of, make_tokenizer
 from tests.support.trainers import on_ranks
@@ -85,30 +86,61 @@ def test_a_good_draft_is_left_alone(qwen3, target, traffic):
     assert done.loss > 0
 
 
-def test_a_draft_that_training_does_not_improve_rests_until_it_slips(qwen3, target, traffic):
-    learner = online(qwen3.load_draft(), target, learning_rate=1e-12, max_updates=1)
-    assert [play(learner, traffic[:4]).updates for _ in range(5)] == [1, 1, 1, 0, 0]
-    strange = [replace(features, aux=features.aux.roll(9, 1)) for features in traffic[:4]]
-    assert play(learner, strange).updates == 1
+@pytest.fixture
+def clock(monkeypatch):
+    """Time stands still, except that an update takes a second."""
+    clock = SimpleNamespace(now=0.0)
+
+    def one_second(*_):
+        clock.now += 1
+        return 1.0
+
+    monkeypatch.setattr(schedule, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(DraftTrainer, "update", one_second)
+    return clock
+
+
+@pytest.fixture
+def train_for(weak, target, traffic, clock, monkeypatch):
+    """Returns the seconds of each round, where `gain` is the share that an update adds."""
+    learner = OnlineDraft(weak, target)
+
+    def run(rounds, *, served=2.0, gain=0.0, step_s=100, rollout_s=60):
+        def score(trainer, sequences, draft=None):
+            length = served if draft else served * (1 + gain * (clock.now - started))
+            return Score(1.0, length, length, length)
+
+        monkeypatch.setattr(DraftTrainer, "score", score)
+        spent = []
+        for _ in range(rounds):
+            started = clock.now = clock.now + step_s
+            learner.observe(traffic[:2])
+            spent.append(learner.update(rollout_s=rollout_s).seconds)
+        return spent
+
+    return run
 
 
 @pytest.mark.parametrize("step_s", [10, 200])
-def test_training_takes_its_share_of_the_time(weak, target, traffic, monkeypatch, step_s):
-    now = 0.0
+def test_training_that_pays_takes_its_share_of_the_time(train_for, step_s):
+    assert sum(train_for(12, gain=0.01, step_s=step_s)) == pytest.approx(0.1 * 12 * step_s, abs=1)
 
-    def one_second(*_):
-        nonlocal now
-        now += 1
-        return 1.0
 
-    monkeypatch.setattr(schedule, "monotonic", lambda: now)
-    monkeypatch.setattr(schedule.PlateauDetector, "should_skip", lambda *_: False)
-    monkeypatch.setattr(DraftTrainer, "update", one_second)
-    learner, spent = OnlineDraft(weak, target), 0
-    for _ in range(12):
-        now += step_s
-        spent += play(learner, traffic[:2]).seconds
-    assert spent == pytest.approx(0.1 * 12 * step_s, abs=1)
+@pytest.mark.parametrize(("gain", "rollout_s"), [(0, 60), (0.0001, 60), (0.01, 0.5)])
+def test_training_that_does_not_pay_takes_under_3_percent(train_for, gain, rollout_s):
+    assert 0.01 < sum(train_for(100, gain=gain, rollout_s=rollout_s)) / (100 * 100) < 0.03
+
+
+def test_training_resumes_as_soon_as_the_draft_slips(train_for):
+    assert train_for(3) == [10, 0, 0]
+    assert train_for(2, served=1.5, gain=0.01) == [10, 10]
+
+
+def test_training_on_idle_hardware_needs_no_budget(weak, target, traffic, clock):
+    learner = OnlineDraft(weak, target)
+    for end in (20, 40):
+        learner.observe(traffic[:2])
+        assert learner.update(until=lambda end=end: clock.now >= end).updates == 20
 
 
 def test_what_is_not_finite_is_dropped_and_counted(weak, qwen3, traffic):

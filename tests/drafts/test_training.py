@@ -10,14 +10,18 @@ from torch.utils._pytree import tree_leaves
 
 from draft import Draft, Features, TokenMasks, VocabMap
 from draft.capture.hf import HuggingFaceTarget
-from draft.eagle3 import loss as objective
-from draft.eagle3.loss import LossConfig, Objective, objective_of
-from draft.eagle3.model import Eagle3
+from draft.drafting import Drafting
+from draft.eagle3 import unroll
+from draft.eagle3.loss import Objective
+from draft.eagle3.model import Branches, Eagle3
+from draft.eagle3.replay import Replay
+from draft.eagle3.unroll import LossConfig
 from draft.features import FeatureBuffer
 from draft.training.trainer import DraftTrainer
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from tests.support.engines import sync
+from tests.support.predictions import predicted_histogram
 from tests.support.tiny import LOSS_CONFIG, distill, features_of, make_tokenizer, with_new_map
 from weight_sync import Verdict
 
@@ -39,15 +43,6 @@ VARIANTS = {
 }
 
 
-def predicted_histogram(draft, target, probe, replies):
-    served, layers = objective_of(draft, target, LOSS_CONFIG), target.layers_for(draft.config)
-    accepts = []
-    for prompt, reply in zip(probe.prompts, replies, strict=True):
-        features = features_of(target, layers, prompt + reply, len(prompt))
-        accepts += served.expected_accepts(features, probe.new_tokens)
-    return tuple(torch.tensor(accepts).bincount().tolist())
-
-
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_trainer_predicts_every_verify_step_of_the_engine(
     qwen3, engine, start_engine, tmp_path, variant
@@ -64,8 +59,8 @@ def test_the_trainer_predicts_every_verify_step_of_the_engine(
     for _ in range(20):
         weights = {name: t + 0.02 * torch.randn_like(t) for name, t in draft.weights.items()}
         draft = replace(draft, weights=weights)
-        predicted = predicted_histogram(draft, target, probe, replies)
-        if len(predicted) == 4 and all(predicted):
+        predicted = predicted_histogram(qwen3, draft, Drafting(), probe.prompts, replies, 40)
+        if all(predicted):
             break
     draft.save(tmp_path / "draft")
     serving = start_engine(qwen3, draft=tmp_path / "draft")
@@ -90,11 +85,12 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
         trainer = DraftTrainer(draft, target, LOSS_CONFIG)
         for _ in range(30):
             trainer.update([features], 5e-3)
-        return objective_of(trainer.snapshot(1), target, LOSS_CONFIG).expected_accepts(features, 9)
+        replay = Replay.of(trainer.snapshot(1), target, LOSS_CONFIG)
+        return replay.accept_histogram(features, features.anchors[:8])
 
     masked = replace(free, masks=TokenMasks(only_forced, torch.arange(len(only_forced))))
-    assert accepts_after_training(masked) == [3, 3]
-    assert not any(accepts_after_training(free))
+    assert accepts_after_training(masked) == [0, 0, 0, 2]
+    assert accepts_after_training(free) == [8, 0, 0, 0]
 
 
 def gradients_on(draft, target, features, loss_config=LOSS_CONFIG):
@@ -110,11 +106,11 @@ def test_the_teacher_is_the_policy_at_its_temperature(qwen3):
     target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
     tokens = torch.tensor(qwen3.prompts()[0])
     features = features_of(target, LAYERS, tokens)
-    loss, gradients = gradients_on(draft, target, features, LossConfig(steps=1, temperature=0.6))
+    loss, gradients = gradients_on(draft, target, features, LossConfig(Drafting(1), 0.6))
 
     model = Eagle3.from_weights(draft.config, draft.weights, torch.device("cpu"), copy=True)
     anchors, read = torch.arange(len(tokens) - 2), target.embedding[tokens[1:-1]]
-    (states,) = model(model.context(features.aux[:-2], read, anchors), anchors, read[None])
+    _, states = model(Branches.at(model.context(features.aux[:-2], read, anchors), anchors), read)
     logits = target.model(tokens[None]).logits[0, 1:-1, draft.vocab.token_ids].detach()
     proposable = draft.vocab.t2d[tokens[2:]]
     expected = cross_entropy(
@@ -138,8 +134,8 @@ def test_chunks_and_blocks_change_no_gradient(qwen3, monkeypatch):
     target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
     features = random_features(200, draft.vocab)
     whole = gradients_on(draft, target, features)
-    monkeypatch.setattr(objective, "_ANCHORS_PER_CHUNK", {"cpu": 23})
-    monkeypatch.setattr(objective, "_CONTEXT_BLOCK", 37)
+    monkeypatch.setattr(unroll, "_BRANCHES_PER_CHUNK", {"cpu": 23})
+    monkeypatch.setattr(unroll, "_CONTEXT_BLOCK", 37)
     torch.testing.assert_close(gradients_on(draft, target, features), whole)
 
 

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel
@@ -49,6 +50,26 @@ def test_the_longer_config_builds_on_the_quickstart_and_holds_prompts_out():
     assert Task.load(config).prompts == Task.load(quickstart).prompts[:192]
 
 
+def test_the_reasoning_config_has_real_problems_and_rewards_their_answers():
+    task = Task.load(load_config(Path(__file__).parents[2] / "configs" / "reasoning.yaml"))
+    assert len(task.prompts) == 480
+    label = task.prompts[0].label
+    for answer, reward in ((f"The answer is {label}.", 1.2), (f"So {label}", 1), (f"{label}1", 0)):
+        episode = SimpleNamespace(answer=answer, label=label, status="completed")
+        assert task.reward(episode) == reward
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [("1 / 0", "did not return a list of rows: ZeroDivision"), ("[{}]", "row 1: no 'prompt'")],
+)
+def test_a_fault_in_a_function_of_prompts_is_named(tmp_path, rows, reason):
+    (tmp_path / "rows.py").write_text(f"def rows(): return {rows}")
+    config = load(tmp_path, "model: m\ndata: {prompts: 'rows.py:rows'}")
+    with pytest.raises(ValueError, match=reason):
+        config.data.read(config.data.prompts)
+
+
 def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, monkeypatch):
     for folder in (tmp_path, tmp_path / "here"):
         (folder / "m").mkdir(parents=True)
@@ -63,6 +84,9 @@ def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, mon
     [
         ("model: m", "rollout.temprature=1", "no such setting. Choose from .*temperature"),
         ("model: m", "steps=0", "steps: .*greater than 0"),
+        ("model: m", "engine.draft_tokens=8", "top-k 1 verify 4 draft tokens, not 8"),
+        ("model: m\nengine: {draft_topk: 2}", "engine.draft_tokens=12", "verify 4 to 11 draft"),
+        ("model: m\nengine: {draft_topk: 2}", "engine.rejection_sampling=true", "needs a chain"),
         ("model: m", "steps", "KEY=VALUE"),
         ("model: m", "model.size=1", "model is not a section"),
         ("model: m", "rollout.reasoning=required", "needs tool_choice: required"),

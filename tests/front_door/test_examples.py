@@ -58,7 +58,7 @@ def test_the_megatron_example(qwen3, shared_engine, config):
     assert_trained(config.parent)
 
 
-def train_under_ddp(tiny, config, url):
+def train_under_ddp(tiny, config, url, *overrides):
     policy = torch.nn.parallel.DistributedDataParallel(tiny.load())
     optimizer, seen = torch.optim.Adam(policy.parameters(), lr=1e-4), []
     options = {
@@ -67,7 +67,7 @@ def train_under_ddp(tiny, config, url):
         "engines": [url],
         "out": config.parent / "run",
     }
-    with Session(load_config(config), policy=policy, **options) as session:
+    with Session(load_config(config, overrides), policy=policy, **options) as session:
         with pytest.raises(ValueError, match="a prompt for each data-parallel rank"):
             session.rollout(PROMPTS[:1])
         for _ in range(2):
@@ -94,6 +94,16 @@ def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
     assert (first[0][0], second[0][0]) == (["4", "6"], ["5"])
     assert [row for _, row in first] == [row for _, row in second]
     assert_trained(config.parent)
+
+
+@pytest.mark.own_engine
+def test_all_ranks_train_the_draft_during_a_rollout(qwen3, start_engine, config):
+    arguments = (qwen3, config, start_engine(qwen3).url, "draft.train_during_rollout=true")
+    first, _ = on_ranks(2, train_under_ddp, *arguments)
+    assert [(row["draft/updates"], row["sync/verified_engines"]) for _, row in first] == [
+        (0, 1),
+        (2, 1),
+    ]
 
 
 def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, shared_engine, config, capsys):

@@ -47,6 +47,19 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_e
     assert Draft.load(session.out / "draft").version == rows[-1]["sync/draft_version"]
 
 
+def test_the_draft_can_train_during_the_next_rollout(qwen3, engine, join):
+    policy, rows = qwen3.load(), []
+    with join(engine, "draft.train_during_rollout=true", policy=policy) as session:
+        for _ in range(3):
+            batch = session.rollout(PROMPTS)
+            with session.capture(batch):
+                policy(**batch.split(12)[0].inputs)
+            rows.append(session.sync())
+    assert [row["draft/updates"] for row in rows] == [0, 2, 2]
+    assert {(row["sync/verified_engines"], row["health/alarms"]) for row in rows} == {(1, 0)}
+    assert all(row.get("draft/lag", 1) >= 1 for row in rows)
+
+
 def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, shared_engine, join):
     policy = qwen3.load()
     with join(shared_engine(qwen3), policy=policy) as session:

@@ -40,7 +40,7 @@ def publish_every_round():
     """One episode is held out, so chance would decide. A tie is published, and never rests."""
     score = DraftTrainer.score
     DraftTrainer.score = lambda *arguments: replace(score(*arguments), accept_length=2.0)
-    schedule._MAX_SKIPPED_ROUNDS = 0
+    schedule.Payback.allows = lambda *_: True
 
 
 def shared(value):

@@ -260,6 +260,18 @@ def test_an_fp8_engine_with_dp_attention_is_verified_through_slimes_quantiser(re
     assert min(run.column("spec/accept_length")) > 1.5
 
 
+def test_a_tree_is_served_predicted_and_trained(rehearse):
+    run = rehearse(
+        "--colocate --sglang-speculative-eagle-topk 2 --sglang-speculative-num-draft-tokens 6"
+    )
+    run.assert_passed()
+    assert (run.events, run.column("sync/verified_engines")) == ([], [1] * 4)
+    assert min(run.column("spec/accept_length")) > 1.5
+    row = run.rows[2]
+    assert row["draft/loss"] > 0
+    assert row["spec/expected_accept_length"] == pytest.approx(row["spec/compared_accept_length"])
+
+
 def test_the_target_and_the_mtp_layers_are_verified(rehearse):
     run = rehearse(
         """--colocate --add-qkv-bias --mtp-num-layers 1 --enable-mtp-training

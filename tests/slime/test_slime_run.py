@@ -56,6 +56,20 @@ def test_the_command_gets_awkward_paths_whole_and_sets_the_exit_status(
     assert steps["1"]["candidate_steps"] == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize(
+    ("flags", "engine"),
+    [
+        ("--sglang-speculative-eagle-topk 4 --sglang-speculative-num-draft-tokens 9", {}),
+        ("", {"draft_topk": 4, "draft_tokens": 9}),
+    ],
+)
+def test_a_tree_is_served_and_its_draft_is_trained(slime_command, flags, engine):
+    plan = make_plan(*slime_command(flags, engine=engine))
+    shape = ("num_steps", "eagle_topk", "num_draft_tokens", "adaptive")
+    assert [plan.command.get(f"sglang_speculative_{name}") for name in shape] == [3, 4, 9, None]
+    assert not plan.frozen_because
+
+
 def test_a_signal_reaches_the_command_which_finds_no_slime_or_rehearsal_imported(slime_command):
     config, words = slime_command()
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)

@@ -104,8 +104,10 @@ def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
     monkeypatch.setattr(Orchestrator, "_distill", noting_the_pace)
     with join(engine, "draft.path=null") as session:
         session.rollout(PROMPTS)
-        estimate = session.sync()["spec/estimated_speedup"]
+        row = session.sync()
     (before,), after = paces, engine.handshake().pace
     assert before.spent_s > 0
-    since = (after.plain_s - before.plain_s) / (after.spent_s - before.spent_s)
-    assert estimate == pytest.approx(since)
+    spent_s = after.spent_s - before.spent_s
+    saved_s = after.plain_s - before.plain_s - spent_s
+    estimate = 1 + saved_s / max(spent_s, row["time/rollout_s"])
+    assert row["spec/estimated_speedup"] == pytest.approx(estimate)

@@ -14,6 +14,13 @@ def sample_greedily():
     sampling.HOOKS.clear()
 
 
+def resample_from_the_target():
+    """The usual mistake in rejection sampling, which favours what the draft proposes."""
+    from sglang_bridge.cpu import sampling
+
+    sampling._residual = lambda target, draft: target
+
+
 def pose_as_old_sglang():
     from sglang.srt.entrypoints import http_server
 

@@ -26,6 +26,8 @@ METRIC_KEYS = {
     "sync/verified_engines",
     "sync/pause_s",
     "draft/loss",
+    "draft/accept_length_greedy",
+    "draft/accept_length_rejection",
     "draft/lag",
     "draft/updates",
     "draft/dropped",

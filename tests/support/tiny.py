@@ -16,8 +16,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from draft import Draft, VocabMap
 from draft.atomic import atomic_folder
 from draft.capture.hf import HuggingFaceTarget
+from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.loss import LossConfig
+from draft.eagle3.unroll import LossConfig
 from draft.masks import TokenMasks
 from draft.training.trainer import DraftTrainer
 
@@ -31,7 +32,7 @@ CHAT_TEMPLATE = (
 # Single tokens in Qwen3, which are not marked as special.
 MARKERS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "</tool_response>")
 DRAFT_VOCAB_SIZE = 96
-LOSS_CONFIG = LossConfig(steps=3, temperature=1.0)
+LOSS_CONFIG = LossConfig(Drafting(steps=3), temperature=1.0)
 MOE = {
     "num_experts": 4,
     "num_experts_per_tok": 2,

@@ -15,7 +15,7 @@ from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
 from specroll.slime.launch.plan import DRAFT, Plan
 from specroll.slime.settings import KEY, Chain, flag, has_eagle3, has_engines
-from specroll.task import load_function
+from specroll.user_code import load_function
 
 _FUNCTION_FLAG_ENDINGS = ("function_path", "filter_path", "rm_path", "process_path", "hook_path")
 _SIZE_FLAGS = {

@@ -30,6 +30,7 @@ _SGLANG_NAMES = (
     "sglang_speculative_eagle_topk",
     "sglang_speculative_num_draft_tokens",
     "sglang_speculative_num_steps",
+    "sglang_speculative_use_rejection_sampling",
 )
 # Their values are text even where they look like numbers, as a folder named 2025 does.
 _TEXT_ENDINGS = ("_path", "_dir", "_config", "_key", "checkpoint", "save", "load", "_data")

@@ -8,7 +8,7 @@ import xxhash
 import yaml
 
 from draft.atomic import atomic_file
-from specroll.config import read_yaml
+from specroll.config_yaml import read_yaml
 from specroll.errors import ConfigError
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.settings import KEY, parse_settings

@@ -42,6 +42,7 @@ from specroll.slime.settings import (
 
 ALGORITHM, DRAFT = "sglang_speculative_algorithm", "sglang_speculative_draft_model_path"
 STEPS, ADAPTIVE_CONFIG = "sglang_speculative_num_steps", "sglang_speculative_adaptive_config"
+_TOPK = "sglang_speculative_eagle_topk"
 _EVAL = "eval_function_path"
 _CHAIN_KEYS = {
     ROLLOUT: "rollout_function",
@@ -190,7 +191,14 @@ def _plan_untrained_draft(plan: Plan) -> Path:
 def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
     """Adds SGLang's flags for an EAGLE3 draft or MTP layers, where the command lacks them."""
     command, engine = plan.command, plan.settings.engine
-    from_command = {"draft_steps": STEPS, "max_running_requests": "sglang_max_running_requests"}
+    from_command = {
+        "draft_steps": STEPS,
+        "draft_topk": _TOPK,
+        "rejection_sampling": "sglang_speculative_use_rejection_sampling",
+        "max_running_requests": "sglang_max_running_requests",
+    }
+    if is_tree := command.get(_TOPK, engine.draft_topk) > 1:  # SGLang corrects a chain's count
+        from_command["draft_tokens"] = "sglang_speculative_num_draft_tokens"
     for setting, name in from_command.items():
         ours, theirs = getattr(engine, setting), command.get(name)
         if setting in engine.model_fields_set and theirs not in (None, ours):
@@ -204,7 +212,7 @@ def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
     is_adaptive = engine.adaptive_steps
     if is_adaptive is None:
         is_adaptive = plan.settings.draft.untrained
-    if draft and is_adaptive and not command.get("sglang_speculative_adaptive"):
+    if draft and is_adaptive and not is_tree and not command.get("sglang_speculative_adaptive"):
         folder = plan.new_draft.parent if plan.new_draft else _files_folder(plan)
         plan.steps_file = folder / f"adaptive-steps-{command.get(STEPS)}.json"
         command.set("sglang_speculative_adaptive")

@@ -1,4 +1,4 @@
-"""Cache and verification ops for a chain of draft tokens (top-k 1).
+"""Cache and verification ops for a tree of draft tokens. A chain is a tree with top-k 1.
 
 Names and argument order are those of `sgl_kernel`. `table` is SGLang's `req_to_token`: a row per
 request that gives the cache slot of each position. Results are written into the given tensors.
@@ -41,7 +41,11 @@ def assign_req_to_token_pool_cpu(
 def build_draft_decode_metadata_cpu(
     table: Tensor, rows: Tensor, lengths: Tensor, topk: int, steps: int, width: int
 ) -> Tensor:
-    return table[rows]
+    """Returns a row for each of a request's `topk` branches: its prefix, then its own slots."""
+    position, lengths = torch.arange(int(lengths.max()) + steps), lengths[:, None, None]
+    is_drafted = (lengths <= position) & (position < lengths + steps)
+    columns = position + is_drafted * steps * torch.arange(topk)[:, None]
+    return table[rows[:, None, None], columns].flatten(0, 1)
 
 
 def build_tree_kernel_efficient_cpu(
@@ -58,13 +62,26 @@ def build_tree_kernel_efficient_cpu(
     nodes: int,
     mask_mode: int,
 ) -> None:
-    if topk != 1:
-        raise NotImplementedError("The CPU engine needs --speculative-eagle-topk 1.")
-    batch, depth = len(lengths), torch.arange(nodes)
-    positions.copy_((lengths[:, None] + depth).flatten())
-    node_index.copy_(torch.arange(batch * nodes).view(batch, nodes))
-    next_node[:, :-1] = depth[1:]
-    tree_mask[: batch * nodes * nodes] = (depth[:, None] >= depth).flatten().repeat(batch)
+    # Node 0 is the last sampled token. Node n is candidate `top_indices[n - 1]`, and candidate c is
+    # a child of candidate `parents[c // topk]`, or of node 0 if c is below `topk`.
+    first_children, siblings, paths = [], [], []
+    for expanded, chosen in zip(parents.tolist(), top_indices.tolist(), strict=True):
+        node_of = {candidate: node for node, candidate in enumerate(chosen, 1)}
+        parent_of = [node_of.get(expanded[c // topk]) if c >= topk else 0 for c in chosen]
+        first_child, sibling, path = [-1] * nodes, [-1] * nodes, [[0]]
+        for node, parent in enumerate(parent_of, 1):
+            path.append([*path[parent or 0], node])
+            if parent is not None:  # a child that ties with its parent may be chosen without it
+                sibling[node], first_child[parent] = first_child[parent], node
+        first_children.append(first_child)
+        siblings.append(sibling)
+        paths += [[node in own for node in range(nodes)] for own in path]
+    visible = torch.tensor(paths)
+    positions.copy_(lengths.repeat_interleave(nodes) + visible.sum(1) - 1)
+    node_index.copy_(torch.arange(len(visible)).view(-1, nodes))
+    next_node.copy_(torch.tensor(first_children))
+    next_sibling.copy_(torch.tensor(siblings))
+    tree_mask[: visible.numel()] = visible.flatten()
 
 
 def verify_tree_greedy_cpu(
@@ -78,12 +95,22 @@ def verify_tree_greedy_cpu(
     retrive_next_sibling: Tensor,
     target_predict: Tensor,
 ) -> None:
-    accepted = (candidates[:, 1:] == target_predict[:, :-1]).cumprod(1).sum(1)
-    depth = accept_index.shape[1]
-    kept = torch.arange(depth) <= accepted[:, None]
+    paths, depth = [], accept_index.shape[1]
+    columns = (candidates, target_predict, retrive_next_token, retrive_next_sibling, retrive_index)
+    for drafted, wanted, first_child, sibling, index in zip(
+        *(column.tolist() for column in columns), strict=True
+    ):
+        path, node = [0], first_child[0]
+        while node >= 0:
+            if drafted[node] == wanted[path[-1]]:
+                path.append(node)
+                node = first_child[node]
+            else:
+                node = sibling[node]
+        paths.append([index[node] for node in path] + [-1] * (depth - len(path)))
     predicts.copy_(target_predict.flatten())
-    accept_token_num.copy_(accepted)
-    accept_index.copy_(retrive_index[:, :depth].where(kept, -1))
+    accept_index.copy_(torch.tensor(paths))
+    accept_token_num.copy_((accept_index >= 0).sum(1) - 1)
 
 
 def fill_bonus_tokens_cpu(tokens: Tensor, lengths: Tensor, out: Tensor, stride: int) -> None:

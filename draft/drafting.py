@@ -1,0 +1,44 @@
+"""Describes what an engine drafts in a verify step, and by which rule it accepts tokens."""
+
+from dataclasses import dataclass
+
+from draft.errors import DraftError
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """SGLang's speculation settings, which training and predictions of accept length must match.
+
+    Raises:
+        DraftError: SGLang cannot draft this way.
+    """
+
+    steps: int = 3
+    """The depth of the chain or tree of draft tokens."""
+    topk: int = 1
+    """The branches that each step keeps. 1 gives a chain."""
+    draft_tokens: int | None = None
+    """The tokens that a step verifies, with the one that is not drafted. See `verified_tokens`."""
+    rejection_sampling: bool = False
+    """Whether the draft samples its tokens. Otherwise it proposes its likeliest ones."""
+
+    def __post_init__(self) -> None:
+        if self.steps < 1 or self.topk < 1:
+            raise DraftError("The draft's steps and top-k must be at least 1.")
+        if self.rejection_sampling and self.topk > 1:
+            raise DraftError("Rejection sampling needs a chain. Turn it off, or set top-k to 1.")
+        if not self.steps < self.verified_tokens <= self._nodes:
+            allowed = f"{self.steps + 1}" + f" to {self._nodes}" * (self.topk > 1)
+            raise DraftError(
+                f"{self.steps} steps with top-k {self.topk} verify {allowed} draft tokens, not "
+                f"{self.draft_tokens}. Change that number, or leave it out."
+            )
+
+    @property
+    def _nodes(self) -> int:
+        return 1 + self.topk + (self.steps - 1) * self.topk**2
+
+    @property
+    def verified_tokens(self) -> int:
+        """`draft_tokens`, or by default a whole chain, or twice that many tokens of a tree."""
+        return self.draft_tokens or min(self._nodes, 2 * (self.steps + 1))

@@ -1,0 +1,94 @@
+"""Reads settings from YAML files and `--set` overrides, before they are validated."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollout.prompt_files import split_slice
+from specroll.errors import ConfigError
+
+_PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward", "sync.converter")
+
+
+class _Loader(yaml.SafeLoader):
+    """A YAML loader that rejects a repeated key, which PyYAML would silently overwrite."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: bytes | str, origin: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{origin} is not valid YAML: {error}") from None
+
+
+def absolute_paths(value: Any, folder: Path) -> Any:
+    """Makes paths absolute, relative to `folder`.
+
+    A value that names no file, such as a hub model or a Python module, stays as it is.
+    """
+    if isinstance(value, list):
+        return [absolute_paths(item, folder) for item in value]
+    if isinstance(value, str) and value:
+        path = folder / os.path.expanduser(value)
+        name = split_slice(str(path))[0]
+        if os.path.exists(name) or os.path.isfile(name.rpartition(":")[0]):
+            return os.path.abspath(path)
+    return value
+
+
+def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
+    *sections, leaf = key.split(".")
+    for section in sections:
+        raw = raw.setdefault(section, {})
+        if not isinstance(raw, dict):
+            raise ConfigError(f"Cannot set {key}, because {section} is not a section.")
+    raw[leaf] = absolute_paths(value, folder) if key in _PATH_KEYS else value
+
+
+def read_yaml(path: Path, *, may_be_empty: bool = False) -> dict[Any, Any]:
+    """Returns the mapping in a YAML file, or raises `ConfigError`."""
+    try:
+        document = _parse_yaml(path.read_bytes(), path)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if document is None and may_be_empty:
+        return {}
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold `key: value` settings, such as `model: ...`.")
+    return document
+
+
+def read_with_bases(path: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Reads a config on top of its `base` files. `derived` holds the files that led to it."""
+    if path.resolve() in derived:
+        raise ConfigError(f"{path} is its own `base`. Remove that key from one of the files.")
+    document = read_yaml(path)
+    base = document.pop("base", None)
+    raw = read_with_bases(path.parent / str(base), (*derived, path.resolve())) if base else {}
+    for name, value in document.items():
+        if isinstance(value, dict):
+            for leaf, setting in value.items():
+                _assign(raw, f"{name}.{leaf}", setting, path.parent)
+        elif value is not None:
+            _assign(raw, str(name), value, path.parent)
+    return raw
+
+
+def with_assignments(raw: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    """Applies overrides of the form `a.b=value` to `raw`, and returns it."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ConfigError(f"Write --set {override} as KEY=VALUE, such as steps=3.")
+        _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}"), Path())
+    return raw

@@ -1,0 +1,37 @@
+"""Imports the files and functions that a user's settings name."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from specroll.errors import ConfigError
+
+
+@cache
+def import_file(path: str) -> ModuleType:
+    spec = spec_from_file_location(f"specroll_task_{Path(path).stem}", path)
+    if spec is None or spec.loader is None:
+        raise ImportError(path)
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """Imports the function that `file.py:function` or `module:function` names."""
+    source, _, name = reference.rpartition(":")
+    try:
+        module = import_file(source) if source.endswith(".py") else import_module(source)
+        function: Callable[..., Any] = getattr(module, name)
+    except Exception as error:  # importing runs the user's code
+        raise ConfigError(
+            f"Cannot load {reference}: {error!r}. Write file.py:function or module:function."
+        ) from error
+    if not callable(function):
+        raise ConfigError(f"{reference} is not a function.")
+    return function

@@ -1,0 +1,86 @@
+"""Rejection sampling: what is sampled, what is accepted, and what the trainer predicts."""
+
+from dataclasses import replace
+
+import pytest
+
+from draft.capture.hf import HuggingFaceTarget
+from draft.training.trainer import DraftTrainer
+from sglang_bridge.counts import AcceptCounts
+from specroll.monitor.trends import GREEDY_KEY, REJECTION_KEY, RuleWatch
+from tests.support import language, patches
+from tests.support.episodes import PROMPTS, log_prob_gaps
+from tests.support.sampling import sampling_p_value
+from tests.support.tiny import features_of
+
+needs_support = pytest.mark.sglang("samples_reduced_drafts")
+
+
+@pytest.fixture(scope="module")
+def speaker(tmp_path_factory):
+    return language.build(tmp_path_factory.mktemp("language"))
+
+
+@pytest.mark.contract
+@needs_support
+@pytest.mark.parametrize(
+    ("setup", "temperature", "top_k"),
+    [(None, 1.0, -1), (None, 0.7, 20), (patches.resample_from_the_target, 1.0, -1)],
+)
+def test_it_samples_the_policy_unless_the_residual_is_wrong(
+    speaker, start_engine, tmp_path, setup, temperature, top_k
+):
+    draft = speaker.load_draft()  # made too flat, so that any bias towards it shows
+    weights = {**draft.weights, "lm_head.weight": draft.weights["lm_head.weight"] / 3}
+    replace(draft, weights=weights).save(flat := tmp_path / "flat")
+    engine = start_engine(speaker, draft=flat, rejection_sampling=True, setup=setup)
+    p_value = sampling_p_value(engine, temperature, top_k, requests=40)
+    assert p_value < 1e-9 if setup else p_value > 0.001
+
+
+@pytest.mark.contract
+@needs_support
+def test_a_strong_draft_gains_from_it_as_the_trainer_predicts(speaker, start_engine):
+    target, draft, prompts = HuggingFaceTarget(speaker.load()), speaker.load_draft(), [[5]] * 32
+    measured, features = {}, []
+    for rule in ("greedy", "rejection"):
+        engine = start_engine(speaker, rejection_sampling=rule == "rejection")
+        replies = engine.generate(prompts, temperature=1.0, max_new_tokens=48, ignore_eos=True)
+        measured[rule] = AcceptCounts.total(reply.counts for reply in replies).accept_length
+        layers = target.layers_for(draft.config)
+        features += [features_of(target, layers, [5, *reply.tokens]) for reply in replies]
+    score = DraftTrainer(draft, target, language.SAMPLED).score(features)
+    assert measured["rejection"] > 2 * measured["greedy"]
+    predicted = {"greedy": score.greedy, "rejection": score.rejection}
+    assert measured == pytest.approx(predicted, rel=0.1)
+
+
+@pytest.mark.contract
+@needs_support
+def test_a_session_uses_it_under_a_grammar_with_adaptive_steps(qwen3, start_engine, join):
+    policy = qwen3.load()
+    engine = start_engine(qwen3, rejection_sampling=True, adaptive_steps=True)
+    with join(engine, policy=policy) as session:
+        batch = session.rollout(PROMPTS)
+        with session.capture(batch):
+            policy(**batch.split(12)[0].inputs)
+        row = session.sync()
+    assert max(log_prob_gaps(policy, episode)[0].max() for episode in batch.trajectories) < 1e-3
+    assert (row["tools/valid_call_rate"], row["sync/verified_engines"]) == (1, 1)
+    assert row[REJECTION_KEY] > 2
+
+
+@pytest.mark.parametrize(
+    ("uses_rejection", "greedy", "rejection", "words"),
+    [
+        (False, 1.5, 2.0, "2.00 with rejection sampling, and not 1.50"),
+        (True, 2.0, 1.5, "2.00 without rejection sampling, and not 1.50"),
+        (True, 1.5, 2.0, None),
+        (False, 1.5, 1.6, None),
+    ],
+)
+def test_a_run_says_when_the_other_rule_is_better(uses_rejection, greedy, rejection, words):
+    watch, metrics = RuleWatch(), {GREEDY_KEY: greedy, REJECTION_KEY: rejection}
+    *early, last = (watch.observe(metrics, uses_rejection=uses_rejection) for _ in range(3))
+    assert early == [[], []]
+    assert [alarm.evidence.partition("be ")[2] for alarm in last] == ([words] if words else [])

@@ -1,0 +1,30 @@
+"""A tiny model of a random language, whose every token is uncertain and whose draft is strong."""
+
+import torch
+
+from draft import Draft
+from draft.capture.hf import HuggingFaceTarget
+from draft.drafting import Drafting
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.unroll import LossConfig
+from draft.training.distill import choose_vocabulary, learning_rates
+from draft.training.trainer import DraftTrainer
+from tests.support.tiny import Tiny, features_of, new_model
+
+SAMPLED = LossConfig(Drafting(rejection_sampling=True), temperature=1.0)
+
+
+def build(folder):
+    model = new_model("llama", tied=False).eval()
+    model.lm_head.weight.data *= 12
+    model.model.embed_tokens.weight.data *= 8  # so that the last token matters most
+    sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": 48, "eos_token_id": None}
+    texts = model.generate(torch.randint(3, 333, (96, 1)), **sampling)
+    target, config = HuggingFaceTarget(model), DraftConfig.for_target(model.config.to_dict(), 320)
+    pool = [features_of(target, target.layers_for(config), text) for text in texts]
+    vocab = choose_vocabulary(((f.tokens, f.sampled) for f in pool), 320, 333)
+    trainer = DraftTrainer(Draft.untrained(config, vocab, target.head), target, SAMPLED)
+    for rate in learning_rates(1e-2, 200):
+        trainer.update(trainer.choose(pool), rate)
+    trainer.snapshot(1).save(folder / "draft")
+    return Tiny(Tiny.untrained(folder / "model", model).model, folder / "draft")
