@@ -64,9 +64,12 @@ def make_inputs(folder, length):
 def specroll_step(folder, data):
     from draft import Draft, Features, TokenMasks
     from draft.drafting import Drafting
+    from draft.eagle3.loss import Objective
     from draft.eagle3.unroll import LossConfig
     from draft.training.trainer import DraftTrainer
 
+    # SpecForge trains every step of every chain, so do the same work.
+    Objective._is_accepted = lambda self, logits, target, wanted: wanted >= 0
     target = SimpleNamespace(embedding=data["matrix"], head=data["matrix"])
     trainer = DraftTrainer(Draft.load(folder), target, LossConfig(Drafting(STEPS), 1.0))
     sampled = torch.arange(1, len(data["tokens"]))

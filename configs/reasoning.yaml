@@ -9,6 +9,9 @@ data:
 task:
   reward: reasoning.py:reward
 
+engine:
+  draft_steps: 5
+
 rollout:
   samples_per_prompt: 4
   max_response_tokens: 512
@@ -18,9 +21,9 @@ rollout:
 
 draft:
   vocab_size: 4096
-  distill_episodes: 384
-  distill_updates: 600
-  distill_learning_rate: 2.0e-3
+  distill_episodes: 360
+  distill_updates: 800
+  distill_learning_rate: 1.0e-3
   learning_rate: 3.0e-4
   buffer_mb: 2048
 

@@ -7,10 +7,12 @@ data:
 
 engine:
   adaptive_steps: true
+  draft_steps: 7
 
 draft:
-  distill_episodes: 192
-  distill_updates: 600
+  distill_episodes: 224
+  distill_updates: 500
+  distill_learning_rate: 1.0e-3
   buffer_mb: 1024
 
 train:

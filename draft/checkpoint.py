@@ -71,7 +71,7 @@ class Draft:
         """
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
-            weights = dict(Eagle3(config).state_dict())
+            weights = dict(Eagle3(config).attend_to_own_token().state_dict())
         if not config.has_own_embedding:  # otherwise its hidden size differs from the target's
             weights[HEAD] = target_head.detach()[vocab.token_ids].float().cpu()
         return cls(config, weights, vocab)

@@ -1,4 +1,10 @@
-"""Computes a draft's distillation loss and its gradient, on one sequence at a time."""
+"""Computes a draft's distillation loss and its gradient, on one sequence at a time.
+
+A chain is trained up to and including the step at which verification would fail. An engine never
+uses the steps after that, so depth costs only as much as the draft can make use of.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,29 +14,57 @@ from draft.eagle3.unroll import Unroller
 from draft.features import Features
 
 STEP_DECAY = 0.8
+_LIKELY = 0.5
+
+
+class _SoftCrossEntropy(torch.autograd.Function):
+    """Computes the sum of cross-entropies against the teacher's probabilities.
+
+    It keeps one tensor of the logits' size for the backward pass, where autograd keeps three.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, teacher: Tensor) -> Tensor:
+        log_probs = logits.log_softmax(-1, torch.float32)
+        loss: Tensor = -torch.linalg.vecdot(teacher, log_probs).sum()
+        ctx.gradient = log_probs.exp_().sub_(teacher).to(logits.dtype)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient.mul_(scale), None
 
 
 class Objective(Unroller):
     """Computes the loss of a draft network against its target."""
 
-    def _chunk(
-        self, features: Features, context: Context, anchors: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def _is_accepted(self, logits: Tensor, target: Tensor, wanted: Tensor) -> Tensor:
+        """Returns whether each step proposes the policy's token, so that its chain goes on."""
+        own = logits.gather(1, wanted[:, None])
+        is_proposed = (logits > own).sum(1) < self._drafting.topk
+        if not self._drafting.rejection_sampling:
+            return is_proposed
+        # A threshold, and not a draw, so that a resumed run repeats.
+        return is_proposed | (self._acceptance(logits, target, wanted) > _LIKELY)
+
+    def _chunk(self, features: Features, context: Context, anchors: Tensor) -> tuple[Tensor, float]:
+        """Returns the weighted loss, and the sum of its weights."""
         chains = self._chains(features, anchors)
         teacher, teacher_rows = self._teacher(features, chains)
         branches = Branches.at(context, anchors.to(self._device))
         live = torch.arange(len(anchors), device=self._device)
-        loss, total = teacher.new_zeros(()), teacher.new_zeros(())
+        goes_on = torch.ones_like(live, dtype=torch.bool)
+        loss, weight = teacher.new_zeros(()), 0.0
         for step, wanted in enumerate(chains.wanted):
-            live = live[kept := (wanted[live] >= 0).nonzero()[:, 0]]
+            if not len(live := live[kept := (goes_on & (wanted[live] >= 0)).nonzero()[:, 0]]):
+                break
             branches, logits = self._step(branches.take(kept), chains.read[step, live])
-            loss = (
-                loss
-                - STEP_DECAY**step
-                * (teacher[teacher_rows[step, live]] * self._log_probs(logits)).sum()
-            )
-            total += STEP_DECAY**step * len(live)
-        return loss, total
+            target = teacher[teacher_rows[step, live]]
+            loss = loss + STEP_DECAY**step * _SoftCrossEntropy.apply(self._served(logits), target)
+            weight += STEP_DECAY**step * len(live)
+            goes_on = self._is_accepted(logits, target, wanted[live])
+        return loss, weight
 
     @torch.enable_grad()
     def backward(self, features: Features, anchors: Tensor) -> Tensor:
@@ -43,7 +77,9 @@ class Objective(Unroller):
         sums = torch.zeros(2, device=self._device)
         for chunk in self._chunks(anchors):
             loss, weight = self._chunk(features, leaves, chunk)
-            loss.backward()
-            sums += torch.stack([loss.detach(), weight])
-        torch.autograd.backward(context, [leaf.grad for leaf in leaves])
+            if weight:
+                loss.backward()
+                sums += torch.stack([loss.detach(), loss.new_tensor(weight)])
+        if leaves.fused.grad is not None:
+            torch.autograd.backward(context, [leaf.grad for leaf in leaves])
         return sums

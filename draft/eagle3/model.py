@@ -167,6 +167,21 @@ class Eagle3(nn.Module):
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.lm_head = _linear(width, config.draft_vocab_size)
 
+    @torch.no_grad()
+    def attend_to_own_token(self) -> "Eagle3":
+        """Changes random weights so that attention starts by copying the token just read.
+
+        That token says most about the next, but attention is its only way into the network.
+        """
+        attention, config = self.midlayer.self_attn, self.config
+        # Equal queries and keys make each position match itself best.
+        keys = attention.k_proj.weight.mul_(2).view(config.num_key_value_heads, 1, -1)
+        attention.q_proj.weight.view(len(keys), -1, keys.shape[2]).copy_(keys)
+        attention.v_proj.weight.mul_(3)[:, config.hidden_size :] = 0
+        for noisy in (self.fc, self.norm):  # or they drown it, and make the first logits too sharp
+            noisy.weight.mul_(0.3)
+        return self
+
     @staticmethod
     def shapes(config: DraftConfig) -> dict[str, tuple[int, ...]]:
         """Returns the shape of each tensor in the state dict, without allocating any."""

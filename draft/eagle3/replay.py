@@ -8,6 +8,7 @@ from collections import defaultdict
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from draft.eagle3.model import Branches, Context
 from draft.eagle3.unroll import Chains, Unroller
@@ -53,17 +54,14 @@ class Replay(Unroller):
             if not len(live := live[kept := is_open.nonzero()[:, 0]]):
                 break
             branches, logits = self._step(branches.take(kept), chains.read[step, live])
-            target, token = teacher[teacher_rows[step, live]], wanted[live, None]
-            # SGLang applies the temperature to a draft that samples.
-            proposal = (logits.float() / self._temperature).softmax(-1)
-            ratio = (proposal.gather(1, token) / target.gather(1, token)).nan_to_num(0.0)
-            greedy[step, live] = (logits.argmax(-1) == token[:, 0]).float()
-            sampled[step, live] = ratio[:, 0].clamp(max=1)
+            target = teacher[teacher_rows[step, live]]
+            greedy[step, live] = (logits.argmax(-1) == wanted[live]).float()
+            sampled[step, live] = self._acceptance(logits, target, wanted[live])
             if step:
                 greedy[step] *= greedy[step - 1]
                 sampled[step] *= sampled[step - 1]
             else:
-                losses = -torch.linalg.vecdot(target, self._log_probs(logits))
+                losses = cross_entropy(self._served(logits.float()), target, reduction="none")
         return greedy, sampled, losses
 
     def _tree(self, context: Context, anchors: Tensor, chains: Chains) -> Tensor:

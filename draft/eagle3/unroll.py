@@ -131,9 +131,12 @@ class Unroller:
             branches, states = self._model(branches, self._embed(tokens))
             return branches, self._model.lm_head(states)
 
-    def _log_probs(self, logits: Tensor) -> Tensor:
-        """Returns the draft's distribution. SGLang applies the temperature if the draft samples."""
-        is_tempered = self._drafting.rejection_sampling and self._temperature != 1
-        return (logits / self._temperature if is_tempered else logits).log_softmax(
-            -1, torch.float32
-        )
+    def _served(self, logits: Tensor) -> Tensor:
+        """Applies the temperature to the logits of a draft that samples, as SGLang does."""
+        return logits / self._temperature if self._drafting.rejection_sampling else logits
+
+    def _acceptance(self, logits: Tensor, target: Tensor, wanted: Tensor) -> Tensor:
+        """Returns the chance that rejection sampling got each `wanted` token from the draft."""
+        proposal = (logits.float() / self._temperature).softmax(-1)
+        draft, policy = (probs.gather(1, wanted[:, None])[:, 0] for probs in (proposal, target))
+        return (draft / policy).nan_to_num(0.0).clamp(max=1)

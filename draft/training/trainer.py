@@ -21,8 +21,9 @@ from draft.training.replicas import Replicas
 from draft.vocab import VocabMap
 
 SEQUENCES_PER_UPDATE = 4
-# So that an update on long sequences takes about as long as one on short ones.
-_ANCHORS_PER_SEQUENCE = 512
+# So that an update on long sequences takes about as long as one on short ones. A CPU's time grows
+# with the batch, so it gains more from many small updates.
+_ANCHORS_PER_SEQUENCE = {"cpu": 128, "cuda": 512}
 _ANCHORS_PER_SCORE = 2048
 # Scored anchors come in runs, because each verify step starts where the last one ended.
 _SCORED_RUN = 64
@@ -80,7 +81,7 @@ class DraftTrainer:
         self,
         sequences: Sequence[Features],
         learning_rate: float,
-        max_anchors: int = _ANCHORS_PER_SEQUENCE,
+        max_anchors: int | None = None,
     ) -> float | None:
         """Takes one optimizer step on up to `max_anchors` anchors of each sequence.
 
@@ -90,6 +91,7 @@ class DraftTrainer:
         # A new one each time, because the target's head changes as it trains.
         objective = Objective(self._model, self.vocab, self._target, self._loss_config)
         sums = torch.zeros(2, device=self.replicas.device)
+        max_anchors = max_anchors or _ANCHORS_PER_SEQUENCE.get(sums.device.type, 512)
         for features in sequences:
             if anchors := features.anchors.tolist():
                 chosen = self._random.sample(anchors, min(len(anchors), max_anchors))
