@@ -78,7 +78,7 @@ class Unroller:
 
     def _chunks(self, anchors: Tensor, branches_each: int = 1) -> tuple[Tensor, ...]:
         size = _BRANCHES_PER_CHUNK.get(self._device.type, 256) // branches_each
-        return anchors.sort().values.split(max(1, size))
+        return tuple(anchors.sort().values.split(max(1, size)))
 
     def _context(self, features: Features, length: int) -> Context:
         """Builds the context of the first `length` positions, in checkpointed blocks if long."""

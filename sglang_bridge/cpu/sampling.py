@@ -19,7 +19,7 @@ _step: ContextVar[tuple[Any, Any, Any]] = ContextVar("verify_step")
 
 def _target_probs(logits: Tensor, sampling: Any) -> Tensor:
     """Returns each request's sampling distribution. Both are [requests, nodes, vocabulary]."""
-    probs = (logits / sampling.temperatures[:, None]).softmax(-1)
+    probs: Tensor = (logits / sampling.temperatures[:, None]).softmax(-1)
     limits = (sampling.top_ks, sampling.top_ps, sampling.min_ps)
     top_k, top_p, min_p = (limit[:, None, None] for limit in limits)
     if not ((top_k < probs.shape[-1]) | (top_p < 1) | (min_p > 0)).any():

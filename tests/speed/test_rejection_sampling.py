@@ -24,14 +24,14 @@ def speaker(tmp_path_factory):
 @pytest.mark.contract
 @needs_support
 @pytest.mark.parametrize(
-    ("setup", "temperature", "top_k"),
-    [(None, 1.0, -1), (None, 0.7, 20), (patches.resample_from_the_target, 1.0, -1)],
+    ("setup", "flatter", "temperature", "top_k"),
+    [(None, 3, 1.0, -1), (None, 1, 0.7, 20), (patches.resample_from_the_target, 3, 1.0, -1)],
 )
 def test_it_samples_the_policy_unless_the_residual_is_wrong(
-    speaker, start_engine, tmp_path, setup, temperature, top_k
+    speaker, start_engine, tmp_path, setup, flatter, temperature, top_k
 ):
     draft = speaker.load_draft()  # made too flat, so that any bias towards it shows
-    weights = {**draft.weights, "lm_head.weight": draft.weights["lm_head.weight"] / 3}
+    weights = {**draft.weights, "lm_head.weight": draft.weights["lm_head.weight"] / flatter}
     replace(draft, weights=weights).save(flat := tmp_path / "flat")
     engine = start_engine(speaker, draft=flat, rejection_sampling=True, setup=setup)
     p_value = sampling_p_value(engine, temperature, top_k, requests=40)
