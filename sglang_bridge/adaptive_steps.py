@@ -19,6 +19,8 @@ _CANDIDATES = (0, 1, 2, 3, 5, 7, 11, 15, 23)
 _FIRST_GAP, _LAST_GAP = 2, 256
 """Steps between trials. The gap doubles after each."""
 _REMEMBERED_TRIALS = 7
+_STALL = 2
+"""A step that takes more than this many times its usual cost has waited for something else."""
 _REMEMBERED_DRAFTS, _DRAFTS_KEPT_FOR_A_NEW_DRAFT = 2000, 8
 _NOISE = 0.03
 """Step counts whose throughput is within this share of the best count as equally fast.
@@ -55,6 +57,8 @@ class _BucketState:
     timed: dict[int, float] = field(default_factory=dict)
     trials: list[dict[int, float]] = field(default_factory=list)
     costs: dict[int, float] = field(default_factory=dict)
+    plain_share: float = 1.0
+    """The part of a step without drafts that an engine with no draft would also spend."""
 
 
 def _typical_costs(trials: Sequence[dict[int, float]]) -> dict[int, float]:
@@ -142,24 +146,36 @@ class AdaptiveStepPolicy:
         self._keep_at_most(_DRAFTS_KEPT_FOR_A_NEW_DRAFT)
 
     def record(
-        self, batch_size: int, steps: int, accepted: Sequence[int], trial_s: float | None
+        self,
+        batch_size: int,
+        steps: int,
+        accepted: Sequence[int],
+        seconds: float,
+        *,
+        is_timed: bool,
+        upkeep_s: float = 0.0,
     ) -> None:
         """Records the result of one decode step, and updates the costs when a trial is complete.
 
-        `accepted` has each request's number of accepted draft tokens. `trial_s` is the step's
-        duration, or None if it was not timed.
+        `accepted` has each request's number of accepted draft tokens. `upkeep_s` is the part of
+        `seconds` that filled the draft's cache, which even a step without drafts does.
         """
         bucket = self._buckets[bucket_of(batch_size)]
         self._count(steps, accepted)
-        if trial_s is not None:
-            bucket.timed[steps] = trial_s
+        if is_timed:
+            bucket.timed[steps] = seconds
+            if not steps:
+                bucket.plain_share = 1 - upkeep_s / seconds
         if len(bucket.timed) == len(self._candidates):
             bucket.trials = [*bucket.trials, self._agree(bucket.timed)][-_REMEMBERED_TRIALS:]
             bucket.timed = {}
             bucket.costs = _typical_costs(bucket.trials)
         if 0 in bucket.costs and accepted:
-            self._spent_s += bucket.costs[steps]
-            self._plain_s += bucket.costs[0] * (1 + sum(accepted) / len(accepted))
+            # Trials give only the ratio, since contexts and machine load have changed since.
+            spent_s = min(seconds, _STALL * bucket.costs[steps])
+            plain_step_s = spent_s * bucket.plain_share * bucket.costs[0] / bucket.costs[steps]
+            self._spent_s += spent_s
+            self._plain_s += plain_step_s * (1 + sum(accepted) / len(accepted))
 
     def decode_stats(self) -> DecodeStats:
         """Returns the estimated speed-ups and decode times, for the handshake."""

@@ -57,7 +57,7 @@ class DecodeStats(BaseModel, frozen=True):
     speedups: dict[int, dict[int, float]]
     """Throughput relative to no speculation, by batch size (an upper bound) and step count."""
     spent_s: float
-    """The decode time since the engine started, estimated from the timed cost of each step."""
+    """The decode time since the engine started, without stalls."""
     plain_s: float
     """The time that the same tokens would have taken without speculation."""
 

@@ -19,7 +19,7 @@ _steps: Counter[int | None] = Counter()
 _step_policy: AdaptiveStepPolicy | None = None
 _chosen: deque[tuple[int, bool] | None] = deque()
 """For each step whose result is to come: its batch size and whether it is timed; None if pinned."""
-_last_result_at = 0.0
+_last_result_at = _upkeep_s = 0.0
 
 
 def _is_pinned(request: Any) -> bool:
@@ -79,6 +79,15 @@ def _seconds_since_last_result() -> float:
     return _last_result_at - before
 
 
+def _time_draft_extend(original: Hook, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    global _upkeep_s
+    started = time.perf_counter()
+    outcome = original(worker, *args, **kwargs)
+    if worker.device == "cpu":  # a GPU works on after the call has returned
+        _upkeep_s = time.perf_counter() - started
+    return outcome
+
+
 def _after_prefill(original: Hook, *args: Any, **kwargs: Any) -> Any:
     prefix_cache.on_prefill()
     outcome = original(*args, **kwargs)
@@ -108,7 +117,9 @@ def _count_decode_step(
     seconds = _seconds_since_last_result()
     if _step_policy and _chosen and (chosen := _chosen.popleft()):
         batch_size, is_timed = chosen
-        _step_policy.record(batch_size, steps, accepted, seconds if is_timed else None)
+        _step_policy.record(
+            batch_size, steps, accepted, seconds, is_timed=is_timed, upkeep_s=_upkeep_s
+        )
     return outcome
 
 
@@ -141,6 +152,7 @@ def decode_stats() -> DecodeStats | None:
 HOOKS: dict[str, Hook] = {
     "speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation": _forward,
     "speculative.eagle_worker_v2.EAGLEWorkerV2.on_verify_complete_cpu": _skip_if_policy_is_active,
+    "speculative.eagle_worker_v2.EagleDraftWorker._draft_extend_for_decode": _time_draft_extend,
     f"{_RESULTS}.process_batch_result_prefill": _after_prefill,
     f"{_RESULTS}.process_batch_result_decode": _count_decode_step,
 }

@@ -113,7 +113,7 @@ def _sweep(
     manager = RolloutManager(local_folder(config.model_name), settings, tools=task.tools)
     order = shuffled_forever(task.prompts, config.seed + size)
     count = math.ceil(max(size, _MIN_EPISODES) / settings.samples_per_prompt)
-    warm_up = list(islice(order, count))
+    warm_up = list(islice(order, math.ceil(size / settings.samples_per_prompt)))
     for engine in engines.values():
         _roll_out(manager, engine, warm_up)
     measured = []

@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from sglang_bridge.adaptive_steps import AdaptiveStepPolicy
+from sglang_bridge.adaptive_steps import AdaptiveStepPolicy, adaptive_config
 from sglang_bridge.counts import AcceptCounts
 from specroll.session.orchestrator import Orchestrator
 from tests.support.episodes import PROMPTS
@@ -27,7 +27,7 @@ def decode(chooser, batch, acceptance, rng, count=1000):
         draws = ([rng.random() < acceptance for _ in range(steps)] for _ in range(batch))
         accepted = [len(list(takewhile(bool, own))) for own in draws]
         seconds = cost(batch, steps) * rng.choice([0.97, 1, 1, 1.03] * 10 + [20])  # with stalls
-        chooser.record(batch, steps, accepted, seconds if is_timed else None)
+        chooser.record(batch, steps, accepted, seconds, is_timed=is_timed)
         chosen[steps] += 1
         spent += cost(batch, steps)
         plain += cost(batch, 0) * (1 + sum(accepted) / batch)
@@ -42,7 +42,7 @@ def test_each_batch_size_gets_its_fastest_count(batch, best, seed):
     assert chosen[best] > 3600
     assert speedup > 0.97
     assert chooser.decode_stats().plain_s / chooser.decode_stats().spent_s == pytest.approx(
-        speedup, rel=0.25
+        speedup, rel=0.15
     )
 
 
@@ -54,11 +54,26 @@ def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
         assert sum(chosen[steps] for steps in best) > 900
 
 
+def test_the_estimate_follows_the_clock_and_leaves_out_the_drafts_upkeep():
+    chooser = AdaptiveStepPolicy([0, 3], agree=dict)
+    for scale in [1.0] * 300 + [0.5] * 50:  # the machine speeds up between two trials
+        before, (steps, is_timed) = chooser.decode_stats(), chooser.choose(1)
+        seconds = scale * (2.0 if steps else 1.0)
+        chooser.record(1, steps, [steps], seconds, is_timed=is_timed, upkeep_s=scale * 0.1)
+    after = chooser.decode_stats()
+    assert after.spent_s - before.spent_s == pytest.approx(1.0)
+    assert after.plain_s - before.plain_s == pytest.approx(4 * 0.45)
+
+
+def test_a_deep_limit_adds_few_counts():
+    assert adaptive_config(8)["1"]["candidate_steps"] == [0, 1, 2, 3, 5, 7, 8]
+
+
 def test_a_stall_cannot_make_a_dead_draft_look_fast():
     chooser = AdaptiveStepPolicy(range(4), agree=dict)
     for _ in range(20):
         steps, is_timed = chooser.choose(1)
-        chooser.record(1, steps, [0], [9.0, 1.1, 1.2, 1.3][steps] if is_timed else None)
+        chooser.record(1, steps, [0], [9.0, 1.1, 1.2, 1.3][steps], is_timed=is_timed)
     assert 0 < chooser.decode_stats().plain_s <= chooser.decode_stats().spent_s
 
 
