@@ -234,16 +234,17 @@ class OnlineDraft:
         until: Callable[[], bool] | None,
     ) -> UpdateResult:
         """Scores the current draft, and trains it unless it is good enough or that does not pay."""
-        if not (self._settings.time_share and self._replicas.any(bool(held_out))):
-            return UpdateResult()
         budget, left_s = self._budget, self._budget.left_s
+        has_time = self._settings.time_share > 0 if until else budget.is_open
+        if not (self._replicas.any(bool(held_out)) and self._replicas.all(has_time)):
+            return UpdateResult()
         served = self._trainer.score(held_out, self.current)
         scoring_s = left_s - budget.left_s
         is_good = served.accept_length - 1 >= self._settings.good_acceptance * self._steps
         is_funded = self._payback.allows(served.accept_length, budget.idle_s, rollout_s)
         if (
             is_good
-            or not self._replicas.all(bool(until) or (is_funded and budget.is_open))
+            or not self._replicas.all(bool(until) or is_funded)
             or not self._replicas.any(bool(recent or older))
         ):
             return UpdateResult._of(served)

@@ -47,8 +47,6 @@ FIXES = WEIGHT_FAULTS | {
     "draft train`. slime trains MTP layers with --enable-mtp-training.",
     "speculation-does-not-pay": "Nothing is broken, and engines draft only where it helps. Train "
     "the draft further, or see `specroll bench` for a run without one.",
-    "other-rule-is-better": "Nothing is broken. Switch engine.rejection_sampling for the next run. "
-    "It needs SGLang 1.0.1, and engine.draft_topk at 1.",
     "mtp-not-trained": "They fall behind the policy, and accept length with them. slime trains "
     "them with --mtp-num-layers 1 and --enable-mtp-training.",
     "mtp-differs": "Rollouts are right, but slower. slime's push does not reach them, or an "
@@ -60,7 +58,6 @@ FIXES = WEIGHT_FAULTS | {
 ADVICE = (
     "draft-unsuited",
     "speculation-does-not-pay",
-    "other-rule-is-better",
     "unverifiable",
     "concurrency-capped",
     "mtp-not-trained",

@@ -12,6 +12,7 @@ from sglang_bridge.probe import Probe
 from sglang_bridge.protocol import Handshake
 from specroll.asyncio_utils import run_sync
 from specroll.config import MonitorSettings
+from specroll.console import note
 from specroll.errors import HealthError
 from specroll.monitor.alarms import ADVICE, Alarm, AlarmLog
 from specroll.monitor.collect import Expect, add_expectations, examine
@@ -280,7 +281,8 @@ class Monitor:
         `measured` holds the caller's own metrics. `extra` holds the user's, which replace none.
         """
         uses_rejection = any(engine.rejection_sampling for engine in self._handshakes())
-        self.announce(self._rules.observe(measured, uses_rejection=uses_rejection))
+        if advice := self._rules.observe(measured, uses_rejection=uses_rejection):
+            note(advice)
         metrics = self._summarise(traffic, draft_steps) | measured
         row = {key: value for key, value in metrics.items() if value is not None}
         row |= {key: value for key, value in (extra or {}).items() if key not in row}

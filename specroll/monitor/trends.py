@@ -17,7 +17,7 @@ _FALLEN, _RECOVERED = 0.5, 0.7
 _SMOOTHING = 0.3
 _STANDARD_ERRORS = 3
 _IDLE_SPEEDUP, _PAYING_SPEEDUP = 1.05, 1.15
-_RULE_ROUNDS, _BETTER_RULE, _EQUAL_RULE = 3, 1.1, 1.03
+_RULE_ROUNDS, _BETTER_RULE = 3, 1.1
 GREEDY_KEY, REJECTION_KEY = "draft/accept_length_greedy", "draft/accept_length_rejection"
 
 
@@ -120,25 +120,26 @@ class SpeedupWatch:
 
 
 class RuleWatch:
-    """Reports `other-rule-is-better` when the trainer predicts longer drafts under that rule."""
+    """Gives advice once, when the trainer predicts longer drafts under the other acceptance rule.
+
+    It is no alarm, because it holds for many healthy runs.
+    """
 
     def __init__(self) -> None:
         self._lengths: deque[tuple[float, float]] = deque(maxlen=_RULE_ROUNDS)
-        self._alarm: Alarm | None = None
+        self._has_advised = False
 
-    def observe(self, metrics: Metrics, *, uses_rejection: bool) -> list[Alarm]:
-        """Reads the trainer's predictions, and returns the alarm for as long as it holds."""
+    def observe(self, metrics: Metrics, *, uses_rejection: bool) -> str | None:
+        """Reads the trainer's predictions, and returns the advice if it is due."""
         if (greedy := metrics.get(GREEDY_KEY)) and (rejection := metrics.get(REJECTION_KEY)):
             self._lengths.append((rejection, greedy) if uses_rejection else (greedy, rejection))
-        if len(self._lengths) == _RULE_ROUNDS:
-            ours, other = map(median, zip(*self._lengths, strict=True))
-            if other > _BETTER_RULE * ours:
-                rule = "without" if uses_rejection else "with"
-                evidence = (
-                    f"the accept length would be {other:.2f} {rule} rejection sampling, and not "
-                    f"{ours:.2f}"
-                )
-                self._alarm = Alarm("other-rule-is-better", FLEET, evidence)
-            elif other < _EQUAL_RULE * ours:
-                self._alarm = None
-        return [self._alarm] if self._alarm else []
+        if self._has_advised or len(self._lengths) < _RULE_ROUNDS:
+            return None
+        ours, other = map(median, zip(*self._lengths, strict=True))
+        if other <= _BETTER_RULE * ours:
+            return None
+        self._has_advised = True
+        gain = f"would raise the accept length from {ours:.2f} to about {other:.2f}"
+        if uses_rejection:
+            return f"Turning engine.rejection_sampling off {gain}."
+        return f"Turning engine.rejection_sampling on {gain}. It needs SGLang 1.0.1, and top-k 1."

@@ -136,6 +136,12 @@ def test_training_resumes_as_soon_as_the_draft_slips(train_for):
     assert train_for(2, served=1.5, gain=0.01) == [10, 10]
 
 
+def test_a_frozen_draft_is_not_trained_on_idle_hardware_either(weak, target, traffic):
+    learner = online(weak, target, time_share=0)
+    learner.observe(traffic[:2])
+    assert learner.update(until=lambda: False).updates == 0
+
+
 def test_training_on_idle_hardware_needs_no_budget(weak, target, traffic, clock):
     learner = OnlineDraft(weak, target)
     for end in (20, 40):

@@ -73,14 +73,15 @@ def test_a_session_uses_it_under_a_grammar_with_adaptive_steps(qwen3, start_engi
 @pytest.mark.parametrize(
     ("uses_rejection", "greedy", "rejection", "words"),
     [
-        (False, 1.5, 2.0, "2.00 with rejection sampling, and not 1.50"),
-        (True, 2.0, 1.5, "2.00 without rejection sampling, and not 1.50"),
+        (False, 1.5, 2.0, "on would raise the accept length from 1.50 to about 2.00"),
+        (True, 2.0, 1.5, "off would raise the accept length from 1.50 to about 2.00"),
         (True, 1.5, 2.0, None),
         (False, 1.5, 1.6, None),
     ],
 )
 def test_a_run_says_when_the_other_rule_is_better(uses_rejection, greedy, rejection, words):
     watch, metrics = RuleWatch(), {GREEDY_KEY: greedy, REJECTION_KEY: rejection}
-    *early, last = (watch.observe(metrics, uses_rejection=uses_rejection) for _ in range(3))
-    assert early == [[], []]
-    assert [alarm.evidence.partition("be ")[2] for alarm in last] == ([words] if words else [])
+    said = [watch.observe(metrics, uses_rejection=uses_rejection) for _ in range(5)]
+    advice = said.pop(2)
+    assert said == [None] * 4
+    assert words in advice if words else advice is None
