@@ -12,7 +12,7 @@ BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
 .PHONY: demo test-fast test test-contract test-extended test-compat test-slime test-install
-.PHONY: lint install
+.PHONY: test-gpu lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
@@ -40,6 +40,11 @@ test-slime: install-oldest  ## slime's own code. SLIME and MEGATRON are paths of
 		echo "Give checkouts of slime and Megatron-LM: SLIME=PATH MEGATRON=PATH." >&2; exit 2; }
 	PYTHONPATH="$(abspath $(SLIME))" MEGATRON="$(abspath $(MEGATRON))" \
 		.venv-oldest/bin/pytest -m slime --allowed-skips=/dev/null $(ARGS)
+
+test-gpu:  ## What needs a GPU and no engine, in $(PYTHON)'s own environment. It prints its figures.
+	PYTHONPATH=.gpu-deps $(PYTHON) -c "import pydantic" 2>/dev/null \
+		|| $(PYTHON) -m pip install --quiet --target .gpu-deps pydantic
+	PYTHONPATH=.gpu-deps $(PYTHON) -m pytest --noconftest --capture=no -q tests/gpu $(ARGS)
 
 test-install: install  ## pip, into new environments.
 	$(UV) build --quiet --wheel --clear

@@ -15,6 +15,8 @@ engine:
 rollout:
   samples_per_prompt: 4
   max_response_tokens: 512
+  on_reward_error: fail-episode
+  reward_timeout_s: 60
   preamble:
     - role: system
       content: Solve the problem step by step, and end with "The answer is" and the number.

@@ -3,10 +3,16 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PARTIAL = ".partial"
+
+
+def _set_mode(file: Path, like: int) -> None:
+    """Gives a file the rights that the umask allows. safetensors leaves only the owner's."""
+    with suppress(OSError):  # some filesystems have no modes
+        file.chmod(like & 0o666)
 
 
 @contextmanager
@@ -14,7 +20,11 @@ def atomic_file(file: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `file` if the block succeeds."""
     partial = file.with_name(_PARTIAL)
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        _set_mode(partial, mode)
         partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
@@ -36,6 +46,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     try:
         partial.mkdir(parents=True)
         yield partial
+        for weights in partial.rglob("*.safetensors"):
+            _set_mode(weights, partial.stat().st_mode)
         for path in [*partial.rglob("*"), partial]:
             _fsync(path)
         shutil.rmtree(folder, ignore_errors=True)

@@ -1,32 +1,44 @@
 """Defines the target's hidden states on which the draft trains, and a buffer for them."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from draft.errors import DraftError
+from draft.log_probs import LogitTransform
 from draft.masks import TokenMasks
+from draft.windows import ENOUGH_SEQUENCES, MIN_WINDOW, window_rows
 
 
-@dataclass(frozen=True)
-class LogitTransform:
-    """What a model does to its head's output, before the softmax."""
+class Window(NamedTuple):
+    """The tokens of a sequence at some positions, in the form that `Features` has them."""
 
-    scale: float = 1.0
-    cap: float | None = None
+    tokens: Tensor
+    sampled: Tensor
+    """The sampled tokens in the last run of positions, as indices into `tokens`."""
+    chosen: Tensor
+    """Which of the sequence's sampled tokens those are."""
 
-    def apply_(self, scores: Tensor) -> Tensor:
-        """Turns the head's output into the model's logits, in place."""
-        if self.cap:
-            return scores.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return scores if self.scale == 1 else scores.mul_(self.scale)
+    @classmethod
+    def of(cls, tokens: Tensor, sampled: Tensor, rows: Tensor) -> "Window":
+        """Cuts out the ascending positions `rows`, as far as the last sampled token among them."""
+        run = int((rows - torch.arange(len(rows)) == rows[-1] - len(rows) + 1).sum())
+        chosen = ((sampled > rows[-run]) & (sampled <= rows[-1])).nonzero()[:, 0]
+        inside = sampled[chosen] - (rows[-1] - len(rows) + 1)
+        # The draft reads a token with the state before it, so that token stands in after a gap.
+        read = torch.cat([rows[:1], rows[:-1] + 1])
+        return cls(tokens[read[: int(inside[-1]) + 1 if len(inside) else 0]], inside, chosen)
 
 
 @dataclass(frozen=True, eq=False)
 class Features:
     """One sequence's tokens, with the target's hidden states and the grammar's masks.
+
+    The tensors are moved to the host.
 
     Raises:
         DraftError: The fields' lengths disagree, or `sampled` does not hold ascending positions
@@ -43,10 +55,15 @@ class Features:
     """[sampled, hidden]: the final hidden state from which each of those tokens was sampled."""
     masks: TokenMasks
     """The tokens that the grammar allowed at each sampled position."""
-    logit_transform: LogitTransform = LogitTransform()
+    logit_transform: LogitTransform = field(default_factory=LogitTransform)
     """How the policy's logits follow from `final` times the head."""
+    positions: Tensor | None = None
+    """int64 [tokens]: where the rows of `aux` were, if they are only a window of their sequence."""
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                object.__setattr__(self, name, value.detach().cpu())
         per_token = len(self.tokens) == len(self.aux)
         if not per_token or not len(self.sampled) == len(self.final) == len(self.masks.rows):
             raise DraftError(
@@ -88,7 +105,21 @@ class Features:
         kept = (self.sampled < length).nonzero()[:, 0]
         tokens, aux = self.tokens[:length].clone(), self.aux[:length].clone()
         sampled, final, masks = self.sampled[kept], self.final[kept], self.masks.take(kept)
-        return Features(tokens, aux, sampled, final, masks, self.logit_transform)
+        positions = None if self.positions is None else self.positions[:length].clone()
+        return Features(tokens, aux, sampled, final, masks, self.logit_transform, positions)
+
+    @property
+    def _true_positions(self) -> Tensor:
+        return torch.arange(len(self.tokens)) if self.positions is None else self.positions
+
+    def _window(self, size: int) -> "Features":
+        """Copies a window of at most `size` tokens."""
+        length, first = int(self.sampled[-1]) + 1, int(self.sampled[0])
+        rows = window_rows(length, size, first, Random(int(self.tokens.sum())))
+        tokens, sampled, chosen = Window.of(self.tokens, self.sampled, rows)
+        rows, masks = rows[: len(tokens)], self.masks.take(chosen)
+        aux, final, positions = self.aux[rows], self.final[chosen], self._true_positions[rows]
+        return Features(tokens, aux, sampled, final, masks, self.logit_transform, positions)
 
 
 class FeatureBuffer:
@@ -99,18 +130,29 @@ class FeatureBuffer:
         self._bytes = 0
         self.items: deque[Features] = deque()
 
-    def add(self, item: Features) -> bool:
-        """Adds a sequence, evicts the oldest as needed, and returns whether it was added.
+    def _make_room(self) -> None:
+        """Halves the longest sequence while there are few, and otherwise evicts the oldest."""
+        if len(self.items) <= 2 * ENOUGH_SEQUENCES:
+            at, longest = max(enumerate(self.items), key=lambda pair: len(pair[1].tokens))
+            size = max(MIN_WINDOW, len(longest.tokens) // 2)
+            if size < len(longest.tokens) and len((shorter := longest._window(size)).anchors):
+                self._bytes += shorter.nbytes - longest.nbytes
+                self.items[at] = shorter
+                return
+        self._bytes -= self.items.popleft().nbytes
 
-        A sequence is truncated to a quarter of the buffer, so that at least four fit. One with no
-        anchor is not added.
+    def add(self, item: Features) -> bool:
+        """Adds a sequence, makes room as needed, and returns whether it was added.
+
+        A sequence is cut to a quarter of the buffer, so that at least four fit. One with no anchor
+        is not added.
         """
         while 4 * item.nbytes > self._max_bytes and len(item.anchors):
-            item = item.first(len(item.tokens) * 3 // 4)
+            item = item._window(len(item.tokens) * 3 // 4)
         if not len(item.anchors):
             return False
         self.items.append(item)
         self._bytes += item.nbytes
         while self._bytes > self._max_bytes:
-            self._bytes -= self.items.popleft().nbytes
+            self._make_room()
         return True

@@ -1,13 +1,12 @@
 """Stores the tokens that a grammar allowed as plain data, and computes log-probs under them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-_POSITIONS_PER_CHUNK = 256
+from draft.log_probs import FromLogits, Sampling
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +20,10 @@ class TokenMasks:
     """int32 [sets, words]: the distinct sets. Bit b of word w stands for token 32 w + b."""
     rows: Tensor
     """int64 [positions]: the row of `bitmasks` for each position."""
+
+    def __post_init__(self) -> None:
+        for name in ("bitmasks", "rows"):
+            object.__setattr__(self, name, getattr(self, name).cpu())
 
     @classmethod
     def from_bytes(cls, masks: Sequence[bytes]) -> "TokenMasks":
@@ -78,7 +81,7 @@ class TokenMasks:
         Returns:
             Their masks, without the sets that only other positions use.
         """
-        sets, rows = self.rows[positions].unique(return_inverse=True)
+        sets, rows = self.rows[positions.cpu()].unique(return_inverse=True)
         return TokenMasks(self.bitmasks[sets], rows)
 
     @property
@@ -124,45 +127,7 @@ class TokenMasks:
                 f"There are {len(self.rows)} masks, {len(tokens)} tokens and logits of shape "
                 f"{tuple(logits.shape)}. Give a token and a row of logits for each mask."
             )
-        result: Tensor = _MaskedLogProbs.apply(logits, tokens.to(logits.device), self, temperature)
+        sampling = Sampling(tokens.to(logits.device), self, temperature, logits.shape[1])
+        rows = torch.arange(len(logits), device=logits.device)
+        result: Tensor = FromLogits.apply(logits, rows, sampling)
         return result
-
-
-def _masked_scores(
-    logits: Tensor, masks: TokenMasks, temperature: float
-) -> Iterator[tuple[slice, Tensor]]:
-    """Yields each chunk's rows and float32 scaled logits, with -inf for disallowed tokens."""
-    token_ids = torch.arange(logits.shape[1], device=logits.device)
-    for start in range(0, len(logits), _POSITIONS_PER_CHUNK):
-        rows = slice(start, start + _POSITIONS_PER_CHUNK)
-        scores = logits[rows].float() / temperature
-        chunk_masks = masks.take(torch.arange(start, start + len(scores)))
-        if not chunk_masks.allow_everything:
-            scores.masked_fill_(~chunk_masks.allowed(token_ids), -torch.inf)
-        yield rows, scores
-
-
-class _MaskedLogProbs(torch.autograd.Function):
-    """Computes masked log-probs in chunks, and recomputes the softmax in the backward pass."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, logits: Tensor, tokens: Tensor, masks: TokenMasks, temperature: float
-    ) -> Tensor:
-        ctx.save_for_backward(logits, tokens)
-        ctx.masks, ctx.temperature = masks, temperature
-        log_probs = logits.new_empty(len(tokens), dtype=torch.float32)
-        for rows, scores in _masked_scores(logits, masks, temperature):
-            log_probs[rows] = scores.log_softmax(-1).gather(1, tokens[rows, None])[:, 0]
-        return log_probs
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None, None, None]:
-        logits, tokens = ctx.saved_tensors
-        gradient = torch.empty_like(logits)
-        for rows, scores in _masked_scores(logits, ctx.masks, ctx.temperature):
-            row_scale = scale[rows, None] / ctx.temperature
-            gradient[rows] = (scores.softmax(-1) * -row_scale).scatter_add_(
-                1, tokens[rows, None], row_scale
-            )
-        return gradient, None, None, None

@@ -22,7 +22,7 @@ class VocabMap:
     """The size of the target's vocabulary."""
 
     def __post_init__(self) -> None:
-        ids = self.token_ids
+        object.__setattr__(self, "token_ids", ids := self.token_ids.cpu())
         if ids.dtype != torch.int64 or ids.ndim != 1 or len(ids) == 0:
             raise DraftError("The vocabulary map (d2t) must be a non-empty vector of integers")
         if ids.min() < 0 or ids.max() >= self.target_size:
@@ -47,7 +47,7 @@ class VocabMap:
         Raises:
             DraftError: The offsets do not give distinct tokens of the target.
         """
-        return cls(d2t + torch.arange(d2t.numel()), target_size)
+        return cls(d2t.cpu() + torch.arange(d2t.numel()), target_size)
 
     @classmethod
     def most_frequent(cls, counts: Tensor, size: int) -> "VocabMap":
@@ -74,6 +74,7 @@ class VocabMap:
         Returns:
             A new map of the same size, in ascending order of token id.
         """
+        counts = counts.cpu()
         members_first = self.t2d.int().argsort(descending=True, stable=True)
         ranked = members_first[counts[members_first].argsort(descending=True, stable=True)]
         return VocabMap(ranked[: len(self)].sort().values, self.target_size)
@@ -89,7 +90,7 @@ class VocabMap:
         """
         rows = torch.full((self.target_size,), -1)
         rows[self.token_ids] = torch.arange(len(self))
-        return rows[token_ids]
+        return rows.to(token_ids.device)[token_ids]
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -113,4 +114,4 @@ class VocabMap:
         Returns:
             The share of `tokens` that the draft can propose, from 0 to 1.
         """
-        return float(self.t2d[tokens].float().mean())
+        return float(self.t2d[tokens.cpu()].float().mean())

@@ -59,7 +59,9 @@ def write_atomically(file: Path, tensors: Tensors, metadata: dict[str, str]) -> 
     """Writes a safetensors file under a temporary name, and then renames it to `file`."""
     try:
         with atomic_file(file) as partial:
-            save_file({name: t.contiguous() for name, t in tensors.items()}, partial, metadata)
+            save_file(
+                {name: t.cpu().contiguous() for name, t in tensors.items()}, partial, metadata
+            )
     except SafetensorError as error:
         raise OSError(f"Cannot write {file}: {error}. Check the disk's space.") from None
 

@@ -1,7 +1,10 @@
 """Runs multi-turn episodes with grammar-constrained tool calls on SGLang engines."""
 
+from rollout.call_formats import CallFormat
+from rollout.environment import Environment
 from rollout.errors import RolloutError, TaskError
 from rollout.manager import RolloutManager
+from rollout.mcp import mcp_tools
 from rollout.prompt_files import read_prompts
 from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
@@ -9,6 +12,8 @@ from rollout.tools import ToolCall
 from rollout.trajectory import Status, Trajectory
 
 __all__ = [
+    "CallFormat",
+    "Environment",
     "Prompt",
     "RolloutError",
     "RolloutManager",
@@ -17,5 +22,6 @@ __all__ = [
     "TaskError",
     "ToolCall",
     "Trajectory",
+    "mcp_tools",
     "read_prompts",
 ]

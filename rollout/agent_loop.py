@@ -1,32 +1,39 @@
-"""Runs episodes in this process: samples each turn, calls its tools, and scores the result."""
+"""Runs one episode in this process: samples each turn, and lets its environment respond."""
 
 import asyncio
-import inspect
 import json
-import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from rollout.chat_template import ChatTemplate
-from rollout.engine_pool import EngineLease, open_pool
-from rollout.errors import ConstraintError, RolloutError, TaskError, as_ordinary_errors
-from rollout.grammar.call_formats import Call
+from rollout.engine_pool import EngineLease
+from rollout.environment import (
+    Environment,
+    EnvironmentFactory,
+    EnvironmentFailure,
+    RunningEnvironment,
+)
+from rollout.errors import ConstraintError, TaskError
+from rollout.grammar.calls import Call
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.turn import TurnRules
-from rollout.prompts import Prompt
+from rollout.grammar.turn_forms import TurnForms
+from rollout.prompts import Message, Prompt
+from rollout.rewards import GroupReward, Reward
 from rollout.sampler import Sampler, SamplingOptions
 from rollout.settings import RolloutSettings
-from rollout.tools import ToolCall, make_tools, tools_for_prompt
+from rollout.tools import Tool, ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
+from sglang_bridge.client import resolve_api_key
+from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.errors import EngineError
 
-Reward = Callable[[Trajectory], float | Awaitable[float]]
-OnGroup = Callable[[int, list[Trajectory]], object]
+_EPISODE_ERRORS = (EngineError, ConstraintError, TaskError, EnvironmentFailure)
 
 
 @dataclass(frozen=True)
@@ -36,67 +43,157 @@ class AgentLoopConfig:
     model: str | Path
     settings: RolloutSettings
     tools: Sequence[Callable[..., Any]]
-    reward: Reward | None
-    admin_key: str | None
+    reward: Reward | None = None
+    admin_key: str | None = field(default=None, repr=False)
+    environment: EnvironmentFactory | None = None
+    group_reward: GroupReward | None = None
+    api_key: str | None = field(default_factory=resolve_api_key, repr=False)
 
 
 @dataclass(frozen=True)
-class RolloutRequest:
-    """The options of one rollout that apply to all of its prompts."""
+class OpenEpisode:
+    """An episode whose environment has been reset, with the tools that it offers."""
 
-    urls: Sequence[str]
-    samples: int
-    """The number of episodes per prompt."""
-    weight_version: str | None
-    """The version that every reply must have, or None to accept any."""
-    episodes_per_engine: int
+    episode: Trajectory
+    environment: RunningEnvironment
+    tools: Mapping[str, Tool]
+    rules: TurnRules
 
 
 class AgentLoop:
-    """Runs episodes for one model, one set of tools and one reward function."""
+    """Runs the episodes of one model and one task."""
 
     def __init__(self, config: AgentLoopConfig) -> None:
-        self._config = config
+        self.config = config
         self._settings = settings = config.settings
         self._tools = make_tools(config.tools)
-        self.chat = ChatTemplate(config.model, settings.chat_template_kwargs)
+        self.chat = ChatTemplate(
+            config.model, settings.chat_template_kwargs, settings.reasoning_markers
+        )
+        self._forms = TurnForms(self.chat, settings)
         self.grammars = Grammars(self.chat)
         self._sampler = Sampler(self.chat, self.grammars, settings)
         self._rules = lru_cache(1024)(self._make_rules)
-        # One thread: a slow reward doesn't stall requests, and needn't be thread-safe.
-        self._reward_executor = ThreadPoolExecutor(1, "reward")
-        if self._tools:  # otherwise each prompt may bring its own
-            self._rules("null")
+        self._require_tool_results = cache(self.chat.require_tool_results)
+        if self._tools and not config.environment:  # otherwise each episode may bring its own
+            self._rules_for(self._tools)
 
-    def _make_rules(self, prompt_tools_json: str) -> TurnRules:
-        prompt_tools = json.loads(prompt_tools_json)
-        tools = self._tools if prompt_tools is None else tools_for_prompt(self._tools, prompt_tools)
-        return TurnRules(self.chat, self.grammars, self._settings, tools)
+    def _make_rules(self, definitions_json: str) -> TurnRules:
+        tools = map(Tool, json.loads(definitions_json))
+        return TurnRules(self._forms, self.grammars, {tool.name: tool for tool in tools})
 
-    def rules_for(self, prompt: Prompt) -> TurnRules:
-        """Returns the turn rules for the tools that `prompt` offers."""
-        return self._rules(json.dumps(prompt.tools))
+    def _rules_for(self, tools: Mapping[str, Tool]) -> TurnRules:
+        """Returns the turn rules, which all episodes with the same definitions share."""
+        rules = self._rules(json.dumps([tool.definition for tool in tools.values()]))
+        if any(tool.function for tool in tools.values()):
+            self._require_tool_results()
+        return rules
 
-    async def _call(self, rules: TurnRules, call: Call, slots: asyncio.Semaphore) -> ToolCall:
+    def _tools_for(self, prompt: Prompt, own: Sequence[Callable[..., Any]] = ()) -> dict[str, Tool]:
+        tools = make_tools(own, self._tools)
+        return tools if prompt.tools is None else tools_for_prompt(tools, prompt.tools)
+
+    def _tokens(self, messages: Sequence[Message], rules: TurnRules) -> list[int]:
+        return self.chat.prompt([*self._settings.preamble, *messages], rules.definitions)
+
+    def start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
+        """Returns `samples` new episodes for `prompt`, already failed if it cannot be used.
+
+        Unless an environment may change it, the prompt is tokenised here, once for all of them.
+        """
+        group = [Trajectory(prompt, [], messages=list(prompt.messages)) for _ in range(samples)]
+        if not self.config.environment:
+            try:
+                tokens = self._tokens(prompt.messages, self._rules_for(self._tools_for(prompt)))
+                for episode in group:
+                    episode.tokens += tokens
+            except TaskError as error:
+                for episode in group:
+                    episode.fail(error)
+        return group
+
+    async def _open(self, episode: Trajectory, closing: AsyncExitStack) -> OpenEpisode:
+        factory = self.config.environment or Environment
+        environment = RunningEnvironment(factory, self._settings.environment_timeout_s)
+        closing.push_async_callback(environment.close)
+        episode.messages = await environment.reset(episode.prompt) or episode.messages
+        rules = self._rules_for(tools := self._tools_for(episode.prompt, environment.tools))
+        episode.tokens = episode.tokens or self._tokens(episode.messages, rules)
+        return OpenEpisode(episode, environment, tools, rules)
+
+    @asynccontextmanager
+    async def opened(self, episode: Trajectory) -> AsyncIterator[OpenEpisode | None]:
+        """Gives an episode a new environment for the block. It yields None if the episode fails."""
+        async with AsyncExitStack() as closing:
+            try:
+                opened = None if episode.error else await self._open(episode, closing)
+            except _EPISODE_ERRORS as error:
+                opened = None
+                episode.fail(error)
+            yield opened
+
+    async def check(self, prompt: Prompt, engine: ServerInfo) -> None:
+        """Raises `TaskError` for whatever would fail this prompt's episodes on such an engine."""
+        (episode,) = self.start(prompt, 1)
+        async with self.opened(episode) as opened:
+            if opened is None:
+                raise TaskError(str(episode.error))
+        limit = min(self._settings.max_context_tokens or engine.max_tokens, engine.max_tokens)
+        if len(episode.tokens) >= limit:
+            raise TaskError(
+                f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
+                f"Shorten it, or raise max_context_tokens and the engine's context from {limit}."
+            )
+        opened.rules.compile_all(engine, self.chat.reasoning_after(episode.tokens))
+
+    async def _call(
+        self, tools: Mapping[str, Tool], call: Call | None, slots: asyncio.Semaphore
+    ) -> ToolCall:
         if call is None:
             return ToolCall(result="Error: the call is malformed")
-        name, arguments = call
-        if name not in rules.tools:  # the model skipped the reasoning that a parser waits for
-            return ToolCall(name, arguments, f"Error: the tools are {', '.join(rules.tools)}")
+        name, arguments, _ = call
+        if name not in tools:  # the model skipped the reasoning that a parser waits for
+            return ToolCall(name, arguments, f"Error: the tools are {', '.join(tools)}")
         async with slots:
-            return await rules.tools[name].call(
+            return await tools[name].call(
                 arguments, self._settings.tool_timeout_s, self._settings.max_tool_output_chars
             )
 
+    async def _tool_turn(
+        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: asyncio.Semaphore
+    ) -> tuple[list[Message], list[int]] | None:
+        """Runs a turn's calls. It returns their messages and tokens, unless the episode is over."""
+        episode = opened.episode
+        done = await asyncio.gather(*(self._call(opened.tools, call, slots) for call in calls))
+        episode.tool_calls += done
+        if opened.environment.is_done or any(call.result is None for call in done):
+            return None  # or nothing implements a tool
+        results = [(call.name or "", call.result or "") for call in done]
+        ids = [call.id if call else None for call in calls]
+        return (
+            [{"role": "tool", "name": name, "content": output} for name, output in results],
+            self.chat.tool_results(
+                results, opened.rules.definitions, after=episode.tokens[-1], ids=ids
+            ),
+        )
+
+    async def _user_turn(self, opened: OpenEpisode) -> tuple[list[Message], list[int]] | None:
+        """Returns the environment's next messages and their tokens, unless the episode is over."""
+        episode, environment = opened.episode, opened.environment
+        if not (messages := await environment.step(episode)) or environment.is_done:
+            return None
+        definitions = opened.rules.definitions
+        return messages, self.chat.next_messages(messages, definitions, after=episode.tokens[-1])
+
     async def _run_turns(
         self,
-        episode: Trajectory,
+        opened: OpenEpisode,
         lease: EngineLease,
         tool_slots: asyncio.Semaphore,
         options: SamplingOptions,
     ) -> None:
-        """Alternates model turns and tool calls until the episode ends or is told to stop."""
-        rules = self.rules_for(episode.prompt)
+        """Alternates the model and its environment until the episode ends or is told to stop."""
+        episode, rules = opened.episode, opened.rules
         for number in range(len(episode.turns), self._settings.max_turns):
             turn_state = rules.turn_state(number, episode.tokens)
             turn = await self._sampler.turn(
@@ -107,113 +204,49 @@ class AgentLoop:
             episode.add_sampled(turn)
             finished = self._sampler.is_finished(turn.tokens, options)
             text = self.chat.text_of_turn(turn.tokens, is_finished=finished)
+            episode.messages.append({"role": "assistant", "content": text})
             episode.answer, calls = rules.read(turn_state, text)
-            stopped_in_a_call = None in calls and turn.tokens[-1] not in self.chat.stop_tokens
-            if stopped_in_a_call or not (finished and calls):
-                if calls or turn_state.choice not in ("auto", "none"):
-                    episode.tool_calls.append(ToolCall())
-                episode.status = Status.COMPLETED if finished else Status.TRUNCATED
+            is_cut = not finished or (
+                None in calls and turn.tokens[-1] not in self.chat.stop_tokens
+            )
+            if (is_cut and calls) or not (calls or turn_state.choice in ("auto", "none")):
+                episode.tool_calls.append(ToolCall())
+            if not finished:
                 return
             started = time.monotonic()
-            tool_calls = await asyncio.gather(
-                *(self._call(rules, call, tool_slots) for call in calls)
+            response = await (
+                self._tool_turn(opened, calls, tool_slots)
+                if calls and not is_cut
+                else self._user_turn(opened)
             )
             episode.tool_s += time.monotonic() - started
-            episode.tool_calls += tool_calls
-            if any(call.result is None for call in tool_calls):  # nothing implements it
+            if response is None:
                 episode.status = Status.COMPLETED
                 return
-            results = [(call.name or "", call.result or "") for call in tool_calls]
-            result_tokens = self.chat.tool_results(
-                results, rules.definitions, after=turn.tokens[-1]
-            )
-            if len(result_tokens) >= self._sampler.remaining_tokens(episode, options, lease.info):
+            messages, tokens = response
+            room = self._sampler.remaining_tokens(episode, options, lease.info)
+            if len(tokens) >= room or number == self._settings.max_turns - 1:
                 return
-            episode.add_given(result_tokens)
+            episode.messages += messages
+            episode.add_given(tokens)
 
     async def run_episode(
         self,
-        episode: Trajectory,
+        opened: OpenEpisode,
         lease: EngineLease,
         tool_slots: asyncio.Semaphore,
         options: SamplingOptions,
     ) -> None:
-        """Runs or resumes `episode` in place, until it ends or `options.should_stop` is true.
+        """Runs or resumes an episode in place, until it ends or `options.should_stop` is true.
 
-        An engine, grammar or task error marks the episode as failed and is not raised. The lease is
-        always released. The episode is not scored.
+        An engine, grammar, task or environment error marks the episode as failed and is not raised.
+        The lease is always released. The episode is not scored.
         """
+        episode = opened.episode
         try:
-            if episode.error is None:
-                await self._run_turns(episode, lease, tool_slots, options)
-        except (EngineError, ConstraintError, TaskError) as error:
-            episode.status, episode.error = Status.FAILED, error.with_traceback(None)
+            await self._run_turns(opened, lease, tool_slots, options)
+        except _EPISODE_ERRORS as error:
+            episode.fail(error)
         finally:
             lease.release()
         episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
-
-    async def _score(self, reward: Reward, episode: Trajectory) -> float:
-        loop = asyncio.get_running_loop()
-        try:
-            with as_ordinary_errors():
-                outcome = await loop.run_in_executor(self._reward_executor, reward, episode)
-                score = float(await outcome if inspect.isawaitable(outcome) else outcome)
-        except Exception as error:
-            raise RolloutError(
-                f"The reward function must return a number, but failed with {error!r} on the "
-                f"answer {episode.answer!r:.200}."
-            ) from error
-        if not math.isfinite(score):
-            raise RolloutError(f"The reward function must return a finite number, not {score}.")
-        return score
-
-    def start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
-        """Tokenises `prompt` and returns `samples` new episodes for it.
-
-        If the prompt cannot be used, the episodes are already marked as failed.
-        """
-        try:
-            messages = [*self._settings.preamble, *prompt.messages]
-            tokens = self.chat.prompt(messages, self.rules_for(prompt).definitions)
-        except TaskError as error:
-            return [
-                Trajectory(prompt, [], status=Status.FAILED, error=error) for _ in range(samples)
-            ]
-        return [Trajectory(prompt, list(tokens)) for _ in range(samples)]
-
-    async def run_all(
-        self, request: RolloutRequest, prompts: Iterable[tuple[int, Prompt]], on_group: OnGroup
-    ) -> None:
-        """Runs and scores a group for each indexed prompt, and passes it to `on_group`."""
-        settings, reward = self._settings, self._config.reward
-        tool_slots = asyncio.Semaphore(settings.tool_concurrency)
-        pending: dict[int, int] = {}
-        sampling = {"temperature": settings.temperature}
-        options = SamplingOptions(sampling, settings.max_response_tokens, request.weight_version)
-
-        async def run(
-            index: int, group: list[Trajectory], episode: Trajectory, lease: EngineLease
-        ) -> None:
-            await self.run_episode(episode, lease, tool_slots, options)
-            slots.release()
-            if reward and episode.error is None:
-                episode.reward = await self._score(reward, episode)
-            pending[index] -= 1
-            if not pending[index]:
-                del pending[index]
-                on_group(index, group)
-
-        engines = open_pool(
-            request.urls, self._config.admin_key, settings.request_timeout_s, settings.retries
-        )
-        async with engines as pool, asyncio.TaskGroup() as tasks:
-            slots = asyncio.Semaphore(request.episodes_per_engine * len(pool.engines))
-            for index, prompt in prompts:
-                group, pending[index] = self.start(prompt, request.samples), request.samples
-                used: list[EngineLease] = []
-                for episode in group:
-                    await slots.acquire()
-                    tasks.create_task(
-                        run(index, group, episode, EngineLease(pool, used, len(group)))
-                    )
-                await asyncio.sleep(0)  # engines start while later prompts are tokenised

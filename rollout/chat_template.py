@@ -1,15 +1,17 @@
 """Applies the model's chat template and returns token ids.
 
-Only prompts and tool results are encoded. Sampled ids are never tokenised again.
+Only prompts and what follows a turn are encoded. Sampled ids are never tokenised again.
 """
 
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
+from itertools import product, starmap, takewhile, zip_longest
+from operator import eq
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,24 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from draft.model_names import split_revision
+from rollout.call_formats import Markers, markers_in
 from rollout.errors import TaskError
 from rollout.prompts import Message
 
-THINK_START, THINK_END = "<think>", "</think>"
+_TRIAL_TYPES = {"count": "integer", "flag": "boolean", "options": "object", "text": "string"}
+TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "trial_7391",
+        "description": "Stands in for a tool.",
+        "parameters": {
+            "type": "object",
+            "properties": {n: {"type": kind, "description": n} for n, kind in _TRIAL_TYPES.items()},
+            "required": ["text"],
+        },
+    },
+}
+_QUESTION = {"role": "user", "content": "-"}
 
 # These markers are random, so that no tool's output can contain them.
 _REPLY = uuid.uuid4().hex  # stands in for the assistant's turn
@@ -29,7 +45,7 @@ _ESCAPE = uuid.uuid4().hex  # splits the text of an added token, so that it is n
 
 
 class Reasoning(Enum):
-    """The state of the model's `<think>` block at the end of a prompt."""
+    """The state of the model's reasoning block at the end of a prompt."""
 
     OPEN = "open"
     CLOSED = "closed"
@@ -40,10 +56,57 @@ def _as_set(ids: int | list[int] | None) -> set[int]:
     return {ids} if isinstance(ids, int) else set(ids or ())
 
 
-class ChatTemplate:
-    """A model's tokenizer, chat template and stop tokens."""
+def calling(calls: Iterable[tuple[str, Any, str | None]]) -> dict[str, Any]:
+    """Returns the assistant's message for calls, each with its name, arguments and any id."""
+    listed = [
+        {
+            "id": own_id or f"call{number:05d}",  # Mistral's templates demand nine characters
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+        for number, (name, arguments, own_id) in enumerate(calls)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
 
-    def __init__(self, model: str | Path, options: Mapping[str, Any] | None = None) -> None:
+
+def _has_calls(message: Message) -> bool:
+    return bool(message.get("tool_calls"))
+
+
+def _result(call: Mapping[str, Any], output: str) -> Message:
+    name = call["function"]["name"]
+    return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": output}
+
+
+def _restyled(message: Message, no_content: bool, as_text: bool) -> Message:
+    """Some templates write calls only if the content is None, or need arguments as JSON text."""
+
+    def rewritten(call: Any) -> Any:
+        if not isinstance(call, Mapping):
+            return call
+        if "function" in call:
+            return {**call, "function": rewritten(call["function"])}
+        if not isinstance(call.get("arguments"), Mapping):
+            return call
+        return {**call, "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
+
+    calls = list(map(rewritten, message["tool_calls"])) if as_text else message["tool_calls"]
+    content = message["content"] or (None if no_content else "")
+    return {**message, "content": content, "tool_calls": calls}
+
+
+class ChatTemplate:
+    """A model's tokenizer, chat template and stop tokens.
+
+    `reasoning` has the markers around its reasoning, if those are not in its template.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        options: Mapping[str, Any] | None = None,
+        reasoning: tuple[str, str] | None = None,
+    ) -> None:
         name, revision = split_revision(str(model))
         try:
             self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision)
@@ -55,6 +118,8 @@ class ChatTemplate:
             raise TaskError(f"{model} has no chat template. Use an instruction-tuned model.")
         config = AutoConfig.from_pretrained(name, revision=revision).get_text_config()
         self.vocab_size: int = config.vocab_size
+        self.source = str((options or {}).get("chat_template") or self.tokenizer.chat_template)
+        self.markers = Markers(*reasoning) if reasoning else markers_in(self.source)
         stops = _as_set(config.eos_token_id)
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
@@ -66,18 +131,82 @@ class ChatTemplate:
         self._added = {t: i for t, i in self.tokenizer.get_added_vocab().items() if t.strip()}
         longest_first = sorted(self._added, key=len, reverse=True)
         self._any_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.answer_end, self.call_end = self._turn_ends()
+        """The tokens with which the template ends an answer and calls, if it has such."""
+        self.turn_ends = {end for end in (self.answer_end, self.call_end) if end is not None}
+        self.extra_stops = sorted(self.turn_ends - self.stop_tokens)
+        """Those of these tokens at which an engine stops only if it is asked to."""
+        self.stop_tokens.update(self.extra_stops)
         stop_texts = (re.escape(self.decode([token])) for token in self.stop_tokens)
-        self._leading_stop = re.compile(rf"^\s*({'|'.join(stop_texts)})")
+        self._any_stop = re.compile("|".join(stop_texts))
 
-    def _render(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
-        options = {"tools": list(tools) or None, "add_generation_prompt": True, "tokenize": False}
+    def _apply(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
-                list(messages), **self._options | options
+                list(messages), **{**self._options, **options, "tokenize": False}
             )
         except (TemplateError, TypeError) as error:
             raise TaskError(f"The model's chat template refuses these messages: {error}") from None
         return text
+
+    @cached_property
+    def _call_style(self) -> tuple[bool, bool]:
+        """The arguments of `_restyled` under which the template writes a call properly."""
+        call = calling([("trial_7391", {"text": "7391"}, None)])
+        for style in product((False, True), (False, True)):
+            with suppress(TaskError):
+                text = self._apply([_QUESTION, _restyled(call, *style)], {"tools": [TRIAL_TOOL]})
+                written = text.rpartition("trial_7391")[2]
+                if "7391" in written and "{'text'" not in written:
+                    return style
+        return False, False
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        *,
+        opens_a_turn: bool = True,
+    ) -> str:
+        """Returns the template's text. Raises `TaskError` if it refuses the messages."""
+        messages = [
+            _restyled(one, *self._call_style) if _has_calls(one) else one for one in messages
+        ]
+        options = {"tools": list(tools) or None, "add_generation_prompt": opens_a_turn}
+        return self._apply(messages, options)
+
+    def _closing_tokens(self, reply: Message, following: Message) -> tuple[list[int], list[int]]:
+        """Returns the added tokens after a reply's text: its own, and the next message's."""
+        with suppress(TaskError):
+            closing, later = (
+                self.render([_QUESTION, reply, *more], [TRIAL_TOOL], opens_a_turn=False)
+                for more in ([], [following])
+            )
+            if _REPLY in closing and _REPLY in later:
+                closing, later = closing.rpartition(_REPLY)[2], later.rpartition(_REPLY)[2]
+                own, others = (
+                    [self._added[text] for text in self._any_added.findall(part)]
+                    for part in (closing, later.removeprefix(closing))
+                )
+                return own, others
+        return [], []
+
+    def _turn_ends(self) -> tuple[int | None, int | None]:
+        """Returns the tokens that end an answer and calls. Known stop tokens come first."""
+
+        def first(*lists: list[int]) -> int | None:
+            return next((token for tokens in lists for token in tokens), None)
+
+        own, others = self._closing_tokens({"role": "assistant", "content": _REPLY}, _QUESTION)
+        known = [token for token in own + others[:1] if token in self.stop_tokens]
+        # Some templates, such as GLM's, have only the header of the next message.
+        answer_end, is_header = first(known, own[-1:], others), not own
+        if answer_end is None:
+            return None, None
+        call = calling([("trial_7391", {"text": _REPLY}, None)])
+        own, others = self._closing_tokens(call, _result(call["tool_calls"][0], "-"))
+        known = [token for token in own + others[:1] if token in {*self.stop_tokens, answer_end}]
+        return answer_end, first(known, others if is_header else own[-1:], [answer_end])
 
     def encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False))
@@ -95,14 +224,16 @@ class ChatTemplate:
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()
     ) -> list[int]:
         """Returns the tokens of `messages`, followed by the generation prompt."""
-        return self.encode(self._render(messages, tools))
+        return self.encode(self.render(messages, tools))
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         """Returns whether `prompt` ends by opening a reasoning block, closing one, or neither."""
-        ending = self.decode(prompt[-16:]).rstrip()
-        if ending.endswith(THINK_START):
+        ending = self.decode(prompt[-32:]).rstrip()
+        if ending.endswith(self.markers.start):
             return Reasoning.OPEN
-        return Reasoning.CLOSED if ending.endswith(THINK_END) else Reasoning.ABSENT
+        # Where each message has a header, every prompt ends as reasoning does.
+        is_closed = ending.endswith(self.markers.end) and not self.markers.answer
+        return Reasoning.CLOSED if is_closed else Reasoning.ABSENT
 
     @cached_property
     def _plain_tokenizer(self) -> Tokenizer:
@@ -125,35 +256,79 @@ class ChatTemplate:
                 ).ids
         return tokens
 
+    def _after_calls(
+        self, message: Message, outputs: Sequence[str], tools: Sequence[Mapping[str, Any]]
+    ) -> str:
+        """Returns what the template writes after the calls in `message`, from its stop token on."""
+        results = [_result(*pair) for pair in zip(message["tool_calls"], outputs, strict=True)]
+        with suppress(TaskError):  # it may take only one call, or none
+            if _REPLY in (text := self.render([_QUESTION, message, *results], tools)):
+                suffix = text.rpartition(_REPLY)[2]
+                closing = self.render([_QUESTION, message], tools, opens_a_turn=False)
+                pairs = zip(suffix, closing.rpartition(_REPLY)[2], strict=False)
+                end = len(list(takewhile(bool, starmap(eq, pairs))))
+                stop = self._any_stop.search(suffix)
+                is_own = stop and not suffix[end : stop.start()].strip()  # and not a result's
+                return suffix[stop.start() if stop and is_own else end :]
+        reply = {"role": "assistant", "content": _REPLY}
+        suffix = self.render([_QUESTION, reply, *results], tools).partition(_REPLY)[2]
+        return suffix.lstrip() if self._any_stop.match(suffix.lstrip()) else suffix
+
     def tool_results(
         self,
         results: Sequence[tuple[str, str]],
         tools: Sequence[Mapping[str, Any]] = (),
         *,
         after: int | None = None,
+        ids: Sequence[str | None] = (),
     ) -> list[int]:
         """Returns the tokens between a turn's stop token and the next turn.
 
-        They hold `results`, which are pairs of a tool's name and its output. The output stays text
-        even if it spells a special token. The real turn is left out of the rendering, because
-        templates rewrite earlier reasoning. `after` is the turn's last token. If that is no stop
-        token of the model's, the result begins with the one that the template has.
+        They hold `results`, which are pairs of a tool's name and its output, for calls with `ids`.
+        The output stays text even if it spells a special token. The real turn is left out of the
+        rendering, because templates rewrite earlier reasoning. `after` is the turn's last token. If
+        that does not end the turn as the template does, the result begins with the template's.
         """
-        messages = [{"role": "user", "content": "-"}, {"role": "assistant", "content": _REPLY}]
-        for name, result in results:
-            escaped = self._any_added.sub(
-                lambda found: found[0][0] + _ESCAPE + found[0][1:], result
-            )
-            messages.append({"role": "tool", "name": name, "content": escaped})
-        suffix = self._render(messages, tools).partition(_REPLY)[2]
-        stop = self._leading_stop.match(suffix)
+        calls = zip_longest((name for name, _ in results), ids)
+        message = calling((name, {"text": _REPLY}, own_id) for name, own_id in calls)
+        suffix = self._after_calls(message, [self._escaped(text) for _, text in results], tools)
+        # An end that only calls have, such as GLM's `<|observation|>`, says that results follow.
+        is_closed = after is None or (
+            after in self.stop_tokens and self.call_end == self.answer_end
+        )
+        return self._continuation(suffix, after, is_closed=is_closed)
+
+    def next_messages(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], *, after: int
+    ) -> list[int]:
+        """Does what `tool_results` does, for any messages that follow a turn without calls."""
+        reply = {"role": "assistant", "content": _REPLY}
+        escaped = [{**one, "content": self._escaped(one["content"])} for one in messages]
+        suffix = self.render([_QUESTION, reply, *escaped], tools).partition(_REPLY)[2]
+        if self._any_stop.match(suffix.lstrip()):
+            suffix = suffix.lstrip()
+        if not suffix:
+            raise TaskError("The model's chat template drops earlier turns. Use one that has them.")
+        # Where a turn ends with the next one's header, as GLM's does, no other end can stand in.
+        is_closed = after in self.stop_tokens and not self._ends_with_header
+        return self._continuation(suffix, after, is_closed=is_closed)
+
+    @cached_property
+    def _ends_with_header(self) -> bool:
+        return not self._closing_tokens({"role": "assistant", "content": _REPLY}, _QUESTION)[0]
+
+    def _escaped(self, text: str) -> str:
+        return self._any_added.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+
+    def _continuation(self, suffix: str, after: int | None, *, is_closed: bool) -> list[int]:
+        """Encodes the text after a turn, without the end that the turn has already."""
         # Encode with the stop token, or a tokenizer may treat the suffix as the start of a text.
-        suffix = suffix[stop.start(1) :] if stop else suffix
         tokens = self._encode_escaped(suffix) if _ESCAPE in suffix else self.encode(suffix)
-        is_closed = after is None or after in self.stop_tokens
-        return tokens[1:] if (stop and is_closed) or tokens[:1] == [after] else tokens
+        is_repeated = tokens[:1] == [after] or (is_closed and self._any_stop.match(suffix))
+        return tokens[1:] if is_repeated else tokens
 
     def require_tool_results(self) -> None:
         """Raises `TaskError` if the template does not render tool results."""
-        if "7391" not in self.decode(self.tool_results([("tool", "7391")])):
+        tokens = self.tool_results([("trial_7391", "Result 7391")], [TRIAL_TOOL])
+        if "Result 7391" not in self.decode(tokens):
             raise TaskError("The model's chat template drops tool results. Use one that has them.")

@@ -12,7 +12,7 @@ import aiohttp
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.engine_status import ServerInfo, server_info
-from sglang_bridge.errors import EngineError
+from sglang_bridge.errors import EngineError, EngineStoppedError
 from sglang_bridge.router import engines_behind
 
 _FIRST_BACKOFF_S = 0.25
@@ -38,6 +38,11 @@ class PooledEngine:
     """The most recent error."""
     _info: asyncio.Task[ServerInfo] | None = field(default=None, repr=False)
     _has_plugin: bool | None = None
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it has stopped without exiting. Each further try would take as long to fail."""
+        return isinstance(self.fault, EngineStoppedError)
 
     async def info(self) -> ServerInfo:
         """Returns the engine's server info, which is cached until the next failure."""
@@ -89,13 +94,14 @@ class EnginePool:
         engine has failed `max_failures` times in a row.
         """
         while True:
-            if all(engine.consecutive_failures >= self._max_failures for engine in self.engines):
+            running = [engine for engine in self.engines if not engine.has_stopped]
+            if all(engine.consecutive_failures >= self._max_failures for engine in running):
                 raise EngineError(
                     "Every engine keeps failing. Check their logs. "
                     f"The last error: {self.engines[-1].fault}"
                 )
             now = time.monotonic()
-            candidates = [engine for engine in self.engines if engine not in avoid] or self.engines
+            candidates = [engine for engine in running if engine not in avoid] or running
             if available := [engine for engine in candidates if engine.backoff_until <= now]:
                 # After a fault, an engine is tried with one episode at a time.
                 eligible = [
@@ -170,18 +176,20 @@ def _allow_many_sockets() -> None:
 
 @asynccontextmanager
 async def open_pool(
-    urls: Sequence[str], admin_key: str | None, timeout_s: float, retries: int
+    urls: Sequence[str], keys: tuple[str | None, str | None], timeout_s: float, retries: int
 ) -> AsyncIterator[EnginePool]:
     """Yields a pool of the engines at `urls`, which share one HTTP session.
 
     A router is replaced by its workers. They get requests directly, because the router would drop
-    the grammar.
+    the grammar. `keys` are the engines' admin key and API key.
     """
     _allow_many_sockets()
+    admin_key, api_key = keys
     found = await engines_behind(urls)
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
     async with aiohttp.ClientSession(connector=connector) as session:
-        engines = [PooledEngine(EngineClient(url, admin_key, timeout_s, session)) for url in found]
+        clients = (EngineClient(url, admin_key, timeout_s, session, api_key) for url in found)
+        engines = list(map(PooledEngine, clients))
         # One episode can cause at most `retries + 1` failures. Allow one more, so that a single
         # bad prompt cannot mark the engines as dead.
         yield EnginePool(engines, max_failures=retries + 2)

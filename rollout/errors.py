@@ -17,6 +17,10 @@ class ConstraintError(RolloutError):
     """An engine did not sample under the grammar that it was sent."""
 
 
+class RewardError(RolloutError):
+    """A reward function raised, hung or returned no finite number."""
+
+
 @contextmanager
 def first_error_alone() -> Iterator[None]:
     """Raises the first exception of an `ExceptionGroup` in place of the group.

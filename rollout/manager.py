@@ -2,18 +2,30 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollout.agent_loop import AgentLoop, AgentLoopConfig, OnGroup, Reward, RolloutRequest
-from rollout.errors import TaskError, first_error_alone
+from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.environment import EnvironmentFactory
+from rollout.errors import RewardError, TaskError, first_error_alone
+from rollout.groups import OnGroup, RolloutRequest, run_groups
 from rollout.prompts import Prompt
+from rollout.rewards import GroupReward, Reward
 from rollout.settings import RolloutSettings
 from rollout.trajectory import Trajectory
 from rollout.workers import Workers
 from sglang_bridge.client import distinct_urls, resolve_admin_key
 
 _log = logging.getLogger(__name__)
+
+
+def _versions_from(first: str | None, max_staleness: int) -> list[str] | None:
+    """Returns the weight versions that a rollout which begins under `first` may meet."""
+    if first is None:
+        return None
+    later = range(int(first) + 1, int(first) + max_staleness + 1) if first.isdecimal() else ()
+    return [first, *map(str, later)]
 
 
 class RolloutManager:
@@ -23,10 +35,12 @@ class RolloutManager:
         model: The policy's folder, or its hub name with an optional `@revision`. Only its tokenizer
             and configs are read.
         settings: The settings for sampling, tools and limits. None uses the defaults.
-        reward: A sync or async function from a finished `Trajectory` to a finite number. Without
-            one, episodes are not scored.
+        reward: A sync or async function from a finished `Trajectory` to a finite number, or to a
+            dict with the key `reward` and named scores. Without one, the environment scores it.
         tools: Typed functions with docstrings, sync or async, that the model may call.
-        admin_key: The engines' admin key. By default it is read from the environment.
+        admin_key: The engines' admin key. By default it is read from `SPECROLL_ADMIN_KEY`.
+        environment: A class or function that makes a new `Environment` for each episode.
+        group_reward: A function from a group's episodes that did not fail to their final rewards.
 
     Raises:
         TaskError: The tokenizer, the chat template or a tool cannot be used, or the tools and the
@@ -41,10 +55,16 @@ class RolloutManager:
         reward: Reward | None = None,
         tools: Iterable[Callable[..., Any]] = (),
         admin_key: str | None = None,
+        environment: EnvironmentFactory | None = None,
+        group_reward: GroupReward | None = None,
     ) -> None:
         self._settings = settings or RolloutSettings()
         key = resolve_admin_key(admin_key)
-        config = AgentLoopConfig(model, self._settings, list(tools), reward, key)
+        if environment is not None and not callable(environment):
+            raise TaskError("Each episode needs a new `environment`, so give its class.")
+        config = AgentLoopConfig(
+            model, self._settings, list(tools), reward, key, environment, group_reward
+        )
         self._agent_loop = AgentLoop(config)  # with workers too, so that bad input is refused here
         self._workers = Workers(config) if self._settings.workers else None
 
@@ -67,26 +87,36 @@ class RolloutManager:
             prompts: The prompts to run.
             on_group: Called once for each prompt, with its index and its episodes.
             samples_per_prompt: The size of a group, in place of the one in the settings.
-            weight_version: The version that every reply must have. A reply from other weights
-                counts as an engine failure, and is retried.
+            weight_version: The version that every reply must have, or the first of
+                `max_staleness + 1` numbered ones. Another counts as an engine failure.
 
         Raises:
             TaskError: `urls` is empty or holds an invalid URL.
             EngineError: A router has no workers, or separates prefill from decode.
-            RolloutError: The reward function raised or returned no finite number, or Ray workers
-                are configured but cannot run.
+            RolloutError: Ray workers cannot run, or a reward failed and `on_reward_error` is
+                `raise`. The groups that had begun by then are finished and passed on first.
         """
         try:
             urls = distinct_urls(urls)
         except ValueError as error:
             raise TaskError(str(error)) from None
         samples = samples_per_prompt or self._settings.samples_per_prompt
-        request = RolloutRequest(urls, samples, weight_version, self._settings.episodes_per_engine)
+        versions = _versions_from(weight_version, self._settings.max_staleness)
+        request = RolloutRequest(urls, samples, versions, self._settings.episodes_per_engine)
+        run = self._workers.run_groups if self._workers else partial(run_groups, self._agent_loop)
+        reward_error: RewardError | None = None
+
+        def pass_on(index: int, group: list[Trajectory]) -> None:
+            nonlocal reward_error
+            errors = (episode.error for episode in group if isinstance(episode.error, RewardError))
+            reward_error = reward_error or next(errors, None)
+            on_group(index, group)
+
         if prompts:
             with first_error_alone():
-                await (self._workers or self._agent_loop).run_all(
-                    request, list(enumerate(prompts)), on_group
-                )
+                await run(request, list(enumerate(prompts)), pass_on)
+        if reward_error and self._settings.on_reward_error == "raise":
+            raise reward_error
 
     async def rollout(
         self,
@@ -103,8 +133,8 @@ class RolloutManager:
             urls: The URLs of engines or routers.
             prompts: The prompts to run.
             samples_per_prompt: The size of a group, in place of the one in the settings.
-            weight_version: The version that every reply must have. A reply from other weights
-                counts as an engine failure, and is retried.
+            weight_version: The version that every reply must have, or the first of
+                `max_staleness + 1` numbered ones. Another counts as an engine failure.
             on_group: Called with a prompt's index and its episodes, as each group finishes.
 
         Returns:

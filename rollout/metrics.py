@@ -2,15 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import fmean, pstdev
 
 from rollout.errors import ConstraintError
-from rollout.trajectory import Trajectory
+from rollout.tools import ToolCall
+from rollout.trajectory import Status, Trajectory
 from sglang_bridge.counts import AcceptCounts
 
 STEP_KEY = "rollout/step"
 
 Metrics = dict[str, float | None]
+
+
+def measured_only(metrics: Metrics) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if value is not None}
 
 
 def counts_by_engine(episodes: Iterable[Trajectory]) -> dict[str, AcceptCounts]:
@@ -44,15 +50,68 @@ def fleet_accept_metrics(engines: Mapping[str, AcceptCounts], draft_steps: int) 
     return fleet | {"spec/accept_length_min": min(lengths, default=None)}
 
 
-def episode_metrics(episodes: Sequence[Trajectory], seconds: float) -> Metrics:
-    """Returns the reward, failure, throughput and tool metrics of a rollout that took `seconds`."""
-    if not episodes:
+@dataclass(frozen=True)
+class Outcome:
+    """What the metrics need of an episode, whether it is a `Trajectory` or one of slime's."""
+
+    status: str
+    reward: float | None
+    scores: Mapping[str, float]
+    sampled_tokens: int
+    turns: int
+    calls: Sequence[ToolCall]
+
+    @classmethod
+    def of(cls, episode: Trajectory) -> "Outcome":
+        counts = (sum(episode.loss_mask), len(episode.turns))
+        return cls(episode.status, episode.reward, episode.scores, *counts, episode.tool_calls)
+
+
+def _mean(values: Iterable[float]) -> float | None:
+    listed = list(values)
+    return fmean(listed) if listed else None
+
+
+def outcome_metrics(groups: Sequence[Sequence[Outcome]], prefix: str) -> Metrics:
+    """Returns the metrics of rewards and lengths, under `prefix`. Failed episodes only count."""
+    sound = [[one for one in group if one.status != Status.FAILED] for group in groups]
+    episodes = [one for group in sound for one in group]
+    by_group = [[one.reward for one in group if one.reward is not None] for group in sound]
+    rewards = [reward for group in by_group for reward in group]
+    metrics = {
+        "reward": _mean(rewards),
+        "reward_std": pstdev(rewards) if rewards else None,
+        "equal_groups_share": _mean(len(set(group)) == 1 for group in by_group if group),
+        "response_length": _mean(one.sampled_tokens for one in episodes),
+        "truncated_share": _mean(one.status == Status.TRUNCATED for one in episodes),
+        "turns": _mean(one.turns for one in episodes),
+        "failed_episodes": sum(map(len, groups)) - len(episodes),
+    }
+    for name in dict.fromkeys(name for one in episodes for name in one.scores):
+        metrics[f"scores/{name}"] = _mean(e.scores[name] for e in episodes if name in e.scores)
+    return {f"{prefix}/{key}": value for key, value in metrics.items()}
+
+
+def _tool_metrics(calls: Sequence[ToolCall]) -> Metrics:
+    """Only tools with a function get keys of their own, since prompts may define thousands."""
+    metrics = {"tools/valid_call_rate": _mean(call.valid for call in calls)}
+    timed = [call for call in calls if call.seconds is not None]
+    for name in dict.fromkeys(call.name for call in timed):
+        own = [call for call in timed if call.name == name]
+        metrics |= {
+            f"tools/{name}/calls": len(own),
+            f"tools/{name}/errors": sum(call.failed for call in own),
+            f"tools/{name}/mean_s": _mean(call.seconds or 0 for call in own),
+        }
+    return metrics
+
+
+def rollout_metrics(groups: Sequence[Sequence[Outcome]], seconds: float) -> Metrics:
+    """Returns the `rollout/` and `tools/` metrics of groups whose sampling took `seconds`."""
+    if not (episodes := [one for group in groups for one in group]):
         return {}
-    calls = [call.valid for episode in episodes for call in episode.tool_calls]
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
     return {
-        "rollout/reward": fmean(rewards) if rewards else None,
-        "rollout/failed_episodes": sum(episode.error is not None for episode in episodes),
-        "rollout/tokens_per_s": sum(sum(episode.loss_mask) for episode in episodes) / seconds,
-        "tools/valid_call_rate": fmean(calls) if calls else None,
+        **outcome_metrics(groups, "rollout"),
+        "rollout/tokens_per_s": sum(one.sampled_tokens for one in episodes) / seconds,
+        **_tool_metrics([call for one in episodes for call in one.calls]),
     }

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from rollout.errors import TaskError
 from rollout.prompts import Prompt
 from rollout.rows import Rows, decode_json, read_rows
 
+_ABSENT = object()
 _SLICE = re.compile(r"@\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]$")
 
 
@@ -34,14 +36,34 @@ def _label(value: Any) -> Any:
     return format(Decimal(str(value)).normalize(), "f") if isinstance(value, float) else str(value)
 
 
-def _parse_if_text(value: Any) -> Any:
-    """Parses `value` as JSON if it is a string, and returns None for a blank one.
+def _parse_if_text(value: Any, key: str, example: str) -> Any:
+    """Parses the value of `key` as JSON if it is a string, and returns None for a blank one.
 
     Tables often hold JSON as text, because its shape differs from row to row.
     """
-    if isinstance(value, str):
-        return decode_json(value.strip())[0] if value.strip() else None
-    return value
+    if not isinstance(value, str):
+        return value
+    try:
+        return decode_json(value) if value.strip() else None
+    except TaskError as error:
+        raise TaskError(f"{key!r} is text, but {error}. Write it like {example}") from None
+
+
+def _at(row: Any, key: str | None) -> Any:
+    """Returns a row's value, or `_ABSENT`. A key such as `a.b` may lead into nested objects."""
+    if key is None or not isinstance(row, dict):
+        return _ABSENT
+    if key in row:
+        return row[key]
+    outer, _, inner = key.partition(".")
+    return _at(_parse_if_text(row.get(outer), outer, "an object"), inner) if inner else _ABSENT
+
+
+def _keys_in(row: dict[str, Any]) -> list[str]:
+    nested = (
+        f"{k}.{inner}" for k, value in row.items() if isinstance(value, dict) for inner in value
+    )
+    return [*row, *islice(nested, 20)]
 
 
 @dataclass(frozen=True)
@@ -60,13 +82,14 @@ class RowKeys:
         prompts: list[Prompt] = []
         try:
             rows = list(read(name))
-            has_labels = any(isinstance(row, dict) and self.label in row for _, row in rows)
+            has_labels = any(self._has_label(row) for _, row in rows)
             keys = replace(self, label=None) if self.labels_optional and not has_labels else self
             for location, row in rows:
                 try:
                     prompts.append(keys._prompt(row))
                 except TaskError as error:
                     raise TaskError(f"{location}: {error}") from None
+                object.__setattr__(prompts[-1], "_origin", f"{name}, {location}")
         except OSError as error:
             reason = error.strerror or error
             raise TaskError(f"Cannot read the prompts in {name}: {reason}.") from None
@@ -80,18 +103,34 @@ class RowKeys:
             )
         return prompts[wanted]
 
+    def _has_label(self, row: Any) -> bool:
+        try:
+            return _at(row, self.label) is not _ABSENT
+        except TaskError:  # which reading the row reports, with its place
+            return True
+
     def _prompt(self, row: Any) -> Prompt:
         if not isinstance(row, dict):
             raise TaskError("not a JSON object. Write one JSON object per line")
-        content = self.input or ("input" if "input" in row and "prompt" not in row else "prompt")
-        for option, key in (("input_key", content), ("label_key", self.label)):
-            if key is not None and key not in row:
-                raise TaskError(f"no {key!r} among the keys {list(row)}. Add it, or set {option}")
-        metadata, tools = (
-            _parse_if_text(row.get(self.metadata)),
-            _parse_if_text(row.get(self.tools)),
+        source = self.input or ("input" if "input" in row and "prompt" not in row else "prompt")
+        for option, key in (("input_key", source), ("label_key", self.label)):
+            if key is not None and _at(row, key) is _ABSENT:
+                raise TaskError(
+                    f"no {key!r} among the keys {_keys_in(row)}. Add it, or set {option}"
+                )
+        content, (label, metadata, tools) = (
+            _at(row, source),
+            (
+                None if (value := _at(row, key)) is _ABSENT else value
+                for key in (self.label, self.metadata, self.tools)
+            ),
         )
-        return Prompt(row[content], _label(row.get(self.label)), metadata or {}, tools)
+        metadata = _parse_if_text(metadata, self.metadata, '{"stars": 0}')
+        tools = _parse_if_text(tools, self.tools, '["calculator"]')
+        if isinstance(content, list) and len(content) == 1 and isinstance(content[0], list):
+            content = content[0]  # BFCL has a list of turns, each a list of messages
+        tools = [tools] if isinstance(tools, dict) and tools else tools
+        return Prompt(content, _label(label), {} if metadata in (None, []) else metadata, tools)
 
 
 def read_prompts(
@@ -103,7 +142,9 @@ def read_prompts(
     tool_key: str = "tools",
     labels_optional: bool = False,
 ) -> list[Prompt]:
-    """Reads the prompts in a JSONL, JSON array or parquet file.
+    """Reads the prompts in a JSONL, JSON array or parquet file, which may be compressed.
+
+    A key may name a nested value, as `reward_model.ground_truth` does.
 
     Args:
         path: The file. `file@[a:b]` takes a slice of its rows.

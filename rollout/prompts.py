@@ -3,16 +3,25 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 from rollout.errors import TaskError
-from rollout.schemas import check_schema
+from rollout.schemas import check_schema, standardised
 
 Message = Mapping[str, Any]
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython", "observation")
+# OpenAI's key, and then those of MCP, Anthropic, Gemini and Bedrock.
+_SCHEMA_KEYS = (
+    "parameters",
+    "inputSchema",
+    "input_schema",
+    "parametersJsonSchema",
+    "parameters_json_schema",
+)
 
 
 def _joined(content: object) -> object:
@@ -22,6 +31,27 @@ def _joined(content: object) -> object:
     ):
         return "".join(part["text"] for part in content)
     return content
+
+
+def _object_if_text(value: Any) -> Any:
+    """Parses the JSON text of an object, and returns anything else as it is."""
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            return (
+                parsed if isinstance(parsed := json.loads(value.strip() or "{}"), dict) else value
+            )
+    return value
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's messages hold arguments as JSON text, which a template would quote again."""
+    if not isinstance(call, Mapping):
+        return call
+    if "function" in call:
+        return {**call, "function": _with_parsed_arguments(call["function"])}
+    return (
+        {**call, "arguments": _object_if_text(call["arguments"])} if "arguments" in call else call
+    )
 
 
 def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
@@ -43,6 +73,8 @@ def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
             raise TaskError(
                 f"a role is system, user, assistant or tool, not {fields['role']!r:.80}"
             )
+        if isinstance(calls := fields.get("tool_calls"), list | tuple):
+            fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
         checked.append(fields | {"role": role, "content": content})
     return checked
 
@@ -56,23 +88,45 @@ def _check_parameters(schema: str) -> None:
     check_schema(json.loads(schema))
 
 
-def _checked_tool(tool: object) -> str | dict[str, Any]:
-    """Returns a tool's name unchanged, or its validated definition in OpenAI's format."""
-    if isinstance(tool, str):
-        return tool
-    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+def _parameters_of(function: Mapping[str, Any]) -> Any:
+    """Returns a definition's schema, under whichever key it is. Raises `TaskError` if it is bad."""
+    given = [_object_if_text(function[key]) for key in _SCHEMA_KEYS if function.get(key)]
+    if any(schema != given[0] for schema in given):
+        raise TaskError("given twice, and differ. Keep one")
+    for key, value in function.items() if not given else ():
+        is_schema = key == "properties" or (isinstance(value, Mapping) and "properties" in value)
+        if is_schema and not re.search("(?i)output|response|return", key):
+            raise TaskError(f"under the unknown key {key!r}. Put their schema under `parameters`")
+    if not isinstance(schema := given[0] if given else {}, Mapping):
+        raise TaskError("not an object")
+    schema = standardised(schema["json"] if list(schema) == ["json"] else schema)
+    has_keywords = any(re.fullmatch(r"\$.*|.*[pP]roperties", key) for key in schema)
+    are_schemas = [isinstance(one, Mapping) and "type" in one for one in schema.values()]
+    if schema and all(are_schemas) and not has_keywords:
+        raise TaskError('no schema. Put them in {"type": "object", "properties": ...}')
+    _check_parameters(json.dumps(schema))
+    return schema
+
+
+def checked_tool(tool: object) -> dict[str, Any]:
+    """Returns a tool's validated definition in OpenAI's format, which chat templates take."""
+    function = (
+        tool.get("function", tool.get("toolSpec", tool)) if isinstance(tool, Mapping) else None
+    )
     if not isinstance(function, Mapping) or not re.fullmatch(
         r"[\w.-]+", str(function.get("name", ""))
     ):
         raise TaskError(f"a tool is a name, or a definition with a plain name, not {tool!r:.80}")
-    parameters = function.get("parameters") or {}
     try:
-        if not isinstance(parameters, Mapping):
-            raise TaskError("not an object")
-        _check_parameters(json.dumps(parameters))
+        schema = _parameters_of(function)
     except TaskError as error:
         raise TaskError(f"the parameters of the tool {function['name']} are {error}") from None
-    return {"type": "function", "function": {k: v for k, v in function.items() if k != "type"}}
+    fields = {
+        "parameters" if key in _SCHEMA_KEYS else key: schema if key in _SCHEMA_KEYS else value
+        for key, value in function.items()
+        if key != "type"
+    }
+    return {"type": "function", "function": fields}
 
 
 @dataclass(frozen=True)
@@ -91,6 +145,8 @@ class Prompt:
     """Extra data, which the reward function can read and which is saved with the trajectory."""
     tools: Sequence[str | Mapping[str, Any]] | None = None
     """The names or definitions of this prompt's tools. None offers all of the manager's."""
+    _origin: ClassVar[str | None] = None
+    """The file and line, for a prompt that was read from one."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.content, str | list | tuple) or not self.content:
@@ -101,7 +157,11 @@ class Prompt:
         if self.tools is not None:
             if not isinstance(self.tools, list | tuple):
                 raise TaskError(f"tools are a list, not {self.tools!r:.80}")
-            object.__setattr__(self, "tools", list(map(_checked_tool, self.tools)))
+            object.__setattr__(
+                self,
+                "tools",
+                [one if isinstance(one, str) else checked_tool(one) for one in self.tools],
+            )
 
     @property
     def messages(self) -> list[dict[str, Any]]:

@@ -1,10 +1,19 @@
-"""Reads the rows of a JSONL, JSON or parquet file, each with its line or row number."""
+"""Reads the rows of a JSONL, JSON or parquet file, each with its line or row number.
 
+Text is read as a stream, so that a limit is met before much more than that is in memory.
+"""
+
+import bz2
+import gzip
+import io
 import json
+import lzma
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from rollout.errors import TaskError
 
@@ -15,8 +24,22 @@ MAX_DEPTH = 64
 Rows = Iterator[tuple[str, Any]]
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined with `cat` have a BOM in the middle
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_READ_CHARS = 2**16
 _TOO_DEEP = f"nested over {MAX_DEPTH} levels deep. Flatten it"
 _TOO_LARGE = f"over {MAX_FILE_BYTES // 2**30} GiB of rows. Split the file"
+_TOO_LONG = f"a row of over {MAX_ROW_CHARS:,} characters. Shorten it"
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"version https://git-lfs": "a Git LFS pointer, and not the data",
+}
 
 
 def _check_depth(value: Any, levels_left: int = MAX_DEPTH) -> None:
@@ -39,48 +62,115 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys)
 
 
-def decode_json(text: str, start: int = 0) -> tuple[Any, int]:
-    """Returns the JSON value at `start` in `text`, and the index at which it ends.
-
-    Raises `TaskError` if the value is malformed, too long or too deep, or gives a key two values.
-    """
+def _decode(text: str, start: int) -> tuple[Any, int]:
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
         raise TaskError(_TOO_DEEP) from None
-    except TaskError:
+    except (TaskError, json.JSONDecodeError):
         raise
-    except ValueError as error:
-        reason = error.msg if isinstance(error, json.JSONDecodeError) else error
-        raise TaskError(f"not JSON ({reason}). Write one JSON object per line") from None
-    if end - start > MAX_ROW_CHARS:
-        raise TaskError(f"a row of over {MAX_ROW_CHARS:,} characters. Shorten it")
+    except ValueError as error:  # such as a number with thousands of digits
+        raise TaskError(f"not readable ({error})") from None
     _check_depth(value)
     return value, end
 
 
-def _skip_space(text: str, at: int) -> int:
-    space = _SPACE.match(text, at)
-    return space.end() if space else at
+def decode_json(text: str) -> Any:
+    """Returns the JSON value that `text` is, or raises `TaskError` with the reason."""
+    try:
+        value, end = _decode(text := text.strip(), 0)
+    except json.JSONDecodeError as error:
+        raise TaskError(f"not JSON ({error.msg})") from None
+    if end < len(text):
+        raise TaskError("not JSON (more text follows a value)")
+    return value
 
 
-def _json_rows(text: str) -> Rows:
-    """Yields JSON values that follow one another or form one array. A value may span lines."""
-    at, line, counted = _skip_space(text, 0), 1, 0
-    stop = len(text.rstrip())
-    if in_array := text.startswith("[", at) and text.endswith("]", 0, stop):
-        at, stop = _skip_space(text, at + 1), stop - 1
-    while at < stop:
-        line += text.count("\n", counted, at)
-        counted = at
-        try:
-            value, at = decode_json(text, at)
-        except TaskError as error:
-            raise TaskError(f"line {line}: {error}") from None
-        yield f"line {line}", value
-        at = _skip_space(text, at)
-        if in_array and text.startswith(",", at):
-            at = _skip_space(text, at + 1)
+class _JsonStream:
+    """JSON values that follow one another or form one array. A value may span lines."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+        self._text, self._at, self._size = "", 0, 0
+        self.line = 1
+
+    def _read_more(self) -> bool:
+        """Doubles what is held of the present row, and returns whether there was more."""
+        held = len(self._text) - self._at
+        if held > MAX_ROW_CHARS:
+            raise TaskError(_TOO_LONG)
+        more = self._file.read(max(_READ_CHARS, min(held, MAX_ROW_CHARS + 1 - held)))
+        self._size += len(more)
+        if self._size > MAX_FILE_BYTES:
+            raise TaskError(_TOO_LARGE)
+        self._text, self._at = self._text[self._at :] + more, 0
+        if undecoded := _UNDECODED.search(self._text, held):
+            self._advance(undecoded.start())
+            raise UnicodeError
+        return bool(more)
+
+    def _advance(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _peek(self) -> str:
+        """Skips white space, and returns the next character, or none at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._advance(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _malformed(self, error: json.JSONDecodeError, before: str) -> TaskError:
+        """Describes an error in the present row, and moves to its line. `before` leads up to it."""
+        rest = error.doc[error.pos :]
+        if not rest.strip() or (error.msg.startswith("Unterminated") and "\n" not in rest):
+            return TaskError("the file ends inside this row. Copy it again")
+        # What is missing at the end of a line is noticed only at the start of the next.
+        self.line += (before.rstrip() if "delimiter" in error.msg else before).count("\n")
+        return TaskError(
+            f"not JSON ({error.msg.removesuffix(' at')}). Write one JSON object per line"
+        )
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # No JSON token spans lines, so an error on a whole line is not for lack of text.
+                before = self._text[self._at : error.pos]
+                if "\n" in self._text[error.pos :] or not self._read_more():
+                    raise self._malformed(error, before) from None
+            else:
+                if end - self._at > MAX_ROW_CHARS:
+                    raise TaskError(_TOO_LONG)
+                self._advance(end)
+                return value
+
+    def rows(self) -> Rows:
+        if in_array := self._peek() == "[":
+            self._at += 1
+        while (first := self._peek()) and not (in_array and first == "]"):
+            yield f"line {self.line}", self._value()
+            self._at += in_array and self._peek() == ","
+        if in_array and not first:
+            raise TaskError("the file ends before the `]` of its array. Copy it again")
+        self._at += in_array
+        if self._peek():
+            raise TaskError(
+                "more follows a JSON array. Write one array, or one JSON object per line"
+            )
+
+
+def _json_rows(file: Any) -> Rows:
+    encoding = json.detect_encoding(file.peek(4)[:4])
+    stream = _JsonStream(io.TextIOWrapper(file, encoding, errors="surrogateescape"))
+    try:
+        yield from stream.rows()
+    except UnicodeError:
+        raise TaskError(f"line {stream.line}: not UTF-8 text. Save the file as UTF-8") from None
+    except TaskError as error:
+        raise TaskError(f"line {stream.line}: {error}") from None
 
 
 def _without_nulls(value: Any) -> Any:
@@ -93,46 +183,56 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _parquet_rows(path: Path) -> Rows:
+def _safe_batch_size(metadata: Any) -> int:
+    """Returns how many rows fit into memory, even if each repeats its column's largest value."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    columns = [group.column(at) for group in groups for at in range(group.num_columns)]
+    sizes = [max(column.total_uncompressed_size, 8 * column.num_values) for column in columns]
+    if sum(sizes) > MAX_FILE_BYTES:
+        raise TaskError(_TOO_LARGE)
+    return min(64, max(1, 8 * MAX_ROW_CHARS // max([1, *sizes])))
+
+
+def _parquet_rows(source: Any) -> Rows:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
-    number = size = 0
+    number, size = 1, 0
     try:
-        with ParquetFile(path) as file:
-            for batch in file.iter_batches(batch_size=64):
+        with ParquetFile(source) as file:
+            for batch in file.iter_batches(batch_size=_safe_batch_size(file.metadata)):
                 if (size := size + batch.nbytes) > MAX_FILE_BYTES:
-                    raise TaskError(f"row {number + 1}: {_TOO_LARGE}")
-                for row in batch.to_pylist(maps_as_pydicts="strict"):
-                    number += 1
-                    try:
+                    raise TaskError(_TOO_LARGE)
+                step = len(batch) if batch.nbytes <= MAX_ROW_CHARS else 1
+                for part in (batch.slice(at, step) for at in range(0, len(batch), step)):
+                    if part.nbytes > 4 * MAX_ROW_CHARS:  # a character takes up to four bytes
+                        raise TaskError(_TOO_LONG)
+                    for row in part.to_pylist(maps_as_pydicts="strict"):
                         _check_depth(row)
-                    except TaskError as error:
-                        raise TaskError(f"row {number}: {error}") from None
-                    yield f"row {number}", {key: _without_nulls(item) for key, item in row.items()}
+                        yield f"row {number}", {key: _without_nulls(v) for key, v in row.items()}
+                        number += 1
+    except TaskError as error:
+        raise TaskError(f"row {number}: {error}") from None
     except (pyarrow.ArrowException, KeyError) as error:
-        raise TaskError(f"row {number + 1}: not readable as parquet ({error})") from None
+        raise TaskError(f"row {number}: not readable as parquet ({error})") from None
 
 
 def read_rows(path: Path) -> Rows:
-    """Returns an iterator of `(location, row)`, where a location is like "line 3" or "row 3".
+    """Yields pairs of a location, like "line 3" or "row 3", and a row.
 
-    The format is detected from the file's content, not from its name.
+    The format and any compression are detected from the file's content, not from its name.
     """
-    with path.open("rb") as file:
-        if file.peek(4).startswith(b"PAR1"):
-            return _parquet_rows(path)
-        # A pipe has no size, so it is read up to the limit.
-        size = path.stat().st_size
-        if size > MAX_FILE_BYTES:
+    with ExitStack() as files:
+        file: Any = files.enter_context(path.open("rb"))
+        if path.stat().st_size > MAX_FILE_BYTES:
             raise TaskError(_TOO_LARGE)
-        data = file.read(size or MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise TaskError(_TOO_LARGE)
-    try:
-        return _json_rows(
-            data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-        )
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise TaskError(f"line {line}: not UTF-8 text. Save the file as UTF-8") from None
+        try:
+            for magic, decompressed in _DECOMPRESSORS.items():
+                if file.peek(8).startswith(magic):
+                    file = files.enter_context(decompressed(file))
+            for magic, kind in _OTHER_FORMATS.items():
+                if file.peek(32).startswith(magic):
+                    raise TaskError(f"the file is {kind}. Give JSONL, JSON or parquet")
+            yield from _parquet_rows(file) if file.peek(4).startswith(b"PAR1") else _json_rows(file)
+        except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+            raise TaskError(f"the compressed data is damaged ({error}). Copy it again") from None

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 from rollout.chat_template import ChatTemplate
 from rollout.engine_pool import EngineLease, PooledEngine
@@ -16,10 +16,13 @@ from rollout.trajectory import Routing, Trajectory, Turn
 from sglang_bridge.client import Generation
 from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.errors import EngineError, EngineRefusalError
+from sglang_bridge.generation import NEUTRAL_SAMPLING
 from sglang_bridge.protocol import RESUME_PARAMETER
 
 _MAX_IDLE_ABORTS = 50
 _IDLE_ABORT_WAIT_S = 0.1
+_MAX_NUCLEUS = 1024
+"""The top-k that goes with a lone top-p, since SGLang reports a support only under a finite one."""
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,25 @@ class SamplingOptions:
     sampling: Mapping[str, Any]
     """SGLang's `sampling_params`. Its `stop` and `stop_token_ids` end a turn."""
     max_response_tokens: int
-    weight_version: str | None = None
-    """The version that every reply must have, or None to accept any."""
+    weight_versions: Collection[str] | None = None
+    """The versions that a reply may have, or None to accept any."""
     should_stop: Callable[[], bool] | None = None
     """A check before each request. If it returns true, the episode stops and can be resumed."""
     keeps_routing: bool = False
     """Whether to fill `Turn.routing`, for a trainer that replays an MoE model's routing."""
+    keeps_supports: bool = False
+    """Whether to fetch the tokens that top-p and top-k left, and the log-probs among those."""
+
+    @classmethod
+    def of(cls, settings: RolloutSettings, weight_versions: Collection[str] | None) -> Self:
+        sampling = {
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "top_k": settings.top_k or (_MAX_NUCLEUS if settings.needs_supports else -1),
+            "stop": list(settings.stop) or None,
+        }
+        limit = settings.max_response_tokens
+        return cls(sampling, limit, weight_versions, keeps_supports=settings.needs_supports)
 
     @property
     def stop_strings(self) -> Sequence[str]:
@@ -86,7 +102,7 @@ class Sampler:
         end = min(next(stops, len(reply.tokens)), remaining_tokens)
         if reaches_stop_string(end):
             end = bisect_left(range(end), True, key=reaches_stop_string)
-        return replace(reply, tokens=reply.tokens[:end], log_probs=reply.log_probs[:end])
+        return reply.first(end)
 
     async def _request(
         self,
@@ -98,11 +114,14 @@ class Sampler:
         dp_rank: int | None,
     ) -> Generation:
         """Sends one request that continues `turn`, checks the reply, and appends it to `turn`."""
-        url, version = engine.client.url, options.weight_version
-        parameters = {**options.sampling, **(turn.constraint.request if turn.constraint else {})}
+        url, allowed = engine.client.url, options.weight_versions
+        parameters = {**NEUTRAL_SAMPLING, **options.sampling}
+        parameters |= turn.constraint.request if turn.constraint else {}
+        if extra := self._chat.extra_stops:
+            parameters["stop_token_ids"] = [*(parameters.get("stop_token_ids") or ()), *extra]
         if turn.constraint and turn.tokens:
             resume = {RESUME_PARAMETER: len(turn.tokens)}
-            parameters["custom_params"] = parameters.get("custom_params", {}) | resume
+            parameters["custom_params"] = (parameters["custom_params"] or {}) | resume
         prompt = episode.tokens + turn.tokens
         routed = max((r.stop for one in (*episode.turns, turn) for r in one.routing), default=0)
         reply = await engine.client.sample(
@@ -110,13 +129,20 @@ class Sampler:
             max_new_tokens=remaining_tokens,
             routed_experts_from=routed if options.keeps_routing else None,
             dp_rank=dp_rank,
+            with_supports=options.keeps_supports,
             **parameters,
         )
         reply = self._trimmed(reply, turn, remaining_tokens, options)
-        if version is not None and (others := {used for used, _ in reply.versions} - {version}):
+        if allowed and (others := {used for used, _ in reply.versions}.difference(allowed)):
             raise EngineError(
-                f"{url} sampled from the weights {min(others)!r}, where {version!r} were synced. "
-                "It was restarted, or something else pushed to it."
+                f"{url} sampled from the weights {min(others)!r}, where "
+                f"{' or '.join(map(repr, allowed))} were synced. It was restarted, or something "
+                "else pushed to it."
+            )
+        if options.keeps_supports and len(reply.supports) != len(reply.tokens):
+            raise TaskError(
+                f"{url} does not say which tokens top-p and top-k left, so the trainer's log-probs "
+                "would differ from its own. Use SGLang 0.5.23 or later, or remove those settings."
             )
         if not (reply.tokens or reply.aborted):
             raise EngineError(f"{url} finished a request without a token.")

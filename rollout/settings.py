@@ -1,10 +1,11 @@
 """Defines the `rollout.*` settings, and refuses combinations that cannot take effect."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -12,8 +13,9 @@ from pydantic import (
     model_validator,
 )
 
+from rollout.call_formats import FORMATS, CallFormat
 from rollout.prompts import checked_messages
-from rollout.schemas import check_schema
+from rollout.schemas import check_schema, standardised
 
 
 class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -27,13 +29,19 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     """The number of episodes in a group."""
     temperature: PositiveFloat = 1.0
     """The sampling temperature."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Samples from the likeliest tokens that together have this probability."""
+    top_k: PositiveInt | None = None
+    """Samples from this many of the likeliest tokens. As in SGLang, -1 means all."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Strings that end a turn. The turn keeps the one that ended it."""
     preamble: tuple[dict[str, Any], ...] = ()
     """Messages put before every prompt, such as a system prompt and worked examples."""
     chat_template_kwargs: dict[str, Any] = {}
     """Extra arguments for the chat template, such as `enable_thinking`."""
 
-    call_format: Literal["auto", "hermes", "qwen3-coder", "llama3"] = "auto"
-    """The syntax of a tool call. `auto` detects it from the chat template."""
+    call_format: str | CallFormat = "auto"
+    """A tool call's syntax, by name or described. `auto` tries each on the chat template."""
     tool_choice: str = Field(default="auto", min_length=1)
     """`auto`, `none`, or, to force a call in the first turn, `required` or a tool's name."""
     parallel_calls: bool = True
@@ -41,12 +49,12 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     answer_schema: dict[str, Any] | None = None
     """A JSON schema that the answer must follow."""
     reasoning: Literal["auto", "required", "none"] = "auto"
-    """Whether the model may, or before a forced call must, open a `<think>` block."""
+    """Whether the model may, or before a forced call must, open a reasoning block."""
     boundary: Literal["tag", "parser"] = "tag"
     """What finds the end of reasoning: the grammar itself, or the engine's reasoning parser."""
 
     max_reasoning_chars: PositiveInt | None = None
-    """The length at which the grammar closes a `<think>` block."""
+    """The length at which the grammar closes a reasoning block."""
     max_turns: PositiveInt = 4
     """The most model turns in an episode. The last one cannot call a tool."""
     max_response_tokens: PositiveInt = 1024
@@ -59,7 +67,18 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     """The time limit for one tool call."""
     tool_concurrency: PositiveInt = 64
     """The most tool calls that run at once in a process."""
+    environment_timeout_s: PositiveFloat = 600.0
+    """The time limit for each of an environment's `reset`, `step` and `close`."""
 
+    on_reward_error: Literal["raise", "fail-episode"] = "raise"
+    """Whether a broken reward ends the rollout, or only fails its episode."""
+    reward_timeout_s: PositiveFloat | None = None
+    """The time limit for one call of a reward function."""
+    reward_concurrency: PositiveInt = 64
+    """The most sync rewards that run at once in a process, each in a thread."""
+
+    max_staleness: NonNegativeInt = 0
+    """How many weight versions old a token may be. Above 0, rollouts may overlap training."""
     episodes_per_engine: PositiveInt = 256
     """The most episodes in flight, per engine."""
     request_timeout_s: PositiveFloat = 3600.0
@@ -74,6 +93,33 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         """Whether the first turn must call a tool."""
         return self.tool_choice not in ("auto", "none")
 
+    @property
+    def needs_supports(self) -> bool:
+        """Whether the trainer needs to know which tokens top-p and top-k left at each position."""
+        return self.top_p < 1 or self.top_k is not None
+
+    @property
+    def reasoning_markers(self) -> tuple[str, str] | None:
+        """The markers around reasoning, if `call_format` names them."""
+        return None if isinstance(self.call_format, str) else self.call_format.reasoning
+
+    @field_validator("call_format", mode="before")
+    @classmethod
+    def _is_a_format(cls, given: Any) -> Any:
+        if isinstance(given, str) and given not in ("auto", *FORMATS):
+            raise ValueError(f"choose from auto, {', '.join(FORMATS)}, or describe a format")
+        return given if isinstance(given, str) else CallFormat.model_validate(given)
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _takes_minus_one(cls, given: Any) -> Any:
+        return None if given == -1 else given
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _takes_one_string(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given or ()
+
     @field_validator("preamble")
     @classmethod
     def _holds_messages(cls, preamble: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
@@ -82,8 +128,9 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     @field_validator("answer_schema")
     @classmethod
     def _is_a_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
-        check_schema(schema or {})
-        return schema
+        standard: dict[str, Any] | None = standardised(schema)
+        check_schema(standard or {})
+        return standard
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -98,3 +145,13 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         if self.boundary == "parser" and self.reasoning == "required":
             raise ValueError("a reasoning parser cannot force reasoning; set reasoning: auto")
         return self
+
+
+class EvaluationSettings(RolloutSettings, frozen=True):
+    """The settings of episodes that are not trained on, which may therefore be greedy."""
+
+    temperature: NonNegativeFloat = 1.0
+
+    @property
+    def needs_supports(self) -> bool:
+        return False

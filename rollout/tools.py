@@ -6,17 +6,20 @@ One pydantic model per tool both gives its schema and validates its calls.
 import asyncio
 import inspect
 import json
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from types import MethodType
 from typing import Any, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
 from pydantic_core import SchemaError, to_jsonable_python
 
-from rollout.errors import TaskError, as_ordinary_errors
+from rollout.errors import TaskError
+from rollout.mcp import McpTool
 from rollout.schemas import violations
-from sglang_bridge.threads import in_daemon_thread
+from rollout.user_calls import call_user
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class ToolCall:
     """The tool's output or an error message. None if the call was cut off or has no function."""
     valid: bool = False
     """Whether the call named a tool and met its schema. A valid call can still raise."""
+    failed: bool = field(default=False, compare=False)
+    """Whether a tool answered with an error: bad arguments, an exception or a timeout."""
+    seconds: float | None = field(default=None, compare=False)
+    """How long the call took. None unless it named a tool that has a function."""
 
 
 def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
@@ -49,12 +56,21 @@ def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
     return fields
 
 
-async def _run(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    bound = partial(function, **arguments)
-    is_async = inspect.iscoroutinefunction(function)
-    with as_ordinary_errors():
-        value = bound() if is_async else await asyncio.wrap_future(in_daemon_thread(bound))
-        return await value if inspect.isawaitable(value) else value
+async def _output(
+    function: Callable[..., Any], arguments: Mapping[str, Any], timeout_s: float
+) -> tuple[str, bool]:
+    """Returns a function's result or error as text, and whether it is an error."""
+    timer = asyncio.timeout(timeout_s)
+    try:
+        async with timer:
+            is_async = isinstance(function, McpTool)
+            value = await call_user(partial(function, **arguments), is_async=is_async)
+        if not isinstance(value, str):
+            value = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
+    except Exception as error:
+        reason = f"no result after {timeout_s:g} s" if timer.expired() else str(error)
+        return f"Error: {reason or type(error).__name__}", True
+    return value, False
 
 
 def _capped(text: str, max_chars: int) -> str:
@@ -73,11 +89,20 @@ class Tool:
     """The implementation. None for a tool that a prompt defines and nothing implements."""
     signature: type[BaseModel] | None = None
     """The pydantic model that validates the function's arguments."""
-    defined_by_prompt: bool = False
+    has_own_schema: bool = False
+    """Whether the definition came as data, and not from `signature`."""
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
         """Builds a tool from a function's name, docstring and type hints."""
+        if isinstance(function, McpTool):
+            return cls(function.definition, function, has_own_schema=True)
+        if isinstance(function, MethodType):  # each episode's environment has its own
+            return replace(_described_method(function.__func__), function=function)
+        return cls._described(function)
+
+    @classmethod
+    def _described(cls, function: Callable[..., Any]) -> "Tool":
         name = str(getattr(function, "__name__", function))
         description = inspect.getdoc(function)
         if not name.isidentifier() or not description:
@@ -106,9 +131,11 @@ class Tool:
 
     def _check(self, arguments: Any) -> tuple[dict[str, Any], list[str]]:
         """Returns the validated arguments, and a message for each problem with them."""
-        problems = violations(self.parameters, arguments) if self.defined_by_prompt else []
+        problems = violations(self.parameters, arguments) if self.has_own_schema else []
+        if not (problems or isinstance(arguments, dict)):
+            problems = ["the arguments are not an object"]
         if problems or self.signature is None:
-            return {}, problems
+            return {} if problems else arguments, problems
         try:
             return dict(self.signature.model_validate(arguments)), []
         except ValidationError as error:
@@ -119,28 +146,29 @@ class Tool:
 
         Errors and timeouts become the result, so that the model sees them.
         """
+        started, failed = time.monotonic(), True
         checked, problems = self._check(arguments)
         if problems:
-            return ToolCall(
-                self.name, arguments, _capped(f"Error: {'; '.join(problems)}", max_chars)
-            )
-        if self.function is None:
+            value = f"Error: {'; '.join(problems)}"
+        elif self.function is None:
             return ToolCall(self.name, arguments, valid=True)
-        timer = asyncio.timeout(timeout_s)
-        try:
-            async with timer:
-                value = await _run(self.function, checked)
-            if not isinstance(value, str):
-                value = json.dumps(to_jsonable_python(value, fallback=str), ensure_ascii=False)
-        except Exception as error:
-            reason = f"no result after {timeout_s:g} s" if timer.expired() else str(error)
-            value = f"Error: {reason or type(error).__name__}"
-        return ToolCall(self.name, arguments, _capped(value, max_chars), valid=True)
+        else:
+            value, failed = await _output(self.function, checked, timeout_s)
+        seconds = time.monotonic() - started if self.function else None
+        result = _capped(value, max_chars)
+        return ToolCall(self.name, arguments, result, not problems, failed, seconds)
 
 
-def make_tools(functions: Iterable[Callable[..., Any]]) -> dict[str, Tool]:
-    """Builds a tool from each function, and returns them by name. Names must be unique."""
-    tools: dict[str, Tool] = {}
+@lru_cache(1024)
+def _described_method(method: Callable[..., Any]) -> Tool:
+    return Tool._described(MethodType(method, object()))
+
+
+def make_tools(
+    functions: Iterable[Callable[..., Any]], others: Mapping[str, Tool] | None = None
+) -> dict[str, Tool]:
+    """Builds a tool from each function, and returns them by unique name, after any `others`."""
+    tools = dict(others or {})
     for tool in map(Tool.of, functions):
         if tools.setdefault(tool.name, tool) is not tool:
             raise TaskError(f"Two tools are named {tool.name}. Rename one.")
@@ -159,7 +187,7 @@ def tools_for_prompt(
     for entry in prompt_tools:
         if not isinstance(entry, str):
             tool = registered.get(entry["function"]["name"]) or Tool(entry)
-            tools.append(replace(tool, definition=entry, defined_by_prompt=True))
+            tools.append(replace(tool, definition=entry, has_own_schema=True))
         elif entry in registered:
             tools.append(registered[entry])
         else:

@@ -1,13 +1,16 @@
 """Defines `Trajectory`, the record of one episode, and the turns that it consists of."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
+import xxhash
+
 from draft.masks import TokenMasks
 from rollout.grammar.constraint import Constraint
-from rollout.prompts import Prompt
+from rollout.prompts import Message, Prompt
 from rollout.tools import ToolCall
 from sglang_bridge.client import Generation
 from sglang_bridge.counts import AcceptCounts
@@ -19,7 +22,7 @@ class Status(StrEnum):
     COMPLETED = "completed"
     """The model ended its last turn with a stop token."""
     TRUNCATED = "truncated"
-    """A token limit ended the episode. It is still scored."""
+    """A limit on tokens or turns ended the episode. It is still scored."""
     FAILED = "failed"
     """An error that the policy did not cause ended the episode, so it has no reward."""
 
@@ -71,6 +74,17 @@ class Turn:
         self.replies.append((engine, reply))
 
 
+def _stored(constraint: Constraint | None, written: set[str] | None) -> dict[str, Any] | None:
+    if constraint is None:
+        return None
+    record = asdict(constraint) | {"id": xxhash.xxh3_64_hexdigest(constraint.grammar.encode())}
+    if written is not None:
+        if record["id"] in written:
+            del record["grammar"]
+        written.add(record["id"])
+    return record
+
+
 @dataclass(eq=False)
 class Trajectory:
     """The record of one episode: its tokens, tool calls, outcome and reward.
@@ -105,7 +119,11 @@ class Trajectory:
     unfinished: Turn | None = field(default=None, repr=False)
     """The partial turn to resume from, if the episode was told to stop."""
     tool_s: float = 0.0
-    """The seconds spent waiting for tools."""
+    """The seconds spent waiting for tools and the environment."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The named scores that the reward returned besides `reward`."""
+    messages: list[Message] = field(default_factory=list, repr=False)
+    """The conversation without the preamble. The model's turns are its raw text, calls included."""
 
     @property
     def label(self) -> Any:
@@ -134,6 +152,11 @@ class Trajectory:
         return TokenMasks.from_bytes([mask for turn in self.turns for mask in turn.masks])
 
     @property
+    def supports(self) -> list[Sequence[int]]:
+        """The token ids that top-p and top-k left at each sampled position. Empty without those."""
+        return [ids for turn in self.turns for _, reply in turn.replies for ids in reply.supports]
+
+    @property
     def spans(self) -> list[Span]:
         """The sampled ranges of the response, each with its weight version and engine."""
         return [span for turn in self.turns for span in turn.spans]
@@ -147,6 +170,14 @@ class Trajectory:
     def counts(self) -> AcceptCounts:
         """The accept counts of speculative decoding, summed over all replies."""
         return AcceptCounts.total(r.counts for turn in self.turns for _, r in turn.replies)
+
+    def fail(self, error: Exception) -> None:
+        """Marks the episode as failed, so that it has no reward and is not trained on.
+
+        Args:
+            error: The reason.
+        """
+        self.status, self.error, self.reward = Status.FAILED, error.with_traceback(None), None
 
     def add_sampled(self, turn: Turn) -> None:
         """Appends a turn that the policy sampled, with a loss mask of 1.
@@ -169,8 +200,12 @@ class Trajectory:
         self.loss_mask += [0] * len(tokens)
         self.rollout_log_probs += [0.0] * len(tokens)
 
-    def to_json(self) -> str:
+    def to_json(self, written: set[str] | None = None) -> str:
         """Serialises the episode.
+
+        Args:
+            written: The ids of the grammars that earlier lines of the same file hold. Those are
+                left out, and any others are added to this set.
 
         Returns:
             One line of JSON, as stored in a run's `trajectories/` folder.
@@ -184,13 +219,17 @@ class Trajectory:
             "status": self.status,
             "error": self.error,
             "reward": self.reward,
+            "scores": self.scores,
+            "messages": self.messages,
             "tool_calls": [asdict(call) for call in self.tool_calls],
             "weight_versions": self.weight_versions,
             "spans": [asdict(span) for span in self.spans],
-            "grammars": [turn.constraint and asdict(turn.constraint) for turn in self.turns],
+            "grammars": [_stored(turn.constraint, written) for turn in self.turns],
             "response_length": self.response_length,
             "tokens": self.tokens,
             "loss_mask": self.loss_mask,
             "rollout_log_probs": self.rollout_log_probs,
         }
+        if supports := self.supports:
+            record["supports"] = list(map(list, supports))
         return json.dumps(record, default=str)  # a label can be any object

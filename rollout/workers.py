@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any
 from urllib.parse import urlsplit
@@ -12,12 +13,14 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import RayActorError, RayTaskError
 
-from rollout.agent_loop import AgentLoop, AgentLoopConfig, OnGroup, RolloutRequest
+from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.errors import RolloutError, TaskError, first_error_alone
+from rollout.groups import OnGroup, RolloutRequest, run_groups
 from rollout.prompts import Prompt
 from rollout.trajectory import Trajectory
 
 _RESTARTS_PER_ROLLOUT = 2
+_CLEAN_UP_DEADLINE_S = 60.0
 
 
 class _Worker:
@@ -26,6 +29,7 @@ class _Worker:
     def __init__(self, config: bytes) -> None:
         self._config = config
         self._agent_loop: AgentLoop | None = None
+        self._running: set[asyncio.Task[None]] = set()
 
     async def run_groups(
         self, request: RolloutRequest, prompts: dict[int, Prompt]
@@ -34,8 +38,10 @@ class _Worker:
         self._agent_loop = self._agent_loop or AgentLoop(cloudpickle.loads(self._config))
         done: asyncio.Queue[tuple[int, list[Trajectory]] | None] = asyncio.Queue()
         running = asyncio.create_task(
-            self._agent_loop.run_all(request, prompts.items(), lambda i, g: done.put_nowait((i, g)))
+            run_groups(self._agent_loop, request, prompts.items(), lambda *g: done.put_nowait(g))
         )
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
         running.add_done_callback(lambda _: done.put_nowait(None))
         try:
             while finished := await done.get():
@@ -45,10 +51,19 @@ class _Worker:
         finally:
             running.cancel()
 
+    async def stop(self) -> None:
+        """Cancels all rollouts, and waits until their environments are closed."""
+        for running in self._running:
+            running.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
 
 def _pickled(config: AgentLoopConfig) -> bytes:
     """Pickles `config`, including the code of tools and rewards that a worker cannot import."""
-    for function in filter(None, (*config.tools, config.reward)):
+    for given in filter(
+        None, (*config.tools, config.reward, config.environment, config.group_reward)
+    ):
+        function = given.func if isinstance(given, partial) else given
         module = sys.modules.get(getattr(function, "__module__", ""))
         if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)  # a worker could not import it
@@ -56,7 +71,7 @@ def _pickled(config: AgentLoopConfig) -> bytes:
         return bytes(cloudpickle.dumps(config))
     except Exception as error:  # pickling runs the user's code
         raise TaskError(
-            f"The tools and the reward cannot be sent to Ray workers ({error}). Create what they "
+            f"The task's functions cannot be sent to Ray workers ({error}). Create what they "
             "hold inside them, or set rollout.workers to 0."
         ) from None
 
@@ -105,10 +120,10 @@ class Workers:
             "logs, or set rollout.workers to 0 to see the crash here."
         )
 
-    async def run_all(
+    async def run_groups(
         self, request: RolloutRequest, prompts: Sequence[tuple[int, Prompt]], on_group: OnGroup
     ) -> None:
-        """Does what `AgentLoop.run_all` does, with the prompts divided among the actors."""
+        """Does what `groups.run_groups` does, with the prompts divided among the actors."""
         if not ray.is_initialized():
             raise RolloutError("rollout.workers needs Ray. Call `ray.init` first, or set it to 0.")
         count = min(len(self._actors), len(prompts))
@@ -119,8 +134,10 @@ class Workers:
                 tasks.create_task(self._run_shard(worker, request, shard, on_group))
 
     def close(self) -> None:
-        """Kills the actors. A later rollout starts new ones."""
-        for actor in filter(None, self._actors):
-            if ray.is_initialized():
-                ray.kill(actor)
+        """Lets the actors close their environments, and kills them. A rollout starts new ones."""
+        if actors := list(filter(None, self._actors)) if ray.is_initialized() else []:
+            stops = [actor.stop.remote() for actor in actors]
+            ray.wait(stops, num_returns=len(stops), timeout=_CLEAN_UP_DEADLINE_S)
+        for actor in actors:
+            ray.kill(actor)
         self._actors = [None] * len(self._actors)

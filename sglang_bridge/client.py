@@ -3,17 +3,19 @@
 import base64
 import json
 import os
+import re
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
+from weakref import WeakValueDictionary
 
 import aiohttp
 from pydantic import BaseModel
 
 from sglang_bridge import protocol, versions
-from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import (
     EngineError,
     EngineRefusalError,
@@ -21,6 +23,8 @@ from sglang_bridge.errors import (
     MissingRouteError,
     NoAnswerError,
 )
+from sglang_bridge.generation import Generation as Generation  # which users import from here
+from sglang_bridge.liveness import watching
 from sglang_bridge.protocol import (
     Handshake,
     Layout,
@@ -29,58 +33,24 @@ from sglang_bridge.protocol import (
     UpdateWeightsRequest,
     WeightDigests,
 )
+from sglang_bridge.secrets import secret_in
 
 CONTROL_DEADLINE_S = 300.0
-_ROUNDING_LOG_PROB = 0.5
 _ERROR_BY_STATUS = {400: EngineRefusalError, 404: MissingRouteError}
+# Engines with equal layouts share one object, which is fetched once and is quick to compare.
+_layouts: WeakValueDictionary[str, Layout] = WeakValueDictionary()
 
 Answer = TypeVar("Answer", bound=BaseModel)
-
-
-@dataclass(frozen=True)
-class Generation:
-    """One reply of SGLang's `/generate`: the sampled tokens, their log-probs and accept counts."""
-
-    tokens: list[int]
-    log_probs: list[float]
-    versions: list[tuple[str, int]]
-    """Each weight version that sampled some of the tokens, with the index at which they end."""
-    counts: AcceptCounts
-    aborted: bool
-    meta: dict[str, Any] = field(repr=False)
-    """SGLang's `meta_info`, without the log-probs."""
-    passed_over_best: bool = False
-    """Whether some token was far less likely than the top one. It needs `with_best=True`."""
-
-    @classmethod
-    def of(cls, meta: dict[str, Any]) -> "Generation":
-        """Parses the `meta_info` of a `/generate` reply."""
-        rows = meta.get("output_token_logprobs") or ()
-        spans = meta.get("weight_versions") or [
-            {"version": meta.get("weight_version", "default"), "end": len(rows)}
-        ]
-        return cls(
-            tokens=[row[1] for row in rows],
-            log_probs=[float(row[0]) for row in rows],
-            versions=[(span["version"], span["end"]) for span in spans],
-            counts=AcceptCounts.of_reply(meta),
-            aborted=meta["finish_reason"]["type"] == "abort",
-            meta={key: value for key, value in meta.items() if "logprobs" not in key},
-            passed_over_best=any(
-                best and best[0][0] - row[0] > _ROUNDING_LOG_PROB
-                for best, row in zip(meta.get("output_top_logprobs") or (), rows, strict=False)
-            ),
-        )
-
-    @property
-    def weight_version(self) -> str:
-        """The weight version that sampled the last token."""
-        return self.versions[-1][0]
 
 
 def resolve_admin_key(given: str | None = None) -> str | None:
     """Returns the engines' admin key: `given`, or else the one in the environment."""
     return given or os.environ.get(protocol.ADMIN_KEY_VARIABLE) or None
+
+
+def resolve_api_key() -> str | None:
+    """Returns the key of engines that have an `--api-key`, from the environment."""
+    return os.environ.get(protocol.API_KEY_VARIABLE) or None
 
 
 def distinct_urls(urls: Sequence[str]) -> list[str]:
@@ -91,8 +61,12 @@ def distinct_urls(urls: Sequence[str]) -> list[str]:
     if isinstance(urls, str) or not urls:
         raise ValueError("Give a list of engine URLs.")
     for url in urls:
-        if "@" in url:  # it would go into logs, trajectories and wandb
-            raise ValueError(f"A URL must hold no password. Set {protocol.ADMIN_KEY_VARIABLE}.")
+        if re.search("[@?#;]", url) or secret_in(
+            url
+        ):  # it would go into logs, trajectories and wandb
+            raise ValueError(
+                f"A URL must hold no password or query. Set {protocol.ADMIN_KEY_VARIABLE}."
+            )
         with suppress(ValueError):
             parts = urlsplit(url)
             if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
@@ -124,8 +98,9 @@ def _parse_plugin_reply(url: str, reply: Any) -> Any:
 class EngineClient:
     """An async HTTP client for one SGLang engine, with or without the specroll plugin.
 
-    Every request can raise `EngineError`. Its subclasses are `NoAnswerError` for a timeout or a
-    lost connection, `EngineRefusalError` for HTTP 400, and `MissingRouteError` for HTTP 404.
+    Every request can raise `EngineError`. Its subclasses are `NoAnswerError` for a timeout, a
+    lost connection or an engine that has stopped, `EngineRefusalError` for HTTP 400, and
+    `MissingRouteError` for HTTP 404.
 
     Attributes:
         url: The engine's base URL, such as `http://127.0.0.1:30000`.
@@ -133,12 +108,14 @@ class EngineClient:
         deadline_s: The timeout of each request, in seconds.
         session: A session whose connections are reused. Without one, each request opens a
             connection.
+        api_key: The engine's `--api-key`, if it has one. By default it is `SPECROLL_API_KEY`.
     """
 
     url: str
     admin_key: str | None = field(default=None, repr=False)
     deadline_s: float = CONTROL_DEADLINE_S
     session: aiohttp.ClientSession | None = None
+    api_key: str | None = field(default_factory=resolve_api_key, repr=False)
 
     def with_timeout(self, deadline_s: float) -> "EngineClient":
         """Returns a copy of this client with a shorter timeout.
@@ -148,26 +125,38 @@ class EngineClient:
         """
         return replace(self, deadline_s=min(deadline_s, self.deadline_s))
 
-    async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
-        address = f"{self.url.rstrip('/')}/{route}"
+    async def _send(
+        self, method: str, address: str, body: Any, deadline_s: float, key: str | None
+    ) -> tuple[aiohttp.ClientResponse, str]:
         timeout = aiohttp.ClientTimeout(total=deadline_s)
-        headers = {"Authorization": f"Bearer {self.admin_key}"} if self.admin_key else {}
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        send = self.session.request if self.session else aiohttp.request
         try:
-            send = self.session.request if self.session else aiohttp.request
-            async with send(
-                method, address, json=body, headers=headers, timeout=timeout
-            ) as response:
-                text = await response.text(errors="replace")
+            async with (
+                watching(self.url),
+                send(method, address, json=body, headers=headers, timeout=timeout) as response,
+            ):
+                return response, await response.text(errors="replace")
         except TimeoutError:
             raise NoAnswerError(f"{address} did not answer within {deadline_s:g} s.") from None
         except aiohttp.ClientError as error:
             raise NoAnswerError(
                 f"{address} did not answer ({error}). Check that the engine runs, and its log."
             ) from None
-        if response.status in (401, 403):
+
+    async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
+        address = f"{self.url.rstrip('/')}/{route}"
+        # Which routes take which key differs between versions, so the likelier one goes first.
+        keys = [key for key in (self.admin_key, self.api_key) if key]
+        for key in dict.fromkeys(keys[::-1] if route == "generate" else keys) or [None]:
+            response, text = await self._send(method, address, body, deadline_s, key)
+            if response.status not in (401, 403):
+                break
+        else:
             raise EngineError(
-                f"{address} answered {response.status}. The engine needs an --admin-api-key, and "
-                f"{protocol.ADMIN_KEY_VARIABLE} must hold it. `specroll serve` reads that too."
+                f"{address} answered {response.status}. Put the engine's --admin-api-key in "
+                f"{protocol.ADMIN_KEY_VARIABLE}, which `specroll serve` reads too, and any "
+                f"--api-key in {protocol.API_KEY_VARIABLE}. SGLang 1.0 needs the first."
             )
         if not response.ok:
             kind = _ERROR_BY_STATUS.get(response.status, EngineError)
@@ -211,6 +200,7 @@ class EngineClient:
         with_best: bool = False,
         routed_experts_from: int | None = None,
         dp_rank: int | None = None,
+        with_supports: bool = False,
         **sampling: Any,
     ) -> Generation:
         """Generates one completion, and returns it even if the engine aborted it.
@@ -224,6 +214,8 @@ class EngineClient:
             routed_experts_from: The position from which `Generation.meta` is to hold the experts
                 that each token was routed to. None asks for none.
             dp_rank: The data-parallel rank that is to run the request. None leaves it to SGLang.
+            with_supports: Whether to fetch `Generation.supports`, and log-probs among those. It
+                needs a finite `top_k`.
             **sampling: SGLang's `sampling_params`.
 
         Returns:
@@ -243,6 +235,8 @@ class EngineClient:
             body |= {"return_routed_experts": True, "routed_experts_start_len": routed_experts_from}
         if dp_rank is not None:
             body["routed_dp_rank"] = dp_rank
+        if with_supports:
+            body["return_sampling_mask"] = True
         reply = await self.post("generate", body)
         try:
             return Generation.of(reply["meta_info"])
@@ -333,10 +327,22 @@ class EngineClient:
         Raises:
             EngineError: The request failed, or the plugin refused it.
         """
-        return (await self.ask(protocol.LayoutsQuery(), protocol.Layouts)).roles
+        known = dict(_layouts)
+        reply = await self._ask(protocol.LayoutsQuery(known=list(known)))
+        known |= _layouts  # another engine's reply may have brought them meanwhile
+        for role, key in reply["ids"].items():
+            if key not in known:
+                known[key] = _layouts[key] = Layout.model_validate(reply["roles"][role])
+        return {role: known[key] for role, key in reply["ids"].items()}
 
-    async def weight_digests(self) -> WeightDigests:
-        """Asks the plugin to digest the engine's live weights.
+    async def weight_digests(
+        self, roles: Sequence[Role] | None = None, *, brief: bool = False
+    ) -> WeightDigests:
+        """Asks the plugin to digest the engine's live weights, while generation goes on.
+
+        Args:
+            roles: The models to digest. By default, all that the engine has.
+            brief: Whether to fetch only one digest for each model, in `summaries`.
 
         Returns:
             The digests of each model, and whether a push is unfinished or unverified.
@@ -344,7 +350,10 @@ class EngineClient:
         Raises:
             EngineError: The request failed, or the weights are offloaded.
         """
-        return await self.ask(protocol.DigestsQuery(), WeightDigests)
+        query = protocol.DigestsQuery(roles=roles, scan=uuid.uuid4().hex, brief=brief)
+        while (reply := await self.ask(query, WeightDigests)).is_partial:
+            pass
+        return reply
 
     async def update_weights(
         self, request: UpdateWeightsRequest, ranks: int, version: str | None = None

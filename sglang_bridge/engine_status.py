@@ -15,7 +15,8 @@ from pydantic import BaseModel, ValidationError
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError, NoAnswerError
-from sglang_bridge.protocol import Handshake
+from sglang_bridge.generation import NEUTRAL_SAMPLING
+from sglang_bridge.protocol import PIN_PARAMETER, Handshake
 
 _READ_FROM_LAUNCH_FLAGS = ("speculative_num_steps", "speculative_num_draft_tokens")
 _STATE_ATTEMPTS = 8
@@ -38,6 +39,7 @@ class ServerInfo(BaseModel, frozen=True):
     version: str
     max_req_input_len: int
     device: str = "cuda"
+    dtype: str = "auto"
     dp_size: int = 1
     attn_dp_size: int = 1
     enable_memory_saver: bool = False
@@ -136,7 +138,8 @@ def is_eagle3(draft: str | None) -> bool:
 async def _ignores_grammars(engine: EngineClient, info: ServerInfo) -> bool:
     """Returns whether the engine ignores a grammar that forces a text no model would choose."""
     grammar = _TEST_GRAMMARS.get(info.grammar_backend, {"regex": _FORCED_TEXT})
-    sampling = {"temperature": 0, "max_new_tokens": 1, **grammar}
+    sampling = {**NEUTRAL_SAMPLING, "temperature": 0, "max_new_tokens": 1, **grammar}
+    sampling["custom_params"] = {PIN_PARAMETER: True}  # as a probe, it need not queue
     try:
         reply = await engine.post("generate", {"input_ids": [0], "sampling_params": sampling})
     except EngineRefusalError:

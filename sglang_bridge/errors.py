@@ -9,6 +9,10 @@ class NoAnswerError(EngineError):
     """An engine hangs or is dead."""
 
 
+class EngineStoppedError(NoAnswerError):
+    """An engine's processes are there, and do not run."""
+
+
 class EngineRefusalError(EngineError):
     """An engine is alive and refused the request."""
 

@@ -8,6 +8,7 @@ from typing import Any
 from sglang_bridge.client import EngineClient, Generation
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, NoAnswerError
+from sglang_bridge.generation import NEUTRAL_SAMPLING
 from sglang_bridge.protocol import PIN_PARAMETER
 
 _QUESTIONS = (
@@ -53,7 +54,8 @@ class Probe:
         Raises:
             EngineError: A request failed or was aborted.
         """
-        sampling = {"temperature": 0, "max_new_tokens": self.new_tokens, **options}
+        sampling = NEUTRAL_SAMPLING | {"temperature": 0, "max_new_tokens": self.new_tokens}
+        sampling |= options
         sampling |= {
             "custom_params": {PIN_PARAMETER: True},
             **(self.grammar or {"ignore_eos": True}),

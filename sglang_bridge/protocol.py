@@ -9,6 +9,9 @@ The JSON field names and the `ask` values are the wire format. Changing one need
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
@@ -23,6 +26,9 @@ PIN_PARAMETER = "specroll_pin_steps"
 """In `custom_params`: draft as many tokens as the engine started with, even if it is adaptive."""
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
+API_KEY_VARIABLE = "SPECROLL_API_KEY"
+LIVENESS_ROUTE = "health_specroll"
+"""SGLang asks for no key on a route that begins so."""
 
 Role = Literal["target", "draft"]
 """A model in an engine. Its draft is either an EAGLE3 model or the target's MTP layers."""
@@ -49,6 +55,14 @@ class TargetModelInfo(BaseModel, frozen=True):
     """Whether the output head shares the embedding's weight."""
     fp8_block: tuple[int, int] | None = None
     """The rows and columns that share a scale, if the target is quantised to block FP8."""
+
+
+class Liveness(BaseModel, frozen=True):
+    """What an engine's HTTP server knows about it, without asking the scheduler."""
+
+    stopped: str | None = None
+    """What shows that the engine has stopped without exiting, if it has."""
+    is_paused: bool = False
 
 
 class DecodeStats(BaseModel, frozen=True):
@@ -89,6 +103,8 @@ class Handshake(BaseModel):
     rejection_sampling: bool = False
     has_mtp: bool = False
     """Whether the engine's draft is the target's MTP layers, and can be digested."""
+    has_chained_mtp: bool = False
+    """Whether it has several MTP models, which take their weights from a whole target's push."""
     accept_histogram: list[int]
     """Entry k counts the verify steps since the engine started that accepted k draft tokens."""
     idle_steps: int
@@ -123,6 +139,8 @@ class Shard(BaseModel, frozen=True):
 class Layout(BaseModel):
     """How the parameters of one model in an engine, over all ranks, map to checkpoint tensors."""
 
+    id: str = ""
+    """A hash that stands in for the other fields, which for a large MoE are tens of megabytes."""
     shards: list[Shard]
     opaque: dict[str, str] = {}
     """The dtype of each tensor that cannot be compared with a checkpoint's."""
@@ -140,11 +158,21 @@ class Layout(BaseModel):
     unloadable: str | None = None
     """A parameter that SGLang has rearranged for good, so that the model takes no update."""
 
+    @cached_property
+    def positions(self) -> dict[str, list[int]]:
+        """The indices into `shards`, by the name of the checkpoint tensor."""
+        found = defaultdict(list)
+        for index, shard in enumerate(self.shards):
+            found[shard.name].append(index)
+        return dict(found)
+
 
 class Layouts(BaseModel):
     """The reply to `LayoutsQuery`."""
 
     roles: dict[Role, Layout]
+    """The layouts that the client does not know yet."""
+    ids: dict[Role, str] = {}
 
 
 class Digests(BaseModel):
@@ -168,6 +196,10 @@ class WeightDigests(BaseModel):
     """Whether some client has begun a weight update and not ended it."""
     stale_cache: bool = False
     """Whether the prefix cache holds keys and values that an earlier target computed."""
+    summaries: dict[Role, str] = {}
+    """One digest of each model's `Digests`, which a brief reply has in place of `roles`."""
+    is_partial: bool = False
+    """Whether a scan is still under way, so that the other fields say nothing yet."""
 
 
 class Done(BaseModel):
@@ -186,12 +218,20 @@ class LayoutsQuery(BaseModel):
     """Asks for the engine's `Layouts`."""
 
     ask: Literal["layouts"] = "layouts"
+    known: list[str] = []
+    """The ids of the layouts that the client has."""
 
 
 class DigestsQuery(BaseModel):
     """Asks for the engine's `WeightDigests`."""
 
     ask: Literal["digests"] = "digests"
+    roles: Sequence[Role] | None = None
+    """The models to digest, as far as the engine has them. None means all."""
+    scan: str | None = None
+    """With an id here, the engine works briefly, and is asked again while its reply is partial."""
+    brief: bool = False
+    """Whether to leave out the digest of each shard, of which a large MoE has megabytes."""
 
 
 class FolderQuery(BaseModel):
@@ -202,7 +242,7 @@ class FolderQuery(BaseModel):
 
 
 class StagedFiles(BaseModel):
-    """The safetensors files of one whole model, in the engine's staging folder.
+    """The files of one push of a model, in the engine's staging folder.
 
     As a query, it has the engine open and validate them while generation goes on, and is repeated
     until the reply is done. As a bucket, it has the engine load them.
@@ -211,10 +251,12 @@ class StagedFiles(BaseModel):
     ask: Literal["stage"] = "stage"
     role: Role
     files: list[str]
+    push: str = ""
+    """The id of the push, because the next one overwrites the same files."""
 
 
 class JoinGroup(BaseModel):
-    """Asks the engine to join a broadcast group as ranks 1 and up, and to leave any earlier one."""
+    """Asks the engine to join a broadcast group, and to leave any earlier one."""
 
     ask: Literal["join"] = "join"
     group: str
@@ -222,6 +264,9 @@ class JoinGroup(BaseModel):
     host: str
     port: int
     deadline_s: float
+    first_rank: int = 1
+    """The group rank of the engine's first rank. The trainer is rank 0."""
+    size: int = 2
 
 
 Query = Annotated[

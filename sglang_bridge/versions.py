@@ -38,6 +38,8 @@ class Traits:
     """Whether settings are read from the runtime context, and `server_args` holds raw flags."""
     samples_reduced_drafts: bool = False
     """Whether rejection sampling works with a draft that has a reduced vocabulary."""
+    returns_sampling_masks: bool = False
+    """Whether a reply can list the tokens that top-p and top-k left at each position."""
 
     @property
     def loading_module(self) -> str:
@@ -60,6 +62,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         has_control_groups=release >= (1,),
         resolves_settings=release >= (0, 5, 23),
         samples_reduced_drafts=release >= (1, 0, 1),
+        returns_sampling_masks=release >= (0, 5, 23),
     )
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from draft import DraftError as DraftError
+    from rollout import Environment as Environment
     from rollout import Prompt as Prompt
     from rollout import RolloutError as RolloutError
     from rollout import TaskError as TaskError
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from specroll.errors import HealthError as HealthError
     from specroll.session import Session as Session
     from specroll.trainer.batch import Batch as Batch
-    from specroll.trainer.batch import Part as Part
+    from specroll.trainer.part import Part as Part
 
 # The module of each public name. It is imported on first use, since torch alone takes seconds.
 _MODULES = {
@@ -28,8 +29,9 @@ _MODULES = {
     "ConfigError": "specroll.errors",
     "DraftError": "draft",
     "EngineError": "sglang_bridge.errors",
+    "Environment": "rollout",
     "HealthError": "specroll.errors",
-    "Part": "specroll.trainer.batch",
+    "Part": "specroll.trainer.part",
     "Prompt": "rollout",
     "RolloutError": "rollout",
     "Session": "specroll.session",

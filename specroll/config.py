@@ -27,8 +27,10 @@ from draft.model_names import split_revision
 from rollout import Prompt, RolloutSettings
 from rollout.prompt_files import RowKeys
 from rollout.rows import Rows, read_rows
+from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
+from sglang_bridge.secrets import secret_in
 from specroll.config_yaml import absolute_paths, read_with_bases, with_assignments
 from specroll.errors import ConfigError
 from specroll.user_code import load_function
@@ -36,20 +38,32 @@ from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 DraftKind = Literal["eagle3", "mtp", "none"]
+EVALUATION_NAME = r"^[\w-]+$"
 
 # The API keys are secrets, which would be written to the run folder and to wandb.
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
 
 class Section(BaseModel, extra="forbid", frozen=True):
-    """An immutable group of settings that rejects unknown keys."""
+    """An immutable group of settings that rejects unknown keys, and secrets."""
+
+    @model_validator(mode="after")
+    def _reject_secrets(self) -> Self:
+        for name, value in self:
+            words = value if isinstance(value, tuple) else [value]
+            if kind := secret_in(" ".join(word for word in words if isinstance(word, str))):
+                raise ValueError(
+                    f"`{name}` seems to hold {kind}, which would put a secret into the run folder "
+                    "and wandb. Give it in an environment variable"
+                )
+        return self
 
     def to_yaml(self) -> str:
         """Returns all settings, defaults included, as YAML."""
         return yaml.safe_dump(self.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
-Settings = TypeVar("Settings", bound=Section)
+Settings = TypeVar("Settings", bound=BaseModel)
 
 
 def _rows_of(source: str) -> Rows:
@@ -83,10 +97,26 @@ class DataSettings(Section, frozen=True):
 
 
 class TaskSettings(Section, frozen=True):
-    """The `task` section: tools and reward, each as `file.py:function` or `module:function`."""
+    """The `task` section: its functions, each as `file.py:name` or `module:name`."""
 
     tools: tuple[str, ...] = ()
     reward: str | None = None
+    environment: str | None = None
+    group_reward: str | None = None
+
+
+class EvalSettings(Section, frozen=True):
+    """The `eval` section: the held-out prompts of `specroll train`, by name, and their settings."""
+
+    prompts: dict[Annotated[str, Field(pattern=EVALUATION_NAME)], str] = {}
+    every: PositiveInt = 10
+    rollout: dict[str, Any] = {}
+    """The `rollout` settings that differ from training's."""
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _names_a_lone_file(cls, given: Any) -> Any:
+        return {"eval": given} if isinstance(given, str) else given or {}
 
 
 class DraftingSettings(Section, frozen=True):
@@ -137,9 +167,10 @@ class EngineSettings(DraftingSettings, frozen=True, coerce_numbers_to_str=True):
     def _reject_reserved_flags(cls, flags: tuple[str, ...]) -> tuple[str, ...]:
         if flag := find_flag(flags, _RESERVED_FLAGS):
             raise ValueError(f"{flag} is specroll's to set; remove it")
-        for flag in (word.partition("=")[0] for word in flags):
-            if re.fullmatch(r"--[\w-]*(password|secret|(auth|access|api|hf)-(token|key))", flag):
-                raise ValueError(f"{flag} would put a secret into the run folder and wandb")
+        # SGLang takes any unambiguous start of a flag.
+        others = (word for word in flags if word.partition("=")[0] != "--ssl-keyfile")
+        if flag := find_flag(others, ["--ssl-keyfile-password"]):
+            raise ValueError(f"{flag} would put a secret into the run folder and wandb")
         return flags
 
 
@@ -150,6 +181,8 @@ class SyncSettings(Section, frozen=True):
     bucket_mb: PositiveInt = 256
     deadline_s: float = Field(default=300, gt=0, allow_inf_nan=False)
     converter: str | None = None
+    delta: bool = False
+    keep_staged: bool = True
 
 
 class DraftSettings(OnlineSettings, frozen=True):
@@ -178,6 +211,7 @@ class MonitorSettings(Section, frozen=True):
     probe_tokens: int = Field(default=32, ge=12)
     probe_context: PositiveInt = 2048
     probe_with_grammar: bool = True
+    max_logprob_gap: float | None = Field(default=None, gt=0)
 
 
 class TrainSettings(Section, frozen=True):
@@ -185,6 +219,10 @@ class TrainSettings(Section, frozen=True):
 
     learning_rate: LearningRate = 1e-6
     micro_batch: PositiveInt = 8
+    max_tokens_per_gpu: PositiveInt = 16384
+    """The most tokens in a micro-batch, with padding. A longer episode is one by itself."""
+    fsdp_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    """What the policy computes in under torchrun. `auto` is bfloat16 on GPUs."""
     share_prefixes: bool = False
     gradient_checkpointing: bool = False
     """Recomputes each layer in the backward pass, which saves memory and takes longer."""
@@ -227,7 +265,8 @@ class Config(Section, frozen=True):
         steps: The number of iterations that `specroll train` runs.
         seed: The seed for prompt order, draft training and the engines.
         data: The prompt file and how to read it.
-        task: The tools and the reward.
+        task: The tools, the rewards and the environment.
+        eval: The held-out prompts of `specroll train`.
         engine: How SGLang engines are launched.
         sync: How weights are sent to the engines.
         rollout: How episodes are sampled.
@@ -243,6 +282,7 @@ class Config(Section, frozen=True):
     seed: int = Field(default=0, ge=0, lt=2**30)
     data: DataSettings = DataSettings()
     task: TaskSettings = TaskSettings()
+    eval: EvalSettings = EvalSettings()
     engine: EngineSettings = EngineSettings()
     sync: SyncSettings = SyncSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -265,6 +305,17 @@ class Config(Section, frozen=True):
         if revision:
             config._revisions[name] = revision
         return config
+
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        if self.eval.rollout:
+            evaluation_settings(self.rollout, self.eval.rollout)
+        if self.rollout.max_staleness and self.engine.offload:
+            raise ValueError(
+                "engines that sleep while the policy trains cannot sample meanwhile; turn off "
+                "engine.offload, or set rollout.max_staleness to 0"
+            )
+        return self
 
     @field_serializer("model")
     def _join_revision(self, model: str) -> str:
@@ -297,7 +348,7 @@ def with_models(config: Config, model: str, draft: str | None) -> Config:
 def _describe(problem: Any, section: Any) -> str:
     where = ".".join(map(str, problem["loc"]))
     if problem["type"] != "extra_forbidden":
-        return f"{where}: {problem['msg'].removeprefix('Value error, ')}"
+        return f"{where}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")
     for name in problem["loc"][:-1]:
         section = section.model_fields[name].annotation
     return f"{where}: no such setting. Choose from {', '.join(section.model_fields)}"
@@ -313,6 +364,12 @@ def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
     except ValidationError as error:
         problems = "".join(f"\n  {_describe(problem, kind)}" for problem in error.errors())
         raise ConfigError(f"Bad settings{origin}:{problems}") from None
+
+
+def evaluation_settings(training: RolloutSettings, changes: dict[str, Any]) -> EvaluationSettings:
+    """Returns `training` with `changes`. A greedy group has one episode, unless those say more."""
+    greedy = {"samples_per_prompt": 1} if changes.get("temperature") == 0 else {}
+    return validated(EvaluationSettings, dict(training) | greedy | changes, " for an evaluation")
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:

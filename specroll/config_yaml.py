@@ -1,33 +1,29 @@
 """Reads settings from YAML files and `--set` overrides, before they are validated."""
 
 import os
+import re
+import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rollout.prompt_files import split_slice
+from specroll import yaml_text
 from specroll.errors import ConfigError
 
-_PATH_KEYS = ("model", "draft.path", "data.prompts", "task.tools", "task.reward", "sync.converter")
+_PATH_KEYS = re.compile(r"model|draft\.path|data\.prompts|sync\.converter|(task|eval\.prompts)\b.*")
+
+MCP_PREFIX = "mcp+stdio:"
+"""What a `tools` setting puts before the command of an MCP server."""
 
 
-class _Loader(yaml.SafeLoader):
-    """A YAML loader that rejects a repeated key, which PyYAML would silently overwrite."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-def _parse_yaml(text: bytes | str, origin: object) -> Any:
+def _parse_yaml(text: bytes | str, origin: object, key: str = "") -> Any:
     try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+        return yaml_text.load(text, key)
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise ConfigError(f"{origin} is not valid YAML: {error}") from None
 
 
@@ -38,7 +34,16 @@ def absolute_paths(value: Any, folder: Path) -> Any:
     """
     if isinstance(value, list):
         return [absolute_paths(item, folder) for item in value]
-    if isinstance(value, str) and value:
+    if isinstance(value, dict):
+        return {name: absolute_paths(item, folder) for name, item in value.items()}
+    if isinstance(value, str) and value.startswith(MCP_PREFIX):
+        with suppress(ValueError):  # starting the server reports a bad command
+            words = shlex.split(value.removeprefix(MCP_PREFIX))
+            files = (
+                w if not os.path.isfile(folder / w) else os.path.abspath(folder / w) for w in words
+            )
+            return MCP_PREFIX + shlex.join(files)
+    elif isinstance(value, str) and value:
         path = folder / os.path.expanduser(value)
         name = split_slice(str(path))[0]
         if os.path.exists(name) or os.path.isfile(name.rpartition(":")[0]):
@@ -52,13 +57,14 @@ def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
         raw = raw.setdefault(section, {})
         if not isinstance(raw, dict):
             raise ConfigError(f"Cannot set {key}, because {section} is not a section.")
-    raw[leaf] = absolute_paths(value, folder) if key in _PATH_KEYS else value
+    raw[leaf] = absolute_paths(value, folder) if _PATH_KEYS.fullmatch(key) else value
 
 
 def read_yaml(path: Path, *, may_be_empty: bool = False) -> dict[Any, Any]:
     """Returns the mapping in a YAML file, or raises `ConfigError`."""
     try:
-        document = _parse_yaml(path.read_bytes(), path)
+        with path.open("rb") as file:
+            document = _parse_yaml(file.read(yaml_text.MAX_SIZE + 1), path)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if document is None and may_be_empty:
@@ -90,5 +96,5 @@ def with_assignments(raw: dict[str, Any], overrides: Iterable[str]) -> dict[str,
         key, equals, text = override.partition("=")
         if not equals:
             raise ConfigError(f"Write --set {override} as KEY=VALUE, such as steps=3.")
-        _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}"), Path())
+        _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}", key.strip()), Path())
     return raw

@@ -93,6 +93,11 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[..
         yield advance
 
 
+def silence_notes() -> None:
+    """Turns off messages and progress, on a rank that would only repeat the first one's."""
+    _console.quiet = True
+
+
 def silence_transformers() -> None:
     """Turns off the progress bars of transformers, which it would draw into log files too."""
     from transformers.utils import logging

@@ -1,26 +1,44 @@
 """The reference loop behind `specroll train`: GRPO on the public `Session` API."""
 
+import math
 import random
 import re
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from transformers import AutoTokenizer, GradientCheckpointingLayer
 
-from specroll import Batch, Config, ConfigError, Part, Prompt, Session
+from specroll import (
+    Batch,
+    Config,
+    ConfigError,
+    EngineError,
+    HealthError,
+    Part,
+    Prompt,
+    RolloutError,
+    Session,
+)
 from specroll.config import with_models
 from specroll.console import note, progress
 from specroll.hub import load_model, local_folder
+from specroll.monitor.policy import DIVERGED_KEY, GRAD_NORM_KEY
 from specroll.session.engines import engine_device, policy_device
 from specroll.storage.revisions import resolve_revisions
 from specroll.task import Task
+from specroll.trainer import fsdp
 
 CLIP_RANGE = 0.2
 MAX_GRAD_NORM = 1.0
+MAX_LOGITS = 2**28
 SUMMARY = {
     "rollout/reward": "reward {:.2f}",
     "spec/accept_length": "accept {:.2f}",
@@ -69,8 +87,11 @@ class Learner:
         torch.manual_seed(config.seed)
         self._config, self._all_prompts = config, prompts
         # In 16 bits, an update of this size would round to nothing.
-        self.policy = load_model(local_folder(config.model_name), torch.float32).to(
-            policy_device(config)
+        self.policy = fsdp.load_policy(
+            local_folder(config.model_name),
+            policy_device(config),
+            torch.float32,
+            config.train.fsdp_dtype,
         )
         if config.train.only_train:
             _freeze_all_but(self.policy, config.train.only_train)
@@ -82,19 +103,29 @@ class Learner:
         )
         self._prompts = shuffled_forever(prompts, config.seed)
         self._prompts_consumed = 0
-        self.steps_begun = 0
+        self.steps_begun = self.rollouts_under_way = 0
 
     def next_prompts(self) -> list[Prompt]:
         """Returns the next iteration's prompts."""
         return list(islice(self._prompts, self._config.data.prompts_per_step))
 
+    def _log_probs(self, part: Part) -> torch.Tensor:
+        """Runs the policy. Going without logits takes one more product with the head."""
+        rows = len(part.trajectories) * len(part.inputs["logits_to_keep"])
+        if rows * self.policy.config.get_text_config().vocab_size > MAX_LOGITS:
+            return part.forward(self.policy)
+        return part.log_probs(self.policy(**part.inputs).logits)
+
     def backward(self, batch: Batch) -> None:
         """Accumulates the gradient of the GRPO loss over `batch`."""
-        parts = batch.split(self._config.train.micro_batch)
+        train, ranks = self._config.train, fsdp.sum_over_ranks(1, self.policy.device)
+        parts = batch.split(train.micro_batch, max_tokens=train.max_tokens_per_gpu)
+        # FSDP averages over ranks, whose tokens must count alike.
+        all_tokens = fsdp.sum_over_ranks(batch.sampled_tokens, self.policy.device)
+        weight = ranks * batch.sampled_tokens / all_tokens
         with progress("Training", len(parts)) as advance:
             for part in parts:
-                logits = self.policy(**part.inputs).logits
-                grpo_loss(part.log_probs(logits), part, batch).backward()
+                (weight * grpo_loss(self._log_probs(part), part, batch)).backward()
                 advance()
 
     def step(self) -> dict[str, float]:
@@ -102,18 +133,26 @@ class Learner:
         self.steps_begun += 1
         self._prompts_consumed += self._config.data.prompts_per_step
         grad_norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), MAX_GRAD_NORM)
+        if isinstance(grad_norm, DTensor):
+            grad_norm = grad_norm.full_tensor()
         if grad_norm.isfinite():
             self._optimizer.step()
+        else:
+            note("Warning: the gradient is not finite, so this optimizer step is skipped.")
         self._optimizer.zero_grad()
-        return {"train/grad_norm": float(grad_norm)}
+        return {GRAD_NORM_KEY: float(grad_norm)}
 
     def write(self, folder: Path) -> None:
         """Saves the policy, the optimizer and the position in the prompts into a checkpoint."""
-        self.policy.save_pretrained(folder / "policy")
+        weights = fsdp.gathered(self.policy.state_dict(keep_vars=True))
+        optimizer = fsdp.gathered(self._optimizer.state_dict())
+        self.policy.save_pretrained(folder / "policy", state_dict=weights)
+        if not fsdp.is_first_rank():
+            return
         tokenizer = AutoTokenizer.from_pretrained(local_folder(self._config.model_name))
         tokenizer.save_pretrained(folder / "policy")
         state = {
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": optimizer,
             "steps": self.steps_begun,
             "prompts": self._prompts_consumed,
         }
@@ -121,15 +160,21 @@ class Learner:
             torch.save(state, file)
 
     def read(self, folder: Path) -> None:
-        """Restores what `write` saved."""
-        self.policy.load_state_dict(load_model(folder / "policy", torch.float32).state_dict())
+        """Restores what `write` saved, with any number of ranks."""
+        saved = load_model(folder / "policy", torch.float32).state_dict()
+        for name, tensor in self.policy.state_dict().items():
+            tensor.copy_(fsdp.sharded_like(tensor, saved[name]))
         try:
-            state = torch.load(folder / "trainer.pt", "cpu", weights_only=True)
+            state = torch.load(folder / "trainer.pt", "cpu", weights_only=True, mmap=True)
         except Exception as error:  # a damaged file can fail in any way
             raise ConfigError(
                 f"Cannot read {folder / 'trainer.pt'} ({error!r:.200}). Move its folder away to go "
                 "back to the checkpoint before."
             ) from None
+        for index, parameter in enumerate(self.policy.parameters()):
+            moments = state["optimizer"]["state"].get(index, {})
+            # Copied, since the mapped file is deleted with its checkpoint.
+            moments |= {k: fsdp.sharded_like(parameter, t.clone()) for k, t in moments.items()}
         self._optimizer.load_state_dict(state["optimizer"])
         self._optimizer.param_groups[0]["lr"] = self._config.train.learning_rate
         self.steps_begun, self._prompts_consumed = state["steps"], state["prompts"]
@@ -137,39 +182,80 @@ class Learner:
         self._prompts = islice(order, self._prompts_consumed, None)
 
 
-def iterate(session: Session, learner: Learner) -> dict[str, float]:
-    """Runs one iteration, and returns its metrics."""
-    batch = session.rollout(learner.next_prompts())
+def _evaluate(session: Session, held_out: Mapping[str, list[Prompt]]) -> dict[str, float]:
+    settings = session.config.eval.rollout
+    each = (session.evaluate(prompts, name, **settings) for name, prompts in held_out.items())
+    return {key: value for metrics in each for key, value in metrics.items()}
+
+
+def iterate(
+    session: Session, learner: Learner, held_out: Mapping[str, list[Prompt]] | None = None
+) -> dict[str, float]:
+    """Runs one iteration, and returns its metrics. The rollouts of later ones may begin in it."""
+    config = session.config
+    ahead = min(config.rollout.max_staleness, max(0, config.steps - session.step - 1))
+    while learner.rollouts_under_way <= ahead:
+        session.submit(learner.next_prompts())
+        learner.rollouts_under_way += 1
+    learner.rollouts_under_way -= 1
+    batch = session.next_batch()
+    if held_out and session.step % config.eval.every == 0:
+        _evaluate(session, held_out)
     # A CPU engine shares the host's memory with the trainer, and needs no flag to sleep.
-    if session.config.engine.offload or engine_device(session.config) == "cpu":
+    shares_memory = config.engine.offload or engine_device(config) == "cpu"
+    if shares_memory and not learner.rollouts_under_way:
         session.sleep()
     with session.capture(batch):
         learner.backward(batch)
     return session.sync(learner.step())
 
 
+def _print_line(title: str, metrics: Mapping[str, float], started: float) -> None:
+    shown = [form.format(metrics[key]) for key, form in SUMMARY.items() if key in metrics]
+    held_out = filter(None, (re.fullmatch("eval/([^/]+)/reward", key) for key in metrics))
+    shown += [f"{found[1]} reward {metrics[found[0]]:.2f}" for found in held_out]
+    if fsdp.is_first_rank():
+        print(title, *shown, f"{time.monotonic() - started:.0f} s", sep=" | ", flush=True)
+
+
 def train(config: Config, task: Task, out: Path | None, *, resume: bool = False) -> None:
-    """Runs or resumes a whole run, and prints a line for each iteration."""
+    """Runs or resumes a whole run, in one process or under torchrun."""
+    with fsdp.torchrun_group(policy_device(config)):
+        _train(config, task, out, resume=resume)
+
+
+def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> None:
     config = with_models(config, *resolve_revisions(config, out if resume else None))
     learner = Learner(config, task.prompts)
     with Session(
-        config, policy=learner.policy, tools=task.tools, reward=task.reward, out=out, resume=resume
+        config, policy=learner.policy, **task.functions, out=out, resume=resume
     ) as session:
         if session.load(learner.read):
             note(f"Resumed after step {session.step}.")
-        started, tried = time.monotonic(), session.step
+        started, tried, metrics = time.monotonic(), session.step, {}
         try:
             while session.step < config.steps:
-                metrics = iterate(session, learner)
+                metrics = iterate(session, learner, task.held_out)
+                if DIVERGED_KEY in metrics:
+                    tried = session.step  # this policy is not worth a checkpoint
+                    raise HealthError(f"The policy has diverged, so the run stops in step {tried}.")
                 if session.step % config.checkpoint.every == 0:
                     tried = session.step
                     session.save(learner.write)
-                shown = [form.format(metrics[k]) for k, form in SUMMARY.items() if k in metrics]
-                elapsed = f"{time.monotonic() - started:.0f} s"
-                print(f"step {session.step}/{config.steps}", *shown, elapsed, sep=" | ", flush=True)
+                _print_line(f"step {session.step}/{config.steps}", metrics, started)
+            if not math.isfinite(metrics.get(GRAD_NORM_KEY, 0)):
+                raise HealthError("The last gradient was not finite: the policy may have diverged.")
+            if task.held_out:
+                _print_line("final", _evaluate(session, task.held_out), started)
         finally:
             # An error or Ctrl-C must not cost the steps so far, but half a step cannot be kept.
-            if tried < session.step == learner.steps_begun:
+            # Saving takes all ranks, and only the session's own errors are sure to reach all.
+            is_shared = isinstance(
+                sys.exception(), NoneType | EngineError | HealthError | RolloutError
+            )
+            if tried < session.step == learner.steps_begun and (
+                is_shared or not dist.is_initialized()
+            ):
                 session.save(learner.write)
     policy = session.out / "checkpoints" / f"{session.step:06d}" / "policy"
     note(f"Done. The run is in {session.out}, and its policy in {policy}.")

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from draft import DraftError
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
-from rollout.grammar.call_formats import FORMATS, format_for
+from rollout import TaskError
+from rollout.chat_template import ChatTemplate
+from rollout.grammar.syntax import call_syntax
 from sglang_bridge import model_support
 from specroll.errors import ConfigError
 
@@ -55,16 +55,10 @@ def _eagle3(target: TargetFolder) -> str:
 
 def _call_format(folder: Path) -> str:
     try:
-        template = AutoTokenizer.from_pretrained(folder, trust_remote_code=False).chat_template
+        syntax = call_syntax(ChatTemplate(folder), "auto")
     except Exception as error:  # each tokenizer class has errors of its own
-        return f"unknown, because its tokenizer does not load ({error!r:.100})."
-    if not template:
-        return "none, because it has no chat template."
-    found = format_for("auto", str(template))
-    name = next(name for name, one in FORMATS.items() if one is found)
-    if found.trigger in str(template):
-        return f"the {name} format, as in its chat template."
-    return f"the {name} format, which its chat template does not show. See rollout.call_format."
+        return f"none. {error}" if isinstance(error, TaskError) else f"unknown ({error!r:.100})."
+    return f"the {syntax.name} format, {syntax.evidence}."
 
 
 def describe(folder: Path) -> Iterator[str]:

@@ -1,16 +1,119 @@
-"""Loads the prompts, tools and reward that a config names."""
+"""Loads the prompts and the task's functions that a config names."""
 
+import asyncio
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from argparse import ArgumentParser
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from rollout import Prompt
-from rollout.tools import make_tools
-from specroll.config import Config
+from draft.eagle3.formats.target_folder import TargetFolder
+from rollout import Prompt, RolloutSettings, TaskError, mcp_tools
+from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.grammar.turn import check_tool_choice
+from rollout.tools import make_tools, tools_for_prompt
+from sglang_bridge.engine_status import ServerInfo
+from specroll.asyncio_utils import run_sync
+from specroll.config import Config, evaluation_settings
+from specroll.config_yaml import MCP_PREFIX
+from specroll.console import note, progress
 from specroll.errors import ConfigError
-from specroll.user_code import import_file, load_function
+from specroll.hub import TOKENIZER_FILES, local_folder
+from specroll.user_code import import_file, load_function, optional_function
+
+_ENVIRONMENTS_CHECKED = 8
+
+
+def tools_named(references: Iterable[str]) -> list[Callable[..., Any]]:
+    """Returns the functions and the MCP servers' tools that a `tools` setting names."""
+    tools: list[Callable[..., Any]] = []
+    for reference in references:
+        is_server = reference.startswith(MCP_PREFIX)
+        tools += (
+            mcp_tools(reference.removeprefix(MCP_PREFIX))
+            if is_server
+            else [load_function(reference)]
+        )
+    return tools
+
+
+def unlabelled(prompts: Sequence[Prompt]) -> str | None:
+    """Returns a message about the first null label, if other prompts have one."""
+    missing = [prompt for prompt in prompts if prompt.label is None]
+    if not 0 < len(missing) < len(prompts):
+        return None
+    return (
+        f"{missing[0]._origin}: the label is null, as in {len(missing)} of {len(prompts)} rows. "
+        "Fill it in, since the reward would get None."
+    )
+
+
+def _planned_engine(config: Config, model: Path) -> ServerInfo:
+    """Describes an engine as the config would start it, with any reasoning parser that it needs."""
+    parser = ArgumentParser(add_help=False)
+    parser.add_argument("--grammar-backend", default="xgrammar")
+    parser.add_argument("--context-length", type=int)
+    flags = parser.parse_known_args(config.engine.flags)[0]
+    return ServerInfo(
+        url="The engine",
+        version=version("sglang"),
+        max_req_input_len=flags.context_length or TargetFolder(model).context,
+        grammar_backend=flags.grammar_backend,
+        reasoning_parser="qwen3" if config.rollout.boundary == "parser" else None,
+    )
+
+
+@contextmanager
+def _naming(prompt: Prompt) -> Iterator[None]:
+    try:
+        yield
+    except TaskError as error:
+        raise TaskError(f"{prompt._origin}: {error}") from None
+
+
+def check_rollouts(
+    config: Config,
+    prompts: Sequence[Prompt],
+    tools: Sequence[Callable[..., Any]],
+    *,
+    is_scored: bool,
+    settings: RolloutSettings | None = None,
+) -> None:
+    """Applies the chat template to each prompt and compiles its grammars, as a run would.
+
+    An environment is reset and closed for only the first few, since that may be costly. It raises
+    `TaskError` for the first prompt that would fail, with its file and line.
+    """
+    if is_scored and (problem := unlabelled(prompts)):
+        raise TaskError(problem)
+    settings, registered = settings or config.rollout, make_tools(tools)
+    environment = optional_function(config.task.environment)
+    for prompt in () if environment else prompts:
+        with _naming(prompt):
+            own = registered if prompt.tools is None else tools_for_prompt(registered, prompt.tools)
+            check_tool_choice(settings, own)
+    try:
+        model = local_folder(config.model_name, TOKENIZER_FILES)
+    except ConfigError as error:  # a dry run is also of use where the model is not
+        note(f"Warning: the chat template and the grammars were not checked. {error}")
+        return
+    loop = AgentLoop(AgentLoopConfig(model, settings, tools, environment=environment))
+    engine = _planned_engine(config, model)
+    prompts = prompts[:_ENVIRONMENTS_CHECKED] if environment else prompts
+
+    async def check_all() -> None:
+        with progress("Checking prompts", len(prompts)) as advance:
+            for prompt in prompts:
+                with _naming(prompt):
+                    await loop.check(prompt, engine)
+                advance()
+                await asyncio.sleep(0)  # where Ctrl-C can take effect
+
+    run_sync(check_all())
 
 
 def load_tools(file: Path) -> list[Callable[..., Any]]:
@@ -39,21 +142,33 @@ def reward_in(file: Path) -> Callable[..., float] | None:
 
 @dataclass(frozen=True)
 class Task:
-    """The prompts, tools and reward of a run.
+    """The prompts and the functions of a run.
 
     Attributes:
         prompts: The prompts that `data.prompts` names.
         tools: The functions that the model may call.
-        reward: The function that scores a finished trajectory.
+        reward: The function that scores a finished trajectory, unless the next two do.
+        environment: What makes each episode's `Environment`, if there is one.
+        group_reward: The function that scores a whole group, if there is one.
+        held_out: The prompts that `eval.prompts` names, by name.
     """
 
     prompts: list[Prompt]
     tools: list[Callable[..., Any]]
-    reward: Callable[..., float]
+    reward: Callable[..., Any] | None
+    environment: Callable[..., Any] | None = None
+    group_reward: Callable[..., Any] | None = None
+    held_out: dict[str, list[Prompt]] = field(default_factory=dict)
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The task's functions, as keyword arguments of `Session` and `RolloutManager`."""
+        names = ("tools", "reward", "environment", "group_reward")
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def load(cls, config: Config) -> "Task":
-        """Reads the prompts, and imports the tools and the reward.
+        """Reads the prompts, and imports the functions.
 
         Args:
             config: The config whose `data` and `task` sections name them.
@@ -62,16 +177,28 @@ class Task:
             The loaded task.
 
         Raises:
-            ConfigError: `data.prompts` or `task.reward` is not set, or a function cannot be
+            ConfigError: `data.prompts` is not set, nothing gives a reward, or a function cannot be
                 imported.
             TaskError: The prompts cannot be read, or a function cannot be used as a tool.
         """
         data, task = config.data, config.task
-        if data.prompts is None or task.reward is None:
+        scorers = (task.reward, task.environment, task.group_reward)
+        if data.prompts is None or not any(scorers):
             raise ConfigError(
-                "Set data.prompts to a file of prompts, and task.reward to a function."
+                "Set data.prompts to a file of prompts, and task.reward to a function or "
+                "task.environment to a class."
             )
-        tools = [load_function(reference) for reference in task.tools]
+        tools = tools_named(task.tools)
         make_tools(tools)  # refuses a bad tool before any model is loaded
-        prompts = data.read(data.prompts)
-        return cls(prompts, tools, load_function(task.reward))
+        read = partial(data.read, labels_optional=task.reward is None)
+        prompts = read(data.prompts)
+        held_out = {name: read(source) for name, source in config.eval.prompts.items()}
+        reward, environment, group_reward = map(optional_function, scorers)
+        return cls(prompts, tools, reward, environment, group_reward, held_out)
+
+    def check(self, config: Config) -> None:
+        """Raises `TaskError` for the first prompt on which a run with `config` would fail."""
+        check_rollouts(config, self.prompts, self.tools, is_scored=True)
+        for prompts in self.held_out.values():
+            settings = evaluation_settings(config.rollout, config.eval.rollout)
+            check_rollouts(config, prompts, self.tools, is_scored=True, settings=settings)

@@ -35,3 +35,8 @@ def load_function(reference: str) -> Callable[..., Any]:
     if not callable(function):
         raise ConfigError(f"{reference} is not a function.")
     return function
+
+
+def optional_function(reference: str | None) -> Callable[..., Any] | None:
+    """Imports the function or class that a setting names, if it names one."""
+    return load_function(reference) if reference else None

@@ -17,6 +17,7 @@ from tests.support.runs import write_config
 from tests.support.tiny import Tiny
 
 pytest_plugins = ["pytester", "tests.support.needs", "tests.support.skips"]
+collect_ignore = ["gpu"]  # which runs without this file, by `make test-gpu`
 
 os.environ |= {
     "SPECROLL_ADMIN_KEY": ADMIN_KEY,
@@ -103,11 +104,9 @@ def join(tmp_path):
         return Session(
             load_config(write_config(tmp_path, engine.tiny), [draft, *overrides]),
             policy=policy or engine.tiny.load(),
-            tools=[task.add],
-            reward=task.reward,
             engines=[engine.url, *others],
             out=tmp_path / "run",
-            **options,
+            **{"tools": [task.add], "reward": task.reward} | options,
         )
 
     return session

@@ -68,6 +68,8 @@ class EngineReport:
     """Whether another client had left an earlier target's prefix cache, which this sync flushed."""
     synced_draft: bool = False
     """Whether the verdict covers a draft: an EAGLE3 model, or MTP layers."""
+    sent_bytes: int = 0
+    """The bytes of weights and deltas that an engine with the plugin was sent."""
 
     @property
     def drifted(self) -> tuple[str, ...]:

@@ -10,14 +10,18 @@ from draft import Draft
 from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls, resolve_admin_key
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Role
+from sglang_bridge.weights.digest import summary_of
 from weight_sync import distributed
+from weight_sync.delta import DeltaEncoder
 from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import Source
 from weight_sync.sources.megatron import Converter
 from weight_sync.sources.tensors import TensorSource
-from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
+from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, Resources, SyncRequest, Transaction
+from weight_sync.transports.broadcast import Groups
+from weight_sync.transports.file import Staging
 from weight_sync.updaters.base import EngineState
 
 _log = logging.getLogger(__name__)
@@ -39,6 +43,10 @@ class WeightSync:
         converter: For a Megatron target, a function of a parameter's name and whole tensor, which
             returns pairs of a Hugging Face name and a tensor. Where it returns None, the built-in
             conversion applies.
+        delta: Whether to send only the target's changed elements, to engines that still hold the
+            last one. The trainer then keeps a copy of the target in host memory.
+        keep_staged: Whether the `file` transport keeps its files until `close`, since overwriting
+            them is faster than making new ones.
 
     Raises:
         ValueError: A URL or the transport is invalid, or a number is not positive.
@@ -53,6 +61,8 @@ class WeightSync:
         bucket_bytes: int = 256 * 2**20,
         deadline_s: float = CONTROL_DEADLINE_S,
         converter: Converter | None = None,
+        delta: bool = False,
+        keep_staged: bool = True,
     ) -> None:
         if transport not in (None, *get_args(TransportName)):
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
@@ -60,6 +70,8 @@ class WeightSync:
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
         self._key = resolve_admin_key(admin_key)
         self._deadline_s = deadline_s
+        self._resources = Resources(Staging(), Groups(), DeltaEncoder() if delta else None)
+        self._keep_staged = keep_staged
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
         self._transport = transport
@@ -78,12 +90,21 @@ class WeightSync:
         """
         wanted = distinct_urls(urls)
         for url in self._engines.keys() - set(wanted):
-            self._engines[url].disconnect()
+            self._resources.groups.leave(url)
         self._engines = {
             url: self._engines.get(url)
             or EngineState(EngineClient(url, self._key, self._deadline_s))
             for url in wanted
         }
+
+    def close(self) -> None:
+        """Removes the staged files, and leaves the broadcast groups. A later sync makes new ones.
+
+        The files are also removed when this object is freed, or its process ends.
+        """
+        self._resources.staging.discard()
+        for url in self._engines:
+            self._resources.groups.leave(url)
 
     @property
     def serving(self) -> list[str]:
@@ -105,11 +126,12 @@ class WeightSync:
             try:
                 client = engine.client.with_timeout(HANDSHAKE_TIMEOUT_S)
                 handshake = await client.handshake()
-                actual = await client.weight_digests()
+                actual = await client.weight_digests(list(engine.verified), brief=True)
             except EngineError:
                 return False
             same = all(
-                actual.roles.get(role) == verified for role, verified in engine.verified.items()
+                actual.summaries.get(role) == summary_of(verified)
+                for role, verified in engine.verified.items()
             )
             is_settled = not (actual.in_mid_push or actual.stale_cache)
             return same and handshake.instance == engine.instance and is_settled
@@ -158,12 +180,13 @@ class WeightSync:
         first = next(iter(sources.values()))
         layers = None if mtp is None else open_source(mtp)
         label = None if version is None else str(version)
+        signature = first.signature()
         error: BaseException | None
         if distributed.is_follower(first):
             self._latest, error = distributed.follow(first)
         else:
             error = await self._run_transaction(
-                SyncRequest(sources, label, self._transport, self._bucket_bytes, layers)
+                SyncRequest(sources, label, self._transport, self._bucket_bytes, layers, signature)
             )
             if first.collective:
                 distributed.broadcast_result(self._latest, error)
@@ -176,8 +199,7 @@ class WeightSync:
 
     async def _run_transaction(self, request: SyncRequest) -> BaseException | None:
         """Runs the sync and records its reports. Returns any error, for all ranks to raise."""
-        transaction = Transaction(request)
-        with_target = "target" in request.sources
+        transaction = Transaction(request, self._resources)
         reports = transaction.reports
         try:
             await transaction.run(list(self._engines.values()))
@@ -185,14 +207,19 @@ class WeightSync:
             return error
         finally:
             for url, report in reports.items():
-                self._record(self._engines[url], report, with_target)
+                self._record(self._engines[url], report, request)
+            # An engine that failed may yet read the files, so they must not be overwritten.
+            is_clean = all(url in reports and reports[url].serving for url in self._engines)
+            if not (self._keep_staged and is_clean):
+                self._resources.staging.discard()
         return None
 
-    def _record(self, engine: EngineState, report: EngineReport, with_target: bool) -> None:
+    def _record(self, engine: EngineState, report: EngineReport, request: SyncRequest) -> None:
         """Stores an engine's report, and logs a warning if it has just left service."""
         url = engine.client.url
-        if with_target:
+        if "target" in request.sources:
             engine.missed_target = not report.serving
+            engine.signature = request.signature if report.serving else None
         before = self._latest.get(url)
         self._latest[url] = report
         if not report.serving and (before is None or before.serving):

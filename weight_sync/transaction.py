@@ -4,8 +4,8 @@ Engines take each step concurrently. One that fails drops out, and the others go
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
@@ -15,11 +15,14 @@ from typing import get_args
 from sglang_bridge.errors import EngineError, MissingPluginError, NoAnswerError
 from sglang_bridge.protocol import Layout, Role
 from sglang_bridge.weights.tensors import Tensors
+from weight_sync.delta import DeltaEncoder
 from weight_sync.distributed import read_source
 from weight_sync.mtp import MtpLayers
+from weight_sync.reading import Bucket, prepared, read_ahead
 from weight_sync.report import EngineReport, TransportName, Verdict
 from weight_sync.sources.base import Source, buckets
 from weight_sync.sources.hf_names import adapt_to_sglang
+from weight_sync.transports.broadcast import Groups
 from weight_sync.transports.cuda_ipc import GpuBuffer
 from weight_sync.transports.file import Staging
 from weight_sync.updaters.base import EngineState, TransferContext, Updater
@@ -43,13 +46,29 @@ class SyncRequest:
     bucket_bytes: int
     mtp: Source | None = None
     """The checkpoint from which engines get their MTP layers, if the target has none."""
+    signature: str | None = None
+    """What the target's `signature` method returned."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a trainer keeps from one sync to the next, apart from its knowledge of each engine."""
+
+    staging: Staging
+    groups: Groups
+    encoder: DeltaEncoder | None
 
 
 class Transaction:
     """One sync of all engines. `reports` fills by URL as each engine finishes or fails."""
 
-    def __init__(self, request: SyncRequest) -> None:
+    def __init__(self, request: SyncRequest, resources: Resources) -> None:
         self._request = request
+        self._encoder = resources.encoder
+        device = next(iter(request.sources.values())).device
+        self._context = TransferContext(
+            device, request.transport, resources.staging, resources.groups, GpuBuffer(device)
+        )
         self._sources = dict(request.sources)
         self._updaters: list[Updater] = []
         self._mtp = MtpLayers((), ())
@@ -60,7 +79,6 @@ class Transaction:
         url = engine.client.url
         self.reports[url] = EngineReport(url, Verdict.FAILED, str(error))
         engine.unresponsive = isinstance(error, NoAnswerError)
-        engine.disconnect()
 
     async def _open(self, engine: EngineState) -> Updater | None:
         """Returns an engine's updater after a handshake, or reports a failure and returns None."""
@@ -93,6 +111,7 @@ class Transaction:
             except EngineError as error:
                 self._updaters.remove(updater)
                 self._fail(updater.engine, error)
+                updater.close()
                 if not isinstance(error, NoAnswerError):
                     with suppress(EngineError):
                         await updater.abort()
@@ -102,37 +121,79 @@ class Transaction:
             if outcome is not None:
                 raise outcome
 
-    async def _read(
-        self, role: Role, context: TransferContext, *, check: bool, to: Sequence[Updater]
-    ) -> None:
-        """Reads one model from its source, a bucket at a time, and sends it to the updaters `to`.
-
-        With `check`, it also digests each bucket, and validates it against every engine.
-        """
-        await self._run_step(to, methodcaller("connect", context))
-        holders = self._holders(role)
-        if not holders or not (check or set(to) & set(holders)):
-            return
-        served, expected = mode(updater.served for updater in holders), self._expected[role]
-        layouts = self._layouts(role)
+    @contextmanager
+    def _buckets(self, role: Role, *, check: bool, send: bool) -> Iterator[Iterator[Bucket]]:
+        """Yields one pass over a model's source, in the form that its engines load."""
+        holders, layouts = self._holders(role), self._layouts(role)
+        served = mode(updater.served for updater in holders)
         groups = [group for layout in layouts for group in layout.groups]
+        # The dtypes in which an engine without the plugin holds its weights are not known.
+        is_traced = not any(isinstance(updater, StockUpdater) for updater in holders)
         with read_source(self._sources[role], served) as named:
             if role == "target":
                 adapted = adapt_to_sglang(named, served, [*layouts, *self._mtp.layouts])
                 named = self._mtp.taken_from(adapted)
-            for bucket in buckets(named, self._request.bucket_bytes, groups):
-                if check:
-                    peak_of = expected.add(bucket)
-                    await self._run_step(holders, methodcaller("check", role, bucket, peak_of))
-                await self._send(to, role, bucket)
-                context.gpu_buffer.release()
-                if not self._updaters:
-                    return
+            yield prepared(
+                buckets(named, self._request.bucket_bytes, groups),
+                self._expected[role],
+                check=check,
+                narrow_for=layouts if is_traced else (),
+                encoder=self._encoder if send and role == "target" else None,
+            )
+
+    async def _read(self, role: Role, *, to: Sequence[Updater]) -> None:
+        """Reads one model from its source, a bucket at a time, and sends it to the updaters `to`.
+
+        The first pass over a model also digests it, and validates it against every engine.
+        """
+        holders, source, check = (
+            self._holders(role),
+            self._sources[role],
+            role not in self._expected,
+        )
+        if not holders or not (check or to):
+            return
+        served = mode(updater.served for updater in holders)
         if check:
-            await self._run_step(holders, methodcaller("check_complete", role, expected.names))
+            self._expected[role] = Expectation(role, self._layouts(role))
+        with self._buckets(role, check=check, send=bool(to)) as items:
+            # A user's iterator may depend on its thread.
+            async with aclosing(
+                read_ahead(items, source.device if source.repeatable else None)
+            ) as ahead:
+                async for bucket in ahead:
+                    if check:
+                        step = methodcaller("check", role, bucket.tensors, bucket.peaks)
+                        await self._run_step(holders, step)
+                    await self._deliver([one for one in to if one in self._updaters], role, bucket)
+                    bucket.tensors.clear()
+                    if not self._updaters:
+                        return
+        if check:
+            names = self._expected[role].names
+            await self._run_step(holders, methodcaller("check_complete", role, names))
         is_mtp_due = role == "target" and "draft" not in self._sources
         if is_mtp_due and (mtp := self._mtp.source(self._request.mtp, served)):
             self._sources["draft"] = mtp
+            await self._read("draft", to=())
+
+    async def _deliver(self, updaters: Sequence[Updater], role: Role, bucket: Bucket) -> None:
+        """Sends a bucket, or what changed in it, to the engines that lack it."""
+        tensors, patch = bucket.tensors, bucket.patch
+        if role == "target" and updaters:  # a draft is loaded whole
+            digests = self._expected[role].of(tensors)
+            lacking = [updater for updater in updaters if not updater.holds(role, digests)]
+            # One that has begun stays in the shared broadcast, since a new group takes seconds.
+            stay = any(updater.broadcast for updater in lacking)
+            updaters = [
+                u for u in updaters if u in lacking or (stay and u.broadcast and u.is_paused)
+            ]
+            if patch and all(one not in lacking or one.holds(role, patch.base) for one in updaters):
+                tensors = patch.tensors
+        await self._context.groups.share([one.broadcast for one in updaters if one.broadcast])
+        await self._send(updaters, role, tensors)
+        self._context.gpu_buffer.release()
+        self._context.staging.next_bucket()
 
     def _holders(self, role: Role) -> list[Updater]:
         return [updater for updater in self._updaters if role in updater.layouts]
@@ -185,23 +246,29 @@ class Transaction:
         if not updater.opaque_target():  # no comparison with other engines is needed
             await self._release(updater)
 
-    async def _push(self, context: TransferContext) -> None:
-        if "draft" not in self._sources:
+    def _is_checked_first(self) -> bool:
+        """Returns whether the target needs a pass of its own, to find bad input before a pause."""
+        signature = self._request.signature
+        return self._sources["target"].repeatable and any(
+            updater.streams and (signature is None or signature != updater.engine.signature)
+            for updater in self._holders("target")
+        )
+
+    async def _push(self) -> None:
+        if "draft" in self._sources:
+            await self._read("draft", to=())
+        else:
             self._mtp = MtpLayers(self._layouts("target"), self._layouts("draft"))
-        # A first pass finds bad input, and computes the digests, before any engine is paused.
-        for role in get_args(Role):
-            if role in self._sources and self._sources[role].repeatable:
-                self._expected[role] = Expectation(role, self._layouts(role))
-                await self._read(role, context, check=True, to=())
+        await self._run_step(self._updaters, methodcaller("connect", self._context))
+        if "target" in self._sources and self._is_checked_first():
+            await self._read("target", to=())
         for role in get_args(Role):  # reading the target may add its MTP layers to the sources
-            if role not in self._sources:
-                continue
-            outdated, is_unread = self._holders(role), role not in self._expected
-            if is_unread:
-                self._expected[role] = Expectation(role, self._layouts(role))
-            else:
-                outdated = [one for one in outdated if one.needs_update(self._expected[role])]
-            await self._read(role, context, check=is_unread, to=outdated)
+            if role in self._sources:
+                expected = self._expected.get(role)
+                outdated = [
+                    u for u in self._holders(role) if not expected or u.needs_update(expected)
+                ]
+                await self._read(role, to=outdated)
         await self._run_step(self._updaters, self._commit)
         replicas = [opaque for updater in self._updaters if (opaque := updater.opaque_target())]
         await self._run_step(self._updaters, partial(self._release, replicas=replicas))
@@ -214,21 +281,17 @@ class Transaction:
         """
         opened = await asyncio.gather(*map(self._open, engines))
         self._updaters = [updater for updater in opened if updater]
-        device = next(iter(self._request.sources.values())).device
-        with closing(
-            Staging(updater.staging_dir for updater in self._updaters if updater.staging_dir)
-        ) as staging:
-            try:
-                await self._push(
-                    TransferContext(device, self._request.transport, staging, GpuBuffer(device))
-                )
-            except Exception:  # the source is at fault
-                await self._run_step(self._updaters, self._abort)
-                raise
-            except BaseException:
-                for updater in self._updaters:
-                    self._fail(updater.engine, EngineError("The sync was interrupted. Sync again."))
-                raise
+        self._context.staging.begin(one.staging_dir for one in self._updaters if one.staging_dir)
+        try:
+            await self._push()
+        except Exception:  # the source is at fault
+            await self._run_step(self._updaters, self._abort)
+            raise
+        except BaseException:
+            for updater in self._updaters:
+                self._fail(updater.engine, EngineError("The sync was interrupted. Sync again."))
+                updater.close()
+            raise
 
     async def _abort(self, updater: Updater) -> None:
         """Aborts an engine's update after a source error, and reports it if it must stay paused."""

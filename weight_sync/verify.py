@@ -1,13 +1,13 @@
 """Compares an engine's digests with those of the trainer's weights, and of other engines."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from draft import Draft
 from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
-from sglang_bridge.weights.digest import MAP_TENSOR, Drift, digests, loaded_slice
+from sglang_bridge.weights.digest import MAP_TENSOR, Drift, digests, loaded_slices
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, left_out, peaks
 from weight_sync.distributed import is_follower
@@ -32,42 +32,51 @@ class Expectation:
     def __init__(self, role: Role, layouts: Iterable[Layout]) -> None:
         self.role = role
         self.names: set[str] = set()
-        self._wanted: dict[str, set[Shard]] = defaultdict(set)
-        for layout in layouts:
-            for shard in layout.shards:
-                self._wanted[shard.name].add(shard)
+        self._layouts = list(layouts)
         self._digests: dict[Shard, str] = {}
 
-    def add(self, bucket: Tensors) -> dict[str, float]:
-        """Digests the engines' slices of a bucket, and returns each tensor's largest magnitude.
+    def _shards_of(self, bucket: Tensors) -> list[Shard]:
+        shards = (
+            layout.shards[at]
+            for name in bucket
+            for layout in self._layouts
+            for at in layout.positions.get(name, ())
+        )
+        return list(dict.fromkeys(s for s in shards if s.full_shape == bucket[s.name].shape))
+
+    def screen(self, bucket: Tensors) -> dict[str, float]:
+        """Returns the largest magnitude in each tensor of a bucket that is about to be digested.
 
         It raises `SourceError` for a repeated name, and `SyncError` for NaN or infinity.
         """
         if twice := self.names & bucket.keys():
             raise SourceError(f"The {self.role} has two tensors named {min(twice)}.")
-        self.names.update(bucket)
         try:
-            peak_of = peaks(bucket)
+            return peaks(bucket)
         except WeightMismatchError as error:
             raise SyncError(
                 f"The {self.role}'s {error}, so the sync stopped. Look at the loss and the "
                 "learning rate."
             ) from None
-        self.digest(bucket)
-        return peak_of
 
     def digest(self, bucket: Tensors) -> None:
         """Digests the engines' slices of a bucket, and checks nothing."""
         self.names.update(bucket)
-        shards = [s for n, t in bucket.items() for s in self._wanted[n] if s.full_shape == t.shape]
-        viewed = {shard.name for shard in shards if shard.views}
-        bucket = bucket | {name: bucket[name].contiguous() for name in viewed}  # once, not per view
-        found = digests(loaded_slice(shard, bucket[shard.name]) for shard in shards)
-        self._digests.update(zip(shards, found, strict=True))
+        shards = self._shards_of(bucket)
+        self._digests.update(zip(shards, digests(loaded_slices(shards, bucket)), strict=True))
+
+    def add(self, bucket: Tensors) -> None:
+        """Screens a bucket, and digests it."""
+        self.screen(bucket)
+        self.digest(bucket)
+
+    def of(self, bucket: Tensors) -> dict[Shard, str]:
+        """Returns the digests of the engines' slices of a bucket that has been digested."""
+        return {shard: self._digests[shard] for shard in self._shards_of(bucket)}
 
     def digests(self, layout: Layout) -> list[str]:
         """Returns the expected digest of each shard in `layout`, or "" if no tensor matched it."""
-        optional = left_out(self._wanted, self.names)
+        optional = left_out(layout.positions, self.names)
         return [self._digests.get(s, ANY if s.name in optional else "") for s in layout.shards]
 
 
@@ -83,6 +92,8 @@ def _differing(layout: Layout, expected: Sequence[str], actual: Sequence[str]) -
 
 def drift_between(role: Role, layout: Layout, expected: Digests, actual: Digests) -> Drift | None:
     """Returns how `actual` differs from `expected`, or None if they are equal."""
+    if expected == actual:  # the usual case, which need not visit each shard
+        return None
     names = _differing(layout, expected.shards, actual.shards)
     names += [name for name, digest in actual.opaque.items() if digest != expected.opaque.get(name)]
     names += [name for name in actual.stale if name not in expected.stale]
@@ -149,11 +160,7 @@ def against_majority(role: Role, engines: Sequence[tuple[Layout, Digests]]) -> l
     """
     drifts = []
     for layout, actual in engines:
-        replicas = [
-            other
-            for other_layout, other in engines
-            if other_layout is layout or other_layout == layout
-        ]
+        replicas = [other for other_layout, other in engines if other_layout == layout]
         drifts.append(drift_between(role, layout, _majority(replicas) or actual, actual))
     return drifts
 
@@ -168,7 +175,10 @@ def has_no_majority(
     unblamed = [engine for engine, drift in zip(engines, drifts, strict=True) if not drift]
     return [
         not drift
-        and any(other[0] == layout and other[1].shards != actual.shards for other in unblamed)
+        and any(
+            kind == layout and other != actual and other.shards != actual.shards
+            for kind, other in unblamed
+        )
         for (layout, actual), drift in zip(engines, drifts, strict=True)
     ]
 

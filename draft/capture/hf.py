@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
+from draft.adapters import is_adapted, merged
 from draft.eagle3.config import DraftConfig
 from draft.errors import DraftError
-from draft.features import Features, LogitTransform
+from draft.features import Features, Window
+from draft.log_probs import LogitTransform
 from draft.masks import TokenMasks
 
 _LOGIT_TOLERANCE = 0.05
@@ -28,19 +32,26 @@ class ForwardPass:
     input_ids: Tensor
     aux: Tensor
     final: Tensor
-    logits: Tensor
+    logits: Tensor | None
+    """None if the model returned none, as with a fused loss."""
     logit_transform: LogitTransform = field(default_factory=LogitTransform)
 
-    def features(self, rows: Tensor, sampled: Tensor, masks: TokenMasks) -> Features:
-        """Copies one sequence's features to the host. Its token t is in row `rows[t]`."""
-        return Features(
-            tokens=self.input_ids.flatten()[rows].cpu(),
-            aux=self.aux[rows].cpu(),
-            sampled=sampled,
-            final=self.final[rows[sampled - 1]].cpu(),
-            masks=masks,
-            logit_transform=self.logit_transform,
-        )
+    def features(
+        self, rows: Tensor, sampled: Tensor, masks: TokenMasks, window: Tensor | None = None
+    ) -> Features:
+        """Copies one sequence's features to the host. Its token t is in row `rows[t]`.
+
+        `window` has the positions to keep, by default all.
+        """
+        tokens = self.input_ids.flatten()[rows].cpu()
+        if window is not None and len(window) <= sampled[-1]:
+            tokens, sampled, chosen = Window.of(tokens, sampled, window)
+            window, masks = window[: len(tokens)], masks.take(chosen)
+            rows = rows[window]
+        else:
+            window = None
+        aux, final = self.aux[rows], self.final[rows[sampled - 1]]
+        return Features(tokens, aux, sampled, final, masks, self.logit_transform, window)
 
 
 class TargetWeights(Protocol):
@@ -73,22 +84,87 @@ def _decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     )
 
 
+def is_sharded(model: object) -> bool:
+    """Returns whether FSDP2's `fully_shard` has been applied to the model as a whole."""
+    return isinstance(model, FSDPModule)
+
+
+def _whole(weight: Tensor) -> Tensor:
+    """Gathers an FSDP2 parameter. On a GPU it is in bfloat16, in which the draft computes there."""
+    if not isinstance(weight, DTensor):
+        return weight
+    device = weight.device_mesh.device_type
+    dtype = torch.bfloat16 if device == "cuda" else weight.dtype
+    return cast(DTensor, weight.detach().to(device, dtype)).full_tensor()
+
+
+@contextmanager
+def without_logits(model: Any, compute: Callable[[Tensor, Tensor], Tensor]) -> Iterator[None]:
+    """Has the model return `compute(final hidden states, head)` in place of its logits.
+
+    That happens inside its forward pass, where FSDP2 holds the whole head and sees the result.
+    """
+    if hasattr(model.get_output_embeddings(), "base_layer"):
+        raise DraftError(
+            "The output head has an adapter, which only its own forward pass applies. Use "
+            "`part.log_probs(policy(**part.inputs).logits)`."
+        )
+    results: list[Tensor] = []
+
+    def divert(head: Any, args: Any) -> Tensor:
+        results.append(compute(args[0], head.weight))
+        nothing: Tensor = args[0][:, :0]
+        return nothing
+
+    def deliver(module: nn.Module, args: Any, output: Any) -> None:
+        output.logits = results.pop()
+
+    with (
+        model.get_output_embeddings().register_forward_pre_hook(divert),
+        model.register_forward_hook(deliver, prepend=True),
+    ):
+        yield
+
+
 class HuggingFaceTarget:
-    """Gives access to the weights and hidden states of a Hugging Face causal language model."""
+    """Gives access to the weights and hidden states of a Hugging Face causal language model.
+
+    Under FSDP2, every rank must construct it and call `gather_weights` and `logit_transform`.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self._decoder, self._layers = _decoder_of(model)
+        self.is_sharded = is_sharded(model)
+        self._gathered: tuple[Tensor, Tensor] | None = None
+        self._ends = model.get_input_embeddings(), model.get_output_embeddings()
+        self._has_copies = self.is_sharded or any(map(is_adapted, self._ends))
+        self.gather_weights()
+
+    def _plain(self, module: nn.Module) -> Any:
+        return merged(module, _whole) if is_adapted(module) else module
+
+    def _live_weights(self) -> tuple[Tensor, Tensor]:
+        embedding, head = (self._plain(end).weight for end in self._ends)
+        return embedding, head
+
+    def gather_weights(self) -> None:
+        """Updates the whole copies of `embedding` and `head` that shards or adapters need."""
+        self._gathered = None  # first, so that its memory is used again
+        if self.is_sharded:
+            self.model.reshard()  # a pass without gradients leaves them whole, and soon stale
+        if self._has_copies:
+            embedding, head = self._live_weights()
+            whole = _whole(embedding)
+            self._gathered = whole, whole if head is embedding else _whole(head)
 
     @property
     def embedding(self) -> Tensor:
-        weight: Tensor = self.model.get_input_embeddings().weight
-        return weight.detach()
+        return (self._gathered or self._live_weights())[0].detach()
 
     @property
     def head(self) -> Tensor:
-        weight: Tensor = self.model.get_output_embeddings().weight
-        return weight.detach()
+        return (self._gathered or self._live_weights())[1].detach()
 
     @cached_property
     def logit_transform(self) -> LogitTransform:
@@ -100,7 +176,9 @@ class HuggingFaceTarget:
         outputs: list[Any] = []
         tokens = torch.arange(4, device=self.embedding.device)[None]
         with torch.no_grad(), self._decoder.register_forward_hook(lambda *a: outputs.append(a[2])):
-            logits = self.model.forward(input_ids=tokens, use_cache=False).logits.flatten().float()
+            run = self.model if self.is_sharded else self.model.forward  # FSDP2 needs its hooks
+            logits = run(input_ids=tokens, use_cache=False).logits.flatten().float()
+        self.gather_weights()
         scores = (outputs[0][0].to(self.head) @ self.head.T).flatten().to(logits)
         cap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
         uncapped = cap * (logits / cap).atanh() if cap else logits
@@ -111,8 +189,8 @@ class HuggingFaceTarget:
         if error > _LOGIT_TOLERANCE:
             raise DraftError(
                 f"The logits of {type(self.model).__name__} differ by {error:.0%} from its scaled "
-                "final hidden state times its head, so no draft can learn from it. Merge any "
-                "adapter on the head, or set draft.kind to none."
+                "final hidden state times its head, so no draft can learn from it. Set draft.kind "
+                "to none."
             )
         return transform
 
@@ -125,37 +203,45 @@ class HuggingFaceTarget:
     def capture(self, layers: Sequence[int], sink: Callable[[ForwardPass], None]) -> Iterator[None]:
         """Calls `sink` after each forward pass in the block, with the inputs of `layers`.
 
-        The hooks do not change what the model computes. A pass without `input_ids` is skipped.
+        The hooks do not change what the model computes. A pass without `input_ids` is skipped. One
+        through the model's decoder alone counts too, and has no logits.
         """
         states: dict[int | str, Tensor] = {}
-        running, transform = False, self.logit_transform
+        running: list[nn.Module] = []
+        transform = self.logit_transform
 
         def begin(module: nn.Module, args: Any) -> None:
-            nonlocal running
-            running = True
+            running.append(module)
 
         def keep_input(layer: int, module: nn.Module, args: Any, kwargs: Any) -> None:
             if running:  # and not a recomputation during the backward pass
                 states[layer] = (args[0] if args else kwargs["hidden_states"]).detach()
 
-        def keep_final(module: nn.Module, args: Any, output: Any) -> None:
-            states["final"] = output[0].detach()
-
         def end(module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-            nonlocal running
-            running = False
-            aux = torch.cat([states.pop(layer) for layer in layers], -1).flatten(0, 1)
+            running.pop()
+            if output is None:  # the pass has raised
+                return
+            if module is self._decoder:
+                states["final"] = output[0].detach()
+            if running:
+                return
             final = states.pop("final").flatten(0, 1)
+            # With a device map, the layers are on different GPUs.
+            aux = torch.cat([states.pop(at).to(final.device) for at in layers], -1).flatten(0, 1)
+            logits = getattr(output, "logits", None)
             if (input_ids := args[0] if args else kwargs.get("input_ids")) is not None:
-                sink(ForwardPass(input_ids, aux, final, output.logits.detach(), transform))
+                logits = None if logits is None else logits.detach()
+                sink(ForwardPass(input_ids, aux, final, logits, transform))
 
         with ExitStack() as hooks:
-            hooks.enter_context(self.model.register_forward_pre_hook(begin))
+            for module in (self.model, self._decoder):
+                hooks.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+                hooks.enter_context(
+                    module.register_forward_hook(end, with_kwargs=True, always_call=True)
+                )
             for layer in layers:
                 keep = partial(keep_input, layer)
                 hooks.enter_context(
                     self._layers[layer].register_forward_pre_hook(keep, with_kwargs=True)
                 )
-            hooks.enter_context(self._decoder.register_forward_hook(keep_final))
-            hooks.enter_context(self.model.register_forward_hook(end, with_kwargs=True))
             yield

@@ -4,26 +4,23 @@ Hooks only copy to the host. All communication waits until the schedule is over,
 interleave with the pipeline's.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from inspect import signature
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from draft.capture.megatron_utils import boundaries_of, rows_of_sequences, unwrapped
+from draft.capture.megatron_recorder import FINAL, Recorder, Recording, SequenceId
+from draft.capture.megatron_utils import rows_of_sequences, unwrapped
 from draft.eagle3.config import DraftConfig
 from draft.errors import DraftError
-from draft.features import Features
+from draft.features import Features, Window
 from draft.masks import TokenMasks
-
-# The key of the final hidden state. Aux hidden states are keyed by their layer's index.
-_FINAL = -1
+from draft.windows import WindowChooser
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +30,8 @@ class SequenceStates:
     tokens: Tensor
     aux: Tensor
     final: Tensor
+    positions: Tensor | None = None
+    """The positions of the rows of `aux` and `final`, if those are only a window of `tokens`."""
 
     def features(self, sampled: Tensor, masks: TokenMasks | None = None) -> Features:
         """Builds the features of this sequence, up to its last sampled token.
@@ -42,76 +41,15 @@ class SequenceStates:
             masks: The grammar's mask at each of those positions. None allows every token.
 
         Returns:
-            The features, without padding.
+            The features, without padding. Those of a window have only the sampled tokens in it.
         """
-        end = int(sampled[-1]) + 1 if len(sampled) else 0
         masks = masks or TokenMasks.unconstrained(len(sampled))
-        return Features(
-            self.tokens[:end], self.aux[:end].clone(), sampled, self.final[sampled - 1], masks
-        )
-
-
-@dataclass
-class _MicroBatch:
-    """The part of one micro-batch that this rank recorded.
-
-    Only the first pipeline stage is sure to see the tokens and the sequence boundaries.
-    """
-
-    length: int = 0
-    size: int = 0
-    tokens: Tensor | None = None
-    boundaries: Tensor | None = None
-    states: dict[int, Tensor] = field(default_factory=dict)
-
-
-class _Recorder:
-    """The forward hooks that record one model chunk's hidden states.
-
-    Every chunk sees the micro-batches in the same order, so the count of calls identifies each.
-    """
-
-    def __init__(
-        self, batches: dict[int, _MicroBatch], max_tokens: int, shards: int, training_only: bool
-    ) -> None:
-        self._batches = batches
-        self._remaining_tokens = max_tokens
-        self._shards = shards
-        self._training_only = training_only
-        self._calls = 0
-        self._current: _MicroBatch | None = None
-
-    def begin(self, chunk: Any, args: Any, kwargs: Any) -> None:
-        if self._training_only and not torch.is_grad_enabled():
-            return
-        given = signature(chunk.forward).bind_partial(*args, **kwargs).arguments
-        if chunk.pre_process:
-            size, length = given["input_ids"].shape
-        else:
-            length, size, _ = chunk.decoder.input_tensor.shape
-            length *= self._shards
-        self._calls += 1
-        self._remaining_tokens -= size * length
-        if self._remaining_tokens < 0:
-            return
-        self._current = batch = self._batches[self._calls]
-        batch.length, batch.size = length, size
-        if chunk.pre_process:
-            batch.tokens = given["input_ids"].T.to("cpu", copy=True)
-            batch.boundaries = boundaries_of(given.get("packed_seq_params"))
-
-    def end(self, chunk: Any, args: Any, output: Any) -> None:
-        self._current = None  # so a recomputation in the backward pass is not recorded
-
-    def _keep(self, key: int, state: Tensor) -> None:
-        if self._current:
-            self._current.states[key] = state.detach().to("cpu", copy=True)
-
-    def keep_input(self, key: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        self._keep(key, args[0] if args else kwargs["hidden_states"])
-
-    def keep_output(self, norm: nn.Module, args: Any, output: Tensor) -> None:
-        self._keep(_FINAL, output)
+        tokens, positions = self.tokens[: int(sampled[-1]) + 1 if len(sampled) else 0], None
+        if self.positions is not None:
+            tokens, sampled, chosen = Window.of(self.tokens, sampled, self.positions)
+            masks, positions = masks.take(chosen), self.positions[: len(tokens)]
+        aux, final = self.aux[: len(tokens)].clone(), self.final[sampled - 1]
+        return Features(tokens, aux, sampled, final, masks, positions=positions)
 
 
 class MegatronTarget:
@@ -129,6 +67,7 @@ class MegatronTarget:
         group: The data-parallel process group. On a leader, it consists of all leaders.
         embedding: On a leader, the unsharded embedding as of the last `capture`.
         head: On a leader, the unsharded output matrix as of the last `capture`.
+        skipped: On a leader, the tokens of the sequences of which the last `capture` kept nothing.
 
     Raises:
         DraftError: The draft is for another target, or `overlap_moe_expert_parallel_comm` is on.
@@ -159,8 +98,9 @@ class MegatronTarget:
         self.is_leader = self._is_stage_leader and self._pp.rank() == 0
         self.group = state.get_data_parallel_group()
         self.embedding = self.head = torch.empty(0, device=self._device)
+        self.skipped: list[Tensor] = []
 
-    def _attach(self, chunk: Any, recorder: _Recorder, hooks: ExitStack) -> list[int]:
+    def _attach(self, chunk: Any, recorder: Recorder, hooks: ExitStack) -> list[int]:
         """Registers the recorder's hooks on `chunk`, and returns the keys of its states."""
         hooks.enter_context(chunk.register_forward_pre_hook(recorder.begin, with_kwargs=True))
         hooks.enter_context(chunk.register_forward_hook(recorder.end))
@@ -173,12 +113,12 @@ class MegatronTarget:
         if chunk.post_process:
             norm = chunk.decoder.final_layernorm
             hooks.enter_context(norm.register_forward_hook(recorder.keep_output))
-            keys.append(_FINAL)
+            keys.append(FINAL)
         return keys
 
     @contextmanager
     def capture(
-        self, max_bytes: int = 2**32, *, training_only: bool = False
+        self, max_bytes: int = 2**32, *, training_only: bool = False, sequences: int | None = None
     ) -> Iterator[list[SequenceStates]]:
         """Records the forward passes in the block, which must span whole pipeline schedules.
 
@@ -186,8 +126,10 @@ class MegatronTarget:
         `head`.
 
         Args:
-            max_bytes: The limit on hidden states. Only the first micro-batches that fit are kept.
+            max_bytes: The limit on hidden states.
             training_only: Whether to ignore forward passes that run without gradients.
+            sequences: How many sequences this replica will see. Given that, a random sample is
+                kept, with long ones cut to windows. By default the first that fit are kept.
 
         Yields:
             A list that is filled with the recorded sequences when the block ends. It stays empty on
@@ -195,25 +137,36 @@ class MegatronTarget:
         """
         config = self._config
         token_bytes = (len(self._layers) + 1) * config.hidden_size * config.params_dtype.itemsize
-        max_tokens = max_bytes // token_bytes // self._cp.size()
-        shards = self._tp.size() if config.sequence_parallel else 1
-        sequences: list[SequenceStates] = []
-        batches: dict[int, _MicroBatch] = defaultdict(_MicroBatch)
+        shard, shards = self._cp.rank(), self._cp.size()
+        if config.sequence_parallel:
+            shard, shards = shard * self._tp.size() + self._tp.rank(), shards * self._tp.size()
+        captured: list[SequenceStates] = []
+        recorders, local_keys = [], []
         with ExitStack() as hooks:
-            recorders = [
-                (chunk, _Recorder(batches, max_tokens, shards, training_only))
-                for chunk in self._chunks
-            ]
-            local_keys = [
-                key for chunk, recorder in recorders for key in self._attach(chunk, recorder, hooks)
-            ]
-            yield sequences
+            for chunk in self._chunks:
+                # A whole sequence is needed to compare the engine's verify steps with a replay.
+                chooser: WindowChooser[SequenceId] = WindowChooser(
+                    max_bytes // token_bytes, sequences, one_whole=bool(sequences)
+                )
+                recorders.append(
+                    Recorder(chooser, shard, shards, self._cp.size(), training_only=training_only)
+                )
+                local_keys += self._attach(chunk, recorders[-1], hooks)
+            yield captured
         stages: list[Any] = [None] * self._pp.size()
         dist.all_gather_object(stages, local_keys, group=self._pp)
         stage_of = {key: stage for stage, keys in enumerate(stages) for key in keys}
-        self._gather_weights(stage_of[_FINAL])
-        for index in sorted(batches):
-            sequences += self._assemble(batches.pop(index), stage_of)
+        self._gather_weights(stage_of[FINAL])
+        tokens = self._gather_tokens(recorders[0])
+        for sequence, window in recorders[0].windows.items():
+            recordings = [recorder.recordings.pop(sequence) for recorder in recorders]
+            if states := self._assemble(recordings, stage_of):
+                whole = tokens.pop(sequence)
+                positions = window if len(window) < len(whole) else None
+                captured.append(
+                    SequenceStates(whole, torch.cat(states[:-1], -1), states[-1], positions)
+                )
+        self.skipped = list(tokens.values())
 
     def _all_gather(self, shard: Tensor, group: Any) -> Tensor:
         """Concatenates the shards of `group` along the first dimension, in rank order."""
@@ -252,26 +205,31 @@ class MegatronTarget:
             if head is not None:
                 self.head = head
 
-    def _assemble(self, batch: _MicroBatch, stage_of: dict[int, int]) -> list[SequenceStates]:
-        """Gathers one micro-batch on the leader, and splits it into sequences."""
-        shape = (batch.length * self._cp.size(), batch.size, self._config.hidden_size)
-        states = []
-        for key in (*self._layers, _FINAL):
-            if (state := batch.states.get(key)) is not None:
-                state = state.to(self._config.params_dtype)
-                if self._config.sequence_parallel:
-                    state = self._all_gather(state, self._tp)
-                state = self._all_gather(state, self._cp)
+    def _gather_tokens(self, recorder: Recorder) -> dict[SequenceId, Tensor]:
+        """Returns the tokens of every sequence on the leader, and nothing on the other ranks."""
+        found = {}
+        for call, (local, boundaries) in enumerate(recorder.micro_batches):
+            tokens = self._all_gather(local, self._cp).cpu()
+            for index, rows in enumerate(
+                rows_of_sequences(len(tokens), boundaries, self._cp.size())
+            ):
+                for column in range(tokens.shape[1]) if self.is_leader else ():
+                    found[SequenceId(call, column, index)] = tokens[rows, column]
+        return found
+
+    def _assemble(self, recordings: list[Recording], stage_of: dict[int, int]) -> list[Tensor]:
+        """Returns one window's aux and final states on the leader, and nothing on other ranks."""
+        is_local, config = recordings[0].is_local, self._config
+        held = {key: state for recording in recordings for key, state in recording.states.items()}
+        shape, states = (len(is_local), config.hidden_size), []
+        for key in (*self._layers, FINAL):
+            state = None
+            if key in held:
+                # Each row is on one rank, and zero on the others, so their sum is exact.
+                state = torch.zeros(shape, dtype=config.params_dtype, device=self._device)
+                state[is_local.nonzero()[:, 0]] = held[key].to(state)
+                for group in (self._tp, self._cp) if config.sequence_parallel else (self._cp,):
+                    dist.all_reduce(state, group=group)
             if (state := self._to_leader(state, stage_of[key], shape)) is not None:
                 states.append(state.cpu())
-        if batch.tokens is None:
-            return []
-        tokens = self._all_gather(batch.tokens, self._cp).cpu()
-        if not self.is_leader:
-            return []
-        aux, final = torch.cat(states[:-1], -1), states[-1]
-        return [
-            SequenceStates(tokens[rows, column], aux[rows, column], final[rows, column])
-            for column in range(batch.size)
-            for rows in rows_of_sequences(len(tokens), batch.boundaries, self._cp.size())
-        ]
+        return states

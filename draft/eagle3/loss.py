@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draft.eagle3.model import Branches, Context
+from draft.eagle3.model import Context
 from draft.eagle3.unroll import Unroller
 from draft.features import Features
 
@@ -52,7 +52,7 @@ class Objective(Unroller):
         """Returns the weighted loss, and the sum of its weights."""
         chains = self._chains(features, anchors)
         teacher, teacher_rows = self._teacher(features, chains)
-        branches = Branches.at(context, anchors.to(self._device))
+        branches = self._branches(features, context, anchors)
         live = torch.arange(len(anchors), device=self._device)
         goes_on = torch.ones_like(live, dtype=torch.bool)
         loss, weight = teacher.new_zeros(()), 0.0

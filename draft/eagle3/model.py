@@ -36,12 +36,12 @@ class Branches(NamedTuple):
     visible: Tensor
 
     @classmethod
-    def at(cls, context: Context, anchors: Tensor) -> "Branches":
-        """Starts one branch at each anchor."""
+    def at(cls, context: Context, anchors: Tensor, offset: int = 0) -> "Branches":
+        """Starts one branch at each anchor. `offset` leads from their rows to their positions."""
         seen = int(anchors.max()) + 1
         visible = torch.arange(seen, device=anchors.device) <= anchors[:, None]
         keys, values = context.keys[:seen], context.values[:seen]
-        return cls(0, anchors, context.fused[anchors], keys, values, visible)
+        return cls(0, anchors + offset, context.fused[anchors], keys, values, visible)
 
     def take(self, rows: Tensor) -> "Branches":
         """Keeps the branches in `rows`. One that is named twice forks."""

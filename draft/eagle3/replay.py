@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from draft.eagle3.model import Branches, Context
-from draft.eagle3.unroll import Chains, Unroller
+from draft.eagle3.model import Context
+from draft.eagle3.unroll import Unroller
 from draft.features import Features
 
 _NEGLIGIBLE = 0.01
@@ -45,7 +45,7 @@ class Replay(Unroller):
         chains = self._chains(features, anchors)
         teacher, teacher_rows = self._teacher(features, chains)
         greedy, sampled = torch.zeros(2, *chains.wanted.shape, device=self._device)
-        branches = Branches.at(context, anchors.to(self._device))
+        branches = self._branches(features, context, anchors)
         live, losses = torch.arange(len(anchors), device=self._device), teacher.new_zeros(0)
         for step, wanted in enumerate(chains.wanted):
             is_open = wanted[live] >= 0
@@ -64,10 +64,10 @@ class Replay(Unroller):
                 losses = cross_entropy(self._served(logits.float()), target, reduction="none")
         return greedy, sampled, losses
 
-    def _tree(self, context: Context, anchors: Tensor, chains: Chains) -> Tensor:
+    def _tree(self, features: Features, context: Context, anchors: Tensor) -> Tensor:
         """Returns whether the tree from each anchor holds the policy's tokens, up to each depth."""
-        count, topk = len(anchors), self._drafting.topk
-        branches, read = Branches.at(context, anchors.to(self._device)), chains.read[0]
+        count, topk, chains = len(anchors), self._drafting.topk, self._chains(features, anchors)
+        branches, read = self._branches(features, context, anchors), chains.read[0]
         scores = torch.ones(count, 1, device=self._device)
         is_right = torch.ones_like(scores, dtype=torch.bool)
         all_scores, all_right = [], []
@@ -92,6 +92,11 @@ class Replay(Unroller):
         found = [(kept & right).any(1) for kept, right in zip(depths, all_right, strict=True)]
         return torch.stack(found).cumprod(0).float()
 
+    def _trees(self, features: Features, context: Context, anchors: Tensor) -> Tensor:
+        """Runs `_tree` on all anchors. A greedy chain is a tree of one branch."""
+        chunks = self._chunks(anchors, self._drafting.topk)
+        return torch.cat([self._tree(features, context, chunk) for chunk in chunks], 1)
+
     @torch.no_grad()
     def measure(
         self, features: Features, anchors: Tensor
@@ -101,17 +106,17 @@ class Replay(Unroller):
         `anchors` are ascending. The greedy draft is a tree if the engine drafts one. The losses
         are the cross-entropies of the first step.
         """
-        context, topk = self._context(features, int(anchors.max()) + 1), self._drafting.topk
+        context = self._context(features, int(anchors.max()) + 1)
         chunks = [self._chain(features, context, chunk) for chunk in self._chunks(anchors)]
         greedy, sampled, losses = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
-        if topk > 1:
-            narrow = self._chunks(anchors, topk)
-            greedy = torch.cat(
-                [self._tree(context, a, self._chains(features, a)) for a in narrow], 1
-            )
+        if self._drafting.topk > 1:
+            greedy = self._trees(features, context, anchors)
         return _histogram(anchors, greedy), _histogram(anchors, sampled), losses
 
+    @torch.no_grad()
     def accept_histogram(self, features: Features, anchors: Tensor) -> list[float]:
         """Returns the verify steps by their accepted draft tokens, under the engine's own rule."""
-        greedy, sampled, _ = self.measure(features, anchors)
-        return sampled if self._drafting.rejection_sampling else greedy
+        if self._drafting.rejection_sampling:
+            return self.measure(features, anchors)[1]
+        context = self._context(features, int(anchors.max()) + 1)
+        return _histogram(anchors, self._trees(features, context, anchors))

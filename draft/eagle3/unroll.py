@@ -86,7 +86,7 @@ class Unroller:
         def block(start: int) -> Context:
             stop = min(start + _CONTEXT_BLOCK, length)
             aux = features.aux[start:stop].to(self._device).float()
-            positions = torch.arange(start, stop, device=self._device)
+            positions = features._true_positions[start:stop].to(self._device)
             with self._autocast():
                 return self._model.context(
                     aux, self._embed(features.tokens[start + 1 : stop + 1]), positions
@@ -99,6 +99,11 @@ class Unroller:
             for start in range(0, length, _CONTEXT_BLOCK)
         ]
         return Context(*map(torch.cat, zip(*blocks, strict=True)))
+
+    def _branches(self, features: Features, context: Context, anchors: Tensor) -> Branches:
+        """Starts a branch at each anchor. In a window, they are all in its last run of tokens."""
+        offset = int(features._true_positions[-1]) - len(features.tokens) + 1
+        return Branches.at(context, anchors.to(self._device), offset)
 
     def _chains(self, features: Features, anchors: Tensor) -> Chains:
         steps, length = self._drafting.steps, len(features.tokens)

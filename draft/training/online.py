@@ -55,6 +55,11 @@ class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False
     min_coverage: float = Field(default=0.98, ge=0, le=1)
     buffer_mb: PositiveInt = 4096
 
+    @property
+    def capture_bytes(self) -> int:
+        """The memory for one iteration's features, which leaves room for those of the last."""
+        return self.buffer_mb * 2**20 // 2
+
 
 @dataclass(frozen=True)
 class UpdateResult:
@@ -144,6 +149,7 @@ class OnlineDraft:
         self._budget = TimeBudget(self._settings.time_share)
         self._payback = Payback(self._settings.payback_iterations, self._settings.time_share)
         self._counts = torch.zeros(draft.config.vocab_size)
+        self._unobserved = torch.zeros_like(self._counts)
         self._fresh = 0
         self._not_finite = 0
 
@@ -158,6 +164,14 @@ class OnlineDraft:
                 self._fresh += self._buffer.add(item)
             else:
                 self._not_finite += 1
+
+    def count(self, tokens: Tensor) -> None:
+        """Counts the sampled tokens of sequences that are not observed, for the vocabulary.
+
+        Args:
+            tokens: Their ids.
+        """
+        self._unobserved += tokens.cpu().bincount(minlength=len(self._counts))
 
     def remember(self, features: Iterable[Features]) -> None:
         """Adds sequences on which `current` was already trained to the buffer.
@@ -283,6 +297,8 @@ class OnlineDraft:
         held_out = items[first_held:]
         with self._budget.spending(is_free=bool(until)):
             recent_counts, held_out_counts = self._count(recent), self._count(held_out)
+            recent_counts += self._replicas.sum(self._unobserved)
+            self._unobserved.zero_()
             self._counts = _COUNT_DECAY * self._counts + recent_counts
             counts, rollout_s = recent_counts + held_out_counts, rollout_s or self._budget.idle_s
             result = self._run_round(held_out, recent, older, counts, rollout_s, until)

@@ -10,9 +10,47 @@ from typing import Any
 from llguidance import LLMatcher, grammar_from
 from llguidance.hf import from_tokenizer
 
-from rollout.grammar.nodes import Form, FreeText, Json, Maybe, OneOf, Regex, Repeated, Until
+from rollout.grammar.nodes import (
+    Chars,
+    Form,
+    FreeText,
+    Lexeme,
+    Maybe,
+    OneOf,
+    Repeated,
+    Rule,
+    Rules,
+    Token,
+    Until,
+)
 
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_EXACT_CHARS = 1024
+_CHUNK_CHARS = 256
+
+
+def _character(code: int) -> str:
+    return chr(code) if code < 128 and chr(code).isalnum() else f"\\x{{{code:x}}}"
+
+
+def _regex(form: Form) -> str:
+    """Returns the regular expression of a node inside a `Lexeme`."""
+    match form:
+        case str():
+            return "".join(_character(ord(char)) for char in form)
+        case tuple():
+            return "".join(map(_regex, form))
+        case Chars(ranges, escapes) if escapes:
+            return _regex(OneOf((Chars(ranges), escapes)))
+        case Chars(ranges):
+            ends = (map(_character, dict.fromkeys(pair)) for pair in ranges)
+            return f"[{''.join(map('-'.join, ends))}]"
+        case OneOf(options):
+            return f"({'|'.join(map(_regex, options))})"
+        case Maybe(inner):
+            return f"({_regex(inner)})?"
+        case Repeated(inner):
+            return f"({_regex(inner)}){form.count}"
+    raise TypeError(form)
 
 
 class _Lark:
@@ -20,37 +58,64 @@ class _Lark:
 
     def __init__(self, special: Mapping[str, int]) -> None:
         self._special = special
+        self._names: dict[tuple[str, str], str] = {}
+        self._scope = 0
         self.rules: list[str] = []
 
     def _define(self, prefix: str, body: str, option: str = "") -> str:
-        name = f"{prefix}{len(self.rules)}"
-        self.rules.append(f"{name}{option}: {body}")
-        return name
+        if (body, option) not in self._names:
+            self._names[body, option] = name = f"{prefix}{len(self.rules)}"
+            self.rules.append(f"{name}{option}: {body}")
+        return self._names[body, option]
+
+    def _pieces(self, text: str) -> list[str]:
+        """Splits `text` so that the pieces at odd indices are special tokens."""
+        found = sorted((token for token in self._special if token in text), key=len, reverse=True)
+        return re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
 
     def _literal(self, text: str) -> str:
         """Returns the expression that matches exactly `text`.
 
         To llguidance a special token has no text, so it must be named by its id.
         """
-        pieces = filter(None, re.split(r"(<[^<>\s]+>)", text))
-        marked = "".join(f"\0{piece}\0" if piece in self._special else piece for piece in pieces)
         return " ".join(
-            f"<[{self._special[piece]}]>" if piece in self._special else json.dumps(piece)
-            for piece in filter(None, marked.split("\0"))
+            f"<[{self._special[piece]}]>" if index % 2 else json.dumps(piece, ensure_ascii=False)
+            for index, piece in enumerate(self._pieces(text))
+            if piece
         )
 
-    def _text(self, excludes: Sequence[str], max_chars: int | None = None) -> str:
-        body = f"/(?s:.{{0,{max_chars}}})/" if max_chars else "/(?s:.*)/"
-        if excludes:
-            banned = " | ".join(map(json.dumps, excludes))
-            body += f" & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)"
+    def _text(self, excludes: Sequence[str], pattern: str = ".*") -> str:
+        banned = " | ".join(json.dumps(one, ensure_ascii=False) for one in excludes)
+        body = f"/(?s:{pattern})/" + f" & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)" * bool(excludes)
         return self._define("TEXT", body)
 
+    def _ending(self, end: str, text: str) -> str:
+        """Returns the expression for the lexeme `text`, up to and including the first `end`."""
+        before, *special = self._pieces(end)
+        joined = f"{text} {json.dumps(before, ensure_ascii=False)}" if before else text
+        if special:
+            return f"{self._define('TEXT', joined)} {self._literal(''.join(special))}"
+        return self._define("until", joined, "[lazy]")
+
     def _until(self, end: str, excludes: Sequence[str], max_chars: int | None = None) -> str:
-        text = self._text([*excludes, end], max_chars)
-        if end in self._special:
-            return f"{text} {self._literal(end)}"
-        return self._define("until", f"{text} {json.dumps(end)}", "[lazy]")
+        if not max_chars or max_chars <= _EXACT_CHARS:
+            pattern = f".{{0,{max_chars}}}" if max_chars else ".*"
+            return self._ending(end, self._text([*excludes, end], pattern))
+        # A lexer state for each character would soon be too many, so the parser counts chunks.
+        # They exclude nothing but special tokens, since that too takes states.
+        whole, shorter, option = f".{{{_CHUNK_CHARS}}}", f".{{0,{_CHUNK_CHARS - 1}}}", ""
+        if spelled := self._pieces(end)[
+            0
+        ]:  # a chunk runs on a little, so as not to cut that in two
+            inside = _regex("".join(sorted(set(spelled))))
+            shorter += f"[{inside}]*"
+            whole, option = f".{{{_CHUNK_CHARS - 1}}}[{inside}]*[^{inside}]", "[lazy]"
+        chunk = self._define("chunk", self._text((), whole), option)
+        count, rest = divmod(max_chars, _CHUNK_CHARS)
+        early, late = (
+            self._ending(end, self._text((), one)) for one in (shorter, f".{{0,{rest}}}")
+        )
+        return f"({chunk}{{0,{count - 1}}} {early} | {chunk}{{{count},{count}}} {late})"
 
     def expression(self, form: Form) -> str:
         match form:
@@ -58,6 +123,8 @@ class _Lark:
                 return self._literal(form)
             case tuple():
                 return " ".join(map(self.expression, form))
+            case Token(token):
+                return f"<[{token}]>"
             case Until(end, excludes, max_chars):
                 return self._until(end, excludes, max_chars)
             case FreeText(excludes, trigger, then):
@@ -65,20 +132,23 @@ class _Lark:
                     return self._text(excludes)
                 plain = self._text([*excludes, trigger])
                 return f"({plain} | {self._until(trigger, excludes)} {self.expression(then)})"
-            case Json(schema):
-                return self._define(
-                    "json", f"%json {json.dumps({**schema, 'x-guidance': _SPACING})}"
-                )
-            case Regex(pattern):
-                bare = pattern.removeprefix("^").removesuffix("$")
-                escaped = re.sub(r"(\\.)|/", lambda found: found[1] or r"\/", bare)
-                return f"/{escaped}/"
+            case Lexeme(inner):
+                return self._define("WORD", f"/{_regex(inner)}/")
+            case Rule(name):
+                return f"s{self._scope}{name}"
+            case Rules(root, rules):
+                self._scope += 1
+                for name, body in rules.items():
+                    line = f"{self.expression(Rule(name))}: {self.expression(body)}"
+                    self.rules.append(line)
+                return f"({self.expression(root)})"
             case OneOf(options):
                 return f"({' | '.join(map(self.expression, options))})"
             case Maybe(inner):
                 return f"({self.expression(inner)})?"
             case Repeated(inner):
-                return f"({self.expression(inner)})*"
+                return f"({self.expression(inner)}){form.count}"
+        return self.expression(Lexeme(form))
 
 
 class _Matcher:

@@ -9,7 +9,8 @@ import xgrammar
 from xgrammar.structural_tag import AnyTextFormat
 
 from rollout.errors import TaskError
-from rollout.grammar.nodes import Form, FreeText, Json, Maybe, OneOf, Regex, Repeated, Until
+from rollout.grammar.ebnf import ebnf
+from rollout.grammar.nodes import Form, FreeText, Maybe, OneOf, Repeated, Rules, Token, Until
 
 _CACHE_BYTES = 512 * 2**20
 
@@ -28,7 +29,9 @@ def _format(form: Form) -> dict[str, Any]:
         case str():
             return {"type": "const_string", "value": form}
         case tuple():
-            return {"type": "sequence", "elements": list(map(_format, form))}
+            return {"type": "sequence", "elements": [_format(one) for one in form if one != ""]}
+        case Token(token):
+            return {"type": "token", "token": token}
         case Until(end, excludes, max_chars):
             return {"type": "tag", "begin": "", "content": _text(excludes, max_chars), "end": end}
         case FreeText(excludes, trigger, then):
@@ -36,17 +39,27 @@ def _format(form: Form) -> dict[str, Any]:
                 return _text(excludes)
             rules = [[trigger, _format(then)]]
             return {"type": "dispatch", "rules": rules, "loop": False, "excludes": list(excludes)}
-        case Json(schema):
-            grammar = xgrammar.Grammar.from_json_schema(json.dumps(schema), any_whitespace=False)
-            return {"type": "grammar", "grammar": str(grammar)}
-        case Regex(pattern):
-            return {"type": "regex", "pattern": pattern}
+        case Rules():
+            return {"type": "grammar", "grammar": ebnf(form)}
         case OneOf(options):
             return {"type": "or", "elements": list(map(_format, options))}
         case Maybe(inner):
             return {"type": "optional", "content": _format(inner)}
-        case Repeated(inner):
+        case Repeated(inner, 0, None):
             return {"type": "star", "content": _format(inner)}
+    return _format(Rules(form, {}))
+
+
+def _structural_tag(form: Form) -> str:
+    return json.dumps({"type": "structural_tag", "format": _format(form)})
+
+
+def matches(form: Form, text: str) -> bool:
+    """Returns whether `form` allows just this text. It needs no tokenizer."""
+    compiler = xgrammar.GrammarCompiler(xgrammar.TokenizerInfo([]), max_threads=1)
+    compiled = compiler.compile_structural_tag(_structural_tag(form))
+    matcher = xgrammar.GrammarMatcher(compiled, terminate_without_stop_token=True)
+    return bool(matcher.accept_string(text) and matcher.is_terminated())
 
 
 class _Matcher:
@@ -86,7 +99,7 @@ class XGrammar:
         self._compiler = xgrammar.GrammarCompiler(vocabulary, cache_limit_bytes=_CACHE_BYTES)
 
     def write(self, form: Form) -> str:
-        return json.dumps({"type": "structural_tag", "format": _format(form)})
+        return _structural_tag(form)
 
     def matcher(self, grammar: str) -> _Matcher:
         return _Matcher(self._compiler.compile_structural_tag(grammar), self._vocab_size)

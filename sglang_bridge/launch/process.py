@@ -20,6 +20,7 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ports import reserve_ports
 from sglang_bridge.launch.reaper import SHARED_MEMORY, ProcessReaper
 from sglang_bridge.launch.spec import EngineSpec
+from sglang_bridge.processes import stopped_process
 
 START_DEADLINE_S = 1800.0
 _EXIT_DEADLINE_S = 10.0
@@ -67,7 +68,7 @@ def _make_scratch_dir(model: Path) -> Path:
     Containers often have only 64 MB of shared memory.
     """
     checkpoint_bytes = sum(file.stat().st_size for file in model.glob("*.safetensors"))
-    # A float32 policy is twice its 16-bit checkpoint, and the draft comes on top.
+    # A float32 engine's weights are twice a 16-bit checkpoint, and the draft comes on top.
     fits = shutil.disk_usage(SHARED_MEMORY).free > 3 * checkpoint_bytes
     return Path(tempfile.mkdtemp(prefix="specroll-", dir=SHARED_MEMORY if fits else None))
 
@@ -106,6 +107,11 @@ class EngineProcess:
     @property
     def is_alive(self) -> bool:
         return self._server.poll() is None
+
+    @property
+    def stopped(self) -> str | None:
+        """What shows that the engine has stopped without exiting, if it has."""
+        return stopped_process(self._server.pid)
 
     def check_alive(self) -> None:
         """Raises `EngineError`, which ends with the engine's own error, if it has exited."""

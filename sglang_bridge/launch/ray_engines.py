@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -23,7 +23,7 @@ _PLACEMENT_DEADLINE_S = 120.0
 _STOP_DEADLINE_S = 90.0
 # A dying engine drops its connections a moment before its process is seen to end.
 _EXIT_GRACE_S = 2.0
-_MAX_FAILED_STARTS = 3
+_MAX_FAILED_STARTS, _FIRST_BACKOFF_S = 5, 5.0
 # Ray's CPUs only limit scheduling. Engines share the real cores with the trainer.
 _NOMINAL_SHARE = 0.001
 
@@ -55,28 +55,46 @@ class EngineActor:
         assert self._engine
         return self._engine.wait_until_ready()
 
-    def ends_within(self, seconds: float) -> bool:
-        """Returns whether the engine has exited, after waiting up to `seconds` for it to."""
-        deadline = time.monotonic() + seconds
-        while self._engine and self._engine.is_alive:
-            if time.monotonic() >= deadline:
-                return False
+    def failure(self, grace_s: float) -> str | None:
+        """Returns why the engine no longer runs, after waiting up to `grace_s` for it to exit."""
+        assert self._engine
+        deadline = time.monotonic() + grace_s
+        while self._engine.is_alive and time.monotonic() < deadline:
             time.sleep(0.05)
-        return True
+        try:
+            self._engine.check_alive()
+        except EngineError as error:
+            lines = str(error).splitlines()  # without the end of its log
+            own = [line for line in lines if line.startswith("Its error was")]
+            return " ".join([lines[0].partition(" The end of")[0], *own])
+        if self._engine.stopped:
+            time.sleep(_EXIT_GRACE_S)  # a profiler stops a process for a moment
+        return (stopped := self._engine.stopped) and f"The engine has stopped: {stopped}."
 
     def stop(self) -> None:
         if self._engine:
             self._engine.close()
 
 
-def _results(calls: list[Any]) -> list[Any]:
+def _cause(error: RayError) -> str:
+    """Says why Ray lost an actor. Its own message runs to pages."""
+    text = " ".join(str(error).split())
+    if isinstance(error, OutOfMemoryError) or "low on memory" in text:
+        return (
+            "Ray killed the engine's actor, because the host ran short of memory. Free some, or "
+            "lower draft.buffer_mb, train.micro_batch or engine.count."
+        )
+    return f"Ray lost the engine's actor: {text:.600}"
+
+
+def _results(calls: list[Any], timeout_s: float | None = None) -> list[Any]:
     """Waits for Ray calls, and re-raises a remote error as its original type."""
     try:
-        return list(ray.get(calls))
+        return list(ray.get(calls, timeout=timeout_s))
     except RayTaskError as error:
         raise error.cause from None
     except RayError as error:
-        raise EngineError(f"Ray lost an engine's actor: {error}") from None
+        raise EngineError(_cause(error)) from None
 
 
 @dataclass
@@ -87,12 +105,18 @@ class _Slot:
     actor: Any = None
     url: str = ""
     failed_starts: int = 0
+    next_start: float = 0.0
+    cause: str = ""
+    """Why the engine last ended, or failed to start."""
 
-    def has_ended(self, grace_s: float) -> bool:
+    def failure(self, grace_s: float) -> str | None:
+        if self.actor is None:
+            return self.cause
         try:
-            return self.actor is None or _results([self.actor.ends_within.remote(grace_s)])[0]
-        except EngineError:
-            return True
+            cause: str | None = _results([self.actor.failure.remote(grace_s)], _STOP_DEADLINE_S)[0]
+        except EngineError as error:
+            return str(error)
+        return cause
 
 
 def _stop(slots: Collection[_Slot]) -> None:
@@ -168,28 +192,48 @@ class RayEngines:
         """Starts all engines, and waits until they are ready."""
         self._start(self._slots)
 
-    def restart_dead(self, suspects: Collection[str] = ()) -> bool:
-        """Restarts the engines that have died, and returns whether any came back.
+    def _try_start(self, slot: _Slot) -> None:
+        try:
+            self._start([slot])
+        except EngineError as error:
+            _stop([slot])
+            backoff_s = _FIRST_BACKOFF_S * 2**slot.failed_starts
+            slot.failed_starts, slot.next_start = (
+                slot.failed_starts + 1,
+                time.monotonic() + backoff_s,
+            )
+            slot.cause = str(error)
+            _log.warning("It did not start, in try %d: %s", slot.failed_starts, error)
+
+    def restart_dead(self, suspects: Collection[str] = ()) -> dict[str, str]:
+        """Restarts the engines that have died or stopped, and returns why each that is back ended.
 
         An engine keeps its URL where it can. Those in `suspects` get a moment to finish exiting
-        before they count as alive.
+        before they count as alive. After a failed start there is a back-off, which is waited out
+        only if no other engine runs. Raises `EngineError` once none runs or is left to try.
         """
-        dead = [
-            slot
-            for slot in self._slots
-            if slot.failed_starts < _MAX_FAILED_STARTS
-            and slot.has_ended(_EXIT_GRACE_S if slot.url in suspects else 0)
-        ]
-        for slot in dead:
-            _log.warning("The engine at %s has died, and is started again.", slot.url)
-            _stop([slot])
-            try:
-                self._start([slot])
-            except EngineError as error:
-                slot.failed_starts += 1
-                _stop([slot])
-                _log.warning("It did not start: %s", error)
-        return any(slot.actor for slot in dead)
+        causes = {}
+        for slot in self._slots:
+            if cause := slot.failure(_EXIT_GRACE_S if slot.url in suspects else 0):
+                causes[slot.index] = cause
+                if slot.actor:
+                    _log.warning("The engine at %s is started again. %s", slot.url, cause)
+                    _stop([slot])
+        while True:
+            down = [s for s in self._slots if not s.actor and s.failed_starts < _MAX_FAILED_STARTS]
+            for slot in down:
+                if slot.next_start <= time.monotonic():
+                    self._try_start(slot)
+            if any(slot.actor for slot in self._slots):
+                return {
+                    s.url: causes[s.index] for s in self._slots if s.actor and s.index in causes
+                }
+            if not down:
+                raise EngineError(
+                    f"No engine runs, after {_MAX_FAILED_STARTS} tries to start each again. It "
+                    f"ended so: {causes[0]} The last try ended so: {self._slots[0].cause}"
+                )
+            time.sleep(max(0.0, min(slot.next_start for slot in down) - time.monotonic()))
 
     def close(self) -> None:
         """Stops all engines, and frees their placement group."""

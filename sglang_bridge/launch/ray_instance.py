@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -90,11 +90,13 @@ def _keep_logs(logs: Path, log_dir: Path) -> None:
 
 
 @contextmanager
-def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
+def ray_instance(
+    log_dir: Path, address: str | None = None, gpus: Sequence[str] | None = None
+) -> Iterator[None]:
     """Keeps this process connected to Ray for the duration of the block.
 
     An existing connection is left as it is. Otherwise this joins the cluster at `address`, or
-    starts a local instance with its logs in `log_dir`.
+    starts a local instance with its logs in `log_dir`. That one has only `gpus`, if they are given.
     """
     if ray.is_initialized():
         yield
@@ -114,8 +116,16 @@ def ray_instance(log_dir: Path, address: str | None = None) -> Iterator[None]:
 
         others = set(psutil.Process().children())
         try:
-            with _stderr_to(log_dir.with_suffix(".log")):
-                start_private(home)
+            visible = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+            try:
+                with _stderr_to(log_dir.with_suffix(".log")), mock.patch.dict(os.environ, visible):
+                    start_private(home, num_gpus=None if gpus is None else len(gpus))
+            except Exception as error:  # Ray raises many kinds, and plain `Exception` too
+                raise EngineError(
+                    f"Ray did not start: {error!s:.500} Check that the host has free memory, and "
+                    f"that {home.parent} (TMPDIR) has a short path and free space. Its logs are in "
+                    f"{log_dir}."
+                ) from None
             # Under a subreaper such as systemd, Ray's workers outlive a driver that is killed.
             started = set(psutil.Process().children()) - others
             cleanup.callback(ProcessReaper(process.pid for process in started).close)

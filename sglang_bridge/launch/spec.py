@@ -17,6 +17,7 @@ LOOPBACK = "127.0.0.1"
 LAUNCHER_FLAGS = ("--model-path", "--host", "--port")
 TP_FLAGS = ("--tp-size", "--tensor-parallel-size")
 _ADAPTIVE_FLAGS = ("--speculative-adaptive-config",)
+_ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 Device = Literal["cpu", "cuda"]
 
 
@@ -66,6 +67,8 @@ class EngineSpec:
     draft_tokens: int | None = None
     """The tokens that a step verifies. By default they are a chain's."""
     rejection_sampling: bool = False
+    nccl_cumem: str | None = None
+    """The trainer's `NCCL_CUMEM_ENABLE`. A broadcast fails unless both ends agree on it."""
 
     def flags(self, port: int, scratch: Path) -> list[str]:
         """Returns SGLang's command line. `scratch` is a folder that is removed with the engine."""
@@ -130,6 +133,12 @@ class EngineSpec:
             variables["GLOO_SOCKET_IFNAME"] = "lo"
         if self.admin_key:
             variables[ADMIN_KEY_VARIABLE] = self.admin_key
+        if self.nccl_cumem:
+            variables["NCCL_CUMEM_ENABLE"] = self.nccl_cumem
+        for name in _ALLOCATOR_VARIABLES & os.environ.keys():
+            # Trainers like this option, and SGLang's memory saver refuses it.
+            options = os.environ[name].split(",")
+            variables[name] = ",".join(one for one in options if "expandable_segments" not in one)
         if self.device == "cpu":
             cores = len(os.sched_getaffinity(0))
             variables |= {

@@ -7,12 +7,16 @@ def register() -> None:
     from sglang_bridge.plugin import (
         first_load,
         live_draft,
+        liveness,
         prefix_cache,
+        probe_first,
         queries,
         resume,
         routes,
         steps,
+        supports,
     )
 
-    for module in (first_load, live_draft, prefix_cache, queries, resume, routes, steps):
+    updating = (first_load, live_draft, prefix_cache, routes)
+    for module in (*updating, liveness, probe_first, queries, resume, steps, supports):
         hooks.wrap(module.HOOKS)

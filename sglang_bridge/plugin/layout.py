@@ -11,6 +11,7 @@ from sglang_bridge.plugin import first_load, ranks
 from sglang_bridge.protocol import Layout, Shard, TensorSpec
 from sglang_bridge.tracing.memory import Slot, storage_of
 from sglang_bridge.tracing.trace import Tracing, trace
+from sglang_bridge.weights.digest import combined_digest
 from sglang_bridge.weights.tensors import dtype_name
 
 _REPACKED = "SGLang repacks it for a kernel after loading"
@@ -61,7 +62,7 @@ def gather_layout(
     shards = [shard for rank in per_rank for shard in rank.shards]
     unsliced = {name: dtype for rank in per_rank for name, dtype in rank.unsliced.items()}
     loaded = {shard.name for shard in shards} | unsliced.keys()
-    return Layout(
+    layout = Layout(
         shards=shards,
         opaque={name: dtype for rank in per_rank for name, dtype in rank.opaque.items()},
         reasons={name: reason for rank in per_rank for name, reason in rank.reasons.items()},
@@ -72,3 +73,5 @@ def gather_layout(
         groups=sorted(map(list, {tuple(group) for rank in per_rank for group in rank.groups})),
         unloadable=next((rank.unloadable for rank in per_rank if rank.unloadable), None),
     )
+    layout.id = combined_digest([layout.model_dump_json()])
+    return layout

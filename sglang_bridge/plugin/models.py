@@ -1,7 +1,10 @@
 """Validates, loads and digests the target and the draft of this scheduler process."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -10,10 +13,14 @@ from sglang_bridge import versions
 from sglang_bridge.cpu import linear
 from sglang_bridge.plugin import first_load, layout, live_draft, prefix_cache, ranks, steps
 from sglang_bridge.protocol import Digests, Role, Shard, TensorSpec, WeightDigests
+from sglang_bridge.tracing.memory import Region
 from sglang_bridge.tracing.trace import loaded_names
+from sglang_bridge.weights import delta
 from sglang_bridge.weights.digest import MAP_TENSOR, combined_digest, digests
-from sglang_bridge.weights.tensors import Tensors, specs_of
+from sglang_bridge.weights.tensors import Tensors, in_batches, specs_of
 from sglang_bridge.weights.validate import WeightValidator, peaks
+
+_STEP_BYTES_ON_CPU, _STEP_BYTES_ON_GPU = 64 * 2**20, 2**30
 
 
 class LiveModel:
@@ -53,9 +60,9 @@ class LiveModel:
             self._rewritten.update(self._canonical(tensors))
             self.is_unverified = bool(self.validator.missing(self._rewritten))
 
-    def _views(self) -> list[Tensor]:
-        """Returns the live memory of each of this rank's shards."""
-        return [region.view() for _, region in self._tracing.shards]
+    def _views(self) -> Iterator[Tensor]:
+        """Yields the live memory of each of this rank's shards."""
+        return (region.view() for _, region in self._tracing.shards)
 
     def _canonical(self, tensors: Tensors) -> Tensors:
         """Renames tensors from the other spellings that SGLang's loader takes to the layout's."""
@@ -106,19 +113,44 @@ class LiveModel:
             self.mark_dirty()
             raise ranks.Refusal(f"the load failed with some weights written: {refusal}") from None
 
-    def digests(self) -> Digests:
-        """Digests the live weights on every rank, and returns the digests of all ranks."""
+    def apply(self, deltas: Sequence[delta.Delta]) -> None:
+        """Writes this rank's part of some deltas, and computes the derived tensors again."""
+        for key, positions, values in (one for found in deltas for one in found.by_shard()):
+            for region in self._regions_by_key.get(key, ()):
+                delta.apply(region.view(), positions, values)
+        self._tracing.derive()
 
-        def local_digests() -> Digests:
-            slots = self._tracing.opaque
-            opaque = zip(slots, digests(slot.tensor for slot in slots), strict=True)
-            return Digests(
-                shards=digests(self._views()),
-                opaque={slot.name: digest for slot, digest in opaque},
-                stale=self._tracing.stale(),
-            )
+    @cached_property
+    def _regions_by_key(self) -> dict[int, list[Region]]:
+        found = defaultdict(list)
+        for shard, region in self._tracing.shards:
+            found[delta.shard_key(shard)].append(region)
+        return found
 
-        per_rank = ranks.gather(ranks.run_on_all_ranks(local_digests))
+    def digest_gradually(self) -> Generator[None, None, Digests]:
+        """Digests this rank's live weights, and yields after every few milliseconds of work."""
+        slots, found = self._tracing.opaque, []
+        step = _STEP_BYTES_ON_CPU if next(self.module.parameters()).is_cpu else _STEP_BYTES_ON_GPU
+        for batch in in_batches(chain((slot.tensor for slot in slots), self._views()), step):
+            found += digests(batch)
+            yield
+        return Digests(
+            shards=found[len(slots) :],
+            opaque={slot.name: digest for slot, digest in zip(slots, found, strict=False)},
+            stale=self._tracing.stale(),
+        )
+
+    def _local_digests(self) -> Digests:
+        steps = self.digest_gradually()
+        try:
+            while True:
+                next(steps)
+        except StopIteration as finished:
+            return cast(Digests, finished.value)
+
+    def digests(self, local: Digests | None = None) -> Digests:
+        """Returns the digests of all ranks. Each computes its own, unless they are in `local`."""
+        per_rank = ranks.gather(local or ranks.run_on_all_ranks(self._local_digests))
         return Digests(
             shards=[digest for rank in per_rank for digest in rank.shards],
             opaque={
@@ -157,8 +189,8 @@ class LiveEagle3(LiveModel):
             layout.gather_layout(self._tracing, own, extra=[d2t], shared=shared)
         )
 
-    def _views(self) -> list[Tensor]:
-        return [*super()._views(), self._draft.d2t()]
+    def _views(self) -> Iterator[Tensor]:
+        return chain(super()._views(), [self._draft.d2t()])
 
     def _canonical(self, tensors: Tensors) -> Tensors:
         # SGLang takes any name that contains "d2t" for the map.
@@ -218,14 +250,21 @@ def end_external_push() -> None:
         _models["target"].is_in_mid_push = False
 
 
-def weight_digests(manager: Any, roles: Collection[Role]) -> WeightDigests:
-    """Returns the digests of the models in `roles`, and the push state of all models."""
+def weight_digests(
+    manager: Any, roles: Collection[Role], scanned: Mapping[Role, Digests] | None = None
+) -> WeightDigests:
+    """Returns the digests of the models in `roles`, and the push state of all models.
+
+    `scanned` has this rank's digests, if a scan has computed them.
+    """
     require_awake(manager)
     if roles:
         linear.refresh_copies()  # packed copies of weights, which only a CPU engine has
     in_session = versions.installed().has_update_sessions and manager._session is not None
     return WeightDigests(
-        roles={role: one(manager, role).digests() for role in roles},
+        roles={
+            role: one(manager, role).digests(scanned[role] if scanned else None) for role in roles
+        },
         unproved=[role for role, model in of(manager).items() if model.is_unverified],
         in_mid_push=in_session or one(manager, "target").is_in_mid_push,
         stale_cache=prefix_cache.is_stale(),

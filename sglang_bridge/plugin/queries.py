@@ -18,11 +18,13 @@ from sglang_bridge.plugin import (
     ranks,
     receiver,
     routes,
+    scans,
     staged,
     steps,
 )
 from sglang_bridge.protocol import Done, Handshake, Layouts, Query, Rank
 from sglang_bridge.weights import cuda_ipc
+from sglang_bridge.weights.digest import summary_of
 
 _QUERY: TypeAdapter[Query] = TypeAdapter(Query)
 # A trainer tests its push with these. The push is for the target, and would not restore the draft.
@@ -63,6 +65,7 @@ def _handshake(manager: Any) -> Handshake:
         draft_tokens=draft.draft_tokens if draft else None,
         rejection_sampling=bool(runner.server_args.speculative_use_rejection_sampling),
         has_mtp=len(live_draft.mtp_models(manager)) == 1,
+        has_chained_mtp=len(live_draft.mtp_models(manager)) > 1,
         accept_histogram=histogram,
         idle_steps=idle_steps,
         pace=steps.decode_stats(),
@@ -71,16 +74,28 @@ def _handshake(manager: Any) -> Handshake:
     )
 
 
+def _digests(manager: Any, query: protocol.DigestsQuery) -> protocol.WeightDigests:
+    roles = [role for role in models.of(manager) if query.roles is None or role in query.roles]
+    if query.scan:
+        reply = scans.advance(manager, query.scan, roles)
+    else:
+        reply = models.weight_digests(manager, roles)
+    reply.summaries = {role: summary_of(model) for role, model in reply.roles.items()}
+    return reply.model_copy(update={"roles": {}}) if query.brief else reply
+
+
 def _answer(manager: Any, query: Query) -> BaseModel:
     match query:
         case protocol.HandshakeQuery():
             return _handshake(manager)
-        case protocol.LayoutsQuery():
+        case protocol.LayoutsQuery(known=known):
+            layouts = {role: model.validator.layout for role, model in models.of(manager).items()}
             return Layouts(
-                roles={role: m.validator.layout for role, m in models.of(manager).items()}
+                roles={role: one for role, one in layouts.items() if one.id not in known},
+                ids={role: one.id for role, one in layouts.items()},
             )
         case protocol.DigestsQuery():
-            return models.weight_digests(manager, models.of(manager))
+            return _digests(manager, query)
         case protocol.FolderQuery(folder=folder):
             seen = ranks.run_on_all_ranks(lambda: staged.inside_staging_dir(folder).is_dir())
             return Done(done=all(ranks.gather(seen)))

@@ -26,9 +26,13 @@ def join_group(join_request: JoinGroup) -> None:
     """Joins a trainer's broadcast group on every rank, in place of any earlier one."""
     global _group
     leave_group()
-    _group = ranks.run_on_all_ranks(
-        lambda: Group.join(join_request, 1 + ranks.index(), 1 + ranks.count())
-    )
+    _group = ranks.run_on_all_ranks(lambda: Group.join(join_request, ranks.index()))
+
+
+def release_buffer() -> None:
+    """Frees the memory into which a push's broadcasts were received."""
+    if _group:
+        _group.release_buffer()
 
 
 def fetch(bucket: WeightBucket) -> Tensors:

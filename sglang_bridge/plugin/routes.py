@@ -8,7 +8,15 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import external_updates, live_draft, models, prefix_cache, ranks, update
+from sglang_bridge.plugin import (
+    external_updates,
+    live_draft,
+    models,
+    prefix_cache,
+    ranks,
+    scans,
+    update,
+)
 from sglang_bridge.protocol import LOAD_FORMAT
 
 
@@ -72,6 +80,7 @@ def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
     """
 
     def hook(original: Hook, manager: Any, request: Any) -> Any:
+        scans.on_write()
         is_specroll_push = handle is _from_tensor and request.load_format == LOAD_FORMAT
         if not is_specroll_push:
             original = partial(prefix_cache.watching, original)

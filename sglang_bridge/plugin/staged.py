@@ -5,10 +5,10 @@ import threading
 import time
 from pathlib import Path
 
-from draft.weight_files import map_files
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, StagedFiles
+from sglang_bridge.weights import delta, packing
 from sglang_bridge.weights.tensors import Tensors
 
 _POLL_S = 0.5
@@ -40,8 +40,10 @@ class _StagedModel:
         threading.Thread(target=self._open_and_keep, args=(model,), daemon=True).start()
 
     def _open(self, model: LiveModel) -> Tensors:
-        tensors = map_files(inside_staging_dir(file) for file in self.request.files)
-        model.check(tensors, strict=True, whole=True)  # which also pages them in
+        mapped = [packing.map_file(inside_staging_dir(file)) for file in self.request.files]
+        tensors = {name: tensor for found in mapped for name, tensor in found.items()}
+        # A target's push leaves out what the engine holds. Checking also pages the files in.
+        model.check(delta.separate(tensors)[0], strict=True, whole=self.request.role == "draft")
         return tensors
 
     def _open_and_keep(self, model: LiveModel) -> None:
@@ -50,8 +52,9 @@ class _StagedModel:
         except Exception as error:
             self.problem = ranks.describe(error)
         self.validated.set()
-        # The files are deleted when their trainer finishes or dies. Unmap them to free the memory.
-        while self.tensors and _staged[self.request.role] is self and self._files_exist():
+        # Unmapping takes time, so it happens here and not in the pause. A trainer that dies has
+        # its files deleted, and their memory is freed only once they are unmapped.
+        while self.tensors and _staged.get(self.request.role) is self and self._files_exist():
             time.sleep(_POLL_S)
         self.tensors = None
 
@@ -75,6 +78,11 @@ def is_ready(request: StagedFiles, model: LiveModel) -> bool:
         return False
     ranks.raise_if_any_failed(staged.problem)
     return True
+
+
+def release() -> None:
+    """Lets go of all staged files, at the end of a push."""
+    _staged.clear()
 
 
 def tensors_of(request: StagedFiles) -> Tensors:

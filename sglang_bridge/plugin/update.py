@@ -12,7 +12,7 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import live_draft, models, prefix_cache, ranks, receiver
+from sglang_bridge.plugin import live_draft, models, prefix_cache, ranks, receiver, staged
 from sglang_bridge.protocol import (
     Role,
     StagedFiles,
@@ -20,6 +20,7 @@ from sglang_bridge.protocol import (
     WeightBucket,
     WeightDigests,
 )
+from sglang_bridge.weights import delta
 from sglang_bridge.weights.digest import combined_digest
 from sglang_bridge.weights.tensors import Tensors
 
@@ -96,7 +97,8 @@ def _open_session(push: _Push, manager: Any, selector: str) -> None:
 
 
 def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
-    """Writes validated tensors into the model with this role."""
+    """Writes validated tensors, and any deltas among them, into the model with this role."""
+    tensors, deltas = delta.separate(tensors)
     model, mtp = models.one(manager, role), live_draft.mtp_models(manager)
     chained = mtp if len(mtp) > 1 else []  # several MTP models have no layout, and get the stream
     if unloadable := model.validator.layout.unloadable:
@@ -106,7 +108,10 @@ def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
     _open_session(push, manager, "all" if chained else role)
     model.dry_run_load(tensors, strict=True)
     model.mark_dirty()
-    model.write(lambda: model.load(tensors))
+    if tensors:
+        model.write(lambda: model.load(tensors))
+    if deltas:
+        model.write(lambda: model.apply(deltas))
     for layers in chained:
         model.write(partial(layers.load_weights, tensors.items()))
 
@@ -115,12 +120,14 @@ def _receive_bucket(manager: Any, push: _Push, bucket: WeightBucket) -> None:
     """Fetches a bucket and loads it. A streamed EAGLE3 bucket is kept until the push ends."""
     model = models.one(manager, bucket.role)
     tensors = ranks.run_on_all_ranks(lambda: receiver.fetch(bucket))
-    if isinstance(bucket, StagedFiles):  # a whole model, which is validated already
+    if isinstance(bucket, StagedFiles):  # validated already
         _load(manager, push, bucket.role, tensors)
     elif bucket.role == "draft" and live_draft.current():
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     else:
-        ranks.run_on_all_ranks(lambda: model.check(tensors, strict=True, whole=False))
+        # Reading the values would lengthen the pause. The trainer has, and the digests cover them.
+        whole_tensors = delta.separate(tensors)[0]
+        ranks.run_on_all_ranks(lambda: model.validator.check(whole_tensors, {}, strict=True))
         _load(manager, push, bucket.role, tensors)
     if manager.tp_worker.model_runner.device == "cuda":
         ranks.run_on_all_ranks(torch.cuda.synchronize)  # the trainer frees its buffer on the reply
@@ -158,7 +165,10 @@ def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests
         _close_session(manager)
     if request.weight_version is not None and versions.installed().has_update_sessions:
         manager.record_weight_version_after_update(request.weight_version)
-    return _verify(manager, update.expected_digests)
+    digests = _verify(manager, update.expected_digests)
+    staged.release()
+    receiver.release_buffer()
+    return digests
 
 
 def update_weights(original: Hook, manager: Any, request: Any) -> Any:

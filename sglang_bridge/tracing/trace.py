@@ -36,6 +36,11 @@ class Tracing:
     groups: Collection[frozenset[str]] = ()
     """Checkpoint tensors that the loader ignores unless it gets them in one call."""
 
+    def derive(self) -> None:
+        """Computes the derived tensors from the present weights, as the loader would."""
+        for region, recipe in self.derived:
+            region.view().copy_(evaluate(recipe))
+
     def stale(self) -> list[str]:
         """Returns the derived tensors that do not follow from the present weights."""
         names = []

@@ -1,8 +1,8 @@
-"""A gloo or NCCL group of one trainer rank and one engine, apart from any default group."""
+"""A gloo or NCCL group of one trainer rank and some engines, apart from any default group."""
 
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 from unittest.mock import patch
@@ -12,9 +12,11 @@ import torch.distributed
 from torch import Tensor
 
 from sglang_bridge.protocol import Backend, JoinGroup, TensorSpec
-from sglang_bridge.weights.tensors import Tensors, dtype_named, raw_bytes
+from sglang_bridge.weights import packing
+from sglang_bridge.weights.tensors import Tensors, raw_bytes
 
 dist: Any = torch.distributed  # whose stubs lack the classes that make a group
+_RELAY_BYTES = 4 * 2**20
 
 
 def address_towards(host: str) -> str:
@@ -62,43 +64,70 @@ class Group:
     weight-update groups, so an engine without the plugin can join too.
     """
 
-    def __init__(
-        self, join_request: JoinGroup, store: Any, rank: int, size: int, peer: str
-    ) -> None:
+    def __init__(self, join_request: JoinGroup, store: Any, rank: int, peer: str) -> None:
         self.join_request = join_request
+        self._rank = rank
+        self._buffer: Tensor | None = None
         self._timeout = timedelta(seconds=join_request.deadline_s)
         self._store = dist.PrefixStore(
             f"{join_request.group}/", dist.PrefixStore(join_request.group, store)
         )
         self._group = _make_process_group(
-            join_request.backend, self._store, rank, size, peer, self._timeout
+            join_request.backend, self._store, rank, join_request.size, peer, self._timeout
         )
 
     @classmethod
-    def join(cls, join_request: JoinGroup, rank: int, size: int) -> "Group":
+    def join(cls, join_request: JoinGroup, engine_rank: int) -> "Group":
         """Connects an engine rank to the trainer's store, and joins the group."""
         store = dist.TCPStore(
             join_request.host, join_request.port, timeout=timedelta(seconds=join_request.deadline_s)
         )
-        return cls(join_request, store, rank, size, join_request.host)
+        return cls(join_request, store, join_request.first_rank + engine_rank, join_request.host)
 
-    def _broadcast(self, tensor: Tensor) -> None:
-        self._group.broadcast(raw_bytes(tensor), 0).wait(self._timeout)
+    def _wait(self, works: Iterable[Any]) -> None:
+        for work in list(works):  # all are queued before the first wait
+            work.wait(self._timeout)
 
-    def send(self, tensors: Iterable[Tensor], device: torch.device) -> None:
-        """Broadcasts each tensor's bytes from the trainer. NCCL sends them from `device`."""
-        for tensor in tensors:
-            self._broadcast(tensor.to(device if self.join_request.backend == "nccl" else "cpu"))
+    def _relay(self, tensors: Tensors) -> None:
+        """Passes bytes from each rank to the next. Gloo's broadcast has rank 0 send many copies."""
+        raw = (raw_bytes(tensor).cpu() for tensor in tensors.values() if tensor.numel())
+        pieces = list(enumerate(piece for data in raw for piece in data.split(_RELAY_BYTES)))
+        before, after = self._rank - 1, self._rank + 1
+        arrivals = [self._group.recv([piece], before, tag) for tag, piece in pieces if before >= 0]
+        departures = []
+        for tag, piece in pieces:
+            self._wait(arrivals[tag : tag + 1])
+            if after < self.join_request.size:
+                departures.append(self._group.send([piece], after, tag))
+        self._wait(departures)
 
-    def receive(self, specs: Iterable[TensorSpec]) -> Tensors:
-        """Allocates the tensors in `specs`, and fills them from the trainer's broadcasts."""
-        device = "cuda" if self.join_request.backend == "nccl" else "cpu"
-        tensors = {
-            s.name: torch.empty(s.shape, dtype=dtype_named(s.dtype), device=device) for s in specs
-        }
-        for tensor in tensors.values():
-            self._broadcast(tensor)
+    def send(self, tensors: Tensors, device: torch.device) -> None:
+        """Sends a bucket from the trainer to all ranks, once. NCCL sends it from `device`."""
+        if self.join_request.backend == "nccl":
+            self._wait([self._group.broadcast(packing.pack(tensors, device), 0)])
+        else:
+            self._relay(tensors)
+
+    def send_each(self, tensors: Tensors, device: torch.device) -> None:
+        """Broadcasts tensors one by one, as an engine without the plugin expects them."""
+        place = device if self.join_request.backend == "nccl" else "cpu"
+        self._wait(self._group.broadcast(raw_bytes(t.to(place)), 0) for t in tensors.values())
+
+    def receive(self, specs: Sequence[TensorSpec]) -> Tensors:
+        """Receives what the trainer gave to `send`. The next call overwrites the tensors."""
+        size, is_nccl = packing.packed_size(specs), self.join_request.backend == "nccl"
+        if self._buffer is None or len(self._buffer) < size:
+            self._buffer = None  # first, so that both never exist at once
+            self._buffer = torch.empty(size, dtype=torch.uint8, device="cuda" if is_nccl else "cpu")
+        tensors = packing.views(self._buffer, specs)
+        if is_nccl:
+            self._wait([self._group.broadcast(self._buffer[:size], 0)])
+        else:
+            self._relay(tensors)
         return tensors
+
+    def release_buffer(self) -> None:
+        self._buffer = None
 
     def abort(self) -> None:
         """Aborts an NCCL group without waiting for a peer that may be gone."""

@@ -1,15 +1,11 @@
 """Shares a bucket of tensors in GPU memory with an engine on the same host, by CUDA IPC."""
 
-import math
-from collections.abc import Iterator, Sequence
-
 import torch
 from torch import Tensor
 
-from sglang_bridge.protocol import CudaIpcBucket, Role, TensorSpec
-from sglang_bridge.weights.tensors import Tensors, dtype_named, specs_of
-
-_ALIGNMENT = 256
+from sglang_bridge.protocol import CudaIpcBucket, Role
+from sglang_bridge.weights.packing import views
+from sglang_bridge.weights.tensors import Tensors, specs_of
 
 
 def gpu_uuid(device: torch.device | int) -> str:
@@ -19,32 +15,6 @@ def gpu_uuid(device: torch.device | int) -> str:
 def visible_gpus() -> list[str]:
     """Returns the UUIDs of the GPUs that this process sees, in device order."""
     return [gpu_uuid(index) for index in range(torch.cuda.device_count())]
-
-
-def _size(spec: TensorSpec) -> int:
-    return math.prod(spec.shape) * dtype_named(spec.dtype).itemsize
-
-
-def _aligned_size(spec: TensorSpec) -> int:
-    return -(-_size(spec) // _ALIGNMENT) * _ALIGNMENT
-
-
-def views(buffer: Tensor, specs: Sequence[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
-    """Yields each tensor in `specs` by name, as a view into a packed buffer."""
-    start = 0
-    for spec in specs:
-        raw = buffer[start : start + _size(spec)]
-        yield spec.name, raw.view(dtype_named(spec.dtype)).view(spec.shape)
-        start += _aligned_size(spec)
-
-
-def pack(tensors: Tensors, device: torch.device) -> Tensor:
-    """Copies tensors into one buffer, because opening a handle costs more than copying a tensor."""
-    specs = specs_of(tensors)
-    buffer = torch.empty(sum(map(_aligned_size, specs)), dtype=torch.uint8, device=device)
-    for name, view in views(buffer, specs):
-        view.copy_(tensors[name])
-    return buffer
 
 
 def export_bucket(role: Role, tensors: Tensors, buffer: Tensor, ranks: int) -> CudaIpcBucket:
@@ -65,4 +35,4 @@ def open_bucket(weight_bucket: CudaIpcBucket, rank: int) -> Tensors:
     fields = [bytes.fromhex(f) if isinstance(f, str) else f for f in weight_bucket.handles[rank]]
     storage = torch.UntypedStorage._new_shared_cuda(index, *fields)
     buffer = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    return dict(views(buffer, weight_bucket.tensors))
+    return views(buffer, weight_bucket.tensors)

@@ -7,47 +7,91 @@ goes unseen only if it cancels in every row and every column, which takes at lea
 guards against accidents, not against an adversary.
 """
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 import xxhash
 from torch import Tensor
 
-from sglang_bridge.protocol import Role, Shard
-from sglang_bridge.weights.tensors import dtype_named, raw_bytes
+from sglang_bridge.protocol import Digests, Role, Shard
+from sglang_bridge.weights.tensors import Tensors, dtype_named, in_batches, raw_bytes
 
 MAP_TENSOR = "d2t"
 """The name of a draft's vocabulary map among its tensors."""
 _WORDS_PER_ROW = 509  # a prime, so that the grid's columns never line up with a matrix's
 _ROW_BYTES = 8 * _WORDS_PER_ROW
 _ROWS_IN_CACHE = 512  # so that the second sum need not read memory again
+_ROWS_PER_SUM = 32  # the CPU's kernel for column sums is fastest on short columns
+_STACK_BYTES = 128 * 2**20
 
 
-def _summary(tensor: Tensor) -> Tensor:
-    """Returns the bytes to hash: the grid's row and column sums, and the bytes that fill no row."""
-    raw = raw_bytes(tensor)
-    whole = len(raw) - len(raw) % _ROW_BYTES
-    if not whole:
-        return raw
+def _sums_on_cpu(grid: Tensor) -> list[Tensor]:
+    """Returns the row sums and then the column sums of one grid, in pieces."""
+    rows, columns = [], []
+    for block in grid.split(_ROWS_IN_CACHE):
+        rows.append(block.sum(1))
+        even = len(block) - len(block) % _ROWS_PER_SUM
+        partial = block[:even].view(-1, _ROWS_PER_SUM, _WORDS_PER_ROW).sum(1)
+        columns += [partial.sum(0, keepdim=True), block[even:]]
+    return [*rows, torch.cat(columns).sum(0)]
+
+
+def _summaries(alike: list[Tensor]) -> Tensor:
+    """Returns a row of bytes to hash for each tensor: its grid's sums, and what fills no row."""
+    raw = raw_bytes(torch.stack(alike) if len(alike) > 1 else alike[0])
     if raw.storage_offset() % 8 or raw.data_ptr() % 8:
         raw = raw.clone()
-    grid = raw[:whole].view(torch.int64).view(-1, _WORDS_PER_ROW)
-    blocks = grid.split(_ROWS_IN_CACHE) if grid.is_cpu else [grid]
-    rows, columns = zip(*((block.sum(1), block.sum(0)) for block in blocks), strict=True)
-    sums = torch.cat([*rows, torch.stack(columns).sum(0)])
-    return torch.cat([sums.view(torch.uint8), raw[whole:]])
+    size = alike[0].nbytes
+    raw, whole = raw.view(len(alike), size), size - size % _ROW_BYTES
+    if not whole:
+        return raw
+    words = (raw[:, :whole] if len(alike) > 1 else raw[0, :whole]).view(torch.int64)
+    grids = words.view(len(alike), -1, _WORDS_PER_ROW)
+    if grids.is_cpu:
+        sums = torch.cat(_sums_on_cpu(grids[0]))[None]
+    else:
+        sums = torch.cat([grids.sum(2), grids.sum(1)], 1)
+    return torch.cat([sums.view(torch.uint8), raw[:, whole:]], 1)
+
+
+def _stackable(batch: list[Tensor]) -> Iterable[list[int]]:
+    """Groups the indices of tensors to sum together. A GPU copies faster than it starts kernels."""
+    groups = defaultdict(list)
+    for index, tensor in enumerate(batch):
+        is_alone = tensor.is_cpu or tensor.nbytes % 8 or tensor.nbytes > _STACK_BYTES // 4
+        groups[index if is_alone else (tensor.device, tensor.dtype, tensor.shape)].append(index)
+    return groups.values()
 
 
 def digests(tensors: Iterable[Tensor]) -> list[str]:
-    """Returns a hex digest of each tensor's bytes."""
-    summaries = [(_summary(t), t.nbytes) for t in tensors]  # a GPU gets all its work at once
-    return [xxhash.xxh3_64_hexdigest(s.cpu().numpy().data, seed=size) for s, size in summaries]
+    """Returns a hex digest of each tensor's bytes. It waits for each device only once."""
+    sizes: list[int] = []
+    pending: dict[torch.device, list[tuple[list[int], Tensor]]] = defaultdict(list)
+    for batch in in_batches(tensors, _STACK_BYTES):
+        for group in _stackable(batch):
+            rows = _summaries([batch[index] for index in group])
+            pending[rows.device].append(([len(sizes) + index for index in group], rows))
+        sizes += [tensor.nbytes for tensor in batch]
+    found = [""] * len(sizes)
+    for groups in pending.values():
+        data, start = torch.cat([rows.flatten() for _, rows in groups]).cpu().numpy().data, 0
+        for indices, rows in groups:
+            for index in indices:
+                summary = data[start : (start := start + rows.shape[1])]
+                found[index] = xxhash.xxh3_64_hexdigest(summary, seed=sizes[index])
+    return found
 
 
 def combined_digest(parts: Iterable[str]) -> str:
     """Combines a sequence of digests into one, which depends on their order."""
     return xxhash.xxh3_64_hexdigest("".join(parts).encode())
+
+
+def summary_of(model: Digests) -> str:
+    """Returns one digest of all that an engine reports about a model."""
+    return combined_digest([*model.shards, *model.opaque.values(), *model.stale])
 
 
 def loaded_slice(shard: Shard, tensor: Tensor) -> Tensor:
@@ -59,6 +103,13 @@ def loaded_slice(shard: Shard, tensor: Tensor) -> Tensor:
         piece = piece.contiguous()
         piece = piece.as_strided(shape, stride, piece.storage_offset() + offset)
     return piece.to(dtype_named(shard.dtype))
+
+
+def loaded_slices(shards: Sequence[Shard], tensors: Tensors) -> Iterator[Tensor]:
+    """Yields the `loaded_slice` of each shard."""
+    viewed = {shard.name for shard in shards if shard.views}
+    tensors = tensors | {name: tensors[name].contiguous() for name in viewed}  # not once per view
+    return (loaded_slice(shard, tensors[shard.name]) for shard in shards)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Converts tensors to bytes and to wire descriptions, for both ends of a transfer."""
 
+from collections.abc import Iterable, Iterator
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,18 @@ def raw_bytes(tensor: Tensor) -> Tensor:
     flat = tensor.detach().contiguous().view(-1)
     # A lone element counts as contiguous whatever its stride, which `view` does not accept.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def in_batches(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Yields runs of tensors, each of which ends with the one that takes it to `limit` bytes."""
+    batch, size = [], 0
+    for tensor in tensors:
+        batch.append(tensor)
+        if (size := size + tensor.nbytes) >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def specs_of(tensors: Tensors) -> list[TensorSpec]:

@@ -4,7 +4,8 @@ The trainer checks before it sends, and the engine checks again before it loads.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -32,20 +33,35 @@ def _is_plain_float(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize > 1
 
 
-def _extremes(tensor: Tensor) -> Tensor:
-    wide = tensor if _is_plain_float(tensor.dtype) else tensor.bfloat16()
-    return torch.stack(wide.detach().aminmax())
+def _extremes(tensor: Tensor) -> list[Tensor]:
+    """Returns some elements, among which is the largest in magnitude, or else a NaN."""
+    if _is_plain_float(tensor.dtype):
+        return list(tensor.aminmax())
+    # Converting FP8 is a hundred times slower than reading its bytes, which order it by magnitude.
+    signed = tensor.view(torch.int8)
+    found = [signed.amax(), tensor.view(torch.uint8).amax()]
+    if dtype_name(tensor.dtype).endswith("fnuz"):  # whose NaN has the bits of a negative zero
+        found.append(signed.amin())
+    return [byte.view(tensor.dtype) for byte in found]
 
 
 def peaks(tensors: Tensors) -> dict[str, float]:
-    """Returns the largest magnitude in each floating-point tensor.
+    """Returns the largest magnitude in each floating-point tensor, with one wait for each dtype.
 
     It raises `WeightMismatchError` if one holds NaN or infinity.
     """
-    extremes = {n: _extremes(t) for n, t in tensors.items() if t.is_floating_point() and t.numel()}
-    found = {name: float(pair.abs().max()) for name, pair in extremes.items()}
-    for name, peak in found.items():
-        if not peak < torch.inf:
+    alike: dict[object, dict[str, list[Tensor]]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.numel():
+            alike[tensor.device, tensor.dtype][name] = _extremes(tensor.detach())
+    found: dict[str, float] = {}
+    for extremes in alike.values():
+        rows = torch.stack([one for row in extremes.values() for one in row]).cpu().double()
+        found.update(
+            zip(extremes, rows.view(len(extremes), -1).abs().amax(1).tolist(), strict=True)
+        )
+    for name in tensors:
+        if not found.get(name, 0) < torch.inf:
             raise WeightMismatchError(f"{name} holds NaN or infinity")
     return found
 
@@ -55,7 +71,7 @@ class WeightValidator:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._shards = {shard.name: shard for shard in layout.shards}
+        self._shards = layout.positions
         self._opaque = layout.opaque | layout.unsliced
         self._ignored = set(layout.ignored)
 
@@ -67,7 +83,7 @@ class WeightValidator:
         """Returns whether `name` is in the engine's checkpoint, and is of no use to this model."""
         return name in self._ignored
 
-    def check(self, tensors: Tensors, peak_of: dict[str, float], *, strict: bool) -> None:
+    def check(self, tensors: Tensors, peak_of: Mapping[str, float], *, strict: bool) -> None:
         """Raises `WeightMismatchError` for the first tensor that must not be loaded.
 
         `peak_of` is the result of `peaks`. `strict` also refuses an unknown name, if the layout has
@@ -100,7 +116,7 @@ class WeightValidator:
             raise WeightMismatchError(f"{missing[0]} is missing{others}")
 
     def _check_plain(self, name: str, tensor: Tensor, peak: float | None) -> None:
-        shard, shape = self._shards[name], tuple(tensor.shape)
+        shard, shape = self.layout.shards[self._shards[name][-1]], tuple(tensor.shape)
         engine_dtype = dtype_named(shard.dtype)
         if shape != shard.full_shape:
             raise WeightMismatchError(

@@ -35,7 +35,7 @@ class PlainSession:
     def __init__(self, config: Config, policy: nn.Module, task: Task, url: str) -> None:
         self.config, self.engines, self._policy = config, (url,), policy
         self._manager = RolloutManager(
-            local_folder(config.model_name), config.rollout, reward=task.reward, tools=task.tools
+            local_folder(config.model_name), config.rollout, **task.functions
         )
         self._packer = HuggingFacePacker(policy, config.train.share_prefixes)
         self._weights = weight_sync(config, self.engines, key=None)
@@ -87,12 +87,7 @@ def open_arms(
             arm_config = with_overrides(
                 config, draft={"kind": "eagle3", "path": str(draft), "time_share": shares[name]}
             )
-            arguments: dict[str, Any] = {
-                "policy": policy,
-                "reward": task.reward,
-                "tools": task.tools,
-            }
             arms[name] = running.enter_context(
-                Session(arm_config, **arguments, engines=[url], out=out / name)
+                Session(arm_config, policy=policy, **task.functions, engines=[url], out=out / name)
             )
         yield arms

@@ -110,7 +110,9 @@ def _sweep(
 ) -> list[dict[str, Rollout]]:
     """Warms each arm up at one batch size, and then times `rounds` rollouts of each."""
     settings = with_overrides(config, rollout={"episodes_per_engine": size, "workers": 0}).rollout
-    manager = RolloutManager(local_folder(config.model_name), settings, tools=task.tools)
+    manager = RolloutManager(
+        local_folder(config.model_name), settings, tools=task.tools, environment=task.environment
+    )
     order = shuffled_forever(task.prompts, config.seed + size)
     count = math.ceil(max(size, _MIN_EPISODES) / settings.samples_per_prompt)
     warm_up = list(islice(order, math.ceil(size / settings.samples_per_prompt)))

@@ -14,7 +14,7 @@ from specroll.cli import draft as draft_commands
 from specroll.cli import slime as slime_commands
 from specroll.cli.errors import reporting_errors
 from specroll.cli.help import FOLDER_OR_HUB_NAME, PlainCommand
-from specroll.console import stage
+from specroll.console import note, stage
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "config.yaml"
 
@@ -76,7 +76,7 @@ def train(
         from specroll.cli.resume import resumed_config
         from specroll.config import load_config
         from specroll.storage.run_dir import check_unused
-        from specroll.task import Task
+        from specroll.task import Task, unlabelled
 
         if resume:
             settings = resumed_config(out, config, QUICKSTART, overrides or ())
@@ -86,8 +86,11 @@ def train(
         if out and not resume:
             check_unused(out)
         if dry_run:
+            task.check(settings)
             print(settings.to_yaml(), end="")
             return
+        if problem := unlabelled(task.prompts):
+            note(f"Warning: {problem}")
 
         from specroll import grpo
         from specroll.console import silence_transformers

@@ -81,7 +81,7 @@ def run_doctor(
 
     report = asyncio.run(check_engines())
     summaries = [_summary(health, report.alarms) for health in report.fleet]
-    is_healthy = all(alarm.repaired for alarm in report.alarms)
+    is_healthy = all(alarm.repaired or alarm.name == "engine-busy" for alarm in report.alarms)
     if as_json:
         print(json.dumps({"healthy": is_healthy, "engines": summaries}, indent=2))
     else:

@@ -1,6 +1,5 @@
 """Runs `specroll rollout`, which samples episodes without training."""
 
-import asyncio
 import json
 import tempfile
 from collections import Counter
@@ -10,15 +9,17 @@ from dataclasses import asdict
 from pathlib import Path
 
 from rollout import Prompt, RolloutManager, Status, Trajectory
+from rollout.errors import RewardError
 from rollout.tools import make_tools
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.launch.ray_instance import ray_instance
+from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
-from specroll.task import load_tools, reward_in
-from specroll.user_code import load_function
+from specroll.task import check_rollouts, load_tools, reward_in, tools_named
+from specroll.user_code import optional_function
 
 
 class _Output:
@@ -35,16 +36,20 @@ class _Output:
         self._path = path
         self._waiting: dict[int, list[Trajectory]] = {}
         self._next = 0
+        self._grammars: set[str] = set()
         self.statuses: Counter[Status] = Counter()
         self.first_error: Exception | None = None
         self._valid: Counter[bool] = Counter()
         self._counts = AcceptCounts()
+        self._is_worth_keeping = False
 
     def _write(self, group: list[Trajectory]) -> None:
         for episode in group:
-            self._file.write(f"{episode.to_json()}\n")
+            self._file.write(f"{episode.to_json(self._grammars)}\n")
             self.statuses[episode.status] += 1
             self.first_error = self.first_error or episode.error
+            # An episode that lacks only its reward can be scored later.
+            self._is_worth_keeping |= isinstance(episode.error, RewardError | None)
             self._valid.update(call.valid for call in episode.tool_calls)
             self._counts = AcceptCounts.total([self._counts, episode.counts])
         self._file.flush()
@@ -59,7 +64,7 @@ class _Output:
         with self._file:
             for index in sorted(self._waiting):  # keep finished groups after an interrupt
                 self._write(self._waiting[index])
-        if self._path.is_file() and self.statuses.total() == self.statuses[Status.FAILED]:
+        if self._path.is_file() and not self._is_worth_keeping:
             self._path.unlink()  # it has no usable episode, and would block the next attempt
 
     def summary(self) -> str:
@@ -86,30 +91,39 @@ def roll_out(
     dry_run: bool,
 ) -> bool:
     """Runs the episodes, writes them to `out`, and returns whether none failed."""
-    tools = [*map(load_function, config.task.tools), *(load_tools(tool_file) if tool_file else ())]
+    tools = [*tools_named(config.task.tools), *(load_tools(tool_file) if tool_file else ())]
     make_tools(tools)
-    reward = load_function(config.task.reward) if config.task.reward else None
+    reward = optional_function(config.task.reward)
     prompts = config.data.read(prompt_file, labels_optional=reward is None)
+    reward = reward or (reward_in(tool_file) if tool_file else None)
     if dry_run:
+        check_rollouts(config, prompts, tools, is_scored=reward is not None)
         print("\n".join(map(_as_json, prompts)))
         return True
     if not urls or out is None:
         raise ConfigError("Give the URL of an engine or a router, and --out. Or add --dry-run.")
-    reward = reward or (reward_in(tool_file) if tool_file else None)
     model = local_folder(config.model_name, TOKENIZER_FILES)
-    manager = RolloutManager(model, config.rollout, reward=reward, tools=tools)
+    manager = RolloutManager(
+        model,
+        config.rollout,
+        reward=reward,
+        tools=tools,
+        environment=optional_function(config.task.environment),
+        group_reward=optional_function(config.task.group_reward),
+    )
     with ExitStack() as resources:
         output = resources.enter_context(closing(_Output(out)))
         if config.rollout.workers:
             logs = resources.enter_context(tempfile.TemporaryDirectory())
             resources.enter_context(ray_instance(Path(logs, "ray"), config.engine.ray_address))
+        resources.callback(manager.close)
         advance = resources.enter_context(progress("Rolling out", len(prompts)))
 
         def keep(index: int, group: list[Trajectory]) -> None:
             output.add(index, group)
             advance()
 
-        asyncio.run(manager.stream(urls, prompts, keep))
+        run_sync(manager.stream(urls, prompts, keep))
     if output.first_error and output.statuses.total() == output.statuses[Status.FAILED]:
         raise output.first_error
     print(output.summary())

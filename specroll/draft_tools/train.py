@@ -8,9 +8,9 @@ from pathlib import Path
 from random import Random
 
 import torch
+import torch.distributed as dist
 
 from draft import Draft
-from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
 from draft.eagle3.model import require_trainable
@@ -21,14 +21,17 @@ from sglang_bridge.launch.process import EngineProcess
 from specroll.config import Config
 from specroll.console import note, progress, silence_transformers
 from specroll.errors import ConfigError
-from specroll.hub import DRAFT_FILES, load_model, local_folder
+from specroll.hub import DRAFT_FILES, local_folder
 from specroll.model_support import obstacle_to
 from specroll.session.engines import engine_spec, policy_device
+from specroll.session.rpc import Ranks
 from specroll.storage.run_dir import check_unused
+from specroll.task import tools_named
+from specroll.trainer import fsdp
 from specroll.trainer.dataset import read_episodes
 from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.packing import HuggingFacePacker
-from specroll.user_code import load_function
+from specroll.user_code import optional_function
 
 
 def _sample_episodes(
@@ -40,8 +43,11 @@ def _sample_episodes(
     """
     shuffled = Random(config.seed).sample(prompts, len(prompts))
     chosen = list(islice(cycle(shuffled), config.draft.distill_episodes))
-    tools = [load_function(reference) for reference in config.task.tools]
-    manager = RolloutManager(model, config.rollout.model_copy(update={"workers": 0}), tools=tools)
+    tools = tools_named(config.task.tools)
+    # The draft needs no rewards, so an environment's broken one should not end the sampling.
+    settings = config.rollout.model_copy(update={"workers": 0, "on_reward_error": "fail-episode"})
+    environment = optional_function(config.task.environment)
+    manager = RolloutManager(model, settings, tools=tools, environment=environment)
     spec = engine_spec(config, model, draft=None, key=None)
     note(f"Starting SGLang, to sample {len(chosen)} episodes.")
     with (
@@ -55,7 +61,8 @@ def _sample_episodes(
             )
     kept = out / "trajectories" / "sampled.jsonl"  # saved now, in case training fails
     kept.parent.mkdir()
-    kept.write_text("".join(f"{episode.to_json()}\n" for (episode,) in groups))
+    written: set[str] = set()
+    kept.write_text("".join(f"{episode.to_json(written)}\n" for (episode,) in groups))
     return [DistillSample.of(episode) for (episode,) in groups if not episode.error]
 
 
@@ -106,11 +113,23 @@ def train_draft(
 ) -> None:
     """Distils a draft from sampled or saved episodes, and writes it to `out`.
 
-    Training continues from the draft `start` or `draft.path`, if there is one.
+    Training continues from the draft `start` or `draft.path`, if there is one. Under torchrun,
+    the target is sharded, and the ranks divide the episodes among them.
     """
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
     silence_transformers()
+    with fsdp.torchrun_group(policy_device(config)):
+        _train_draft(config, out, prompts, saved, start)
+
+
+def _train_draft(
+    config: Config,
+    out: Path,
+    prompts: Path | list[Prompt] | None,
+    saved: Path | None,
+    start: str | None,
+) -> None:
     model, device = local_folder(config.model_name), policy_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
     given = Draft.load(folder, model) if folder else None
@@ -120,15 +139,16 @@ def train_draft(
     )
     require_trainable(shape)
     shape.captured_layers(stored.depth)
-    _create_output_folder(out)
-    episodes = _episodes(config, model, prompts, saved, out)
+    ranks: Ranks[None] = Ranks()
+    ranks.run_on_rank0(lambda: _create_output_folder(out))
+    episodes = ranks.run_on_rank0(lambda: _episodes(config, model, prompts, saved, out))
 
-    policy = load_model(model, torch.bfloat16 if device == "cuda" else torch.float32).to(device)
-    target = HuggingFaceTarget(policy)
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    policy = fsdp.load_policy(model, device, dtype, config.train.fsdp_dtype)
+    packer = HuggingFacePacker(policy, config.train.share_prefixes)
+    target, group = packer.target, dist.group.WORLD if ranks.size > 1 else None
     loss_config = LossConfig(config.engine.drafting, config.rollout.temperature)
-    distiller = Distiller(
-        config, target, HuggingFacePacker(policy, config.train.share_prefixes), loss_config
-    )
+    distiller = Distiller(config, target, packer, loss_config, group)
     draft = given or untrained_for(episodes, shape, target.head, config.seed)
     trainer = distiller.trainer_for(draft)
     if folder and state.load(folder, draft.version, trainer.load_state):
@@ -139,13 +159,15 @@ def train_draft(
         distiller.run(training, trainer)
     finally:
         # Keep the updates so far, even after an error or Ctrl-C.
-        if any(loss is not None for loss in distiller.losses):
+        if ranks.is_first and any(loss is not None for loss in distiller.losses):
             trainer.snapshot(draft.version + 1).save(out)
             state.save(out, draft.version + 1, trainer.state())
     summary = f"Wrote {out}: {len(distiller.losses)} updates on {len(training)} episodes."
-    if features := [
-        item for episode in held_out for item in distiller.features([episode], trainer)
-    ]:
+    features = [
+        f for one in distiller.share_of(held_out) for f in distiller.features([one], trainer)
+    ]
+    if trainer.replicas.any(bool(features)):
         accept_length = trainer.score(features).accept_length
         summary += f" Accept length on {len(held_out)} held-out episodes: {accept_length:.2f}."
-    print(summary)
+    if ranks.is_first:
+        print(summary)

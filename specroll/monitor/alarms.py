@@ -47,11 +47,19 @@ FIXES = WEIGHT_FAULTS | {
     "draft train`. slime trains MTP layers with --enable-mtp-training.",
     "speculation-does-not-pay": "Nothing is broken, and engines draft only where it helps. Train "
     "the draft further, or see `specroll bench` for a run without one.",
+    "nothing-captured": "The draft is not learning. Run the policy's forward passes inside "
+    "`session.capture`. If they are, or under slime, raise draft.buffer_mb.",
     "mtp-not-trained": "They fall behind the policy, and accept length with them. slime trains "
     "them with --mtp-num-layers 1 and --enable-mtp-training.",
     "mtp-differs": "Rollouts are right, but slower. slime's push does not reach them, or an "
     "offload lost them: start slime with --mtp-num-layers 1, on the SGLang of its image.",
     "unverifiable": "Watch train/logprob_gap, or serve an unquantised or block-FP8 checkpoint.",
+    "policy-diverged": "The draft is not at fault. Go back to the last sound checkpoint with a "
+    "lower learning rate, and check the loss and the rewards for extreme values.",
+    "log-probs-differ": "The trainer and the engines compute different policies from the same "
+    "weights, which biases the gradient. Compare their attention, RoPE and dtype, and turn dropout "
+    "off. If the gap is expected, set monitor.max_logprob_gap.",
+    "engine-busy": "It is alive, and needs no restart. Ask again when it has less to do.",
     "out-of-service": "It gets no rollouts. Restart it at the same URL if need be, and the next "
     "sync takes it back.",
 }
@@ -60,7 +68,9 @@ ADVICE = (
     "speculation-does-not-pay",
     "unverifiable",
     "concurrency-capped",
+    "engine-busy",
     "mtp-not-trained",
+    "nothing-captured",
 )
 """The alarms that only give advice. Nothing is broken, so they never stop a run."""
 

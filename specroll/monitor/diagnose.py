@@ -33,6 +33,9 @@ class EngineHealth:
     disagrees_on: str | None = None
     """The role (target or draft) in which it differs from other engines, with no majority."""
     restarted: bool = False
+    why_it_ended: str | None = None
+    busy: str | None = None
+    """What it had no time for, though it is alive."""
     has_stale_cache: bool = False
     status: EngineStatus | None = None
     should_have_draft: bool = True
@@ -138,6 +141,12 @@ def _diagnose_probe(
     return None
 
 
+def probe_alarms(fleet: Sequence[EngineHealth], tolerance: float) -> list[Alarm]:
+    """Returns the alarms of the probe alone, for engines in which nothing else was found."""
+    found = ((health, _diagnose_probe(health, fleet, tolerance)) for health in fleet)
+    return [Alarm(short[0], health.engine, short[1]) for health, short in found if short]
+
+
 def diagnose(
     fleet: Sequence[EngineHealth], tolerance: float = MAX_TOLERANCE, *, synced: bool = True
 ) -> list[Alarm]:
@@ -150,9 +159,9 @@ def diagnose(
     for health in fleet:
         weights = [_diagnose_drift(drift, synced) for drift in health.drifts]
         if health.restarted and not any(drift.after_push for drift in health.drifts):
-            weights = [
-                ("engine-restarted", "; ".join(["it is a new process", *(e for _, e in weights)]))
-            ]
+            evidence = "; ".join(["it is a new process", *(e for _, e in weights)])
+            cause = f". {health.why_it_ended.removesuffix('.')}" if health.why_it_ended else ""
+            weights = [("engine-restarted", evidence + cause)]
         if health.has_stale_cache:
             weights.append(("stale-cache", "its prefix cache is that of an earlier target"))
         found = list(_diagnose_settings(health, health.status)) if health.status else []
@@ -164,6 +173,8 @@ def diagnose(
             found.append(
                 ("engines-disagree", f"its {health.disagrees_on} is not that of every other engine")
             )
+        if health.busy:
+            found.append(("engine-busy", health.busy))
         if health.problem:
             found.append(("out-of-service", health.problem.removesuffix(".")))
         elif health.unverifiable and "plugin-missing" not in dict(found):

@@ -14,7 +14,9 @@ from draft import Draft, DraftError
 from draft.capture.hf import HuggingFaceTarget
 from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.client import EngineClient
+from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
+from sglang_bridge.liveness import liveness
 from sglang_bridge.probe import Probe, general_prompts
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role
 from specroll.console import silence_transformers
@@ -29,21 +31,22 @@ from weight_sync import SyncError, WeightSync
 from weight_sync.report import describe_opaque
 from weight_sync.verify import against_majority, compare, has_no_majority
 
-_CALL_DEADLINE_S = 12.0
-_ENGINE_DEADLINE_S = 16.0
+_LOOK_EVERY_S, _MAX_WAIT_S = 12.0, 180.0
+"""How often a slow engine is asked whether it is stopped or paused, and for how long."""
 _MAX_PREDICTED_BYTES = 2**30
 """The largest target for which accept length is predicted. More would take minutes on a CPU."""
 
 
 @dataclass(eq=False)
 class _EngineCheck:
-    """Collects the evidence about one engine, within a deadline."""
+    """Collects the evidence about one engine, for as long as it is seen to work."""
 
     engine: EngineClient
     health: EngineHealth
     probe: Probe | None = None
     replies: Sequence[list[int]] = ()
     weights: dict[Role, tuple[Layout, Digests]] | None = None
+    has_answered: bool = False
 
     @property
     def plugin(self) -> Handshake | None:
@@ -54,6 +57,7 @@ class _EngineCheck:
         health = self.health
         with suppress(EngineError):  # `examine` records the cause
             self.probe = Probe(await general_prompts(self.engine))
+            self.has_answered = bool(await server_info(self.engine))
         # Digests come first: a paused engine still returns them, and they show why it is paused.
         with suppress(EngineError):
             layouts, digests = await self.engine.layouts(), await self.engine.weight_digests()
@@ -64,10 +68,24 @@ class _EngineCheck:
         self.replies = await examine(self.engine, health, self.probe, check_grammars=True)
 
     async def run(self) -> None:
+        health, running, looks = self.health, asyncio.ensure_future(self._run()), 0
         try:
-            await asyncio.wait_for(self._run(), _ENGINE_DEADLINE_S)
-        except TimeoutError:
-            self.health.problem = f"it did not answer within {_ENGINE_DEADLINE_S:g} s"
+            while not (await asyncio.wait([running], timeout=_LOOK_EVERY_S))[0]:
+                state, looks = await liveness(self.engine.url), looks + 1
+                is_late = looks * _LOOK_EVERY_S >= _MAX_WAIT_S
+                if running.done():
+                    break
+                if state.stopped or state.is_paused:
+                    health.problem = health.problem or state.stopped or "it is paused"
+                elif is_late and self.has_answered:
+                    health.busy = f"its checks were still waiting after {_MAX_WAIT_S:g} s"
+                elif is_late:
+                    health.problem = f"its scheduler did not answer within {_MAX_WAIT_S:g} s"
+                if health.problem or health.busy:
+                    return
+            running.result()
+        finally:
+            running.cancel()
 
 
 @dataclass(frozen=True)
@@ -84,7 +102,7 @@ class Doctor:
     def __init__(
         self, engines: Sequence[EngineClient], model: Path | None, draft: Draft | None
     ) -> None:
-        self._engines = [engine.with_timeout(_CALL_DEADLINE_S) for engine in engines]
+        self._engines = engines
         self._model = model
         self._draft = draft
 

@@ -2,34 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
 
 from draft.training.online import UpdateResult
-from rollout import Trajectory
 from rollout.metrics import Metrics
 from specroll.console import note
 from specroll.monitor.alarms import Alarm
+from specroll.monitor.episodes import EpisodeRow, varied
 from specroll.monitor.trends import GREEDY_KEY, REJECTION_KEY
 from specroll.monitor.wandb import WandbLogger
 from specroll.storage.run_dir import RunFolder
 
-
-@dataclass(frozen=True)
-class EpisodeRow:
-    """An episode as a row of wandb's table."""
-
-    prompt: str
-    response: str
-    label: str
-    status: str
-    reward: float | None
-
-    @classmethod
-    def of(cls, episode: Trajectory) -> "EpisodeRow":
-        prompt = episode.prompt.messages[-1]["content"]
-        return cls(
-            prompt, episode.response, str(episode.label), episode.status.value, episode.reward
-        )
+CAPTURED_KEY = "draft/captured_tokens"
 
 
 class RunLogger:
@@ -62,17 +45,16 @@ class RunLogger:
         """Logs an iteration's metrics, with tables of its engines and of a few episodes."""
         if self._run:
             self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
-        ranked = sorted(episodes, key=lambda episode: episode.reward or 0.0)
-        # Show the worst episode, the best, and two between them.
-        places = sorted({(len(ranked) - 1) * n // 3 for n in range(4) if ranked})
         tables = {
             "tables/engines": [{"engine": url, **metrics} for url, metrics in engines.items()],
-            "tables/episodes": [asdict(ranked[place]) for place in places],
+            "tables/episodes": [episode.as_columns() for episode in varied(episodes)],
         }
         self._tracker.log(row, tables, axes_only=self._host_logs_rows)
 
 
-def draft_update_metrics(result: UpdateResult, coverage: float | None, lag: int | None) -> Metrics:
+def draft_update_metrics(
+    result: UpdateResult, coverage: float | None, lag: int | None, captured: int | None
+) -> Metrics:
     """Returns the `draft/` metrics of an online update, and warns if it dropped anything."""
     if result.dropped:
         note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
@@ -81,6 +63,7 @@ def draft_update_metrics(result: UpdateResult, coverage: float | None, lag: int 
         GREEDY_KEY: result.greedy_accept_length,
         REJECTION_KEY: result.rejection_accept_length,
         "draft/lag": lag,
+        CAPTURED_KEY: captured,
         "draft/vocab_coverage": coverage,
         "draft/updates": result.updates,
         "draft/dropped": result.dropped,

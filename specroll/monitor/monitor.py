@@ -1,11 +1,12 @@
 """Monitors a run: checks the engines after each sync, raises alarms and logs metrics."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.metrics import Metrics, accept_metrics, fleet_accept_metrics
+from rollout.metrics import Metrics, accept_metrics, fleet_accept_metrics, measured_only
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
@@ -14,10 +15,18 @@ from specroll.asyncio_utils import run_sync
 from specroll.config import MonitorSettings
 from specroll.console import note
 from specroll.errors import HealthError
-from specroll.monitor.alarms import ADVICE, Alarm, AlarmLog
+from specroll.monitor.alarms import ADVICE, FLEET, Alarm, AlarmLog
 from specroll.monitor.collect import Expect, add_expectations, examine
-from specroll.monitor.diagnose import MIN_TOLERANCE, EngineHealth, calibrated_tolerance, diagnose
-from specroll.monitor.logger import EpisodeRow, RunLogger
+from specroll.monitor.diagnose import (
+    MIN_TOLERANCE,
+    EngineHealth,
+    calibrated_tolerance,
+    diagnose,
+    probe_alarms,
+)
+from specroll.monitor.episodes import EpisodeRow
+from specroll.monitor.logger import CAPTURED_KEY, RunLogger
+from specroll.monitor.policy import Precision
 from specroll.monitor.trends import RuleWatch, SpeedupWatch, TrafficWatch
 from weight_sync import EngineReport, Verdict
 
@@ -38,6 +47,8 @@ class Traffic:
     target_is_suspect: bool = False
     """Whether the engines' target is, or seems to be, not the trainer's. None is verified then."""
     rollout_s: float = 0.0
+    policy_is_suspect: bool = False
+    """Whether the policy may have diverged. The probe is then not run, since it says nothing."""
 
     def is_verified(self, report: EngineReport) -> bool:
         return report.verdict is Verdict.VERIFIED and not self.target_is_suspect
@@ -76,9 +87,14 @@ class Monitor:
         self._speedup = SpeedupWatch()
         self._rules = RuleWatch()
         self._latest: list[tuple[EngineReport, EngineHealth]] = []
+        self._judged: dict[str, EngineHealth] = {}
+        """By engine, the last probe that is not waiting for its prediction."""
+        self._waiting_replies: list[list[list[int]]] = []
         self._alarms: list[Alarm] = []
         self._new_alarm_count = 0
         self._unrepaired: list[Alarm] = []
+        self.why_engines_ended: dict[str, str] = {}
+        """By URL, what is known about engines that have been restarted since the last check."""
 
     def freeze_probe(
         self,
@@ -136,6 +152,7 @@ class Monitor:
             unverifiable=report.problem if report.verdict is Verdict.UNVERIFIABLE else None,
             drifts=report.drifts,
             restarted=report.restarted,
+            why_it_ended=self.why_engines_ended.pop(report.url, None),
             has_stale_cache=report.had_stale_cache,
             draft_is_verified=report.serving and report.synced_draft,
             target_is_verified=report.serving and report.has_digests,
@@ -145,7 +162,7 @@ class Monitor:
         )
 
     async def _examine(
-        self, engines: Sequence[tuple[EngineClient, EngineHealth]]
+        self, engines: Sequence[tuple[EngineClient, EngineHealth]], probe: Probe | None
     ) -> list[list[list[int]]]:
         """Examines the engines concurrently, and returns each one's replies to the probe.
 
@@ -160,7 +177,7 @@ class Monitor:
                 examine(
                     engine,
                     health,
-                    self._probe,
+                    probe,
                     check_grammars=self._check_grammars
                     and health.engine not in self._grammar_checked,
                 )
@@ -184,21 +201,45 @@ class Monitor:
         self._new_alarm_count += len(news)
         self._unrepaired += [a for a in alarms if not (a.repaired or a.name in ADVICE)]
 
-    def check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
+    def check(
+        self,
+        reports: Sequence[EngineReport],
+        traffic: Traffic | None = None,
+        *,
+        may_defer: bool = False,
+    ) -> None:
         """Probes the engines and logs alarms, from the reports of a sync that has just ended.
 
-        The sync has already repaired what it could.
+        The sync has already repaired what it could. With `may_defer`, and if nothing seems wrong,
+        the trainer's prediction of the probe is left to `finish_check`.
         """
         if not reports:
             return
         engines = [self._evidence(report, traffic or Traffic()) for report in reports]
         fleet = [health for _, health in engines]
-        replies = run_sync(self._examine(engines))
+        probe = None if traffic and traffic.policy_is_suspect else self._probe
+        replies = run_sync(self._examine(engines, probe))
+        self._latest, self._waiting_replies = list(zip(reports, fleet, strict=True)), replies
+        if not (may_defer and self._tolerance) or any(
+            alarm.name not in ADVICE for alarm in diagnose(fleet, self._tolerance)
+        ):
+            self._predict_probe()
+        self.announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
+
+    def _predict_probe(self) -> None:
+        fleet = [health for _, health in self._latest]
+        replies, self._waiting_replies = self._waiting_replies, []
         if self._probe and self._expect and any(replies):
             add_expectations(fleet, self._probe, replies, self._expect)
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)
-        self._latest = list(zip(reports, fleet, strict=True))
-        self.announce(diagnose(fleet, self._tolerance or MIN_TOLERANCE))
+        self._judged = {health.engine: health for health in fleet}
+
+    def finish_check(self) -> None:
+        """Judges the probe that `check` deferred. Policy and draft must not have changed since."""
+        if self._waiting_replies:
+            self._predict_probe()
+            fleet = list(self._judged.values())
+            self.announce(probe_alarms(fleet, self._tolerance or MIN_TOLERANCE))
 
     def enforce(self) -> None:
         """Raises `HealthError` for an unrepaired alarm since the last call, if the run is to stop.
@@ -213,6 +254,7 @@ class Monitor:
         def length(counts: AcceptCounts | None) -> float | None:
             return counts.accept_length if counts else None
 
+        judged = [(report, self._judged.get(report.url, new)) for report, new in self._latest]
         return {
             report.url: {
                 **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
@@ -221,7 +263,7 @@ class Monitor:
                 "sync/verified_engines": int(traffic.is_verified(report)),
                 "sync/pause_s": report.pause_s if report.serving else None,
             }
-            for report, health in self._latest
+            for report, health in judged
         }
 
     def _handshakes(self) -> list[Handshake]:
@@ -231,6 +273,33 @@ class Monitor:
     def restart_speedup(self) -> None:
         """Restarts the speed-up estimate, since decoding up to the last check had another draft."""
         self._speedup = SpeedupWatch(since=self._handshakes())
+
+    @contextmanager
+    def ignoring_traffic(self) -> Iterator[None]:
+        """Keeps what the engines decode in the block out of the speed-up estimate."""
+        timed = [
+            r.url for r, health in self._latest if r.serving and r.has_digests and health.status
+        ]
+
+        async def handshakes() -> list[Handshake]:
+            asked = (self._client_for(url).handshake() for url in timed)
+            replies = await asyncio.gather(*asked, return_exceptions=True)
+            return [reply for reply in replies if isinstance(reply, Handshake)]
+
+        before = run_sync(handshakes())
+        yield
+        self._speedup.skip(before, run_sync(handshakes()))
+
+    def precision(self, *, trainer_is_float32: bool) -> Precision:
+        """Returns the coarser of the trainer's and the engines' number formats."""
+        fleet = [health for _, health in self._latest]
+        if any(h.unverifiable for h in fleet) or any(
+            h.served.fp8_block for h in self._handshakes()
+        ):
+            return Precision.QUANTISED
+        dtypes = {health.status.info.dtype for health in fleet if health.status}
+        is_exact = trainer_is_float32 and dtypes <= {"float32", "float"}
+        return Precision.FLOAT32 if is_exact else Precision.SIXTEEN_BITS
 
     def _summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
         """Checks the trends, and returns the `spec/`, `sync/`, `health/` and per-engine metrics."""
@@ -242,15 +311,16 @@ class Monitor:
             health.status.info.speculative_adaptive for health in fleet if health.status
         )
         speedup, alarms = self._speedup.observe(self._handshakes(), traffic.rollout_s)
-        if traffic.judges_draft:
+        if traffic.judges_draft and not traffic.policy_is_suspect:
             live, is_verified = AcceptCounts.total(healthy), any(h.draft_is_verified for h in fleet)
             self.announce(
                 self._traffic.observe(live, steps_vary=steps_vary, is_verified=is_verified) + alarms
             )
         standing = {(alarm.name, alarm.engine) for alarm in self._alarms if not alarm.repaired}
         per_engine = self._engine_metrics(traffic, draft_steps).values()
-        probes = AcceptCounts.total(health.probe for health in fleet if health.probe)
-        expected = AcceptCounts.total(health.expected for health in fleet if health.expected)
+        judged = self._judged.values()
+        probes = AcceptCounts.total(health.probe for health in judged if health.probe)
+        expected = AcceptCounts.total(health.expected for health in judged if health.expected)
         return {
             **fleet_accept_metrics(traffic.counts, draft_steps),
             "spec/estimated_speedup": speedup,
@@ -258,6 +328,7 @@ class Monitor:
             "spec/expected_accept_length": expected.accept_length,
             "sync/verified_engines": sum(map(traffic.is_verified, reports)),
             "sync/pause_s": max(report.pause_s for report in reports),
+            "sync/sent_bytes": max(report.sent_bytes for report in reports),
             "health/alarms": self._new_alarm_count,
             "health/open_alarms": len(standing),
             "health/repairs": sum(alarm.repaired for alarm in self._alarms),
@@ -283,8 +354,11 @@ class Monitor:
         uses_rejection = any(engine.rejection_sampling for engine in self._handshakes())
         if advice := self._rules.observe(measured, uses_rejection=uses_rejection):
             note(advice)
+        if measured.get(CAPTURED_KEY) == 0:
+            evidence = "the trainer kept the hidden states of no sampled token"
+            self.announce([Alarm("nothing-captured", FLEET, evidence)])
         metrics = self._summarise(traffic, draft_steps) | measured
-        row = {key: value for key, value in metrics.items() if value is not None}
+        row = measured_only(metrics)
         row |= {key: value for key, value in (extra or {}).items() if key not in row}
         self._logger.iteration(row, self._engine_metrics(traffic, draft_steps), episodes)
         self._alarm_log.end_iteration()

@@ -92,6 +92,17 @@ class SpeedupWatch:
         self._before = _decode_stats(since)
         self._alarm: Alarm | None = None
 
+    def skip(self, before: Iterable[Handshake], after: Iterable[Handshake]) -> None:
+        """Leaves out the decoding between two handshakes with each engine."""
+        start, end = _decode_stats(before), _decode_stats(after)
+        for engine in start.keys() & end.keys() & self._before.keys():
+            base, first, last = self._before[engine], start[engine], end[engine]
+            self._before[engine] = DecodeStats(
+                speedups=base.speedups,
+                spent_s=base.spent_s + last.spent_s - first.spent_s,
+                plain_s=base.plain_s + last.plain_s - first.plain_s,
+            )
+
     def observe(
         self, engines: Iterable[Handshake], rollout_s: float
     ) -> tuple[float | None, list[Alarm]]:

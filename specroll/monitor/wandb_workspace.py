@@ -17,9 +17,21 @@ _PLOTS: dict[str, dict[str, str | list[str]]] = {
         "Alarms and repairs": ["health/alarms", "health/open_alarms", "health/repairs"],
     },
     "Policy": {
-        "Reward": ["rollout/reward"],
-        "Valid tool calls": ["tools/valid_call_rate"],
+        "Reward and its spread": ["rollout/reward", "rollout/reward_std"],
+        "Held-out reward": "eval/[^/]+/reward$",
+        "Scores": "(rollout|eval/[^/]+)/scores/.*",
+        "Response length": "(rollout|eval/[^/]+)/response_length",
+        "Turns": ["rollout/turns"],
+        "Truncated episodes and equal groups": [
+            "rollout/truncated_share",
+            "rollout/equal_groups_share",
+        ],
         "Log-prob gap": ["train/logprob_gap"],
+    },
+    "Tools": {
+        "Valid tool calls": ["tools/valid_call_rate"],
+        "Calls and errors": "tools/.*/(calls|errors)",
+        "Seconds per call": "tools/.*/mean_s",
     },
     "Draft": {
         "Loss": ["draft/loss"],
@@ -36,7 +48,7 @@ _PLOTS: dict[str, dict[str, str | list[str]]] = {
 
 def workspace(entity: str, project: str) -> Any:
     """Builds the view. Call its `save` method to add it to the project."""
-    from wandb_workspaces.reports.v2 import LinePlot
+    from wandb_workspaces.reports.v2 import LinePlot, WeavePanelSummaryTable
     from wandb_workspaces.workspaces import Section, Workspace, WorkspaceSettings
 
     def plot(title: str, keys: str | list[str]) -> Any:
@@ -48,7 +60,14 @@ def workspace(entity: str, project: str) -> Any:
         Section(name=name, panels=[plot(*entry) for entry in plots.items()], is_open=True)
         for name, plots in _PLOTS.items()
     ]
+    episodes = WeavePanelSummaryTable(table_name="tables/episodes")
+    sections.append(Section(name="Episodes", panels=[episodes], is_open=True))
     settings = WorkspaceSettings(x_axis=STEP_KEY)
     return Workspace(
-        entity=entity, project=project, name="specroll", sections=sections, settings=settings
+        entity=entity,
+        project=project,
+        name="specroll",
+        sections=sections,
+        settings=settings,
+        auto_generate_panels=True,  # for the user's own metrics
     )

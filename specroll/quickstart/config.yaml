@@ -15,6 +15,9 @@ engine:
   # In one larger batch, every request would compute the examples below for itself.
   flags: [--max-prefill-tokens, 512]
 
+sync:
+  keep_staged: false  # to save memory
+
 rollout:
   samples_per_prompt: 4
   tool_choice: required
@@ -23,6 +26,8 @@ rollout:
   max_reasoning_chars: 80
   max_turns: 2
   max_response_tokens: 120
+  on_reward_error: fail-episode
+  reward_timeout_s: 60
   # This model was not trained to call tools, so it gets worked examples.
   preamble:
     - role: system

@@ -8,11 +8,12 @@ from typing import Any, Self, TypeVar
 
 from torch import nn
 
-from rollout import Prompt, TaskError
-from rollout.agent_loop import Reward
+from rollout import Prompt, TaskError, Trajectory
+from rollout.environment import EnvironmentFactory
+from rollout.rewards import GroupReward, Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config, with_models
-from specroll.console import stage
+from specroll.console import note, stage
 from specroll.errors import ConfigError, HealthError
 from specroll.hub import local_folder
 from specroll.model_support import require_kind
@@ -34,10 +35,13 @@ class Session:
 
     Args:
         config: A `Config`, or the path of a YAML file.
-        policy: A Hugging Face model, plain or under DDP, or a megatron-core `GPTModel` or a list of
-            its chunks.
-        reward: The function that scores a finished trajectory.
+        policy: A Hugging Face model, plain or under DDP or FSDP2, or a megatron-core `GPTModel` or
+            a list of its chunks.
+        reward: The function that scores a finished trajectory. It returns a number, or a dict with
+            the key `reward` and named scores. Without one, the environment scores it.
         tools: Typed functions with docstrings, which the model may call.
+        environment: A class or function that makes a new `Environment` for each episode.
+        group_reward: A function from a group's episodes that did not fail to their final rewards.
         engines: The URLs of running engines or routers to use. By default the session launches the
             engines that the config describes.
         out: The run folder, by default `runs/<time>`. It must be new or empty, unless `resume` is
@@ -63,8 +67,10 @@ class Session:
         config: Config | str | Path,
         *,
         policy: nn.Module | Sequence[nn.Module],
-        reward: Reward,
+        reward: Reward | None = None,
         tools: Iterable[Callable[..., Any]] = (),
+        environment: EnvironmentFactory | None = None,
+        group_reward: GroupReward | None = None,
         engines: Sequence[str] | None = None,
         out: str | Path | None = None,
         resume: bool = False,
@@ -73,6 +79,9 @@ class Session:
             urls = None if engines is None else distinct_urls(engines)
         except ValueError as error:
             raise ConfigError(f"{error} Or leave `engines` out, to launch some.") from None
+        if not (reward or environment or group_reward):
+            raise ConfigError("Nothing gives rewards. Pass `reward`, `environment` or both.")
+        scoring = {"reward": reward, "environment": environment, "group_reward": group_reward}
         given = config if isinstance(config, Config) else load_config(config)
         if resume and out is None:
             raise ConfigError("`resume` needs `out`, the folder of the run.")
@@ -86,12 +95,16 @@ class Session:
         )
         self._trainer = self._ranks.worker = TrainerWorker(self.config, policy, checkpoint)
         self.step = checkpoint.manifest.step if checkpoint else 0
-        self._logprob_gaps: list[float] = []
-        self._is_closed = False
+        self._is_closed = self._has_seen_lone_episodes = False
+
+        gpus = list(filter(None, self._ranks.gather(self._trainer.gpu())))
 
         def start() -> tuple[Path, tuple[str, ...]]:
-            parts = (self.config, self._ranks, self._trainer, (reward, list(tools)), urls, out)
-            self._orchestrator = Orchestrator(*parts, resume=resume, checkpoint=checkpoint)
+            task = {**scoring, "tools": list(tools)}
+            parts = (self.config, self._ranks, self._trainer, task, urls, out)
+            self._orchestrator = Orchestrator(
+                *parts, resume=resume, checkpoint=checkpoint, gpus=gpus
+            )
             return self._orchestrator.run.path, self._orchestrator.engines.urls
 
         self.out, self.engines = self._ranks.run_on_rank0(start)
@@ -156,42 +169,98 @@ class Session:
             RolloutError: The reward failed, or too many episodes did.
             HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
         """
+        return self._batch(lambda: self._orchestrator.collect(self._checked(prompts, "rollout")))
+
+    def submit(self, prompts: Iterable[Prompt | str]) -> None:
+        """Begins what `rollout` does, and returns at once. `next_batch` gives the result.
+
+        The engines sample while the trainer works, through up to `rollout.max_staleness` syncs. It
+        takes and raises what `rollout` does, apart from the errors of sampling.
+        """
+
+        def begin() -> None:
+            self._orchestrator.submit(self._checked(prompts, "submit"))
+
+        self._run_on_rank0(begin)
+
+    def next_batch(self) -> Batch:
+        """Waits for the oldest rollout that `submit` began, and returns what `rollout` would.
+
+        Raises:
+            RolloutError: None is under way, the reward failed, or too many episodes did.
+            EngineError: No engine can serve, or the last sync failed.
+        """
+        return self._batch(lambda: self._orchestrator.collect())
+
+    def _checked(self, prompts: Iterable[Prompt | str], method: str) -> list[Prompt]:
+        if isinstance(prompts, str):
+            raise TaskError(f"`{method}` takes a list of prompts. Put this one in a list.")
+        given = [one if isinstance(one, Prompt) else Prompt(one) for one in prompts]
         replicas = self._trainer.policy.replicas
-        rank, size = (replicas.rank(), replicas.size()) if replicas else (0, 1)
+        if method == "evaluate" and not given:
+            raise TaskError("`evaluate` needs a prompt.")
+        if method != "evaluate" and len(given) < (size := replicas.size() if replicas else 1):
+            raise TaskError(f"`{method}` needs a prompt for each data-parallel rank: {size}.")
+        return given
 
-        def checked() -> list[Prompt]:
-            if isinstance(prompts, str):
-                raise TaskError("`rollout` takes a list of prompts. Put this one in a list.")
-            given = [one if isinstance(one, Prompt) else Prompt(one) for one in prompts]
-            if len(given) < size:
-                raise TaskError(f"`rollout` needs a prompt for each data-parallel rank: {size}.")
-            return given
+    def _batch(self, collect: Callable[[], list[list[Trajectory]]]) -> Batch:
+        batch = self._trainer.batch_of(self._run_on_rank0(collect))
+        if not self._has_seen_lone_episodes and any(len(group) == 1 for group in batch.groups):
+            self._has_seen_lone_episodes = True
+            if self._ranks.is_first:
+                note(
+                    "Warning: a group has one scored episode, so its `advantages` are 0. Raise "
+                    "rollout.samples_per_prompt, unless your loss has its own baseline."
+                )
+        return batch
 
-        groups = self._run_on_rank0(lambda: self._orchestrator.rollout(checked()))
-        temperature = self.config.rollout.temperature
-        return Batch(groups, self._trainer.policy.packer, temperature, rank, size)
+    def evaluate(
+        self, prompts: Iterable[Prompt | str], name: str = "eval", **rollout_settings: Any
+    ) -> dict[str, float]:
+        """Samples and scores episodes that neither the training metrics nor the draft see.
+
+        They are saved under `evaluations/<name>/`, and their metrics join the iteration's row.
+
+        Args:
+            prompts: The prompts. With several ranks, only those of rank 0 are used.
+            name: The evaluation's name. Calls with one name in one iteration are logged together.
+            **rollout_settings: The `rollout` settings that differ from the config's. With
+                `temperature=0` it is greedy, and has one episode per prompt by default.
+
+        Returns:
+            The metrics of this call, such as `eval/<name>/reward`.
+
+        Raises:
+            ConfigError: The name or a setting is invalid. Otherwise it raises as `rollout` does.
+        """
+        return self._run_on_rank0(
+            lambda: self._orchestrator.evaluate(
+                self._checked(prompts, "evaluate"), name, rollout_settings
+            )
+        )
 
     @contextmanager
     def capture(self, batch: Batch) -> Iterator[None]:
         """Collects the draft's training features from the policy's forward passes in this block.
 
-        Without an EAGLE3 draft there are none, and it only measures `train/logprob_gap`.
+        It also measures `train/logprob_gap`, until the first optimizer step. Passes over the
+        session's other batches count too, and those with adapters switched off do not.
 
         Args:
             batch: The batch whose parts, from `batch.split`, the policy runs on in the block.
 
         Raises:
-            RuntimeError: The block ran no forward pass over a part of `batch`.
+            RuntimeError: The batch is not empty, and the block ran no forward pass over a part.
         """
-        with self._trainer.capture(batch) as gaps:
+        with self._trainer.capture(batch):
             yield
-        self._logprob_gaps += gaps
 
     def sync(self, metrics: Mapping[str, float] | None = None) -> dict[str, float]:
         """Ends the iteration: trains the draft, pushes policy and draft, verifies them and logs.
 
         Args:
-            metrics: More metrics to log. A key that specroll logs itself is ignored.
+            metrics: More metrics to log. A key that specroll logs itself is ignored. Give
+                `train/grad_norm` to have a diverged policy noticed by it.
 
         Returns:
             All the metrics that were logged for the iteration.
@@ -199,19 +268,26 @@ class Session:
         Raises:
             EngineError: The sync failed. `rollout` is refused until a later one succeeds.
             HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
+            RolloutError: A rollout under way would become older than `rollout.max_staleness`.
+                Nothing has changed then.
         """
         extra = {key: float(value) for key, value in (metrics or {}).items()}
-        gaps, self._logprob_gaps = self._logprob_gaps, []
-        total, count = map(sum, zip(*self._ranks.gather((sum(gaps), len(gaps))), strict=True))
-        return self._run_on_rank0(
-            lambda: self._orchestrator.sync(extra, total / count if count else None)
-        )
+        meter, step = self._trainer.meter, self.step
+        total, count = map(sum, zip(*self._ranks.gather(meter.totals()), strict=True))
+        try:
+            return self._run_on_rank0(
+                lambda: self._orchestrator.sync(extra, total / count if count else None)
+            )
+        finally:
+            if self.step != step:
+                meter.clear()
 
     def sleep(self) -> None:
         """Frees the engines' memory for the trainer. `sync` and `rollout` wake them.
 
         Raises:
             ConfigError: A GPU engine was started without support for this. Set `engine.offload`.
+            RolloutError: A rollout is under way.
         """
         self._run_on_rank0(lambda: self._orchestrator.sleep())
 

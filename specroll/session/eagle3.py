@@ -1,11 +1,10 @@
 """Distils and trains a session's EAGLE3 draft, on every rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft import Draft, Features, OnlineDraft, VocabMap
@@ -15,6 +14,7 @@ from draft.eagle3.formats.target_folder import TargetFolder
 from draft.eagle3.model import require_trainable
 from draft.eagle3.unroll import LossConfig
 from draft.training.online import UpdateResult
+from rollout import Trajectory
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from specroll.config import Config
@@ -45,7 +45,7 @@ def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:
 class Eagle3Worker:
     """Holds one rank's replica of the draft, and the policy that it learns from.
 
-    All ranks must call each method together, except for `keep` and `distill`.
+    All ranks must call each method together, except for `keep` and `skip`.
     """
 
     def __init__(
@@ -62,14 +62,12 @@ class Eagle3Worker:
         self.needs_distilling = self._folder is None
         if self._folder:
             self._draft = Draft.load(self._folder, model)
-        elif isinstance(policy, nn.Module) and not (
-            chunks or (dist.is_initialized() and dist.get_world_size() > 1)
-        ):
+        elif isinstance(policy, nn.Module) and not chunks:
             self._draft = _placeholder(config, model, policy)
         else:
             raise ConfigError(
-                "Only a single Hugging Face process distils a draft. Make one with `specroll "
-                "draft train`, and set draft.path."
+                "A session distils a draft only from a Hugging Face policy. Make one with "
+                "`specroll draft train`, and set draft.path."
             )
         require_trainable(shape := self._draft.config)
         self.policy: Policy
@@ -78,6 +76,9 @@ class Eagle3Worker:
         else:
             self.policy = MegatronPolicy(chunks, shape, config)
         self._online: OnlineDraft | None = None
+        self._captured_tokens = 0
+        self.has_captured = False
+        """Whether the script has ever called `capture`. If not, the draft is meant to be frozen."""
         self._early_result: UpdateResult | None = None
         self.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
 
@@ -110,6 +111,15 @@ class Eagle3Worker:
         """Adds captured features to the draft's training buffer."""
         if self._online:
             self._online.observe(features)
+            self._captured_tokens += sum(len(item.sampled) for item in features)
+
+    def skip(self, episodes: Iterable[Trajectory]) -> None:
+        """Counts the tokens of episodes that were not captured, for the draft's vocabulary."""
+        if self._online:
+            sampled = [
+                episode.tokens[at] for episode in episodes for at in episode.sampled_positions
+            ]
+            self._online.count(torch.tensor(sampled, dtype=torch.long))
 
     def expect(
         self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
@@ -124,10 +134,9 @@ class Eagle3Worker:
         """Replaces the placeholder with a draft that is distilled from `episodes`."""
         policy = self.policy
         assert isinstance(policy, HuggingFacePolicy)
-        note("No draft was given, so one is distilled from the policy's own episodes.")
         config = self._config
         loss_config = LossConfig(self._drafting, config.rollout.temperature)
-        distiller = Distiller(config, policy.target, policy.packer, loss_config)
+        distiller = Distiller(config, policy.target, policy.packer, loss_config, policy.replicas)
         untrained = untrained_for(episodes, self.draft.config, policy.target.head, config.seed)
         trainer = distiller.trainer_for(untrained)
         distiller.run(episodes, trainer)
@@ -138,9 +147,12 @@ class Eagle3Worker:
     def train_until(self, is_over: Callable[[], bool], step: int) -> None:
         """Trains on the features from before iteration `step`, unless that is done already."""
         if self._online and not self._early_result:
-            self._early_result = self._online.update(until=is_over)
-            if self._early_result.published:
-                self.data_step = step - 1
+            self._early_result = self._note(self._online.update(until=is_over), step - 1)
+
+    def _note(self, result: UpdateResult, data_step: int) -> UpdateResult:
+        if result.published:
+            self.data_step = data_step
+        return result
 
     def update(self, sampled: Tensor, step: int, rollout_s: float) -> Metrics:
         """Trains the draft, unless it did so during the rollout, and returns the `draft/` metrics.
@@ -150,14 +162,11 @@ class Eagle3Worker:
         if self._online is None:
             return {}
         coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
-        result, self._early_result = self._early_result, None
-        if result is None:
-            result = self._online.update(rollout_s=rollout_s)
-            if result.published:
-                self.data_step = step
-        return draft_update_metrics(
-            result, coverage, None if self.data_step is None else step - self.data_step
-        )
+        result = self._early_result or self._note(self._online.update(rollout_s=rollout_s), step)
+        captured, self._captured_tokens, self._early_result = self._captured_tokens, 0, None
+        lag = None if self.data_step is None else step - self.data_step
+        is_trained = self._config.draft.time_share > 0 and self.has_captured
+        return draft_update_metrics(result, coverage, lag, captured if is_trained else None)
 
     def save(self, folder: Path) -> None:
         """Saves the draft and its optimizer, unless the draft is still the placeholder."""

@@ -1,31 +1,35 @@
 """Launches or connects to a session's engines, restarts them, and puts them to sleep."""
 
 import asyncio
+import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import ray
+
 from draft.drafting import Drafting
+from draft.weight_files import map_files, weight_files
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ray_engines import RayEngines, launch_engines
 from sglang_bridge.launch.ray_instance import ray_instance
-from sglang_bridge.launch.spec import Device, EngineSpec, default_device
+from sglang_bridge.launch.spec import Device, EngineSpec, default_device, find_flag
 from sglang_bridge.router import engines_behind
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config, DraftKind
 from specroll.console import note, progress
 from specroll.errors import ConfigError
+from specroll.session.placement import Placement, TrainerGpu, local_gpus, place
 from specroll.storage.run_dir import RunFolder
 from specroll.trainer.predict_accept import drafting_of
 from specroll.user_code import load_function
 from weight_sync import WeightSync
 
-# SGLang would take nearly all of a GPU that the trainer may share.
-_SHARED_GPU_FLAGS = ("--mem-fraction-static", "0.4")
+_MEMORY_FLAG = "--mem-fraction-static"
 _OFFLOAD_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
 _NEEDS = {
     "eagle3": ("an EAGLE3 draft", " --draft DRAFT"),
@@ -48,11 +52,18 @@ def policy_device(config: Config) -> Device:
 
 
 def engine_spec(
-    config: Config, model: Path, draft: Path | None, key: str | None, *, mtp: bool = False
+    config: Config,
+    model: Path,
+    draft: Path | None,
+    key: str | None,
+    *,
+    mtp: bool = False,
+    mem_fraction: float | None = None,
 ) -> EngineSpec:
     """Returns the launch specification of an engine for `config`."""
     engine, device = config.engine, engine_device(config)
-    gpu_flags = _SHARED_GPU_FLAGS + (_OFFLOAD_FLAGS if engine.offload else ())
+    gpu_flags = _OFFLOAD_FLAGS if engine.offload else ()
+    memory = (_MEMORY_FLAG, f"{mem_fraction:.3f}") if mem_fraction else ()
     if draft:
         engine.require_sglang_support()
     return EngineSpec(
@@ -68,7 +79,9 @@ def engine_spec(
         tensor_parallel=engine.tensor_parallel,
         seed=config.seed,
         admin_key=key,
-        extra_flags=(gpu_flags if device == "cuda" else ()) + config.engine_flags,
+        extra_flags=(gpu_flags + memory if device == "cuda" else ()) + config.engine_flags,
+        # NCCL's own default is on, and SGLang's is off.
+        nccl_cumem=os.environ.get("NCCL_CUMEM_ENABLE", "1") if device == "cuda" else None,
     )
 
 
@@ -117,15 +130,16 @@ class SessionEngines:
             )
         return drafting
 
-    def restart_dead(self, suspects: Collection[str] = ()) -> bool:
-        """Restarts launched engines that have died, and returns whether any was restarted.
+    def restart_dead(self, suspects: Collection[str] = ()) -> dict[str, str]:
+        """Restarts launched engines that have died or stopped, and returns why each had, by URL.
 
         A restarted engine holds its start-up weights, so it needs a push.
         """
-        if not (self._fleet and self._fleet.restart_dead(suspects)):
-            return False
+        if not self._fleet:
+            return {}
+        causes = self._fleet.restart_dead(suspects)
         self.urls = tuple(self._fleet.urls)
-        return True
+        return causes
 
     async def _sleep(self, client: EngineClient) -> None:
         info = await server_info(client)
@@ -162,26 +176,55 @@ class SessionEngines:
         self.may_be_asleep = False
 
 
+def _placement(config: Config, folders: Sequence[Path], trainer: Sequence[TrainerGpu]) -> Placement:
+    """Places the engines that load the checkpoints in `folders`, and warns if memory is short."""
+    if not trainer or engine_device(config) != "cuda":
+        return Placement()
+    is_own_ray = not (config.engine.ray_address or ray.is_initialized())
+    weight_bytes = sum(map(_served_bytes, folders))
+    placement = place(config.engine, weight_bytes, trainer, local_gpus() if is_own_ray else {})
+    if placement.is_tight and not find_flag(config.engine.flags, [_MEMORY_FLAG]):
+        note(
+            "The engines and the trainer may not fit on one GPU together. If memory runs out, "
+            "leave GPUs free for the engines, raise engine.tensor_parallel, or set engine.offload."
+        )
+    return placement
+
+
+def _served_bytes(folder: Path) -> int:
+    """Returns the size of a checkpoint's weights on a GPU engine, where none is above 16 bits."""
+    return sum(t.numel() * min(2, t.itemsize) for t in map_files(weight_files(folder)).values())
+
+
 @contextmanager
 def open_engines(
-    config: Config, model: Path, run: RunFolder, key: str | None, urls: Sequence[str] | None
+    config: Config,
+    model: Path,
+    run: RunFolder,
+    key: str | None,
+    urls: Sequence[str] | None,
+    trainer: Sequence[TrainerGpu],
 ) -> Iterator[SessionEngines]:
     """Connects to the engines at `urls`, or launches engines for the duration of the block.
 
     It also starts Ray, if engines or rollout workers need it.
     """
-    engine = config.engine
+    engine, kind, placement = config.engine, config.draft.kind, Placement()
+    draft = run.draft if kind == "eagle3" else None
     with ExitStack() as running:
         if urls is None:
+            placement = _placement(config, [model, draft] if draft else [model], trainer)
             note(f"Starting Ray and SGLang. Their output goes to {run.logs}.")
         if urls is None or config.rollout.workers:
-            running.enter_context(ray_instance(run.logs / "ray", engine.ray_address))
+            running.enter_context(
+                ray_instance(run.logs / "ray", engine.ray_address, placement.gpus)
+            )
         if urls is not None:
             yield SessionEngines(run_sync(engines_behind(urls)), key)
             return
-        kind = config.draft.kind
-        draft = run.draft if kind == "eagle3" else None
-        spec = engine_spec(config, model, draft, key, mtp=kind == "mtp")
+        spec = engine_spec(
+            config, model, draft, key, mtp=kind == "mtp", mem_fraction=placement.mem_fraction
+        )
         with progress("Starting engines"):
             fleet = running.enter_context(
                 launch_engines(spec, engine.count, run.logs, is_public=engine.listen == "node")
@@ -198,4 +241,6 @@ def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightS
         bucket_bytes=config.sync.bucket_mb * 2**20,
         deadline_s=config.sync.deadline_s,
         converter=load_function(config.sync.converter) if config.sync.converter else None,
+        delta=config.sync.delta,
+        keep_staged=config.sync.keep_staged,
     )

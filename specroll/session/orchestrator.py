@@ -1,37 +1,43 @@
 """The part of a session that runs only on rank 0."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
+from threading import RLock
 from typing import Any
 
 import torch
 
-from rollout import Prompt, RolloutManager, Trajectory
-from rollout.agent_loop import Reward
+from rollout import Prompt, RolloutError, TaskError, Trajectory
+from rollout.metrics import STEP_KEY, measured_only
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
-from specroll.console import logging_to, progress, stage
+from specroll.console import logging_to, note, progress, stage
 from specroll.hub import local_folder
-from specroll.monitor.logger import EpisodeRow, RunLogger
+from specroll.monitor.episodes import EpisodeRow
+from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor
+from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, GRAD_NORM_KEY, PolicyWatch
 from specroll.monitor.report.page import write_report
 from specroll.monitor.wandb import WandbLogger
-from specroll.session.eagle3 import Eagle3Worker
 from specroll.session.engines import admin_key, open_engines
-from specroll.session.iteration import Iteration
+from specroll.session.iteration import Groups, Iteration
 from specroll.session.overlap import meanwhile
-from specroll.session.retry import roll_out_with_recovery
+from specroll.session.placement import TrainerGpu
+from specroll.session.rollouts import Rollout
 from specroll.session.rpc import Ranks
+from specroll.session.sampling import SessionRollouts
 from specroll.session.worker import TrainerWorker
 from specroll.storage import checkpoints
-from specroll.storage.checkpoints import Checkpoint, Manifest
+from specroll.storage.checkpoints import Checkpoint, Manifest, Retention
 from specroll.storage.run_dir import RunFolder
 from specroll.trainer.distill import DistillSample
 from weight_sync import EngineReport, SyncError
+
+_PUSH_TRIES = 3
 
 
 class Orchestrator:
@@ -45,27 +51,32 @@ class Orchestrator:
         config: Config,
         ranks: Ranks[TrainerWorker],
         trainer: TrainerWorker,
-        task: tuple[Reward, Sequence[Callable[..., Any]]],
+        task: Mapping[str, Any],
         engines: Sequence[str] | None,
         out: str | Path | None,
         *,
         resume: bool,
         checkpoint: Checkpoint | None,
+        gpus: Sequence[TrainerGpu],
     ) -> None:
         self._config, self._ranks, self._trainer = config, ranks, trainer
-        reward, tools = task
         model = local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
-        self._manager = RolloutManager(
-            model, config.rollout, reward=reward, tools=tools, admin_key=key
-        )
+        self._sampling = SessionRollouts(config, model, task, key)
+        self._policy_watch = PolicyWatch(config.monitor.max_logprob_gap)
+        self._labels_are_optional = task["reward"] is None
+        self._lock = RLock()  # a script may wait for a rollout in one thread, and sync in another
         self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
         self._failed = True  # until start-up has finished
         self._engines_are_current = False
+        self._works_during_rollout = (
+            config.draft.train_during_rollout and not config.rollout.max_staleness
+        )
 
         with ExitStack() as resources:
             self.run = run = RunFolder(out, config, resume=resume)
             resources.callback(run.close)
+            self._retention = Retention(run.checkpoints, config.checkpoint.keep, self.step - 1)
             if resume:
                 run.rewind(self.step)
             resources.enter_context(logging_to(run.logs / "progress.log"))
@@ -77,22 +88,28 @@ class Orchestrator:
             resources.callback(self._write_report)
             if resume:
                 tracker.catch_up(run.logged_rows())
-            self.engines = resources.enter_context(open_engines(config, model, run, key, engines))
-            resources.callback(self._manager.close)
+            self.engines = resources.enter_context(
+                open_engines(config, model, run, key, engines, gpus)
+            )
             resources.callback(self.engines.wake)  # engines that were joined outlive the session
+            resources.callback(self._sampling.close)
             ranks.collective_rpc(
                 TrainerWorker.start,
                 self.engines.urls,
                 key,
                 self.engines.drafting(config.draft.kind),
             )
+            resources.callback(trainer.weights.close)
+            self._logger = RunLogger(run, tracker)
             self._monitor = Monitor(
                 config.monitor,
                 self.engines.client,
-                RunLogger(run, tracker),
+                self._logger,
                 lambda: self.step,
                 expect=lambda *probe: ranks.collective_rpc(TrainerWorker.expect, *probe),
-                check_grammars=bool(tools or config.rollout.answer_schema),
+                check_grammars=bool(
+                    task["tools"] or task["environment"] or config.rollout.answer_schema
+                ),
                 has_eagle3=trainer.eagle3 is not None,
             )
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
@@ -115,7 +132,7 @@ class Orchestrator:
         self._iteration = Iteration(self.step)  # its timings exclude start-up
 
     @contextmanager
-    def _keeping_the_first_error(self) -> Iterator[None]:
+    def _keeping_the_first_error(self, *, always: bool = False) -> Iterator[None]:
         """Suppresses an `OSError` if the run has already failed.
 
         Once the disk is full, every later write fails too, and would hide the first error.
@@ -123,7 +140,7 @@ class Orchestrator:
         try:
             yield
         except OSError:
-            if not self._failed:
+            if not (always or self._failed):
                 raise
 
     def _write_report(self) -> None:
@@ -135,6 +152,12 @@ class Orchestrator:
         """Saves the draft, writes the report, and ends everything that the session started."""
         self._failed = failed
         with self._resources, self._keeping_the_first_error():
+            if last := measured_only(self._iteration.evaluation_metrics()):  # no sync will log it
+                self._logger.iteration({STEP_KEY: self.step, **last}, {}, [])
+            if failed and self._policy_watch.has_diverged:
+                note(self._retention.set_aside_unsound())
+            elif not self._policy_watch.is_suspect:
+                self._retention.prune(sound_step=self.step)
             if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
                 self._ranks.collective_rpc(TrainerWorker.save, self.run.draft)
 
@@ -148,13 +171,14 @@ class Orchestrator:
             draft_data_step=eagle3.data_step if eagle3 else None,
             probe=self._monitor.frozen_probe,
         )
-        with checkpoints.writing(
-            self.run.checkpoints, manifest, self._config.checkpoint.keep
-        ) as folder:
+        with checkpoints.writing(self.run.checkpoints, manifest) as folder:
             self._ranks.collective_rpc(TrainerWorker.save, folder / "draft")
             yield folder
+        self._retention.prune()
 
     def sleep(self) -> None:
+        if self._sampling.pending:  # SGLang would die of it
+            raise RolloutError("Engines cannot sleep during a rollout. Wait for its batch first.")
         self.engines.sleep(self._trainer.weights.serving)
 
     def wake(self) -> None:
@@ -162,47 +186,90 @@ class Orchestrator:
             self._ranks.collective_rpc(TrainerWorker.free_cached_memory)
             self.engines.wake()
 
-    def rollout(self, prompts: list[Prompt]) -> list[list[Trajectory]]:
-        """Verifies the engines, distils a draft if needed, and samples a group per prompt."""
-        if not self._engines_are_current:
-            raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
-        iteration, settings = self._iteration, self._config.rollout
-        self._verify_before_rollout()
-        if (eagle3 := self._trainer.eagle3) and eagle3.needs_distilling:
-            with iteration.timing("draft"):
-                self._distill(eagle3, prompts)
-        with iteration.timing("rollout"), self._training_meanwhile() as end_training:
-            groups = self._sample("Rolling out", prompts, settings.samples_per_prompt, end_training)
-        episodes = [episode for group in groups for episode in group]
-        iteration.episodes += episodes
-        per_engine = len(episodes) // len(self._trainer.weights.serving)
-        iteration.concurrency = max(
-            iteration.concurrency, min(settings.episodes_per_engine, per_engine)
-        )
-        self.run.log_trajectories(iteration.step, episodes)
-        self._freeze_probe([group[0] for group in groups if group[0].turns])
+    def submit(self, prompts: list[Prompt]) -> Rollout:
+        """Verifies the engines, distils a draft if needed, and begins to sample."""
+        with self._lock:
+            self._verify_before_rollout()
+            if (eagle3 := self._trainer.eagle3) and eagle3.needs_distilling:
+                with self._iteration.timing("draft"):
+                    self._distill(prompts)
+            return self._sampling.start(self._trainer.weights.serving, prompts, self.step)
+
+    def collect(self, prompts: list[Prompt] | None = None) -> Groups:
+        """Returns the groups of a new rollout of `prompts`, or else of the oldest one under way."""
+        with self._lock:
+            rollout = self._sampling.claim(self.submit(prompts) if prompts else None)
+        since = time.perf_counter()
+        try:
+            with self._training_meanwhile() as end_training:
+                groups = self._wait("Rolling out", rollout, end_training)
+        except BaseException:
+            with self._keeping_the_first_error(always=True):
+                self.run.log_trajectories(self.step, (e for g in rollout.groups for e in g))
+            raise
+        with self._lock:
+            iteration, episodes = self._iteration, [e for group in groups for e in group]
+            iteration.add_time("rollout", since)
+            iteration.groups += groups
+            iteration.sampling_s += rollout.seconds
+            per_engine = len(episodes) // max(1, len(self._trainer.weights.serving))
+            limit = self._config.rollout.episodes_per_engine
+            iteration.concurrency = max(iteration.concurrency, min(limit, per_engine))
+            self.run.log_trajectories(iteration.step, episodes)
+            self._freeze_probe([group[0] for group in groups if group[0].turns])
+        if any(episode.reward is None and not episode.error for episode in episodes):
+            raise TaskError("An episode has no reward. Give `reward`, or define the environment's.")
         return groups
+
+    def evaluate(
+        self, prompts: list[Prompt], name: str, changes: dict[str, Any]
+    ) -> dict[str, float]:
+        """Samples episodes that only the `eval/` metrics see, and returns those."""
+        settings = self._sampling.evaluation_settings(name, changes)
+        with self._lock:
+            self._verify_before_rollout()
+            with self._iteration.timing("eval"), self._monitor.ignoring_traffic():
+                serving = self._trainer.weights.serving
+                rollout = self._sampling.start(serving, prompts, self.step, settings)
+                try:
+                    groups = self._wait("Evaluating", self._sampling.claim(rollout))
+                finally:
+                    self.run.log_trajectories(
+                        self.step, (e for g in rollout.groups for e in g), name
+                    )
+            return measured_only(self._iteration.add_evaluation(name, groups))
 
     def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
         """Trains the draft, pushes both models, checks the engines, and returns the logged row."""
+        with self._lock:
+            self._sampling.check_staleness(self.step + 1)
+            return self._sync(extra, logprob_gap)
+
+    def _sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
         iteration, trainer, version = self._iteration, self._trainer, self.step + 1
+        watch, traffic = self._policy_watch, iteration.traffic()
+        precision = self._monitor.precision(trainer_is_float32=trainer.is_float32)
+        self._monitor.announce(watch.observe(logprob_gap, extra.get(GRAD_NORM_KEY), precision))
+        traffic.policy_is_suspect = watch.is_suspect
+        if not watch.is_suspect:
+            self._retention.prune(sound_step=self.step)
         sampled = [e.tokens[at] for e in iteration.episodes for at in e.sampled_positions]
         with stage("Training the draft"), iteration.timing("draft"):
             draft_metrics = self._ranks.collective_rpc(
-                TrainerWorker.update, torch.tensor(sampled), iteration.step, iteration.rollout_s
+                TrainerWorker.update, torch.tensor(sampled), iteration.step, iteration.sampling_s
             )
-        traffic = iteration.traffic()
         with progress("Syncing"):
             with iteration.timing("sync"):
                 reports = self._push(version)
             with iteration.timing("checks"):
-                self._monitor.check(reports, traffic)
+                self._monitor.check(reports, traffic, may_defer=self._works_during_rollout)
         measured = {
             **iteration.metrics(),
             **draft_metrics,
             "sync/target_version": version,
             "sync/draft_version": trainer.draft.version if trainer.draft else None,
-            "train/logprob_gap": logprob_gap,
+            GAP_KEY: logprob_gap,
+            DIVERGED_KEY: 1 if watch.has_diverged else None,
         }
         episodes = list(map(EpisodeRow.of, iteration.episodes))
         row = self._monitor.finish_step(traffic, trainer.steps, measured, episodes, extra)
@@ -222,8 +289,13 @@ class Orchestrator:
             prompts = [episode.prompt_tokens for episode in episodes]
             self._monitor.freeze_probe(prompts, constraint.request if constraint else {})
 
+    def _require_current_engines(self) -> None:
+        if not self._engines_are_current:
+            raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
+
     def _verify_before_rollout(self) -> None:
         """Repairs any engine that has changed since the last sync, before it samples anything."""
+        self._require_current_engines()
         with self._iteration.timing("sync"):
             self.wake()
         with self._iteration.timing("checks"):
@@ -235,69 +307,75 @@ class Orchestrator:
             self._monitor.check(reports)
         self._monitor.enforce()
 
+    def _restart_dead(self, suspects: Collection[str] = ()) -> bool:
+        causes = self.engines.restart_dead(suspects)
+        self._monitor.why_engines_ended |= causes
+        for rollout in self._sampling.pending if causes else ():
+            rollout.met_a_restart = True
+        return bool(causes)
+
     def _push(self, version: int) -> list[EngineReport]:
         """Syncs the policy and the draft into the engines, and restarts engines that have died."""
-
-        def push() -> list[EngineReport]:
-            return self._ranks.collective_rpc(TrainerWorker.push, self.engines.urls, version)
-
         self._engines_are_current = False
-        self.wake()
-        self.engines.restart_dead()
         try:
-            reports = push()
-        except SyncError as error:
-            if not self.engines.restart_dead([report.url for report in error.reports]):
-                self._monitor.check(error.reports)  # records the cause in the run's events
-                raise
-            reports = push()
-        self._engines_are_current = True
+            self.wake()
+            self._restart_dead()
+            for tries_left in reversed(range(_PUSH_TRIES)):
+                try:
+                    urls = self.engines.urls
+                    reports = self._ranks.collective_rpc(TrainerWorker.push, urls, version)
+                    break
+                except SyncError as error:
+                    if not (tries_left and self._restart_dead([r.url for r in error.reports])):
+                        self._monitor.check(error.reports)  # records the cause in the run's events
+                        raise
+            self._engines_are_current = True
+        finally:
+            serving = self._trainer.weights.serving if self._engines_are_current else ()
+            self._sampling.confine_to(serving)
         if (draft := self._trainer.draft) and draft is not self._saved_draft:
             draft.save(self.run.draft)
             self._saved_draft = draft
         return reports
 
     def _training_meanwhile(self) -> AbstractContextManager[Callable[[], None]]:
-        """Trains the draft during the block if the config says so. See `meanwhile`."""
-        if not self._config.draft.train_during_rollout:
-            return nullcontext(lambda: None)
-        train = partial(self._ranks.collective_rpc, TrainerWorker.train_during_rollout, self.step)
-        return meanwhile(train, self._trainer.rollout_ended)
+        """Predicts the probe and trains the draft during the block, if the config says so."""
 
-    def _sample(
-        self,
-        title: str,
-        prompts: list[Prompt],
-        samples: int,
-        free_ranks: Callable[[], None] = lambda: None,
-    ) -> list[list[Trajectory]]:
-        def recover(suspects: set[str]) -> bool:
-            if is_back := self.engines.restart_dead(suspects):
-                free_ranks()
-                self._monitor.check(self._push(self.step))
-            return is_back
+        def work() -> None:
+            self._monitor.finish_check()  # first, while the draft is the one that was probed
+            self._ranks.collective_rpc(TrainerWorker.train_during_rollout, self.step)
 
-        return roll_out_with_recovery(
-            title,
-            prompts,
-            lambda chosen, on_group: self._manager.rollout(
-                self._trainer.weights.serving,
-                chosen,
-                samples_per_prompt=samples,
-                weight_version=str(self.step),
-                on_group=on_group,
-            ),
-            recover,
-        )
+        if self._works_during_rollout:
+            return meanwhile(work, self._trainer.rollout_ended)
+        return nullcontext(lambda: None)
 
-    def _distill(self, eagle3: Eagle3Worker, prompts: list[Prompt]) -> None:
+    def _wait(
+        self, title: str, rollout: Rollout, free_ranks: Callable[[], None] = lambda: None
+    ) -> Groups:
+        def recover(rollout: Rollout) -> Sequence[str] | None:
+            with self._lock:
+                self._require_current_engines()
+                if self._restart_dead(rollout.suspects):
+                    free_ranks()
+                    self._monitor.check(self._push(self.step))
+                return self._trainer.weights.serving if rollout.met_a_restart else None
+
+        try:
+            return rollout.wait(title, recover)
+        finally:
+            self._sampling.forget(rollout)
+
+    def _distill(self, prompts: list[Prompt]) -> None:
         """Samples episodes, distils the first draft from them, and pushes it."""
         data, count = self._config.data, self._config.draft.distill_episodes
         if data.prompts:
-            prompts = data.read(data.prompts)
+            prompts = data.read(data.prompts, labels_optional=self._labels_are_optional)
             Random(self._config.seed).shuffle(prompts)
-        groups = self._sample("Sampling for the draft", list(islice(cycle(prompts), count)), 1)
+        serving, chosen = self._trainer.weights.serving, list(islice(cycle(prompts), count))
+        rollout = self._sampling.start(serving, chosen, self.step, samples=1)
+        groups = self._wait("Sampling for the draft", self._sampling.claim(rollout))
         episodes = [DistillSample.of(episode) for (episode,) in groups if not episode.error]
-        eagle3.distill(episodes, self.step)
+        note("No draft was given, so one is distilled from the policy's own episodes.")
+        self._ranks.collective_rpc(TrainerWorker.distill, episodes, self.step)
         self._monitor.check(self._push(self.step))
         self._monitor.restart_speedup()

@@ -1,9 +1,10 @@
 """The part of a session that runs on every rank."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Event
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from draft import Draft
 from draft.drafting import Drafting
 from draft.eagle3.formats.target_folder import TargetFolder
+from rollout import Trajectory
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.host_memory import trim_heap
@@ -20,9 +22,12 @@ from specroll.config import Config
 from specroll.hub import local_folder
 from specroll.session import engines
 from specroll.session.eagle3 import Eagle3Worker
+from specroll.session.placement import TrainerGpu
 from specroll.storage.checkpoints import Checkpoint
 from specroll.trainer.backends import PlainPolicy, Policy
 from specroll.trainer.batch import Batch
+from specroll.trainer.distill import DistillSample
+from specroll.trainer.gaps import GapMeter
 from weight_sync import EngineReport
 
 
@@ -48,10 +53,20 @@ class TrainerWorker:
             if self.eagle3
             else PlainPolicy(policy, TargetFolder(model).vocab_size, config)
         )
+        source = self.policy.source
+        self._modules = nn.ModuleList(source if isinstance(source, Sequence) else [source])
+        self.meter = GapMeter(self._modules)
+        self._batches: WeakSet[Batch] = WeakSet()
 
     @property
     def draft(self) -> Draft | None:
         return self.eagle3.draft if self.eagle3 else None
+
+    def gpu(self) -> TrainerGpu | None:
+        """Describes this rank's GPU, if the policy is on one."""
+        draft = self.draft
+        size = sum(tensor.numel() for tensor in draft.weights.values()) if draft else 0
+        return TrainerGpu.of(self._modules.parameters(), size)
 
     def start(self, urls: Sequence[str], key: str | None, drafting: Drafting | None) -> None:
         """Sets up weight sync and online draft training, once the engines are running."""
@@ -64,9 +79,11 @@ class TrainerWorker:
         """Syncs the policy and the current draft into the engines, and returns their reports."""
         self.weights.set_engines(urls)
         mtp = self._model if self._config.draft.kind == "mtp" else None
-        return run_sync(
+        reports = run_sync(
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version, mtp=mtp)
         )
+        self.meter.synced(version)
+        return reports
 
     def free_cached_memory(self) -> None:
         """Releases the memory that training left cached, which a waking engine needs."""
@@ -76,18 +93,40 @@ class TrainerWorker:
             if dist.is_initialized():
                 dist.barrier()
 
-    def capture(self, batch: Batch) -> AbstractContextManager[list[float]]:
-        """Keeps the features of the block's forward passes. It yields a list for log-prob gaps."""
-        if self.eagle3:
-            return self.eagle3.policy.capture(batch, self.eagle3.keep)
-        assert isinstance(self.policy, PlainPolicy)
-        return self.policy.measuring(batch)
+    def batch_of(self, groups: list[list[Trajectory]]) -> Batch:
+        """Returns this rank's share of a rollout's groups."""
+        policy, replicas = self.policy, self.policy.replicas
+        place = (replicas.rank(), replicas.size()) if replicas else (0, 1)
+        temperature = self._config.rollout.temperature
+        return Batch(
+            groups, policy.packer, temperature, *place, meter=self.meter, related=self._batches
+        )
+
+    @contextmanager
+    def capture(self, batch: Batch) -> Iterator[None]:
+        """Keeps the features and the log-prob gaps of the block's forward passes."""
+        with ExitStack() as capturing:
+            if not self.meter.is_listening:  # or an outer block sees to this batch too
+                self.meter.is_listening = True
+                capturing.callback(setattr, self.meter, "is_listening", False)
+                if self.eagle3:
+                    self.eagle3.has_captured |= bool(batch.total_groups)
+                    capturing.enter_context(self.eagle3.policy.capture(batch, self.eagle3))
+            yield
+
+    @property
+    def is_float32(self) -> bool:
+        return all(parameter.dtype == torch.float32 for parameter in self._modules.parameters())
 
     def expect(
         self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
     ) -> AcceptCounts:
         """Predicts the accept counts for an engine's replies to the probe, for an EAGLE3 draft."""
         return self.eagle3.expect(prompts, replies) if self.eagle3 else AcceptCounts()
+
+    def distill(self, episodes: Sequence[DistillSample], step: int) -> None:
+        assert self.eagle3
+        self.eagle3.distill(episodes, step)
 
     def train_during_rollout(self, step: int) -> None:
         """Trains any EAGLE3 draft until rank 0's `rollout_ended` is set."""

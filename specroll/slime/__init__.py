@@ -141,7 +141,7 @@ def before_log_prob(args: Namespace, model: Sequence[Any], store_prefix: str) ->
     """
     settings = settings_in(args)
     if has_engines(args) and _is_actor(model):
-        mask_logits(args, settings, model)
+        mask_logits(args, settings, model, trains=False)
     _call(settings.chain.before_log_prob, args, model, store_prefix)
 
 
@@ -171,7 +171,7 @@ def before_train_step(
     global _train_hooks
     settings = settings_in(args)
     if has_engines(args) and _is_actor(model) and step_id == 0:
-        mask_logits(args, settings, model)
+        mask_logits(args, settings, model, trains=True)
         _train_hooks = _train_hooks or TrainHooks(args, settings, model)
         _train_hooks.begin_iteration(rollout_id)
     arguments = (args, rollout_id, step_id, model, optimizer, opt_param_scheduler)

@@ -10,7 +10,8 @@ from sglang_bridge import router
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
-from sglang_bridge.protocol import Handshake, Layout, Role, WeightDigests
+from sglang_bridge.protocol import Digests, Handshake, Layout, Role, WeightDigests
+from sglang_bridge.weights.digest import MAP_TENSOR
 from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.shared_store import FleetInfo
 from specroll.slime.target_check import EngineWeights, TargetCheck
@@ -20,8 +21,15 @@ from weight_sync.report import describe_opaque
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
 
 
-def _distinct_layouts(weights: EngineWeights) -> list[Layout]:
-    return list({id(layout): layout for layout, _ in weights.values()}.values())
+def _layout_ids(weights: EngineWeights) -> list[str]:
+    return sorted({layout.id for layout, _ in weights.values()})
+
+
+def _only_dtype(drafts: Iterable[Layout]) -> str | None:
+    """Returns the dtype of the weights in these drafts, if all have the same."""
+    distinct = {layout.id: layout for layout in drafts}.values()
+    dtypes = {s.dtype for layout in distinct for s in layout.shards if s.name != MAP_TENSOR}
+    return dtypes.pop() if len(dtypes) == 1 else None
 
 
 class SlimeEngines:
@@ -72,19 +80,33 @@ class SlimeEngines:
 
     async def _digests(self, handshakes: dict[str, Handshake]) -> dict[str, WeightDigests]:
         """Returns the digests of each engine that answers for all its ranks, by URL."""
-        found = {}
+        found: dict[str, WeightDigests] = {}
+        details: dict[str, Digests] = {}
 
-        async def ask(url: str, instance: str) -> None:
+        async def ask(url: str, *, brief: bool) -> None:
+            found.pop(url, None)
+            handshake = handshakes[url]
+            roles: list[Role] = ["target", "draft"] if handshake.has_mtp else ["target"]
             with suppress(EngineError):  # the monitor's checks will report it
-                if instance not in self._layouts:
-                    new = await self.client(url).layouts()  # the first call traces, which is slow
-                    known = (layouts for layouts in self._layouts.values() if layouts == new)
-                    self._layouts[instance] = next(known, new)  # one copy for engines of a kind
-                found[url] = await self.quick_client(url).weight_digests()
+                if handshake.instance not in self._layouts:  # the first call traces, which is slow
+                    self._layouts[handshake.instance] = await self.client(url).layouts()
+                found[url] = reply = await self.quick_client(url).weight_digests(roles, brief=brief)
+                details.update({reply.summaries[role]: one for role, one in reply.roles.items()})
 
-        reached = {url: one for url, one in handshakes.items() if one.reaches_all_ranks}
-        await asyncio.gather(*(ask(url, handshake.instance) for url, handshake in reached.items()))
+        # Equal engines share one copy of the digests, which only the first has to send.
+        reached = [url for url, handshake in handshakes.items() if handshake.reaches_all_ranks]
+        await asyncio.gather(*(ask(url, brief=url != reached[0]) for url in reached))
+        for url in list(found):
+            if not details.keys() >= set(found[url].summaries.values()):
+                await ask(url, brief=False)
+        for reply in found.values():
+            reply.roles = {role: details[summary] for role, summary in reply.summaries.items()}
         return found
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        """The layouts of all engines so far, by id."""
+        return {one.id: one for roles in self._layouts.values() for one in roles.values()}
 
     async def _without_push(self, url: str, digests: WeightDigests, has_mtp: bool) -> EngineReport:
         """Returns the report on an engine that specroll pushes nothing to."""
@@ -141,9 +163,13 @@ class SlimeEngines:
 
         targets, mtp = weights("target", digests), weights("draft", with_mtp)
         if targets:
-            first, layouts = next(iter(handshakes.values())), _distinct_layouts(targets)
+            first, held = next(iter(handshakes.values())), self._layouts.values()
             self.fleet = FleetInfo(
-                first.served, layouts, drafting_of(first), _distinct_layouts(mtp)
+                first.served,
+                _layout_ids(targets),
+                drafting_of(first),
+                _layout_ids(mtp),
+                _only_dtype(roles["draft"] for roles in held if draft and "draft" in roles),
             )
         self._mtp_check.observe_engines(rollout_id, mtp, targets)
         mismatches = self._target_check.mismatches(targets)

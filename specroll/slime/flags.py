@@ -14,7 +14,7 @@ from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.slime import settings as names
 from specroll.slime.settings import HOOKS, KEY, SlimeSettings, flag, parse_settings
-from specroll.user_code import load_function
+from specroll.task import tools_named
 
 
 def hooks_for(settings: SlimeSettings) -> list[str]:
@@ -66,7 +66,7 @@ def slime_flags(config: Path) -> list[str] | None:
     settings = parse_settings(read_yaml(config).get(KEY))
     model, path, draft = settings.model, settings.draft.path, None
     with redirect_stdout(sys.stderr):
-        make_tools(map(load_function, settings.tools))
+        make_tools(tools_named(settings.tools))
         if settings.draft.kind in (None, "eagle3"):
             if not (model and path):
                 raise ConfigError(

@@ -12,8 +12,11 @@ from typing import Any
 from rollout import Prompt, Status, Trajectory
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.engine_pool import EngineLease, EnginePool, open_pool
+from rollout.errors import RewardError
 from rollout.metrics import grammar_failures
+from rollout.rewards import Scorer
 from rollout.sampler import SamplingOptions
+from sglang_bridge.client import resolve_api_key
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
@@ -21,7 +24,8 @@ from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.sample_writer import replays_routing, write_episode, write_failure
 from specroll.slime.samples import evaluation_set_of, has_failed
 from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, constrains, flag
-from specroll.user_code import load_function
+from specroll.task import tools_named
+from specroll.user_code import optional_function
 
 _UNFINISHED = "specroll_episode"
 """The attribute that holds an aborted episode while its sample waits in slime's buffer."""
@@ -47,6 +51,7 @@ class _LoopResources:
     def __init__(self, hooks: RolloutHooks) -> None:
         self._hooks = hooks
         self.tool_slots = asyncio.Semaphore(hooks.settings.rollout.tool_concurrency)
+        self.scorer = Scorer(hooks.settings.rollout)
         self._opening = asyncio.Lock()
         self._pool: _RolloutPool | None = None
 
@@ -57,9 +62,8 @@ class _LoopResources:
     async def _open(self) -> _RolloutPool:
         engines, settings = self._hooks.engines, self._hooks.settings.rollout
         rollout, connections = self._hooks.rollouts, AsyncExitStack()
-        opening = open_pool(
-            engines.serving, engines.admin_key, settings.request_timeout_s, settings.retries
-        )
+        keys = (engines.admin_key, resolve_api_key())
+        opening = open_pool(engines.serving, keys, settings.request_timeout_s, settings.retries)
         return _RolloutPool(rollout, await connections.enter_async_context(opening), connections)
 
     @asynccontextmanager
@@ -88,7 +92,8 @@ class EpisodeGenerator:
                 f"{KEY}.tools or {flag(GENERATE)} {HOOKS[GENERATE]}."
             )
         self._args, self._hooks = args, hooks
-        self._tools = list(map(load_function, hooks.settings.tools))
+        self._tools = tools_named(hooks.settings.tools)
+        self._environment = optional_function(hooks.settings.environment)
         self._agent_loop = cache(self._make_agent_loop)
         self._resources = cache(lambda event_loop: _LoopResources(hooks))
         self._failures_in_a_row = 0
@@ -101,7 +106,8 @@ class EpisodeGenerator:
         settings = self._hooks.settings.rollout.model_copy(update=from_slime)
         model = local_folder(self._args.hf_checkpoint, TOKENIZER_FILES)
         admin_key = self._hooks.engines.admin_key
-        return AgentLoop(AgentLoopConfig(model, settings, self._tools, None, admin_key))
+        config = AgentLoopConfig(model, settings, self._tools, None, admin_key, self._environment)
+        return AgentLoop(config)
 
     def _setting(self, sample: Any, name: str) -> Any:
         """Returns the value of one of slime's flags, or the one of the sample's evaluation set."""
@@ -120,11 +126,12 @@ class EpisodeGenerator:
         prompt = Prompt(sample.prompt, sample.label, sample.metadata, sample.metadata.get("tools"))
         if not (self._setting(sample, "apply_chat_template") and isinstance(sample.prompt, str)):
             return agent_loop.start(prompt, 1)[0]
-        if prompt.tools is None and self._tools:
+        if self._environment or (prompt.tools is None and self._tools):
+            missing = "environment" if self._environment else "tools"
             raise ConfigError(
-                f"slime has applied the chat template without {KEY}.tools, so the model cannot see "
-                "them. Remove --apply-chat-template, and that setting from any evaluation set. "
-                "specroll then applies it."
+                f"slime has applied the chat template without {KEY}.{missing}, so the model cannot "
+                "see its tools. Remove --apply-chat-template, and that setting from any evaluation "
+                "set. specroll then applies it."
             )
         return Trajectory(prompt, agent_loop.chat.encode(sample.prompt))
 
@@ -140,6 +147,31 @@ class EpisodeGenerator:
         batch = self._args.rollout_batch_size * self._args.n_samples_per_prompt
         if episode.error and self._failures_in_a_row >= batch:
             raise episode.error
+
+    async def _play(
+        self, agent_loop: AgentLoop, sample: Any, episode: Trajectory, options: SamplingOptions
+    ) -> None:
+        resources = self._resources(asyncio.get_running_loop())
+        async with agent_loop.opened(episode) as opened:
+            if opened:
+                group = (sample.group_index, self._args.n_samples_per_prompt)
+                async with resources.lease(*group) as lease:
+                    await agent_loop.run_episode(opened, lease, resources.tool_slots, options)
+                if not episode.unfinished:
+                    await resources.scorer.score(episode, opened.environment.reward)
+        is_strict = self._hooks.settings.rollout.on_reward_error == "raise"
+        if is_strict and isinstance(episode.error, RewardError):
+            raise episode.error
+
+    def _write_reward(self, sample: Any, episode: Trajectory) -> None:
+        """Gives the sample its environment's reward. slime scores only those that have none."""
+        args, reward = self._args, episode.reward
+        if episode.error and self._environment and not (args.custom_rm_path or args.rm_type):
+            reward = 0.0  # until it gets its group's mean
+        if reward is not None:
+            keys = filter(None, (args.reward_key, args.eval_reward_key))
+            named = dict.fromkeys(keys, reward) | {"reward": reward} | episode.scores
+            sample.reward = named if args.reward_key else reward
 
     async def generate(self, sample: Any, sampling: dict[str, Any]) -> Any:
         """Runs or continues the sample's episode, and returns the updated sample."""
@@ -158,11 +190,13 @@ class EpisodeGenerator:
             should_stop=lambda: state.aborted,
             keeps_routing=replays_routing(args),
         )
-        resources = self._resources(asyncio.get_running_loop())
-        async with resources.lease(sample.group_index, args.n_samples_per_prompt) as lease:
-            await agent_loop.run_episode(episode, lease, resources.tool_slots, options)
+        await self._play(agent_loop, sample, episode, options)
         self._hooks.grammar_failures |= grammar_failures([episode])
         self._count_failures(episode)
+        sample.non_generation_time += episode.tool_s - tool_s
+        is_aborted = episode.unfinished and episode.status is not Status.FAILED
+        if is_aborted and self._environment:  # which is closed, so the episode must begin anew
+            episode = Trajectory(episode.prompt, episode.prompt_tokens)
         if episode.error:
             replays_top_p = sampling.get("top_p", 1) != 1
             write_failure(args, agent_loop.chat, sample, episode, replays_top_p=replays_top_p)
@@ -173,7 +207,6 @@ class EpisodeGenerator:
                 sample.loss_mask[at] *= mask_value
         if episode.unfinished:
             setattr(sample, _UNFINISHED, episode)
-        is_aborted = episode.unfinished and episode.status is not Status.FAILED
+        self._write_reward(sample, episode)
         sample.status = sample.Status.ABORTED if is_aborted else sample.Status(episode.status.value)
-        sample.non_generation_time += episode.tool_s - tool_s
         return sample

@@ -43,42 +43,69 @@ def _all_tokens(input_ids: Tensor) -> Tensor:
     return torch.cat(shards).cpu()
 
 
+class _Replayed:
+    """The masks of this iteration's samples, by key, since slime makes several passes over them."""
+
+    def __init__(self) -> None:
+        self._masks: dict[bytes, tuple[Tensor, TokenMasks]] = {}
+        self._has_trained = False
+
+    def begin_pass(self, *, trains: bool) -> None:
+        """Forgets all masks at the first hook after a training pass, which starts an iteration."""
+        if self._has_trained:
+            self._masks.clear()
+        self._has_trained = trains
+
+    def of(self, model: str, sequences: Sequence[Tensor]) -> list[tuple[Tensor, TokenMasks]]:
+        """Returns each sequence's constrained positions, and their masks."""
+        keys = list(map(shared_store.key_of, sequences))
+        new = {k: tokens for k, tokens in zip(keys, sequences, strict=True) if k not in self._masks}
+        for key, metadata in zip(new, shared_store.metadata_for(new) if new else (), strict=True):
+            if key and metadata is None:
+                raise RolloutError(
+                    "The trainer has a sample that specroll's rollout function did not return, so "
+                    "its grammar is unknown. Don't change a sample's tokens after the rollout."
+                )
+            constrained = [span for span in (metadata.spans if metadata else ()) if span.constraint]
+            self._masks[key] = sampled_under(model, new[key], constrained)
+        return [self._masks[key] for key in keys]
+
+
+_replayed = _Replayed()
+
+
 def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> None:
     """Masks, in place, the logits that score constrained tokens. This is a forward hook."""
     tokens, group = _all_tokens(kwargs["input_ids"]), context_group()
     layout = rows_of_sequences(
         len(tokens), boundaries_of(kwargs["packed_seq_params"]), group.size()
     )
-    keys = [shared_store.key_of(tokens[rows]) for rows in layout]
     # This bypasses autograd, which is safe: a logit with probability 0 already has gradient 0.
     logits = output.data[0]
     token_ids = (
         torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
     )
     is_padding = token_ids >= grammars_of(model).vocab_size
-    for rows, key, metadata in zip(layout, keys, shared_store.metadata_for(keys), strict=True):
-        if key and metadata is None:
-            raise RolloutError(
-                "The trainer has a sample that specroll's rollout function did not return, so its "
-                "grammar is unknown. Don't change a sample's tokens after the rollout."
+    replayed = _replayed.of(model, [tokens[rows] for rows in layout])
+    for rows, (positions, masks) in zip(layout, replayed, strict=True):
+        scoring = rows[positions - 1] - group.rank() * len(logits)
+        own = ((scoring >= 0) & (scoring < len(logits))).nonzero()[:, 0]
+        for indices in own.split(_ROWS_PER_CHUNK) if len(own) else ():
+            at = scoring[indices].to(logits.device)
+            logits[at] = logits[at].masked_fill_(
+                ~masks.take(indices).allowed(token_ids) | is_padding, FILL
             )
-        if constrained := [s for s in (metadata.spans if metadata else ()) if s.constraint]:
-            positions, masks = sampled_under(model, tokens[rows], constrained)
-            scoring = rows[positions - 1] - group.rank() * len(logits)
-            for indices in (
-                ((scoring >= 0) & (scoring < len(logits))).nonzero()[:, 0].split(_ROWS_PER_CHUNK)
-            ):
-                at = scoring[indices].to(logits.device)
-                logits[at] = logits[at].masked_fill_(
-                    ~masks.take(indices).allowed(token_ids) | is_padding, FILL
-                )
 
 
-def mask_logits(args: Namespace, settings: SlimeSettings, model: Sequence[Any]) -> None:
+def mask_logits(
+    args: Namespace, settings: SlimeSettings, model: Sequence[Any], *, trains: bool
+) -> None:
     """Installs the masking hook on the model's last stage, once, for all later passes.
 
     That covers the reference and old policies, which are the same modules with other weights.
+    `trains` says whether the coming pass is the first training step, or one for log-probs.
     """
+    _replayed.begin_pass(trains=trains)
     for chunk in map(unwrapped, model):
         if constrains(args, settings) and chunk.post_process and chunk not in _masked:
             chunk.register_forward_hook(partial(_mask, args.hf_checkpoint), with_kwargs=True)

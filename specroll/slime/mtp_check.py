@@ -39,10 +39,11 @@ class MtpCheck:
 
     def _faults(self, layers: EngineWeights) -> Iterator[tuple[str, str]]:
         outvoted = against_majority("draft", list(layers.values()))
+        zeroed = zero_matrices(layers)
         for (url, (layout, actual)), minority in zip(layers.items(), outvoted, strict=True):
             firsts = (digests for known, digests in self._first.values() if known == layout)
             changed = drift_between("draft", layout, next(firsts, actual), actual)
-            if count := zero_matrices(layout, actual):
+            if count := zeroed.get(url):
                 yield url, f"its MTP layers are lost: {count} hold only zeros"
             elif changed and not self._trainer_has_layers:
                 names = abbreviated(changed.tensors)
@@ -71,8 +72,7 @@ class MtpCheck:
         drifts = {
             url: drift_from("draft", layout, expected, actual)
             for url, (layout, actual) in self._history.get(rollout_id, {}).items()
-            for described, expected in report.mtp_digests
-            if described == layout
+            if (expected := report.mtp_digests.get(layout.id)) is not None
         }
         return {url: drift.tensors if drift else () for url, drift in drifts.items()}
 

@@ -150,7 +150,7 @@ class RolloutHooks:
                 "\n".join(["No engine can serve.", *(str(r.problem) for r in reports)])
             )
         if self._has_trainer and self.engines.fleet:
-            shared_store.publish_fleet(self.engines.fleet)
+            shared_store.publish_fleet(self.engines.fleet, self.engines.layouts)
         self._monitor.enforce()
         self._live.skip_to(run_sync(self.engines.counts()))
         self.rollouts += 1
@@ -262,7 +262,7 @@ class RolloutHooks:
         measured = {
             STEP_KEY: self._step(rollout_id),
             **self._metrics,
-            **samples.sample_metrics(finished, self._args.reward_key, rollout_s),
+            **samples.sample_metrics(output.samples, self._args.reward_key, rollout_s),
             **self._draft_metrics(rollout_id),
             "sync/target_verified_at": self._targets.verified_at,
             "sync/mtp_verified_at": self._mtp.verified_at,

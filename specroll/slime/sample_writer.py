@@ -85,6 +85,7 @@ def write_episode(args: Namespace, chat: ChatTemplate, sample: Any, episode: Tra
     sample.spec_info, sample.prefix_cache_info = sample.SpecInfo(), sample.PrefixCacheInfo()
     calls = [asdict(call) for call in episode.tool_calls]
     sample.metadata[METADATA_KEY] = {"turns": [], "tool_calls": calls, "answer": episode.answer}
+    sample.metadata[METADATA_KEY] |= {"scores": episode.scores, "messages": episode.messages}
     turns = [turn for turn in (*episode.turns, episode.unfinished) if turn and turn.tokens]
     for turn in turns:
         given = episode.tokens[len(sample.tokens) : len(prompt) + turn.spans[0].start]

@@ -3,17 +3,19 @@
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, groupby
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
+from rollout import ToolCall
 from rollout.grammar.constraint import Constraint
-from rollout.metrics import Metrics
+from rollout.metrics import Metrics, Outcome, rollout_metrics
 from sglang_bridge.counts import AcceptCounts
-from specroll.monitor.logger import EpisodeRow
+from specroll.monitor.episodes import EpisodeRow
 from specroll.slime.shared_store import SampleMetadata, TurnSpan
 
 METADATA_KEY = "specroll"
-"""The key in a sample's metadata for `turns`, `tool_calls`, `answer` and `error`, as plain data."""
+"""The key in a sample's metadata for what specroll knows of its episode, as plain data."""
 _EVALUATION_KEY = "specroll_evaluation_set"
 
 
@@ -123,26 +125,47 @@ def _reward(sample: Any, reward_key: str | None) -> float | None:
     return float(reward) if isinstance(reward, int | float) else None
 
 
+def _scores(sample: Any, reward_key: str | None) -> dict[str, float]:
+    """Returns the environment's named scores, or else the other numbers of a dict reward."""
+    named = sample.reward if isinstance(sample.reward, Mapping) else {}
+    others = {k: float(v) for k, v in named.items() if k != reward_key and isinstance(v, Real)}
+    return sample.metadata.get(METADATA_KEY, {}).get("scores") or others
+
+
 def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
-    reward = _reward(sample, reward_key)
+    own = sample.metadata.get(METADATA_KEY, {})
     return EpisodeRow(
-        str(sample.prompt), sample.response, str(sample.label), sample.status.value, reward
+        sample.prompt,
+        sample.response,
+        str(sample.label),
+        sample.status.value,
+        _reward(sample, reward_key),
+        _scores(sample, reward_key),
+        own.get("messages", ()),
     )
 
 
-def sample_metrics(finished: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
-    """Returns the reward, throughput, tool and version metrics of a rollout's samples."""
-    rewards = [r for sample in finished if (r := _reward(sample, reward_key)) is not None]
-    episodes = [
-        sample.metadata[METADATA_KEY] for sample in finished if METADATA_KEY in sample.metadata
-    ]
-    calls = [call["valid"] for episode in episodes for call in episode["tool_calls"]]
-    versions = [v for sample in finished for v in sample.weight_versions if str(v).isdecimal()]
-    tokens = sum(sum(s.loss_mask) if s.loss_mask else s.response_length for s in finished)
-    return {
-        "rollout/reward": fmean(rewards) if rewards else None,
-        "rollout/failed_episodes": sum(map(has_failed, finished)),
-        "rollout/tokens_per_s": tokens / seconds,
-        "tools/valid_call_rate": fmean(calls) if calls else None,
-        "sync/target_version": max(map(int, versions), default=None),
-    }
+def _outcome(sample: Any, reward_key: str | None) -> Outcome:
+    calls = sample.metadata.get(METADATA_KEY, {}).get("tool_calls", ())
+    # slime trains on a sample that a user's own function has marked as failed.
+    is_others_failure = sample.status.value == "failed" and not has_failed(sample)
+    return Outcome(
+        "completed" if is_others_failure else sample.status.value,
+        _reward(sample, reward_key),
+        _scores(sample, reward_key),
+        sum(sample.loss_mask) if sample.loss_mask else sample.response_length,
+        len(
+            sample.metadata[METADATA_KEY]["turns"]
+            if METADATA_KEY in sample.metadata
+            else list(_turn_spans(sample))
+        ),
+        [ToolCall(**call) for call in calls],
+    )
+
+
+def sample_metrics(groups: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
+    """Returns the `rollout/`, `tools/` and version metrics of a rollout's groups of samples."""
+    outcomes = [[_outcome(sample, reward_key) for sample in flattened(group)] for group in groups]
+    versions = [v for s in flattened(groups) for v in s.weight_versions if str(v).isdecimal()]
+    newest = max(map(int, versions), default=None)
+    return rollout_metrics(outcomes, seconds) | {"sync/target_version": newest}

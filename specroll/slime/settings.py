@@ -23,6 +23,10 @@ _WITHOUT_ENGINES = ("debug_train_only", "load_debug_rollout_data")
 _SET_BY_SLIME = {
     "samples_per_prompt": "--n-samples-per-prompt",
     "temperature": "--rollout-temperature",
+    "top_p": "--rollout-top-p",
+    "top_k": "--rollout-top-k",
+    "stop": "--rollout-stop",
+    "max_staleness": "slime's train_async.py",
     "max_response_tokens": "--rollout-max-response-len",
     "max_context_tokens": "--rollout-max-context-len",
     "chat_template_kwargs": "--apply-chat-template-kwargs",
@@ -73,6 +77,7 @@ class SlimeSettings(Section, frozen=True):
     engine: SlimeEngineSettings = SlimeEngineSettings()
     draft: SlimeDraftSettings = SlimeDraftSettings()
     tools: tuple[str, ...] = ()
+    environment: str | None = None
     rollout: RolloutSettings = RolloutSettings()
     monitor: MonitorSettings = MonitorSettings()
     verify_target_every: NonNegativeInt = 10
@@ -83,8 +88,8 @@ class SlimeSettings(Section, frozen=True):
 
     @property
     def shapes_turns(self) -> bool:
-        """Whether tools or rollout settings are given, which need specroll's generate function."""
-        return bool(self.tools or self.rollout.model_fields_set)
+        """Whether any setting is given that needs specroll's generate function."""
+        return bool(self.tools or self.environment or self.rollout.model_fields_set)
 
 
 def parse_settings(raw: Any) -> SlimeSettings:

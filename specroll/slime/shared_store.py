@@ -5,13 +5,14 @@ engines go to the trainers.
 """
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import numpy
 import ray
+import torch.distributed as dist
 import xxhash
 from ray.exceptions import RayActorError
 
@@ -23,6 +24,7 @@ from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import Layout, TargetModelInfo
 from specroll.storage.memory_store import MemoryStore
+from weight_sync.distributed import broadcast_from_rank0
 
 _NAME = "specroll-store"
 # The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
@@ -84,10 +86,12 @@ class FleetInfo:
     """What the trainer needs to know about the engines."""
 
     served: TargetModelInfo
-    layouts: Sequence[Layout]
-    """The target's distinct weight layouts among the engines."""
+    layouts: Sequence[str]
+    """The ids of the target's distinct weight layouts among the engines."""
     drafting: Drafting | None
-    mtp_layouts: Sequence[Layout] = ()
+    mtp_layouts: Sequence[str] = ()
+    draft_dtype: str | None = None
+    """The dtype in which all engines hold an EAGLE3 draft, if there is one."""
 
 
 @dataclass
@@ -96,8 +100,9 @@ class TrainerReport:
 
     rollout_id: int
     metrics: Metrics = field(default_factory=dict)
-    target_digests: Sequence[tuple[Layout, list[str]]] = ()
-    mtp_digests: Sequence[tuple[Layout, list[str]]] = ()
+    target_digests: Mapping[str, list[str]] = field(default_factory=dict)
+    """The digests that engines should report, by the id of their layout."""
+    mtp_digests: Mapping[str, list[str]] = field(default_factory=dict)
     cannot_compare: bool = False
     """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)
@@ -144,7 +149,10 @@ def draft_config() -> DraftConfig:
     return config
 
 
-def publish_fleet(fleet: FleetInfo) -> None:
+def publish_fleet(fleet: FleetInfo, layouts: Mapping[str, Layout]) -> None:
+    """Stores the description of the engines, and any of its `layouts` that are new."""
+    for key in _call("missing", [*fleet.layouts, *fleet.mtp_layouts]):
+        _call("put", key, layouts[key].model_dump_json().encode())
     _call("put", "fleet", pickle.dumps(fleet))
 
 
@@ -152,6 +160,12 @@ def fleet() -> FleetInfo | None:
     """Returns the description of the engines, or None if none has been published."""
     described: FleetInfo | None = _unpickled(_call("get", "fleet"))
     return described
+
+
+@cache
+def layout(key: str) -> Layout:
+    """Returns the layout with this id. It can be large, so only a rank that digests should ask."""
+    return Layout.model_validate_json(_call("get", key))
 
 
 def publish_target_status(status: TargetStatus) -> None:
@@ -162,6 +176,17 @@ def target_status() -> TargetStatus:
     """Returns the status, which is published before `publish_fleet` is first called."""
     status: TargetStatus = _unpickled(_call("get", "target_status"))
     return status
+
+
+def briefing() -> tuple[FleetInfo | None, TargetStatus]:
+    """Returns `fleet` and `target_status`. Every trainer rank calls this, and only the first asks.
+
+    So all get the same, although an asynchronous rollout may change them.
+    """
+    found: tuple[FleetInfo | None, TargetStatus] = broadcast_from_rank0(
+        (fleet(), target_status()) if dist.get_rank() == 0 else None
+    )
+    return found
 
 
 def add_metadata(metadata: dict[bytes, SampleMetadata]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress
+from operator import eq
 
 import torch
 
@@ -26,20 +27,34 @@ _LARGEST_ZERO_TEST_BYTES = 2**28
 
 @cache
 def _digest_of_zeros(size: int) -> str | None:
-    is_small = size <= _LARGEST_ZERO_TEST_BYTES
+    is_small = 0 < size <= _LARGEST_ZERO_TEST_BYTES
     return digests([torch.zeros(size, dtype=torch.uint8)])[0] if is_small else None
 
 
-def zero_matrices(layout: Layout, actual: Digests) -> str | None:
-    """Counts a model's matrices of zeros, if most are such, as no trainer's are."""
-    is_zero = []
-    for shard, digest in zip(layout.shards, actual.shards, strict=True):
-        if len(shard.full_shape) > 1:
-            size = shard.numel * dtype_named(shard.dtype).itemsize
-            is_zero.append(digest == _digest_of_zeros(size))
-    if 2 * sum(is_zero) <= len(is_zero):
-        return None
-    return f"{sum(is_zero)} of {len(is_zero)} weight matrices"
+_if_all_zero: dict[str, tuple[list[str | None], int]] = {}
+
+
+def _zero_digests(layout: Layout) -> tuple[list[str | None], int]:
+    """Returns the digest that each matrix would have if it held zeros, and their number."""
+    if layout.id not in _if_all_zero:
+        sizes = [
+            s.numel * dtype_named(s.dtype).itemsize * (len(s.full_shape) > 1) for s in layout.shards
+        ]
+        _if_all_zero[layout.id] = list(map(_digest_of_zeros, sizes)), sum(map(bool, sizes))
+    return _if_all_zero[layout.id]
+
+
+def zero_matrices(engines: EngineWeights) -> dict[str, str]:
+    """Counts, by URL, a model's matrices of zeros, where most are such, as no trainer's are."""
+    counts: dict[int, int] = {}
+    found = {}
+    for url, (layout, actual) in engines.items():
+        zeros, total = _zero_digests(layout)
+        if id(actual) not in counts:  # equal engines share their digests
+            counts[id(actual)] = sum(map(eq, zeros, actual.shards))
+        if 2 * (count := counts[id(actual)]) > total:
+            found[url] = f"{count} of {total} weight matrices"
+    return found
 
 
 class TargetCheck:
@@ -100,11 +115,9 @@ class TargetCheck:
 
         `rollout_id` is None for an evaluation, which slime runs on the next iteration's weights.
         """
-        found = ((url, zero_matrices(*target)) for url, target in targets.items())
         zeroed = [
             Alarm("target-differs", url, f"in its target, {count} hold only zeros")
-            for url, count in found
-            if count
+            for url, count in zero_matrices(targets).items()
         ]
         if zeroed or not self._has_trainer:
             self.alarms = zeroed
@@ -125,12 +138,11 @@ class TargetCheck:
         self, trainer_report: TrainerReport, rollout_id: int
     ) -> Iterator[tuple[str, Drift | None]]:
         for url, (layout, actual) in self._history.get(rollout_id, {}).items():
-            for described, expected in trainer_report.target_digests:
-                if described == layout:
-                    yield url, drift_from("target", layout, expected, actual)
+            if (expected := trainer_report.target_digests.get(layout.id)) is not None:
+                yield url, drift_from("target", layout, expected, actual)
 
     def _record_match(self, trainer_report: TrainerReport, rollout_id: int) -> None:
-        if not any(layout.opaque for layout, _ in trainer_report.target_digests):
+        if not any(layout.opaque for layout, _ in self._history[rollout_id].values()):
             self.verified_at = trainer_report.rollout_id
         if rollout_id >= (self._doubted_from or 0):
             self._doubted_from, self._has_collapsed, self.alarms = None, False, []

@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from draft.capture.megatron import SequenceStates
 from draft.drafting import Drafting
 from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.weights.tensors import dtype_named
 from specroll.monitor.logger import draft_update_metrics
 from specroll.slime import draft_store, shared_store
 from specroll.slime.logit_masks import sampled_under
@@ -29,14 +30,6 @@ from specroll.trainer.predict_accept import predicted_counts
 _PREDICTED_SEQUENCES = 4
 # An engine's draft is up to two versions behind, in an asynchronous run.
 _DRAFTS_KEPT = 3
-
-
-def _target_status() -> TargetStatus:
-    """Returns the same status on every rank, although an asynchronous rollout may change it."""
-    box: list[Any] = [shared_store.target_status() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(box, src=0)
-    status: TargetStatus = box[0]
-    return status
 
 
 def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
@@ -52,11 +45,12 @@ class _DraftLearner:
     """Trains the draft, on the leading rank of each data-parallel replica."""
 
     def __init__(
-        self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, drafting: Drafting
+        self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, fleet: FleetInfo
     ) -> None:
         newest = shared_store.newest_draft()
         assert newest
-        draft = newest.draft
+        draft, drafting = newest.draft, fleet.drafting or Drafting()
+        self._served_dtype = dtype_named(fleet.draft_dtype or "float32")
         self._args, self._target, self._drafting = args, target, drafting
         self._online = OnlineDraft(
             draft,
@@ -88,6 +82,14 @@ class _DraftLearner:
             if known and known.spans and (is_cleared or not known.is_suspect)
         ]
 
+    def _count_skipped(self, is_cleared: bool) -> None:
+        """Counts the sampled tokens of the sequences that were not captured, for the vocabulary."""
+        skipped = self._target.skipped
+        metadata = shared_store.metadata_for(map(shared_store.key_of, skipped))
+        for tokens, known in zip(skipped, metadata, strict=True):
+            for span in known.spans if known and (is_cleared or not known.is_suspect) else ():
+                self._online.count(tokens[span.start : span.stop])
+
     def _compare(
         self, seen: list[tuple[Features, SampleMetadata]], trainer_report: TrainerReport
     ) -> None:
@@ -102,6 +104,7 @@ class _DraftLearner:
                 for features, known in seen
                 if known.draft_version == draft.version
                 and known.verify_steps
+                and features.positions is None  # a window's steps are not the episode's
                 and features.is_finite
             ][:_PREDICTED_SEQUENCES]
             if comparable:
@@ -130,11 +133,16 @@ class _DraftLearner:
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
         coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
         self._online.observe(features for features, _ in seen)
+        self._count_skipped(is_cleared)
         result = self._online.update(rollout_s=seen[-1][1].rollout_s if seen else None)
         if result.published and is_first:
-            self._published.append(self._online.current)
-            shared_store.publish_draft(self._online.current, trainer_report.rollout_id - 1)
-        trainer_report.metrics |= draft_update_metrics(result, coverage, lag=None)
+            draft = self._online.current
+            weights = {name: t.to(self._served_dtype) for name, t in draft.weights.items()}
+            self._published.append(served := replace(draft, weights=weights))
+            shared_store.publish_draft(served, trainer_report.rollout_id - 1)
+        # Suspect samples are left out on purpose, and have an alarm of their own.
+        captured = len(sampled) if seen or is_cleared or not sequences else None
+        trainer_report.metrics |= draft_update_metrics(result, coverage, None, captured)
 
     def save(self, rollout_id: int) -> None:
         """Saves the draft if slime will save a checkpoint after this iteration."""
@@ -170,17 +178,16 @@ class TrainHooks:
     def _start_learning(self, fleet: FleetInfo) -> MegatronTarget:
         target = MegatronTarget(self._model, shared_store.draft_config())
         if target.is_leader:
-            self._learner = _DraftLearner(
-                self._args, self._settings, target, fleet.drafting or Drafting()
-            )
+            self._learner = _DraftLearner(self._args, self._settings, target, fleet)
         return target
 
     def begin_iteration(self, rollout_id: int) -> None:
         """Trains on the last iteration's features, sends a report, and starts the next capture."""
         self._capture.close()  # the ranks now gather the last iteration's hidden states
-        if (fleet := shared_store.fleet()) is None:  # no engine has the plugin
+        fleet, status = shared_store.briefing()
+        if fleet is None:  # no engine has the plugin
             return
-        trainer_report, status = TrainerReport(rollout_id), _target_status()
+        trainer_report = TrainerReport(rollout_id)
         if trains_draft(self._args, self._settings):
             self._target = self._target or self._start_learning(fleet)
         if self._learner:
@@ -191,7 +198,10 @@ class TrainHooks:
         if dist.get_rank() == 0:
             shared_store.report(trainer_report)
         if self._target:
+            samples = self._args.rollout_batch_size * self._args.n_samples_per_prompt
             capture = self._target.capture(
-                self._settings.draft.buffer_mb * 2**19, training_only=True
+                self._settings.draft.capture_bytes,
+                training_only=True,
+                sequences=-(-samples // self._target.group.size()),
             )
             self._captured = self._capture.enter_context(capture)

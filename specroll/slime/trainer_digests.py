@@ -5,11 +5,13 @@ from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 from transformers import AutoConfig
 
-from sglang_bridge.protocol import Layout, Role, TargetModelInfo
+from sglang_bridge.protocol import Role, TargetModelInfo
 from specroll.console import note
+from specroll.slime import shared_store
 from specroll.slime.settings import KEY, SlimeSettings
 from specroll.slime.shared_store import FleetInfo
 from specroll.user_code import load_function
@@ -22,7 +24,7 @@ from weight_sync.verify import ANY, expectation_of
 _SLIME = "slime.backends.megatron_utils"
 _WRAPPERS = "module.module."
 
-LayoutDigests = list[tuple[Layout, list[str]]]
+LayoutDigests = dict[str, list[str]]
 
 
 def _slimes_converter(args: Namespace) -> Converter | None:
@@ -64,17 +66,17 @@ class TrainerDigests:
             return ((name.removeprefix(_WRAPPERS), tensor) for name, tensor in named)
         return named_weights(self._model)
 
-    def _digests(
-        self, role: Role, served: TargetModelInfo, layouts: Sequence[Layout]
-    ) -> LayoutDigests:
-        if not layouts or role in self.failed:
-            return []
+    def _digests(self, role: Role, served: TargetModelInfo, ids: Sequence[str]) -> LayoutDigests:
+        """Returns the digests for each layout on rank 0. The other ranks only send their shards."""
+        if not ids or role in self.failed:
+            return {}
+        layouts = [shared_store.layout(key) for key in ids if dist.get_rank() == 0]
         weights = [one for one in self._weights() if ("mtp.layers." in one[0]) == (role == "draft")]
-        found, failure = [], None
+        found, failure = {}, None
         try:
             if source := MegatronSource(self._model, self._convert, weights):
                 expected = expectation_of(role, source, served, layouts)
-                found = [(layout, expected.digests(layout)) for layout in layouts]
+                found = {layout.id: expected.digests(layout) for layout in layouts}
         except SourceError as error:
             failure = str(error)
         if failure := broadcast_from_rank0(failure):
@@ -83,7 +85,7 @@ class TrainerDigests:
                 f"The engines' {role} is not compared with the trainer's. {failure} Set "
                 f"{KEY}.converter, or watch slime's train/train_rollout_logprob_abs_diff."
             )
-        return [] if failure else found
+        return {} if failure else found
 
     def of_target(self, fleet: FleetInfo) -> LayoutDigests:
         return self._digests("target", fleet.served, fleet.layouts)
@@ -91,4 +93,4 @@ class TrainerDigests:
     def of_mtp(self, fleet: FleetInfo) -> LayoutDigests:
         """Digests only the MTP parameters, although an engine's draft may load others too."""
         found = self._digests("draft", fleet.served, fleet.mtp_layouts)
-        return [(layout, [digest or ANY for digest in digests]) for layout, digests in found]
+        return {key: [digest or ANY for digest in digests] for key, digests in found.items()}

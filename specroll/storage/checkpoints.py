@@ -5,6 +5,7 @@ Each is written under a temporary name, and renamed once it is complete on disk.
 
 import json
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -85,11 +86,8 @@ def _write_error(folder: Path, error: Exception) -> OSError:
 
 
 @contextmanager
-def writing(folder: Path, manifest: Manifest, keep: int) -> Iterator[Path]:
-    """Yields a temporary folder to fill, which becomes the checkpoint when the block ends.
-
-    All but the newest `keep` checkpoints are deleted, and only once the new one is complete.
-    """
+def writing(folder: Path, manifest: Manifest) -> Iterator[Path]:
+    """Yields a temporary folder to fill, which becomes the checkpoint when the block ends."""
     final = folder / f"{manifest.step:06d}"
     if final.exists():
         raise ConfigError(f"{final} is there already. Call `save` once after a `sync`.")
@@ -104,5 +102,33 @@ def writing(folder: Path, manifest: Manifest, keep: int) -> Iterator[Path]:
             unfinished.close()
         except Exception as error:  # torch and safetensors raise different types for a failed write
             raise _write_error(folder, error) from error
-    for old in _complete_checkpoints(folder)[:-keep]:
-        _remove(old)
+
+
+@dataclass
+class Retention:
+    """Keeps the newest `keep` checkpoints, and the newest whose policy is known to be sound.
+
+    Whether a step has ruined the policy shows only in the next, after its checkpoint is written.
+    """
+
+    folder: Path
+    keep: int
+    sound_step: int
+
+    def _sound(self) -> Path | None:
+        found = reversed(_complete_checkpoints(self.folder))
+        return next((path for path in found if int(path.name) <= self.sound_step), None)
+
+    def prune(self, sound_step: int = -1) -> None:
+        self.sound_step = max(self.sound_step, sound_step)
+        for old in set(_complete_checkpoints(self.folder)[: -self.keep]) - {self._sound()}:
+            _remove(old)
+
+    def set_aside_unsound(self) -> str:
+        """Renames the later checkpoints, and returns a sentence on where a resume would begin."""
+        for path in _complete_checkpoints(self.folder):
+            if int(path.name) > self.sound_step:
+                path.rename(tempfile.mkdtemp(prefix=f"diverged-{path.name}-", dir=self.folder))
+        if sound := self._sound():
+            return f"The last sound checkpoint is {sound}, and a resume begins there."
+        return "No checkpoint is from before the policy diverged, so a resume begins anew."

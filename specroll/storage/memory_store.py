@@ -25,6 +25,9 @@ class MemoryStore:
         version, value = self._values.get(name, (None, None))
         return None if version == known_version else value
 
+    def missing(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if name not in self._values]
+
     def append(self, name: str, value: bytes) -> None:
         self._queues[name].append(value)
 

@@ -55,6 +55,7 @@ class RunFolder:
         self.draft = self.path / "draft"
         self.checkpoints = self.path / "checkpoints"
         self._config = config
+        self._grammars: dict[str, set[str]] = {}
         (check_resumable if resume else check_unused)(self.path)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -117,10 +118,13 @@ class RunFolder:
             if kept is not None:
                 _replace_text(archive / name, "".join(lines[kept:]))
                 _replace_text(self.path / name, "".join(lines[:kept]))
-        later = (f for f in self.path.glob("trajectories/*.jsonl") if f.stem >= f"{step:06d}")
+        saved = [*self.path.glob("trajectories/*.jsonl"), *self.path.glob("evaluations/*/*.jsonl")]
+        later = (file for file in saved if file.stem >= f"{step:06d}")
         # An offline wandb run cannot be added to, so the new one gets all rows again.
         for entry in [*later, *self.path.glob("wandb/offline-run-*"), *self.logs.glob("*")]:
-            (moved := archive / entry.relative_to(self.path)).parent.mkdir(exist_ok=True)
+            (moved := archive / entry.relative_to(self.path)).parent.mkdir(
+                parents=True, exist_ok=True
+            )
             entry.rename(moved)
         with suppress(FileNotFoundError):
             shutil.copy(self.path / "config.yaml", archive)
@@ -152,5 +156,12 @@ class RunFolder:
     def log_event(self, event: Mapping[str, Any]) -> None:
         self._append("events.jsonl", [json.dumps(event)])
 
-    def log_trajectories(self, step: int, episodes: Iterable[Trajectory]) -> None:
-        self._append(f"trajectories/{step:06d}.jsonl", (episode.to_json() for episode in episodes))
+    def log_trajectories(
+        self, step: int, episodes: Iterable[Trajectory], evaluation: str | None = None
+    ) -> None:
+        folder = f"evaluations/{evaluation}" if evaluation else "trajectories"
+        (self.path / folder).mkdir(parents=True, exist_ok=True)
+        name = f"{folder}/{step:06d}.jsonl"
+        written = self._grammars.pop(name, set())  # which a failed write must not leave behind
+        self._append(name, (episode.to_json(written) for episode in episodes))
+        self._grammars = {name: written}

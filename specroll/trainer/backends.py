@@ -1,25 +1,35 @@
 """Gives a session one interface to Hugging Face and Megatron policies."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Protocol
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from draft import Features, MegatronTarget
-from draft.capture.hf import HuggingFaceTarget, TargetWeights
+from draft import DraftError, Features, MegatronTarget
+from draft.capture.hf import HuggingFaceTarget, TargetWeights, is_sharded
 from draft.capture.megatron_utils import context_group, data_group, forward_only
 from draft.eagle3.config import DraftConfig
+from rollout import Trajectory
 from specroll.config import Config
 from specroll.errors import ConfigError
-from specroll.trainer.batch import Batch, Capture
+from specroll.trainer.batch import Batch
+from specroll.trainer.capture import Capture
 from specroll.trainer.distill import DistillSample, inference, read_features
-from specroll.trainer.packing import BatchPacker, HuggingFacePacker, MegatronPacker
+from specroll.trainer.packing import BatchPacker, HuggingFacePacker, MegatronPacker, without_ddp
 from weight_sync.sources.megatron import is_megatron
 
-Keep = Callable[[list[Features]], None]
+
+class Keeper(Protocol):
+    """Takes what a capture finds."""
+
+    def keep(self, features: list[Features]) -> None: ...
+
+    def skip(self, episodes: Iterable[Trajectory]) -> None:
+        """Takes the episodes whose hidden states there was no room for."""
 
 
 class Policy(Protocol):
@@ -38,11 +48,8 @@ class Policy(Protocol):
     @property
     def target(self) -> TargetWeights: ...
 
-    def capture(self, batch: Batch, keep: Keep) -> AbstractContextManager[list[float]]:
-        """Passes the features of the block's forward passes over `batch` to `keep`.
-
-        After the block, the yielded list holds this rank's per-token log-prob gaps.
-        """
+    def capture(self, batch: Batch, keeper: Keeper) -> AbstractContextManager[None]:
+        """Passes the features of the block's forward passes over batches to `keeper`."""
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         """Runs a separate forward pass over `episodes`, and returns their features on rank 0.
@@ -60,15 +67,20 @@ def _nothing_captured() -> RuntimeError:
 
 def unwrapped_hugging_face(policy: nn.Module) -> HuggingFaceTarget:
     """Returns a Hugging Face policy as a draft's target, without any DDP wrapper."""
-    return HuggingFaceTarget(_without_ddp(policy))
+    return HuggingFaceTarget(without_ddp(policy))
 
 
-def _without_ddp(policy: Any) -> Any:
-    return policy.module if isinstance(policy, DistributedDataParallel) else policy
+def _is_data_parallel(policy: Any) -> bool:
+    """Returns whether the policy is wrapped so that each rank can run it on other episodes."""
+    meshes = (p.device_mesh for p in policy.parameters() if isinstance(p, DTensor))
+    splits_tensors = any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes)
+    return (
+        is_sharded(policy) or isinstance(policy, DistributedDataParallel)
+    ) and not splits_tensors
 
 
 class PlainPolicy:
-    """A Hugging Face model, plain or under DDP, or Megatron chunks, with nothing captured."""
+    """A Hugging Face model, under DDP, FSDP2 or neither, or Megatron chunks, with no capture."""
 
     packer: BatchPacker
 
@@ -85,42 +97,49 @@ class PlainPolicy:
             self.replicas, self.packer = data_group(), MegatronPacker(chunks[0], vocab_size)
             return
         is_one_of_many = dist.is_initialized() and dist.get_world_size() > 1
-        if is_one_of_many and not isinstance(policy, DistributedDataParallel):
-            raise ConfigError("With several ranks, give the policy under DDP, or Megatron chunks.")
+        if is_one_of_many and not _is_data_parallel(self.source):
+            raise ConfigError(
+                "With several ranks, give Megatron chunks, or a policy under DDP or FSDP2 with no "
+                "tensor parallelism. Apply `fully_shard` to the whole model, after its layers."
+            )
         self.replicas = dist.group.WORLD if is_one_of_many else None
-        self.packer = HuggingFacePacker(_without_ddp(self.source), config.train.share_prefixes)
-
-    @contextmanager
-    def measuring(self, batch: Batch) -> Iterator[list[float]]:
-        """Yields a list that gets the log-prob gaps of `batch` after the block."""
-        gaps: list[float] = []
-        yield gaps
-        gaps += (gap for part in batch._parts for gap in part._seen_gaps)
+        self.packer = HuggingFacePacker(without_ddp(self.source), config.train.share_prefixes)
+        if is_sharded(self.source):  # measuring takes a pass, which must not fall within another
+            with suppress(DraftError):  # which is raised again wherever it matters
+                _ = self.packer.logit_transform
 
 
 class HuggingFacePolicy(PlainPolicy):
-    """The `Policy` for a Hugging Face model, plain or under DDP."""
+    """The `Policy` for a Hugging Face model, plain or under DDP or FSDP2."""
 
     learns = True
     packer: HuggingFacePacker
 
     def __init__(self, policy: nn.Module, draft: DraftConfig, config: Config) -> None:
         super().__init__(policy, draft.vocab_size, config)
-        self.target = unwrapped_hugging_face(policy)
+        self.target = self.packer.target
         self._layers = self.target.layers_for(draft)
+        head = self.target.head
+        token_bytes = (len(self._layers) + 1) * head.shape[1] * head.itemsize
+        self._max_tokens = config.draft.capture_bytes // token_bytes
 
     @contextmanager
-    def capture(self, batch: Batch, keep: Keep) -> Iterator[list[float]]:
-        capture = Capture(batch, keep)
+    def capture(self, batch: Batch, keeper: Keeper) -> Iterator[None]:
+        self.target.gather_weights()
+        capture = Capture(batch, self.target, self._max_tokens, keeper.keep)
         with self.target.capture(self._layers, capture):
-            yield capture.logprob_gaps
-        if not capture.logprob_gaps:
+            yield
+        if batch.groups and not capture.saw_a_part:
             raise _nothing_captured()
+        keeper.skip(capture.without_room())
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
-        if self.replicas and dist.get_rank() != 0:
+        is_first = not self.replicas or dist.get_rank() == 0
+        if not (is_first or self.target.is_sharded):
             return []
-        return read_features(self.target, self.packer, self._layers, episodes)
+        found = read_features(self.target, self.packer, self._layers, episodes)
+        self.target.gather_weights()
+        return found if is_first else []
 
 
 class MegatronPolicy(PlainPolicy):
@@ -130,21 +149,23 @@ class MegatronPolicy(PlainPolicy):
         super().__init__(chunks, draft.vocab_size, config)
         self.target = MegatronTarget(chunks, draft)
         self.learns = self.target.is_leader
-        self._max_bytes = config.draft.buffer_mb * 2**19
+        self._max_bytes = config.draft.capture_bytes
 
     @contextmanager
-    def capture(self, batch: Batch, keep: Keep) -> Iterator[list[float]]:
-        with self.measuring(batch) as gaps, self.target.capture(self._max_bytes) as sequences:
-            yield gaps
-        if self.learns and not sequences:
+    def capture(self, batch: Batch, keeper: Keeper) -> Iterator[None]:
+        capture = self.target.capture(self._max_bytes, sequences=len(batch.trajectories))
+        with capture as sequences:
+            yield
+        if self.learns and batch.groups and not sequences:
             raise _nothing_captured()
-        unseen = set(batch.trajectories)
+        unseen = {episode for related in batch._related for episode in related.trajectories}
         for states in sequences:
             tokens = states.tokens.tolist()
             if found := next((e for e in unseen if e.tokens == tokens[: len(e.tokens)]), None):
                 unseen.remove(found)
                 episode = DistillSample.of(found)
-                keep([states.features(episode.sampled, episode.masks)])
+                keeper.keep([states.features(episode.sampled, episode.masks)])
+        keeper.skip(unseen.intersection(batch.trajectories))
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         packed = self.packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])

@@ -1,109 +1,23 @@
 """An iteration's episodes, in the form that a training loop needs."""
 
-import time
+import copy
+from bisect import insort
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from math import inf
 from statistics import fmean, stdev
-from typing import Any
+from weakref import WeakSet
 
-import torch
-from torch import Tensor
-
-from draft.capture.hf import ForwardPass
-from draft.features import Features
-from draft.masks import TokenMasks
 from rollout import RolloutError, Trajectory
+from specroll.trainer.gaps import GapMeter
 from specroll.trainer.packing import BatchPacker
+from specroll.trainer.part import Part
+
+Group = list[Trajectory]
 
 
-class Part:
-    """A micro-batch: the episodes for one forward pass. `Batch.split` makes these.
-
-    Apart from `inputs`, its tensors are flat, with one entry per sampled token, in order.
-
-    Attributes:
-        trajectories: The episodes.
-        inputs: The keyword arguments for the policy's forward pass, on its device.
-        trajectory_index: For each token, the index of its episode in `trajectories`.
-        rollout_log_probs: The engine's log-prob of each token.
-        advantages: For each token, its episode's reward, standardised within its group.
-    """
-
-    def __init__(
-        self,
-        trajectories: Sequence[Trajectory],
-        advantages: Sequence[float],
-        packer: BatchPacker,
-        temperature: float,
-    ) -> None:
-        self.trajectories = list(trajectories)
-        self._temperature = temperature
-        self._seen_gaps: list[float] = []
-        self._sampled = [torch.tensor(episode.sampled_positions) for episode in trajectories]
-        self._packed = packer.pack([episode.tokens for episode in trajectories], self._sampled)
-        self._masks = TokenMasks.concat([episode.masks for episode in trajectories])
-        self.inputs: dict[str, Any] = self._packed.inputs
-        device = self.inputs["input_ids"].device
-
-        index, tokens, log_probs = [], [], []
-        for number, episode in enumerate(trajectories):
-            response = episode.tokens[-episode.response_length :]
-            for token, is_sampled, log_prob in zip(
-                response, episode.loss_mask, episode.rollout_log_probs, strict=True
-            ):
-                if is_sampled:
-                    index.append(number)
-                    tokens.append(token)
-                    log_probs.append(log_prob)
-        self._tokens = torch.tensor(tokens, device=device)
-        self.trajectory_index = torch.tensor(index, device=device)
-        self.rollout_log_probs = torch.tensor(log_probs, device=device)
-        self.advantages = torch.tensor(advantages, device=device)[self.trajectory_index]
-
-    def log_probs(self, logits: Tensor) -> Tensor:
-        """Computes the policy's log-probs of the sampled tokens.
-
-        It uses the engine's temperature and grammar masks, without which they would not match
-        `rollout_log_probs`.
-
-        Args:
-            logits: The policy's logits for this part's `inputs`.
-
-        Returns:
-            One log-prob per sampled token, with gradients.
-
-        Raises:
-            ValueError: The shape of `logits` does not match this part.
-        """
-        expected = self._packed.logits_shape
-        if logits.shape[:-1] != expected:
-            raise ValueError(
-                f"These logits have shape {tuple(logits.shape)}, which does not begin with "
-                f"{expected}. Pass `model(**part.inputs).logits` of this same part."
-            )
-        log_probs = self._log_probs(logits, torch.arange(len(self._tokens)))
-        self._seen_gaps = (
-            self._seen_gaps or (log_probs.detach() - self.rollout_log_probs).abs().tolist()
-        )
-        return log_probs
-
-    def _log_probs(self, logits: Tensor, chosen: Tensor) -> Tensor:
-        scoring = logits.flatten(0, 1)[self._packed.logit_rows[chosen], : self._packed.vocab_size]
-        return self._masks.take(chosen).log_probs(scoring, self._tokens[chosen], self._temperature)
-
-    def _log_prob_gaps(self, logits: Tensor) -> list[float]:
-        """Returns the absolute difference between trainer and engine log-prob, for each token.
-
-        It works on a few rows at a time, because all of the policy's activations are still in
-        memory.
-        """
-        pieces = torch.arange(len(self._tokens)).split(256)
-        log_probs = torch.cat([self._log_probs(logits, piece) for piece in pieces])
-        return (log_probs - self.rollout_log_probs).abs().tolist()
-
-    def _features(self, forward: ForwardPass) -> list[Features]:
-        each = zip(self._packed.rows, self._sampled, self.trajectories, strict=True)
-        return [forward.features(rows, sampled, episode.masks) for rows, sampled, episode in each]
+def _not_failed(group: Group) -> Group:
+    return [episode for episode in group if episode.error is None]
 
 
 def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
@@ -112,6 +26,17 @@ def _group_advantages(group: Sequence[Trajectory]) -> list[float]:
         return [0.0] * len(rewards)
     mean, spread = fmean(rewards), stdev(rewards)
     return [(reward - mean) / (spread + 1e-6) for reward in rewards]
+
+
+def _edges(lengths: Sequence[int], size: int | None, max_tokens: int | None) -> list[int]:
+    """Returns where each part starts, and where the last one ends."""
+    edges, longest = [0], 0
+    for index, length in enumerate(lengths):
+        count, longest = index + 1 - edges[-1], max(longest, length)
+        if count > 1 and (count > (size or inf) or count * longest > (max_tokens or inf)):
+            edges.append(index)
+            longest = length
+    return [*edges, len(lengths)]
 
 
 class Batch:
@@ -129,22 +54,67 @@ class Batch:
         temperature: float,
         rank: int = 0,
         ranks: int = 1,
+        *,
+        meter: GapMeter | None = None,
+        related: "WeakSet[Batch] | None" = None,
     ) -> None:
-        """Takes the share of data-parallel rank `rank` from all ranks' `groups`."""
-        groups = sorted(groups, key=lambda group: all(episode.error for episode in group))
-        self._shares = [
-            sum(not e.error for group in groups[r::ranks] for e in group) for r in range(ranks)
-        ]
-        if not all(self._shares):
+        """Takes the share of data-parallel rank `rank` from all ranks' `groups`.
+
+        It joins `related`, the batches of its session, so that `capture` knows its parts.
+        """
+        self._packer, self._temperature, self._meter = packer, temperature, meter
+        self._rank, self._ranks = rank, ranks
+        self._related = WeakSet() if related is None else related
+        self._take_share(groups)
+        if len(self._sound) < ranks:
             raise RolloutError("Too many episodes failed to give each data-parallel rank one.")
-        groups = groups[rank::ranks]
-        scored = ([episode for episode in group if episode.error is None] for group in groups)
-        self.groups = [group for group in scored if group]
-        self.failed = [episode for group in groups for episode in group if episode.error]
-        self._packer = packer
-        self._temperature = temperature
+
+    def _take_share(self, groups: list[Group]) -> None:
+        self._all = sorted(groups, key=lambda group: not _not_failed(group))
+        own = self._all[self._rank :: self._ranks]
+        self.groups = list(filter(None, map(_not_failed, own)))
+        self.failed = [episode for group in own for episode in group if episode.error]
         self._parts: list[Part] = []
         self._capture_s = 0.0
+        self._related.add(self)
+
+    def _with(self, groups: list[Group]) -> "Batch":
+        batch = copy.copy(self)
+        batch._take_share(groups)
+        return batch
+
+    @property
+    def _sound(self) -> list[Group]:
+        """The `groups` of all ranks. A lone rank's script may have changed its own."""
+        return self.groups if self._ranks == 1 else list(filter(None, map(_not_failed, self._all)))
+
+    @property
+    def total_groups(self) -> int:
+        """The number of `groups` on all data-parallel ranks together."""
+        return len(self._sound)
+
+    def filter(self, keep: Callable[[list[Trajectory]], object]) -> "Batch":
+        """Selects groups. Every rank judges all ranks' groups, and they are shared out anew.
+
+        Args:
+            keep: Says whether to keep a group. It must say the same on every rank.
+
+        Returns:
+            A new batch, which may be empty, and has no failed episodes.
+        """
+        return self._with([group for group in self._sound if keep(group)])
+
+    def take(self, count: int) -> "Batch":
+        """Returns a new batch with the first `count` of all ranks' groups, or as many as exist."""
+        return self._with(self._sound[: max(0, count)])
+
+    def __add__(self, other: "Batch") -> "Batch":
+        """Returns a new batch with the groups of two batches of one session."""
+        if not isinstance(other, Batch):
+            return NotImplemented
+        joined = self._with(self._sound + other._sound)
+        joined.failed = self.failed + other.failed
+        return joined
 
     @property
     def trajectories(self) -> list[Trajectory]:
@@ -156,54 +126,54 @@ class Batch:
         """The number of tokens that the policy sampled in `trajectories`."""
         return sum(sum(episode.loss_mask) for episode in self.trajectories)
 
-    def split(self, size: int) -> list[Part]:
+    def split(self, size: int | None = None, *, max_tokens: int | None = None) -> list[Part]:
         """Splits the episodes into micro-batches, with rewards standardised within each group.
 
         Args:
-            size: The most episodes in a part. Every rank must get the same number of parts, so a
-                part can be larger if another rank has very few episodes.
+            size: The most episodes in a part.
+            max_tokens: The most tokens in a part, with padding. A longer episode goes alone.
 
         Returns:
-            The parts, which cover `trajectories` in order.
+            The parts, which cover `trajectories` in order. Every rank gets the same number, so a
+            part can be larger than asked if another rank has very few episodes. An empty batch has
+            no parts.
 
         Raises:
-            ValueError: `size` is less than 1.
+            ValueError: No limit is given, one is less than 1, or only some ranks have a group.
         """
-        if size < 1:
+        if size is not None and size < 1:
             raise ValueError(f"A part needs at least one episode, not {size}.")
+        if (max_tokens is None and size is None) or (max_tokens is not None and max_tokens < 1):
+            raise ValueError("Give a `size`, a positive `max_tokens`, or both.")
         episodes = self.trajectories
         advantages = [value for group in self.groups for value in _group_advantages(group)]
-        edges = [*range(0, len(episodes), size), len(episodes)]
-        if len(set(self._shares)) > 1:  # ranks that made unequal numbers of passes would hang
-            count = min(-(-max(self._shares) // size), *self._shares)
+        if not (groups := self._sound):
+            return []
+        shares = [groups[rank :: self._ranks] for rank in range(self._ranks)]
+        lengths = [[len(e.tokens) for group in share for e in group] for share in shares]
+        # Ranks that made unequal numbers of passes would hang.
+        count = min(
+            max(len(_edges(own, size, max_tokens)) for own in lengths) - 1, *map(len, lengths)
+        )
+        if not 0 < count <= len(episodes):
+            raise ValueError(
+                f"The batch has too few groups for each of {self._ranks} data-parallel ranks to "
+                "train on one. Add more, until `total_groups` is at least that number."
+            )
+        edges = _edges([len(episode.tokens) for episode in episodes], size, max_tokens)
+        if len(edges) - 1 > count:
             edges = [len(episodes) * number // count for number in range(count + 1)]
+        while len(edges) - 1 < count:
+            insort(edges, sum(max(pairwise(edges), key=lambda part: part[1] - part[0])) // 2)
         parts = [
-            Part(episodes[start:stop], advantages[start:stop], self._packer, self._temperature)
+            Part(
+                episodes[start:stop],
+                advantages[start:stop],
+                self._packer,
+                self._temperature,
+                self._meter,
+            )
             for start, stop in pairwise(edges)
         ]
         self._parts += parts
         return parts
-
-
-class Capture:
-    """A forward-pass callback that passes the features of a batch's episodes to `keep`.
-
-    It takes each episode from the first pass over it, and ignores passes over other data.
-    """
-
-    def __init__(self, batch: Batch, keep: Callable[[list[Features]], None]) -> None:
-        self._batch = batch
-        self._keep = keep
-        self._unseen = set(batch.trajectories)
-        self.logprob_gaps: list[float] = []
-
-    def __call__(self, forward: ForwardPass) -> None:
-        for part in self._batch._parts:
-            input_ids = part.inputs["input_ids"].to(forward.input_ids.device)
-            if self._unseen.issuperset(part.trajectories) and input_ids.equal(forward.input_ids):
-                started = time.perf_counter()  # the comparison above has waited for any GPU
-                self._unseen.difference_update(part.trajectories)
-                self._keep(part._features(forward))
-                self.logprob_gaps += part._log_prob_gaps(forward.logits)
-                self._batch._capture_s += time.perf_counter() - started
-                return

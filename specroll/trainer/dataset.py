@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
@@ -77,16 +77,25 @@ def _reason(error: Exception) -> str:
     return "its tokens break its grammar" if isinstance(error, RolloutError) else str(error)
 
 
+def _with_grammars(record: Any, texts: dict[str, str]) -> Any:
+    """Fills in the grammars that a line has only by id, from `texts`, and adds its own to that."""
+    for turn in record.get("grammars") or () if isinstance(record, dict) else ():
+        if isinstance(turn, dict) and isinstance(key := turn.get("id"), str):
+            if "grammar" not in turn and key not in texts:
+                raise ValueError(f"no earlier line has the grammar {key}. Keep the line that does")
+            turn["grammar"] = texts.setdefault(key, turn.get("grammar", ""))
+    return record
+
+
 def read_episodes(path: Path, model: Path, vocab_size: int) -> list[DistillSample]:
     """Reads the episodes that have a response from a JSONL file, a folder of them, or a run."""
     grammars = cache(lambda: Grammars(ChatTemplate(model)))
-    episodes = []
+    episodes, texts = [], dict[str, str]()
     for file in _files(path):
         for number, text in _lines(file):
             try:
-                episodes.append(
-                    _episode(_Line.model_validate(json.loads(text)), vocab_size, grammars)
-                )
+                line = _Line.model_validate(_with_grammars(json.loads(text), texts))
+                episodes.append(_episode(line, vocab_size, grammars))
             except (ValueError, RuntimeError) as error:
                 raise TaskError(
                     f"{file}, line {number}: {_reason(error)}. Each line is an episode of this "

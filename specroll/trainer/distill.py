@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -82,6 +84,7 @@ class Distiller:
     """Trains a draft offline on a fixed set of episodes.
 
     Features are read one bufferful at a time, and each bufferful gets its share of the updates.
+    The ranks of a `group` divide the episodes among them, and must make the same calls.
     """
 
     def __init__(
@@ -90,7 +93,9 @@ class Distiller:
         target: HuggingFaceTarget,
         packer: HuggingFacePacker,
         loss_config: LossConfig,
+        group: Any = None,
     ) -> None:
+        self._group = group
         self._config = config
         self._target = target
         self._packer = packer
@@ -99,14 +104,24 @@ class Distiller:
         self.losses: list[float | None] = []
 
     def _train(self, trainer: DraftTrainer, rates: list[float], share: float) -> None:
-        due = rates[len(self.losses) : round(share * len(rates))] if self.pool else []
+        has_data = trainer.replicas.any(bool(self.pool))
+        due = rates[len(self.losses) : round(share * len(rates))] if has_data else []
         with progress("Distilling", len(due)) as advance:
             for rate in due:
                 self.losses.append(trainer.update(trainer.choose(self.pool), rate))
                 advance()
 
     def trainer_for(self, draft: Draft) -> DraftTrainer:
-        return DraftTrainer(draft, self._target, self._loss_config, seed=self._config.seed)
+        seed = self._config.seed
+        return DraftTrainer(draft, self._target, self._loss_config, seed=seed, group=self._group)
+
+    def share_of(self, episodes: Sequence[DistillSample]) -> Sequence[DistillSample]:
+        """Returns this rank's episodes. A few repeat, so that all ranks make as many passes."""
+        if self._group is None:
+            return episodes
+        size = self._group.size()
+        even = list(islice(cycle(episodes), -(-len(episodes) // size) * size))
+        return even[self._group.rank() :: size]
 
     def features(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> list[Features]:
         """Returns the features of those `episodes` that have a position to draft from."""
@@ -118,20 +133,22 @@ class Distiller:
         """Makes `draft.distill_updates` updates, and raises if none of them was finite."""
         settings = self._config.draft
         rates = learning_rates(settings.distill_learning_rate, settings.distill_updates)
-        size = self._config.train.micro_batch
+        train, longest = self._config.train, max((len(e.tokens) for e in episodes), default=1)
+        size = max(1, min(train.micro_batch, train.max_tokens_per_gpu // longest))
+        episodes = self.share_of(episodes)
         parts = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         done = 0
         while done < len(parts):
             self.pool = []
             with progress("Reading hidden states", len(parts)) as advance:
                 advance(done)
-                while (
-                    done < len(parts)
-                    and sum(f.nbytes for f in self.pool) < settings.buffer_mb * 2**20
+                while done < len(parts) and trainer.replicas.all(
+                    sum(item.nbytes for item in self.pool) < settings.buffer_mb * 2**20
                 ):
                     self.pool += self.features(parts[done], trainer)
                     done += 1
                     advance()
+            self._target.gather_weights()
             self._train(trainer, rates, done / len(parts))
         if not self.losses:
             raise DraftError("No turn had two tokens to distil from. Raise max_response_tokens.")

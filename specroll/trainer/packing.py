@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 
+from draft.capture.hf import HuggingFaceTarget, is_sharded
 from draft.capture.megatron_utils import unwrapped
+from draft.log_probs import LogitTransform
 from specroll.errors import ConfigError
 
 _Layout = tuple[dict[str, Tensor], list[Tensor]]
@@ -23,6 +28,8 @@ class Packed:
     """For each sequence, where its tokens are in `input_ids.flatten()`."""
     logit_rows: Tensor
     """For each sampled token in turn, the row of `logits.flatten(0, 1)` that scores it."""
+    hidden_rows: Tensor
+    """The same rows, among the hidden states of all tokens."""
     logits_shape: tuple[int, int]
     """Without the vocabulary."""
     vocab_size: int | None = None
@@ -32,11 +39,14 @@ class Packed:
 class BatchPacker(Protocol):
     """Packs sequences for one kind of policy model."""
 
+    @property
+    def logit_transform(self) -> LogitTransform: ...
+
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed: ...
 
 
 def _padded(sequences: Sequence[Sequence[int]]) -> _Layout:
-    """Puts each sequence in a row of its sequence_rows, padded on the right."""
+    """Puts each sequence in a row of its own, padded on the right."""
     tensors = [torch.tensor(tokens) for tokens in sequences]
     input_ids = pad_sequence(tensors, batch_first=True)
     mask = pad_sequence([torch.ones_like(tokens) for tokens in tensors], batch_first=True)
@@ -70,12 +80,17 @@ def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Lay
     return inputs, rows
 
 
+def without_ddp(model: Any) -> Any:
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
 class HuggingFacePacker:
     """Packs sequences for a Hugging Face model, padded or with shared prefixes."""
 
     def __init__(self, policy: Any, share_prefixes: bool) -> None:
         self._policy = policy
         self._share_prefixes = share_prefixes
+        self._other_transforms: WeakKeyDictionary[nn.Module, LogitTransform] = WeakKeyDictionary()
         config = policy.config
         takes_any_mask = config._attn_implementation in ("sdpa", "eager")
         if share_prefixes and (not takes_any_mask or getattr(config, "sliding_window", None)):
@@ -83,6 +98,23 @@ class HuggingFacePacker:
                 "train.share_prefixes needs sdpa or eager attention without a sliding window. "
                 "Set it to false."
             )
+
+    @cached_property
+    def target(self) -> HuggingFaceTarget:
+        return HuggingFaceTarget(self._policy)
+
+    @property
+    def logit_transform(self) -> LogitTransform:
+        return self.target.logit_transform
+
+    def model_in(self, wrapped: nn.Module) -> tuple[nn.Module, LogitTransform]:
+        """Returns the policy or another model, such as a reference, and how it makes logits."""
+        if any(module is self._policy for module in wrapped.modules()):
+            return self._policy, self.logit_transform
+        model = without_ddp(wrapped)
+        if model not in self._other_transforms:
+            self._other_transforms[model] = HuggingFaceTarget(model).logit_transform
+        return model, self._other_transforms[model]
 
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed:
         """Returns inputs that compute logits only for the tokens at the `sampled` positions."""
@@ -98,12 +130,17 @@ class HuggingFacePacker:
         logit_rows = scoring // width * len(inputs["logits_to_keep"]) + column
         shape = (len(inputs["input_ids"]), len(inputs["logits_to_keep"]))
         device = self._policy.device
+        if is_sharded(self._policy) and torch.cuda.is_initialized():  # it may be offloaded
+            device = torch.device("cuda", torch.cuda.current_device())
         on_device = {name: tensor.to(device) for name, tensor in inputs.items()}
-        return Packed(on_device | {"use_cache": False}, rows, logit_rows.to(device), shape)
+        given = on_device | {"use_cache": False}
+        return Packed(given, rows, logit_rows.to(device), scoring.to(device), shape)
 
 
 class MegatronPacker:
     """Packs sequences for a Megatron model, padded to a multiple of the tensor-parallel size."""
+
+    logit_transform = LogitTransform()
 
     def __init__(self, chunk: Any, vocab_size: int) -> None:
         self._chunk = unwrapped(chunk)
@@ -134,5 +171,5 @@ class MegatronPacker:
         }
         scoring = torch.cat(
             [sequence_rows[at - 1] for sequence_rows, at in zip(rows, sampled, strict=True)]
-        )
-        return Packed(inputs, rows, scoring.to(device), (size, length), self._vocab_size)
+        ).to(device)
+        return Packed(inputs, rows, scoring, scoring, (size, length), self._vocab_size)

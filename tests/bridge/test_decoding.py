@@ -42,6 +42,11 @@ def test_sampled_output_follows_hugging_face_probabilities(
     assert sampling_p_value(engine, temperature, top_k, requests) > 0.001
 
 
+@pytest.mark.parametrize("limit", [{"top_p": 0.8}, {"min_p": 0.2}], ids=["top_p", "min_p"])
+def test_truncated_sampling_follows_them_too(qwen3, start_engine, limit):
+    assert sampling_p_value(start_engine(qwen3), 1.4, requests=20, **limit) > 0.001
+
+
 @pytest.mark.essential
 def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
     assert sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0) < 1e-9

@@ -6,13 +6,14 @@ import torch
 import xxhash
 
 from sglang_bridge.weights.digest import digests
+from sglang_bridge.weights.validate import WeightMismatchError, peaks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64]
 
 
 def samples():
     generator = torch.Generator().manual_seed(0)
-    for shape in [(), (1,), (7,), (1018,), (509, 8), (333, 64), (3, 129, 700)]:
+    for shape in [(), (1,), (7,), (1018,), (509, 8), (333, 64), (3, 129, 700), (2100, 509)]:
         for dtype in DTYPES:
             yield (100 * torch.randn(shape, generator=generator)).to(dtype)
 
@@ -57,3 +58,15 @@ def test_accidents_change_it():
         if not any(map(swapped.equal, variants[111:])):
             variants.append(swapped)
     assert len(set(digests(variants))) == len(variants)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_the_peak_of_fp8_is_that_of_its_values(dtype):
+    for other in (0x01, 0x81, 0x40):
+        for byte in range(256):
+            tensor = torch.tensor([other, byte, other], dtype=torch.uint8).view(dtype)
+            if tensor.float().isfinite().all():
+                assert peaks({"w": tensor}) == {"w": tensor.float().abs().max().item()}
+            else:
+                with pytest.raises(WeightMismatchError, match="w holds NaN or infinity"):
+                    peaks({"w": tensor})

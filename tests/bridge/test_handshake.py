@@ -48,7 +48,7 @@ def test_the_plugin_is_behind_sglangs_admin_key(engine, key):
         stranger.weight_digests(),
         stranger.update_weights(protocol.UpdateWeightsRequest(push="p"), 1),
     ):
-        with pytest.raises(EngineError, match="SPECROLL_ADMIN_KEY must hold it"):
+        with pytest.raises(EngineError, match="--admin-api-key in SPECROLL_ADMIN_KEY"):
             asyncio.run(call)
     with pytest.raises(EngineError, match="answered 401"):
         StockClient(stranger, 1).send_flattened(parameters(perturb(engine.tiny.load())))

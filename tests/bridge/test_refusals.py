@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from sglang_bridge.errors import EngineRefusalError
 from sglang_bridge.protocol import Done, StagedFiles, UpdateWeightsRequest
+from sglang_bridge.weights.packing import write_file
 from sglang_bridge.weights.validate import WeightValidator
 from tests.support.engines import sync
 from tests.support.stock_client import ROUTES
@@ -74,8 +74,8 @@ def stage(engine, role, *files):
 
 
 def staged_file(engine, tensors):
-    path = Path(engine.handshake().staging_dir) / f"{uuid.uuid4().hex}.safetensors"
-    save_file(tensors, path)
+    path = Path(engine.handshake().staging_dir) / uuid.uuid4().hex
+    write_file(path, tensors)
     return path
 
 
@@ -126,7 +126,7 @@ def test_a_checkpoint_that_is_cut_short(sharded, tmp_path):
 def test_our_own_bad_files(sharded):
     unknown = ("module.lm_head.weight", torch.ones(333, 64), "no tensor named module.lm_head")
     cases = {
-        "target": (new_target(sharded), [*BAD_FOR_ANY_CLIENT, unknown, (DOWN, None, "is missing")]),
+        "target": (new_target(sharded), [*BAD_FOR_ANY_CLIENT, unknown]),
         "draft": (new_draft(sharded), [*BAD_DRAFTS, unknown]),
     }
     for role, (tensors, faults) in cases.items():
@@ -164,7 +164,7 @@ def test_our_own_draft_in_several_buckets_is_all_or_nothing(sharded, monkeypatch
     assert sharded.accept_length() > 2
 
 
-def test_only_safetensors_in_the_staging_folder_are_read(sharded):
+def test_only_staged_weights_in_the_staging_folder_are_read(sharded):
     folder, outside = (
         Path(sharded.handshake().staging_dir),
         sharded.tiny.model / "model.safetensors",
@@ -175,7 +175,7 @@ def test_only_safetensors_in_the_staging_folder_are_read(sharded):
         (outside, "is outside"),
         (folder / "link.safetensors", "is outside"),
         (f"{folder}/../../..{outside}", "is outside"),
-        (folder / "pickle.safetensors", "cannot be read as safetensors"),
+        (folder / "pickle.safetensors", "cannot be read as staged weights"),
     ]:
         with refused(sharded, reason):
             stage(sharded, "target", path)

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from draft import Draft, DraftError, VocabMap
+from draft.atomic import atomic_folder
 from tests.support import published
 
 
@@ -78,3 +80,16 @@ def test_the_vocabulary_takes_frequent_tokens_then_low_ids():
 def test_reselecting_replaces_only_tokens_that_are_beaten():
     vocab = VocabMap(torch.tensor([2, 5, 7]), 8)
     assert vocab.reselected(torch.tensor([0, 3, 0, 0, 0, 0, 0, 1])).token_ids.tolist() == [1, 2, 7]
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_saved_weights_follow_the_umask(qwen3, tmp_path, umask):
+    before = os.umask(umask)
+    try:
+        qwen3.load_draft().save(tmp_path / "draft")
+        with atomic_folder(tmp_path / "checkpoint") as partial:
+            qwen3.load().save_pretrained(partial / "policy")
+    finally:
+        os.umask(before)
+    modes = [file.stat().st_mode & 0o777 for file in tmp_path.rglob("*.safetensors")]
+    assert modes == [0o666 & ~umask] * 2

@@ -56,6 +56,8 @@ def train_with_and_without_capture(hf, packed, options):
         step(False)
     with target.capture(max_bytes=4 * 64 * 4 * 100) as capped:  # 100 tokens
         step(False)
+    with target.capture(max_bytes=4 * 64 * 4 * 40, sequences=8) as windows:
+        step(False)
     served = TargetModelInfo(architecture="", vocab_size=333, tied=hf.tie_word_embeddings)
     weights = dict(open_source(chunks).tensors(served))
     if not target.is_leader:
@@ -63,7 +65,8 @@ def train_with_and_without_capture(hf, packed, options):
     draft = Draft.untrained(config, VocabMap(torch.arange(333), 333), target.head)
     learner = OnlineDraft(draft, target, group=target.group)
     learner.observe(states.features(torch.arange(2, len(states.tokens))) for states in captured)
-    return weights, data, captured, len(capped), (target.embedding, target.head), learner.update()
+    matrices, sample = (target.embedding, target.head), (windows, target.skipped)
+    return weights, data, captured, len(capped), sample, matrices, learner.update()
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_captured_states_are_those_of_each_sequence_alone(tied, packed, options)
     assert len(leaders) == 4 // (options["tp"] * options["pp"] * options.get("cp", 1))
     model.load_state_dict(leaders[0][0], strict=not tied)
 
-    for _, data, captured, capped, matrices, learnt in leaders:
+    for _, data, captured, capped, (windows, skipped), matrices, learnt in leaders:
         expected = [tokens for batch in data for tokens in batch]
         for tokens, states in zip(expected, captured, strict=True):
             alone = model(tokens[None], output_hidden_states=True).hidden_states
@@ -95,6 +98,13 @@ def test_captured_states_are_those_of_each_sequence_alone(tied, packed, options)
                 (states.aux, states.final), (aux, alone[-1][0]), atol=1e-4, rtol=1e-4
             )
         assert capped == (5 if packed else 6)
+        assert len(windows) == 4 == len(expected) - len(skipped)
+        assert any(window.positions is not None and window.positions[-1] > 10 for window in windows)
+        for window in windows:
+            (whole,) = (states for states in captured if states.tokens.equal(window.tokens))
+            rows = slice(None) if window.positions is None else window.positions
+            assert window.aux.equal(whole.aux[rows])
+            assert window.final.equal(whole.final[rows])
         torch.testing.assert_close(
             matrices, (model.model.embed_tokens.weight, model.lm_head.weight)
         )

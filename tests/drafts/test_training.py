@@ -214,4 +214,4 @@ def test_the_buffer_drops_the_oldest_features(qwen3):
     tight.add(one)
     (cut,) = tight.items
     assert cut.nbytes < one.nbytes
-    assert cut.aux.equal(one.aux[: len(cut.tokens)])
+    assert cut.aux.equal(one.aux[cut.positions])

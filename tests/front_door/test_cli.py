@@ -5,9 +5,7 @@ import ipaddress
 import os
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,9 +15,7 @@ from typer.testing import CliRunner
 
 from sglang_bridge.client import EngineClient
 from specroll.cli import app
-from tests.support.runs import metric_keys, read_lines, wandb_history, write_config
-
-SPECROLL = Path(sys.executable).with_name("specroll")
+from tests.support.runs import SPECROLL, metric_keys, read_lines, wandb_history, write_config
 
 
 def start(*arguments, stderr=subprocess.PIPE):

@@ -1,4 +1,5 @@
 import re
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -105,11 +106,77 @@ def test_a_bad_setting_is_named(tmp_path, text, override, reason):
         load(tmp_path, text, override)
 
 
-@pytest.mark.parametrize("flags", ["--api-key=hunter2", "--admin-api-key, hunter2"])
-def test_a_refusal_does_not_repeat_a_secret(tmp_path, flags):
-    with pytest.raises(ConfigError, match="api-key") as refused:
-        load(tmp_path, "model: m", f"engine.flags=[{flags}]")
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "engine.flags=[--api-key=hunter2]",
+        "engine.flags=[--admin-api-key, hunter2]",
+        "engine.flags=[--API_KEY, hunter2]",
+        "engine.flags=['--api-key hunter2']",
+        "engine.flags=[--ssl-keyfile, k, --ssl-keyfile-pa, hunter2]",
+        """engine.flags=[--model-loader-extra-config, '{"password": "hunter2"}']""",
+        "engine.flags=[--otlp-traces-endpoint, 'https://me:hunter2@127.0.0.1']",
+        "engine.flags=[--otlp-traces-endpoint, 'https://127.0.0.1/?token=hunter2']",
+        "engine.ray_address=:hunter2@127.0.0.1:6379",
+        "task.tools=['mcp+stdio:server --token hunter2']",
+        "task.tools=['mcp+stdio:env SEARCH_API_KEY=hunter2 server']",
+    ],
+)
+def test_a_secret_is_refused_and_not_repeated(tmp_path, setting):
+    with pytest.raises(ConfigError, match=r"api-key|secret") as refused:
+        load(tmp_path, "model: m", setting)
     assert "hunter2" not in str(refused.value)
+
+
+def test_what_only_resembles_a_secret_is_taken(tmp_path):
+    flags = "[--max-total-tokens, 64, --tokenizer-path, org/tok@main, --ssl-keyfile, key.pem]"
+    settings = [f"engine.flags={flags}", "task.reward=secret.py:password", "data.label_key=api_key"]
+    assert len(load(tmp_path, "model: m", *settings, "data.prompts=a.py:f@[:9]").engine.flags) == 6
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("wandb.name", "2025-02-30", "2025-02-30"),
+        ("wandb.name", "1.10", "1.10"),
+        ("wandb.name", "null", None),
+        ("data.label_key", "no", "no"),
+        ("rollout.preamble", "[{role: user, content: 010}]", ({"role": "user", "content": "010"},)),
+        (
+            "rollout.answer_schema",
+            "{enum: [yes, 1, true, 12:30]}",
+            {"enum": ["yes", 1, True, "12:30"]},
+        ),
+        ("rollout.answer_schema", "{type: string, const: 1.0}", {"type": "string", "const": "1.0"}),
+        ("rollout.answer_schema", "{minimum: 1e-3}", {"minimum": 0.001}),
+        ("rollout.answer_schema", "{enum: ['1e-3']}", {"enum": ["1e-3"]}),
+        (
+            "rollout.answer_schema",
+            "{properties: {on: {type: [boolean, null], default: no}}, required: [on]}",
+            {
+                "properties": {"on": {"type": ["boolean", "null"], "default": False}},
+                "required": ["on"],
+            },
+        ),
+        # As in release 0.1.
+        ("rollout.answer_schema", "{additionalProperties: no}", {"additionalProperties": False}),
+        ("rollout.chat_template_kwargs", "{enable_thinking: no}", {"enable_thinking": False}),
+        ("rollout.parallel_calls", "off", False),
+        ("steps", "1_000", 1000),
+    ],
+)
+def test_yaml_keeps_text_as_text(tmp_path, key, text, value):
+    in_file = "model: m\n" + ":\n  ".join(key.split(".")) + f": {text}"
+    config = load(tmp_path, in_file)
+    assert attrgetter(key)(config) == value
+    assert config == load(tmp_path, "model: m", f"{key}={text}") == load(tmp_path, config.to_yaml())
+
+
+def test_aliases_cannot_fill_the_memory(tmp_path):
+    levels = [f"k{n}: &k{n} [{', '.join([f'*k{n - 1}'] * 9)}]" for n in range(1, 12)]
+    for text in ("\n".join(["k0: &k0 x", *levels]), "model: &m [*m]"):
+        with pytest.raises(ConfigError, match="with its aliases written out"):
+            load(tmp_path, text)
 
 
 def test_the_manual_lists_exactly_the_settings():

@@ -3,7 +3,9 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+from specroll import TaskError
 from specroll.cli import app
+from specroll.trainer.dataset import read_episodes
 from tests.support import task
 from tests.support.runs import read_lines
 from tests.support.tiny import question
@@ -80,3 +82,43 @@ def test_a_run_that_cannot_work_says_why_and_leaves_no_file(
     result = command("--out", "e.jsonl", *arguments)
     assert (result.exit_code, reason in result.stderr) == (status, True), result.output
     assert not (tmp_path / "e.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "reason"),
+    [
+        ({}, ["rollout.tool_choice=addd"], "line 1: tool_choice is `addd`"),
+        ({"tools": ["addd"]}, [], "line 2: A prompt names the tool addd"),
+        ({"tools": []}, ["rollout.tool_choice=required"], "line 2: tool_choice is `required`"),
+        ({"label": None}, [], "line 2: the label is null"),
+        ({"prompt": "7" * 2000}, [], "line 2: A prompt of 20"),
+        ({}, ["engine.flags=[--grammar-backend, outlines]"], "grammar backend outlines"),
+        (
+            {"prompt": [{"role": "system", "content": "-"}]},
+            [
+                "rollout.chat_template_kwargs={chat_template: \"{{ raise_exception('no system') "
+                "if messages[0].role == 'system' else messages | map(attribute='content') | join "
+                '}}"}'
+            ],
+            "line 2: The model's chat template refuses these messages: no system",
+        ),
+    ],
+)
+def test_a_dry_run_finds_what_a_run_would(command, row, settings, reason):
+    overrides = [word for setting in settings for word in ("--set", setting)]
+    result = command(
+        "--dry-run", "--tools", task.__file__, *overrides, rows=[ROWS[0], ROWS[1] | row]
+    )
+    assert (result.exit_code, reason in result.stderr) == (2, True), result.output
+
+
+def test_each_grammar_is_stored_once_and_read_back(engine, command, tmp_path):
+    command(engine.url, "--tools", task.__file__, "--out", "e.jsonl", *STRICT)
+    turns = [turn for line in read_lines("e.jsonl") for turn in line["grammars"]]
+    assert sum("grammar" in turn for turn in turns) == len({turn["id"] for turn in turns}) < 4
+    episodes = read_episodes(tmp_path / "e.jsonl", engine.tiny.model, 333)
+    assert [episode.masks.allow_everything for episode in episodes] == [False] * 8
+
+    (cut := tmp_path / "cut.jsonl").write_text((tmp_path / "e.jsonl").read_text().split("\n", 1)[1])
+    with pytest.raises(TaskError, match="line 1: no earlier line has the grammar"):
+        read_episodes(cut, engine.tiny.model, 333)

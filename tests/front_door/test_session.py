@@ -8,7 +8,9 @@ import wandb
 from safetensors.torch import load_file
 
 from draft import Draft, DraftError
+from sglang_bridge.counts import AcceptCounts
 from specroll import ConfigError, EngineError, Prompt
+from specroll.session import eagle3
 from tests.support.runs import metric_keys, read_lines, wandb_history
 from tests.support.tiny import new_model, question
 
@@ -34,6 +36,7 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_e
         assert set(row) | {"draft/lag"} == metric_keys(1) | {"train/mine"}
         assert (row["rollout/step"], row["sync/target_version"]) == (step, step + 1)
         assert row["draft/updates"] == 2
+        assert row["draft/captured_tokens"] > 12 * 20
         published = row["sync/draft_version"] > (
             rows[step - 1]["sync/draft_version"] if step else 1
         )
@@ -58,6 +61,22 @@ def test_the_draft_can_train_during_the_next_rollout(qwen3, engine, join):
     assert [row["draft/updates"] for row in rows] == [0, 2, 2]
     assert {(row["sync/verified_engines"], row["health/alarms"]) for row in rows} == {(1, 0)}
     assert all(row.get("draft/lag", 1) >= 1 for row in rows)
+    assert all(
+        row["spec/probe_accept_length"] == row["spec/expected_accept_length"] for row in rows
+    )
+
+
+def test_a_probe_that_is_judged_during_the_rollout_still_alarms(qwen3, engine, join, monkeypatch):
+    with join(engine, "draft.train_during_rollout=true") as session:
+        for _ in range(2):
+            session.rollout(PROMPTS)
+            session.sync()
+        # As if the engine ran another draft than the one that the trainer replays.
+        monkeypatch.setattr(eagle3, "predicted_counts", lambda *_: AcceptCounts(1, 99))
+        assert session.sync()["health/alarms"] == 0
+        session.rollout(PROMPTS)
+        assert session.sync()["health/alarms"] == 1
+    assert [e["name"] for e in read_lines(session.out / "events.jsonl")] == ["draft-not-running"]
 
 
 def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, shared_engine, join):
@@ -71,7 +90,8 @@ def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, shared_engi
 
         session.rollout(PROMPTS)
         uncaptured = session.sync()
-        assert uncaptured["draft/updates"] == 0
+        assert uncaptured["draft/updates"] == uncaptured["draft/captured_tokens"] == 0
+        assert read_lines(session.out / "events.jsonl")[-1]["name"] == "nothing-captured"
         assert not {"draft/loss", "train/logprob_gap"} & set(uncaptured)
         with pytest.raises(RuntimeError, match="Nothing was captured"), session.capture(batch):
             policy(torch.tensor([[1, 2, 3]]))

@@ -1,5 +1,6 @@
 """What the fault matrix leaves out: no references, no plugin, repair, and the output."""
 
+import asyncio
 import json
 from dataclasses import replace
 
@@ -83,9 +84,23 @@ def test_an_engine_that_cannot_apply_its_chat_template_is_probed_with_text(engin
 
 
 def test_an_engine_that_hangs_or_is_gone_is_a_finding(engine, monkeypatch):
-    monkeypatch.setattr(doctor_module, "_ENGINE_DEADLINE_S", 1.0)
+    monkeypatch.setattr(doctor_module, "_LOOK_EVERY_S", 1.0)
     with engine.frozen():
         assert findings(engine.url, "http://127.0.0.1:1") == (1, [["out-of-service"]] * 2)
+    asyncio.run(engine.client.pause())
+    assert '"it is paused"' in doctor(engine.url, "--json").stdout
+
+
+def test_a_slow_engine_is_waited_for_and_a_busy_one_needs_no_restart(
+    qwen3, start_engine, monkeypatch
+):
+    monkeypatch.setattr(doctor_module, "_LOOK_EVERY_S", 0.05)
+    engine = start_engine(qwen3, extra_flags=("--max-running-requests", "1"))
+    assert findings(engine.url) == (0, [[]])
+
+    monkeypatch.setattr(doctor_module, "_MAX_WAIT_S", 1.0)
+    engine.stock.post("slow_down", {"forward_sleep_time": 0.1})
+    assert findings(engine.url) == (0, [["engine-busy"]])
 
 
 @pytest.mark.parametrize(

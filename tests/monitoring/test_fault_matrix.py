@@ -17,6 +17,7 @@ from tests.support.runs import read_lines
 from tests.support.tiny import parameters, perturb, with_new_map
 
 MANUAL = Path(__file__).parents[2] / "docs" / "faults.md"
+NOT_FINITE = {"train/grad_norm": float("nan")}
 # For each fault: the run's alarms, whether it is repaired, and the doctor's findings.
 EXPECTED = {
     "The draft is zeroed, as by an offload": ({"draft-lost"}, True, {"draft-not-loaded"}),
@@ -30,8 +31,11 @@ EXPECTED = {
     "One bit of the target flips": ({"target-corrupted"}, True, {"target-corrupted"}),
     "An earlier target is pushed": ({"stale-target"}, True, {"stale-target"}),
     "The traffic leaves the draft's domain": ({"draft-unsuited"}, False, set()),
+    "The trainer's attention has a wrong scale": ({"log-probs-differ"}, False, set()),
+    "The gradient is not finite, twice": ({"policy-diverged"}, False, set()),
     "An acceptance threshold is lowered": ({"lossy-acceptance"}, False, {"lossy-acceptance"}),
     "An engine is restarted": ({"engine-restarted"}, True, {"stale-target", "draft-overwritten"}),
+    "An engine is stopped": ({"out-of-service"}, False, {"out-of-service"}),
     "An engine is killed": ({"out-of-service"}, False, {"out-of-service"}),
     "An engine skips a pushed draft": ({"draft-not-loaded"}, False, {"draft-overwritten"}),
     "An engine ignores grammars": ({"constraint-not-applied"}, False, {"constraint-not-applied"}),
@@ -91,6 +95,19 @@ class Saboteur:
         if options.get("plugin", True):
             self.engines[index].push_stock(parameters(self.policy), selector="target")
 
+    def misscale(self, session):
+        attention = self.policy.model.layers[0].self_attn
+        with session.capture(batch := session.rollout(PROMPTS)), pytest.MonkeyPatch.context() as m:
+            m.setattr(attention, "scaling", -attention.scaling)
+            self.policy(**batch.split(12)[0].inputs)
+
+    def kill_once_back(self, session):
+        """An alarm that still stands is not raised again."""
+        for process in self.engines[1].children():
+            process.resume()
+        session.sync()
+        self.engines[1].close()
+
     def faults(self, session):
         weights, launched = self.draft.weights, self.tiny.load_draft().tensors()
         name, wrong = "model.layers.3.mlp.up_proj.weight", self.folder / "misconfigured"
@@ -112,11 +129,14 @@ class Saboteur:
                 parameters(self.tiny.load()), selector="target"
             ),
             "The traffic leaves the draft's domain": lambda: session.rollout([SHIFTED] * 2),
+            "The trainer's attention has a wrong scale": lambda: self.misscale(session),
+            "The gradient is not finite, twice": lambda: session.sync(NOT_FINITE),
             "An acceptance threshold is lowered": lambda: asyncio.run(
                 self.engines[1].client.post("set_internal_state", thresholds)
             ),
             "An engine is restarted": self.restart,
-            "An engine is killed": lambda: self.engines[1].close(),
+            "An engine is stopped": lambda: [p.suspend() for p in self.engines[1].children()],
+            "An engine is killed": lambda: self.kill_once_back(session),
             "An engine skips a pushed draft": lambda: self.restart_current(
                 draft=self.tiny.draft, setup=patches.skip_pushed_drafts
             ),
@@ -166,7 +186,7 @@ def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, jo
         assert (healthy["health/alarms"], saboteur.doctor()) == (0, set())
         for fault, inject in saboteur.faults(session).items():
             inject()
-            findings, row = saboteur.doctor(), session.sync()
+            findings, row = saboteur.doctor(), session.sync(NOT_FINITE if "finite" in fault else {})
             events = [
                 e
                 for e in read_lines(session.out / "events.jsonl")

@@ -76,7 +76,8 @@ def test_what_breaks_after_a_sync_is_repaired_before_it_samples(
     )
     saved = {line["response"] for line in read_lines(session.out / "trajectories" / "000002.jsonl")}
     assert {row[1] for row in episodes["data"]} <= saved
-    assert len(episodes["data"]) == 4
+    assert len(episodes["data"]) == 8
+    assert len({row[0] for row in episodes["data"]}) == len(PROMPTS)
 
     written = b"".join(file.read_bytes() for file in session.out.rglob("*") if file.is_file())
     for secret in (*SECRETS.values(), engine.client.admin_key):
@@ -99,7 +100,9 @@ def test_a_run_that_is_set_to_stop_stops_for_what_no_push_repairs(qwen3, shared_
 def test_the_workspace_view_plots_keys_that_a_run_logs():
     view = workspace("team", "project")
     view._to_model()  # as `save` sends it
-    plots, keys = [plot for section in view.sections for plot in section.panels], metric_keys(1)
+    *plots, table = [plot for section in view.sections for plot in section.panels]
+    keys = metric_keys(1) | {"eval/held_out/reward", "rollout/scores/format"}
+    assert table.table_name == "tables/episodes"
     assert {key for plot in plots for key in plot.y} <= keys
     assert all(
         plot.y or any(re.fullmatch(plot.metric_regex, key) for key in keys) for plot in plots

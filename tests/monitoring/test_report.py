@@ -51,9 +51,9 @@ def test_the_page_needs_no_network_and_model_text_stays_text(run):
         file.write('{"rollout/step": 3, "spec')  # the run is still writing
     assert report(run).stdout.strip() == str(run / "report.html")
     page = Page(run / "report.html")
-    assert ("script" in page.tags, page.text.count(HOSTILE)) == (False, 3)
+    assert ("script" in page.tags, page.text.count(HOSTILE)) == (False, 4)
     assert [link.partition(",")[0] for link in page.links] == ["data:image/svg+xml;base64"] * 3
-    assert page.text.count("Not measured") == 1  # the reward
+    assert page.text.count("Not measured") == 1  # the policy
     assert b"<!-- alarm -->" in base64.b64decode(page.links[0].partition(",")[2])
 
 
@@ -62,3 +62,42 @@ def test_a_bad_folder_or_line_is_named(run):
     (run / "events.jsonl").write_text('\n{"name": 1}\n')
     result = report(run)
     assert (result.exit_code, "events.jsonl, line 2" in result.stderr) == (2, True)
+
+
+def write_lines(file, lines):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def test_it_shows_the_policy_evaluations_own_metrics_and_conversations(run):
+    keys = ["rollout/response_length", "rollout/scores/$\\bad$", "tools/add/calls", "train/my_kl"]
+    keys += ["train/logprob_gap", "eval/held_out/reward"]
+    write_lines(run / "metrics.jsonl", [dict.fromkeys([*keys, "rollout/step"], 1)])
+
+    def episode(number):
+        asked = [
+            {"role": "system", "content": "Be brief. " * 40},
+            {"role": "user", "content": f"Question {number // 8}?"},
+        ]
+        messages = [*asked, {"role": "tool", "content": "The result"}]
+        fields = {"label": "The label", "scores": {"format": 0.25}, "reward": number % 2}
+        return {"prompt": asked, "messages": messages, "response_length": 1, **fields}
+
+    write_lines(run / "trajectories" / "000002.jsonl", map(episode, range(64)))
+    write_lines(run / "evaluations" / "held_out" / "000002.jsonl", [episode(800)])
+    assert report(run).exit_code == 0
+    page = Page(run / "report.html")
+    assert len(page.links) == len(keys) + 1  # the accept length, for its alarm
+    for text in ("train/my_kl", "The result", "The label", "format: 0.25", "0: Question 100?"):
+        assert text in page.text
+    assert [page.text.count(f": Question {number}?") for number in range(8)] == [1] * 8
+
+
+def test_a_long_run_gives_a_small_page(run):
+    steps, event = range(10_000), {"name": "draft-lost", "evidence": "gone", "repaired": True}
+    write_lines(run / "metrics.jsonl", (ROW | {"rollout/step": step} for step in steps))
+    events = (event | {"step": step, "engine": f"e{n}"} for step in steps for n in range(8))
+    write_lines(run / "events.jsonl", events)
+    assert report(run).exit_code == 0
+    assert "0 to 9999, 80000 times" in Page(run / "report.html").text
+    assert (run / "report.html").stat().st_size < 500_000

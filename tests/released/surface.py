@@ -67,7 +67,7 @@ def _members(name, kind):
                 yield from _parameters(name, kind)
             elif not member.startswith(("_", "model_")):
                 yield f"{name}.{member}", "attribute"
-                if inspect.isroutine(value):
+                if inspect.isroutine(value) and callable(value):  # unlike a cached property
                     yield from _parameters(f"{name}.{member}", value)
 
 

@@ -1,7 +1,8 @@
 import pytest
+from transformers import Qwen3Config
 
 from rollout.chat_template import ChatTemplate
-from tests.support.tiny import MARKERS, Tiny, make_tokenizer, new_model
+from tests.support.tiny import MARKERS, Tiny, make_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -17,11 +18,12 @@ def thinker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def make_chat(tmp_path_factory):
-    def make(added=(), template=None, **options):
+    def make(added=(), template=None, eos=2, **options):
         folder, tokenizer = tmp_path_factory.mktemp("chat"), make_tokenizer(added)
         tokenizer.chat_template = template or tokenizer.chat_template
         tokenizer.save_pretrained(folder)
-        new_model("qwen3", tied=True, vocab_size=len(tokenizer)).config.save_pretrained(folder)
+        ends = [tokenizer.convert_tokens_to_ids(e) for e in eos] if isinstance(eos, list) else eos
+        Qwen3Config(vocab_size=len(tokenizer), eos_token_id=ends).save_pretrained(folder)
         return ChatTemplate(folder, options)
 
     return make

@@ -1,6 +1,6 @@
 import pytest
 
-from rollout import TaskError
+from rollout import Prompt, TaskError
 from rollout.chat_template import Reasoning
 from tests.support.tiny import CHAT_TEMPLATE, MARKERS
 
@@ -60,3 +60,27 @@ def test_a_template_that_drops_results_is_refused(make_chat):
     )
     with pytest.raises(TaskError, match="drops tool results"):
         chat.require_tool_results()
+
+
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "{{ c.function.arguments | tojson }}",
+        "{{ '' + c.function.arguments }}",
+        "{{ c.function.arguments }}",
+    ],
+)
+@pytest.mark.parametrize("only_without_content", [False, True])
+def test_arguments_in_a_history_may_be_an_object_or_its_text(
+    make_chat, writing, only_without_content
+):
+    calls = f"{{% for c in m.tool_calls or [] %}}{{{{ c.function.name }}}}{writing}{{% endfor %}}"
+    if only_without_content:
+        calls = f"{{% if m.content is none %}}{calls}{{% endif %}}"
+    chat = make_chat(
+        template=CHAT_TEMPLATE.replace("{{ m.content }}", "{{ m.content or '' }}" + calls)
+    )
+    for arguments in ({"n": "é"}, '{"n": "é"}', '{"n":"\\u00e9"}'):
+        call = {"id": "c1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        history = Prompt([USER, {"role": "assistant", "content": None, "tool_calls": [call]}])
+        assert 'assistant\nf{"n": "é"}<|im_end|>' in chat.decode(chat.prompt(history.messages))

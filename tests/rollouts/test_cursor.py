@@ -12,7 +12,7 @@ from rollout import RolloutError
 from rollout.errors import ConstraintError
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.cursor import allows
-from rollout.grammar.nodes import Json
+from rollout.grammar.json_values import json_form
 
 pytestmark = pytest.mark.contract
 
@@ -29,7 +29,7 @@ class Case:
     def __init__(self, chat, backend, reasoning=True):
         self.chat, self.grammars, self.all = chat, Grammars(chat), set(range(chat.vocab_size))
         self.marker = chat.encode("</think>") if reasoning else []
-        self.constraint = self.grammars.constraint(Json(SCHEMA), backend, [STOP], self.marker)
+        self.constraint = self.grammars.constraint(json_form(SCHEMA), backend, [STOP], self.marker)
         if backend == "xgrammar":
             info = xgrammar.TokenizerInfo.from_huggingface(
                 chat.tokenizer, vocab_size=chat.vocab_size, stop_token_ids=[STOP]

@@ -9,11 +9,10 @@ import pytest
 
 from rollout import Prompt, RolloutError, Status
 from rollout.chat_template import ChatTemplate
-from rollout.metrics import episode_metrics
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ray_instance import ray_instance
 from tests.support import patches, task
-from tests.support.episodes import FREE, PROMPTS, flat, manager_for
+from tests.support.episodes import FREE, PROMPTS, flat, manager_for, metrics_of
 from tests.support.stub_engine import StubEngine
 
 CALL = (
@@ -115,7 +114,7 @@ def test_an_episode_that_fails_is_labelled_and_has_no_reward(qwen3, stub, script
         True,
     )
     assert [episode.reward for episode in others] == [1.0, 1.0]
-    metrics = episode_metrics(episodes, 1.0)
+    metrics = metrics_of(episodes, 1.0)
     assert (metrics["rollout/reward"], metrics["rollout/failed_episodes"]) == (1.0, 1)
 
 

@@ -10,11 +10,11 @@ import torch
 
 from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
 from rollout.chat_template import ChatTemplate
-from rollout.metrics import counts_by_engine, episode_metrics, fleet_accept_metrics
+from rollout.metrics import counts_by_engine, fleet_accept_metrics
 from specroll.trainer.batch import Batch
 from specroll.trainer.packing import HuggingFacePacker
 from tests.support import task
-from tests.support.episodes import FREE, PROMPTS, flat, play
+from tests.support.episodes import FREE, PROMPTS, flat, metrics_of, play
 from tests.support.runs import ROLLOUT
 from tests.support.tiny import question
 
@@ -39,7 +39,7 @@ def test_an_episode_is_reasoning_a_call_its_result_and_an_answer(engine):
 
 def test_the_grammar_keeps_calls_valid_when_the_model_is_nearly_random(engine):
     episodes = flat(play(engine, temperature=4.0, max_response_tokens=256))
-    assert episode_metrics(episodes, 1.0)["tools/valid_call_rate"] == 1.0
+    assert metrics_of(episodes, 1.0)["tools/valid_call_rate"] == 1.0
 
 
 @pytest.mark.parametrize("share_prefixes", [False, True])
@@ -77,7 +77,7 @@ def test_auto_lets_the_model_choose_and_none_forbids_calls(engine):
 def test_a_required_call_that_is_cut_off_counts_as_invalid(engine):
     episodes = flat(play(engine, max_response_tokens=6))
     assert {(e.status, *e.tool_calls) for e in episodes} == {(Status.TRUNCATED, ToolCall())}
-    assert episode_metrics(episodes, 1.0)["tools/valid_call_rate"] == 0.0
+    assert metrics_of(episodes, 1.0)["tools/valid_call_rate"] == 0.0
 
 
 def test_accept_length_is_missing_when_no_verify_step_ran(engine):
@@ -135,6 +135,7 @@ def test_a_named_tool_is_the_one_that_is_called(engine):
 def test_an_answer_meets_its_schema(engine):
     properties = {"sum": {"type": "integer", "minimum": 0, "maximum": 18}}
     schema = {"type": "object", "properties": properties, "required": ["sum"]}
+    schema["additionalProperties"] = False
     for episode in flat(play(engine, answer_schema=schema, max_response_tokens=256)):
         assert episode.tool_calls[0].valid
         assert 0 <= json.loads(episode.answer)["sum"] <= 18

@@ -1,4 +1,8 @@
+import bz2
+import gzip
 import json
+import lzma
+import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
@@ -51,10 +55,21 @@ def parquet(table):
         CLEAN.replace(json.dumps([TOOL]), json.dumps(json.dumps([TOOL]))),
         CLEAN.replace(json.dumps(TOOL), json.dumps(TOOL["function"])),
         CLEAN.replace('"3"', '"3", "tools": null, "metadata": null'),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(json.dumps([TOOL]), json.dumps(TOOL)),
+        CLEAN.replace('"parameters"', '"inputSchema"'),
+        CLEAN.replace('"parameters"', '"input_schema"'),
+        CLEAN.replace('"object"', '"dict"').replace('"integer"', '"INT"'),
+        CLEAN.replace('[{"role"', '[[{"role"').replace('"Né?"}]', '"Né?"}]]'),
+        gzip.compress(CLEAN.encode("utf-16"), mtime=0),
+        bz2.compress(CLEAN.encode()),
+        lzma.compress(CLEAN.encode()),
     ],
-    ids=range(12),
+    ids=range(21),
 )
-def test_files_as_people_save_them_read_alike(read, data):
+@pytest.mark.parametrize("chars_at_once", [3, 2**16])
+def test_files_as_people_save_them_read_alike(read, data, chars_at_once, monkeypatch):
+    monkeypatch.setattr(rows, "_READ_CHARS", chars_at_once)
     assert read(data) == EXPECTED
 
 
@@ -119,10 +134,20 @@ def row_with(**fields):
         (row_with(prompt=[{"content": "Hi"}]), "a message needs a role"),
         (row_with(prompt=[{"role": "human", "content": "Hi"}]), "a role is system"),
         (row_with(metadata=[1]), "metadata is an object"),
-        (row_with(tools=TOOL), "tools are a list"),
+        (row_with(metadata="0 stars"), "'metadata' is text, but not JSON"),
+        (row_with(metadata=0), "metadata is an object"),
+        (row_with(tools=7), "tools are a list"),
+        (row_with(tools="calculator"), r"'tools' is text, .* like \[.calculator.\]"),
+        (
+            row_with(tools=[{"name": "f", "args_schema": SCHEMA}]),
+            "the .* unknown key 'args_schema'",
+        ),
+        (row_with(tools=[{"name": "f", "parameters": SCHEMA["properties"]}]), "the .* no schema"),
+        (row_with(tools=[{"name": "f", "parameters": {"pattern": "(a"}}]), "the .* is no pattern"),
+        (row_with(tools=[{"name": "f", "parameters": {"$ref": "#/a"}}]), "the .* incomplete"),
         (row_with(tools=[{"name": 'a"b'}]), "a tool is a name"),
         (
-            row_with(tools=[{"name": "f", "parameters": {"type": "dict"}}]),
+            row_with(tools=[{"name": "f", "parameters": {"type": "thing"}}]),
             "the .* not a JSON schema",
         ),
     ],
@@ -140,7 +165,18 @@ def test_a_bad_row_in_an_array_is_reported_with_its_line(read):
 
 @pytest.mark.parametrize(
     ("data", "reason"),
-    [(b"\n", "no prompts"), (b"[]", "no prompts"), (b"\n\xe9", "line 2: not UTF-8")],
+    [
+        (b"\n", "no prompts"),
+        (b"[]", "no prompts"),
+        (b"\n\xe9", "line 2: not UTF-8"),
+        (f'[\n{row_with()},\n{{"prompt": "c', "line 3: the file ends inside this row"),
+        (f"[\n{row_with()},\n{row_with()}", "line 3: the file ends before the `]`"),
+        ('{\n"prompt": "a",\n"label": one\n}', "line 3: not JSON"),
+        ("[1]\n[2]", "line 2: more follows a JSON array"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "compressed data is damaged"),
+        (b"PK\x03\x04...", "a zip archive"),
+    ],
+    ids=range(9),
 )
 def test_a_file_without_prompts_is_refused(read, data, reason):
     with pytest.raises(TaskError, match=reason):
@@ -152,3 +188,47 @@ def test_a_file_beyond_the_limit_is_refused_unread(tmp_path):
         file.truncate(rows.MAX_FILE_BYTES + 1)
     with pytest.raises(TaskError, match="over 1 GiB"):
         read_prompts(tmp_path / "p")
+
+
+def test_a_huge_row_is_refused_before_it_is_parsed_or_all_read(tmp_path):
+    with gzip.open(tmp_path / "p", "wb", compresslevel=1) as file:
+        file.writelines([b'{"prompt": "', *[b"x" * 2**20] * 400, b'"}'])
+    tracemalloc.start()
+    try:
+        with pytest.raises(TaskError, match="line 1: a row of over"):
+            read_prompts(tmp_path / "p")
+        assert tracemalloc.get_traced_memory()[1] < 8 * rows.MAX_ROW_CHARS
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_key_may_name_a_nested_value(read):
+    nested = {"prompt": "Hi", "reward_model": {"ground_truth": 12}}
+    as_text = nested | {"reward_model": json.dumps(nested["reward_model"])}
+    flat = {"prompt": "Hi", "reward_model.ground_truth": 12}
+    for data in (json.dumps([nested, as_text, flat]), parquet([nested] * 3)):
+        assert read(data, label_key="reward_model.ground_truth") == [Prompt("Hi", "12")] * 3
+    with pytest.raises(TaskError, match=r"no 'label' among .*'reward_model\.ground_truth'"):
+        read(json.dumps(nested))
+
+
+@pytest.mark.parametrize(
+    ("given", "standard"),
+    [
+        ({"type": "float"}, {"type": "number"}),
+        ({"type": "any", "default": {"type": "dict"}}, {"default": {"type": "dict"}}),
+        ({"type": "String", "nullable": True}, {"type": ["string", "null"], "nullable": True}),
+        ({"minimum": 1, "exclusiveMinimum": True}, {"exclusiveMinimum": 1}),
+        (
+            {"type": "tuple", "items": [{"type": "long"}]},
+            {"type": "array", "prefixItems": [{"type": "integer"}], "items": True},
+        ),
+        (
+            {"properties": {"type": {"required": True}}},
+            {"properties": {"type": {}}, "required": ["type"]},
+        ),
+    ],
+)
+def test_other_ecosystems_schemas_become_standard(given, standard):
+    (tool,) = Prompt("Hi", tools=[{"name": "f", "parameters": {"properties": {"a": given}}}]).tools
+    assert tool["function"]["parameters"] == {"properties": {"a": standard}}

@@ -23,8 +23,11 @@ def run_episode(engine, **sampling):
     (episode,) = loop.start(PROMPTS[0], 1)
 
     async def run():
-        async with open_pool([engine.url], ADMIN_KEY, 60, 0) as pool:
-            await loop.run_episode(episode, EngineLease(pool, [], 1), asyncio.Semaphore(), options)
+        async with (
+            open_pool([engine.url], (ADMIN_KEY, None), 60, 0) as pool,
+            loop.opened(episode) as opened,
+        ):
+            await loop.run_episode(opened, EngineLease(pool, [], 1), asyncio.Semaphore(), options)
 
     asyncio.run(run())
     assert episode.error is None

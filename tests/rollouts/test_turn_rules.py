@@ -2,20 +2,20 @@
 
 import json
 import random
+from contextlib import suppress
+from itertools import filterfalse
 from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
-from rollout import RolloutSettings, TaskError
-from rollout.chat_template import Reasoning
-from rollout.grammar.call_formats import FORMATS, format_for, parse_calls
-from rollout.grammar.constraint import Grammars
+from rollout import RolloutError, TaskError
+from rollout.grammar.calls import Call
 from rollout.grammar.cursor import allows
-from rollout.grammar.turn import TurnRules, TurnState
 from rollout.schemas import violations
-from rollout.tools import make_tools, tools_for_prompt
+from rollout.tools import make_tools
 from sglang_bridge.engine_status import ServerInfo
+from tests.support.grammars import Rules
 from tests.support.task import Digit, add
 
 pytestmark = pytest.mark.contract
@@ -60,40 +60,9 @@ WRITERS = {"hermes": hermes, "qwen3-coder": xml, "llama3": llama}
 CALL, THOUGHT = hermes("add", a=1, b=2), "<think>so</think>\n\n"
 
 
-class Rules:
-    def __init__(self, chat, backend, choice, state="absent", tools=TOOLS, **settings):
-        self.chat, self.grammars = chat, Grammars(chat)
-        self.turn_state = TurnState(choice, Reasoning(state))
-        settings = RolloutSettings(tool_choice=choice, **settings)
-        self.rules = TurnRules(chat, self.grammars, settings, tools)
-        engine = ServerInfo(
-            url="u",
-            version="1.0.1",
-            max_req_input_len=99,
-            grammar_backend=backend,
-            reasoning_parser="qwen3",
-        )
-        self.constraint = self.rules.constraint(self.turn_state, engine)
-
-    def accepts(self, text):
-        """By the longest allowed token each time: llguidance allows only some tokenisations."""
-        cursor, vocabulary = self.grammars.cursor(self.constraint), range(self.chat.vocab_size)
-        pieces = {token: self.chat.decode([token]) for token in vocabulary}
-        while text:
-            (mask,) = cursor.window([])
-            if not (
-                fits := [t for t in vocabulary if text.startswith(pieces[t]) and allows(mask, t)]
-            ):
-                return False
-            token = max(fits, key=lambda token: len(pieces[token]))
-            cursor.commit([token])
-            text = text.removeprefix(pieces[token])
-        return allows(cursor.window([])[0], 2)
-
-
 @pytest.fixture(params=["xgrammar", "llguidance"])
 def rules(request, chat):
-    return lambda *args, **options: Rules(chat, request.param, *args, **options)
+    return lambda *args, **options: Rules(chat, request.param, *args, **{"tools": TOOLS} | options)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +106,7 @@ def test_a_call_as_its_family_writes_it_is_allowed_and_read_back(rules, style):
     for name, arguments in calls:
         text = f"{THOUGHT}So. {say(name, **arguments)}"
         assert turn.accepts(text)
-        assert turn.rules.read(turn.turn_state, text)[1] == [(name, arguments)]
+        assert turn.rules.read(turn.turn_state, text)[1] == [Call(name, arguments)]
         assert turn.rules.read(turn.turn_state, text[:-1])[1] == [None]
     assert not turn.accepts(say("draw", color="green", at={"x": 3}))
     assert not turn.accepts(say("draw", color="red", at={"x": 3}, code="z"))
@@ -156,35 +125,38 @@ def test_whatever_a_required_turn_allows_is_a_valid_call(rules, style):
             cursor.commit(tokens[-1:])
         calls = turn.rules.read(turn.turn_state, turn.chat.decode(tokens[:-1]))[1]
         assert calls
-        assert not any(violations(tools[name].parameters, arguments) for name, arguments in calls)
+        assert not any(
+            violations(tools[name].parameters, arguments) for name, arguments, _ in calls
+        )
 
 
 def test_an_argument_or_an_answer_may_spell_a_call(rules):
     whole = hermes("write", text="<tool_call></tool_call>")
-    expected = ("write", {"text": "<tool_call></tool_call>"})
-    assert parse_calls(FORMATS["hermes"], f"So {whole} and {whole[:20]}", TOOLS) == [expected, None]
+    expected, turn = Call("write", {"text": "<tool_call></tool_call>"}), rules("auto")
+    assert turn.read(f"So {whole} and {whole[:20]}")[1] == [expected, None]
     turn = rules("auto", answer_schema={"type": "string"})
     assert turn.rules.read(turn.turn_state, f'{THOUGHT}"<tool_call>"') == ('"<tool_call>"', [])
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused(rules):
-    parameters = {"type": "object", "properties": {"a": {"type": "string", "pattern": "(a"}}}
-    tools = tools_for_prompt({}, [{"function": {"name": "f", "parameters": parameters}}])
-    with pytest.raises(TaskError, match="cannot enforce"):
-        rules("auto", tools=tools)
+def test_a_long_limit_on_reasoning_holds_and_costs_no_lexer_states(chat):
+    words = random.Random(0).choices(["so ", "think ", "well, ", "</thin ", "now.\n"], k=9000)
+    turn = Rules(chat, "llguidance", "none", "open", {}, max_reasoning_chars=30_000)
 
+    def allows_thought(length):
+        tokens = [*chat.encode(f"{''.join(words)[:length]}</think>\n\nHi"), 2]
+        with suppress(RolloutError):
+            return bool(turn.grammars.audit(turn.constraint, tokens))
+        return False
 
-def test_the_format_follows_the_chat_template():
-    templates = ["<tool_call>", "<tool_call><function=", "<|start_header_id|>", ""]
-    names = ["hermes", "qwen3-coder", "llama3", "hermes"]
-    assert [format_for("auto", text) for text in templates] == [FORMATS[name] for name in names]
+    assert list(filterfalse(allows_thought, [*range(248, 262), 30_000])) == []
+    assert not allows_thought(30_600)
 
 
 @pytest.mark.parametrize(
     ("parser", "problem"), [(None, "no reasoning parser"), ("hunyuan", "masks are unknown")]
 )
 def test_the_parser_route_needs_a_parser_whose_masks_are_known(chat, parser, problem):
-    known = Rules(chat, "xgrammar", "required", "open", boundary="parser")
+    known = Rules(chat, "xgrammar", "required", "open", TOOLS, boundary="parser")
     engine = ServerInfo(url="u", version="1.0.1", max_req_input_len=99, reasoning_parser=parser)
     with pytest.raises(TaskError, match=f"{problem}. Start it with --reasoning-parser qwen3"):
         known.rules.constraint(known.turn_state, engine)

@@ -33,5 +33,5 @@ def test_stale_lost_and_untrained_layers_are_named(served, trained, alarms):
         check.observe_trainer(reports)
         found += [alarm.name.removeprefix("mtp-") for alarm in check.alarms] or ["-"]
         if trained:
-            reports = [TrainerReport(step, mtp_digests=[(LAYOUT, weights(trained[step]))])]
+            reports = [TrainerReport(step, mtp_digests={LAYOUT.id: weights(trained[step])})]
     assert found == alarms.split()

@@ -21,7 +21,7 @@ from specroll.slime.samples import METADATA_KEY, flattened
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
-from tests.support import task
+from tests.support import environments, task
 from tests.support.runs import wandb_history
 from tests.support.tiny import CHAT_TEMPLATE, question
 from tests.support.trainers import on_ranks
@@ -271,6 +271,32 @@ def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
         for t in sample.tokens[turn["start"] : turn["stop"]]
     ]
     assert sample.rollout_top_p_token_ids.tolist() == sampled
+
+
+def test_an_environment_scores_its_samples_and_an_aborted_one_begins_anew(
+    engine, start_router, launch, cluster, monkeypatch
+):
+    settings = {"environment": f"{environments.__name__}:Tally", "rollout": TOOLS["rollout"]}
+    flags = {"custom_rm_path": None, "rm_type": None, "rollout_max_response_len": 200}
+    args, data = launch(start_router(engine).url, HOOKS, settings, **flags, partial_rollout=True)
+    output = hooks.generate_rollout(args, 0, data)
+    assert all(s.reward == -len(s.response) / 100 for s in flattened(output.samples))
+    assert (output.metrics["rollout/scores/sums"], output.metrics["tools/add/calls"]) == (1, 4)
+
+    state, closed = stock.GenerateState(args), []
+
+    def abort(environment, a: task.Digit, b: task.Digit):
+        """Add two digits."""
+        state.aborted = not closed
+
+    abort.__name__ = "add"
+    monkeypatch.setattr(environments.Tally, "add", abort)
+    monkeypatch.setattr(environments.Tally, "close", lambda own: closed.append(own))
+    generate(args, sample := data.get_samples(1)[0][0])
+    assert (sample.status, sample.response_length, len(closed)) == (Sample.Status.ABORTED, 0, 1)
+    state.reset()
+    generate(args, sample)
+    assert (sample.reward < 0, len(set(closed))) == (True, 2)
 
 
 def test_a_failed_sample_is_not_trained_on_and_moves_no_advantage(

@@ -23,7 +23,7 @@ from specroll.rehearsal.run import prepare
 from specroll.slime.launch.plan import make_plan
 from specroll.slime.settings import HOOKS
 from tests.support import task
-from tests.support.runs import read_lines
+from tests.support.runs import SPECROLL, read_lines
 from tests.support.tiny import question
 
 slime = pytest.importorskip("slime", reason="needs a checkout of slime on PYTHONPATH")
@@ -139,11 +139,10 @@ def command(qwen3, tmp_path, monkeypatch):
 def rehearse(command, tmp_path, request):
     def run(*arguments, **options):
         config, words = command(*arguments, **options)
-        specroll = Path(sys.executable).with_name("specroll")
         started, log = time.monotonic(), tmp_path / "output"
         with log.open("w") as output:
             process = subprocess.Popen(
-                [specroll, "slime-run", config, "--rehearse", "--", *words],
+                [SPECROLL, "slime-run", config, "--rehearse", "--", *words],
                 stdout=output,
                 stderr=output,
                 env=os.environ | {"TMPDIR": str(tmp_path)},

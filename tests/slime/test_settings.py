@@ -140,4 +140,4 @@ def test_no_flags_are_printed_for_a_pair_that_does_not_fit(qwen3, tmp_path):
 
 
 def test_the_shipped_session_config_loads():
-    assert load_config(CONFIGS / "qwen3-8b.yaml").rollout.max_response_tokens == 8192
+    assert load_config(CONFIGS / "qwen3-8b.yaml").rollout.max_response_tokens == 16000

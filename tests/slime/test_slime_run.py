@@ -20,8 +20,8 @@ from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, make_plan
 from specroll.slime.settings import GENERATE, HOOKS, ROLLOUT
 from tests.support import task
+from tests.support.runs import SPECROLL
 
-SPECROLL = str(Path(sys.executable).with_name("specroll"))
 TOOLS = {"tools": [f"{task.__file__}:add"]}
 MTP = "--sglang-speculative-algorithm EAGLE"
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"

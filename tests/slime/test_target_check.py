@@ -29,7 +29,7 @@ def iterate(check, rollout_id, served, trained, live=HEALTHY):
     check.observe_traffic(rollout_id, live)
     state = "differs" if check.alarms else "suspect" if check.is_suspect else "fine"
     if trained is not None and not check.is_trusted:
-        digested = [(LAYOUT, weights(trained))]
+        digested = {LAYOUT.id: weights(trained)}
         check.observe_trainer([TrainerReport(rollout_id, target_digests=digested)])
     return state
 

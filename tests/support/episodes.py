@@ -5,6 +5,7 @@ import asyncio
 import torch
 
 from rollout import Prompt, RolloutManager, RolloutSettings
+from rollout.metrics import Outcome, rollout_metrics
 from tests.support import task
 from tests.support.runs import ROLLOUT
 from tests.support.tiny import question
@@ -38,3 +39,7 @@ def log_prob_gaps(policy, episode, temperature=1.0):
     masked = episode.masks.log_probs(logits, tokens[at], temperature)
     unmasked = (logits / temperature).log_softmax(-1)[range(len(at)), tokens[at]]
     return (masked - engines).abs(), (unmasked - engines).abs()
+
+
+def metrics_of(episodes, seconds):
+    return rollout_metrics([list(map(Outcome.of, episodes))], seconds)

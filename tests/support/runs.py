@@ -1,6 +1,7 @@
 """Writes a tiny run's config, and reads what the run wrote."""
 
 import json
+import sys
 from pathlib import Path
 
 import yaml
@@ -9,11 +10,19 @@ from wandb.proto.wandb_internal_pb2 import Record
 from tests.support import task
 from tests.support.tiny import question
 
+SPECROLL = str(Path(sys.executable).with_name("specroll"))
 METRIC_KEYS = {
     "rollout/step",
     "rollout/reward",
     "rollout/failed_episodes",
     "rollout/tokens_per_s",
+    "rollout/reward_std",
+    "rollout/equal_groups_share",
+    "rollout/response_length",
+    "rollout/truncated_share",
+    "rollout/turns",
+    "rollout/staleness",
+    *(f"tools/add/{key}" for key in ("calls", "errors", "mean_s")),
     "spec/accept_length",
     "spec/accept_length_min",
     "spec/probe_accept_length",
@@ -25,10 +34,12 @@ METRIC_KEYS = {
     "sync/draft_version",
     "sync/verified_engines",
     "sync/pause_s",
+    "sync/sent_bytes",
     "draft/loss",
     "draft/accept_length_greedy",
     "draft/accept_length_rejection",
     "draft/lag",
+    "draft/captured_tokens",
     "draft/updates",
     "draft/dropped",
     "draft/remapped_tokens",

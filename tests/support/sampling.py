@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from scipy.stats import chisquare
+from transformers import MinPLogitsWarper, TopPLogitsWarper
 
 from sglang_bridge.counts import AcceptCounts
 from tests.support.tiny import sampled_logits
@@ -12,11 +13,11 @@ def uniformity(quantiles, bins):
     return chisquare(np.histogram(np.minimum(quantiles, 1), bins=bins, range=(0, 1))[0]).pvalue
 
 
-def sampling_p_value(engine, temperature, top_k=-1, requests=10):
+def sampling_p_value(engine, temperature, top_k=-1, requests=10, **limits):
     """Each token's randomised quantile under Hugging Face's distribution must be uniform."""
     model, jitter = engine.tiny.load(), np.random.default_rng(0)
     quantiles, open_choices, counts = [], [], []
-    sampling = {"temperature": temperature, "top_k": top_k, "max_new_tokens": 64}
+    sampling = {"temperature": temperature, "top_k": top_k, "max_new_tokens": 64, **limits}
     # One at a time, so that the engine's seed alone decides the draws.
     for prompt in engine.tiny.prompts(requests):
         (reply,) = engine.generate([prompt], ignore_eos=True, **sampling)
@@ -24,6 +25,8 @@ def sampling_p_value(engine, temperature, top_k=-1, requests=10):
         logits = sampled_logits(model, prompt, reply.tokens).double() / temperature
         if top_k > 0:
             logits[logits < logits.topk(top_k).values[:, -1:]] = -torch.inf
+        logits = TopPLogitsWarper(limits.get("top_p", 1))(None, logits)
+        logits = MinPLogitsWarper(limits.get("min_p", 0))(None, logits)
         # The first token comes from the prefill, which is not speculative.
         for probs, token in zip(logits.softmax(-1)[1:], reply.tokens[1:], strict=True):
             likelier = probs[probs > probs[token]].sum()

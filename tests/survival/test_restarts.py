@@ -4,16 +4,20 @@ import asyncio
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import psutil
 import pytest
 import ray
 import wandb
 
+from sglang_bridge import liveness
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.ray_engines import RayEngines
 from specroll import Session, load_config
 from tests.support import task
 from tests.support.episodes import PROMPTS
@@ -112,3 +116,47 @@ def test_the_same_config_runs_on_a_cluster_and_outlives_an_actor(
     assert "raylet" in {process.name() for process in leftovers.processes()}
     assert len(engines) >= 9  # three for each start
     assert not engines & leftovers.processes()
+
+
+@pytest.mark.own_engine
+def test_a_stopped_engine_is_restarted_though_its_first_start_fails(
+    qwen3, tmp_path, leftovers, monkeypatch
+):
+    monkeypatch.setattr(liveness, "POLL_S", 0.5)
+    doomed, start, starts = [], RayEngines._start, []
+
+    def reward(episode):
+        while doomed:
+            doomed.pop().suspend()
+        return task.reward(episode)
+
+    def start_at_the_second_try(fleet, slots):
+        starts.append(time.monotonic())
+        if len(starts) == 1:
+            raise EngineError("As planned.")
+        start(fleet, slots)
+
+    with launched(qwen3, tmp_path, "rollout.episodes_per_engine=1", reward=reward) as (own, policy):
+        monkeypatch.setattr(RayEngines, "_start", start_at_the_second_try)
+        doomed += server_at(own.engines[0], leftovers).children()
+        assert iterate(own, policy)["health/repairs"] == 1
+    (event,) = read_lines(own.out / "events.jsonl")
+    assert ("a signal has stopped" in event["evidence"], starts[1] - starts[0] >= 5) == (True, True)
+    assert not leftovers.remaining()
+
+
+@pytest.mark.own_engine
+def test_an_actor_that_ray_kills_for_memory_is_named_so(qwen3, tmp_path, leftovers, monkeypatch):
+    memory, spare = psutil.virtual_memory(), 4 * 2**30
+    if memory.available < 3 * spare:
+        pytest.skip("needs 12 GB of free memory")
+    threshold = (memory.total - memory.available + spare) / memory.total
+    monkeypatch.setenv("RAY_memory_usage_threshold", str(threshold))
+    with launched(qwen3, tmp_path) as (session, policy):
+        actor = server_at(session.engines[0], leftovers).parent()
+        hog = b"x" * (spare + 2**30)
+        actor.wait(60)
+        del hog
+        assert iterate(session, policy)["health/repairs"] == 1
+    (event,) = read_lines(session.out / "events.jsonl")
+    assert "the host ran short of memory" in event["evidence"]

@@ -11,6 +11,7 @@ from tests.support import patches
 from tests.support.engines import sync
 from tests.support.families import FAMILIES, checkpoint, model_of, tensors_of
 from weight_sync import SyncError, Verdict
+from weight_sync.transports import broadcast
 from weight_sync.updaters.plugin import PluginUpdater
 from weight_sync.verify import compare
 
@@ -93,6 +94,7 @@ def test_repacked_tensors_are_listed_and_compared_among_engines(
         await send(push, role, bucket | ({o_proj: -bucket[o_proj]} if is_damaged else {}))
 
     monkeypatch.setattr(PluginUpdater, "send", damaging)
+    monkeypatch.setattr(broadcast, "_MAX_FAILURES", 0)  # so that each has its own copy to damage
     reports = sync(*engines, target=policy, transport="gloo")
     assert [report.serving for report in reports] == [True, False, True]
     assert f"most engines in {o_proj}" in reports[1].problem

@@ -16,6 +16,7 @@ from tests.support.leftovers import eventually
 from tests.support.tiny import parameters, perturb
 from tests.support.trainers import started
 from weight_sync import SyncError, Verdict, WeightSync, transaction
+from weight_sync.transports import broadcast
 from weight_sync.updaters.plugin import PluginUpdater
 
 pytestmark = pytest.mark.contract
@@ -91,6 +92,7 @@ def test_a_wrong_engine_is_left_out_while_the_other_goes_on(pair, monkeypatch, c
     weights = WeightSync([good.url, bad.url], transport="gloo")
     caplog.set_level("WARNING", "weight_sync")  # `specroll push` raises it for its process
     with monkeypatch.context() as patch:
+        patch.setattr(broadcast, "_MAX_FAILURES", 0)  # so that each has its own copy to damage
         intercept(patch, bad.url, flip_a_bit)
         assert verdicts(weights, target=policy, version=1) == [Verdict.VERIFIED, Verdict.WRONG]
     assert weights.serving == [good.url]
@@ -227,6 +229,7 @@ def test_another_client_clears_the_dirty_mark_only_with_a_whole_target(
 def test_paused_engines_do_not_wait_out_a_stragglers_deadline(pair, monkeypatch):
     (good, hung), policy = pair, perturb(pair[0].tiny.load())
     monkeypatch.setattr(transaction, "_STRAGGLER_S", 1.0)
+    monkeypatch.setitem(broadcast._PATIENCE_S, "gloo", 1.0)
     with ExitStack() as freeze:
         intercept(
             monkeypatch, hung.url, lambda bucket: freeze.enter_context(hung.frozen()) or bucket
@@ -259,6 +262,7 @@ def test_an_iterator_that_fails_midway_leaves_no_half_updated_engine_serving(eng
 
 
 def test_the_engine_lets_go_of_staged_files(sharded):
-    sync(sharded, target=perturb(sharded.tiny.load()), transport="file")
+    weights = WeightSync([sharded.url], transport="file")
+    verdicts(weights, target=perturb(sharded.tiny.load()))
     maps = [Path(f"/proc/{process.pid}/maps") for process in sharded.children()]
     assert eventually(lambda: not any("/push-" in file.read_text() for file in maps))

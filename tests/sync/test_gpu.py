@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sglang_bridge.protocol import Rank
-from sglang_bridge.weights import cuda_ipc
+from sglang_bridge.weights import packing
 from sglang_bridge.weights.tensors import specs_of
 from tests.support.engines import changed, sync
 from tests.support.tiny import (
@@ -37,15 +37,22 @@ def test_nccl_is_never_used_within_one_gpu():
     assert usable_transports("a", ranks, shares_folder=False) == ["gloo"]
 
 
-def test_tensors_of_any_dtype_come_out_of_one_buffer():
+def test_tensors_of_any_dtype_come_out_of_one_buffer_or_file(tmp_path):
     tensors = {
         "a": torch.rand(3).bfloat16(),
         "b": torch.arange(5),
         "c": torch.rand(9, 40).t(),
         "d": torch.tensor(2.0),
     }
-    unpacked = dict(cuda_ipc.views(cuda_ipc.pack(tensors, torch.device("cpu")), specs_of(tensors)))
+    unpacked = packing.views(packing.pack(tensors, torch.device("cpu")), specs_of(tensors))
     torch.testing.assert_close(unpacked, tensors, rtol=0, atol=0)
+
+    packing.write_file(path := tmp_path / "bucket", {"earlier": torch.ones(9000)})
+    packing.write_file(path, tensors)
+    torch.testing.assert_close(packing.map_file(path), tensors, rtol=0, atol=0)
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(ValueError, match="cannot be read as staged weights"):
+        packing.map_file(path)
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,16 @@
 """The interface of a weight source, and the grouping of its tensors into buckets."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from sglang_bridge.protocol import TargetModelInfo
+from sglang_bridge.weights.digest import combined_digest
 from sglang_bridge.weights.tensors import Tensors
+from sglang_bridge.weights.validate import WeightMismatchError, peaks
 
 Named = tuple[str, Tensor]
 
@@ -23,6 +26,25 @@ class Source(Protocol):
 
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         """Returns one pass over the whole tensors, for engines with the target `served`."""
+
+    def signature(self) -> str | None:
+        """Returns `sharded_signature` if a pass has to gather shards, and otherwise None."""
+
+
+def sharded_signature(local: Tensors) -> str | None:
+    """Returns a hash of all ranks' names, shapes and dtypes, or None if some value may not fit.
+
+    An engine that took a model with this signature will take this one, which therefore need not be
+    gathered once more just to be checked. It is a collective.
+    """
+    try:
+        fits = max(peaks(local).values(), default=0) <= torch.finfo(torch.float16).max
+    except WeightMismatchError:
+        fits = False
+    own = combined_digest(f"{name} {t.dtype} {t.shape}" for name, t in local.items())
+    per_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(per_rank, own if fits else None)
+    return combined_digest(per_rank) if all(per_rank) else None
 
 
 def _together(tensors: Iterable[Named], groups: Iterable[Collection[str]]) -> Iterator[list[Named]]:

@@ -1,9 +1,10 @@
 """Reads a megatron-core GPTModel under tensor, pipeline, expert and data parallelism.
 
-Every rank lists the shards that it holds. Then one owner of each shard sends it to rank 0, a
-parameter at a time, so no other rank allocates anything and the kind of parallelism doesn't matter.
+Every rank lists the shards that it holds. Then one owner of each shard sends it to rank 0, in
+batches, so no other rank allocates anything and the kind of parallelism doesn't matter.
 """
 
+import math
 import re
 import sys
 from collections import defaultdict
@@ -18,12 +19,13 @@ from torch import Tensor, nn
 from draft.capture.megatron_utils import unwrapped
 from sglang_bridge.protocol import TargetModelInfo
 from weight_sync.errors import SourceError
-from weight_sync.sources.base import Named
+from weight_sync.sources.base import Named, sharded_signature
 from weight_sync.sources.megatron_names import UNSUPPORTED, VOCABULARY, BuiltInConverter
 
 Converter = Callable[[str, Tensor], Iterable[Named] | None]
 """Turns one whole Megatron parameter into Hugging Face tensors. None asks for the built-in way."""
 
+_BATCH_BYTES = 128 * 2**20
 _LAYER = re.compile(r"^decoder\.layers\.(\d+)")
 _EXPERT_FORMS = (
     re.compile(r"\.experts\.local_experts\.(?P<index>\d+)\.(?P<kind>linear_fc[12]\.[a-z]+)$"),
@@ -128,6 +130,9 @@ class MegatronSource:
         """Returns the number of parameters on all ranks together."""
         return len(self._owners)
 
+    def signature(self) -> str | None:
+        return sharded_signature({shard.name: tensor for shard, tensor in self._local.items()})
+
     def _require_known(self, name: str) -> None:
         advice = "Give a converter function, or the model's tensors under their Hugging Face names."
         if options := [option for option in UNSUPPORTED if getattr(self._config, option, False)]:
@@ -135,17 +140,43 @@ class MegatronSource:
         if BuiltInConverter(self._config).name_of(name) is None:
             raise SourceError(f"Megatron's {name} has no Hugging Face name here. {advice}")
 
-    def _collect(self, owners: dict[_Shard, int]) -> Tensor:
-        """Receives one parameter's shards on rank 0, and returns it whole."""
-        first = next(iter(owners))
-        if first.count == 1 and first in self._local:
-            return self._local[first]
-        stack = torch.empty((first.count, *first.shape), dtype=first.dtype, device=self.device)
-        for shard, owner in owners.items():
-            if owner == 0:
-                stack[shard.index] = self._local[shard]
+    def _batches(self) -> Iterator[list[str]]:
+        """Groups the parameters into runs of about `_BATCH_BYTES`, alike on every rank."""
+        names, size = [], 0
+        for name, owners in self._owners.items():
+            names.append(name)
+            size += sum(math.prod(shard.shape) * shard.dtype.itemsize for shard in owners)
+            if size >= _BATCH_BYTES:
+                yield names
+                names, size = [], 0
+        yield names
+
+    def _exchange(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Moves some parameters to rank 0, and returns there each one's stack of shards."""
+        rank, stacks, transfers = dist.get_rank(), {}, []
+        for name in names:
+            owners = self._owners[name]
+            if rank:
+                own = (self._local[shard] for shard, owner in owners.items() if owner == rank)
+                transfers += [dist.P2POp(dist.isend, shard.contiguous(), 0) for shard in own]
+            elif (first := next(iter(owners))).count == 1 and first in self._local:
+                stacks[name] = self._local[first][None]
             else:
-                dist.recv(stack[shard.index], owner)
+                shape = (first.count, *first.shape)
+                stacks[name] = stack = torch.empty(shape, dtype=first.dtype, device=self.device)
+                for shard, owner in owners.items():
+                    if owner == 0:
+                        stack[shard.index] = self._local[shard]
+                    else:
+                        transfers.append(dist.P2POp(dist.irecv, stack[shard.index], owner))
+        # In a batch they use the group's communicator. Alone, each pair of ranks would make one.
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()
+        return stacks
+
+    def _joined(self, name: str, stack: Tensor) -> Tensor:
+        """Returns the whole parameter of which `stack` has the shards."""
+        first = next(iter(self._owners[name]))
         if first.count == 1:
             return stack[0]
         if re.search(r"linear_fc1\.(weight|bias)", first.name) and self._config.gated_linear_unit:
@@ -165,13 +196,10 @@ class MegatronSource:
         return BuiltInConverter(self._config, served.architecture)(name, tensor) or []
 
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
-        rank, failure = dist.get_rank(), None
-        for name, owners in self._owners.items():
-            for shard, owner in owners.items() if rank else ():
-                if owner == rank:
-                    dist.send(self._local[shard].contiguous(), 0)
-            if rank == 0:
-                whole = self._collect(owners)
+        failure = None
+        for stacks in map(self._exchange, self._batches()):
+            for name in list(stacks):
+                whole = self._joined(name, stacks.pop(name))
                 try:
                     yield from () if failure else self._convert(name, whole, served)
                 except SourceError as error:  # the other ranks go on sending

@@ -59,6 +59,9 @@ class TensorSource:
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         return iter(self._named)
 
+    def signature(self) -> None:
+        return None
+
 
 class IteratorSource:
     """A source over an iterator of named tensors, which can be read only once."""
@@ -76,3 +79,6 @@ class IteratorSource:
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         # Copied, because an iterator may refill one buffer while a bucket still refers to it.
         return ((name, tensor.clone()) for name, tensor in self._named)
+
+    def signature(self) -> None:
+        return None

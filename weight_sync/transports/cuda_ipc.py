@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Role
-from sglang_bridge.weights import cuda_ipc
+from sglang_bridge.weights import cuda_ipc, packing
 from sglang_bridge.weights.tensors import Tensors
 from weight_sync.transports.base import LoadBucket, StreamingTransport
 
@@ -22,7 +22,7 @@ class GpuBuffer:
     def packed(self, bucket: Tensors) -> Tensor:
         """Returns the buffer, and packs `bucket` into it on the first call after a `release`."""
         if self._packed is None:
-            self._packed = cuda_ipc.pack(bucket, self._device)
+            self._packed = packing.pack(bucket, self._device)
         return self._packed
 
     def release(self) -> None:

@@ -11,12 +11,12 @@ import torch
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
-from sglang_bridge.protocol import Digests, Layout, Role, TargetModelInfo
+from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
 from sglang_bridge.weights.digest import combined_digest
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, WeightValidator
 from weight_sync.report import EngineReport, TransportName
-from weight_sync.transports.broadcast import Sender
+from weight_sync.transports.broadcast import BroadcastTransport, Groups
 from weight_sync.transports.cuda_ipc import GpuBuffer
 from weight_sync.transports.file import Staging
 from weight_sync.verify import Expectation, OpaqueDigests, ReplicaMismatch
@@ -43,7 +43,8 @@ class EngineState:
     """A description of each model that the engine has held, by its `model_digest`."""
     restarted: bool = False
     """Whether the engine has restarted since it was last in service."""
-    sender: Sender | None = None
+    signature: str | None = None
+    """The `Source.signature` of the target that it last took."""
     missed_target: bool = False
     """Whether the engine may lack the latest target, and so needs a sync with one to serve."""
     unresponsive: bool = False
@@ -56,12 +57,6 @@ class EngineState:
             # Keep the first two: the models that it started with, and reloads on a restart.
             del self.history[list(self.history)[2]]
 
-    def disconnect(self) -> None:
-        """Closes the broadcast group with this engine, if there is one."""
-        if self.sender:
-            self.sender.close()
-        self.sender = None
-
 
 @dataclass(frozen=True)
 class TransferContext:
@@ -70,6 +65,7 @@ class TransferContext:
     device: torch.device
     transport: TransportName | None
     staging: Staging
+    groups: Groups
     gpu_buffer: GpuBuffer
 
 
@@ -81,6 +77,10 @@ class Updater(ABC):
 
     served: TargetModelInfo
     staging_dir: Path | None = None
+    broadcast: BroadcastTransport | None = None
+    """The transport, once it is chosen, if other engines can share it."""
+    streams = True
+    """Whether the engine is paused from the first bucket on. It is known after `connect`."""
 
     def __init__(self, engine: EngineState, layouts: Mapping[Role, Layout]) -> None:
         self.engine = engine
@@ -103,7 +103,7 @@ class Updater(ABC):
                 "architecture that the engine was started with."
             ) from None
 
-    async def check(self, role: Role, bucket: Tensors, peak_of: dict[str, float]) -> None:
+    async def check(self, role: Role, bucket: Tensors, peak_of: Mapping[str, float]) -> None:
         """Raises `EngineError` if a tensor in the bucket does not match this engine's model."""
         with self._mismatch_as_engine_error(role):
             self._validators[role].check(bucket, peak_of, strict=True)
@@ -123,9 +123,16 @@ class Updater(ABC):
         await self.client.resume()
         return time.perf_counter() - self._paused_at if self._paused_at else 0.0
 
-    @abstractmethod
     def needs_update(self, expected: Expectation) -> bool:
-        """Returns whether the expected model has to be sent to this engine."""
+        """Returns whether any of the expected model has to be sent to this engine."""
+        return True
+
+    def holds(self, role: Role, digests: Mapping[Shard, str]) -> bool:
+        """Returns whether the engine had these digests at the handshake, and nothing unknown."""
+        return False
+
+    def close(self) -> None:  # noqa: B027 (only some updaters have something to close)
+        """Drops any connection after a failure, without waiting for the engine."""
 
     @abstractmethod
     async def connect(self, context: TransferContext) -> None:

@@ -13,6 +13,7 @@ from sglang_bridge.protocol import (
     FolderQuery,
     Handshake,
     Role,
+    Shard,
     UpdateWeightsRequest,
     WeightBucket,
     WeightDigests,
@@ -22,7 +23,7 @@ from sglang_bridge.weights.digest import Drift, combined_digest
 from sglang_bridge.weights.tensors import Tensors, dtype_named
 from weight_sync.report import EngineReport, TransportName, Verdict, abbreviated, describe_opaque
 from weight_sync.transports.base import REQUIREMENTS, Transport, usable_transports
-from weight_sync.transports.broadcast import BroadcastTransport, Sender
+from weight_sync.transports.broadcast import BroadcastTransport
 from weight_sync.transports.cuda_ipc import CudaIpcTransport
 from weight_sync.transports.file import FileTransport
 from weight_sync.updaters.base import EngineState, TransferContext, Updater, model_digest
@@ -58,6 +59,7 @@ class PluginUpdater(Updater):
         self._push_id = uuid.uuid4().hex
         self._transport_name: TransportName | None = None
         self._transport: Transport | None = None
+        self._sent_bytes = 0
         self._sent: set[Role] = set()
         self._version: str | None = None
 
@@ -85,7 +87,7 @@ class PluginUpdater(Updater):
             if layouts != engine.layouts and engine.verified:  # so its digests cannot be compared
                 engine.missed_target |= "target" in engine.verified
                 engine.verified = {}
-            engine.restarted = engine.instance is not None
+            engine.restarted, engine.signature = engine.instance is not None, None
             engine.layouts, engine.instance = layouts, handshake.instance
         if "target" in roles and (name := engine.layouts["target"].unloadable):
             raise EngineError(
@@ -99,28 +101,46 @@ class PluginUpdater(Updater):
             )
         if engine.missed_target and "target" not in roles:
             raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
-        before = await client.weight_digests()
-        for actual in () if engine.history else before.roles.values():
-            engine.remember(actual, "the one that it held before the first sync")
+        roles = [*roles, "draft"] if handshake.has_mtp else roles
+        # A target that another client looks after, as slime does, is not digested.
+        before = await client.weight_digests(list({*roles, *engine.verified}))
+        for role in before.roles.keys() - {*engine.verified, *before.unproved}:
+            engine.remember(before.roles[role], "the one that it held before the first sync")
         if before.in_mid_push and "target" not in roles and not before.unproved:
             raise EngineError(
                 f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
                 "resume the engine, or sync a target too."
             )
-        return cls(engine, handshake, before, [*roles, "draft"] if handshake.has_mtp else roles)
+        return cls(engine, handshake, before, roles)
+
+    def _is_known(self, role: Role) -> bool:
+        """Returns whether the digests from the handshake say all about a model."""
+        before = self._before
+        if role == "target" and (before.in_mid_push or self._handshake.has_chained_mtp):
+            return False
+        return not (
+            self.layouts[role].opaque or before.roles[role].stale or role in before.unproved
+        )
 
     def needs_update(self, expected: Expectation) -> bool:
         layout, actual = self.layouts[expected.role], self._before.roles[expected.role]
-        is_unknown = bool(layout.opaque or actual.stale) or expected.role in self._before.unproved
-        is_unknown |= expected.role == "target" and self._before.in_mid_push
-        return is_unknown or actual.shards != settled(expected.digests(layout), actual)
+        is_same = actual.shards == settled(expected.digests(layout), actual)
+        return not (is_same and self._is_known(expected.role))
+
+    def holds(self, role: Role, digests: Mapping[Shard, str]) -> bool:
+        layout, actual = self.layouts[role], self._before.roles[role].shards
+        names = {shard.name for shard in digests}
+        positions = (at for name in names for at in layout.positions.get(name, ()))
+        is_same = all(digests.get(layout.shards[at]) == actual[at] for at in positions)
+        return is_same and self._is_known(role)
 
     async def _shared_folder(self, context: TransferContext) -> Path | None:
         """Returns a staging folder with enough space that trainer and engine both see, if any."""
-        shards = {s.name: s for layout in self.layouts.values() for s in layout.shards}.values()
-        size = sum(math.prod(s.full_shape) * dtype_named(s.dtype).itemsize for s in shards)
-        size *= 2  # the trainer's float32 is twice the engine's bf16
-        size += sum(layout.opaque_bytes for layout in self.layouts.values())
+        size = 0
+        for layout in self.layouts.values():
+            shards = (layout.shards[at[0]] for at in layout.positions.values())
+            size += sum(math.prod(s.full_shape) * dtype_named(s.dtype).itemsize for s in shards)
+            size += 2 * layout.opaque_bytes  # which a float32 trainer sends as they are
         folder = self.staging_dir and context.staging.claim(self.staging_dir, size)
         # Another host can have a folder of the same name.
         if folder and (await self.client.ask(FolderQuery(folder=str(folder)), Done)).done:
@@ -130,7 +150,6 @@ class PluginUpdater(Updater):
     async def connect(self, context: TransferContext) -> None:
         if self._transport:
             return
-        engine = self.engine
         ranks = self._handshake.ranks
         folder = await self._shared_folder(context)
         gpu = gpu_uuid(context.device) if context.device.type == "cuda" else None
@@ -146,21 +165,16 @@ class PluginUpdater(Updater):
         elif name == "file":
             assert folder
             self._transport = FileTransport(self.client, context.staging, folder)
+            self.streams = False
         else:
-            joined = engine.sender and (
-                engine.sender.join_request.group,
-                engine.sender.join_request.backend,
+            context.groups.check(self.client.url, self._handshake.group, name)
+            self._transport = self.broadcast = BroadcastTransport(
+                self.client, len(ranks), name, context.device, context.groups
             )
-            if engine.sender is None or joined != (self._handshake.group, name):
-                engine.disconnect()
-                engine.sender = await Sender.connect(
-                    self.client,
-                    name,
-                    context.device,
-                    len(ranks),
-                    lambda join: self.client.ask(join, Done),
-                )
-            self._transport = BroadcastTransport(engine.sender)
+
+    def close(self) -> None:
+        if self.broadcast:
+            self.broadcast.groups.leave(self.client.url)
 
     async def _update_weights(
         self,
@@ -178,6 +192,7 @@ class PluginUpdater(Updater):
     async def send(self, role: Role, bucket: Tensors) -> None:
         assert self._transport
         self._sent.add(role)
+        self._sent_bytes += sum(tensor.nbytes for tensor in bucket.values())
         await self._transport.send(role, bucket, self._update_weights)
 
     def _drift(self, role: Role) -> Drift | None:
@@ -220,7 +235,7 @@ class PluginUpdater(Updater):
             for role, layout in self.layouts.items()
             if role in expected
         }
-        if self._transport or version is not None or self._before.stale_cache:
+        if self._sent or version is not None or self._before.stale_cache:
             buckets = await self._transport.flush() if self._transport else []
             # A model that matched at the handshake, and was not sent, needs no digest in the pause.
             expected_digests = {role: combined_digest(self._wanted[role]) for role in self._sent}
@@ -233,7 +248,7 @@ class PluginUpdater(Updater):
         if "target" not in self.layouts or not self.layouts["target"].opaque or self._problem():
             return None
         hardware = [rank.hardware for rank in self._handshake.ranks]
-        kind = f"{self._handshake.sglang_version} {hardware} {self.layouts['target']}"
+        kind = f"{self._handshake.sglang_version} {hardware} {self.layouts['target'].id}"
         return OpaqueDigests(kind, self._after.roles["target"].opaque)
 
     async def release(self, mismatch: ReplicaMismatch | None = None) -> EngineReport:
@@ -252,18 +267,20 @@ class PluginUpdater(Updater):
             restarted=self.engine.restarted,
             had_stale_cache=self._before.stale_cache,
             synced_draft="draft" in self._wanted,
+            sent_bytes=self._sent_bytes,
         )
+        transport = self._transport_name if self._sent else None
         if fault:
             await self._pause()
             problem = f"{fault} The engine stays paused until a sync succeeds."
-            return make_report(Verdict.WRONG, problem, self._transport_name)
+            return make_report(Verdict.WRONG, problem, transport)
         pause_s = await self._resume()
         self.engine.restarted = False
         for role in self._wanted:
             self.engine.verified[role] = actual = self._after.roles[role]
             which = "an earlier sync" if self._version is None else f"sync {self._version}"
             self.engine.remember(actual, f"the one from {which}")
-        report = make_report(Verdict.VERIFIED, None, self._transport_name, pause_s)
+        report = make_report(Verdict.VERIFIED, None, transport, pause_s)
         if not (opaque := describe_opaque(self.layouts[role] for role in self._wanted)):
             return report
         problem = f"In {url}, {opaque}. The other tensors are verified."

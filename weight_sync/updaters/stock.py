@@ -155,16 +155,14 @@ class StockUpdater(Updater):
         super().__init__(engine, layouts)
         self._stock = stock
         self._sender: Sender | None = None
+        self._device = torch.device("cpu")
         self._in_session = False
         self._may_resume = True
 
-    async def check(self, role: Role, bucket: Tensors, peak_of: dict[str, float]) -> None:
+    async def check(self, role: Role, bucket: Tensors, peak_of: Mapping[str, float]) -> None:
         await super().check(role, bucket, peak_of)
         if role == "draft" and "d2t" in bucket and not torch.equal(bucket["d2t"].cpu(), self._d2t):
             raise self._stock.refusal("it would ignore this draft's new vocabulary map")
-
-    def needs_update(self, expected: Expectation) -> bool:
-        return True
 
     async def connect(self, context: TransferContext) -> None:
         if self._sender:
@@ -178,22 +176,19 @@ class StockUpdater(Updater):
         elif context.transport:
             raise self._stock.refusal(f"it cannot use the {context.transport} transport")
 
-        async def request_join(join_request: JoinGroup) -> None:
+        async def request_join(client: EngineClient, join_request: JoinGroup) -> None:
             body = {
                 "master_address": join_request.host,
                 "master_port": join_request.port,
                 "backend": backend,
             }
             ranks = {"rank_offset": 1, "world_size": 1 + flags["tp_size"]}
-            await self.client.post(
+            await client.post(
                 "init_weights_update_group", body | ranks | {"group_name": join_request.group}
             )
 
-        self.engine.disconnect()
-        self._sender = await Sender.connect(
-            self.client, backend, context.device, flags["tp_size"], request_join
-        )
-        self.engine.sender = self._sender
+        self._device, members = context.device, [(self.client, flags["tp_size"])]
+        self._sender = await Sender.connect(members, backend, self.client.deadline_s, request_join)
 
     async def _begin(self) -> None:
         """Pauses the engine, opens an update session if SGLang has them, and flushes the cache."""
@@ -230,12 +225,13 @@ class StockUpdater(Updater):
             "names": list(tensors),
             "dtypes": [dtype_name(tensor.dtype) for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
-            "group_name": self._sender.join_request.group,
+            "group_name": self._sender.name,
             "selector": "all" if shared else role,
             "flush_cache": False,
         }
         self._may_resume = False
-        await self._sender.send(tensors, self.client.post("update_weights_from_distributed", body))
+        request = self.client.post("update_weights_from_distributed", body)
+        await self._sender.send_to_stock(self.client, tensors, self._device, request)
 
     async def _end_session(self) -> None:
         if self._in_session:
@@ -245,9 +241,13 @@ class StockUpdater(Updater):
         if self._sender:
             with suppress(EngineRefusalError):
                 await self.client.post(
-                    "destroy_weights_update_group", {"group_name": self._sender.join_request.group}
+                    "destroy_weights_update_group", {"group_name": self._sender.name}
                 )
-        self.engine.disconnect()
+        self.close()
+
+    def close(self) -> None:
+        if self._sender:
+            self._sender.close()
 
     async def commit(self, expected: Mapping[Role, Expectation], version: str | None) -> None:
         if version is not None:
@@ -258,7 +258,7 @@ class StockUpdater(Updater):
 
     async def release(self, mismatch: ReplicaMismatch | None = None) -> EngineReport:
         assert self._sender
-        url, backend = self.client.url, self._sender.join_request.backend
+        url, backend = self.client.url, self._sender.backend
         pause_s = await self._resume()
         await self._leave_group()
         problem = f"{url} runs without the specroll plugin, so it has no digests. {_INSTALL_HINT}"

@@ -2,17 +2,18 @@
 
 import base64
 import json
-from collections.abc import Iterator
-from itertools import islice
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
 from specroll.errors import ConfigError
+from specroll.monitor.episodes import EpisodeRow, varied
 from specroll.monitor.report.plots import STEP, draw_plots
 
-_EPISODES = 8
+_ENGINES_NAMED = 3
 _HEADLINES = {
     "spec/accept_length": "accept length",
     "spec/probe_accept_length": "probe",
@@ -43,27 +44,53 @@ def _records(file: Path, needed: str) -> Iterator[dict[str, Any]]:
             yield record
 
 
+def _folded(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Returns the latest event of each kind, with the steps and engines of all like it."""
+    kinds = defaultdict(list)
+    for event in events:
+        kinds[str(event.get("name")), bool(event.get("repaired"))].append(event)
+    folded = []
+    for alike in kinds.values():
+        engines = list(dict.fromkeys(str(event.get("engine", "")) for event in alike))
+        more = [f"{len(engines) - _ENGINES_NAMED} more"] * (len(engines) > _ENGINES_NAMED)
+        summary = {"first": alike[0]["step"], "count": len(alike)}
+        folded.append(alike[-1] | summary | {"engines": engines[:_ENGINES_NAMED] + more})
+    return folded
+
+
+def _latest_episodes(folder: Path) -> list[EpisodeRow]:
+    latest = max(folder.glob("*.jsonl"), default=folder)
+    return varied(list(map(EpisodeRow.of_record, _records(latest, "response_length"))))
+
+
 def write_report(run: Path) -> Path:
     """Writes `report.html` into a run folder, and returns its path."""
     if not (run / "metrics.jsonl").is_file():
         raise ConfigError(f"{run} has no metrics.jsonl. Give the folder of a run that has a step.")
     rows = sorted(_records(run / "metrics.jsonl", STEP), key=lambda row: row[STEP])
     events = list(_records(run / "events.jsonl", "step"))
-    latest = max(run.glob("trajectories/*.jsonl"), default=run)
+    episodes = {"Episodes of the last iteration": _latest_episodes(run / "trajectories")}
+    for folder in sorted(run.glob("evaluations/*")):
+        episodes[f"Episodes of the evaluation {folder.name}"] = _latest_episodes(folder)
     plots = draw_plots(rows, {event["step"] for event in events if not event.get("repeat")})
-    last, config = rows[-1] if rows else {}, run / "config.yaml"
+    # A run's last row may hold only its final evaluation.
+    iterations = [row for row in rows if any(not key.startswith((STEP, "eval/")) for key in row)]
+    last, config = iterations[-1] if iterations else {}, run / "config.yaml"
     templates = Environment(loader=PackageLoader("specroll.monitor.report", "."), autoescape=True)
     page = templates.get_template("page.html").render(
         name=run.resolve().name,
-        iterations=len(rows),
+        iterations=len(iterations),
         headlines={
             title: last[key]
             for key, title in _HEADLINES.items()
             if isinstance(last.get(key), int | float)
         },
-        plots={title: svg and base64.b64encode(svg).decode() for title, svg in plots.items()},
-        events=events,
-        episodes=list(islice(_records(latest, "response_length"), _EPISODES)),
+        plots={
+            section: {title: base64.b64encode(svg).decode() for title, svg in own.items()}
+            for section, own in plots.items()
+        },
+        events=_folded(events),
+        episodes=episodes,
         config=config.read_text("utf-8", "replace") if config.is_file() else None,
     )
     (run / "report.html").write_text(page, "utf-8", "replace")

@@ -15,7 +15,8 @@ from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
 from specroll.slime.launch.plan import DRAFT, Plan
 from specroll.slime.settings import KEY, Chain, flag, has_eagle3, has_engines
-from specroll.user_code import load_function
+from specroll.task import tools_named
+from specroll.user_code import optional_function
 
 _FUNCTION_FLAG_ENDINGS = ("function_path", "filter_path", "rm_path", "process_path", "hook_path")
 _SIZE_FLAGS = {
@@ -34,9 +35,9 @@ def _check_tools(plan: Plan) -> None:
     """Imports the tools, and compiles their grammar for the model's tokenizer."""
     settings = plan.settings
     sys.path += import_folders(plan)
-    tools = list(map(load_function, settings.tools))
+    tools, environment = tools_named(settings.tools), optional_function(settings.environment)
     model = local_folder(plan.command.get("hf_checkpoint"), TOKENIZER_FILES)
-    AgentLoop(AgentLoopConfig(model, settings.rollout, tools, None, None))
+    AgentLoop(AgentLoopConfig(model, settings.rollout, tools, environment=environment))
 
 
 def _check_other_models(plan: Plan) -> None:

@@ -8,11 +8,13 @@ import xxhash
 import yaml
 
 from draft.atomic import atomic_file
-from specroll.config_yaml import read_yaml
+from specroll import yaml_text
+from specroll.config_yaml import MCP_PREFIX, absolute_paths, read_yaml
 from specroll.errors import ConfigError
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.settings import KEY, parse_settings
 
+_FOREIGN = "slime"  # the name of no setting of ours, so that nothing is retyped
 CUSTOM_CONFIG = "custom_config_path"
 
 
@@ -27,8 +29,8 @@ def fingerprint(text: str) -> str:
 def read_as_slime_does(file: Path) -> dict[str, Any]:
     """Reads a YAML mapping with PyYAML's own rules, so that its values keep their types."""
     try:
-        content = yaml.safe_load(file.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
+        content = yaml_text.load(file.read_bytes(), _FOREIGN) or {}
+    except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"Cannot read {file}, which the command names: {error}") from None
     if not isinstance(content, dict):
         raise ConfigError(f"{file}, which the command names, must hold `key: value` settings.")
@@ -45,6 +47,8 @@ def _located(name: str, config: Path) -> str:
 
 
 def _located_function(reference: str, config: Path) -> str:
+    if reference.startswith(MCP_PREFIX):
+        return str(absolute_paths(absolute_paths(reference, config.parent), Path()))
     source, _, name = reference.rpartition(":")
     return f"{_located(source, config)}:{name}" if source.endswith(".py") else reference
 
@@ -62,8 +66,8 @@ def read_settings(config: Path) -> dict[str, Any]:
         raw["out"] = str(Path(raw["out"]).expanduser().resolve())
     for index, tool in enumerate(raw.get("tools", ())):
         raw["tools"][index] = _located_function(tool, config)
-    if raw.get("converter"):
-        raw["converter"] = _located_function(raw["converter"], config)
+    for key in filter(raw.get, ("converter", "environment")):
+        raw[key] = _located_function(raw[key], config)
     return raw
 
 

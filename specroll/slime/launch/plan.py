@@ -137,7 +137,7 @@ def _chain_hooks(plan: Plan) -> None:
                 raise _disagreement(f"chain.{key}", chained, name, theirs)
             plan.notes.append(f"{ours} calls your {flag(name)}, {theirs}.")
         command.set(name, ours)
-    if settings.tools and command.get("apply_chat_template"):
+    if (settings.tools or settings.environment) and command.get("apply_chat_template"):
         plan.notes.append("--apply-chat-template is removed: specroll applies it, with the tools.")
         command.remove("apply_chat_template")
 

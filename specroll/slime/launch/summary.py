@@ -71,4 +71,6 @@ def summary(plan: Plan) -> list[str]:
         lines.append("Speculation: the engines draft only as many tokens as pay, or none.")
     if tools := [tool.rpartition(":")[2] for tool in plan.settings.tools]:
         lines.append(f"Tools: {', '.join(tools)}, under a grammar.")
+    if environment := plan.settings.environment:
+        lines.append(f"Environment: a new {environment.rpartition(':')[2]} for each episode.")
     return lines + plan.notes

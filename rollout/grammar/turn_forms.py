@@ -1,0 +1,118 @@
+"""Puts a turn's grammar together: optional reasoning, and then tool calls or an answer."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from rollout.chat_template import ChatTemplate, Reasoning
+from rollout.errors import TaskError
+from rollout.grammar.calls import calls_form
+from rollout.grammar.json_values import json_form
+from rollout.grammar.nodes import Form, FreeText, Maybe, Token, Until, any_of
+from rollout.grammar.syntax import CallSyntax, Spacing, call_syntax, spacing_of
+from rollout.settings import RolloutSettings
+from rollout.tools import Tool
+
+
+@dataclass(frozen=True)
+class TurnForm:
+    """The grammar nodes of one turn, before they are written for a backend."""
+
+    form: Form
+    after_marker: bool = False
+    """Whether `form` leaves out the reasoning, so that the engine's parser must find its end."""
+
+
+class TurnForms:
+    """Makes the grammar nodes of turns, for one model and its settings."""
+
+    def __init__(self, chat: ChatTemplate, settings: RolloutSettings) -> None:
+        if chat.markers.answer and settings.boundary == "parser":
+            raise TaskError(
+                "This model's reasoning is a message of its own, whose end no engine's parser can "
+                "hand to a grammar. Set rollout.boundary to tag."
+            )
+        self.chat, self.settings = chat, settings
+
+    @cached_property
+    def syntax(self) -> CallSyntax:
+        """How the model calls tools. It raises `TaskError` if that is not known."""
+        return call_syntax(self.chat, self.settings.call_format)
+
+    @cached_property
+    def _spacing(self) -> Spacing:
+        return spacing_of(self.chat)
+
+    def constrains(self, tools: Collection[object]) -> bool:
+        """Returns whether turns that offer these tools have a grammar."""
+        settings = self.settings
+        limits_reasoning = settings.reasoning == "none" or settings.max_reasoning_chars
+        return bool(tools or settings.answer_schema is not None or limits_reasoning)
+
+    def _calls(
+        self, tools: Mapping[str, Tool], choice: str, stops: Collection[int], *, with_trigger: bool
+    ) -> Form:
+        is_open, end = choice in ("auto", "required"), self.chat.call_end
+        calls = calls_form(
+            self.syntax.format,
+            tools.values() if is_open else [tools[choice]],
+            parallel=is_open and self.settings.parallel_calls,
+            with_trigger=with_trigger,
+        )
+        return (
+            calls,
+            any_of(["", self.syntax.tail]),
+            "" if end is None or end in stops else Token(end),
+        )
+
+    def _body(self, tools: Mapping[str, Tool], choice: str, stops: Collection[int]) -> Form:
+        """Returns the grammar for what follows the reasoning: calls, an answer or either."""
+        markers, schema = self.chat.markers, self.settings.answer_schema
+        excludes, trigger = (
+            (markers.start, markers.end),
+            self.syntax.format.trigger if tools else "",
+        )
+        may_mix = schema is None and not markers.answer  # text, and then calls
+        if may_mix and choice == "auto":
+            return FreeText(
+                excludes, trigger, self._calls(tools, choice, stops, with_trigger=False)
+            )
+        text = FreeText((*excludes, trigger) if trigger and may_mix else excludes)
+        answer = text if schema is None else json_form(schema)
+        answer = (markers.answer, answer) if markers.answer else answer
+        if choice == "none":
+            return answer
+        aside = Maybe((markers.aside, Until(markers.end))) if markers.aside else ""
+        calls = (aside, self._calls(tools, choice, stops, with_trigger=True))
+        return any_of([answer, calls]) if choice == "auto" else calls
+
+    def of(
+        self, tools: Mapping[str, Tool], choice: str, reasoning: Reasoning, stops: Collection[int]
+    ) -> TurnForm:
+        """Returns the nodes of a turn whose tool choice is `choice`.
+
+        `reasoning` is the state of that block after the prompt. `stops` end the engine's grammars.
+        """
+        settings, markers, spacing = self.settings, self.chat.markers, self._spacing
+        body = self._body(tools, choice, stops)
+        is_free = settings.answer_schema is None and choice in ("auto", "none")
+        other_ends = sorted(self.chat.turn_ends.difference(stops))
+        ended = (body, any_of(["", *map(Token, other_ends)]))
+        direct = ended if isinstance(body, FreeText) else (any_of(spacing.lead), ended)
+        reasoned = (any_of(spacing.gap), ended)
+        if reasoning is Reasoning.CLOSED or (
+            reasoning is Reasoning.ABSENT and settings.reasoning == "none"
+        ):
+            return TurnForm(direct)
+        if settings.boundary == "parser":
+            return TurnForm(reasoned, after_marker=True)
+        barred = [self.chat.decode([token]) for token in other_ends]
+        barred += [self.syntax.format.trigger] if tools and not markers.answer else []
+        thought = (Until(markers.end, tuple(barred), settings.max_reasoning_chars), reasoned[0])
+        if reasoning is Reasoning.OPEN:
+            return TurnForm((thought, ended))
+        block = (any_of(lead + markers.start for lead in spacing.lead), thought)
+        if settings.reasoning == "required" and not is_free:
+            return TurnForm((block, ended))
+        leads = [""] if isinstance(body, FreeText) else spacing.lead
+        return TurnForm((any_of([block, *leads]), ended))

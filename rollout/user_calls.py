@@ -1,0 +1,42 @@
+"""Calls a user's tools, rewards and environments, which may be sync or async, and may hang."""
+
+import asyncio
+import inspect
+import traceback
+from collections.abc import Callable
+from concurrent import futures
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollout.errors import as_ordinary_errors
+from sglang_bridge.threads import in_daemon_thread
+
+_PACKAGES = Path(__file__).parents[1]
+_CALLERS = (
+    f"{_PACKAGES}/sglang_bridge/",
+    f"{_PACKAGES}/rollout/",
+    f"{Path(futures.__file__).parent}/",
+)
+
+
+async def call_user(function: Callable[[], Any], *, is_async: bool = False) -> Any:
+    """Returns what `function` gives. A sync one gets a thread, which a cancellation abandons."""
+    with as_ordinary_errors():
+        if is_async or inspect.iscoroutinefunction(function):
+            return await function()
+        outcome = in_daemon_thread(function)
+        with suppress(Exception):  # asyncio would pass on a `TimeoutError` without its traceback
+            await asyncio.wrap_future(outcome)
+        value = outcome.result()
+        return await value if inspect.isawaitable(value) else value
+
+
+def described(error: BaseException) -> str:
+    """Returns an error with the line of the user's function that it came through.
+
+    The traceback itself does not survive the way back from a Ray worker.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    own = next((frame for frame in frames if not frame.filename.startswith(_CALLERS)), None)
+    return f"{error!r:.500}" + (f" at {Path(own.filename).name}:{own.lineno}" if own else "")

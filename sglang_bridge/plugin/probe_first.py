@@ -1,0 +1,17 @@
+"""Puts a probe at the head of the queue, or it would wait for every rollout before it."""
+
+from typing import Any
+
+from sglang_bridge.hooks import Hook
+from sglang_bridge.protocol import PIN_PARAMETER
+
+
+def _jump_queue(original: Hook, scheduler: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(scheduler, request, *args, **kwargs)
+    parameters, queue = request.sampling_params.custom_params, scheduler.waiting_queue
+    if isinstance(parameters, dict) and PIN_PARAMETER in parameters and queue[-1:] == [request]:
+        queue.insert(0, queue.pop())
+    return result
+
+
+HOOKS: dict[str, Hook] = {"managers.scheduler.Scheduler._add_request_to_queue": _jump_queue}

@@ -1,0 +1,65 @@
+"""Detects a policy that has diverged, and a trainer whose log-probs are not the engines'."""
+
+import math
+from enum import Enum
+from statistics import median
+
+from specroll.monitor.alarms import FLEET, Alarm
+
+GAP_KEY, GRAD_NORM_KEY, DIVERGED_KEY = "train/logprob_gap", "train/grad_norm", "health/diverged"
+_SKIPPED_STEPS = 2
+_CALIBRATION_READINGS, _MARGIN = 3, 5
+
+
+class Precision(Enum):
+    """The coarser of the trainer's and the engines' number formats, with its largest sound gap."""
+
+    FLOAT32 = 0.02
+    SIXTEEN_BITS = 0.1
+    QUANTISED = 0.15
+
+
+class PolicyWatch:
+    """Judges each iteration's log-prob gap and gradient norm.
+
+    The gap's limit starts as that of the precision, so a fault that is there from the start is
+    caught. It then falls to five times the run's first sound readings, but by at most that factor.
+    """
+
+    def __init__(self, max_gap: float | None) -> None:
+        self._max_gap = max_gap
+        self._sound_gaps: list[float] = []
+        self._bad_steps = 0
+        self.has_diverged = False
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the latest iteration had a number that is not finite."""
+        return self._bad_steps > 0
+
+    def _limit(self, precision: Precision) -> float:
+        ceiling: float = precision.value
+        if self._max_gap or len(self._sound_gaps) < _CALIBRATION_READINGS:
+            return self._max_gap or ceiling
+        return min(ceiling, max(ceiling / _MARGIN, _MARGIN * median(self._sound_gaps)))
+
+    def observe(
+        self, gap: float | None, grad_norm: float | None, precision: Precision
+    ) -> list[Alarm]:
+        """Takes an iteration's readings, where it has any, and returns its alarms."""
+        bad_gap, bad_norm = (not math.isfinite(value or 0) for value in (gap, grad_norm))
+        self._bad_steps = self._bad_steps + 1 if bad_gap or bad_norm else 0
+        self.has_diverged = bad_gap or self._bad_steps >= _SKIPPED_STEPS
+        if self.has_diverged:
+            evidence = (
+                "the policy's log-probs are not finite"
+                if bad_gap
+                else f"the gradient has not been finite for {self._bad_steps} iterations"
+            )
+            return [Alarm("policy-diverged", FLEET, evidence)]
+        if gap is not None and gap > (limit := self._limit(precision)):
+            evidence = f"the log-prob gap is {gap:.2g}, where rounding explains at most {limit:.2g}"
+            return [Alarm("log-probs-differ", FLEET, evidence)]
+        if gap is not None and len(self._sound_gaps) < _CALIBRATION_READINGS:
+            self._sound_gaps.append(gap)
+        return []

@@ -1,0 +1,246 @@
+"""A micro-batch: the inputs of one forward pass, and the log-probs that follow from it."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor, nn
+
+from draft.capture.hf import ForwardPass, without_logits
+from draft.features import Features
+from draft.log_probs import Entropy, FromHidden, FromLogits, LogitTransform, Sampling, Supports
+from draft.masks import TokenMasks
+from rollout import Trajectory
+from specroll.trainer.gaps import GapMeter
+from specroll.trainer.packing import BatchPacker, HuggingFacePacker
+
+_GAPS_WITHOUT_LOGITS = 1024  # of a part, since each costs a product with the head
+_ALL = slice(None)
+
+
+class Part:
+    """A micro-batch: the episodes for one forward pass. `Batch.split` makes these.
+
+    Apart from `inputs`, its tensors are flat, with one entry per sampled token, in order.
+
+    Attributes:
+        trajectories: The episodes.
+        inputs: The keyword arguments for the policy's forward pass, on its device.
+        trajectory_index: For each token, the index of its episode in `trajectories`.
+        rollout_log_probs: The engine's log-prob of each token.
+        advantages: For each token, its episode's reward, standardised within its group.
+    """
+
+    def __init__(
+        self,
+        trajectories: Sequence[Trajectory],
+        advantages: Sequence[float],
+        packer: BatchPacker,
+        temperature: float,
+        meter: GapMeter | None = None,
+    ) -> None:
+        self.trajectories = list(trajectories)
+        self._temperature, self._packer, self._meter = temperature, packer, meter
+        self._sampled = [torch.tensor(episode.sampled_positions) for episode in trajectories]
+        self._packed = packer.pack([episode.tokens for episode in trajectories], self._sampled)
+        self._masks = TokenMasks.concat([episode.masks for episode in trajectories])
+        supports = [ids for episode in trajectories for ids in episode.supports]
+        self._supports = Supports.of(supports) if supports else None
+        self.inputs: dict[str, Any] = self._packed.inputs
+        device = self.inputs["input_ids"].device
+
+        index, tokens, log_probs = [], [], []
+        for number, episode in enumerate(trajectories):
+            response = episode.tokens[-episode.response_length :]
+            for token, is_sampled, log_prob in zip(
+                response, episode.loss_mask, episode.rollout_log_probs, strict=True
+            ):
+                if is_sampled:
+                    index.append(number)
+                    tokens.append(token)
+                    log_probs.append(log_prob)
+        self._tokens = torch.tensor(tokens, device=device)
+        self.trajectory_index = torch.tensor(index, device=device)
+        self.rollout_log_probs = torch.tensor(log_probs, device=device)
+        self.advantages = torch.tensor(advantages, device=device)[self.trajectory_index]
+
+    @cached_property
+    def weight_versions(self) -> Tensor:
+        """For each token, the `Session.step` whose weights sampled it, or -1 if that is unknown."""
+        spans = [span for episode in self.trajectories for span in episode.spans]
+        versions = [int(s.weight_version) if s.weight_version.isdecimal() else -1 for s in spans]
+        lengths = torch.tensor([span.stop - span.start for span in spans])
+        return torch.tensor(versions).repeat_interleave(lengths).to(self._tokens.device)
+
+    def log_probs(self, logits: Tensor) -> Tensor:
+        """Computes the policy's log-probs of the sampled tokens.
+
+        It uses the engine's temperature, grammar masks, top-p and top-k, without which they would
+        not match `rollout_log_probs`.
+
+        Args:
+            logits: The policy's logits for this part's `inputs`.
+
+        Returns:
+            One log-prob per sampled token, with gradients.
+
+        Raises:
+            ValueError: The shape of `logits` does not match this part.
+        """
+        return self._noting_gaps(self._from_logits(logits, Sampling))
+
+    def entropy(self, logits: Tensor) -> Tensor:
+        """Computes the entropy of the distribution that `log_probs` uses, in nats.
+
+        Args:
+            logits: The policy's logits for this part's `inputs`.
+
+        Returns:
+            One entropy per sampled token, with gradients. A token that a grammar forces has 0.
+
+        Raises:
+            ValueError: The shape of `logits` does not match this part.
+        """
+        return self._from_logits(logits, Entropy)
+
+    def log_probs_from_hidden(self, hidden: Tensor, head: Tensor) -> Tensor:
+        """Computes what `log_probs` does, without ever holding all the logits.
+
+        Any scale or soft cap that the policy applies to its logits is applied here too.
+
+        Args:
+            hidden: [batch, tokens, hidden], the final hidden states for this part's `inputs`.
+            head: [vocabulary, hidden], the policy's whole output matrix.
+
+        Returns:
+            One log-prob per sampled token, with gradients for `hidden` and `head`.
+
+        Raises:
+            ValueError: The shape of `hidden` does not match this part or `head`.
+            DraftError: The policy's logits are no multiple of that product.
+        """
+        return self._noting_gaps(self._from_hidden(self._flat(hidden, head), head, Sampling))
+
+    def entropy_from_hidden(self, hidden: Tensor, head: Tensor) -> Tensor:
+        """Computes what `entropy` does, from the arguments of `log_probs_from_hidden`."""
+        return self._from_hidden(self._flat(hidden, head), head, Entropy)
+
+    @overload
+    def forward(self, policy: nn.Module, *, with_entropy: Literal[False] = False) -> Tensor: ...
+
+    @overload
+    def forward(
+        self, policy: nn.Module, *, with_entropy: Literal[True]
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def forward(
+        self, policy: nn.Module, *, with_entropy: bool = False
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Runs a Hugging Face policy on `inputs`, and returns what `log_probs_from_hidden` does.
+
+        Under DDP or FSDP2, use this, since their hooks need a call of the whole model.
+
+        Args:
+            policy: The session's policy, or another model with its tokenizer, such as a reference.
+            with_entropy: Whether to return each token's entropy too.
+
+        Returns:
+            One log-prob per sampled token, with gradients, or a pair of those and the entropies.
+
+        Raises:
+            TypeError: The policy is a Megatron model.
+            DraftError: The policy's logits are no multiple of its hidden states times its head.
+        """
+        if not isinstance(self._packer, HuggingFacePacker):
+            raise TypeError("`forward` is for Hugging Face models. Use `log_probs` with Megatron.")
+
+        model, transform = self._packer.model_in(policy)
+
+        def compute(hidden: Tensor, head: Tensor) -> Tensor:
+            of = partial(self._from_hidden, self._flat(hidden, head), head, transform=transform)
+            entropy = [of(Entropy)] if with_entropy else []
+            return torch.stack([self._noting_gaps(of(Sampling)), *entropy])
+
+        with without_logits(model, compute):
+            rows: Tensor = policy(**self.inputs | {"logits_to_keep": 0}).logits
+        return (rows[0], rows[1]) if with_entropy else rows[0]
+
+    def _flat(self, hidden: Tensor, head: Tensor) -> Tensor:
+        expected = (*self.inputs["input_ids"].shape, head.shape[-1])
+        if hidden.shape != expected:
+            raise ValueError(
+                f"These hidden states have shape {tuple(hidden.shape)}, and not {expected}. Pass "
+                "the decoder's output for `part.inputs` of this same part."
+            )
+        return hidden.flatten(0, 1)
+
+    def _from_logits(self, logits: Tensor, kind: type[Sampling]) -> Tensor:
+        expected = self._packed.logits_shape
+        if logits.shape[:-1] != expected:
+            raise ValueError(
+                f"These logits have shape {tuple(logits.shape)}, which does not begin with "
+                f"{expected}. Pass `model(**part.inputs).logits` of this same part."
+            )
+        vocab_size = self._packed.vocab_size or logits.shape[-1]
+        sampling = kind(self._tokens, self._supports or self._masks, self._temperature, vocab_size)
+        result: Tensor = FromLogits.apply(logits.flatten(0, 1), self._packed.logit_rows, sampling)
+        return result
+
+    def _from_hidden(
+        self,
+        hidden: Tensor,
+        head: Tensor,
+        kind: type[Sampling],
+        chosen: slice = _ALL,
+        transform: LogitTransform | None = None,
+    ) -> Tensor:
+        allowed = self._supports or self._masks
+        sampling = kind(
+            self._tokens[chosen],
+            allowed if chosen == _ALL else allowed.take(torch.arange(len(self._tokens))[chosen]),
+            self._temperature,
+            self._packed.vocab_size or len(head),
+            transform or self._packer.logit_transform,
+        )
+        scoring = hidden[self._packed.hidden_rows[chosen]]
+        device = hidden.device.type  # the backward pass has no autocast, and must compute alike
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            scoring = scoring.to(torch.get_autocast_dtype(device))
+        result: Tensor = FromHidden.apply(scoring, head, sampling)
+        return result
+
+    def _note(self, log_probs: Tensor, chosen: slice = _ALL, *, is_the_policys: bool) -> None:
+        assert self._meter
+        places = (self.trajectory_index[chosen], self.weight_versions[chosen])
+        gaps = log_probs.detach() - self.rollout_log_probs[chosen]
+        self._meter.note(self.trajectories, *places, gaps, is_the_policys=is_the_policys)
+
+    def _noting_gaps(self, log_probs: Tensor) -> Tensor:
+        if self._meter and self._meter.wants(self.trajectories):
+            self._note(log_probs, is_the_policys=False)  # they may be a reference model's
+        return log_probs
+
+    def _measure(self, forward: ForwardPass, head: Tensor) -> None:
+        """Takes the log-prob gaps from a pass that is known to be the policy's."""
+        if not (self._meter and self._meter.wants(self.trajectories)):
+            return
+        logits, chosen = forward.logits, _ALL
+        if logits is not None and logits.shape[1:] == self._tokens.shape:  # those of `forward`
+            log_probs = logits[0]
+        elif logits is not None and logits.shape[:-1] == self._packed.logits_shape:
+            log_probs = self._from_logits(logits, Sampling)
+        else:
+            chosen = slice(None, None, -(-len(self._tokens) // _GAPS_WITHOUT_LOGITS))
+            log_probs = self._from_hidden(forward.final, head, Sampling, chosen)
+        self._note(log_probs, chosen, is_the_policys=True)
+
+    def _features(
+        self, forward: ForwardPass, windows: Mapping[Trajectory, Tensor]
+    ) -> list[Features]:
+        each = zip(self._packed.rows, self._sampled, self.trajectories, strict=True)
+        return [
+            forward.features(rows, sampled, episode.masks, windows[episode])
+            for rows, sampled, episode in each
+            if episode in windows
+        ]

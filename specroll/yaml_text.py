@@ -1,0 +1,131 @@
+"""Parses YAML so that a setting which is text stays text, and so that aliases cannot fill memory.
+
+YAML 1.1 takes `no` for a boolean, `2024-12-29` for a date and `1e-3` for text. Which is meant
+depends on the setting: `enable_thinking: no` is a boolean, and `enum: [yes, no]` is text.
+"""
+
+import re
+from typing import Any
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+MAX_SIZE = 2**21
+"""The most characters and values in a document, with its aliases written out."""
+
+_TAG = "tag:yaml.org,2002:"
+# A slime config has the same settings under `specroll`, beside keys that are not ours to read.
+_TEXT_SETTINGS = re.compile(
+    r"(specroll\.)?(base|model|out|converter|tools|wandb\.(name|project)|draft\.path|sync\.converter"
+    r"|data\.(prompts|\w+_key)|task\.\w+|engine\.(flags|ray_address)|train\.only_train"
+    r"|rollout\.(tool_choice|stop|preamble\.(role|name|content(\.text)?|tool_call_id)"
+    r"|call_format\.(?!compact|python_values)\w+))"
+)
+_SCHEMA_SETTING = re.compile(r"(specroll\.)?rollout\.answer_schema")
+_OTHER_SETTINGS = re.compile(r"(specroll\.)?rollout\..+")
+_TEXT_KEYWORDS = ("title", "description", "pattern", "format", "required", "$ref", "$comment")
+_VALUE_KEYWORDS = ("enum", "const", "default", "examples")
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_JSON_SCALAR = re.compile(r"true|false|True|False|TRUE|FALSE|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+_SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+def _children(node: Node) -> list[Node]:
+    if isinstance(node, MappingNode):
+        return [part for pair in node.value for part in pair]
+    return list(node.value) if isinstance(node, SequenceNode) else []
+
+
+def _check(node: Node, sizes: dict[int, int]) -> int:
+    """Returns a node's size. It refuses a repeated key, which PyYAML would silently overwrite."""
+    if id(node) not in sizes:
+        sizes[id(node)] = MAX_SIZE + 1  # if it contains itself
+        own = len(node.value) if isinstance(node, ScalarNode) else 0
+        sizes[id(node)] = 1 + own + sum(_check(child, sizes) for child in _children(node))
+        seen = set()
+        for key in _children(node)[::2] if isinstance(node, MappingNode) else ():
+            if isinstance(key, ScalarNode) and key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(key.value if isinstance(key, ScalarNode) else None)
+    if sizes[id(node)] > MAX_SIZE:
+        raise ValueError(f"with its aliases written out, it has over {MAX_SIZE:,} characters")
+    return sizes[id(node)]
+
+
+def _scalars(node: Node) -> list[ScalarNode]:
+    """Returns the unquoted scalars in a node, other than null."""
+    if isinstance(node, ScalarNode):
+        return (
+            [node] if node.style is None and node.tag not in (_TAG + "null", _TAG + "merge") else []
+        )
+    return [scalar for child in _children(node) for scalar in _scalars(child)]
+
+
+def _keep_as_text(node: Node) -> None:
+    for scalar in _scalars(node):
+        scalar.tag = _TAG + "str"
+
+
+def _retag_values(node: Node, types: set[str]) -> None:
+    """Reads a schema's values as its `types` say, or else as JSON would."""
+    for scalar in _scalars(node):
+        is_typed = (
+            "boolean" in types if scalar.tag == _TAG + "bool" else types & {"integer", "number"}
+        )
+        if types - {"null"} == {"string"} or not (is_typed or _JSON_SCALAR.fullmatch(scalar.value)):
+            scalar.tag = _TAG + "str"
+        elif "number" in types and _SCIENTIFIC.fullmatch(scalar.value):
+            scalar.tag = _TAG + "float"
+
+
+def _retag_schema(node: Node) -> None:
+    if not isinstance(node, MappingNode):
+        for item in _children(node):
+            _retag_schema(item)
+        return
+    named = [value for key, value in node.value if key.value == "type"]
+    types = {str(one.value) for value in named for one in _children(value) or [value]}
+    for key, value in node.value:
+        if (
+            key.value in _TEXT_KEYWORDS and value.tag != _TAG + "bool"
+        ) or key.value in _TEXT_KEYWORDS[:2]:
+            _keep_as_text(value)
+        elif key.value in _VALUE_KEYWORDS or key.value in _NUMBER_KEYWORDS:
+            _retag_values(value, types if key.value in _VALUE_KEYWORDS else {"number", "boolean"})
+        elif key.value in _NAMING_KEYWORDS and isinstance(value, MappingNode):
+            for name, schema in value.value:
+                _keep_as_text(name)
+                _retag_schema(schema)
+        elif key.value == "type":  # where `null` is the name of a type
+            for one in _children(value) or [value]:
+                one.tag = _TAG + "str" if isinstance(one, ScalarNode) else one.tag
+        else:
+            _retag_schema(value)
+
+
+def _retag(node: Node, setting: str) -> None:
+    if _TEXT_SETTINGS.fullmatch(setting):
+        _keep_as_text(node)
+    elif _SCHEMA_SETTING.fullmatch(setting):
+        _retag_schema(node)
+    elif isinstance(node, MappingNode):
+        for key, value in node.value:
+            _retag(value, setting if key.value == "<<" else f"{setting}.{key.value}".lstrip("."))
+    elif isinstance(node, SequenceNode):
+        for item in node.value:
+            _retag(item, setting)
+    elif node.tag == _TAG + "timestamp" and _OTHER_SETTINGS.fullmatch(setting):
+        node.tag = _TAG + "str"
+
+
+def load(text: bytes | str, setting: str = "") -> Any:
+    """Returns a document, or the value of one `setting`. Raises `YAMLError` or `ValueError`."""
+    if len(text) > MAX_SIZE:
+        raise ValueError(f"it has over {MAX_SIZE:,} characters")
+    loader = yaml.SafeLoader(text)
+    if (node := loader.get_single_node()) is None:
+        return None
+    _check(node, {})
+    _retag(node, setting)
+    return loader.construct_document(node)

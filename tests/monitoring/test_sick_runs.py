@@ -1,0 +1,146 @@
+import asyncio
+import math
+from functools import partial
+
+import pytest
+from typer.testing import CliRunner
+
+from sglang_bridge import liveness
+from sglang_bridge.errors import EngineError, EngineStoppedError
+from sglang_bridge.launch import ray_instance
+from specroll import Session, grpo
+from specroll.cli import app
+from specroll.monitor.policy import PolicyWatch, Precision
+from tests.support.episodes import FREE, PROMPTS, flat, manager_for, play
+from tests.support.runs import read_lines, write_config
+from tests.support.tiny import perturb
+
+
+def alarms(readings, precision=Precision.SIXTEEN_BITS, max_gap=None):
+    watch = PolicyWatch(max_gap)
+    found = (watch.observe(gap, norm, precision) for gap, norm in readings)
+    return [next((alarm.name for alarm in each), None) for each in found]
+
+
+def test_the_gaps_limit_starts_from_the_precision_and_is_then_calibrated():
+    differ = "log-probs-differ"
+    gaps = [(gap, 1) for gap in (0.21, 0.06, 0.01, 0.01, 0.045, 0.06, None)]
+    assert alarms(gaps) == [differ, None, None, None, None, differ, None]
+    assert alarms(gaps, max_gap=0.3) == [None] * 7
+    assert alarms([(0.03, 1)], Precision.FLOAT32) == [differ]
+
+
+def test_one_bad_gradient_is_no_divergence():
+    norms = [(0, norm) for norm in (math.inf, 1, math.nan, math.inf)]
+    assert alarms([*norms, (0, 1), (math.nan, None)]) == [
+        None,
+        None,
+        None,
+        *["policy-diverged", None, "policy-diverged"],
+    ]
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "none"])
+def test_the_gap_is_from_before_the_first_step_and_a_wrong_scale_raises_it(
+    qwen3, shared_engine, join, kind
+):
+    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    policy, reference = qwen3.load(), perturb(qwen3.load(), 0.05)
+
+    def iterate():
+        with session.capture(batch := session.rollout(PROMPTS)):
+            for part in batch.split(4):
+                for model in (reference, policy):
+                    part.log_probs(model(**part.inputs).logits)
+                perturb(policy, 0.005)
+        return session.sync()
+
+    with join(engine, f"draft.kind={kind}", policy=policy) as session:
+        assert iterate()["train/logprob_gap"] < 1e-4
+        for layer in policy.model.layers:
+            layer.self_attn.scaling /= 4
+        iterate()
+    events = read_lines(session.out / "events.jsonl")
+    assert [e["step"] for e in events if e["name"] == "log-probs-differ"] == [1]
+
+
+@pytest.mark.essential
+def test_a_diverged_run_stops_and_keeps_its_last_sound_checkpoint(engine, tmp_path, monkeypatch):
+    step = grpo.Learner.step
+
+    def ruinous_step(learner):
+        metrics = step(learner)
+        if learner.steps_begun == 2:
+            learner.policy.lm_head.weight.register_hook(lambda gradient: gradient * math.inf)
+        return metrics
+
+    monkeypatch.setattr(grpo, "Session", partial(Session, engines=[engine.url]))
+    monkeypatch.setattr(grpo.Learner, "step", ruinous_step)
+    settings = ["steps=9", "checkpoint.keep=1", f"draft.path={engine.tiny.draft}"]
+    command = ["train", str(write_config(tmp_path, engine.tiny)), "--out", str(tmp_path / "run")]
+    result = CliRunner().invoke(app, command + [w for one in settings for w in ("--set", one)])
+    assert (result.exit_code, "The policy has diverged" in result.stderr) == (1, True)
+    assert "Done" not in result.output
+    events = read_lines(tmp_path / "run" / "events.jsonl")
+    assert [(event["name"], event["step"]) for event in events] == [("policy-diverged", 3)]
+    kept = sorted(path.name[:15] for path in (tmp_path / "run" / "checkpoints").iterdir())
+    assert kept == ["000001", "diverged-000003"]
+
+
+@pytest.fixture
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(liveness, "POLL_S", 0.1)
+    monkeypatch.setattr(liveness, "ANSWER_DEADLINE_S", 2)
+
+
+@pytest.mark.contract
+@pytest.mark.essential
+def test_a_stopped_engine_is_noticed_and_a_paused_one_is_waited_for(engine, quick_polls):
+    with engine.frozen(), pytest.raises(EngineStoppedError, match="a signal has stopped"):
+        engine.greedy()
+
+    async def generate_across_a_pause():
+        await engine.client.pause()
+        reply = asyncio.ensure_future(engine.client.generate([5], max_new_tokens=1))
+        await asyncio.sleep(1.5)
+        await engine.client.resume()
+        return await reply
+
+    assert len(asyncio.run(generate_across_a_pause()).tokens) == 1
+
+
+def test_a_rollout_goes_on_without_an_engine_whose_server_has_stopped(
+    engine, shared_engine, quick_polls
+):
+    other = shared_engine(engine.tiny)
+    (server := other.processes()[0]).suspend()
+    try:
+        rollout = manager_for(engine.tiny.model).rollout([other.url, engine.url], PROMPTS)
+        episodes = flat(asyncio.run(rollout))
+    finally:
+        server.resume()
+    assert {span.engine for episode in episodes for span in episode.spans} == {engine.url}
+    assert [episode.error for episode in episodes] == [None] * 12
+    assert {type(fault) for e in episodes for _, fault in e.faults} == {EngineStoppedError}
+
+
+@pytest.mark.contract
+def test_engines_with_an_api_key_are_used(qwen3, start_engine, join, monkeypatch):
+    monkeypatch.setenv("SPECROLL_API_KEY", "a-key-for-users")
+    engine = start_engine(qwen3, extra_flags=("--api-key", "a-key-for-users"))
+    with join(engine, *(f"rollout.{k}={v or 'null'}" for k, v in FREE.items())) as session:
+        assert session.rollout(PROMPTS).failed == []
+        assert session.sync()["sync/verified_engines"] == 1
+    files = [file for file in session.out.rglob("*") if file.is_file()]
+    assert [file for file in files if b"a-key-for-users" in file.read_bytes()] == []
+    monkeypatch.delenv("SPECROLL_API_KEY")
+    with pytest.raises(EngineError, match="SPECROLL_API_KEY"):
+        play(engine, retries=0, **FREE)
+
+
+def test_ray_failing_to_start_is_a_message(tmp_path, monkeypatch):
+    (deep := tmp_path / ("x" * 120)).mkdir()  # too long for a socket's path
+    monkeypatch.setattr("tempfile.tempdir", str(deep))
+    starting = ray_instance.ray_instance(tmp_path / "ray")
+    with pytest.raises(EngineError, match=r"(?s)Ray did not start.*TMPDIR"), starting:
+        pass

@@ -1,0 +1,64 @@
+import asyncio
+import pickle
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from rollout import TaskError, mcp, mcp_tools
+from rollout.tools import make_tools
+from specroll import load_config
+from specroll.task import Task
+from tests.support import mcp_server
+from tests.support.episodes import flat, play
+from tests.support.leftovers import eventually
+from tests.support.runs import write_config
+
+COMMAND = [sys.executable, mcp_server.__file__]
+
+
+@pytest.fixture(autouse=True)
+def _end_servers():
+    yield
+    while mcp._connections:
+        mcp._connections.popitem()[1].close()
+
+
+def test_a_model_calls_a_servers_tool(engine, tmp_path):
+    setting = f"task.tools=[mcp+stdio:{' '.join(COMMAND)}]"
+    tools = Task.load(load_config(write_config(tmp_path, engine.tiny), [setting])).tools
+    for episode in flat(play(engine, tools=tools, tool_choice="add")):
+        call = episode.tool_calls[0]
+        assert (call.valid, call.result) == (True, str(call.arguments["a"] + call.arguments["b"]))
+
+
+def test_errors_become_results_and_a_dead_server_is_started_again():
+    tools = make_tools(pickle.loads(pickle.dumps(mcp_tools(COMMAND))))
+
+    def result(name, **arguments):
+        return asyncio.run(tools[name].call(arguments, 20, 100)).result
+
+    assert result("add", a=1, b=2) == "3"
+    assert result("add", a=1, b=10) == "Error: $.b: 10 is greater than the maximum of 9"
+    first = result("misbehave")
+    assert first.startswith("Error: no, says")
+    assert result("misbehave") == first
+    assert result("misbehave", how="die").startswith("Error")
+    assert first != result("misbehave") != result("add", a=2, b=2) == "4"
+
+
+def test_the_server_ends_with_its_process():
+    script = (
+        f"import asyncio, rollout; tool = rollout.mcp_tools({COMMAND})[1]\n"
+        "try: asyncio.run(tool())\nexcept RuntimeError as error: print(error)"
+    )
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=90)
+    assert ran.returncode == 0, ran.stderr
+    assert eventually(lambda: not psutil.pid_exists(int(ran.stdout.split()[-1])))
+
+
+@pytest.mark.parametrize("command", ["no-such-program", f"{sys.executable} -c pass", "'"])
+def test_a_server_that_does_not_start_is_named(command):
+    with pytest.raises(TaskError, match=r"The MCP server .* did not list its tools"):
+        mcp_tools(command)

@@ -1,0 +1,41 @@
+"""A small MCP server that speaks the protocol by itself, over stdio, with a page for each tool."""
+
+import json
+import os
+import sys
+
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+PAIR = {
+    "properties": {"a": DIGIT, "b": DIGIT},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"name": "add", "description": "Adds two digits.", "inputSchema": {"type": "object"} | PAIR},
+    {"name": "misbehave", "inputSchema": {"type": "object"}},
+]
+
+
+def call(name, arguments):
+    if arguments.get("how") == "die":
+        os._exit(1)
+    text = str(arguments["a"] + arguments["b"]) if name == "add" else f"no, says {os.getpid()}"
+    return {"content": [{"type": "text", "text": text}], "isError": name != "add"}
+
+
+def answer(method, given):
+    if method == "initialize":
+        about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "test", "version": "1"}}
+        return {"protocolVersion": given["protocolVersion"], **about}
+    if method == "tools/list":
+        return (
+            {"tools": TOOLS[1:]} if given.get("cursor") else {"tools": TOOLS[:1], "nextCursor": "1"}
+        )
+    return call(given["name"], given.get("arguments") or {}) if method == "tools/call" else {}
+
+
+if __name__ == "__main__":
+    for request in map(json.loads, sys.stdin):
+        if "id" in request:
+            result = answer(request["method"], request.get("params") or {})
+            print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)

@@ -1,0 +1,86 @@
+"""Finds the elements of a target that changed since the last sync, from a copy on the host."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sglang_bridge.protocol import Shard
+from sglang_bridge.weights.delta import Delta, as_integers, shard_key
+from sglang_bridge.weights.digest import loaded_slices
+from sglang_bridge.weights.tensors import Tensors, dtype_named
+
+_MAX_SHARE = 0.5
+"""A delta with more than this share of a bucket's bytes is slower to apply than the bucket."""
+_MAX_ELEMENTS = 2**31
+_POSITION_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A bucket's deltas. They are right only for an engine whose shards have the `base` digests."""
+
+    tensors: Tensors
+    base: Mapping[Shard, str]
+
+
+class _Copy:
+    """Some shards of one dtype, end to end in host memory, as the last sync read them."""
+
+    def __init__(self, shards: list[Shard], flat: Tensor) -> None:
+        self.digests: dict[Shard, str] = {}
+        self._flat = flat.cpu()
+        self._keys = torch.tensor([shard_key(shard) for shard in shards])
+        self._bounds = torch.tensor([0, *(shard.numel for shard in shards)]).cumsum(0)
+
+    def replace(self, flat: Tensor) -> Delta | None:
+        """Takes on new values, and returns what changed, or None if that is too much."""
+        differs = flat != self._flat.to(flat.device)
+        size = int(differs.count_nonzero()) * (_POSITION_BYTES + flat.itemsize)
+        if size > _MAX_SHARE * flat.nbytes or len(flat) >= _MAX_ELEMENTS:
+            self._flat.copy_(flat)
+            return None
+        changed = differs.nonzero()[:, 0]
+        changed, values = changed.cpu(), flat[changed].cpu()
+        self._flat.put_(changed, values)
+        counts = torch.searchsorted(changed, self._bounds).diff()
+        positions = changed - self._bounds[:-1].repeat_interleave(counts)
+        return Delta(torch.stack([self._keys, counts], 1), positions.int(), values)
+
+
+class DeltaEncoder:
+    """Keeps each slice that some engine holds of the target, once, in the engine's dtype."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[Shard, ...], _Copy] = {}
+        self._earlier: dict[tuple[Shard, ...], _Copy] = {}
+
+    def begin(self) -> None:
+        """Starts a pass over the target. Copies that the last pass had no use for are freed."""
+        self._earlier, self._copies = self._copies, {}
+
+    def encode(self, bucket: Tensors, digests: Mapping[Shard, str]) -> Patch | None:
+        """Records a bucket's shards, which have these `digests`, and returns how they changed.
+
+        It returns None if the bucket is new, or has changed so much that it should go whole.
+        """
+        by_dtype = defaultdict(list)
+        for shard in digests:
+            by_dtype[dtype_named(shard.dtype)].append(shard)
+        tensors: Tensors = {}
+        base: dict[Shard, str] = {}
+        whole: set[str] = set()
+        for shards in by_dtype.values():
+            flat = torch.cat([as_integers(s).flatten() for s in loaded_slices(shards, bucket)])
+            copy = self._earlier.pop(tuple(shards), None)
+            if copy and (delta := copy.replace(flat)):
+                tensors |= delta.tensors(str(len(self._copies)))
+                base |= copy.digests
+            else:
+                whole.update(shard.name for shard in shards)
+            self._copies[tuple(shards)] = copy = copy or _Copy(shards, flat)
+            copy.digests = {shard: digests[shard] for shard in shards}
+        # Float32 norms and FP8 scales change throughout, and travel whole beside the deltas.
+        return Patch(tensors | {name: bucket[name] for name in whole}, base) if base else None
