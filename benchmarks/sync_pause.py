@@ -4,7 +4,8 @@
 
 Both sides get the same bf16 weights, changed before every push, on CPU engines, in interleaved
 rounds. slime's engine is stock SGLang with no draft, which its disk route would kill. Ours has the
-plugin and a draft. At scale 1, it exits with 1 if our pause is over half of slime's faster one.
+plugin and a draft. Then come deltas, and a broadcast to four engines with the model of scale 1.
+It exits with 1 if a ratio is above its target. Those of time are meant for scale 10.
 """
 
 import argparse
@@ -17,11 +18,15 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
+from unittest import mock
 
+import psutil
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.targets import report
 from draft import Draft, VocabMap
 from draft.eagle3.config import DraftConfig
 from sglang_bridge.client import EngineClient
@@ -33,6 +38,7 @@ from weight_sync import Verdict, WeightSync
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 SLIME_BUCKET_BYTES = 512 * 2**20  # its default --update-weight-buffer-size
+CHANGED_SHARE = 0.02
 
 
 def make_policy(scale, folder):
@@ -57,12 +63,14 @@ def make_draft(policy, folder):
     return draft
 
 
-def start(stack, work, draft, key):
+def start(stack, work, draft, key, threads=None):
     def spawn(flags, variables, log):
         return spawn_server(flags, variables | ({} if draft else {"SGLANG_PLUGINS": "none"}), log)
 
     flags = ("--dtype", "bfloat16", "--max-total-tokens", "2048")
-    spec = EngineSpec(work / "model", draft, "cpu", admin_key=key, extra_flags=flags)
+    spec = EngineSpec(
+        work / "model", draft, "cpu", cpu_threads=threads, admin_key=key, extra_flags=flags
+    )
     engine = stack.enter_context(closing(EngineProcess(spec, work / "engines.log", spawn=spawn)))
     return EngineClient(engine.wait_until_ready(), key)
 
@@ -73,90 +81,148 @@ def seconds(work, *arguments):
     return time.perf_counter() - started
 
 
-def contenders(tensors, draft, stock, ours, shared_memory):
-    """Each returns its pause and its whole time."""
-    slime, copies = StockClient(stock, 1), [tensor.clone() for tensor in tensors.values()]
+class Sample(NamedTuple):
+    pause: float
+    whole: float | None = None
+    stall: float | None = None
+    """The longest that a request kept the engine from generating, outside the pause."""
+    written: int | None = None
+    """The bytes that the kernel saw this process write, to files and sockets."""
+
+
+def timed_sync(weights, **models):
+    stalls, ask = [0.0], EngineClient._ask
+
+    async def timed_ask(client, query):
+        started = time.perf_counter()
+        reply = await ask(client, query)
+        stalls.append(time.perf_counter() - started)
+        return reply
+
+    written, started = psutil.Process().io_counters().write_chars, time.perf_counter()
+    with mock.patch.object(EngineClient, "_ask", timed_ask):
+        reports = asyncio.run(weights.sync(**models, version=1))
+    whole = time.perf_counter() - started
+    assert {report.verdict for report in reports} == {Verdict.VERIFIED}, reports
+    written = psutil.Process().io_counters().write_chars - written
+    return Sample(max(report.pause_s for report in reports), whole, max(stalls), written)
+
+
+def memcpy_of(tensors):
+    copies = [tensor.clone() for tensor in tensors.values()]
+    return lambda: Sample(seconds(torch._foreach_copy_, copies, list(tensors.values())))
+
+
+def syncing(stack, engines, models, **options):
+    weights = WeightSync([one.url for one in engines], admin_key=engines[0].admin_key, **options)
+    stack.callback(weights.close)
+    return lambda: timed_sync(weights, **models)
+
+
+def slimes_routes(stack, tensors, stock):
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+    slime = StockClient(stock, 1)
     slime.join()
 
-    def slime_gloo():
+    def by_gloo():
         pause = seconds(slime.in_buckets, slime.broadcast, tensors, "1", SLIME_BUCKET_BYTES)
-        return pause, pause
+        return Sample(pause, pause)
 
-    def slime_disk():
-        file = shared_memory / "model.safetensors"
-        writing = seconds(save_file, tensors, file)
-        pause = seconds(slime.from_disk, shared_memory, "1")
-        return pause, writing + pause + seconds(file.unlink)
+    def by_disk():
+        writing = seconds(save_file, tensors, file := folder / "model.safetensors")
+        pause = seconds(slime.from_disk, folder, "1")
+        return Sample(pause, writing + pause + seconds(file.unlink))
 
-    def specroll(transport):
-        weights = WeightSync([ours.url], admin_key=ours.admin_key, transport=transport)
+    return {"slime, gloo": by_gloo, "slime, disk": by_disk}
 
-        def run():
-            started = time.perf_counter()
-            (report,) = asyncio.run(weights.sync(target=tensors, draft=draft, version=1))
-            assert report.verdict is Verdict.VERIFIED, report
-            return report.pause_s, time.perf_counter() - started
 
-        return run
-
-    def memcpy():
-        return seconds(torch._foreach_copy_, copies, list(tensors.values())), None
-
-    def slimes_flush():
-        return seconds(asyncio.run, stock.get("flush_cache")), None
-
-    def drift_check():
-        return seconds(asyncio.run, ours.weight_digests()), None
-
-    return {
-        "slime, gloo": slime_gloo,
-        "slime, disk": slime_disk,
-        "slime, its flush alone": slimes_flush,
-        "specroll": specroll(None),
-        "specroll, gloo": specroll("gloo"),
-        "memcpy": memcpy,
-        "drift check": drift_check,
-    }
+def change(tensors):
+    """Changes a random 2% of the elements by their last bit."""
+    for tensor in tensors.values():
+        bits = tensor.view(torch.int16).view(-1)
+        count = round(len(bits) * CHANGED_SHARE)
+        # One in each run of equal length, so that none is drawn twice.
+        run = len(bits) // count
+        bits[torch.arange(count) * run + torch.randint(run, (count,))] ^= 1
 
 
 def measure(runs, tensors, rounds):
+    """Prints a row for each of `runs`, and returns their medians."""
     results = defaultdict(list)
     for _ in range(1 + rounds):
         for name, run in runs.items():
-            for tensor in tensors.values():
-                tensor.view(torch.int16).view(-1)[::64] += 1
+            if not name.startswith("memcpy"):
+                change(tensors)
             results[name].append(run())
-    return {name: found[1:] for name, found in results.items()}  # the first round warms up
+    medians = {}
+    for name, (_, *samples) in results.items():  # the first round warms up
+        columns = zip(*samples, strict=True)
+        medians[name] = found = Sample(*(column[0] and median(column) for column in columns))
+        pauses = [1000 * sample.pause for sample in samples]
+        cells = [f"{1000 * found.pause:.0f} ({min(pauses):.0f}-{max(pauses):.0f})"]
+        cells += [f"{1000 * value:.0f}" if value else "" for value in (found.whole, found.stall)]
+        cells += [f"{found.written / 1e6:.0f}" if found.written else ""]
+        print(f"| {' | '.join([name, *cells])} |", flush=True)
+    return medians
 
 
-def report(results, size):
-    pauses = {name: [pause for pause, _ in found] for name, found in results.items()}
-    baseline = min(median(pauses["slime, gloo"]), median(pauses["slime, disk"]))
-    print(f"{size / 1e6:.0f} MB\n\n| | Pause, ms (range) | Of slime's faster | Whole sync, ms |")
-    print("|---|---|---|---|")
-    for name, found in results.items():
-        times = [1000 * pause for pause in pauses[name]]
-        whole = f"{1000 * median(whole for _, whole in found):.0f}" if found[0][1] else ""
-        spread = f"{median(times):.0f} ({min(times):.0f}-{max(times):.0f})"
-        print(f"| {name} | {spread} | {median(pauses[name]) / baseline:.2f} | {whole} |")
-    return median(pauses["specroll"]) / baseline
+def size_of(tensors):
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def one_engine(work, key, scale, rounds):
+    policy = make_policy(scale, work / "model")
+    tensors = {name: tensor.data.clone() for name, tensor in policy.named_parameters()}
+    models = {"target": tensors, "draft": make_draft(policy, work / "draft")}
+    del policy
+    print(f"{size_of(tensors) / 1e6:.0f} MB\n")
+    print(
+        "| | Pause, ms (range) | Whole sync, ms | Stall, ms | Written, MB |\n|---|---|---|---|---|"
+    )
+    with ExitStack() as engine:
+        ours, memcpy = [start(engine, work, work / "draft", key)], memcpy_of(tensors)
+        with ExitStack() as stack:
+            runs = slimes_routes(stack, tensors, start(stack, work, None, key))
+            runs["specroll, file"] = syncing(stack, ours, models)
+            runs["specroll, gloo"] = syncing(stack, ours, models, transport="gloo")
+            full = measure(runs | {"memcpy": memcpy}, tensors, rounds)
+        # Alone, since a delta needs the engine to hold what the same trainer sent last.
+        push = syncing(engine, ours, models, delta=True)
+        push()
+        sparse = measure({"specroll, delta": push, "memcpy, again": memcpy}, tensors, rounds)
+    file, gloo, copy = (full[name] for name in ("specroll, file", "specroll, gloo", "memcpy"))
+    slime, delta = (full["slime, gloo"], full["slime, disk"]), sparse["specroll, delta"]
+    return {
+        "Pause, of a memcpy": (file.pause / copy.pause, 2),
+        "Pause, of slime's best": (file.pause / min(one.pause for one in slime), 0.7),
+        "Pause by broadcast, of slime's": (gloo.pause / slime[0].pause, 1.1),
+        "Longest stall outside the pause, of a memcpy": (file.stall / copy.pause, 0.5),
+        "Whole sync, of slime's best": (file.whole / min(one.whole for one in slime), 1.25),
+        "Delta's bytes, of the model": (delta.written / size_of(tensors), 0.1),
+        "Delta's pause, of a memcpy": (delta.pause / sparse["memcpy, again"].pause, 1),
+    }
+
+
+def four_engines(work, key):
+    policy = make_policy(1, work / "model")
+    make_draft(policy, work / "draft")
+    tensors = dict(policy.named_parameters())
+    with ExitStack() as stack:
+        engines = [start(stack, work, work / "draft", key, threads=1) for _ in range(4)]
+        push = syncing(stack, engines, {"target": tensors}, transport="gloo")
+        (found,) = measure({"specroll, gloo, 4 small engines": push}, tensors, 2).values()
+    return {"Bytes sent to four engines, of the model": (found.written / size_of(tensors), 1.25)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--scale", type=int, choices=(1, 10), default=1)
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    with ExitStack() as stack:
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        shared_memory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
-        policy, key = make_policy(options.scale, work / "model"), secrets.token_hex()
-        draft, tensors = make_draft(policy, work / "draft"), dict(policy.named_parameters())
-        stock, ours = start(stack, work, None, key), start(stack, work, work / "draft", key)
-        runs = contenders(tensors, draft, stock, ours, shared_memory)
-        results = measure(runs, tensors, options.rounds)
-    share = report(results, sum(tensor.nbytes for tensor in tensors.values()))
-    return options.scale == 1 and share > 0.5
+    parser.add_argument("--rounds", type=int, default=5)
+    options, key = parser.parse_args(), secrets.token_hex()
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
+        ratios = one_engine(Path(first), key, options.scale, options.rounds)
+        ratios |= four_engines(Path(second), key)
+    return report(ratios)
 
 
 if __name__ == "__main__":
