@@ -114,13 +114,17 @@ class AlarmLog:
         self._before: set[tuple[str, str]] = set()
         self._now: set[tuple[str, str]] = set()
 
+    def has_seen(self, alarm: Alarm) -> bool:
+        """Returns whether `alarm` was raised in this iteration or the last."""
+        return (alarm.name, alarm.engine) in self._before | self._now
+
     def new_alarms(self, alarms: Iterable[Alarm]) -> list[Alarm]:
         """Records `alarms`, and returns those not yet seen in this iteration or the last."""
         fresh = []
         for alarm in alarms:
-            if (key := (alarm.name, alarm.engine)) not in self._before | self._now:
+            if not self.has_seen(alarm):
                 fresh.append(alarm)
-            self._now.add(key)
+            self._now.add((alarm.name, alarm.engine))
         return fresh
 
     def end_iteration(self) -> None:

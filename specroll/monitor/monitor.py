@@ -146,13 +146,15 @@ class Monitor:
         engine = self._client_for(report.url)
         if not report.serving:  # it may hang, but its settings may show why it failed
             engine = engine.with_timeout(_FAILING_DEADLINE_S)
+        why_it_ended = self.why_engines_ended.pop(report.url, None)
         return engine, EngineHealth(
             report.url,
             problem=None if report.serving else report.problem,
             unverifiable=report.problem if report.verdict is Verdict.UNVERIFIABLE else None,
             drifts=report.drifts,
-            restarted=report.restarted,
-            why_it_ended=self.why_engines_ended.pop(report.url, None),
+            # The sync cannot recognise an engine that has come back at another URL.
+            restarted=report.restarted or why_it_ended is not None,
+            why_it_ended=why_it_ended,
             has_stale_cache=report.had_stale_cache,
             draft_is_verified=report.serving and report.synced_draft,
             target_is_verified=report.serving and report.has_digests,
@@ -311,11 +313,13 @@ class Monitor:
             health.status.info.speculative_adaptive for health in fleet if health.status
         )
         speedup, alarms = self._speedup.observe(self._handshakes(), traffic.rollout_s)
-        if traffic.judges_draft and not traffic.policy_is_suspect:
-            live, is_verified = AcceptCounts.total(healthy), any(h.draft_is_verified for h in fleet)
-            self.announce(
-                self._traffic.observe(live, steps_vary=steps_vary, is_verified=is_verified) + alarms
-            )
+        if traffic.judges_draft:
+            # A sick policy says nothing about the draft, whose alarms then neither begin nor end.
+            is_sound = not traffic.policy_is_suspect
+            live = AcceptCounts.total(healthy if is_sound else ())
+            is_verified = any(health.draft_is_verified for health in fleet)
+            trend = self._traffic.observe(live, steps_vary=steps_vary, is_verified=is_verified)
+            self.announce([a for a in trend + alarms if is_sound or self._alarm_log.has_seen(a)])
         standing = {(alarm.name, alarm.engine) for alarm in self._alarms if not alarm.repaired}
         per_engine = self._engine_metrics(traffic, draft_steps).values()
         judged = self._judged.values()
