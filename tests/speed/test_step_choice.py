@@ -125,4 +125,5 @@ def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
     spent_s = after.spent_s - before.spent_s
     saved_s = after.plain_s - before.plain_s - spent_s
     estimate = 1 + saved_s / max(spent_s, row["time/rollout_s"])
-    assert row["spec/estimated_speedup"] == pytest.approx(estimate)
+    # The estimate times only the sampling, which ends a moment before the rollout does.
+    assert row["spec/estimated_speedup"] == pytest.approx(estimate, rel=0.02)

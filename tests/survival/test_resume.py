@@ -145,6 +145,8 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
 
         ballast.unlink()
         second = session.save(learner.write)
+        assert sorted(first.parent.iterdir()) == [first, second]
+        grpo.iterate(session, learner)  # which shows that the second is sound
         assert list(first.parent.iterdir()) == [second]
 
 
