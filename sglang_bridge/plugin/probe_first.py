@@ -10,7 +10,11 @@ def _jump_queue(original: Hook, scheduler: Any, request: Any, *args: Any, **kwar
     result = original(scheduler, request, *args, **kwargs)
     parameters, queue = request.sampling_params.custom_params, scheduler.waiting_queue
     if isinstance(parameters, dict) and PIN_PARAMETER in parameters and queue[-1:] == [request]:
-        queue.insert(0, queue.pop())
+        order = [request, *list(queue)[:-1]]
+        if isinstance(queue, list):
+            queue[:] = order
+        else:  # SGLang 1.0 has its own kind of list
+            queue.reorder(order)
     return result
 
 

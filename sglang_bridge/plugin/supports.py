@@ -60,16 +60,23 @@ class _Truncation:
         )
 
 
-def _sample(
-    original: Hook, step: Any, batch: Any, output: Any, grammar_mask: Any = None, **kwargs: Any
-) -> Any:
-    sampling = None if batch.forward_mode.is_idle() else batch.sampling_info
-    if sampling is None or (requests := sampling.sampling_mask_batch_indices) is None:
-        return original(step, batch, output, grammar_mask, **kwargs)
-    truncation, top_ps = _Truncation(grammar_mask, sampling, step.draft_token_num), sampling.top_ps
+def _sample(original: Hook, step: Any, batch: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
+    # SGLang 1.0 passes the masked logits and their sampling settings, and 0.5 the grammar's mask.
+    has_logits = bool(args) and isinstance(args[0], Tensor)
+    sampling = args[1] if has_logits else batch.sampling_info
+    if batch.forward_mode.is_idle() or (requests := sampling.sampling_mask_batch_indices) is None:
+        return original(step, batch, output, *args, **kwargs)
+    if has_logits:
+        truncation = _Truncation(None, sampling, step.draft_token_num)
+        truncation.apply(args[0])
+    else:
+        grammar_mask = args[0] if args else kwargs.pop("grammar_mask", None)
+        truncation = _Truncation(grammar_mask, sampling, step.draft_token_num)
+        args = (truncation,)
+    top_ps = sampling.top_ps
     sampling.top_ps = top_ps.index_fill(0, requests, 1.0)  # a second cut would go deeper
     try:
-        verified = original(step, batch, output, truncation, **kwargs)
+        verified = original(step, batch, output, *args, **kwargs)
     finally:
         sampling.top_ps = top_ps
     output.sampling_mask_output = truncation.output(*verified)
