@@ -40,6 +40,8 @@ class Traits:
     """Whether rejection sampling works with a draft that has a reduced vocabulary."""
     returns_sampling_masks: bool = False
     """Whether a reply can list the tokens that top-p and top-k left at each position."""
+    verifies_masked_logits: bool = False
+    """Whether verification is given logits that the grammar has masked, in place of the mask."""
 
     @property
     def loading_module(self) -> str:
@@ -63,6 +65,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         resolves_settings=release >= (0, 5, 23),
         samples_reduced_drafts=release >= (1, 0, 1),
         returns_sampling_masks=release >= (0, 5, 23),
+        verifies_masked_logits=release >= (1,),
     )
 
 

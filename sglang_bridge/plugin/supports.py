@@ -61,8 +61,7 @@ class _Truncation:
 
 
 def _sample(original: Hook, step: Any, batch: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    # SGLang 1.0 passes the masked logits and their sampling settings, and 0.5 the grammar's mask.
-    has_logits = bool(args) and isinstance(args[0], Tensor)
+    has_logits = versions.installed().verifies_masked_logits
     sampling = args[1] if has_logits else batch.sampling_info
     if batch.forward_mode.is_idle() or (requests := sampling.sampling_mask_batch_indices) is None:
         return original(step, batch, output, *args, **kwargs)
