@@ -42,6 +42,8 @@ class Traits:
     """Whether a reply can list the tokens that top-p and top-k left at each position."""
     verifies_masked_logits: bool = False
     """Whether verification is given logits that the grammar has masked, in place of the mask."""
+    has_post_verify_graphs: bool = False
+    """Whether the choice of accepted tokens can be replayed from a CUDA graph."""
 
     @property
     def loading_module(self) -> str:
@@ -66,6 +68,7 @@ def _traits(release: tuple[int, ...]) -> Traits:
         samples_reduced_drafts=release >= (1, 0, 1),
         returns_sampling_masks=release >= (0, 5, 23),
         verifies_masked_logits=release >= (1,),
+        has_post_verify_graphs=release >= (1,),
     )
 
 

@@ -61,17 +61,22 @@ class _Truncation:
 
 
 def _sample(original: Hook, step: Any, batch: Any, output: Any, *args: Any, **kwargs: Any) -> Any:
-    has_logits = versions.installed().verifies_masked_logits
-    sampling = args[1] if has_logits else batch.sampling_info
-    if batch.forward_mode.is_idle() or (requests := sampling.sampling_mask_batch_indices) is None:
+    # A CUDA graph is captured with a stand-in for the settings, which lacks this field.
+    requests = getattr(batch.sampling_info, "sampling_mask_batch_indices", None)
+    if requests is None or batch.forward_mode.is_idle():
         return original(step, batch, output, *args, **kwargs)
-    if has_logits:
+    if versions.installed().verifies_masked_logits:
+        logits, sampling = args
+        if logits is output.next_token_logits:  # which may be one rank's share of the vocabulary
+            logits = output.gather_vocab_shard()
         truncation = _Truncation(None, sampling, step.draft_token_num)
-        truncation.apply(args[0])
+        truncation.apply(logits)
+        args = (logits, sampling)
     else:
+        sampling = batch.sampling_info
         grammar_mask = args[0] if args else kwargs.pop("grammar_mask", None)
         truncation = _Truncation(grammar_mask, sampling, step.draft_token_num)
-        args = (truncation,)
+        args = (truncation, *args[1:])
     top_ps = sampling.top_ps
     sampling.top_ps = top_ps.index_fill(0, requests, 1.0)  # a second cut would go deeper
     try:
@@ -82,16 +87,21 @@ def _sample(original: Hook, step: Any, batch: Any, output: Any, *args: Any, **kw
     return verified
 
 
+def _graph_key(original: Hook, graphs: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    # A replayed graph would skip the cut. Without a key, SGLang verifies eagerly.
+    if batch.sampling_info.sampling_mask_batch_indices is not None:
+        return None
+    return original(graphs, batch, *args, **kwargs)
+
+
 def _allow_eagle(original: Hook, request: Any, algorithm: Any) -> Any:
     is_served = algorithm.is_eagle() and not request.sampling_params.min_p
     return None if is_served else original(request, algorithm)
 
 
-HOOKS: dict[str, Hook] = (
-    {
-        "speculative.eagle_utils.eagle_sample": _sample,
-        "speculative.spec_sampling_mask.validate_spec_sampling_mask_request": _allow_eagle,
-    }
-    if versions.installed().returns_sampling_masks
-    else {}
-)
+HOOKS: dict[str, Hook] = {}
+if versions.installed().returns_sampling_masks:
+    HOOKS["speculative.eagle_utils.eagle_sample"] = _sample
+    HOOKS["speculative.spec_sampling_mask.validate_spec_sampling_mask_request"] = _allow_eagle
+if versions.installed().has_post_verify_graphs:
+    HOOKS["speculative.eagle_post_verify_graphs.EaglePostVerifyGraphs._key"] = _graph_key
