@@ -102,7 +102,7 @@ class Workers:
                     num_cpus=0, resources=_placement_resources(request.urls)
                 )
                 self._actors[worker] = actor.remote(self._config)
-            stream = self._actors[worker].run_groups.remote(request, shard)
+            stream = (used := self._actors[worker]).run_groups.remote(request, shard)
             try:
                 async for reference in stream:
                     index, group = await reference
@@ -110,7 +110,8 @@ class Workers:
                     on_group(index, group)
                 return
             except RayActorError:
-                self._actors[worker] = None  # a new actor runs the groups that are left
+                if self._actors[worker] is used:  # or another rollout has replaced it
+                    self._actors[worker] = None
             except RayTaskError as error:
                 raise error.cause from None
             finally:

@@ -22,6 +22,7 @@ from sglang_bridge.errors import (
     MissingPluginError,
     MissingRouteError,
     NoAnswerError,
+    NotFiniteError,
 )
 from sglang_bridge.generation import Generation as Generation  # which users import from here
 from sglang_bridge.liveness import watching
@@ -240,6 +241,11 @@ class EngineClient:
         reply = await self.post("generate", body)
         try:
             return Generation.of(reply["meta_info"])
+        except FloatingPointError:
+            raise NotFiniteError(
+                f"The log-probs of {self.url} are not finite. The policy may have diverged, or may "
+                "overflow the engine's dtype."
+            ) from None
         except (LookupError, TypeError, AttributeError):
             raise EngineError(f"{self.url} answered /generate with {reply!r:.200}.") from None
 

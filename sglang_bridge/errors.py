@@ -17,6 +17,10 @@ class EngineRefusalError(EngineError):
     """An engine is alive and refused the request."""
 
 
+class NotFiniteError(EngineError):
+    """An engine runs, and the log-probs that its weights give are NaN or infinite."""
+
+
 class MissingRouteError(EngineError):
     """This version of SGLang has no such route."""
 

@@ -1,5 +1,6 @@
 """Parses an engine's reply to `/generate`, and lists the sampling parameters of a request."""
 
+import math
 import re
 from array import array
 from collections.abc import Sequence
@@ -48,16 +49,21 @@ class Generation:
 
     @classmethod
     def of(cls, meta: dict[str, Any]) -> "Generation":
-        """Parses the `meta_info` of a `/generate` reply."""
+        """Parses the `meta_info` of a `/generate` reply.
+
+        Raises `FloatingPointError` for a log-prob that is not finite, which JSON has as null.
+        """
         rows = meta.get("output_token_logprobs") or ()
         spans = meta.get("weight_versions") or [
             {"version": meta.get("weight_version", "default"), "end": len(rows)}
         ]
         # The ordinary log-probs are from before top-p and top-k.
         log_probs = meta.get("output_token_sampling_logprobs") or [row[0] for row in rows]
+        if None in (log_probs := log_probs[: len(rows)]) or not all(map(math.isfinite, log_probs)):
+            raise FloatingPointError
         return cls(
             tokens=[row[1] for row in rows],
-            log_probs=list(map(float, log_probs[: len(rows)])),
+            log_probs=list(map(float, log_probs)),
             versions=[(span["version"], span["end"]) for span in spans],
             counts=AcceptCounts.of_reply(meta),
             aborted=meta["finish_reason"]["type"] == "abort",

@@ -133,5 +133,8 @@ def train(
     with reporting_errors(), stage("Training"):
         from specroll.config import config_for
         from specroll.draft_tools.train import train_draft
+        from specroll.session.engines import policy_device
+        from specroll.trainer.fsdp import torchrun_group
 
-        train_draft(config_for(model, overrides or ()), out, prompts, trajectories, draft)
+        with torchrun_group(policy_device(config := config_for(model, overrides or ()))):
+            train_draft(config, out, prompts, trajectories, draft)

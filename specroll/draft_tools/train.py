@@ -113,23 +113,12 @@ def train_draft(
 ) -> None:
     """Distils a draft from sampled or saved episodes, and writes it to `out`.
 
-    Training continues from the draft `start` or `draft.path`, if there is one. Under torchrun,
-    the target is sharded, and the ranks divide the episodes among them.
+    Training continues from the draft `start` or `draft.path`, if there is one. In a process
+    group, the target is sharded, and the ranks divide the episodes among them.
     """
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
     silence_transformers()
-    with fsdp.torchrun_group(policy_device(config)):
-        _train_draft(config, out, prompts, saved, start)
-
-
-def _train_draft(
-    config: Config,
-    out: Path,
-    prompts: Path | list[Prompt] | None,
-    saved: Path | None,
-    start: str | None,
-) -> None:
     model, device = local_folder(config.model_name), policy_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
     given = Draft.load(folder, model) if folder else None

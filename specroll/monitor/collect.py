@@ -6,13 +6,16 @@ from dataclasses import replace
 from sglang_bridge.client import EngineClient, Generation
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.engine_status import engine_status
-from sglang_bridge.errors import EngineError, EngineRefusalError
+from sglang_bridge.errors import EngineError, EngineRefusalError, NotFiniteError
 from sglang_bridge.probe import Probe, reading
 from sglang_bridge.protocol import Handshake
 from specroll.monitor.diagnose import EngineHealth
 
 Expect = Callable[[Sequence[Sequence[int]], Sequence[Sequence[int]]], AcceptCounts]
 """A function that predicts accept counts from the probe's prompts and an engine's replies."""
+
+_ONE_TOKEN = Probe([range(8)], new_tokens=1)
+"""Shows whether the target's log-probs are finite, where there is no draft to measure."""
 
 
 async def _run_probe(engine: EngineClient, health: EngineHealth, probe: Probe) -> list[Generation]:
@@ -39,11 +42,17 @@ async def examine(
         health.status = await engine_status(
             engine, check_grammars=check_grammars and not health.problem
         )
-        if health.problem or not (probe and health.status.info.speculative_algorithm):
+        if health.problem:
+            return []
+        if not (probe and health.status.info.speculative_algorithm):
+            await _ONE_TOKEN.run(engine)
             return []
         if isinstance(plugin := health.status.plugin, Handshake) and plugin.simulates_acceptance:
             return []  # its counts are simulated, and its tokens would break a grammar
         replies = await _run_probe(engine, health, probe)
+    except NotFiniteError:
+        health.is_not_finite = True
+        return []
     except EngineError as error:
         health.problem = health.problem or str(error)
         return []

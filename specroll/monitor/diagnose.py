@@ -45,6 +45,8 @@ class EngineHealth:
     """The number of requests that it is given at once."""
     broke_grammar: str | None = None
     greedy_is_not_argmax: bool = False
+    is_not_finite: bool = False
+    """Whether its log-probs are NaN or infinite."""
     probe: AcceptCounts | None = None
     expected: AcceptCounts | None = None
 
@@ -120,6 +122,12 @@ def calibrated_tolerance(fleet: Sequence[EngineHealth]) -> float:
     return min(MAX_TOLERANCE, max(MIN_TOLERANCE, 3 * min(errors, default=0)))
 
 
+def policy_is_not_finite(fleet: Sequence[EngineHealth]) -> bool:
+    """Returns whether no engine that answers has finite log-probs, so that none is to blame."""
+    answers = [health.is_not_finite for health in fleet if not (health.problem or health.busy)]
+    return bool(answers) and all(answers)
+
+
 def _diagnose_probe(
     health: EngineHealth, fleet: Sequence[EngineHealth], tolerance: float
 ) -> tuple[str, str] | None:
@@ -169,6 +177,10 @@ def diagnose(
         is_known = explained or (health.drifts and not synced)
         if shortfall := None if is_known else _diagnose_probe(health, fleet, tolerance):
             found.append(shortfall)
+        if health.is_not_finite and policy_is_not_finite(fleet):
+            found.append(("policy-diverged", "the log-probs that its weights give are not finite"))
+        elif health.is_not_finite:
+            found.append(("bad-engine", "its log-probs are not finite, unlike another engine's"))
         if health.disagrees_on:
             found.append(
                 ("engines-disagree", f"its {health.disagrees_on} is not that of every other engine")

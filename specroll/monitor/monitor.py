@@ -22,6 +22,7 @@ from specroll.monitor.diagnose import (
     EngineHealth,
     calibrated_tolerance,
     diagnose,
+    policy_is_not_finite,
     probe_alarms,
 )
 from specroll.monitor.episodes import EpisodeRow
@@ -139,6 +140,11 @@ class Monitor:
         """The most draft steps that any engine is configured for."""
         infos = (health.status.info for _, health in self._latest if health.status)
         return max((info.speculative_num_steps or 0 for info in infos), default=0)
+
+    @property
+    def policy_is_not_finite(self) -> bool:
+        """Whether the last check found that the policy gives the engines no finite log-probs."""
+        return policy_is_not_finite([health for _, health in self._latest])
 
     def _evidence(
         self, report: EngineReport, traffic: Traffic

@@ -30,12 +30,18 @@ class PolicyWatch:
         self._max_gap = max_gap
         self._sound_gaps: list[float] = []
         self._bad_steps = 0
-        self.has_diverged = False
+        self._trainer_has_diverged = False
+        self.is_not_finite_on_engines = False
+        """Whether the policy that was pushed last gives the engines no finite log-probs."""
+
+    @property
+    def has_diverged(self) -> bool:
+        return self._trainer_has_diverged or self.is_not_finite_on_engines
 
     @property
     def is_suspect(self) -> bool:
         """Whether the latest iteration had a number that is not finite."""
-        return self._bad_steps > 0
+        return self._bad_steps > 0 or self.is_not_finite_on_engines
 
     def _limit(self, precision: Precision) -> float:
         ceiling: float = precision.value
@@ -49,8 +55,8 @@ class PolicyWatch:
         """Takes an iteration's readings, where it has any, and returns its alarms."""
         bad_gap, bad_norm = (not math.isfinite(value or 0) for value in (gap, grad_norm))
         self._bad_steps = self._bad_steps + 1 if bad_gap or bad_norm else 0
-        self.has_diverged = bad_gap or self._bad_steps >= _SKIPPED_STEPS
-        if self.has_diverged:
+        self._trainer_has_diverged = bad_gap or self._bad_steps >= _SKIPPED_STEPS
+        if self._trainer_has_diverged:
             evidence = (
                 "the policy's log-probs are not finite"
                 if bad_gap

@@ -167,7 +167,8 @@ class Session:
             ConfigError: The run was resumed, and `load` has not been called.
             EngineError: No engine can serve, or the last sync failed.
             RolloutError: The reward failed, or too many episodes did.
-            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
+            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`. Or the policy
+                has diverged so far that the engines cannot sample from it.
         """
         return self._batch(lambda: self._orchestrator.collect(self._checked(prompts, "rollout")))
 

@@ -16,10 +16,11 @@ from rollout.metrics import STEP_KEY, measured_only
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import logging_to, note, progress, stage
+from specroll.errors import HealthError
 from specroll.hub import local_folder
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.logger import RunLogger
-from specroll.monitor.monitor import Monitor
+from specroll.monitor.monitor import Monitor, Traffic
 from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, GRAD_NORM_KEY, PolicyWatch
 from specroll.monitor.report.page import write_report
 from specroll.monitor.wandb import WandbLogger
@@ -126,7 +127,7 @@ class Orchestrator:
     def begin(self) -> None:
         """Makes the first sync and health check, and starts the clock of the first iteration."""
         with stage("Syncing"):
-            self._monitor.check(self._push(self.step))
+            self._check(self._push(self.step))
         self._monitor.enforce()
         self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # its timings exclude start-up
@@ -262,7 +263,7 @@ class Orchestrator:
             with iteration.timing("sync"):
                 reports = self._push(version)
             with iteration.timing("checks"):
-                self._monitor.check(reports, traffic, may_defer=self._works_during_rollout)
+                self._check(reports, traffic)
         measured = {
             **iteration.metrics(),
             **draft_metrics,
@@ -276,6 +277,12 @@ class Orchestrator:
         self._iteration = Iteration(step=version)
         self._monitor.enforce()
         return row
+
+    def _check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
+        self._monitor.check(
+            reports, traffic, may_defer=bool(traffic) and self._works_during_rollout
+        )
+        self._policy_watch.is_not_finite_on_engines = self._monitor.policy_is_not_finite
 
     def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
         """Makes the prompts of these episodes the probe, if it is not frozen yet.
@@ -296,6 +303,11 @@ class Orchestrator:
     def _verify_before_rollout(self) -> None:
         """Repairs any engine that has changed since the last sync, before it samples anything."""
         self._require_current_engines()
+        if self._policy_watch.is_not_finite_on_engines:  # sampling would fail, or kill a GPU engine
+            raise HealthError(
+                "The policy has diverged: its log-probs are not finite. Resume from the last sound "
+                "checkpoint with a lower learning rate, or load sound weights and call `sync`."
+            )
         with self._iteration.timing("sync"):
             self.wake()
         with self._iteration.timing("checks"):
@@ -304,7 +316,7 @@ class Orchestrator:
         with stage("Repairing engines"), self._iteration.timing("sync"):
             reports = self._push(self.step)
         with self._iteration.timing("checks"):
-            self._monitor.check(reports)
+            self._check(reports)
         self._monitor.enforce()
 
     def _restart_dead(self, suspects: Collection[str] = ()) -> bool:
@@ -357,7 +369,7 @@ class Orchestrator:
                 self._require_current_engines()
                 if self._restart_dead(rollout.suspects):
                     free_ranks()
-                    self._monitor.check(self._push(self.step))
+                    self._check(self._push(self.step))
                 return self._trainer.weights.serving if rollout.met_a_restart else None
 
         try:
@@ -377,5 +389,5 @@ class Orchestrator:
         episodes = [DistillSample.of(episode) for (episode,) in groups if not episode.error]
         note("No draft was given, so one is distilled from the policy's own episodes.")
         self._ranks.collective_rpc(TrainerWorker.distill, episodes, self.step)
-        self._monitor.check(self._push(self.step))
+        self._check(self._push(self.step))
         self._monitor.restart_speedup()

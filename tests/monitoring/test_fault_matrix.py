@@ -33,6 +33,7 @@ EXPECTED = {
     "The traffic leaves the draft's domain": ({"draft-unsuited"}, False, set()),
     "The trainer's attention has a wrong scale": ({"log-probs-differ"}, False, set()),
     "The gradient is not finite, twice": ({"policy-diverged"}, False, set()),
+    "All engines get weights that overflow": ({"policy-diverged"}, False, set()),
     "An acceptance threshold is lowered": ({"lossy-acceptance"}, False, {"lossy-acceptance"}),
     "An engine is restarted": ({"engine-restarted"}, True, {"stale-target", "draft-overwritten"}),
     "An engine is stopped": ({"out-of-service"}, False, {"out-of-service"}),
@@ -112,6 +113,8 @@ class Saboteur:
         weights, launched = self.draft.weights, self.tiny.load_draft().tensors()
         name, wrong = "model.layers.3.mlp.up_proj.weight", self.folder / "misconfigured"
         thresholds = {"server_args": {"speculative_accept_threshold_single": 0.5}}
+        norm = self.policy.model.layers[1].post_attention_layernorm.weight.data
+        sound_norm = norm.clone()
         many = [Prompt(PROMPTS[0].content, "")] * 25
         return {
             "The draft is zeroed, as by an offload": lambda: self.push_draft(
@@ -131,8 +134,11 @@ class Saboteur:
             "The traffic leaves the draft's domain": lambda: session.rollout([SHIFTED] * 2),
             "The trainer's attention has a wrong scale": lambda: self.misscale(session),
             "The gradient is not finite, twice": lambda: session.sync(NOT_FINITE),
-            "An acceptance threshold is lowered": lambda: asyncio.run(
-                self.engines[1].client.post("set_internal_state", thresholds)
+            "All engines get weights that overflow": lambda: norm.fill_(1e30),
+            "An acceptance threshold is lowered": lambda: (
+                norm.copy_(sound_norm),
+                session.sync(),
+                asyncio.run(self.engines[1].client.post("set_internal_state", thresholds)),
             ),
             "An engine is restarted": self.restart,
             "An engine is stopped": lambda: [p.suspend() for p in self.engines[1].children()],
@@ -186,7 +192,8 @@ def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, jo
         assert (healthy["health/alarms"], saboteur.doctor()) == (0, set())
         for fault, inject in saboteur.faults(session).items():
             inject()
-            findings, row = saboteur.doctor(), session.sync(NOT_FINITE if "finite" in fault else {})
+            findings = saboteur.doctor()
+            row = session.sync(NOT_FINITE if "gradient" in fault else {})
             events = [
                 e
                 for e in read_lines(session.out / "events.jsonl")

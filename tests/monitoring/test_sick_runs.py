@@ -6,10 +6,11 @@ import pytest
 from typer.testing import CliRunner
 
 from sglang_bridge import liveness
-from sglang_bridge.errors import EngineError, EngineStoppedError
+from sglang_bridge.errors import EngineError, EngineStoppedError, NotFiniteError
 from sglang_bridge.launch import ray_instance
-from specroll import Session, grpo
+from specroll import HealthError, Session, grpo
 from specroll.cli import app
+from specroll.monitor.diagnose import EngineHealth, diagnose
 from specroll.monitor.policy import PolicyWatch, Precision
 from tests.support.episodes import FREE, PROMPTS, flat, manager_for, play
 from tests.support.runs import read_lines, write_config
@@ -64,27 +65,75 @@ def test_the_gap_is_from_before_the_first_step_and_a_wrong_scale_raises_it(
     assert [e["step"] for e in events if e["name"] == "log-probs-differ"] == [1]
 
 
+def overflow(policy):
+    """The weights stay finite, so a sync takes them."""
+    policy.model.layers[1].post_attention_layernorm.weight.data.fill_(1e30)
+
+
+@pytest.fixture
+def diverge(engine, tmp_path, monkeypatch):
+    """Trains until a run diverges, and returns its alarms with their steps, and its checkpoints."""
+
+    def train(before_step):
+        step = grpo.Learner.step
+        monkeypatch.setattr(grpo, "Session", partial(Session, engines=[engine.url]))
+        monkeypatch.setattr(grpo.Learner, "step", lambda self: before_step(self) or step(self))
+        settings = ["steps=9", "checkpoint.keep=1", f"draft.path={engine.tiny.draft}"]
+        run = tmp_path / "run"
+        command = ["train", str(write_config(tmp_path, engine.tiny)), "--out", str(run)]
+        result = CliRunner().invoke(app, command + [w for one in settings for w in ("--set", one)])
+        assert (result.exit_code, "The policy has diverged" in result.stderr) == (1, True)
+        assert "Done" not in result.output
+        events = [(event["name"], event["step"]) for event in read_lines(run / "events.jsonl")]
+        return events, sorted(path.name[:15] for path in (run / "checkpoints").iterdir())
+
+    return train
+
+
 @pytest.mark.essential
-def test_a_diverged_run_stops_and_keeps_its_last_sound_checkpoint(engine, tmp_path, monkeypatch):
-    step = grpo.Learner.step
+def test_a_diverged_run_stops_and_keeps_its_last_sound_checkpoint(diverge):
+    def spoil_gradients(learner):
+        if learner.steps_begun >= 2:
+            learner.policy.lm_head.weight.grad.fill_(math.inf)
 
-    def ruinous_step(learner):
-        metrics = step(learner)
-        if learner.steps_begun == 2:
-            learner.policy.lm_head.weight.register_hook(lambda gradient: gradient * math.inf)
-        return metrics
+    assert diverge(spoil_gradients) == ([("policy-diverged", 3)], ["000001", "diverged-000003"])
 
-    monkeypatch.setattr(grpo, "Session", partial(Session, engines=[engine.url]))
-    monkeypatch.setattr(grpo.Learner, "step", ruinous_step)
-    settings = ["steps=9", "checkpoint.keep=1", f"draft.path={engine.tiny.draft}"]
-    command = ["train", str(write_config(tmp_path, engine.tiny)), "--out", str(tmp_path / "run")]
-    result = CliRunner().invoke(app, command + [w for one in settings for w in ("--set", one)])
-    assert (result.exit_code, "The policy has diverged" in result.stderr) == (1, True)
-    assert "Done" not in result.output
-    events = read_lines(tmp_path / "run" / "events.jsonl")
-    assert [(event["name"], event["step"]) for event in events] == [("policy-diverged", 3)]
-    kept = sorted(path.name[:15] for path in (tmp_path / "run" / "checkpoints").iterdir())
-    assert kept == ["000001", "diverged-000003"]
+
+def test_a_step_that_makes_the_policy_overflow_is_not_blamed_on_the_engine(diverge):
+    def take_a_huge_step(learner):
+        if learner.steps_begun == 1:
+            overflow(learner.policy)
+
+    assert diverge(take_a_huge_step) == ([("policy-diverged", 1)], ["000001"])
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize(
+    ("kind", "grad_norm"), [("eagle3", 1), ("eagle3", math.nan), ("none", 1)], ids=str
+)
+def test_a_script_cannot_sample_from_weights_that_overflow_until_it_syncs_sound_ones(
+    qwen3, shared_engine, join, kind, grad_norm
+):
+    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    with join(engine, f"draft.kind={kind}", policy=(policy := qwen3.load())) as session:
+        session.rollout(PROMPTS[:1])
+        overflow(policy)
+        assert session.sync({"train/grad_norm": grad_norm})["health/diverged"] == 1
+        with pytest.raises(HealthError, match="The policy has diverged"):
+            session.rollout(PROMPTS[:1])
+        with pytest.raises(NotFiniteError, match="may have diverged"):
+            engine.greedy()
+        policy.load_state_dict(qwen3.load().state_dict())
+        assert "health/diverged" not in session.sync()
+        assert session.rollout(PROMPTS[:1]).total_groups == 1
+    assert [e["name"] for e in read_lines(session.out / "events.jsonl")] == ["policy-diverged"]
+
+
+def test_nan_on_only_some_engines_is_their_fault():
+    sick = EngineHealth("sick", is_not_finite=True)
+    assert [alarm.name for alarm in diagnose([sick, EngineHealth("sound")])] == ["bad-engine"]
+    found = diagnose([sick, EngineHealth("dead", problem="it is dead")])
+    assert [alarm.name for alarm in found] == ["policy-diverged", "out-of-service"]
 
 
 @pytest.fixture

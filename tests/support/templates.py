@@ -81,7 +81,7 @@ FAMILIES = {
         f"<tool_call>\n{OBJECT}\n</tool_call>",
         "\n",
         thought=_QWEN_CODER.thought,
-        parser="qwen25",
+        parser="qwen",
     ),
     "qwen3.5": _QWEN_CODER,
     "nemotron-3": replace(_QWEN_CODER, around=("", "\n"), thought=_QWEN_CODER.thought[:-1]),
@@ -92,7 +92,7 @@ FAMILIES = {
         "\n",
         thought=f"\n<think>{THOUGHT}</think>\n",
         ends=_GLM_ENDS,
-        parser="glm45",
+        parser="glm",
     ),
     "glm-4.7": Family(
         "glm-4.7", _GLM_CALL.replace("\n", ""), opened="<think>", ends=_GLM_ENDS, parser="glm47"
