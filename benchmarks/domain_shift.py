@@ -74,10 +74,8 @@ class Bench:
     def __init__(self):
         self.folder = local_folder(MODEL)
         policy = load_model(self.folder, torch.float32).to(default_device())
-        self.target, self._packer = (
-            HuggingFaceTarget(policy),
-            HuggingFacePacker(policy, share_prefixes=True),
-        )
+        self.target = HuggingFaceTarget(policy)
+        self._packer = HuggingFacePacker(policy, share_prefixes=True)
         self.shape = DraftConfig.for_target(policy.config.to_dict(), VOCAB_SIZE)
         settings = RolloutSettings(samples_per_prompt=1, max_response_tokens=RESPONSE_TOKENS)
         self._manager = RolloutManager(self.folder, settings)

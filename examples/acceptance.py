@@ -95,10 +95,8 @@ async def check_pushes(url, policy, draft, probe):
 
     before = await accept_length()
     head, ids = draft.weights["lm_head.weight"].roll(7, 0), draft.vocab.token_ids.roll(7)
-    weights, vocab = (
-        {**draft.weights, "lm_head.weight": head},
-        VocabMap(ids, draft.vocab.target_size),
-    )
+    weights = {**draft.weights, "lm_head.weight": head}
+    vocab = VocabMap(ids, draft.vocab.target_size)
     await WeightSync([url]).sync(draft=replace(draft, weights=weights, vocab=vocab))
     after = await accept_length()
     check("a new vocabulary map", after > max(1.1, 0.9 * before), f"{before:.2f}, then {after:.2f}")

@@ -103,9 +103,8 @@ class AdaptiveStepPolicy:
         """Returns the step count for the next decode step, and whether to time that step."""
         bucket = self._buckets.setdefault(bucket_of(batch_size), _BucketState())
         if not (bucket.pending or bucket.until_trial):
-            bucket.ascending = (
-                not bucket.ascending
-            )  # or else a shrinking batch would favour one end
+            # In one order only, a shrinking batch would favour one end.
+            bucket.ascending = not bucket.ascending
             order = sorted(self._candidates, reverse=not bucket.ascending)
             bucket.pending = [(steps, is_timed) for steps in order for is_timed in self._is_timed]
             bucket.until_trial = bucket.gap

@@ -62,9 +62,8 @@ def distinct_urls(urls: Sequence[str]) -> list[str]:
     if isinstance(urls, str) or not urls:
         raise ValueError("Give a list of engine URLs.")
     for url in urls:
-        if re.search("[@?#;]", url) or secret_in(
-            url
-        ):  # it would go into logs, trajectories and wandb
+        # A URL goes into logs, trajectories and wandb.
+        if re.search("[@?#;]", url) or secret_in(url):
             raise ValueError(
                 f"A URL must hold no password or query. Set {protocol.ADMIN_KEY_VARIABLE}."
             )

@@ -146,11 +146,9 @@ class Transaction:
 
         The first pass over a model also digests it, and validates it against every engine.
         """
-        holders, source, check = (
-            self._holders(role),
-            self._sources[role],
-            role not in self._expected,
-        )
+        holders = self._holders(role)
+        source = self._sources[role]
+        check = role not in self._expected
         if not holders or not (check or to):
             return
         served = mode(updater.served for updater in holders)

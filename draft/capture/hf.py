@@ -70,10 +70,8 @@ class TargetWeights(Protocol):
 def _decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
     """Returns the module that runs a model's decoder layers, and those layers."""
     if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is not None:
-        depth, embedding = (
-            model.config.get_text_config().num_hidden_layers,
-            model.get_input_embeddings(),
-        )
+        depth = model.config.get_text_config().num_hidden_layers
+        embedding = model.get_input_embeddings()
         for decoder in model.modules():  # a vision encoder may be as deep, but embeds no tokens
             lists = [one for one in decoder.children() if isinstance(one, nn.ModuleList)]
             if embedding in decoder.children() and (found := [x for x in lists if len(x) == depth]):

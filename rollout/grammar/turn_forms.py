@@ -68,10 +68,8 @@ class TurnForms:
     def _body(self, tools: Mapping[str, Tool], choice: str, stops: Collection[int]) -> Form:
         """Returns the grammar for what follows the reasoning: calls, an answer or either."""
         markers, schema = self.chat.markers, self.settings.answer_schema
-        excludes, trigger = (
-            (markers.start, markers.end),
-            self.syntax.format.trigger if tools else "",
-        )
+        excludes = (markers.start, markers.end)
+        trigger = self.syntax.format.trigger if tools else ""
         may_mix = schema is None and not markers.answer  # text, and then calls
         if may_mix and choice == "auto":
             return FreeText(

@@ -197,11 +197,8 @@ class RayEngines:
             self._start([slot])
         except EngineError as error:
             _stop([slot])
-            backoff_s = _FIRST_BACKOFF_S * 2**slot.failed_starts
-            slot.failed_starts, slot.next_start = (
-                slot.failed_starts + 1,
-                time.monotonic() + backoff_s,
-            )
+            slot.next_start = time.monotonic() + _FIRST_BACKOFF_S * 2**slot.failed_starts
+            slot.failed_starts += 1
             slot.cause = str(error)
             _log.warning("It did not start, in try %d: %s", slot.failed_starts, error)
 

@@ -15,9 +15,8 @@ def _add_route(original: Hook, manager: Any, *args: Any, **kwargs: Any) -> None:
     def liveness() -> Liveness:
         return Liveness(stopped=stopped_process(os.getpid()), is_paused=manager.is_pause)
 
-    if server := sys.modules.get(
-        "sglang.srt.entrypoints.http_server"
-    ):  # an offline engine has none
+    # An offline engine has no server.
+    if server := sys.modules.get("sglang.srt.entrypoints.http_server"):
         server.app.add_api_route(f"/{LIVENESS_ROUTE}", liveness)
 
 

@@ -111,10 +111,8 @@ class Origins:
 
         None stands for values that are not the checkpoint's, such as padding.
         """
-        origin, is_same_size = (
-            self._origins.get(storage_of(source)),
-            destination.numel() == source.numel(),
-        )
+        origin = self._origins.get(storage_of(source))
+        is_same_size = destination.numel() == source.numel()
         if isinstance(origin, Slice) and is_same_size and source.dtype == origin.dtypes[-1]:
             yield destination, origin.then(source)
         elif (

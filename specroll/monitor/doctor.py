@@ -152,10 +152,8 @@ class Doctor:
         with suppress(DraftError):  # some drafts are served, but cannot be run here
             if check.replies and check.probe.token_prompts and (target := self._target):
                 episodes = probe_episodes(check.probe.token_prompts, check.replies)
-                packer, layers = (
-                    HuggingFacePacker(target.model, False),
-                    target.layers_for(self._draft.config),
-                )
+                packer = HuggingFacePacker(target.model, False)
+                layers = target.layers_for(self._draft.config)
                 features = read_features(target, packer, layers, episodes)
                 health.expected = predicted_counts(features, target, self._draft, drafting)
 

@@ -99,9 +99,8 @@ class CpuRunner:
 
     def run(self, command: SlimeCommand, log: Path) -> int | None:
         """Returns the command's exit status, or None if it had to be ended at the deadline."""
-        scratch = Path(
-            tempfile.mkdtemp(prefix="ray-", dir="/tmp")
-        )  # Ray's sockets need a short path
+        # Ray's sockets need a short path.
+        scratch = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         _write_site(site := scratch / "site")
         path = os.pathsep.join(filter(None, [str(site), self._environment.get("PYTHONPATH")]))
         own = {"PYTHONPATH": path, RAY_FOLDER_VARIABLE: str(scratch), "TMPDIR": str(scratch)}

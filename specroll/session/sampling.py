@@ -79,11 +79,8 @@ class SessionRollouts:
 
     def check_staleness(self, version: int) -> None:
         """Raises `RolloutError` if a sync to `version` would make a pending rollout too old."""
-        oldest, limit = (
-            min((r.version for r in self.pending), default=version),
-            self._settings.max_staleness,
-        )
-        if version - oldest > limit:
+        oldest = min((rollout.version for rollout in self.pending), default=version)
+        if version - oldest > (limit := self._settings.max_staleness):
             raise RolloutError(
                 f"A rollout that began in step {oldest} is still to be collected, and this sync "
                 f"would make its tokens {version - oldest} weight versions old. Wait for its batch "

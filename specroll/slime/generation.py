@@ -171,7 +171,8 @@ class EpisodeGenerator:
         if reward is not None:
             keys = filter(None, (args.reward_key, args.eval_reward_key))
             named = dict.fromkeys(keys, reward) | {"reward": reward} | episode.scores
-            sample.reward = named if args.reward_key else reward
+            is_keyed = args.reward_key or (args.eval_reward_key and evaluation_set_of(args, sample))
+            sample.reward = named if is_keyed else reward
 
     async def generate(self, sample: Any, sampling: dict[str, Any]) -> Any:
         """Runs or continues the sample's episode, and returns the updated sample."""

@@ -112,10 +112,8 @@ class _DraftLearner:
                 expected = predicted_counts(
                     features, self._target, draft, self._drafting, self._args.rollout_temperature
                 )
-                tokens, steps = (
-                    expected.verify_steps + expected.accepted,
-                    sum(n for _, n in comparable),
-                )
+                tokens = expected.verify_steps + expected.accepted
+                steps = sum(n for _, n in comparable)
                 trainer_report.expected = expected
                 trainer_report.measured = AcceptCounts(steps, max(0, tokens - steps))
 

@@ -59,9 +59,8 @@ class TrainerDigests:
         return next((result for result in results if result is not None), None)
 
     def _weights(self) -> Iterable[Named]:
-        if common := sys.modules.get(
-            f"{_SLIME}.update_weight.common"
-        ):  # it knows slime's own models
+        # That module knows slime's own models.
+        if common := sys.modules.get(f"{_SLIME}.update_weight.common"):
             named = common.named_params_and_buffers(self._args, self._model)
             return ((name.removeprefix(_WRAPPERS), tensor) for name, tensor in named)
         return named_weights(self._model)

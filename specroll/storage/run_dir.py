@@ -122,9 +122,8 @@ class RunFolder:
         later = (file for file in saved if file.stem >= f"{step:06d}")
         # An offline wandb run cannot be added to, so the new one gets all rows again.
         for entry in [*later, *self.path.glob("wandb/offline-run-*"), *self.logs.glob("*")]:
-            (moved := archive / entry.relative_to(self.path)).parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            moved = archive / entry.relative_to(self.path)
+            moved.parent.mkdir(parents=True, exist_ok=True)
             entry.rename(moved)
         with suppress(FileNotFoundError):
             shutil.copy(self.path / "config.yaml", archive)

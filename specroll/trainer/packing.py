@@ -147,10 +147,8 @@ class MegatronPacker:
         self._vocab_size = vocab_size
 
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed:
-        device, shards = (
-            next(self._chunk.parameters()).device,
-            self._chunk.config.tensor_model_parallel_size,
-        )
+        device = next(self._chunk.parameters()).device
+        shards = self._chunk.config.tensor_model_parallel_size
         size, length = len(sequences), -(-max(map(len, sequences)) // shards) * shards
         input_ids = torch.tensor([[*tokens, *[0] * (length - len(tokens))] for tokens in sequences])
         rows = [i * length + torch.arange(len(tokens)) for i, tokens in enumerate(sequences)]

@@ -299,6 +299,17 @@ def test_an_environment_scores_its_samples_and_an_aborted_one_begins_anew(
     assert (sample.reward < 0, len(set(closed))) == (True, 2)
 
 
+def test_an_environments_reward_is_keyed_where_only_evaluations_have_a_key(engine, launch, cluster):
+    settings = {"environment": f"{environments.__name__}:Tally", "rollout": TOOLS["rollout"]}
+    flags = {"custom_rm_path": None, "rm_type": None, "eval_max_context_len": None}
+    args, data = launch(engine.url, HOOKS, settings, **flags, eval_reward_key="sums")
+    config = import_module("slime.utils.eval_config").EvalDatasetConfig
+    sampling = {"n_samples_per_eval_prompt": 1, "temperature": 0, "top_p": 1.0, "top_k": -1}
+    rows = {"path": args.prompt_data + "@[:1]", "input_key": "input", "label_key": "label"}
+    args.eval_datasets = [config(name="held", max_response_len=200, **rows, **sampling)]
+    assert hooks.generate_rollout(args, 0, data, evaluation=True).data["held"]["rewards"] == [1]
+
+
 def test_a_failed_sample_is_not_trained_on_and_moves_no_advantage(
     engine, start_router, launch, cluster
 ):

@@ -68,9 +68,8 @@ def test_damage_is_named_and_the_engine_serves_nothing(
             sync(sharded, target=policy, transport=transport)
     assert failed.value.reports[0].verdict is Verdict.WRONG
 
-    with pytest.raises(
-        SyncError, match=r"left the target in .* unverified"
-    ):  # for any other trainer
+    # Any other trainer is refused too.
+    with pytest.raises(SyncError, match=r"left the target in .* unverified"):
         sync(sharded, draft=sharded.tiny.load_draft())
     sharded.assert_serves_nothing()
 
@@ -120,9 +119,8 @@ def test_a_hung_engine_is_left_out_and_reconciled_when_it_returns(pair, monkeypa
         assert failed.problem.endswith("did not answer within 4 s.")
         good.assert_serves(policy, "1")
 
-    asyncio.run(
-        weights.sync(draft=good.tiny.load_draft())
-    )  # which cannot bring its target up to date
+    # A draft alone cannot bring the other engine's target up to date.
+    asyncio.run(weights.sync(draft=good.tiny.load_draft()))
     assert weights.serving == [good.url]
     hung.handshake()  # it has worked off what was waiting
     assert verdicts(weights, target=policy, version=1) == [Verdict.VERIFIED] * 2
