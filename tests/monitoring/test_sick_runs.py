@@ -115,7 +115,8 @@ def test_a_script_cannot_sample_from_weights_that_overflow_until_it_syncs_sound_
     qwen3, shared_engine, join, kind, grad_norm
 ):
     engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
-    with join(engine, f"draft.kind={kind}", policy=(policy := qwen3.load())) as session:
+    unlimited = "rollout.max_reasoning_chars=null"  # the oldest xgrammar has no such limit
+    with join(engine, f"draft.kind={kind}", unlimited, policy=(policy := qwen3.load())) as session:
         session.rollout(PROMPTS[:1])
         overflow(policy)
         assert session.sync({"train/grad_norm": grad_norm})["health/diverged"] == 1
