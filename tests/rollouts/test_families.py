@@ -170,7 +170,8 @@ def test_an_engine_ends_a_turn_with_the_templates_token(qwen3, start_engine, tmp
         change = {"eos_token": "<|pad|>"} if "tokenizer" in file else {"eos_token_id": 0}
         (base.model / file).write_text(json.dumps(fields | change))
     engine = start_engine(base)
-    episodes = flat(asyncio.run(manager_for(base.model).rollout([engine.url], PROMPTS)))
+    manager = manager_for(base.model, max_reasoning_chars=None)  # which the oldest xgrammar lacks
+    episodes = flat(asyncio.run(manager.rollout([engine.url], PROMPTS)))
     assert {episode.turns[0].tokens[-1] for episode in episodes} == {2}
     assert sum(episode.status is Status.COMPLETED for episode in episodes) > 9
     assert max(log_prob_gaps(qwen3.load(), episode)[0].max() for episode in episodes) < 1e-3
