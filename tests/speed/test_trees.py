@@ -44,7 +44,7 @@ def test_the_trainer_predicts_every_verify_step_of_a_tree(qwen3, tree):
 @pytest.mark.contract
 def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree):
     policy = qwen3.load()
-    for episode in flat(play(tree)):
+    for episode in flat(play(tree, max_reasoning_chars=None)):
         assert [call.valid for call in episode.tool_calls] == [True]
         assert log_prob_gaps(policy, episode)[0].max() < 1e-3
 
