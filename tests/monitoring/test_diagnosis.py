@@ -61,5 +61,15 @@ def test_traffic_is_judged_on_enough_steps_and_does_not_flap():
     assert raised == [False, False, False, True, True, False]
 
 
+@pytest.mark.parametrize(
+    ("before", "reason"), [(300, "and has been 2.00"), (45, "so hardly any draft token")]
+)
+def test_an_unsuited_draft_is_said_to_have_fallen_only_if_it_has(before, reason):
+    watch = TrafficWatch()
+    assert watch.observe(AcceptCounts(300, before)) == []
+    (alarm,) = watch.observe(AcceptCounts(300, 30))
+    assert f"is 1.10, {reason}" in alarm.evidence
+
+
 def test_the_manual_explains_every_alarm():
     assert [name for name in FIXES if f"\n| `{name}` |" not in MANUAL.read_text()] == []

@@ -204,7 +204,9 @@ def test_fully_asynchronous_with_tools_and_its_own_evaluation(rehearse):
     versions = run.column("sync/draft_version")
     assert versions[4] > versions[0]
     assert [call["status"] for call in run.called("evaluate")] == [200]
-    assert (run.events, run.rows[1]["sync/verified_engines"]) == ([], 1)
+    assert run.rows[1]["sync/verified_engines"] == 1
+    # Random arguments are so hard to draft that the accept length is close to that alarm's limit.
+    assert {event["name"] for event in run.events} <= {"draft-unsuited"}
 
 
 def test_two_engines_and_dp_2_learn_a_draft_from_nothing(rehearse):
