@@ -96,7 +96,8 @@ class _DraftLearner:
         """Adds the expected and measured accept counts of a few episodes to the report.
 
         The accepted draft tokens are the sampled ones, so the verify steps of a finished episode
-        can be predicted: exactly for a greedy draft, and on average under rejection sampling.
+        can be predicted: on average under rejection sampling, and otherwise exactly, but for near
+        ties. Those can turn, since the policy's embedding has taken a step since the rollout.
         """
         for draft in self._published:
             comparable = [

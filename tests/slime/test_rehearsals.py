@@ -270,7 +270,8 @@ def test_a_tree_is_served_predicted_and_trained(rehearse):
     assert min(run.column("spec/accept_length")) > 1.5
     row = run.rows[2]
     assert row["draft/loss"] > 0
-    assert row["spec/expected_accept_length"] == pytest.approx(row["spec/compared_accept_length"])
+    ratio = row["spec/expected_accept_length"] / row["spec/compared_accept_length"]
+    assert ratio == pytest.approx(1, abs=0.03)  # a newer embedding may turn a near tie
 
 
 def test_the_target_and_the_mtp_layers_are_verified(rehearse):

@@ -1,5 +1,5 @@
 from importlib import import_module
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 
@@ -45,10 +45,10 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert [row.get("sync/target_verified_at") for row in rows] == [None, 0, 0, 0, 3]
     assert [row.get("draft/lag") for row in rows] == [None, None, 2, 2, 2]
     assert fmean(row["spec/accept_length"] for row in rows) > 2
-    for row in rows[2:]:
-        assert row["spec/expected_accept_length"] == pytest.approx(
-            row["spec/compared_accept_length"]
-        )
+    # The prediction reads an embedding that is one step newer, which may turn a near tie.
+    ratios = [r["spec/expected_accept_length"] / r["spec/compared_accept_length"] for r in rows[2:]]
+    assert median(abs(ratio - 1) for ratio in ratios) < 1e-6
+    assert ratios == pytest.approx([1] * 3, abs=0.05)  # one verify step in 30
     saved = sorted(tmp_path.glob("specroll/draft_*"))
     assert [folder.name for folder in saved] == ["draft_0000002", "draft_0000004"]
     assert Draft.load(saved[0]).version == rows[3]["sync/draft_version"]

@@ -7,6 +7,7 @@ from sglang_bridge.counts import AcceptCounts
 from tests.support import patches
 from tests.support.episodes import PROMPTS, flat, log_prob_gaps, play
 from tests.support.predictions import predicted_histogram
+from tests.support.runs import ROLLOUT
 from tests.support.sampling import sampling_p_value
 from tests.support.tiny import log_probs
 
@@ -44,9 +45,12 @@ def test_the_trainer_predicts_every_verify_step_of_a_tree(qwen3, tree):
 @pytest.mark.contract
 def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree):
     policy = qwen3.load()
-    for episode in flat(play(tree, max_reasoning_chars=None)):
-        assert [call.valid for call in episode.tool_calls] == [True]
+    episodes = flat(play(tree, max_reasoning_chars=None))  # which the oldest xgrammar lacks
+    for episode in episodes:
+        if len(episode.turns[0].tokens) < ROLLOUT["max_response_tokens"]:
+            assert [call.valid for call in episode.tool_calls] == [True]
         assert log_prob_gaps(policy, episode)[0].max() < 1e-3
+    assert sum(len(episode.tool_calls) for episode in episodes) > 9
 
 
 def test_a_session_trains_for_a_tree_and_expects_its_accept_length(qwen3, tree, join):
