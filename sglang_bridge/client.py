@@ -314,12 +314,12 @@ class EngineClient:
                 f"{self.url} runs without the specroll plugin. Install specroll beside SGLang, "
                 "add it to SGLANG_PLUGINS if that is set, and restart the engine."
             ) from None
-        versions.of_engine(self.url, answer["sglang_version"])
+        versions.require_supported(self.url, answer["sglang_version"])
         if answer["version"] != protocol.VERSION or answer["failed_hooks"]:
             raise EngineError(
                 f"The plugin in {self.url} is incompatible (protocol {answer['version']}, expected "
                 f"{protocol.VERSION}; failed hooks: {answer['failed_hooks']}). Install this "
-                f"version of specroll and SGLang {versions.TESTED} there."
+                f"version of specroll and an SGLang from {versions.TESTED} there."
             )
         return Handshake.model_validate(answer)
 

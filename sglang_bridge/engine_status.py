@@ -54,10 +54,11 @@ class ServerInfo(BaseModel, frozen=True):
     speculative_num_draft_tokens: int | None = None
     speculative_accept_threshold_single: float = 1.0
     speculative_accept_threshold_acc: float = 1.0
+    specroll_traits: dict[str, bool] | None = None
 
     @cached_property
     def traits(self) -> versions.Traits:
-        return versions.of_engine(self.url, self.version)
+        return versions.of_engine(self.url, self.version, self.specroll_traits)
 
     @property
     def dp_ranks(self) -> int:

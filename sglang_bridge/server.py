@@ -30,7 +30,9 @@ def serve(flags: list[str]) -> None:
     load_plugins()
     if failed := hooks.failed():
         # Without them a CPU engine would sample greedily, and a push could kill any engine.
-        sys.exit(f"specroll cannot hook {failed} in this SGLang. Install {versions.TESTED}.")
+        sys.exit(
+            f"specroll cannot hook {failed} in this SGLang. Install one from {versions.TESTED}."
+        )
     if key := os.environ.get(protocol.ADMIN_KEY_VARIABLE):
         flags = ["--admin-api-key", key, *flags]  # on the command line, every user could read it
         redaction.redact_logs(key)

@@ -1,109 +1,166 @@
-"""Describes how the supported versions of SGLang differ."""
+"""Describes how the supported versions of SGLang differ.
 
+Forks carry later features under earlier numbers, so each trait is looked for in the source.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
 
 from packaging.version import InvalidVersion, Version
+from pydantic import BaseModel
 
 from sglang_bridge.errors import EngineError
 
 MINIMUM = "0.5.15"
-TESTED = "0.5.15.post1, 0.5.23 or 1.0.1"
+TESTED = "0.5.15.post1 to 1.0.1"
+INFO_KEY = "specroll_traits"
+"""The field of `/server_info` in which the plugin lists its engine's traits."""
+
+_UPDATER = "managers/scheduler_components/weight_updater.py"
+_GUIDANCE = "constrained/llguidance_backend.py"
+_EAGLE = "speculative/eagle_utils.py"
 
 
 @dataclass(frozen=True)
-class Traits:
-    """The features and quirks of one SGLang version that specroll depends on."""
+class Mark:
+    """A `text` in a `file` under `sglang/srt`, which stock releases have `since` a version."""
 
-    has_cpu_speculation: bool
+    since: str | None
+    file: str
+    text: str
+
+    def is_in(self, package: Path) -> bool:
+        file = package / "srt" / self.file
+        return file.is_file() and self.text.encode() in file.read_bytes()
+
+    def is_due(self, release: Version) -> bool:
+        return self.since is not None and release >= Version(self.since)
+
+
+class Traits(BaseModel, frozen=True):
+    """The features and quirks of one SGLang that specroll depends on."""
+
+    has_cpu_speculation: Annotated[bool, Mark("0.5.16", "speculative/draft_utils.py", "intel_amx")]
     """Whether speculation runs on CPU. If not, the CPU engine needs `cpu.backport`."""
-    flushes_while_paused: bool
-    """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
-    has_update_sessions: bool
-    """Whether weight updates go between a begin and an end call, and select target or draft."""
-    has_norm_before_fc: bool
-    """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
-    guidance_knows_all_stops: bool
+    has_runner_components: Annotated[
+        bool, Mark("0.5.16", "model_executor/model_runner.py", "model_runner_components.")
+    ]
+    """Whether updated weights are loaded by a component of the model runner."""
+    guidance_knows_all_stops: Annotated[bool, Mark("0.5.16", _GUIDANCE, "eos_token_ids")]
     """Whether llguidance ends a grammar with any stop token, and not only the tokenizer's."""
-    guidance_takes_a_parser: bool
-    """Whether llguidance can compile grammars on an engine with a reasoning parser."""
-    parser_bars_calls: bool
-    """Whether a reasoning parser masks the token that starts a tool call until reasoning ends."""
-    needs_admin_key: bool
-    """Whether control routes answer 403 on an engine that has no admin key."""
-    has_control_groups: bool
-    """Whether the ranks that handle a control request can be fewer than the whole TP group."""
-    resolves_settings: bool = True
-    """Whether settings are read from the runtime context, and `server_args` holds raw flags."""
-    samples_reduced_drafts: bool = False
-    """Whether rejection sampling works with a draft that has a reduced vocabulary."""
-    returns_sampling_masks: bool = False
+    has_norm_before_fc: Annotated[bool, Mark("0.5.17", "models/llama_eagle3.py", ".input_norm")]
+    """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
+    records_weight_versions: Annotated[
+        bool, Mark("0.5.19", _UPDATER, "def record_weight_version_after_update(")
+    ]
+    """Whether the scheduler must be told of a new weight version, to label tokens with it."""
+    flushes_while_paused: Annotated[
+        bool, Mark("0.5.21", "managers/scheduler.py", "is_fully_idle(ignore_waiting=")
+    ]
+    """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
+    has_update_sessions: Annotated[bool, Mark("0.5.21", _UPDATER, "def begin_weight_update(")]
+    """Whether weight updates go between a begin and an end call, and select target or draft."""
+    lists_update_runners: Annotated[bool, Mark("0.5.21", _UPDATER, ".weight_update_runners(")]
+    """Whether a draft worker lists the models that an update reaches."""
+    resolves_settings: Annotated[bool, Mark("0.5.22", "runtime_context.py", "num_dp_ranks")]
+    """Whether `dp_size` is read from the runtime context, and leaves out DP attention's ranks."""
+    returns_sampling_masks: Annotated[
+        bool,
+        Mark("0.5.22", "speculative/spec_sampling_mask.py", "validate_spec_sampling_mask_request"),
+    ]
     """Whether a reply can list the tokens that top-p and top-k left at each position."""
-    verifies_masked_logits: bool = False
+    guidance_takes_a_parser: Annotated[bool, Mark("1.0", _GUIDANCE, "def set_token_filter(")]
+    """Whether llguidance can compile grammars on an engine with a reasoning parser."""
+    parser_bars_calls: Annotated[
+        bool, Mark("1.0", "constrained/reasoner_grammar_backend.py", "tool_start_ids")
+    ]
+    """Whether a reasoning parser masks the token that starts a tool call until reasoning ends."""
+    needs_admin_key: Annotated[bool, Mark("1.0", "utils/auth.py", "ADMIN_API_KEY_MISSING")]
+    """Whether control routes answer 403 on an engine that has no admin key."""
+    has_control_groups: Annotated[
+        bool, Mark("1.0", "distributed/communication_op.py", "control_request_all_gather_object")
+    ]
+    """Whether the ranks that handle a control request can be fewer than the whole TP group."""
+    verifies_masked_logits: Annotated[bool, Mark("1.0", _EAGLE, "gather_vocab_shard")]
     """Whether verification is given logits that the grammar has masked, in place of the mask."""
-    has_post_verify_graphs: bool = False
+    has_post_verify_graphs: Annotated[
+        bool, Mark("1.0", "speculative/eagle_post_verify_graphs.py", "EaglePostVerifyGraphs")
+    ]
     """Whether the choice of accepted tokens can be replayed from a CUDA graph."""
+    samples_reduced_drafts: Annotated[
+        bool, Mark("1.0.1", "speculative/eagle_worker_v2.py", "draft_probs_to_target_vocab")
+    ]
+    """Whether rejection sampling works with a draft that has a reduced vocabulary."""
+    flags_open_sessions: Annotated[bool, Mark(None, _UPDATER, "_weight_update_in_progress")]
+    """Whether an open update session is a flag, as in miles' fork, and not an object."""
+    has_post_process_route: Annotated[bool, Mark(None, _UPDATER, "def post_process_weights(")]
+    """Whether a client asks for quantised weights to be repacked, as under slime's patch."""
 
     @property
     def loading_module(self) -> str:
         """The module under `sglang.srt` that loads updated weights."""
-        if self.has_update_sessions:
+        if self.has_runner_components:
             return "model_executor.model_runner_components.weight_updater"
         return "model_executor.model_runner"
 
 
-def _traits(release: tuple[int, ...]) -> Traits:
-    return Traits(
-        has_cpu_speculation=release >= (0, 5, 23),
-        flushes_while_paused=release >= (0, 5, 23),
-        has_update_sessions=release >= (0, 5, 23),
-        has_norm_before_fc=release >= (0, 5, 23),
-        guidance_knows_all_stops=release >= (0, 5, 23),
-        guidance_takes_a_parser=release >= (1,),
-        parser_bars_calls=release >= (1,),
-        needs_admin_key=release >= (1,),
-        has_control_groups=release >= (1,),
-        resolves_settings=release >= (0, 5, 23),
-        samples_reduced_drafts=release >= (1, 0, 1),
-        returns_sampling_masks=release >= (0, 5, 23),
-        verifies_masked_logits=release >= (1,),
-        has_post_verify_graphs=release >= (1,),
-    )
+def traits_where(holds: Callable[[Mark], bool]) -> Traits:
+    """Returns the traits for whose marks `holds` is true."""
+    return Traits(**{name: holds(field.metadata[0]) for name, field in Traits.model_fields.items()})
+
+
+def installed_package() -> Path:
+    """Returns the folder of the SGLang that would be imported, without importing it."""
+    spec = find_spec("sglang")
+    if spec is None or spec.origin is None:
+        raise PackageNotFoundError("sglang")
+    return Path(spec.origin).parent
 
 
 @cache
 def installed() -> Traits:
-    """Looks up the traits of the SGLang that is installed in this environment.
+    """Finds the traits of the SGLang that is installed in this environment.
 
     Returns:
-        That version's traits.
+        The traits that its source shows. Those that its version implies count too, since a later
+        release may move the code.
 
     Raises:
         importlib.metadata.PackageNotFoundError: SGLang is not installed.
     """
-    return _traits(Version(version("sglang")).release)
+    package, release = installed_package(), Version(version("sglang"))
+    return traits_where(lambda mark: mark.is_due(release) or mark.is_in(package))
 
 
-def of_engine(url: str, reported: str) -> Traits:
-    """Looks up the traits of the SGLang version that an engine reports.
+def require_supported(url: str, reported: str) -> Version:
+    """Returns the version that an engine reports, or raises `EngineError` if it is too old."""
+    try:
+        release = Version(reported)
+    except InvalidVersion:
+        release = Version("0")
+    if release.release < Version(MINIMUM).release:
+        raise EngineError(
+            f"{url} runs SGLang {reported}, and the minimum is {MINIMUM}. Install a version from "
+            f"{TESTED} there."
+        )
+    return release
+
+
+def of_engine(url: str, reported: str, listed: Mapping[str, Any] | None = None) -> Traits:
+    """Returns the traits of an engine's SGLang.
 
     Args:
         url: The engine's URL, for the error message.
-        reported: The engine's version string.
-
-    Returns:
-        That version's traits.
+        reported: The engine's version string, which decides if the plugin lists no traits.
+        listed: The `INFO_KEY` field of the engine's `/server_info`, if it has one.
 
     Raises:
         EngineError: The version is older than `MINIMUM`, or cannot be parsed.
     """
-    try:
-        release = Version(reported).release
-    except InvalidVersion:
-        release = ()
-    if release < Version(MINIMUM).release:
-        raise EngineError(
-            f"{url} runs SGLang {reported}, and the minimum is {MINIMUM}. Install {TESTED} there."
-        )
-    return _traits(release)
+    release = require_supported(url, reported)
+    return traits_where(lambda mark: mark.is_due(release)).model_copy(update=listed)

@@ -57,7 +57,7 @@ def current() -> LiveDraft | None:
 
 def mtp_models(manager: Any) -> list[Any]:
     """Returns the MTP drafts, whose weights come with the target's checkpoint and pushes."""
-    if versions.installed().has_update_sessions and manager.draft_worker is not None:
+    if versions.installed().lists_update_runners and manager.draft_worker is not None:
         drafts = [runner.model for _, runner in manager.draft_worker.weight_update_runners()]
     else:
         drafts = [worker.draft_runner.model for worker in _workers]

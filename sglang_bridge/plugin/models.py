@@ -244,6 +244,13 @@ def require_awake(manager: Any) -> None:
         raise ranks.Refusal("the engine's weights are released; resume their memory first")
 
 
+def is_in_session(manager: Any) -> bool:
+    """Returns whether one of SGLang's weight-update sessions is open."""
+    if versions.installed().flags_open_sessions:
+        return bool(manager._weight_update_in_progress)
+    return versions.installed().has_update_sessions and manager._session is not None
+
+
 def end_external_push() -> None:
     """Records that another client's push into the target has ended."""
     if "target" in _models:
@@ -260,12 +267,11 @@ def weight_digests(
     require_awake(manager)
     if roles:
         linear.refresh_copies()  # packed copies of weights, which only a CPU engine has
-    in_session = versions.installed().has_update_sessions and manager._session is not None
     return WeightDigests(
         roles={
             role: one(manager, role).digests(scanned[role] if scanned else None) for role in roles
         },
         unproved=[role for role, model in of(manager).items() if model.is_unverified],
-        in_mid_push=in_session or one(manager, "target").is_in_mid_push,
+        in_mid_push=is_in_session(manager) or one(manager, "target").is_in_mid_push,
         stale_cache=prefix_cache.is_stale(),
     )

@@ -9,7 +9,7 @@ from sglang.srt.environ import envs
 from sglang.srt.managers.io_struct import CheckWeightsReqOutput
 from sglang.version import __version__ as sglang_version
 
-from sglang_bridge import hooks, protocol
+from sglang_bridge import hooks, protocol, versions
 from sglang_bridge.hooks import MANAGER, Hook
 from sglang_bridge.plugin import (
     first_load,
@@ -125,4 +125,12 @@ def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
     return CheckWeightsReqOutput(success=True, message=ranks.said_once(answer.model_dump_json()))
 
 
-HOOKS: dict[str, Hook] = {f"{MANAGER}.check_weights": _check_weights}
+def _with_traits(original: Hook, scheduler: Any) -> Any:
+    """Lists this SGLang's traits in `/server_info`, since a fork's version would mislead."""
+    return original(scheduler) | {versions.INFO_KEY: versions.installed().model_dump()}
+
+
+HOOKS: dict[str, Hook] = {
+    f"{MANAGER}.check_weights": _check_weights,
+    "managers.scheduler.Scheduler.get_init_info": _with_traits,
+}

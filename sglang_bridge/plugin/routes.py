@@ -68,6 +68,13 @@ def _from_disk(original: Hook, manager: Any, request: Any) -> Any:
     return reply
 
 
+def _post_process(original: Hook, manager: Any, request: Any) -> Any:
+    """Repacks only what another client's push has reached, since twice would ruin a draft."""
+    if live_draft.current() is None:
+        return original(manager, request)
+    return without_draft(original, manager, request)
+
+
 def _on_continue_generation(original: Hook, *args: Any, **kwargs: Any) -> Any:
     models.end_external_push()
     return original(*args, **kwargs)
@@ -114,3 +121,5 @@ HOOKS: dict[str, Hook] = {
         external_updates.load_directly
     ),
 }
+if versions.installed().has_post_process_route:
+    HOOKS[f"{MANAGER}.post_process_weights"] = _post_process

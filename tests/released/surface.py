@@ -20,7 +20,7 @@ IMPORTED_BY_EXAMPLES = {
     "specroll.hub": ("load_model", "local_folder"),
     "specroll.task": ("Task",),
     "specroll.quickstart.task": ("calculator", "reward"),
-    "sglang_bridge.versions": ("Traits", "installed"),
+    "sglang_bridge.versions": ("installed",),
     "sglang_bridge.client": ("EngineClient",),
     "sglang_bridge.probe": ("Probe", "reading"),
 }

@@ -5,6 +5,7 @@ import os
 import tempfile
 
 from sglang_bridge.server import serve
+from tests.support import patches
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -17,6 +18,8 @@ def _run(flags, variables, log, setup):
     os.environ.pop("SPECROLL_ADMIN_KEY", None)
     os.environ.update(variables)
     tempfile.tempdir = None
+    if patches.IS_SLIMES_SGLANG:
+        patches.sessions_are_optional()
     if setup:
         setup()
     serve(flags)

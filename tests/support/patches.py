@@ -2,6 +2,10 @@
 
 import os
 import time
+from importlib.metadata import version
+
+# Tests run this version as slime 0.4.0 does: patched, and pushed to with no update session.
+IS_SLIMES_SGLANG = version("sglang") == "0.5.21"
 
 
 def unset_staging_dir():
@@ -27,6 +31,27 @@ def pose_as_old_sglang():
     from sglang_bridge.plugin import queries
 
     http_server.__version__ = queries.sglang_version = "0.5.14"
+
+
+def sessions_are_optional():
+    """As slime's patch makes them, since slime opens none."""
+    from sglang.srt.managers.scheduler_components import weight_updater
+
+    def with_or_without_one(update):
+        def handle(manager, request):
+            if manager._session is not None:
+                return update(manager, request)
+            manager._session = weight_updater._WeightUpdateSession(selector=request.selector)
+            try:
+                return update(manager, request)
+            finally:
+                manager._session = None
+
+        return handle
+
+    manager = weight_updater.SchedulerWeightUpdaterManager
+    for name in ("update_weights_from_tensor", "update_weights_from_distributed"):
+        setattr(manager, name, with_or_without_one(getattr(manager, name)))
 
 
 def lose_a_hook():

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from sglang_bridge import versions
+from tests.support.patches import IS_SLIMES_SGLANG
 from weight_sync.sources.base import buckets
 
 
@@ -29,8 +30,8 @@ class StockClient:
 
     @contextmanager
     def session(self):
-        """What later versions want around a push."""
-        wanted = versions.installed().has_update_sessions
+        """What later versions want around a push, unless slime has patched them."""
+        wanted = versions.installed().has_update_sessions and not IS_SLIMES_SGLANG
         if wanted:
             self.post("begin_weight_update", {})
         try:
