@@ -8,35 +8,48 @@ import asyncio
 import threading
 from argparse import Namespace
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 from specroll.console import note
+from specroll.slime import framework
 from specroll.slime.conflicts import settings_in
 from specroll.slime.generation import EpisodeGenerator
 from specroll.slime.logit_masks import mask_logits
 from specroll.slime.rollout_hooks import RolloutHooks
-from specroll.slime.settings import has_engines
+from specroll.slime.settings import Chain, has_engines
 from specroll.slime.train_hooks import TrainHooks, publish_starting_draft
 
-__all__ = ["before_log_prob", "before_train_step", "generate", "generate_rollout", "init"]
+__all__ = [
+    "before_log_prob",
+    "before_train_step",
+    "generate",
+    "generate_rollout",
+    "generate_rollout_fully_async",
+    "init",
+]
 
 _rollout_hooks: RolloutHooks | None = None
+_bare_rollouts: framework.Rollouts | None = None
 _generator: EpisodeGenerator | None = None
 _train_hooks: TrainHooks | None = None
 _starting = threading.Lock()
 
 
-def _call(path: str | None, *args: Any, **kwargs: Any) -> Any:
+def _call(path: str | None, *args: Any) -> None:
     """Calls the user's function at the dotted `path`, if there is one."""
-    if path is None:
-        return None
-    module, _, name = path.rpartition(".")
-    return getattr(import_module(module), name)(*args, **kwargs)
+    if path is not None:
+        framework.load(path)(*args)
 
 
 def _is_actor(model: Sequence[Any]) -> bool:
     return bool(getattr(model[0], "role", "actor") == "actor")
+
+
+def _without_engines(args: Namespace, chain: Chain) -> framework.Rollouts:
+    global _bare_rollouts
+    if _bare_rollouts is None or _bare_rollouts.args is not args:
+        _bare_rollouts = framework.Rollouts(args, chain)
+    return _bare_rollouts
 
 
 def _start_generator(args: Namespace) -> EpisodeGenerator:
@@ -75,13 +88,16 @@ def generate_rollout(
     """
     global _rollout_hooks
     chain = settings_in(args).chain
-    function = (evaluation and chain.eval_function) or chain.rollout_function
     if not has_engines(args):
-        return _call(function, args, rollout_id, data_source, evaluation=evaluation)
+        return _without_engines(args, chain).run(rollout_id, data_source, evaluation=evaluation)
     _rollout_hooks = hooks = _rollout_hooks or RolloutHooks(args)
     hooks.prepare(rollout_id, evaluation=evaluation)
-    output = _call(function, args, rollout_id, data_source, evaluation=evaluation)
+    output = hooks.run(rollout_id, data_source, evaluation=evaluation)
     return hooks.finish_evaluation(output) if evaluation else hooks.finish(rollout_id, output)
+
+
+generate_rollout_fully_async = generate_rollout
+"""Under this name, the default rollout function is the fully asynchronous one."""
 
 
 async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]) -> Any:

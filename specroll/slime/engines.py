@@ -206,3 +206,11 @@ class SlimeEngines:
             )
             for url, handshake in (await self.handshakes(self.serving)).items()
         }
+
+    async def weight_version(self) -> int | None:
+        """Returns the newest numbered weight version among the serving engines, if one has any."""
+        replies = await asyncio.gather(
+            *(self.quick_client(u).get("model_info") for u in self.serving), return_exceptions=True
+        )
+        versions = [str(one.get("weight_version")) for one in replies if isinstance(one, dict)]
+        return max((int(version) for version in versions if version.isdecimal()), default=None)

@@ -176,19 +176,17 @@ class EpisodeGenerator:
 
     async def generate(self, sample: Any, sampling: dict[str, Any]) -> Any:
         """Runs or continues the sample's episode, and returns the updated sample."""
-        from slime.rollout.sglang_rollout import GenerateState
-
         if has_failed(sample):  # it is back from the buffer, with the rest of an aborted group
             sample.reward, sample.remove_sample, sample.response_length = None, False, 0
         args, agent_loop = self._args, self._agent_loop_for(sample)
         episode = vars(sample).pop(_UNFINISHED, None) or self._start(agent_loop, sample)
         off_policy = sample.loss_mask if sample.response_length else None
-        state, tool_s = GenerateState(args), episode.tool_s
+        tool_s = episode.tool_s
         options = SamplingOptions(
             # The token budget is the whole episode's.
             sampling={key: value for key, value in sampling.items() if key != "max_new_tokens"},
             max_response_tokens=sampling.get("max_new_tokens") or 2**31,
-            should_stop=lambda: state.aborted,
+            should_stop=self._hooks.functions.abort_signal(),
             keeps_routing=replays_routing(args),
         )
         await self._play(agent_loop, sample, episode, options)

@@ -18,7 +18,7 @@ from specroll.monitor.diagnose import MAX_TOLERANCE, falls_short
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor, Traffic
 from specroll.monitor.wandb import WandbLogger
-from specroll.slime import samples, shared_store
+from specroll.slime import framework, samples, shared_store
 from specroll.slime.conflicts import check_deployment, settings_in
 from specroll.slime.deployment import policy_router
 from specroll.slime.draft_store import launch_draft
@@ -41,6 +41,8 @@ class RolloutHooks:
         self._args = args
         self.settings = settings = settings_in(args)
         check_deployment(args, settings)
+        self.functions = framework.Rollouts(args, settings.chain)
+        self._never_rests = framework.never_rests(args, settings.chain)
         self._has_trainer = uses(args, TRAIN_STEP) and not getattr(args, "debug_rollout_only", 0)
         self._targets = TargetCheck(
             has_trainer=self._has_trainer and settings.verify_target_every > 0,
@@ -76,11 +78,6 @@ class RolloutHooks:
         if not self.engines.is_disaggregated:  # such an engine cannot answer a request by itself
             prompts = run_sync(general_prompts(self.engines.quick_client(urls[0])))
             self._monitor.freeze_probe(prompts, {}, provisional=True)
-
-    @property
-    def _never_rests(self) -> bool:
-        """Whether the engines go on generating between the calls of the rollout function."""
-        return "fully_async" in self.settings.chain.rollout_function
 
     def _check_engines(self, urls: list[str]) -> None:
         """Raises `ConfigError` if an EAGLE3 run has an engine that cannot take a draft push."""
@@ -156,6 +153,15 @@ class RolloutHooks:
         self.rollouts += 1
         self._started = time.perf_counter()
         self._checks_s += self._started - started
+
+    def run(self, rollout_id: int, data_source: Any, *, evaluation: bool) -> Any:
+        """Calls the user's rollout function, or the framework's own."""
+        return self.functions.run(
+            rollout_id,
+            data_source,
+            evaluation=evaluation,
+            weight_version=lambda: run_sync(self.engines.weight_version()),
+        )
 
     def _traffic(self, counts: dict[str, AcceptCounts], rollout_s: float = 0.0) -> Traffic:
         args, engines = self._args, max(1, len(self.engines.serving))
@@ -237,10 +243,7 @@ class RolloutHooks:
 
     def finish(self, rollout_id: int, output: Any) -> Any:
         """Sends sample metadata to the trainer, logs the metrics, and adds them to `output`."""
-        if not hasattr(output, "samples"):  # the form that older rollout functions return
-            from slime.rollout.base_types import RolloutFnTrainOutput
-
-            output = RolloutFnTrainOutput(samples=output)
+        output = framework.train_output(self._args, output)
         rollout_s = self._generation_seconds()
         finished = list(samples.flattened(output.samples))
         self._fix_spec_info(finished)

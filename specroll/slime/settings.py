@@ -19,6 +19,8 @@ HOOKS = {
     "custom_megatron_before_train_step_hook_path": "specroll.slime.before_train_step",
 }
 ROLLOUT, GENERATE, INIT, LOG_PROB, TRAIN_STEP = HOOKS
+FULLY_ASYNC_ROLLOUT = "specroll.slime.generate_rollout_fully_async"
+"""The rollout hook's other name, since slime looks for `fully_async` in its flag's value."""
 _WITHOUT_ENGINES = ("debug_train_only", "load_debug_rollout_data")
 _SET_BY_SLIME = {
     "samples_per_prompt": "--n-samples-per-prompt",
@@ -26,7 +28,7 @@ _SET_BY_SLIME = {
     "top_p": "--rollout-top-p",
     "top_k": "--rollout-top-k",
     "stop": "--rollout-stop",
-    "max_staleness": "slime's train_async.py",
+    "max_staleness": "slime's asynchronous training",
     "max_response_tokens": "--rollout-max-response-len",
     "max_context_tokens": "--rollout-max-context-len",
     "chat_template_kwargs": "--apply-chat-template-kwargs",
@@ -63,7 +65,8 @@ class RehearsalSettings(Section, frozen=True):
 class Chain(Section, frozen=True):
     """The user's functions for the hook flags that specroll occupies, as dotted paths."""
 
-    rollout_function: str = "slime.rollout.sglang_rollout.generate_rollout"
+    rollout_function: str | None = None
+    """By default the one that slime or miles would choose, given its flags."""
     eval_function: str | None = None
     init: str | None = None
     before_log_prob: str | None = None
@@ -97,9 +100,8 @@ def parse_settings(raw: Any) -> SlimeSettings:
     settings = validated(SlimeSettings, {} if raw is None else raw, f" under `{KEY}`")
     if taken := sorted(settings.rollout.model_fields_set & _SET_BY_SLIME.keys()):
         raise ConfigError(f"Remove {KEY}.rollout.{taken[0]}: {_SET_BY_SLIME[taken[0]]} sets that.")
-    if recursive := [
-        path for path in settings.chain.model_dump().values() if path in HOOKS.values()
-    ]:
+    ours = {*HOOKS.values(), FULLY_ASYNC_ROLLOUT}
+    if recursive := [path for path in settings.chain.model_dump().values() if path in ours]:
         raise ConfigError(f"Remove {recursive[0]} from {KEY}.chain, or it would call itself.")
     return settings
 
@@ -110,7 +112,8 @@ def flag(name: str) -> str:
 
 def uses(args: Namespace, hook: str) -> bool:
     """Returns whether slime's flag `hook` names specroll's function."""
-    return bool(getattr(args, hook, None) == HOOKS[hook])
+    path = getattr(args, hook, None)
+    return bool(path == HOOKS[hook] or (hook == ROLLOUT and path == FULLY_ASYNC_ROLLOUT))
 
 
 def has_eagle3(args: Namespace) -> bool:

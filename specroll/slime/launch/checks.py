@@ -13,8 +13,9 @@ from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
+from specroll.slime.framework import PLAIN_ROLLOUT
 from specroll.slime.launch.plan import DRAFT, Plan
-from specroll.slime.settings import KEY, Chain, flag, has_eagle3, has_engines
+from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
 from specroll.task import tools_named
 from specroll.user_code import optional_function
 
@@ -62,7 +63,7 @@ def check(plan: Plan) -> bool:
     if not has_engines(args):
         return True
     chain = plan.settings.chain
-    is_fully_async = chain.rollout_function.startswith("slime.rollout.fully_async")
+    is_fully_async = (chain.rollout_function or "").startswith("slime.rollout.fully_async")
     if command.get("eval_interval") and is_fully_async and not chain.eval_function:
         raise ConfigError(
             "slime's fully asynchronous rollout cannot evaluate. Remove --eval-interval, or give "
@@ -109,7 +110,10 @@ def warnings(plan: Plan) -> Iterator[str]:
             "it has offloaded, so the engines get zeros. Add --release-train."
         )
     chain = plan.settings.chain
-    if "fully_async" in chain.rollout_function and chain.eval_function == Chain().rollout_function:
+    if (
+        "fully_async" in (chain.rollout_function or "")
+        and chain.eval_function == f"slime.{PLAIN_ROLLOUT}"
+    ):
         yield (
             "slime 0.3.1's own evaluation fails beside its fully asynchronous rollout, since they "
             "share a semaphore across event loops. Give --eval-function-path a function of yours."
