@@ -1,7 +1,7 @@
 """Checks specroll's settings against slime's flags."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from sglang_bridge.engine_status import is_eagle3
 from specroll.errors import ConfigError
@@ -24,18 +24,48 @@ from specroll.slime.settings import (
     uses,
 )
 
-_UNSUPPORTED_WITH_TOOLS = ("allgather_cp", "multimodal_keys", "overlap_moe_expert_parallel_comm")
-_UNSUPPORTED_WITH_TRAINING = ("release_train", "allgather_cp", "overlap_moe_expert_parallel_comm")
+# The trainer's hooks need each micro-batch as one packed sequence, in Megatron's usual order.
+_OTHER_LAYOUTS = {
+    "allgather_cp": True,
+    "overlap_moe_expert_parallel_comm": True,
+    "qkv_format": "bshd",
+}
+_UNSUPPORTED_WITH_TRAINING = {"release_train": True, **_OTHER_LAYOUTS}
+_UNSUPPORTED_WITH_TOOLS = _OTHER_LAYOUTS | dict.fromkeys(
+    ("multimodal_keys", "chat_template_path", "use_rollout_indexer_replay", "eval_num_gpus"), True
+)
 _DISAGGREGATION = "separate engines for prefill and decode"
 
 
-def _given(args: Namespace, names: Iterable[str]) -> list[str]:
-    return [flag(name) for name in names if getattr(args, name, None)]
+def _given(args: Namespace, flags: Mapping[str, object]) -> list[str]:
+    """Returns those of `flags` that have that value, where True stands for any but off."""
+    return [
+        flag(name) if value is True else f"{flag(name)} {value}"
+        for name, value in flags.items()
+        if (actual := getattr(args, name, None)) and value in (True, actual)
+    ]
 
 
 def obstacles_to_training(args: Namespace) -> list[str]:
     """Returns slime's flags that keep an EAGLE3 draft from being trained."""
     return _given(args, _UNSUPPORTED_WITH_TRAINING)
+
+
+def trains_adapters(args: Namespace) -> bool:
+    return bool(_given(args, {"lora_rank": True, "lora_adapter_path": True}))
+
+
+def obstacle_to_trainer_hooks(args: Namespace) -> str | None:
+    """Returns why specroll can only watch the engines of a run of miles, if that is so."""
+    given = vars(args)
+    has_cells = given.get("indep_dp") or "train" in (given.get("ft_components") or ())
+    reasons = {
+        "--train-backend fsdp calls no Megatron hook": given.get("train_backend") == "fsdp",
+        "--skip-actor-forward-only allows no train-step hook": given.get("skip_actor_forward_only"),
+        "--lora-rank trains adapters, which specroll does not read": trains_adapters(args),
+        "--indep-dp and --ft-components train split the trainer into separate groups": has_cells,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
 
 
 def _speculation_conflicts(args: Namespace) -> Iterator[str]:
@@ -65,7 +95,9 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
         yield from (
             f"{reason} cannot work with {o}. Remove it" for o in obstacles_to_training(args)
         )
-    if constrains(args, settings):
+    if constrains(args, settings) and (obstacle := obstacle_to_trainer_hooks(args)):
+        yield f"Tool calls need specroll's trainer hooks, but {obstacle}. Remove that, or the tools"
+    elif constrains(args, settings):
         yield from needs("Scoring constrained tokens", ROLLOUT, LOG_PROB, TRAIN_STEP)
         for given in _given(args, _UNSUPPORTED_WITH_TOOLS):
             yield f"{HOOKS[GENERATE]} cannot work with {given}. Remove it"

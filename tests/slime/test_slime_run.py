@@ -16,9 +16,11 @@ from draft import Draft
 from specroll import ConfigError
 from specroll.cli import app
 from specroll.slime.deployment import policy_router
+from specroll.slime.framework import PLAIN_ROLLOUT, rollout_function
+from specroll.slime.launch import checks
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, make_plan
-from specroll.slime.settings import GENERATE, HOOKS, ROLLOUT
+from specroll.slime.settings import FULLY_ASYNC_ROLLOUT, GENERATE, HOOKS, ROLLOUT
 from tests.support import task
 from tests.support.runs import SPECROLL
 
@@ -107,6 +109,27 @@ def test_the_users_functions_are_chained_and_their_config_keeps_its_keys(slime_c
     assert plan.command.get("eval_function_path") == HOOKS[ROLLOUT]
     theirs = yaml.safe_load(Path("own.yaml").read_text())
     assert [plan.command.config[key] for key in ("tis", "day")] == [theirs["tis"], theirs["day"]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "chained"),
+    [
+        ("--flush-cache-interval 4", None),
+        ("--flush-cache-interval 0 --rollout-function-path slime." + PLAIN_ROLLOUT, None),
+        (f"--flush-cache-interval 4 --rollout-function-path {FULLY_ASYNC}", FULLY_ASYNC),
+        (f"--rollout-function-path {FULLY_ASYNC} --eval-function-path my.evaluate", FULLY_ASYNC),
+    ],
+)
+def test_a_fully_asynchronous_rollout_stays_so_under_a_name_that_slime_looks_for(
+    slime_command, flags, chained
+):
+    plan = make_plan(*slime_command(f"{flags} --eval-interval 5"))
+    args, chain = plan.command.namespace(), plan.settings.chain
+    assert (checks.check(plan), chain.rollout_function) == (True, chained)
+    assert args.rollout_function_path == FULLY_ASYNC_ROLLOUT
+    assert args.eval_function_path == HOOKS[ROLLOUT]
+    assert rollout_function(args, chain, evaluation=False) == FULLY_ASYNC
+    assert rollout_function(args, chain, evaluation=True) != FULLY_ASYNC
 
 
 def test_merging_a_merged_command_changes_nothing(slime_command):

@@ -13,7 +13,7 @@ from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
-from specroll.slime.framework import PLAIN_ROLLOUT
+from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
 from specroll.slime.launch.plan import DRAFT, Plan
 from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
 from specroll.task import tools_named
@@ -64,10 +64,15 @@ def check(plan: Plan) -> bool:
         return True
     chain = plan.settings.chain
     is_fully_async = (chain.rollout_function or "").startswith("slime.rollout.fully_async")
-    if command.get("eval_interval") and is_fully_async and not chain.eval_function:
+    can_evaluate = chain.eval_function or keeps_old_cache(args)
+    if command.get("eval_interval") and is_fully_async and not can_evaluate:
         raise ConfigError(
             "slime's fully asynchronous rollout cannot evaluate. Remove --eval-interval, or give "
             "--eval-function-path a function of your own."
+        )
+    if command.get("fully_async") and chain.rollout_function:
+        raise ConfigError(
+            "--fully-async chooses miles' rollout. Remove it, or your own rollout function."
         )
     plugins = os.environ.get("SGLANG_PLUGINS")
     if has_eagle3(args) and plugins and KEY not in map(str.strip, plugins.split(",")):
@@ -113,6 +118,7 @@ def warnings(plan: Plan) -> Iterator[str]:
     if (
         "fully_async" in (chain.rollout_function or "")
         and chain.eval_function == f"slime.{PLAIN_ROLLOUT}"
+        and not keeps_old_cache(command.namespace())  # which only a later slime has
     ):
         yield (
             "slime 0.3.1's own evaluation fails beside its fully asynchronous rollout, since they "
@@ -122,7 +128,7 @@ def warnings(plan: Plan) -> Iterator[str]:
         return
     functions = [command.get(n) for n in command.names() if n.endswith(_FUNCTION_FLAG_ENDINGS)]
     for function in filter(None, [*functions, *chain.model_dump().values()]):
-        is_known = str(function).startswith(("slime.", "specroll."))
+        is_known = str(function).startswith(("miles." if plan.is_miles else "slime.", "specroll."))
         if not (is_known or _can_find(str(function), import_folders(plan))):
             yield f"The module of {function} is not found. Check its name, and PYTHONPATH."
     data = [command.get("prompt_data"), *command.values("eval_prompt_data")[1::2]]

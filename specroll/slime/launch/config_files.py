@@ -1,5 +1,6 @@
 """Merges specroll's config with the one that the command names, and writes the result."""
 
+import base64
 import os
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from specroll import yaml_text
 from specroll.config_yaml import MCP_PREFIX, absolute_paths, read_yaml
 from specroll.errors import ConfigError
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.settings import KEY, parse_settings
+from specroll.slime.settings import KEY, ROLLOUT, parse_settings
 
 _FOREIGN = "slime"  # the name of no setting of ours, so that nothing is retyped
 CUSTOM_CONFIG = "custom_config_path"
+INLINE = "base64:"
 
 
 def cache_folder() -> Path:
@@ -26,15 +28,28 @@ def fingerprint(text: str) -> str:
     return xxhash.xxh32_hexdigest(os.fsencode(text))
 
 
-def read_as_slime_does(file: Path) -> dict[str, Any]:
+def inline_content(value: str) -> bytes | None:
+    """Returns the content of a file that miles is given in a flag. Raises `ValueError`."""
+    if not value.startswith(INLINE):
+        return None
+    return base64.b64decode(value.removeprefix(INLINE), validate=True) or b"{}"
+
+
+def _name_of(source: Path | str) -> str:
+    return f"the {INLINE} config" if str(source).startswith(INLINE) else str(source)
+
+
+def read_as_slime_does(source: Path | str) -> dict[str, Any]:
     """Reads a YAML mapping with PyYAML's own rules, so that its values keep their types."""
+    name = _name_of(source)
     try:
-        content = yaml_text.load(file.read_bytes(), _FOREIGN) or {}
+        content = yaml_text.load(inline_content(str(source)) or Path(source).read_bytes(), _FOREIGN)
     except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"Cannot read {file}, which the command names: {error}") from None
-    if not isinstance(content, dict):
-        raise ConfigError(f"{file}, which the command names, must hold `key: value` settings.")
-    return content
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ConfigError(f"Cannot read {name}, which the command names: {reason}") from None
+    if content and not isinstance(content, dict):
+        raise ConfigError(f"{name}, which the command names, must hold `key: value` settings.")
+    return content or {}
 
 
 def _located(name: str, config: Path) -> str:
@@ -75,22 +90,38 @@ def merge_configs(command: SlimeCommand, config: Path) -> None:
     """Fills `command.config` from specroll's `config` and from the command's own custom config."""
     settings, ours = read_settings(config), read_as_slime_does(config)
     own_file = command.get(CUSTOM_CONFIG)
-    theirs = read_as_slime_does(Path(str(own_file))) if own_file else {}
+    theirs = read_as_slime_does(str(own_file)) if own_file else {}
     if clashing := [key for key in ours if theirs.get(key, ours[key]) != ours[key]]:
         raise ConfigError(
-            f"{config} and {own_file} both set `{clashing[0]}`, differently. Remove it from one."
+            f"{config} and {_name_of(own_file)} both set `{clashing[0]}`, differently. Remove it "
+            "from one."
         )
     command.remove(CUSTOM_CONFIG)
     command.config = theirs | ours | {KEY: settings or theirs.get(KEY) or {}}
 
 
+def _text_of(command: SlimeCommand) -> str:
+    return yaml.safe_dump(command.config, sort_keys=False)  # in ASCII, whatever slime's locale
+
+
+def inline_config(command: SlimeCommand) -> None:
+    """Puts the merged config into the flag itself, as miles allows."""
+    command.set(CUSTOM_CONFIG, INLINE + base64.b64encode(_text_of(command).encode()).decode())
+
+
 def write_config(command: SlimeCommand, folder: Path) -> Path:
     """Writes the merged config under a name that its content decides, and names it in a flag."""
-    text = yaml.safe_dump(command.config, sort_keys=False)  # in ASCII, whatever slime's locale
+    text = _text_of(command)
     file = folder / f"slime-config-{fingerprint(text)}" / "config.yaml"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    # specroll's own settings refuse secrets, but the user's may hold any.
+    is_private = command.config.keys() - {KEY, ROLLOUT, "eval_function_path"}
+    if is_private:
+        file.parent.chmod(0o700)
     if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
         with atomic_file(file) as partial:
             partial.write_text(text)
+    if is_private:
+        file.chmod(0o600)
     command.set(CUSTOM_CONFIG, file)
     return file

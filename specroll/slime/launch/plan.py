@@ -18,39 +18,36 @@ from specroll.config import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
 from specroll.model_support import obstacle_to, require_kind
-from specroll.slime.conflicts import check_deployment, obstacles_to_training, settings_in
+from specroll.slime.conflicts import (
+    check_deployment,
+    obstacle_to_trainer_hooks,
+    obstacles_to_training,
+    settings_in,
+)
 from specroll.slime.deployment import is_disaggregated
-from specroll.slime.flags import engine_flags, hooks_for
+from specroll.slime.flags import engine_flags
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.launch.config_files import cache_folder, fingerprint, merge_configs
+from specroll.slime.launch.config_files import (
+    CUSTOM_CONFIG,
+    INLINE,
+    cache_folder,
+    fingerprint,
+    merge_configs,
+)
+from specroll.slime.launch.hook_flags import chain_hooks, disagreement
+from specroll.slime.launch.miles import is_miles
 from specroll.slime.settings import (
-    GENERATE,
-    HOOKS,
-    INIT,
     KEY,
-    LOG_PROB,
-    ROLLOUT,
-    TRAIN_STEP,
     SlimeSettings,
-    flag,
     has_eagle3,
     has_engines,
     has_mtp,
     parse_settings,
-    uses,
 )
 
 ALGORITHM, DRAFT = "sglang_speculative_algorithm", "sglang_speculative_draft_model_path"
 STEPS, ADAPTIVE_CONFIG = "sglang_speculative_num_steps", "sglang_speculative_adaptive_config"
 _TOPK = "sglang_speculative_eagle_topk"
-_EVAL = "eval_function_path"
-_CHAIN_KEYS = {
-    ROLLOUT: "rollout_function",
-    _EVAL: "eval_function",
-    INIT: "init",
-    LOG_PROB: "before_log_prob",
-    TRAIN_STEP: "before_train_step",
-}
 
 
 @dataclass
@@ -58,6 +55,7 @@ class Plan:
     """A slime command with specroll merged into it. Making one writes no file."""
 
     command: SlimeCommand
+    is_miles: bool = False
     notes: list[str] = field(default_factory=list)
     """What became of the user's own flags, each as a sentence."""
     frozen_because: str | None = None
@@ -68,6 +66,8 @@ class Plan:
     """The folder for the untrained draft that the run starts from, if it does."""
     steps_file: Path | None = None
     """The file for the engines' choice of draft steps, if specroll is to write it."""
+    has_inline_config: bool = False
+    """Whether the user gave miles its custom config in the flag, as the merged one then is."""
 
     @property
     def settings(self) -> SlimeSettings:
@@ -101,12 +101,6 @@ class Plan:
             self.steps_file.write_text(json.dumps(adaptive_config(self.command.get(STEPS))))
 
 
-def _disagreement(setting: str, ours: object, name: str, theirs: object) -> ConfigError:
-    return ConfigError(
-        f"{KEY}.{setting} is {ours}, but the command has {flag(name)} {theirs}. Remove one of them."
-    )
-
-
 def _choose_model(plan: Plan) -> None:
     command, model = plan.command, plan.settings.model
     if not (given := command.get("hf_checkpoint") or model):
@@ -118,36 +112,12 @@ def _choose_model(plan: Plan) -> None:
         command.set("hf_checkpoint", local_folder(given))
 
 
-def _chain_hooks(plan: Plan) -> None:
-    """Puts specroll's functions into slime's hook flags, and the user's into `specroll.chain`."""
-    command, settings = plan.command, plan.settings
-    wanted = {hook: HOOKS[hook] for hook in hooks_for(settings)}
-    if command.get(_EVAL):
-        wanted[_EVAL] = HOOKS[ROLLOUT]
-    if uses(command.namespace(), GENERATE):
-        wanted[LOG_PROB] = HOOKS[LOG_PROB]
-    for name, ours in wanted.items():
-        theirs = command.get(name, ours)
-        if theirs not in (ours, None) and name == GENERATE:
-            plan.notes.append(f"{theirs} runs each sample, and gets tools by awaiting {ours}.")
-            continue
-        if theirs not in (ours, None):
-            key = _CHAIN_KEYS[name]
-            if (chained := plan.section("chain").setdefault(key, theirs)) != theirs:
-                raise _disagreement(f"chain.{key}", chained, name, theirs)
-            plan.notes.append(f"{ours} calls your {flag(name)}, {theirs}.")
-        command.set(name, ours)
-    if (settings.tools or settings.environment) and command.get("apply_chat_template"):
-        plan.notes.append("--apply-chat-template is removed: specroll applies it, with the tools.")
-        command.remove("apply_chat_template")
-
-
 def _given_draft(plan: Plan) -> Path | None:
     """Returns the folder of the EAGLE3 draft that the config or the command names."""
     ours, theirs = plan.settings.draft.path, plan.command.get(DRAFT)
     folders = {local_folder(name, DRAFT_FILES) for name in (ours, theirs) if name}
     if len(folders) > 1:
-        raise _disagreement("draft.path", ours, DRAFT, theirs)
+        raise disagreement("draft.path", ours, DRAFT, theirs)
     return next(iter(folders), None)
 
 
@@ -155,6 +125,8 @@ def _freeze_if_necessary(plan: Plan) -> None:
     args = plan.command.namespace()
     if plan.settings.draft.time_share == 0:
         plan.frozen_because = f"{KEY}.draft.time_share is 0"
+    elif obstacle := obstacle_to_trainer_hooks(args):
+        plan.frozen_because = obstacle
     elif is_disaggregated(args):
         plan.frozen_because = "prefill and decode run on separate engines"
     elif obstacles := obstacles_to_training(args):
@@ -202,7 +174,7 @@ def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
     for setting, name in from_command.items():
         ours, theirs = getattr(engine, setting), command.get(name)
         if setting in engine.model_fields_set and theirs not in (None, ours):
-            raise _disagreement(f"engine.{setting}", ours, name, theirs)
+            raise disagreement(f"engine.{setting}", ours, name, theirs)
         plan.section("engine")[setting] = theirs or ours
     has_graph_sizes = any(name.startswith("sglang_cuda_graph") for name in command.names())
     for name, value in engine_flags(plan.settings, draft).items():
@@ -222,7 +194,7 @@ def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
 def _plan_without_eagle3(plan: Plan, kind: str) -> None:
     command, algorithm = plan.command, plan.command.get(ALGORITHM)
     if algorithm and not (kind == "mtp" and has_mtp(command.namespace())):
-        raise _disagreement("draft.kind", kind, ALGORITHM, algorithm)
+        raise disagreement("draft.kind", kind, ALGORITHM, algorithm)
     plan.section("draft")["kind"] = kind
     if kind == "none":
         for name, value in engine_flags(plan.settings, None).items():
@@ -239,9 +211,9 @@ def _plan_speculation(plan: Plan) -> None:
         return
     if (algorithm := command.get(ALGORITHM)) and not has_eagle3(command.namespace()):
         if path := plan.settings.draft.path:
-            raise _disagreement("draft.path", f"the EAGLE3 draft {path}", ALGORITHM, algorithm)
+            raise disagreement("draft.path", f"the EAGLE3 draft {path}", ALGORITHM, algorithm)
         if kind:
-            raise _disagreement("draft.kind", kind, ALGORITHM, algorithm)
+            raise disagreement("draft.kind", kind, ALGORITHM, algorithm)
         return
     _freeze_if_necessary(plan)
     draft = _given_draft(plan)
@@ -266,11 +238,13 @@ def _plan_speculation(plan: Plan) -> None:
 
 def make_plan(config: Path, words: Sequence[str]) -> Plan:
     """Merges a config into a slime command, or raises `ConfigError` if they conflict."""
-    plan = Plan(SlimeCommand.parse(words))
-    merge_configs(plan.command, config)
+    command = SlimeCommand.parse(words)
+    plan = Plan(command, is_miles(command))
+    plan.has_inline_config = str(command.get(CUSTOM_CONFIG)).startswith(INLINE)
+    merge_configs(command, config)
     _choose_model(plan)
     if has_engines(plan.command.namespace()):
-        _chain_hooks(plan)
+        plan.notes += chain_hooks(command, plan.settings, is_miles=plan.is_miles)
         _plan_speculation(plan)
         args = plan.command.namespace()
         check_deployment(args, settings_in(args))

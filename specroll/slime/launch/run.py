@@ -9,7 +9,7 @@ from typing import NoReturn
 from specroll.console import note, stage
 from specroll.errors import ConfigError
 from specroll.slime.launch.checks import warnings
-from specroll.slime.launch.config_files import cache_folder, write_config
+from specroll.slime.launch.config_files import cache_folder, inline_config, write_config
 from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.summary import summary
 
@@ -37,8 +37,10 @@ def start(plan: Plan, environment: Mapping[str, str]) -> NoReturn:
         note(f"specroll: {line}")
     with stage("Writing the engines' files"):
         plan.write_engine_files()
-    # Only slime's driver reads the config. A submitted job's driver may be on another host.
-    write_config(plan.command, (plan.command.submit and plan.shared_folder) or cache_folder())
+    if plan.has_inline_config:
+        inline_config(plan.command)
+    else:  # Only slime's driver reads it. A submitted job's driver may be on another host.
+        write_config(plan.command, (plan.command.submit and plan.shared_folder) or cache_folder())
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which the command inherits
     words = plan.command.words()
     os.execvpe(words[0], words, environment)

@@ -1,7 +1,7 @@
 """Says what a slime run gets from specroll, and why."""
 
 from specroll.model_support import unproved_part
-from specroll.slime.conflicts import unreachable_ranks
+from specroll.slime.conflicts import obstacle_to_trainer_hooks, unreachable_ranks
 from specroll.slime.deployment import is_disaggregated
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
 from specroll.slime.settings import KEY, has_eagle3, has_engines, has_mtp
@@ -25,7 +25,8 @@ def why_target_is_not_verified(plan: Plan) -> str | None:
         f"{KEY}.verify_target_every is 0": not plan.settings.verify_target_every,
         f"some ranks do not answer with {ranks}": ranks,
     }
-    return next((reason for reason, holds in reasons.items() if holds), None)
+    found = (reason for reason, holds in reasons.items() if holds)
+    return next(found, obstacle_to_trainer_hooks(command.namespace()))
 
 
 def _unproved_part(plan: Plan) -> str | None:
@@ -64,6 +65,7 @@ def summary(plan: Plan) -> list[str]:
     if part := _unproved_part(plan):
         verified = f"only in part {verified}. That leaves out {part}"
     lines = [
+        *(["Framework: miles. What is said of slime holds for it."] if plan.is_miles else []),
         f"Draft: {_draft(plan)}.",
         f"Target: {f'not verified, because {reason}' if reason else verified}.",
     ]
