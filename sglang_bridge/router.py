@@ -1,4 +1,4 @@
-"""Lists, adds and removes the engines behind an sglang-router.
+"""Lists, adds and removes the engines behind an sglang-router, or behind miles' own router.
 
 specroll calls engines directly, because the router drops grammars and has no control routes.
 """
@@ -7,11 +7,21 @@ import asyncio
 from collections.abc import Sequence
 
 from sglang_bridge.client import EngineClient
-from sglang_bridge.errors import EngineError
+from sglang_bridge.errors import EngineError, NoAnswerError
 
 DISAGGREGATED_TYPES = frozenset({"prefill", "decode"})
 _DEADLINE_S = 5.0
 _APPLY_DEADLINE_S, _POLL_S = 60.0, 0.1
+
+
+async def _listed(url: str) -> list[dict[str, str]]:
+    router = EngineClient(url, deadline_s=_DEADLINE_S)
+    try:
+        return list((await router.get("workers"))["workers"])
+    except NoAnswerError:
+        raise
+    except EngineError:  # miles' router passes that request on to an engine, which may be dead
+        return [{"url": worker} for worker in (await router.get("list_workers"))["urls"]]
 
 
 async def worker_types(url: str) -> dict[str, str]:
@@ -20,7 +30,7 @@ async def worker_types(url: str) -> dict[str, str]:
     A `url` that is no router's is returned as one regular engine.
     """
     try:
-        workers = list((await EngineClient(url, deadline_s=_DEADLINE_S).get("workers"))["workers"])
+        workers = await _listed(url)
     except (EngineError, LookupError, TypeError):
         return {url: "regular"}  # the caller handles an engine that is down
     if not workers:
@@ -40,6 +50,17 @@ async def engines_behind(urls: Sequence[str]) -> list[str]:
     """Returns the distinct engine URLs in `urls`, with each router replaced by its workers."""
     found = await asyncio.gather(*map(_workers, urls))
     return list({url.rstrip("/"): url for workers in found for url in workers}.values())
+
+
+async def can_remove_workers(url: str) -> bool:
+    """Returns whether a router has the routes for that, which miles' own has not."""
+    try:
+        await EngineClient(url, deadline_s=_DEADLINE_S).get("workers")
+    except NoAnswerError:
+        raise
+    except EngineError:
+        return False
+    return True
 
 
 async def _worker_ids(router: EngineClient) -> dict[str, str]:

@@ -73,7 +73,7 @@ def _flush_cache(manager: Any) -> None:
 
 
 def _close_session(manager: Any) -> None:
-    if versions.installed().has_update_sessions and manager._session is not None:
+    if models.is_in_session(manager):
         _require_success(manager.end_weight_update(io_struct.EndWeightUpdateReqInput()))
 
 
@@ -163,7 +163,7 @@ def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests
         _load(manager, push, "draft", push.draft)
     if push.selector:
         _close_session(manager)
-    if request.weight_version is not None and versions.installed().has_update_sessions:
+    if request.weight_version is not None and versions.installed().records_weight_versions:
         manager.record_weight_version_after_update(request.weight_version)
     digests = _verify(manager, update.expected_digests)
     staged.release()

@@ -12,6 +12,7 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role, WeightDigests
 from sglang_bridge.weights.digest import MAP_TENSOR
+from specroll.errors import HealthError
 from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.shared_store import FleetInfo
 from specroll.slime.target_check import EngineWeights, TargetCheck
@@ -135,6 +136,14 @@ class SlimeEngines:
 
         The router would otherwise keep sending requests to a wrong or paused engine.
         """
+        unfit = {report.url: report.problem for report in reports if not report.serving}
+        if unfit and not await router.can_remove_workers(self._router):
+            for url in await self.handshakes(list(unfit)):  # it drops dead engines by itself
+                raise HealthError(
+                    f"{url} must not serve, and miles' own router cannot drop it: {unfit[url]}. "
+                    "Start the run again. Without --use-miles-router it would go on."
+                )
+            return
         for report in reports:
             if report.serving and report.url in self._deregistered:
                 await router.add_worker(self._router, report.url)

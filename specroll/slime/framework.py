@@ -6,10 +6,14 @@ Everything else in this package says "slime" for all three.
 import inspect
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any
+
+import numpy
+import torch
 
 from specroll.slime.settings import FULLY_ASYNC_ROLLOUT, ROLLOUT, Chain
 
@@ -17,6 +21,7 @@ PLAIN_ROLLOUT = "rollout.sglang_rollout.generate_rollout"
 _FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 _MILES_PLAIN = "miles.rollout.inference_rollout.inference_rollout_common.InferenceRolloutFn"
 _MILES_FULLY_ASYNC = "miles.rollout.fully_async_rollout.FullyAsyncRolloutFn"
+_MEGATRON = "backends.megatron_utils"
 
 
 def is_miles(args: Namespace) -> bool:
@@ -44,6 +49,35 @@ def keeps_old_cache(args: Namespace) -> bool:
     return bool(getattr(args, "flush_cache_interval", 1) != 1)
 
 
+def pushes_per_flush(args: Namespace) -> int | None:
+    """Returns how many of the framework's pushes share one prefix cache, or None if all do."""
+    if is_miles(args):
+        is_in_place = getattr(args, "pause_generation_mode", None) == "in_place"
+        return None if is_in_place and not getattr(args, "colocate", False) else 1
+    interval: int = getattr(args, "flush_cache_interval", 1)
+    return interval if interval > 0 else None
+
+
+def outlives_trainer(args: Namespace) -> bool:
+    """Returns whether the rollout manager and engines wait for a failed job to be resubmitted."""
+    return hasattr(args, "rollout_session_id") and not getattr(args, "rollout_external", False)
+
+
+def stores_samples(args: Namespace) -> bool:
+    """Returns whether samples go through files, which take only plain data."""
+    return getattr(args, "rollout_data_transport", None) == "straw"
+
+
+def replayed_rollouts(args: Namespace) -> int:
+    """Returns the most rollouts that a restarted trainer may get again, without a new call."""
+    keeps_batches = stores_samples(args) or getattr(args, "save_debug_rollout_data", None)
+    if not (outlives_trainer(args) and keeps_batches):
+        return 0
+    if args.save and args.save_interval:
+        return int(2 * args.save_interval)  # an asynchronous save ends only at the next one
+    return sys.maxsize // 2
+
+
 def _asks_for_fully_async(args: Namespace) -> bool:
     is_named = getattr(args, ROLLOUT, None) == FULLY_ASYNC_ROLLOUT
     return is_named or keeps_old_cache(args) or bool(getattr(args, "fully_async", False))
@@ -51,7 +85,10 @@ def _asks_for_fully_async(args: Namespace) -> bool:
 
 def never_rests(args: Namespace, chain: Chain) -> bool:
     """Returns whether the engines go on generating between the calls of the rollout function."""
-    return _asks_for_fully_async(args) or "fully_async" in (chain.rollout_function or "")
+    function = chain.rollout_function or ""
+    return _asks_for_fully_async(args) or any(
+        name in function for name in ("fully_async", "multi_lora.async_rollout")
+    )
 
 
 def rollout_function(args: Namespace, chain: Chain, *, evaluation: bool) -> str:
@@ -111,6 +148,86 @@ class Rollouts:
 
 def train_output(args: Namespace, output: Any) -> Any:
     """Returns a rollout's output as an object. Older rollout functions return only the samples."""
-    if hasattr(output, "samples"):
+    if hasattr(output, "metrics"):
         return output
     return module(args, "rollout.base_types").RolloutFnTrainOutput(samples=output)
+
+
+def groups_in(args: Namespace, output: Any) -> list[Any]:
+    """Returns the groups of samples in a rollout's output. Those that are in files are copies."""
+    groups = getattr(output, "samples", output)
+    if stores_samples(args):
+        groups = module(args, "data.transport").load_rollout_samples(groups)
+    return list(groups)
+
+
+def amended(args: Namespace, output: Any, groups: list[Any] | None, metrics: Any) -> Any:
+    """Returns a rollout's output with other metrics, and with `groups` if those have changed."""
+    if not hasattr(output, "samples"):  # slime's queue has accepted it, and it is frozen
+        return replace(output, metrics=metrics)
+    if groups is not None and stores_samples(args):
+        output.samples, output.sample_refs = groups, None
+    output.metrics = metrics
+    return output
+
+
+def append_tokens(
+    args: Namespace,
+    sample: Any,
+    tokens: Sequence[int],
+    log_probs: Sequence[float] | None = None,
+    meta: dict[str, Any] | None = None,
+) -> None:
+    """Adds tokens to a sample's response. Sampled ones come with log-probs and a `meta_info`."""
+    if not is_miles(args):
+        sample.append_response_tokens(
+            args, tokens=tokens, log_probs=log_probs, trainable=meta is not None, meta_info=meta
+        )
+        return
+    sample.tokens += tokens
+    sample.response_length += len(tokens)
+    sample.loss_mask += [int(meta is not None)] * len(tokens)
+    sample.rollout_log_probs += log_probs or [0.0] * len(tokens)
+    if meta is not None:  # a later miles places weight versions by the number of log-probs
+        sample.update_from_meta_info(args, meta | {"output_token_logprobs": log_probs})
+
+
+def add_versions(sample: Any, versions: Sequence[str]) -> None:
+    """Records the weight versions of a turn, unless the sample has taken them from `meta_info`."""
+    if not hasattr(sample, "all_weight_version_spans"):
+        sample.weight_versions += versions
+
+
+def versions_of(sample: Any) -> list[str]:
+    """Returns the weight versions that sampled a sample, which a later miles keeps as spans."""
+    if hasattr(sample, "all_weight_version_spans"):
+        return [str(span.version) for span in sample.all_weight_version_spans]
+    return list(map(str, sample.weight_versions))
+
+
+def has_renamed_counts(spec_info: Any) -> bool:
+    """Returns whether a sample's speculation counts go by SGLang's names, as in a later miles."""
+    return hasattr(spec_info, "spec_num_correct_drafts")
+
+
+def routed_experts(args: Namespace, experts: numpy.ndarray) -> Any:
+    """Returns a sample's routed experts as the type that the framework's trainer takes."""
+    return experts if is_miles(args) else torch.from_numpy(experts)
+
+
+def _imported(args: Namespace, name: str) -> Any:
+    return sys.modules.get(f"{package(args)}.{_MEGATRON}.{name}")
+
+
+def converter(args: Namespace) -> Callable[..., Any] | None:
+    """Returns the framework's converter and quantiser, which its train actors have imported."""
+    converters = _imported(args, "megatron_to_hf")
+    return converters.convert_to_hf if converters else None
+
+
+def named_weights(args: Namespace, model: Sequence[Any]) -> Iterable[tuple[str, Any]] | None:
+    """Returns the weights as the framework names them, which covers its own models too."""
+    for name in ("named_weights", "update_weight.common"):  # a later miles has the first
+        if function := getattr(_imported(args, name), "named_params_and_buffers", None):
+            return list(function(args, model))
+    return None

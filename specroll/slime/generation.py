@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 from argparse import Namespace
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -20,6 +21,7 @@ from sglang_bridge.client import resolve_api_key
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
+from specroll.slime import framework
 from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.sample_writer import replays_routing, write_episode, write_failure
 from specroll.slime.samples import evaluation_set_of, has_failed
@@ -29,6 +31,13 @@ from specroll.user_code import optional_function
 
 _UNFINISHED = "specroll_episode"
 """The attribute that holds an aborted episode while its sample waits in slime's buffer."""
+
+
+def _take_unfinished(sample: Any) -> Trajectory | None:
+    """Returns the episode that a sample is to continue, unless miles has reset it for a retry."""
+    kept = vars(sample).pop(_UNFINISHED, None)
+    episode: Trajectory | None = pickle.loads(kept) if isinstance(kept, bytes) else kept
+    return episode if sample.tokens else None
 
 
 @dataclass
@@ -179,7 +188,7 @@ class EpisodeGenerator:
         if has_failed(sample):  # it is back from the buffer, with the rest of an aborted group
             sample.reward, sample.remove_sample, sample.response_length = None, False, 0
         args, agent_loop = self._args, self._agent_loop_for(sample)
-        episode = vars(sample).pop(_UNFINISHED, None) or self._start(agent_loop, sample)
+        episode = _take_unfinished(sample) or self._start(agent_loop, sample)
         off_policy = sample.loss_mask if sample.response_length else None
         tool_s = episode.tool_s
         options = SamplingOptions(
@@ -205,7 +214,8 @@ class EpisodeGenerator:
             for at, mask_value in enumerate((off_policy or [])[: sample.response_length]):
                 sample.loss_mask[at] *= mask_value
         if episode.unfinished:
-            setattr(sample, _UNFINISHED, episode)
+            is_stored = framework.stores_samples(args)
+            setattr(sample, _UNFINISHED, pickle.dumps(episode) if is_stored else episode)
         self._write_reward(sample, episode)
         sample.status = sample.Status.ABORTED if is_aborted else sample.Status(episode.status.value)
         return sample

@@ -33,9 +33,9 @@ _ROWS_PER_CHUNK = 512
 _masked: WeakSet[Any] = WeakSet()
 
 
-def _all_tokens(input_ids: Tensor) -> Tensor:
+def _all_tokens(own_tokens: Tensor) -> Tensor:
     """Returns the tokens of all context-parallel ranks, joined in rank order."""
-    local, group = input_ids[0].contiguous(), context_group()
+    local, group = own_tokens.contiguous(), context_group()
     shards = [torch.empty_like(local) for _ in range(group.size())]
     if len(shards) == 1:
         return local.cpu()
@@ -76,12 +76,16 @@ _replayed = _Replayed()
 
 def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> None:
     """Masks, in place, the logits that score constrained tokens. This is a forward hook."""
-    tokens, group = _all_tokens(kwargs["input_ids"]), context_group()
-    layout = rows_of_sequences(
-        len(tokens), boundaries_of(kwargs["packed_seq_params"]), group.size()
-    )
+    boundaries = boundaries_of(kwargs.get("packed_seq_params"))
     # This bypasses autograd, which is safe: a logit with probability 0 already has gradient 0.
-    logits = output.data[0]
+    for own_tokens, logits in zip(kwargs["input_ids"], output.data, strict=True):
+        _mask_row(model, _all_tokens(own_tokens), boundaries, logits)
+
+
+def _mask_row(model: str, tokens: Tensor, boundaries: Tensor | None, logits: Tensor) -> None:
+    """Masks one row of a micro-batch: packed sequences, or with no `boundaries` a padded one."""
+    group = context_group()
+    layout = rows_of_sequences(len(tokens), boundaries, group.size())
     token_ids = (
         torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
     )

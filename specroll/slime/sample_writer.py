@@ -6,12 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy
-import torch
 
 from rollout import Trajectory
 from rollout.chat_template import ChatTemplate
 from rollout.trajectory import Turn
 from sglang_bridge.client import Generation
+from specroll.slime import framework
 from specroll.slime.samples import METADATA_KEY
 
 _TOP_P_KEYS = ("top_p_token_ids", "top_p_token_offsets")
@@ -32,13 +32,24 @@ def _top_p_data(reply: Generation) -> dict[str, str]:
 
 
 def _meta_info(reply: Generation) -> dict[str, Any]:
-    """Returns a reply's `meta_info` under the key names that slime reads."""
+    """Returns a reply's `meta_info` under the key names that any of the frameworks reads."""
+    proposed, ends = (
+        reply.meta.get("spec_num_proposed_drafts", 0),
+        [end for _, end in reply.versions],
+    )
+    spans = [
+        {"version": version, "start": start, "end": min(end, len(reply.tokens))}
+        for (version, end), start in zip(reply.versions, [0, *ends], strict=False)
+    ]
     return {
         "finish_reason": {"type": "abort"},
         "completion_tokens": len(reply.tokens),
         "spec_verify_ct": reply.counts.verify_steps,
-        "spec_accept_token_num": reply.counts.accepted,
-        "spec_draft_token_num": reply.meta.get("spec_num_proposed_drafts", 0),
+        **dict.fromkeys(
+            ("spec_accept_token_num", "spec_num_correct_drafts"), reply.counts.accepted
+        ),
+        **dict.fromkeys(("spec_draft_token_num", "spec_num_proposed_drafts"), proposed),
+        "weight_versions": spans,
         **{key: reply.meta.get(key, 0) for key in ("cached_tokens", "prompt_tokens")},
         **_top_p_data(reply),
     }
@@ -48,7 +59,7 @@ def replays_routing(args: Namespace) -> bool:
     return bool(getattr(args, "use_rollout_routing_replay", False))
 
 
-def _routed_experts(args: Namespace, turns: list[Turn]) -> torch.Tensor | None:
+def _routed_experts(args: Namespace, turns: list[Turn]) -> Any:
     """Returns the experts of every token but the last, as [tokens, layers, top-k]."""
     pieces = [
         numpy.frombuffer(base64.b64decode(piece.encoded), numpy.int32).reshape(
@@ -57,16 +68,14 @@ def _routed_experts(args: Namespace, turns: list[Turn]) -> torch.Tensor | None:
         for turn in turns
         for piece in turn.routing
     ]
-    return torch.from_numpy(numpy.concatenate(pieces)) if pieces else None
+    return framework.routed_experts(args, numpy.concatenate(pieces)) if pieces else None
 
 
 def _write_turn(args: Namespace, sample: Any, turn: Turn) -> None:
     start = len(sample.tokens)
     for _, reply in turn.replies:
-        sample.append_response_tokens(
-            args, tokens=reply.tokens, log_probs=reply.log_probs, meta_info=_meta_info(reply)
-        )
-    sample.weight_versions += [span.weight_version for span in turn.spans]
+        framework.append_tokens(args, sample, reply.tokens, reply.log_probs, _meta_info(reply))
+    framework.add_versions(sample, [span.weight_version for span in turn.spans])
     constraint = turn.constraint and asdict(turn.constraint)
     sample.metadata[METADATA_KEY]["turns"].append(
         {"start": start, "stop": len(sample.tokens), "constraint": constraint}
@@ -89,7 +98,7 @@ def write_episode(args: Namespace, chat: ChatTemplate, sample: Any, episode: Tra
     turns = [turn for turn in (*episode.turns, episode.unfinished) if turn and turn.tokens]
     for turn in turns:
         given = episode.tokens[len(sample.tokens) : len(prompt) + turn.spans[0].start]
-        sample.append_response_tokens(args, tokens=given, trainable=False)
+        framework.append_tokens(args, sample, given)
         _write_turn(args, sample, turn)
     sample.rollout_routed_experts = _routed_experts(args, turns)
     sample.response = chat.decode(sample.tokens[len(prompt) :])
@@ -105,7 +114,8 @@ def write_failure(
     if replays_top_p:
         sample.rollout_top_p_token_ids, sample.rollout_top_p_token_offsets = [], [0]
     if replays_routing(args):
-        experts = torch.arange(args.moe_router_topk, dtype=torch.int32)
-        sample.rollout_routed_experts = experts.repeat(1, args.num_layers, 1)
-    sample.append_response_tokens(args, tokens=[stop], trainable=False)
+        experts = numpy.arange(args.moe_router_topk, dtype=numpy.int32)
+        tiled = numpy.tile(experts, (1, args.num_layers, 1))
+        sample.rollout_routed_experts = framework.routed_experts(args, tiled)
+    framework.append_tokens(args, sample, [stop])
     sample.remove_sample, sample.metadata[METADATA_KEY]["error"] = True, str(episode.error)

@@ -1,5 +1,6 @@
 """Reads metadata and metrics from slime's samples, and corrects some of their fields."""
 
+import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress, groupby
@@ -12,6 +13,7 @@ from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics, Outcome, rollout_metrics
 from sglang_bridge.counts import AcceptCounts
 from specroll.monitor.episodes import EpisodeRow
+from specroll.slime import framework
 from specroll.slime.shared_store import SampleMetadata, TurnSpan
 
 METADATA_KEY = "specroll"
@@ -42,25 +44,40 @@ def flattened(samples: Any) -> Iterator[Any]:
 
 def counts_of(sample: Any) -> AcceptCounts:
     info = sample.spec_info
+    if framework.has_renamed_counts(info):
+        return AcceptCounts(info.spec_verify_ct, info.spec_num_correct_drafts)
     return AcceptCounts(info.spec_verify_ct, info.spec_accept_token_num)
 
 
 def fix_spec_info(sample: Any, draft_tokens: int) -> None:
     """Fills in a sample's accepted and drafted token counts.
 
-    slime reads them from keys that SGLang no longer sends, but they follow from those it does send.
+    slime 0.3.1 reads them from keys that SGLang no longer sends, but they follow from others.
     """
     info = sample.spec_info
-    if info.spec_verify_ct and not info.spec_draft_token_num:
+    if info.spec_verify_ct and not (
+        framework.has_renamed_counts(info) or info.spec_draft_token_num
+    ):
         # A request's prefill gives one token, and each verify step one besides its drafts.
         undrafted = info.spec_verify_ct + max(1, len(sample.weight_versions))
         info.spec_accept_token_num = max(0, info.completion_token_num - undrafted)
         info.spec_draft_token_num = info.spec_verify_ct * (draft_tokens - 1)
 
 
+def status_of(sample: Any) -> str:
+    """Returns a sample's status as text. Some generate functions set it as text, not an enum."""
+    return str(getattr(sample.status, "value", sample.status)).lower()
+
+
+def own_data(sample: Any) -> dict[str, Any]:
+    """Returns what specroll's generate function has recorded in a sample, if it has run."""
+    own: dict[str, Any] = (sample.metadata or {}).get(METADATA_KEY, {})
+    return own
+
+
 def has_failed(sample: Any) -> bool:
     """Returns whether specroll generated this sample and its episode failed."""
-    return METADATA_KEY in sample.metadata and sample.status.value == "failed"
+    return bool(own_data(sample)) and status_of(sample) == "failed"
 
 
 def drop_failed_samples(dataset: dict[str, Any], group_size: int = 1) -> None:
@@ -95,8 +112,8 @@ def neutralise_failed_rewards(groups: Sequence[Any]) -> None:
 
 def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
     """Yields a sample's turns, from specroll's metadata or else from its loss mask."""
-    if METADATA_KEY in sample.metadata:
-        for turn in sample.metadata[METADATA_KEY]["turns"]:
+    if own := own_data(sample):
+        for turn in own["turns"]:
             fields = turn["constraint"]
             yield TurnSpan(turn["start"], turn["stop"], fields and Constraint(**fields))
         return
@@ -115,30 +132,30 @@ def metadata_of(
 
     `draft_version` is the one draft that served its rollout, or None if that is not known.
     """
-    has_one_draft = draft_version is not None and "start_rollout_id" not in sample.metadata
+    has_one_draft = draft_version is not None and "start_rollout_id" not in (sample.metadata or {})
     steps = sample.spec_info.spec_verify_ct if has_one_draft else 0
     return SampleMetadata(list(_turn_spans(sample)), steps, draft_version, is_suspect, rollout_s)
 
 
 def _reward(sample: Any, reward_key: str | None) -> float | None:
     reward = sample.reward[reward_key] if reward_key and sample.reward else sample.reward
-    return float(reward) if isinstance(reward, int | float) else None
+    return float(reward) if isinstance(reward, Real) and math.isfinite(reward) else None
 
 
 def _scores(sample: Any, reward_key: str | None) -> dict[str, float]:
     """Returns the environment's named scores, or else the other numbers of a dict reward."""
     named = sample.reward if isinstance(sample.reward, Mapping) else {}
     others = {k: float(v) for k, v in named.items() if k != reward_key and isinstance(v, Real)}
-    return sample.metadata.get(METADATA_KEY, {}).get("scores") or others
+    return own_data(sample).get("scores") or others
 
 
 def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
-    own = sample.metadata.get(METADATA_KEY, {})
+    own = own_data(sample)
     return EpisodeRow(
         sample.prompt,
         sample.response,
         str(sample.label),
-        sample.status.value,
+        status_of(sample),
         _reward(sample, reward_key),
         _scores(sample, reward_key),
         own.get("messages", ()),
@@ -146,19 +163,15 @@ def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
 
 
 def _outcome(sample: Any, reward_key: str | None) -> Outcome:
-    calls = sample.metadata.get(METADATA_KEY, {}).get("tool_calls", ())
+    calls = own_data(sample).get("tool_calls", ())
     # slime trains on a sample that a user's own function has marked as failed.
-    is_others_failure = sample.status.value == "failed" and not has_failed(sample)
+    is_others_failure = status_of(sample) == "failed" and not has_failed(sample)
     return Outcome(
-        "completed" if is_others_failure else sample.status.value,
+        "completed" if is_others_failure else status_of(sample),
         _reward(sample, reward_key),
         _scores(sample, reward_key),
         sum(sample.loss_mask) if sample.loss_mask else sample.response_length,
-        len(
-            sample.metadata[METADATA_KEY]["turns"]
-            if METADATA_KEY in sample.metadata
-            else list(_turn_spans(sample))
-        ),
+        len(list(_turn_spans(sample))),
         [ToolCall(**call) for call in calls],
     )
 
@@ -166,6 +179,6 @@ def _outcome(sample: Any, reward_key: str | None) -> Outcome:
 def sample_metrics(groups: Sequence[Any], reward_key: str | None, seconds: float) -> Metrics:
     """Returns the `rollout/`, `tools/` and version metrics of a rollout's groups of samples."""
     outcomes = [[_outcome(sample, reward_key) for sample in flattened(group)] for group in groups]
-    versions = [v for s in flattened(groups) for v in s.weight_versions if str(v).isdecimal()]
+    versions = [v for s in flattened(groups) for v in framework.versions_of(s) if v.isdecimal()]
     newest = max(map(int, versions), default=None)
     return rollout_metrics(outcomes, seconds) | {"sync/target_version": newest}

@@ -1,6 +1,5 @@
 """Computes the digests that engines should report, from the weights in slime's train actors."""
 
-import sys
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from transformers import AutoConfig
 
 from sglang_bridge.protocol import Role, TargetModelInfo
 from specroll.console import note
-from specroll.slime import shared_store
+from specroll.slime import framework, shared_store
 from specroll.slime.settings import KEY, SlimeSettings
 from specroll.slime.shared_store import FleetInfo
 from specroll.user_code import load_function
@@ -21,24 +20,21 @@ from weight_sync.sources.base import Named
 from weight_sync.sources.megatron import Converter, MegatronSource, named_weights
 from weight_sync.verify import ANY, expectation_of
 
-_SLIME = "slime.backends.megatron_utils"
 _WRAPPERS = "module.module."
 
 LayoutDigests = dict[str, list[str]]
 
 
 def _slimes_converter(args: Namespace) -> Converter | None:
-    """Returns slime's converter and quantiser, which each of its train actors has imported."""
-    if (module := sys.modules.get(f"{_SLIME}.megatron_to_hf")) is None:
+    """Returns slime's converter and quantiser for this model, in one of its train actors."""
+    if (to_hf := framework.converter(args)) is None:
         return None
     config = AutoConfig.from_pretrained(args.hf_checkpoint, trust_remote_code=True)  # as slime does
     family = args.model_name or type(config).__name__.lower()
     quantisation = getattr(config, "quantization_config", None)
 
     def convert(name: str, tensor: Tensor) -> Iterable[Named]:
-        converted: list[Named] = module.convert_to_hf(
-            args, family, _WRAPPERS + name, tensor, quantisation
-        )
+        converted: list[Named] = to_hf(args, family, _WRAPPERS + name, tensor, quantisation)
         return converted
 
     return convert
@@ -59,9 +55,7 @@ class TrainerDigests:
         return next((result for result in results if result is not None), None)
 
     def _weights(self) -> Iterable[Named]:
-        # That module knows slime's own models.
-        if common := sys.modules.get(f"{_SLIME}.update_weight.common"):
-            named = common.named_params_and_buffers(self._args, self._model)
+        if (named := framework.named_weights(self._args, self._model)) is not None:
             return ((name.removeprefix(_WRAPPERS), tensor) for name, tensor in named)
         return named_weights(self._model)
 
