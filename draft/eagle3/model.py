@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from draft.attention import without_cudnn
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.rope import SCALINGS, Rope
 from draft.errors import DraftError
@@ -90,12 +91,13 @@ class _Attention(nn.Module):
         queries = rope(self._heads(self.q_proj(inputs)), positions)
         # Fold each GQA group's heads into the query length: fused kernels take a mask or GQA,
         # but not both.
-        mixed = scaled_dot_product_attention(
-            queries.flatten(1, 2)[None],
-            keys.transpose(0, 1)[None],
-            values.transpose(0, 1)[None],
-            attn_mask=visible.repeat(queries.shape[1], 1),
-        )
+        with without_cudnn():
+            mixed = scaled_dot_product_attention(
+                queries.flatten(1, 2)[None],
+                keys.transpose(0, 1)[None],
+                values.transpose(0, 1)[None],
+                attn_mask=visible.repeat(queries.shape[1], 1),
+            )
         output: Tensor = self.o_proj(mixed.reshape(queries.shape).permute(2, 0, 1, 3).flatten(1))
         return output
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from draft import Draft, DraftError, Features, TokenMasks
+from draft.attention import without_cudnn
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.unroll import LossConfig
@@ -63,9 +64,7 @@ def read_features(
     packed = packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
     passes: list[ForwardPass] = []
     inputs = packed.inputs | {"logits_to_keep": 1}  # the teacher needs no logits
-    if packed.inputs["attention_mask"].ndim == 2:
-        del inputs["attention_mask"]  # padding comes last, and a mask would be made dense
-    with inference(target.model), target.capture(layers, passes.append):
+    with inference(target.model), without_cudnn(), target.capture(layers, passes.append):
         target.model(**inputs)
     each = zip(packed.rows, episodes, strict=True)
     return [passes[0].features(rows, episode.sampled, episode.masks) for rows, episode in each]

@@ -45,6 +45,9 @@ def load_policy(folder: Path, device: str, dtype: torch.dtype, fsdp_dtype: str) 
 
     A sharded model computes in `fsdp_dtype`, which is a value of `train.fsdp_dtype`.
     """
+    # Each micro-batch has a new shape. This is for the whole process, since gradient checkpointing
+    # must get the same kernel again in the backward pass.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     if not dist.is_initialized():
         return load_model(folder, dtype).to(device)
     if fsdp_dtype == "auto":

@@ -45,13 +45,16 @@ class BatchPacker(Protocol):
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed: ...
 
 
-def _padded(sequences: Sequence[Sequence[int]]) -> _Layout:
+def _padded(sequences: Sequence[Sequence[int]], *, with_mask: bool) -> _Layout:
     """Puts each sequence in a row of its own, padded on the right."""
     tensors = [torch.tensor(tokens) for tokens in sequences]
     input_ids = pad_sequence(tensors, batch_first=True)
-    mask = pad_sequence([torch.ones_like(tokens) for tokens in tensors], batch_first=True)
     rows = [i * input_ids.shape[1] + torch.arange(len(t)) for i, t in enumerate(tensors)]
-    return {"input_ids": input_ids, "attention_mask": mask}, rows
+    inputs = {"input_ids": input_ids}
+    if with_mask:
+        ones = [torch.ones_like(tokens) for tokens in tensors]
+        inputs["attention_mask"] = pad_sequence(ones, batch_first=True)
+    return inputs, rows
 
 
 def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Layout:
@@ -116,12 +119,23 @@ class HuggingFacePacker:
             self._other_transforms[model] = HuggingFaceTarget(model).logit_transform
         return model, self._other_transforms[model]
 
+    @property
+    def _needs_padding_mask(self) -> bool:
+        """Whether the policy gains from knowing where the padding is, which no token attends to.
+
+        Flash attention skips it, and a router's balancing loss leaves it out. With SDPA, a mask
+        becomes a square one, and rules out the causal kernel.
+        """
+        config = self._policy.config
+        balances = getattr(config.get_text_config(), "output_router_logits", False)
+        return bool(balances or config._attn_implementation != "sdpa")
+
     def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed:
         """Returns inputs that compute logits only for the tokens at the `sampled` positions."""
         if self._share_prefixes:
             inputs, rows = _prefix_tree(sequences, self._policy.dtype)
         else:
-            inputs, rows = _padded(sequences)
+            inputs, rows = _padded(sequences, with_mask=self._needs_padding_mask)
         width = inputs["input_ids"].shape[1]
         scoring = torch.cat(
             [sequence_rows[at - 1] for sequence_rows, at in zip(rows, sampled, strict=True)]

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cosine_similarity, cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -11,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from draft import Draft, Features, TokenMasks, VocabMap
 from draft.capture.hf import HuggingFaceTarget
 from draft.drafting import Drafting
-from draft.eagle3 import unroll
+from draft.eagle3 import model, unroll
 from draft.eagle3.loss import Objective
 from draft.eagle3.model import Branches, Eagle3
 from draft.eagle3.replay import Replay
@@ -152,6 +153,21 @@ def test_bfloat16_gives_nearly_the_float32_gradient(qwen3, device):
     assert 0 < abs(rough_loss.cpu() / loss - 1) < 0.02
     for name, gradient in exact.items():
         assert cosine_similarity(gradient.flatten(), rough[name].cpu().flatten(), 0) > 0.98
+
+
+def test_attention_never_goes_to_cudnn(qwen3, monkeypatch):
+    attend, allowed = model.scaled_dot_product_attention, []
+
+    def noting(*args, **kwargs):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **kwargs)
+
+    monkeypatch.setattr(model, "scaled_dot_product_attention", noting)
+    draft = qwen3.load_draft()
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]):
+        gradients_on(draft, HuggingFaceTarget(qwen3.load()), random_features(64, draft.vocab))
+        assert torch.backends.cuda.cudnn_sdp_enabled()  # the caller's choice is left alone
+    assert set(allowed) == {False}
 
 
 class LargestTensor(TorchDispatchMode):

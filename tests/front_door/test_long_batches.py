@@ -14,6 +14,26 @@ from tests.support.episodes import PROMPTS, play
 from tests.support.tiny import new_model
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "has_mask"),
+    [
+        ("qwen3", {}, False),
+        ("mistral", {"sliding_window": 4}, False),
+        ("qwen3", {"attn_implementation": "eager"}, True),
+        ("mixtral", {"output_router_logits": True}, True),
+    ],
+)
+def test_padding_is_masked_only_where_that_helps(family, options, has_mask):
+    policy = new_model(family, tied=True, num_hidden_layers=2, **options).eval()
+    sequences = [list(range(3, 14)), [7, 8, 9]]
+    sampled = [torch.arange(1, len(tokens)) for tokens in sequences]
+    packed = HuggingFacePacker(policy, False).pack(sequences, sampled)
+    assert ("attention_mask" in packed.inputs) == has_mask
+    alone = torch.cat([policy(torch.tensor([tokens])).logits[0, :-1] for tokens in sequences])
+    together = policy(**packed.inputs).logits.flatten(0, 1)[packed.logit_rows]
+    torch.testing.assert_close(together, alone)
+
+
 def test_all_ranks_get_as_many_parts_within_the_token_budget(monkeypatch):
     monkeypatch.setattr(batches, "Part", lambda episodes, *_: episodes)
     random = Random(0)
