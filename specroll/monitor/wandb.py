@@ -14,28 +14,41 @@ import wandb
 
 from rollout.metrics import STEP_KEY
 from specroll.config import WandbSettings
+from specroll.console import note
 from specroll.monitor.alarms import ADVICE, Alarm
 
 _FINISH_DEADLINE_S = 120.0
+_FORMER_HOSTS = {"api.forge.coreweave.com": "api.wandb.ai"}
+"""wandb also reads a key that was stored under its server's earlier name."""
+_VERSION_KEY = "sync/target_version"
 
 Table = Sequence[Mapping[str, Any]]
 
 logger = logging.getLogger(__name__)
 
 
+def _is_logged_in(settings: Any) -> bool:
+    """Returns whether wandb would find credentials for the server that its `settings` name."""
+    if settings.api_key or settings.identity_token_file:
+        return True
+    host = urlparse(settings.base_url).netloc
+    try:
+        file = os.environ.get("NETRC")
+        stored = netrc.netrc(file and os.path.expanduser(file))
+    except (OSError, netrc.NetrcParseError):
+        return False
+    return bool({host, _FORMER_HOSTS.get(host)} & stored.hosts.keys())
+
+
 def default_mode() -> str:
-    """Returns `WANDB_MODE` if it is set, or else "online" only for a user who is logged in.
+    """Returns the mode of `WANDB_MODE` or `wandb offline`, or else "online" if logged in.
 
     A run must never wait at a login prompt.
     """
     if mode := os.environ.get("WANDB_MODE"):
         return mode
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
-    try:
-        stored = host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        stored = False
-    return "online" if stored or os.environ.get("WANDB_API_KEY") else "offline"
+    settings = wandb.setup().settings
+    return "offline" if settings.mode == "online" and not _is_logged_in(settings) else settings.mode
 
 
 class WandbLogger:
@@ -60,14 +73,31 @@ class WandbLogger:
         self._logged = 0
         self._has_failed = False
         if folder and self._owns_run:
-            mode = default_mode() if settings.mode == "auto" else settings.mode
+            # Its service starts before the mode is known, and an offline run must send nothing.
+            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+            mode: str = settings.mode
+            if mode == "auto":
+                mode = "offline"
+                with self._ignoring_errors("cannot read its settings"):
+                    mode = default_mode()
             for attempt in dict.fromkeys([mode, "offline"]):
                 with self._ignoring_errors(f"did not start {attempt}"):
                     self._run = self._run or self._start(attempt, folder, config)
+            with self._ignoring_errors("cannot describe its run"):
+                self._say_where(folder)
+
+    def _say_where(self, folder: Path) -> None:
+        if self._run is None or self._run.disabled:
+            return
+        if self._run.offline:
+            note(
+                f"wandb is offline, and logs to {folder / 'wandb'}. Upload that with `wandb sync`. "
+                "For live charts, run `wandb login`, and set wandb.mode to online."
+            )
+        else:
+            note(f"wandb logs to {self._run.url}")
 
     def _start(self, mode: Any, folder: Path, config: dict[str, Any]) -> Any:
-        if mode != "online":
-            os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         options: dict[str, Any] = {"silent": True, "console": "off"}
         if "finish_timeout" in wandb.Settings.model_fields:  # older versions wait out an outage
             options["finish_timeout"] = _FINISH_DEADLINE_S
@@ -97,7 +127,8 @@ class WandbLogger:
             return
         with self._ignoring_errors("cannot resume"):
             if self._run.resumed:
-                self._last_known_step = float(self._run.summary.get(STEP_KEY, -1))
+                # Only iterations log a version. A final evaluation has the next one's step.
+                self._last_known_step = float(self._run.summary.get(_VERSION_KEY, 0)) - 1
         if self._last_known_step >= len(rows):
             logger.warning(
                 "wandb cannot take rows back, so steps %d to %d there stay those of the last "

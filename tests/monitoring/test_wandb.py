@@ -1,5 +1,7 @@
 """The real client, offline or against a port that refuses it."""
 
+from urllib.parse import urlparse
+
 import psutil
 import pytest
 import wandb
@@ -21,15 +23,51 @@ def _own_service():
     wandb.teardown()
 
 
-def test_wandb_is_offline_unless_the_user_is_logged_in(monkeypatch, tmp_path):
+@pytest.fixture
+def home(monkeypatch, tmp_path):
+    """A user's wandb files, with nothing in them. No run is started from them."""
     for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    monkeypatch.setenv("WANDB_CONFIG_DIR", str(tmp_path))
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
-    assert default_mode() == "offline"
-    (tmp_path / "netrc").write_text("machine api.wandb.ai login user password not-a-key\n")
-    assert default_mode() == "online"
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("machine", "setting", "mode"),
+    [
+        (urlparse(wandb.Settings().base_url).netloc, "", "online"),  # as `wandb login` stores it
+        ("api.wandb.ai", "", "online"),
+        ("127.0.0.1:1", "base_url = http://127.0.0.1:1", "online"),
+        ("api.wandb.ai", "base_url = http://127.0.0.1:1", "offline"),
+        ("api.wandb.ai", "mode = offline", "offline"),
+        ("127.0.0.1:1", "", "offline"),
+    ],
+)
+def test_wandb_is_online_with_a_key_for_its_server(home, monkeypatch, machine, setting, mode):
+    (home / "netrc").write_text(f"machine {machine} login user password not-a-key\n")
+    (home / "settings").write_text(f"[default]\n{setting}\n")
+    assert default_mode() == mode
     monkeypatch.setenv("WANDB_MODE", "disabled")
     assert default_mode() == "disabled"
+
+
+def test_a_user_who_is_not_logged_in_is_told_of_the_offline_run(home, capsys):
+    WandbLogger(WandbSettings(), home, {}).close(failed=False)
+    assert "wandb is offline" in capsys.readouterr().err
+
+
+def test_a_run_that_is_extended_keeps_the_step_of_its_final_evaluation(tmp_path, monkeypatch):
+    rows = [{"rollout/step": step, "sync/target_version": step + 1} for step in range(3)]
+    tracker = WandbLogger(WandbSettings(), tmp_path, {})
+    # An offline run cannot be resumed, so it is given the summary that a server would return.
+    monkeypatch.setattr(type(wandb.run), "resumed", True)
+    wandb.run.summary.update(rows[1] | {"rollout/step": 2, "eval/eval/reward": 1.0})
+    tracker.catch_up(rows[:2])
+    tracker.log(rows[2], {})
+    tracker.close(failed=False)
+    assert wandb_history(tmp_path) == rows[2:]
 
 
 def test_a_server_that_is_down_leaves_an_offline_run(monkeypatch, tmp_path, caplog):
