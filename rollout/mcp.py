@@ -2,7 +2,9 @@
 
 import asyncio
 import atexit
+import json
 import os
+import re
 import shlex
 import sys
 import threading
@@ -77,16 +79,24 @@ def _wire(message: Any) -> dict[str, Any]:
     return fields
 
 
+def _as_text(part: dict[str, Any]) -> str:
+    """Returns a result part's text, or else its type and any URI in brackets."""
+    fields = part.get("resource", part)
+    label = " ".join(filter(None, [part["type"], fields.get("uri")]))
+    return str(fields.get("text", f"[{label}]"))
+
+
 @dataclass(frozen=True, eq=False)
 class McpTool:
     """One tool of a server. It can be pickled, and each process then starts its own server."""
 
     command: _Command
     definition: Mapping[str, Any]
+    name_on_server: str
 
     async def __call__(self, /, **arguments: Any) -> Any:
         connection = await asyncio.to_thread(_connected, self.command)
-        session, name = connection.session, self.definition["function"]["name"]
+        session, name = connection.session, self.name_on_server
         try:
             call = connection.portal.start_task_soon(session.call_tool, name, arguments)
             result = _wire(await asyncio.wrap_future(call))
@@ -96,25 +106,33 @@ class McpTool:
             except Exception:  # the server is gone, and the next call needs a new one
                 await asyncio.to_thread(_connected, self.command, connection)
             raise
-        parts = (part.get("resource", part) | {"type": part["type"]} for part in result["content"])
-        text = "\n".join(part.get("text", f"[{part['type']}]") for part in parts)
+        text = "\n".join(map(_as_text, result["content"]))
+        value = text or result.get("structuredContent", "")
         if result.get("isError"):
-            raise RuntimeError(text)
-        return text or result.get("structuredContent", "")
+            raise RuntimeError(value if isinstance(value, str) else json.dumps(value))
+        return value
 
 
-def _listed(connection: _Connection) -> list[dict[str, Any]]:
+async def _listed(session: Any) -> list[dict[str, Any]]:
+    """Returns a server's tools. Some servers end their pages with an empty or repeated cursor."""
     from mcp.types import PaginatedRequestParams
 
-    tools: list[dict[str, Any]] = []
-    page: dict[str, Any] = {"nextCursor": None}
-    while "nextCursor" in page:
-        where = PaginatedRequestParams(cursor=page["nextCursor"])
-        page = _wire(
-            connection.portal.call(lambda at: connection.session.list_tools(params=at), where)
-        )
-        tools += page["tools"]
-    return tools
+    tools: dict[str, dict[str, Any]] = {}
+    cursor, seen = None, {""}
+    async with asyncio.timeout(_START_DEADLINE_S):
+        while cursor not in seen:
+            seen.add(cursor or "")
+            page = _wire(await session.list_tools(params=PaginatedRequestParams(cursor=cursor)))
+            tools |= {tool["name"]: tool for tool in page["tools"]}
+            cursor = page.get("nextCursor", "")
+    return list(tools.values())
+
+
+def _offered(server: _Command, tool: dict[str, Any]) -> McpTool:
+    """Returns a listed tool, under a name that every call format can spell."""
+    definition = {"name": re.sub(r"[^\w.-]", "_", tool["name"])}
+    definition |= {key: tool[key] for key in ("description", "inputSchema") if key in tool}
+    return McpTool(server, checked_tool(definition), tool["name"])
 
 
 def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None) -> list[McpTool]:
@@ -135,7 +153,8 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
     try:
         words = tuple(shlex.split(command) if isinstance(command, str) else map(str, command))
         server = _Command(words, tuple((env or {}).items()))
-        listed = _listed(_connected(server))
+        connection = _connected(server)
+        listed = connection.portal.call(_listed, connection.session)
     except ImportError:
         raise TaskError("MCP tools need the `mcp` package. Install `specroll[mcp]`.") from None
     except Exception as error:
@@ -145,7 +164,4 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
             f"The MCP server {command!r} did not list its tools ({error!r}). Check the command, "
             "and its output above."
         ) from None
-    kept = ("name", "description", "inputSchema")
-    return [
-        McpTool(server, checked_tool({k: tool[k] for k in kept if k in tool})) for tool in listed
-    ]
+    return [_offered(server, tool) for tool in listed]

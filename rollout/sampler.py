@@ -142,7 +142,7 @@ class Sampler:
         if options.keeps_supports and len(reply.supports) != len(reply.tokens):
             raise TaskError(
                 f"{url} does not say which tokens top-p and top-k left, so the trainer's log-probs "
-                "would differ from its own. Use SGLang 0.5.23 or later, or remove those settings."
+                "would differ from its own. Use SGLang 0.5.22 or later, or remove those settings."
             )
         if not (reply.tokens or reply.aborted):
             raise EngineError(f"{url} finished a request without a token.")

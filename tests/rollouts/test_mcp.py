@@ -48,6 +48,23 @@ def test_errors_become_results_and_a_dead_server_is_started_again():
     assert first != result("misbehave") != result("add", a=2, b=2) == "4"
 
 
+@pytest.mark.parametrize("cursor", ["", "again"])
+def test_odd_cursors_names_and_results_lose_nothing(cursor):
+    tools = make_tools(mcp_tools(COMMAND, {"LAST_CURSOR": cursor}))
+    assert {name: asyncio.run(tool.call({}, 20, 100)).result for name, tool in tools.items()} == {
+        "files_link": "[resource_link file:///a.txt]",
+        "fail": 'Error: {"code": 7}',
+    }
+
+
+def test_a_list_without_end_meets_the_deadline(monkeypatch):
+    endless = {"LAST_CURSOR": "new"}
+    mcp._connected(mcp._Command(tuple(COMMAND), tuple(endless.items())))
+    monkeypatch.setattr(mcp, "_START_DEADLINE_S", 0.2)
+    with pytest.raises(TaskError, match=r"did not list its tools \(TimeoutError"):
+        mcp_tools(COMMAND, endless)
+
+
 def test_the_server_ends_with_its_process():
     script = (
         f"import asyncio, rollout; tool = rollout.mcp_tools({COMMAND})[1]\n"

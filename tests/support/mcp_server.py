@@ -16,7 +16,22 @@ TOOLS = [
 ]
 
 
+ODD_RESULTS = {
+    "files/link": {"content": [{"type": "resource_link", "name": "a", "uri": "file:///a.txt"}]},
+    "fail": {"content": [], "structuredContent": {"code": 7}, "isError": True},
+}
+
+
+def odd_page(cursor):
+    """The one page of a server that goes on naming a cursor, as `LAST_CURSOR` says."""
+    last = os.environ["LAST_CURSOR"]
+    tools = [{"name": name, "inputSchema": {"type": "object"}} for name in ODD_RESULTS]
+    return {"tools": tools, "nextCursor": str(int(cursor or 0) + 1) if last == "new" else last}
+
+
 def call(name, arguments):
+    if name in ODD_RESULTS:
+        return ODD_RESULTS[name]
     if arguments.get("how") == "die":
         os._exit(1)
     text = str(arguments["a"] + arguments["b"]) if name == "add" else f"no, says {os.getpid()}"
@@ -27,6 +42,8 @@ def answer(method, given):
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "test", "version": "1"}}
         return {"protocolVersion": given["protocolVersion"], **about}
+    if method == "tools/list" and "LAST_CURSOR" in os.environ:
+        return odd_page(given.get("cursor"))
     if method == "tools/list":
         return (
             {"tools": TOOLS[1:]} if given.get("cursor") else {"tools": TOOLS[:1], "nextCursor": "1"}
