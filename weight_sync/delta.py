@@ -44,7 +44,7 @@ class _Copy:
             return None
         changed = differs.nonzero()[:, 0]
         changed, values = changed.cpu(), flat[changed].cpu()
-        self._flat.put_(changed, values)
+        self._flat[changed] = values
         counts = torch.searchsorted(changed, self._bounds).diff()
         positions = changed - self._bounds[:-1].repeat_interleave(counts)
         return Delta(torch.stack([self._keys, counts], 1), positions.int(), values)

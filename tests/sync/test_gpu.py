@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from sglang_bridge.protocol import Rank
+from sglang_bridge.protocol import Rank, Shard
 from sglang_bridge.weights import packing
 from sglang_bridge.weights.tensors import specs_of
 from tests.support.engines import changed, sync
@@ -13,6 +13,7 @@ from tests.support.tiny import (
     with_new_map,
 )
 from weight_sync import Verdict
+from weight_sync.delta import _Copy
 from weight_sync.transports.base import usable_transports
 
 
@@ -53,6 +54,17 @@ def test_tensors_of_any_dtype_come_out_of_one_buffer_or_file(tmp_path):
     path.write_bytes(path.read_bytes()[:-300])
     with pytest.raises(ValueError, match="cannot be read as staged weights"):
         packing.map_file(path)
+
+
+def test_a_delta_is_found_under_deterministic_algorithms(request):
+    old = torch.zeros(64, dtype=torch.int16)
+    copy = _Copy(
+        [Shard(name="w", full_shape=(64,), dtype="bfloat16", dim=0, start=0, stop=64)], old
+    )
+    new = old.index_fill(0, torch.tensor([5]), 9)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    assert [copy.replace(new).positions.tolist() for _ in range(2)] == [[5], []]
 
 
 @pytest.fixture(scope="module")
