@@ -1,7 +1,9 @@
 """Says what a model gets from specroll and SGLang: drafts, a call format and verification."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
+from typing import Any
 
 from draft import DraftError
 from draft.eagle3.config import DraftConfig
@@ -32,6 +34,26 @@ def require_kind(kind: str, model: Path) -> None:
     """Raises `ConfigError` if an engine for `model` would die of this kind of draft."""
     if obstacle := obstacle_to(kind, target := TargetFolder(model)):
         raise ConfigError(f"No engine can start with this draft: {obstacle}. {other_kinds(target)}")
+
+
+def obstacle_to_loading(config: dict[str, Any]) -> str | None:
+    """Returns why an engine could not load this `config.json`, which it leaves to transformers."""
+    from transformers import CONFIG_MAPPING
+
+    if (family := config.get("model_type")) not in CONFIG_MAPPING:
+        return None  # SGLang, or the checkpoint itself, may bring the class
+    try:
+        CONFIG_MAPPING[family].from_dict(deepcopy(config))
+    except Exception as error:  # its validators have errors of their own
+        return " ".join(str(error.__cause__ or error).split()).rstrip(".")
+    return None
+
+
+def served_dtype(target: TargetFolder) -> str:
+    """Returns the dtype that SGLang chooses for a model by itself."""
+    if target.dtype in ("bfloat16", "float16"):
+        return str(target.dtype)
+    return "bfloat16" if str(target.config.get("model_type")).startswith("gemma") else "float16"
 
 
 def unproved_part(target: TargetFolder) -> str | None:

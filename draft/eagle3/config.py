@@ -1,5 +1,6 @@
 """Defines a draft's config, and writes it as the `config.json` that SGLang reads."""
 
+from math import gcd
 from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
@@ -9,6 +10,8 @@ from draft.errors import DraftError
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+_LATENT_KEY_SIZE = 256
+"""Keys and values of this size each are within the 576 numbers that MLA caches per token."""
 
 
 def default_layers(depth: int) -> tuple[int, int, int]:
@@ -38,6 +41,22 @@ def context_length(raw: dict[str, Any]) -> int:
 def dtype_of(raw: dict[str, Any]) -> Any:
     """Returns a Hugging Face config's `dtype` or `torch_dtype`, or None if it has neither."""
     return raw.get("dtype") or raw.get("torch_dtype")
+
+
+def _attention_for(target: dict[str, Any]) -> tuple[int, int, int]:
+    """Returns the heads, key-value heads and head size of a Llama layer like the target's."""
+    width, theirs = target["hidden_size"], target["num_attention_heads"]
+    # A Llama config's heads must divide its width. A multiple of the common factor can be split
+    # between the same ranks as the target's.
+    common = gcd(width, theirs)
+    heads = max(count for count in range(common, theirs + 1, common) if width % count == 0)
+    if target.get("kv_lora_rank"):
+        # Latent attention has head sizes that plain kernels lack, and a small cache, from which
+        # SGLang estimates the draft's.
+        head_dim = 64 if 64 * heads >= width else 128
+        return heads, gcd(heads, _LATENT_KEY_SIZE // head_dim), head_dim
+    kv_heads = gcd(heads, target.get("num_key_value_heads") or theirs)
+    return heads, kv_heads, target.get("head_dim") or width // heads
 
 
 class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
@@ -95,34 +114,43 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
         `target` is the target's Hugging Face config.
         """
-        copied = (
-            "hidden_size",
-            "intermediate_size",
-            "num_attention_heads",
-            "vocab_size",
-            "rms_norm_eps",
-        )
-        fields = {key: target.get(key) for key in (*copied, "num_hidden_layers")}
-        if lacking := [key for key, value in fields.items() if not value]:
+        sizes = ("hidden_size", "num_attention_heads", "vocab_size", "num_hidden_layers")
+        if lacking := [key for key in sizes if not target.get(key)]:
             raise DraftError(
                 f"The target's config.json has no {lacking[0]}. Give a Llama- or Qwen-style model."
             )
-        depth, heads = target["num_hidden_layers"], target["num_attention_heads"]
+        width, depth = target["hidden_size"], target["num_hidden_layers"]
+        heads, kv_heads, head_dim = _attention_for(target)
+        mlp = target.get("intermediate_size")  # a model whose MLPs are all experts may have none
         low, middle, high = default_layers(depth)
         return cls.from_fields(
-            fields
-            | {
-                "num_hidden_layers": 1,
-                "target_hidden_size": target["hidden_size"],
-                "num_key_value_heads": target.get("num_key_value_heads") or heads,
-                "head_dim": target.get("head_dim") or target["hidden_size"] // heads,
+            {
+                "hidden_size": width,
+                "target_hidden_size": width,
+                "intermediate_size": mlp if mlp and isinstance(mlp, int) else 4 * width,
+                "num_attention_heads": heads,
+                "num_key_value_heads": kv_heads,
+                "head_dim": head_dim,
+                "rms_norm_eps": target.get("rms_norm_eps") or 1e-6,
                 "rope_theta": rope_of(target)[0],
                 "max_position_embeddings": context_length(target),
+                "vocab_size": target["vocab_size"],
                 "draft_vocab_size": min(draft_vocab_size, target["vocab_size"]),
                 "dtype": dtype_of(target) or "float32",
                 "aux_layers": None if low < middle < high else (0, depth // 2, depth - 1),
             }
         )
+
+    def obstacle_to_splitting(self, ranks: int) -> str | None:
+        """Returns why SGLang cannot split the draft between this many tensor-parallel ranks."""
+        kv_heads = self.num_key_value_heads
+        remainders = {
+            f"{self.num_attention_heads} attention heads": self.num_attention_heads % ranks,
+            f"{kv_heads} key-value heads": max(kv_heads, ranks) % min(kv_heads, ranks),
+            f"MLP of size {self.intermediate_size}": self.intermediate_size % ranks,
+        }
+        part = next((part for part, remainder in remainders.items() if remainder), None)
+        return part and f"the draft's {part} cannot be split between {ranks} ranks"
 
     def with_context(self, length: int) -> "DraftConfig":
         """Returns a copy with the context length `length`, and the same RoPE frequencies."""

@@ -1,14 +1,16 @@
 """Implements `specroll check` and `specroll draft convert`."""
 
 from pathlib import Path
+from typing import Any
 
 from draft.checkpoint import draft_from_inspection
-from draft.eagle3.formats.findings import CONVERT, Findings, Severity
+from draft.eagle3.formats.findings import CONVERT, OTHER_DRAFT, Findings, Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
 from draft.eagle3.formats.target_folder import TargetFolder
+from draft.weight_files import read_config
 from sglang_bridge import versions
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, TOKENIZER_FILES, local_folder
-from specroll.model_support import describe, obstacle_to, other_kinds
+from specroll.model_support import describe, obstacle_to, obstacle_to_loading, other_kinds
 from specroll.storage.run_dir import check_unused
 
 _LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE: "note"}
@@ -47,6 +49,12 @@ def _check_installed_sglang(found: Inspection) -> None:
         )
 
 
+def _check_loading(findings: Findings, config: dict[str, Any]) -> None:
+    is_explained = findings.of(Severity.FATAL, Severity.REPAIRABLE)
+    if not is_explained and (obstacle := obstacle_to_loading(config)):
+        findings.fatal(f"An engine cannot load its config.json: {obstacle}", OTHER_DRAFT)
+
+
 def _show(findings: Findings, *severities: Severity) -> None:
     for finding in findings.of(*severities):
         print(f"{_LABELS[finding.severity]}: {finding.problem}.\n  fix: {finding.fix}")
@@ -60,7 +68,7 @@ def check_model(model: str) -> None:
 def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -> bool:
     """Checks a target and a draft, prints the findings, and returns whether they work unchanged."""
     target = TargetFolder(local_folder(model, CONFIG_ONLY))
-    found = inspect(local_folder(draft, DRAFT_FILES), target)
+    found = inspect(folder := local_folder(draft, DRAFT_FILES), target)
     findings = found.findings
     if obstacle := obstacle_to("eagle3", target):
         findings.fatal(f"{obstacle}, so an engine would die with any draft", other_kinds(target))
@@ -72,6 +80,7 @@ def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -
             )
         _check_context(findings, found.context, target.context, max_length)
         _check_installed_sglang(found)
+        _check_loading(findings, read_config(folder))
     _show(findings, Severity.FATAL, Severity.REPAIRABLE)
     _show(findings, Severity.NOTE)
     if not found.config or findings.of(Severity.FATAL, Severity.REPAIRABLE):
