@@ -348,7 +348,8 @@ def report(
 ) -> None:
     """Write an HTML report of a run.
 
-    RUN_DIR/report.html holds the plots, the alarms and some episodes in one file.
+    RUN_DIR/report.html holds the plots, the alarms and some episodes in one file. For a slime run,
+    give its --save folder or specroll.out, and all its resumes are joined.
     """
     with reporting_errors(), stage("Writing the report"):
         from specroll.monitor.report.page import write_report

@@ -1,11 +1,14 @@
 import base64
 import json
+import re
 from html.parser import HTMLParser
 
 import pytest
 from typer.testing import CliRunner
 
 from specroll.cli import app
+from specroll.slime.settings import SlimeSettings
+from specroll.storage.run_dir import RunFolder
 
 HOSTILE = '</pre></td><script>alert(1)</script><img src="http://127.0.0.1:1/x">'
 ROW = {"spec/accept_length": 2.5, "spec/accept_rate_pos/1": 0.7, "time/rollout_s": 3.0}
@@ -101,3 +104,23 @@ def test_a_long_run_gives_a_small_page(run):
     assert report(run).exit_code == 0
     assert "0 to 9999, 80000 times" in Page(run / "report.html").text
     assert (run / "report.html").stat().st_size < 500_000
+
+
+@pytest.mark.parametrize("given", ["", "specroll/runs"])
+def test_the_starts_of_a_slime_run_are_joined_without_what_a_resume_ran_again(tmp_path, given):
+    starts = {"20270101-000000": (range(6), 1.5), "20270102-000000": (range(3, 5), 2.5)}
+    for name, (steps, length) in starts.items():
+        folder = RunFolder(tmp_path / "specroll" / "runs" / name, SlimeSettings())
+        for step in steps:
+            folder.log_metrics({"rollout/step": step, "spec/accept_length": length})
+            folder.log_event({"step": step, "name": f"alarm-{length}-{step}"})
+        folder.close()
+    assert report(tmp_path / given).exit_code == 0
+    text = Page(tmp_path / given / "report.html").text
+    assert ("iterations5" in text, "last accept length2.50" in text) == (True, True)
+    expected = {"1.5-0", "1.5-1", "1.5-2", "2.5-3", "2.5-4"}
+    assert set(re.findall(r"alarm-(\d\.5-\d)", text)) == expected
+
+
+def test_unrelated_runs_in_one_folder_are_not_joined(run):
+    assert "has no metrics.jsonl" in report(run.parent).stderr

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -63,19 +64,46 @@ def _latest_episodes(folder: Path) -> list[EpisodeRow]:
     return varied(list(map(EpisodeRow.of_record, _records(latest, "response_length"))))
 
 
+def _is_slimes(folder: Path) -> bool:
+    config = folder / "config.yaml"
+    return config.is_file() and b"\nverify_target_every:" in config.read_bytes()
+
+
+def _starts(run: Path) -> list[Path]:
+    """Returns a run's folders, oldest first. Under slime, each start has one of its own."""
+    if (run / "metrics.jsonl").is_file():
+        return [run]
+    for parent in (run, run / "runs", run / "specroll" / "runs"):
+        folders = sorted(file.parent for file in parent.glob("*/metrics.jsonl"))
+        if starts := list(filter(_is_slimes, folders)):
+            return starts
+    raise ConfigError(f"{run} has no metrics.jsonl. Give the folder of a run that has a step.")
+
+
+def _history(starts: Iterable[Path]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Returns the rows and events. A resumed start replaces the iterations that it runs again."""
+    rows: list[dict[str, Any]] = []
+    events: list[dict[str, Any]] = []
+    for folder in starts:
+        own = sorted(_records(folder / "metrics.jsonl", STEP), key=lambda row: row[STEP])
+        first = own[0][STEP] if own else math.inf
+        rows = [row for row in rows if row[STEP] < first] + own
+        events = [event for event in events if event["step"] < first]
+        events += _records(folder / "events.jsonl", "step")
+    return rows, events
+
+
 def write_report(run: Path) -> Path:
-    """Writes `report.html` into a run folder, and returns its path."""
-    if not (run / "metrics.jsonl").is_file():
-        raise ConfigError(f"{run} has no metrics.jsonl. Give the folder of a run that has a step.")
-    rows = sorted(_records(run / "metrics.jsonl", STEP), key=lambda row: row[STEP])
-    events = list(_records(run / "events.jsonl", "step"))
+    """Writes `report.html` into a run's folder, or that of slime's starts, and returns its path."""
+    starts = _starts(run)
+    rows, events = _history(starts)
     episodes = {"Episodes of the last iteration": _latest_episodes(run / "trajectories")}
     for folder in sorted(run.glob("evaluations/*")):
         episodes[f"Episodes of the evaluation {folder.name}"] = _latest_episodes(folder)
     plots = draw_plots(rows, {event["step"] for event in events if not event.get("repeat")})
     # A run's last row may hold only its final evaluation.
     iterations = [row for row in rows if any(not key.startswith((STEP, "eval/")) for key in row)]
-    last, config = iterations[-1] if iterations else {}, run / "config.yaml"
+    last, config = iterations[-1] if iterations else {}, starts[-1] / "config.yaml"
     templates = Environment(loader=PackageLoader("specroll.monitor.report", "."), autoescape=True)
     page = templates.get_template("page.html").render(
         name=run.resolve().name,
