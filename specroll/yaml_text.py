@@ -28,6 +28,7 @@ _VALUE_KEYWORDS = ("enum", "const", "default", "examples")
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 _JSON_SCALAR = re.compile(r"true|false|True|False|TRUE|FALSE|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+_QUOTED_NAME = re.compile(r"(?:(?<=alias)|(?<=tag)|(?<=handle)) ['\"].*")
 _SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
@@ -123,9 +124,16 @@ def load(text: bytes | str, setting: str = "") -> Any:
     """Returns a document, or the value of one `setting`. Raises `YAMLError` or `ValueError`."""
     if len(text) > MAX_SIZE:
         raise ValueError(f"it has over {MAX_SIZE:,} characters")
-    loader = yaml.SafeLoader(text)
-    if (node := loader.get_single_node()) is None:
-        return None
-    _check(node, {})
-    _retag(node, setting)
-    return loader.construct_document(node)
+    try:
+        loader = yaml.SafeLoader(text)
+        if (node := loader.get_single_node()) is None:
+            return None
+        _check(node, {})
+        _retag(node, setting)
+        return loader.construct_document(node)
+    except yaml.MarkedYAMLError as error:
+        # Its message would quote the line, or the alias or tag in it, which may be a secret.
+        for mark in filter(None, (error.context_mark, error.problem_mark)):
+            mark.buffer = None
+        error.problem = error.problem and _QUOTED_NAME.sub("", error.problem)
+        raise

@@ -55,6 +55,8 @@ def slime_run(
             plan = make_plan(config, command or ())
             if not checks.check(plan):
                 raise typer.Exit(1)
+            if not rehearse:  # which costs nothing, and whose verdict shows them
+                checks.refuse_pushes_of_zeros(plan)
         if dry_run:
             run.show(plan)
         elif not rehearse:

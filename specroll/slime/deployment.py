@@ -13,6 +13,7 @@ from specroll.config_yaml import read_yaml
 
 class ServerGroup(BaseModel):
     worker_type: str = "regular"
+    num_gpus_per_engine: int | None = None
     overrides: dict[str, Any] = {}
 
     def setting(self, args: Namespace, name: str) -> Any:
@@ -26,6 +27,7 @@ class ServedModel(BaseModel):
 
     name: str = "default"
     model_path: str | None = None
+    num_gpus_per_engine: int | None = None
     update_weights: bool | None = None
     groups: list[ServerGroup] = Field(
         default=[ServerGroup()], validation_alias=AliasChoices("server_groups", "engine_groups")

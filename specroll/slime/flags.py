@@ -6,15 +6,19 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from draft.eagle3.formats.target_folder import TargetFolder
 from rollout.tools import make_tools
 from specroll.config_yaml import read_yaml
 from specroll.console import note
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
-from specroll.hub import DRAFT_FILES, local_folder
+from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
+from specroll.model_support import served_dtype
 from specroll.slime import settings as names
 from specroll.slime.settings import HOOKS, KEY, SlimeSettings, flag, parse_settings
 from specroll.task import tools_named
+
+DTYPE = "sglang_dtype"
 
 
 def hooks_for(settings: SlimeSettings) -> list[str]:
@@ -23,7 +27,9 @@ def hooks_for(settings: SlimeSettings) -> list[str]:
     return [*hooks, names.GENERATE, names.LOG_PROB] if settings.shapes_turns else hooks
 
 
-def engine_flags(settings: SlimeSettings, draft: Path | None) -> dict[str, object]:
+def engine_flags(
+    settings: SlimeSettings, target: str | None, draft: Path | None
+) -> dict[str, object]:
     """Returns the flags for engines with an EAGLE3 `draft`, or else with the settings' kind."""
     engine = settings.engine
     flags: dict[str, object] = {}
@@ -32,10 +38,12 @@ def engine_flags(settings: SlimeSettings, draft: Path | None) -> dict[str, objec
     if settings.draft.kind == "none":
         return flags
     model: dict[str, object] = {"sglang_speculative_algorithm": "EAGLE3" if draft else "EAGLE"}
-    if draft:
+    if target and draft:
         engine.require_sglang_support()
         model["sglang_speculative_draft_model_path"] = draft
         model["sglang_speculative_draft_model_quantization"] = "unquant"  # and not the target's
+        # Left to SGLang, target and draft each get a dtype of their own, and the engine dies.
+        model[DTYPE] = served_dtype(TargetFolder(local_folder(target, CONFIG_ONLY)))
     drafting: dict[str, object] = {
         "sglang_speculative_num_steps": engine.draft_steps,
         "sglang_speculative_eagle_topk": engine.draft_topk,
@@ -75,7 +83,7 @@ def slime_flags(config: Path) -> list[str] | None:
             if not check_pair(model, path, "EAGLE3", None):
                 return None
             draft = local_folder(path, DRAFT_FILES)
-    flags = engine_flags(settings, draft)
+    flags = engine_flags(settings, model, draft)
     flags["custom_config_path"] = config.resolve()
     flags |= {hook: HOOKS[hook] for hook in hooks_for(settings)}
     return [

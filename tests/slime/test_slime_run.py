@@ -26,6 +26,9 @@ from tests.support.runs import SPECROLL
 
 TOOLS = {"tools": [f"{task.__file__}:add"]}
 MTP = "--sglang-speculative-algorithm EAGLE"
+DISK = "--update-weight-transport disk"
+DP_ATTENTION = "--sglang-dp-size 2 --sglang-enable-dp-attention"
+DETERMINISTIC = "--sglang-enable-deterministic-inference"
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 
 
@@ -134,12 +137,32 @@ def test_a_fully_asynchronous_rollout_stays_so_under_a_name_that_slime_looks_for
 
 def test_merging_a_merged_command_changes_nothing(slime_command):
     config, words = slime_command(
-        "--rollout-function-path my.rollout --apply-chat-template", **TOOLS
+        "--custom-megatron-init-path my.init --apply-chat-template", **TOOLS
     )
     once = shlex.split(dry_run(config, words).stdout.splitlines()[-1])
     config.write_text("")
     twice = shlex.split(dry_run(config, once).stdout.splitlines()[-1])
     assert (sorted(twice), "--apply-chat-template" in once) == (sorted(once), False)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--custom-generate-function-path my.generate",
+        "--rollout-function-path my.rollout",
+        "--eval-config sets.yaml",
+    ],
+)
+def test_slime_keeps_templating_where_a_sample_may_use_no_tool(slime_command, flags):
+    plan = make_plan(*slime_command(f"{flags} --apply-chat-template", **TOOLS))
+    assert plan.command.get("apply_chat_template") is True
+
+
+def test_without_save_the_metrics_still_get_a_folder(slime_command, tmp_path):
+    out = make_plan(*slime_command()).settings.out
+    assert Path(out).parent == tmp_path / "cache" / "specroll" / "runs"
+    assert f"metrics and events, in {Path(out).parent}" in dry_run(*slime_command()).stdout
+    assert make_plan(*slime_command("--save run")).settings.out is None
 
 
 def test_the_commands_own_engine_flags_stand_however_they_are_spelt(slime_command, qwen3):
@@ -196,7 +219,17 @@ def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
             "Warning: The module of tests.slime.nothing",
         ),
         ("--prompt-data gone.jsonl@[:2]", {}, "Warning: The prompt file gone.jsonl"),
-        ("--colocate --update-weight-transport disk", {}, "Warning: .* get zeros"),
+        (f"{DISK} --colocate --release-train", {}, "Target: verified"),
+        (f"{DISK} --colocate --no-offload-train", {}, "Target: verified"),
+        ("", {}, "as many tokens as pay.*What the draft learns is lost.*--save-interval"),
+        ("--save-interval 5", {}, "Kept: .*run/specroll/runs, and the draft, whenever slime saves"),
+        (DP_ATTENTION, {}, "always 3 draft steps, because .* --sglang-enable-dp-attention"),
+        (DP_ATTENTION, {"draft": {}}, "do not speculate, .* cannot pause drafting.* to eagle3"),
+        ("--sglang-attn-dp-size 2", {"draft": {}}, "do not speculate, .* cannot pause drafting"),
+        (DP_ATTENTION, {"draft": {"kind": "eagle3"}}, "untrained one.* that slows rollouts down"),
+        ("", {"engine": {"adaptive_steps": False}}, "always 3 .*adaptive_steps is false"),
+        (DETERMINISTIC, {"draft": {}}, "do not speculate, .* what a seed samples"),
+        (DETERMINISTIC, {}, "always 3 draft steps.*Warning: What a seed samples"),
     ],
 )
 def test_a_dry_run_says_what_the_run_gets_and_why(slime_command, flags, settings, expected):
@@ -210,6 +243,9 @@ def test_a_dry_run_says_what_the_run_gets_and_why(slime_command, flags, settings
     ("flags", "settings", "reason"),
     [
         ("--sglang-pp-size 2", {}, "No engine with --sglang-pp-size can be verified"),
+        (f"{DISK} --colocate", {}, "would get zeros. Add --release-train"),
+        (f"{DISK} --offload-train", {}, "would get zeros. Remove --offload-train"),
+        ("--rollout-num-gpus-per-engine 3", {}, "cannot be split between 3 ranks"),
         ("--sglang-dp 2", {}, "cannot be synced with --sglang-dp-size"),
         ("--prefill-num-servers 1", TOOLS, "router drops the grammar"),
         ("--release-train", {"draft": {"kind": "eagle3"}}, "cannot learn one, .* --release-train"),

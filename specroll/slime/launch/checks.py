@@ -8,13 +8,16 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from draft.eagle3.formats.inspection import inspect
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
 from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
-from specroll.slime.launch.plan import DRAFT, Plan
+from specroll.slime.launch.hiding import hidden
+from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
+from specroll.slime.launch.sglang_limits import obstacle_to_splitting, reproducibility_flag
 from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
 from specroll.task import tools_named
 from specroll.user_code import optional_function
@@ -54,6 +57,20 @@ def _check_other_models(plan: Plan) -> None:
             )
 
 
+def _check_given_draft(plan: Plan) -> bool:
+    args, folder = plan.command.namespace(), plan.command.get(DRAFT)
+    context = plan.command.get("sglang_context_length")
+    if not check_pair(args.hf_checkpoint, folder, "EAGLE3", context):
+        return False
+    config = inspect(Path(folder), None).config
+    if config and (obstacle := obstacle_to_splitting(args, config)):
+        raise ConfigError(
+            f"No engine can start, because {obstacle}. Change --rollout-num-gpus-per-engine, or "
+            "the draft."
+        )
+    return True
+
+
 def check(plan: Plan) -> bool:
     """Returns whether the draft fits the model, and prints any findings to standard error.
 
@@ -83,9 +100,26 @@ def check(plan: Plan) -> bool:
         if not has_eagle3(args):
             return True
         _check_other_models(plan)
-        context = command.get("sglang_context_length")
-        return bool(plan.new_draft) or check_pair(
-            args.hf_checkpoint, command.get(DRAFT), "EAGLE3", context
+        return bool(plan.new_draft) or _check_given_draft(plan)
+
+
+def refuse_pushes_of_zeros(plan: Plan) -> None:
+    """Refuses flags under which slime writes its weights to disk after it has offloaded them."""
+    command = plan.command
+    has_critic = command.get("advantage_estimator") == "ppo"
+    if command.get("colocate"):
+        cause, is_asleep = "--colocate", has_critic or not command.get("no_offload_train")
+        fix = "Add --release-train, or remove --update-weight-transport"
+    else:  # where slime wakes the trainer for a push only if there is a critic
+        cause = "--offload" if command.get("offload") else "--offload-train"
+        is_asleep = (command.get("offload") or command.get("offload_train")) and not has_critic
+        fix = f"Remove {cause}"
+    has_pushes = has_engines(command.namespace()) and not command.get("debug_rollout_only")
+    is_written = has_pushes and command.get("update_weight_transport") == "disk"
+    if is_written and is_asleep and not (command.get("colocate") and command.get("release_train")):
+        raise ConfigError(
+            f"With {cause} and --update-weight-transport disk, slime pushes weights that it has "
+            f"offloaded, so the engines would get zeros. {fix}."
         )
 
 
@@ -106,14 +140,8 @@ def warnings(plan: Plan) -> Iterator[str]:
     for name, key in _SIZE_FLAGS.items():
         if command.get(name) not in (None, size := target.config.get(key)):
             yield f"{flag(name)} is {command.get(name)}, but the model's config.json has {size}."
-    is_saved_asleep = command.get("update_weight_transport") == "disk" and not (
-        command.get("release_train") or command.get("no_offload_train")
-    )
-    if command.get("colocate") and is_saved_asleep:
-        yield (
-            "With --colocate and --update-weight-transport disk, slime 0.3.1 pushes weights that "
-            "it has offloaded, so the engines get zeros. Add --release-train."
-        )
+    if command.get(ALGORITHM) and (given := reproducibility_flag(command.namespace())):
+        yield f"What a seed samples under {given} depends on the draft, so runs may differ."
     chain = plan.settings.chain
     if (
         "fully_async" in (chain.rollout_function or "")
@@ -134,4 +162,4 @@ def warnings(plan: Plan) -> Iterator[str]:
     data = [command.get("prompt_data"), *command.values("eval_prompt_data")[1::2]]
     for file in filter(None, data):
         if not Path(file.partition("@[")[0]).exists():
-            yield f"The prompt file {file} is not found."
+            yield f"The prompt file {hidden(file)} is not found."

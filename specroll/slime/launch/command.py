@@ -2,12 +2,13 @@
 
 import shlex
 from argparse import Namespace
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from specroll.errors import ConfigError
+from specroll.slime.launch.hiding import HIDDEN, hidden, is_secret_name
 from specroll.slime.settings import flag
 
 EXAMPLE = "specroll slime-run CONFIG -- python3 train.py FLAGS..."
@@ -19,7 +20,9 @@ _ALIASES = {
 _SGLANG_NAMES = (
     *_ALIASES,
     *_ALIASES.values(),
+    "sglang_attention_backend",
     "sglang_context_length",
+    "sglang_dtype",
     "sglang_max_running_requests",
     "sglang_quantization",
     "sglang_reasoning_parser",
@@ -34,7 +37,6 @@ _SGLANG_NAMES = (
 )
 # Their values are text even where they look like numbers, as a folder named 2025 does.
 _TEXT_ENDINGS = ("_path", "_dir", "_config", "_key", "checkpoint", "save", "load", "_data")
-_SECRET_ENDINGS = ("wandb_key", "api_key", "password", "hf_token")
 
 
 def _name_of(word: str) -> str:
@@ -54,6 +56,17 @@ def _typed(word: str) -> int | float | str:
 
 def _is_flag(word: str) -> bool:
     return word.startswith("--") and " " not in word.partition("=")[0]
+
+
+def _without_secrets(words: Iterable[str]) -> Iterator[str]:
+    is_secret = False
+    for word in words:
+        if _is_flag(word):
+            name, equals, value = word.partition("=")
+            is_secret = is_secret_name(name)
+            yield f"{name}={HIDDEN if is_secret else hidden(value)}" if equals else name
+        else:
+            yield HIDDEN if is_secret else hidden(word)
 
 
 @dataclass(frozen=True)
@@ -151,8 +164,4 @@ class SlimeCommand:
 
     def __str__(self) -> str:
         """The command as a shell would take it, with its secrets hidden."""
-        flags = (
-            [flag(given.name), "HIDDEN"] if given.name.endswith(_SECRET_ENDINGS) else given.words
-            for given in self._flags
-        )
-        return shlex.join([*self.submit, *self.program, *(w for words in flags for w in words)])
+        return shlex.join(_without_secrets(self.words()))

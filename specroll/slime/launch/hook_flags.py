@@ -65,6 +65,14 @@ def _users_function(command: SlimeCommand, name: str) -> str | None:
     return None if theirs in (*HOOKS.values(), FULLY_ASYNC_ROLLOUT) else theirs
 
 
+def _has_other_generators(command: SlimeCommand) -> bool:
+    """Returns whether some samples may be generated without the generate flag's function."""
+    chain = command.config[KEY].get("chain", {})
+    functions = filter(None, map(chain.get, ("rollout_function", "eval_function")))
+    is_own = any(not function.startswith(("slime.", "miles.")) for function in functions)
+    return is_own or bool(command.get("eval_config"))  # whose sets can name a function each
+
+
 def chain_hooks(command: SlimeCommand, settings: SlimeSettings, *, is_miles: bool) -> list[str]:
     """Edits the command, and returns a sentence on each flag of the user's that it concerns."""
     notes = []
@@ -84,7 +92,10 @@ def chain_hooks(command: SlimeCommand, settings: SlimeSettings, *, is_miles: boo
             command.config[name] = ours
         else:
             command.set(name, ours)
-    if (settings.tools or settings.environment) and command.get("apply_chat_template"):
+    # Under any other generate function, a sample that uses no tool needs slime's templating.
+    is_all_ours = uses(command.namespace(), GENERATE) and not _has_other_generators(command)
+    has_tools = settings.tools or settings.environment
+    if has_tools and is_all_ours and command.get("apply_chat_template"):
         notes.append("--apply-chat-template is removed: specroll applies it, with the tools.")
         command.remove("apply_chat_template")
     return notes

@@ -2,6 +2,8 @@
 
 import json
 import os
+import time
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,20 +14,24 @@ import torch
 from draft import Draft, DraftError, VocabMap
 from draft.atomic import atomic_folder
 from draft.eagle3.config import DraftConfig
+from draft.eagle3.formats.inspection import inspect
 from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.adaptive_steps import adaptive_config
 from specroll.config import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
-from specroll.model_support import obstacle_to, require_kind
+from specroll.model_support import obstacle_to, obstacle_to_loading, require_kind
 from specroll.slime.conflicts import (
     check_deployment,
     obstacle_to_trainer_hooks,
     obstacles_to_training,
     settings_in,
+    trains_adapters,
 )
 from specroll.slime.deployment import is_disaggregated
-from specroll.slime.flags import engine_flags
+from specroll.slime.draft_store import resume_folder
+from specroll.slime.flags import DTYPE, engine_flags
+from specroll.slime.launch import sglang_limits
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import (
     CUSTOM_CONFIG,
@@ -47,7 +53,8 @@ from specroll.slime.settings import (
 
 ALGORITHM, DRAFT = "sglang_speculative_algorithm", "sglang_speculative_draft_model_path"
 STEPS, ADAPTIVE_CONFIG = "sglang_speculative_num_steps", "sglang_speculative_adaptive_config"
-_TOPK = "sglang_speculative_eagle_topk"
+ADAPTIVE, _TOPK = "sglang_speculative_adaptive", "sglang_speculative_eagle_topk"
+_DRAFT_BACKEND = "sglang_speculative_draft_attention_backend"
 
 
 @dataclass
@@ -66,6 +73,10 @@ class Plan:
     """The folder for the untrained draft that the run starts from, if it does."""
     steps_file: Path | None = None
     """The file for the engines' choice of draft steps, if specroll is to write it."""
+    fixed_steps_because: str | None = None
+    """Why engines with an EAGLE3 draft always draft the same number of tokens, if they do."""
+    default_out: Path | None = None
+    """The folder that specroll chose for metrics and events, if the run names none."""
     has_inline_config: bool = False
     """Whether the user gave miles its custom config in the flag, as the merged one then is."""
 
@@ -81,17 +92,27 @@ class Plan:
     @property
     def shared_folder(self) -> Path | None:
         """The folder for files that every node must see, or None if the run names none."""
-        save, out = self.command.get("save"), self.settings.out
+        save, out = self.command.get("save"), not self.default_out and self.settings.out
         return Path(save, "specroll").resolve() if save else Path(out) if out else None
 
     def target(self) -> TargetFolder:
         return TargetFolder(local_folder(self.command.get("hf_checkpoint"), CONFIG_ONLY))
 
+    def resumed_draft(self) -> Path | None:
+        """Returns the folder of the draft that the trainer will resume, if it will."""
+        return resume_folder(Namespace(**{"load": None} | vars(self.command.namespace())))
+
+    def untrained_config(self) -> DraftConfig:
+        """Returns the config of the untrained draft. A resumed draft must fit in its place."""
+        if (saved := self.resumed_draft()) and (config := inspect(saved, None).config):
+            return config
+        return DraftConfig.for_target(self.target().config, self.settings.draft.vocab_size)
+
     def write_engine_files(self) -> None:
         """Writes the files that the engines start from. A resumed run finds its draft there."""
         if self.new_draft and not self.new_draft.exists():
             target = TargetFolder(local_folder(self.command.get("hf_checkpoint")))
-            config = DraftConfig.for_target(target.config, self.settings.draft.vocab_size)
+            config = self.untrained_config()
             vocab = VocabMap.most_frequent(torch.zeros(config.vocab_size), config.draft_vocab_size)
             self.new_draft.parent.mkdir(parents=True, exist_ok=True)
             with atomic_folder(self.new_draft) as partial:
@@ -145,15 +166,33 @@ def _files_folder(plan: Plan) -> Path:
 
 
 def _why_no_draft_can_be_learnt(plan: Plan) -> str | None:
+    if reason := obstacle_to("eagle3", plan.target()) or plan.frozen_because:
+        return reason
     try:
-        DraftConfig.for_target(plan.target().config, 1)
+        config = plan.untrained_config()
     except DraftError:
         return "specroll cannot shape one like this model's layers"
-    return obstacle_to("eagle3", plan.target()) or plan.frozen_because
+    if obstacle := obstacle_to_loading(config.to_json()):
+        return f"an engine could not load its config ({obstacle})"
+    return sglang_limits.obstacle_to_splitting(plan.command.namespace(), config)
+
+
+def _harm_of_an_untrained_draft(plan: Plan) -> str | None:
+    """Returns why a user who has not asked for a draft should not get an untrained one."""
+    args = plan.command.namespace()
+    if given := sglang_limits.reproducibility_flag(args):
+        return f"a draft would change what a seed samples under {given}"
+    obstacle = sglang_limits.obstacle_to_adaptive_steps(args)
+    if obstacle and plan.settings.engine.adaptive_steps is not False:
+        return (
+            f"under {obstacle} they cannot pause drafting, so an untrained draft would slow every "
+            "step until it has learnt"
+        )
+    return None
 
 
 def _plan_untrained_draft(plan: Plan) -> Path:
-    config = DraftConfig.for_target(plan.target().config, plan.settings.draft.vocab_size)
+    config = plan.untrained_config()
     name = fingerprint(f"{plan.command.get('hf_checkpoint')} {config}")
     plan.new_draft = _files_folder(plan) / f"untrained-draft-{name}"
     plan.section("draft")["untrained"] = True
@@ -169,7 +208,7 @@ def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
         "rejection_sampling": "sglang_speculative_use_rejection_sampling",
         "max_running_requests": "sglang_max_running_requests",
     }
-    if is_tree := command.get(_TOPK, engine.draft_topk) > 1:  # SGLang corrects a chain's count
+    if command.get(_TOPK, engine.draft_topk) > 1:  # SGLang corrects a chain's count
         from_command["draft_tokens"] = "sglang_speculative_num_draft_tokens"
     for setting, name in from_command.items():
         ours, theirs = getattr(engine, setting), command.get(name)
@@ -177,18 +216,45 @@ def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
             raise disagreement(f"engine.{setting}", ours, name, theirs)
         plan.section("engine")[setting] = theirs or ours
     has_graph_sizes = any(name.startswith("sglang_cuda_graph") for name in command.names())
-    for name, value in engine_flags(plan.settings, draft).items():
+    if draft and command.get(DTYPE) == "auto":
+        command.remove(DTYPE)
+    for name, value in engine_flags(plan.settings, command.get("hf_checkpoint"), draft).items():
         is_theirs = name in command.names() or ("cuda_graph" in name and has_graph_sizes)
         if name == DRAFT or not is_theirs:
             command.set(name, value)
-    is_adaptive = engine.adaptive_steps
-    if is_adaptive is None:
-        is_adaptive = plan.settings.draft.untrained
-    if draft and is_adaptive and not is_tree and not command.get("sglang_speculative_adaptive"):
+    if draft and sglang_limits.needs_own_attention_backend(command.namespace(), plan.target()):
+        command.set(_DRAFT_BACKEND, command.get(_DRAFT_BACKEND, "triton"))  # which all GPUs run
+
+
+def _why_steps_are_fixed(plan: Plan) -> str | None:
+    args, wanted = plan.command.namespace(), plan.settings.engine.adaptive_steps
+    obstacle = sglang_limits.obstacle_to_adaptive_steps(args)
+    reproducible = sglang_limits.reproducibility_flag(args)
+    reasons = {
+        f"SGLang cannot adapt their number under {obstacle}": obstacle,
+        "SGLang cannot adapt a tree": plan.command.get(_TOPK) > 1,
+        "SGLang cannot adapt their number with LoRA": trains_adapters(args),
+    }
+    if not plan.command.get(ADAPTIVE):
+        reasons |= {
+            f"{KEY}.engine.adaptive_steps is false": wanted is False,
+            "slime does not start the engines": plan.command.get("rollout_external_engine_addrs"),
+            "prefill and decode run on separate engines": is_disaggregated(args) and not wanted,
+            f"timings would decide what is sampled under {reproducible}": reproducible
+            and not wanted,
+        }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _plan_adaptive_steps(plan: Plan) -> None:
+    command = plan.command
+    plan.fixed_steps_because = _why_steps_are_fixed(plan)
+    if not (plan.fixed_steps_because or command.get(ADAPTIVE) or command.get(ADAPTIVE_CONFIG)):
         folder = plan.new_draft.parent if plan.new_draft else _files_folder(plan)
         plan.steps_file = folder / f"adaptive-steps-{command.get(STEPS)}.json"
-        command.set("sglang_speculative_adaptive")
         command.set(ADAPTIVE_CONFIG, plan.steps_file)
+    if not plan.fixed_steps_because:
+        command.set(ADAPTIVE)
 
 
 def _plan_without_eagle3(plan: Plan, kind: str) -> None:
@@ -197,7 +263,7 @@ def _plan_without_eagle3(plan: Plan, kind: str) -> None:
         raise disagreement("draft.kind", kind, ALGORITHM, algorithm)
     plan.section("draft")["kind"] = kind
     if kind == "none":
-        for name, value in engine_flags(plan.settings, None).items():
+        for name, value in engine_flags(plan.settings, None, None).items():
             command.set(name, command.get(name, value))
     elif not algorithm:
         require_kind(kind, local_folder(command.get("hf_checkpoint"), CONFIG_ONLY))
@@ -231,9 +297,25 @@ def _plan_speculation(plan: Plan) -> None:
         plan.without_draft_because = f"it has none and cannot learn one: {reason}"
         _plan_without_eagle3(plan, "none")
         return
+    is_wanted = draft or kind or algorithm or plan.resumed_draft()
+    if not is_wanted and (harm := _harm_of_an_untrained_draft(plan)):
+        plan.without_draft_because = (
+            f"{harm}. Set {KEY}.draft.path to a trained draft, or {KEY}.draft.kind to eagle3 to "
+            "learn one anyway"
+        )
+        _plan_without_eagle3(plan, "none")
+        return
     _add_engine_flags(plan, draft or _plan_untrained_draft(plan))
+    _plan_adaptive_steps(plan)
     if plan.settings.draft.untrained:  # the default rate is for a draft that is good already
         plan.section("draft").setdefault("learning_rate", DraftSettings().distill_learning_rate)
+
+
+def _choose_metrics_folder(plan: Plan) -> None:
+    if not (plan.command.get("save") or plan.settings.out):
+        # Each start has a folder inside it, and a report joins them, so runs must not share it.
+        plan.default_out = cache_folder() / "runs" / time.strftime("%Y%m%d-%H%M%S")
+        plan.command.config[KEY]["out"] = str(plan.default_out)
 
 
 def make_plan(config: Path, words: Sequence[str]) -> Plan:
@@ -246,6 +328,7 @@ def make_plan(config: Path, words: Sequence[str]) -> Plan:
     if has_engines(plan.command.namespace()):
         plan.notes += chain_hooks(command, plan.settings, is_miles=plan.is_miles)
         _plan_speculation(plan)
+        _choose_metrics_folder(plan)
         args = plan.command.namespace()
         check_deployment(args, settings_in(args))
     return plan

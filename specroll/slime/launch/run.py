@@ -10,6 +10,7 @@ from specroll.console import note, stage
 from specroll.errors import ConfigError
 from specroll.slime.launch.checks import warnings
 from specroll.slime.launch.config_files import cache_folder, inline_config, write_config
+from specroll.slime.launch.hiding import hidden
 from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.summary import summary
 
@@ -20,7 +21,7 @@ def describe(plan: Plan) -> list[str]:
 
 def require_program(plan: Plan) -> None:
     if not shutil.which(program := plan.command.words()[0]):
-        raise ConfigError(f"The command's program, {program}, is not found. Check PATH.")
+        raise ConfigError(f"The command's program, {hidden(program)}, is not found. Check PATH.")
 
 
 def show(plan: Plan) -> None:

@@ -3,7 +3,7 @@
 from specroll.model_support import unproved_part
 from specroll.slime.conflicts import obstacle_to_trainer_hooks, unreachable_ranks
 from specroll.slime.deployment import is_disaggregated
-from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
+from specroll.slime.launch.plan import ALGORITHM, DRAFT, STEPS, Plan
 from specroll.slime.settings import KEY, has_eagle3, has_engines, has_mtp
 
 _NO_TRAINER = "--debug-rollout-only starts no trainer"
@@ -53,6 +53,42 @@ def _draft(plan: Plan) -> str:
     return f"trained online, from {'an untrained one' if plan.new_draft else command.get(DRAFT)}"
 
 
+def _steps(plan: Plan) -> str:
+    if plan.steps_file:
+        return "the engines draft only as many tokens as pay, or none"
+    if not plan.fixed_steps_because:
+        return "the engines adapt the number of draft steps, as your own flags say"
+    cost = " Until the draft has learnt, that slows rollouts down." if plan.new_draft else ""
+    return (
+        f"always {plan.command.get(STEPS)} draft steps, because {plan.fixed_steps_because}.{cost} "
+        "No speed-up is measured, so no alarm says if the draft costs more than it saves"
+    )
+
+
+def _mtp_advice(plan: Plan) -> str | None:
+    is_chosen = plan.command.get(ALGORITHM) and not plan.new_draft
+    if is_chosen or not plan.target().has_mtp:
+        return None
+    return (
+        f"this model has MTP layers, which are a trained draft already. Set {KEY}.draft.kind to "
+        "mtp to speculate with them, and add --mtp-num-layers 1 --enable-mtp-training for slime to "
+        "train them"
+    )
+
+
+def _kept(plan: Plan) -> str:
+    command = plan.command
+    metrics = f"metrics and events, in {plan.settings.out or f'{plan.shared_folder}/runs'}"
+    if why_draft_is_not_trained(plan):
+        return metrics
+    if command.get("save") and command.get("save_interval"):
+        return f"{metrics}, and the draft, whenever slime saves"
+    return (
+        f"only {metrics}. What the draft learns is lost when the run ends, because slime never "
+        "saves. Add --save and --save-interval to keep it"
+    )
+
+
 def summary(plan: Plan) -> list[str]:
     """Returns the lines that describe the run."""
     if not has_engines(plan.command.namespace()):
@@ -69,8 +105,11 @@ def summary(plan: Plan) -> list[str]:
         f"Draft: {_draft(plan)}.",
         f"Target: {f'not verified, because {reason}' if reason else verified}.",
     ]
-    if plan.steps_file:
-        lines.append("Speculation: the engines draft only as many tokens as pay, or none.")
+    if has_eagle3(plan.command.namespace()):
+        lines.append(f"Speculation: {_steps(plan)}.")
+    if not has_mtp(plan.command.namespace()) and (advice := _mtp_advice(plan)):
+        lines.append(f"MTP: {advice}.")
+    lines.append(f"Kept: {_kept(plan)}.")
     if tools := [tool.rpartition(":")[2] for tool in plan.settings.tools]:
         lines.append(f"Tools: {', '.join(tools)}, under a grammar.")
     if environment := plan.settings.environment:

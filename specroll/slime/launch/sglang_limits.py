@@ -1,0 +1,67 @@
+"""What SGLang can do with an EAGLE3 draft under the flags of a slime command."""
+
+import re
+from argparse import Namespace
+
+from draft.eagle3.config import DraftConfig
+from draft.eagle3.formats.target_folder import TargetFolder
+from specroll.slime.deployment import ServerGroup, policy_model
+from specroll.slime.settings import flag
+
+_FIXING_THE_STEPS = (
+    "enable_dp_attention",
+    "enable_two_batch_overlap",
+    "enable_pdmux",
+    "enable_multi_layer_eagle",
+)
+_BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
+_LATENT_BACKEND = re.compile(r".*mla|[nd]sa|dsv4")
+
+
+def _set_for_any_engine(args: Namespace, *names: str) -> str | None:
+    groups = policy_model(args).engine_groups
+    return next((flag(f"sglang_{n}") for n in names for g in groups if g.setting(args, n)), None)
+
+
+def _attention_dp_size(args: Namespace, group: ServerGroup) -> int:
+    older = group.setting(args, "enable_dp_attention") and group.setting(args, "dp_size")
+    return int(group.setting(args, "attn_dp_size") or older or 1)
+
+
+def obstacle_to_adaptive_steps(args: Namespace) -> str | None:
+    """Returns the flag under which SGLang always drafts the same number of tokens."""
+    if given := _set_for_any_engine(args, *_FIXING_THE_STEPS):
+        return given
+    has_dp = any(_attention_dp_size(args, g) > 1 for g in policy_model(args).engine_groups)
+    return "--sglang-attn-dp-size" if has_dp else None
+
+
+def reproducibility_flag(args: Namespace) -> str | None:
+    """Returns the flag by which the user asks for the same samples in every run."""
+    if vars(args).get("true_on_policy_mode"):
+        return "--true-on-policy-mode"
+    return _set_for_any_engine(args, "enable_deterministic_inference")
+
+
+def obstacle_to_splitting(args: Namespace, draft: DraftConfig) -> str | None:
+    """Returns why an engine's GPUs cannot share the draft. Under DP attention, fewer of them do."""
+    model = policy_model(args)
+    usual = model.num_gpus_per_engine or vars(args).get("rollout_num_gpus_per_engine") or 1
+    for group in model.engine_groups:
+        others = _attention_dp_size(args, group) * (group.setting(args, "attn_cp_size") or 1)
+        ranks = max(1, (group.num_gpus_per_engine or usual) // others)
+        if obstacle := draft.obstacle_to_splitting(ranks):
+            return obstacle
+    return None
+
+
+def needs_own_attention_backend(args: Namespace, target: TargetFolder) -> bool:
+    """Returns whether the draft would inherit a backend that runs only latent attention.
+
+    For such a target SGLang chooses one by itself, on some GPUs.
+    """
+    groups = policy_model(args).engine_groups
+    named = [str(own) for g in groups for name in _BACKENDS if (own := g.setting(args, name))]
+    if named:
+        return any(map(_LATENT_BACKEND.fullmatch, named))
+    return bool(target.config.get("kv_lora_rank") or target.config.get("index_topk"))
