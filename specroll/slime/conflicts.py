@@ -1,11 +1,12 @@
 """Checks specroll's settings against slime's flags."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from sglang_bridge.engine_status import is_eagle3
 from specroll.errors import ConfigError
 from specroll.slime.deployment import is_disaggregated, policy_model
+from specroll.slime.framework import never_rests
 from specroll.slime.settings import (
     GENERATE,
     HOOKS,
@@ -24,26 +25,23 @@ from specroll.slime.settings import (
     uses,
 )
 
-# The trainer's hooks need each micro-batch as one packed sequence, in Megatron's usual order.
-_OTHER_LAYOUTS = {
-    "allgather_cp": True,
-    "overlap_moe_expert_parallel_comm": True,
-    "qkv_format": "bshd",
-}
-_UNSUPPORTED_WITH_TRAINING = {"release_train": True, **_OTHER_LAYOUTS}
-_UNSUPPORTED_WITH_TOOLS = _OTHER_LAYOUTS | dict.fromkeys(
-    ("multimodal_keys", "chat_template_path", "use_rollout_indexer_replay", "eval_num_gpus"), True
+_OTHER_LAYOUTS = ("allgather_cp", "overlap_moe_expert_parallel_comm")
+_UNSUPPORTED_WITH_TRAINING = ("release_train", *_OTHER_LAYOUTS)
+_UNSUPPORTED_WITH_TOOLS = (
+    *_OTHER_LAYOUTS,
+    "multimodal_keys",
+    "use_score_centering",
+    # The others are miles'.
+    "chat_template_path",
+    "eval_num_gpus",
+    "recompute_logprobs_via_prefill",
+    "use_rollout_indexer_replay",
 )
 _DISAGGREGATION = "separate engines for prefill and decode"
 
 
-def _given(args: Namespace, flags: Mapping[str, object]) -> list[str]:
-    """Returns those of `flags` that have that value, where True stands for any but off."""
-    return [
-        flag(name) if value is True else f"{flag(name)} {value}"
-        for name, value in flags.items()
-        if (actual := getattr(args, name, None)) and value in (True, actual)
-    ]
+def _given(args: Namespace, names: Iterable[str]) -> list[str]:
+    return [flag(name) for name in names if getattr(args, name, None)]
 
 
 def obstacles_to_training(args: Namespace) -> list[str]:
@@ -52,7 +50,7 @@ def obstacles_to_training(args: Namespace) -> list[str]:
 
 
 def trains_adapters(args: Namespace) -> bool:
-    return bool(_given(args, {"lora_rank": True, "lora_adapter_path": True}))
+    return bool(_given(args, ("lora_rank", "lora_adapter_path")))
 
 
 def obstacle_to_trainer_hooks(args: Namespace) -> str | None:
@@ -101,6 +99,12 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
         yield from needs("Scoring constrained tokens", ROLLOUT, LOG_PROB, TRAIN_STEP)
         for given in _given(args, _UNSUPPORTED_WITH_TOOLS):
             yield f"{HOOKS[GENERATE]} cannot work with {given}. Remove it"
+        is_on_disk = getattr(args, "rollout_data_transport", None) == "straw"
+        if is_on_disk and never_rests(args, settings.chain):
+            yield (
+                "With --rollout-data-transport straw, a fully asynchronous rollout generates in "
+                "processes that specroll's tools cannot run in. Remove that flag"
+            )
     elif settings.shapes_turns:
         yield f"{KEY}.tools and {KEY}.rollout need {flag(GENERATE)} {HOOKS[GENERATE]}"
 

@@ -92,10 +92,15 @@ def test_a_trainer_that_takes_no_hooks_is_promised_no_training_or_proof(miles_co
     [
         ("--custom-config-path base64:?", {}, "Cannot read the base64: config"),
         ("--fully-async", {"chain": {"rollout_function": "my.f"}}, "--fully-async chooses"),
-        ("--qkv-format bshd", TOOLS, "cannot work with --qkv-format bshd"),
+        ("--recompute-logprobs-via-prefill", TOOLS, "cannot work with --recompute-logprobs"),
         ("--eval-num-gpus 2", TOOLS, "cannot work with --eval-num-gpus"),
     ],
 )
 def test_what_cannot_work_on_miles_is_named(miles_command, flags, settings, reason):
     result = dry_run(*miles_command(flags, **settings))
     assert (result.exit_code, reason in result.stderr) == (2, True), result.output
+
+
+def test_with_the_bridge_a_proof_is_promised_only_on_a_condition(miles_command):
+    shown = dry_run(*miles_command("--megatron-to-hf-mode bridge --use-miles-router")).stdout
+    assert re.search("Framework: miles.*Target: verified .* only if", shown, re.DOTALL)

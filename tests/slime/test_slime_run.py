@@ -26,6 +26,7 @@ from tests.support.runs import SPECROLL
 
 TOOLS = {"tools": [f"{task.__file__}:add"]}
 MTP = "--sglang-speculative-algorithm EAGLE"
+STRAW = "--rollout-data-transport straw"
 DISK = "--update-weight-transport disk"
 DP_ATTENTION = "--sglang-dp-size 2 --sglang-enable-dp-attention"
 DETERMINISTIC = "--sglang-enable-deterministic-inference"
@@ -207,6 +208,8 @@ def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
         ("--sglang-dp-size 2 --sglang-enable-dp-attention", {}, "online.*Target: verified"),
         ("--sglang-quantization fp8", {}, "only in part verified.* itself quantises to fp8"),
         ("--sglang-enable-eplb", {}, "only in part verified.* the experts"),
+        (STRAW, TOOLS, "Tools: add"),
+        ("--update-weight-transport p2p --use-score-centering", {}, "online.*Target: verified"),
         ("--debug-train-only", {}, "starts no engines"),
         ("--debug-rollout-only", {}, "starts no trainer"),
         (f"--rollout-function-path {FULLY_ASYNC}", {}, "trained online"),
@@ -229,6 +232,7 @@ def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
         (DP_ATTENTION, {"draft": {"kind": "eagle3"}}, "untrained one.* that slows rollouts down"),
         ("", {"engine": {"adaptive_steps": False}}, "always 3 .*adaptive_steps is false"),
         (DETERMINISTIC, {"draft": {}}, "do not speculate, .* what a seed samples"),
+        ("--sglang-enable-mixed-chunk", {"draft": {}}, "do not speculate, .* refuse to start"),
         (DETERMINISTIC, {}, "always 3 draft steps.*Warning: What a seed samples"),
     ],
 )
@@ -246,6 +250,8 @@ def test_a_dry_run_says_what_the_run_gets_and_why(slime_command, flags, settings
         (f"{DISK} --colocate", {}, "would get zeros. Add --release-train"),
         (f"{DISK} --offload-train", {}, "would get zeros. Remove --offload-train"),
         ("--rollout-num-gpus-per-engine 3", {}, "cannot be split between 3 ranks"),
+        ("--use-score-centering", TOOLS, "cannot work with --use-score-centering"),
+        (f"{STRAW} --flush-cache-interval 2", TOOLS, "straw, a fully asynchronous rollout"),
         ("--sglang-dp 2", {}, "cannot be synced with --sglang-dp-size"),
         ("--prefill-num-servers 1", TOOLS, "router drops the grammar"),
         ("--release-train", {"draft": {"kind": "eagle3"}}, "cannot learn one, .* --release-train"),

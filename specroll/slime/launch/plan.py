@@ -182,6 +182,8 @@ def _harm_of_an_untrained_draft(plan: Plan) -> str | None:
     args = plan.command.namespace()
     if given := sglang_limits.reproducibility_flag(args):
         return f"a draft would change what a seed samples under {given}"
+    if given := sglang_limits.obstacle_to_drafting(args):
+        return f"SGLang may refuse to start with a draft and {given}"
     obstacle = sglang_limits.obstacle_to_adaptive_steps(args)
     if obstacle and plan.settings.engine.adaptive_steps is not False:
         return (

@@ -14,6 +14,12 @@ _FIXING_THE_STEPS = (
     "enable_pdmux",
     "enable_multi_layer_eagle",
 )
+_EXCLUDING_A_DRAFT = (
+    "enable_mixed_chunk",
+    "enable_unified_memory",
+    "enable_lmcache",
+    "enable_layernorm_sp",
+)
 _BACKENDS = ("attention_backend", "prefill_attention_backend", "decode_attention_backend")
 _LATENT_BACKEND = re.compile(r".*mla|[nd]sa|dsv4")
 
@@ -26,6 +32,15 @@ def _set_for_any_engine(args: Namespace, *names: str) -> str | None:
 def _attention_dp_size(args: Namespace, group: ServerGroup) -> int:
     older = group.setting(args, "enable_dp_attention") and group.setting(args, "dp_size")
     return int(group.setting(args, "attn_dp_size") or older or 1)
+
+
+def obstacle_to_drafting(args: Namespace) -> str | None:
+    """Returns a flag beside which some versions of SGLang refuse to speculate."""
+    for group in policy_model(args).engine_groups:
+        for name in ("dcp_size", "dwdp_size"):
+            if (group.setting(args, name) or 1) > 1:
+                return flag(f"sglang_{name}")
+    return _set_for_any_engine(args, *_EXCLUDING_A_DRAFT)
 
 
 def obstacle_to_adaptive_steps(args: Namespace) -> str | None:

@@ -100,6 +100,11 @@ def summary(plan: Plan) -> list[str]:
     )
     if part := _unproved_part(plan):
         verified = f"only in part {verified}. That leaves out {part}"
+    if plan.command.get("megatron_to_hf_mode") == "bridge" and not plan.settings.converter:
+        verified += (
+            ". That holds only if miles' raw converter knows this model, as the first iteration "
+            f"will say. If it does not, set {KEY}.converter"
+        )
     lines = [
         *(["Framework: miles. What is said of slime holds for it."] if plan.is_miles else []),
         f"Draft: {_draft(plan)}.",
