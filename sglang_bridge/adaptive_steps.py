@@ -29,14 +29,28 @@ The highest of them is chosen, because it measures the most draft positions.
 """
 
 
+def step_counts(most_steps: int) -> list[int]:
+    """Returns the numbers of draft steps that an adaptive engine chooses from."""
+    return [*(steps for steps in _CANDIDATES if steps < most_steps), most_steps]
+
+
+def graph_batch_sizes(most_requests: int) -> list[int]:
+    """Returns the values of `--cuda-graph-bs-decode` for an adaptive engine.
+
+    SGLang captures three graphs for each size and step count, even where the adaptive config keeps
+    a count to small batches. So these are a third of its default sizes.
+    """
+    sizes = (1, 2, 4, 8, 12, 16, 24, *range(32, 128, 16), *range(128, most_requests, 32))
+    return [*(size for size in sizes if size < most_requests), most_requests]
+
+
 def adaptive_config(most_steps: int) -> dict[str, Any]:
     """Returns the JSON content of the file that `--speculative-adaptive-config` names.
 
     SGLang prepares each of the step counts. It ignores `CONFIG_KEY`, which turns on the plugin's
     policy.
     """
-    counts = [steps for steps in _CANDIDATES if steps < most_steps]
-    return {CONFIG_KEY: True, "1": {"candidate_steps": [*counts, most_steps]}}
+    return {CONFIG_KEY: True, "1": {"candidate_steps": step_counts(most_steps)}}
 
 
 def bucket_of(batch_size: int) -> int:
@@ -163,7 +177,7 @@ class AdaptiveStepPolicy:
         self._count(steps, accepted)
         if is_timed:
             bucket.timed[steps] = seconds
-            if not steps:
+            if not steps and upkeep_s < seconds:  # under overlap, the clocks can disagree
                 bucket.plain_share = 1 - upkeep_s / seconds
         if len(bucket.timed) == len(self._candidates):
             bucket.trials = [*bucket.trials, self._agree(bucket.timed)][-_REMEMBERED_TRIALS:]

@@ -47,6 +47,8 @@ class WeightSync:
             last one. The trainer then keeps a copy of the target in host memory.
         keep_staged: Whether the `file` transport keeps its files until `close`, since overwriting
             them is faster than making new ones.
+        engines_are_idle: Whether no rollout runs during a sync. NCCL is then preferred to files,
+            since it is faster, though it pauses an engine for longer.
 
     Raises:
         ValueError: A URL or the transport is invalid, or a number is not positive.
@@ -63,6 +65,7 @@ class WeightSync:
         converter: Converter | None = None,
         delta: bool = False,
         keep_staged: bool = True,
+        engines_are_idle: bool = False,
     ) -> None:
         if transport not in (None, *get_args(TransportName)):
             raise ValueError(f"`transport` is None or one of {get_args(TransportName)}.")
@@ -74,7 +77,7 @@ class WeightSync:
         self._keep_staged = keep_staged
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
-        self._transport = transport
+        self._transport, self._engines_are_idle = transport, engines_are_idle
         self._converter = converter
         self._bucket_bytes = bucket_bytes
         self._latest: dict[str, EngineReport] = {}
@@ -186,7 +189,15 @@ class WeightSync:
             self._latest, error = distributed.follow(first)
         else:
             error = await self._run_transaction(
-                SyncRequest(sources, label, self._transport, self._bucket_bytes, layers, signature)
+                SyncRequest(
+                    sources,
+                    label,
+                    self._transport,
+                    self._bucket_bytes,
+                    layers,
+                    signature,
+                    self._engines_are_idle,
+                )
             )
             if first.collective:
                 distributed.broadcast_result(self._latest, error)

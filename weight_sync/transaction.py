@@ -48,6 +48,7 @@ class SyncRequest:
     """The checkpoint from which engines get their MTP layers, if the target has none."""
     signature: str | None = None
     """What the target's `signature` method returned."""
+    engines_are_idle: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,12 @@ class Transaction:
         self._encoder = resources.encoder
         device = next(iter(request.sources.values())).device
         self._context = TransferContext(
-            device, request.transport, resources.staging, resources.groups, GpuBuffer(device)
+            device,
+            request.transport,
+            resources.staging,
+            resources.groups,
+            GpuBuffer(device),
+            request.engines_are_idle,
         )
         self._sources = dict(request.sources)
         self._updaters: list[Updater] = []
@@ -189,6 +195,8 @@ class Transaction:
             if patch and all(one not in lacking or one.holds(role, patch.base) for one in updaters):
                 tensors = patch.tensors
         await self._context.groups.share([one.broadcast for one in updaters if one.broadcast])
+        if not any(updater.is_paused for updater in self._updaters):  # joining may take a minute
+            await self._run_step(updaters, methodcaller("join", self._context))
         await self._send(updaters, role, tensors)
         self._context.gpu_buffer.release()
         self._context.staging.next_bucket()

@@ -6,10 +6,11 @@ import sys
 from argparse import ArgumentParser
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
-from sglang_bridge.adaptive_steps import adaptive_config
+from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
@@ -17,6 +18,12 @@ LOOPBACK = "127.0.0.1"
 LAUNCHER_FLAGS = ("--model-path", "--host", "--port")
 TP_FLAGS = ("--tp-size", "--tensor-parallel-size")
 _ADAPTIVE_FLAGS = ("--speculative-adaptive-config",)
+MEMORY_SAVER_FLAG = "--enable-memory-saver"
+MAX_REQUESTS = 256
+"""The requests that an engine runs at once. Under speculation, SGLang's default is 48."""
+_REQUESTS_FLAG = "--max-running-requests"
+_GRAPH_SIZES_FLAG, _PREFILL_GRAPH_FLAG = "--cuda-graph-bs-decode", "--cuda-graph-backend-prefill"
+_GRAPH_CONFIG_FLAG = "--cuda-graph-config"
 _ALLOCATOR_VARIABLES = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
 Device = Literal["cpu", "cuda"]
 
@@ -36,11 +43,23 @@ def find_flag(flags: Iterable[str], names: Collection[str]) -> str | None:
     return None
 
 
+def _number_in(flags: Sequence[str], names: Sequence[str], default: int) -> int:
+    parser = ArgumentParser(prog="SGLANG_FLAGS", add_help=False)
+    parser.add_argument(*names, type=int, default=default, dest="number")
+    return int(parser.parse_known_args(flags)[0].number)
+
+
 def tensor_parallel_in(flags: Sequence[str]) -> int:
     """Returns the tensor-parallel size that SGLang's `flags` ask for."""
-    parser = ArgumentParser(prog="SGLANG_FLAGS", add_help=False)
-    parser.add_argument(*TP_FLAGS, type=int, default=1, dest="size")
-    return int(parser.parse_known_args(flags)[0].size)
+    return _number_in(flags, TP_FLAGS, 1)
+
+
+def _cuda_runtime_folders() -> list[str]:
+    """Returns the folders into which pip has put the CUDA runtime."""
+    package = find_spec("nvidia")
+    roots = package.submodule_search_locations if package else None
+    found = (file for root in roots or () for file in Path(root).glob("*/lib/libcudart.so.*"))
+    return sorted({str(file.parent) for file in found})
 
 
 @dataclass(frozen=True)
@@ -69,6 +88,40 @@ class EngineSpec:
     rejection_sampling: bool = False
     nccl_cumem: str | None = None
     """The trainer's `NCCL_CUMEM_ENABLE`. A broadcast fails unless both ends agree on it."""
+    max_requests: int = MAX_REQUESTS
+
+    @property
+    def running_requests(self) -> int:
+        """`max_requests`, unless the extra flags say otherwise."""
+        return _number_in(self.extra_flags, [_REQUESTS_FLAG], self.max_requests)
+
+    @property
+    def verified_tokens(self) -> int:
+        return self.draft_tokens or self.draft_steps + 1
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the engine gets specroll's adaptive config. SGLang adapts only chains."""
+        is_wanted = self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS)
+        return bool(self.draft and self.draft_topk == 1 and is_wanted)
+
+    @property
+    def graph_batch_sizes(self) -> list[int]:
+        """The batch sizes that get CUDA graphs. With none, SGLang or the extra flags choose."""
+        theirs = [_GRAPH_SIZES_FLAG, "--cuda-graph-max-bs-decode", _GRAPH_CONFIG_FLAG]
+        if self.device == "cuda" and self.adapts and not find_flag(self.extra_flags, theirs):
+            return graph_batch_sizes(self.running_requests)
+        return []
+
+    @property
+    def _saves_memory(self) -> bool:
+        return self.device == "cuda" and bool(find_flag(self.extra_flags, [MEMORY_SAVER_FLAG]))
+
+    @property
+    def _frees_graphs(self) -> bool:
+        """Whether sleep frees the CUDA graphs too, which SGLang's prefill graphs would refuse."""
+        theirs = [_PREFILL_GRAPH_FLAG, _GRAPH_CONFIG_FLAG]
+        return self._saves_memory and not find_flag(self.extra_flags, theirs)
 
     def flags(self, port: int, scratch: Path) -> list[str]:
         """Returns SGLang's command line. `scratch` is a folder that is removed with the engine."""
@@ -81,7 +134,7 @@ class EngineSpec:
             "--dtype": "float32" if self.device == "cpu" else "bfloat16",
             # A group's samples share their prompt, which this policy computes once.
             "--schedule-policy": "lpm",
-            "--max-running-requests": 256,  # under speculation, SGLang's default is 48
+            _REQUESTS_FLAG: self.max_requests,
         }
         switches = ["--sleep-on-idle"]
         if self.seed is not None:
@@ -98,15 +151,18 @@ class EngineSpec:
             options |= {
                 "--speculative-num-steps": self.draft_steps,
                 "--speculative-eagle-topk": self.draft_topk,
-                "--speculative-num-draft-tokens": self.draft_tokens or self.draft_steps + 1,
+                "--speculative-num-draft-tokens": self.verified_tokens,
             }
             switches += ["--speculative-use-rejection-sampling"] * self.rejection_sampling
-        adapts = self.adaptive_steps and self.draft_topk == 1  # SGLang adapts only chains
-        if self.draft and adapts and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS):
+        if self.adapts:
             file = scratch / "steps.json"
             file.write_text(json.dumps(adaptive_config(self.draft_steps)))
             options["--speculative-adaptive-config"] = file
             switches.append("--speculative-adaptive")
+        if sizes := self.graph_batch_sizes:
+            switches = [_GRAPH_SIZES_FLAG, *map(str, sizes), *switches]
+        if self._frees_graphs:
+            options[_PREFILL_GRAPH_FLAG] = "disabled"
         if self.device == "cpu":
             options |= {
                 "--device": "cpu",
@@ -117,6 +173,18 @@ class EngineSpec:
             switches += ["--disable-overlap-schedule", "--skip-server-warmup"]
         words = [str(word) for option in options.items() for word in option]
         return [*words, *switches, *self.extra_flags]
+
+    def _gpu_environment(self) -> dict[str, str]:
+        # A trainer may hold only some of the ranks' GPUs. SGLang then sizes all by the fullest.
+        defaults = {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
+        if self._frees_graphs:
+            # NCCL would go on using the pages that a graph had before it slept.
+            defaults |= {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1", "NCCL_GRAPH_REGISTER": "0"}
+        variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+        if self._saves_memory:  # it is preloaded, before torch can load the runtime that it needs
+            folders = [os.environ.get("LD_LIBRARY_PATH"), *_cuda_runtime_folders()]
+            variables["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+        return variables
 
     def environment(self, scratch: Path) -> dict[str, str]:
         """Returns the environment variables to add for the engine's processes."""
@@ -139,7 +207,9 @@ class EngineSpec:
             # Trainers like this option, and SGLang's memory saver refuses it.
             options = os.environ[name].split(",")
             variables[name] = ",".join(one for one in options if "expandable_segments" not in one)
-        if self.device == "cpu":
+        if self.device == "cuda":
+            variables |= self._gpu_environment()
+        else:
             cores = len(os.sched_getaffinity(0))
             variables |= {
                 "SGLANG_USE_CPU_ENGINE": "1",

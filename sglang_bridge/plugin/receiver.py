@@ -24,9 +24,17 @@ def leave_group() -> None:
 
 def join_group(join_request: JoinGroup) -> None:
     """Joins a trainer's broadcast group on every rank, in place of any earlier one."""
-    global _group
+
+    def join() -> None:
+        global _group
+        _group = Group.join(join_request, ranks.index())
+
     leave_group()
-    _group = ranks.run_on_all_ranks(lambda: Group.join(join_request, ranks.index()))
+    try:
+        ranks.run_on_all_ranks(join)
+    except ranks.Refusal:
+        leave_group()  # on the ranks that did join
+        raise
 
 
 def release_buffer() -> None:

@@ -1,22 +1,24 @@
 """A gloo or NCCL group of one trainer rank and some engines, apart from any default group."""
 
-import os
 import socket
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed
 from torch import Tensor
 
+from sglang_bridge.environment import variables_set
 from sglang_bridge.protocol import Backend, JoinGroup, TensorSpec
+from sglang_bridge.threads import in_daemon_thread
 from sglang_bridge.weights import packing
 from sglang_bridge.weights.tensors import Tensors, raw_bytes
 
 dist: Any = torch.distributed  # whose stubs lack the classes that make a group
 _RELAY_BYTES = 4 * 2**20
+_CONNECT_DEADLINE_S = 60.0
 
 
 def address_towards(host: str) -> str:
@@ -42,6 +44,11 @@ def open_rendezvous(host: str, deadline_s: float) -> tuple[Any, int]:
     return dist.TCPStore(host, port, None, True, timeout, master_listen_fd=listener.detach()), port
 
 
+def on_device(device: torch.device) -> AbstractContextManager[object]:
+    """Makes a GPU the current one, which each new thread has to do for itself."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
 def _make_process_group(
     kind: Backend, store: Any, rank: int, size: int, peer: str, wait: timedelta
 ) -> Any:
@@ -53,15 +60,15 @@ def _make_process_group(
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = wait
     # By default NCCL's watchdog ends this process when its peer fails.
-    with patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="2"):
+    with variables_set({"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"}):
         return dist.ProcessGroupNCCL(dist.PrefixStore("cuda/", store), rank, size, options)
 
 
 class Group:
     """One rank's end of a broadcast group, in which the trainer is rank 0.
 
-    The constructor blocks until all ranks have joined. The store keys are those of SGLang's
-    weight-update groups, so an engine without the plugin can join too.
+    With gloo, the constructor blocks until all ranks have joined. The store keys are those of
+    SGLang's weight-update groups, so an engine without the plugin can join too.
     """
 
     def __init__(self, join_request: JoinGroup, store: Any, rank: int, peer: str) -> None:
@@ -82,7 +89,33 @@ class Group:
         store = dist.TCPStore(
             join_request.host, join_request.port, timeout=timedelta(seconds=join_request.deadline_s)
         )
-        return cls(join_request, store, join_request.first_rank + engine_rank, join_request.host)
+        group = cls(join_request, store, join_request.first_rank + engine_rank, join_request.host)
+        if join_request.backend == "nccl":
+            group.connect(torch.device("cuda", torch.cuda.current_device()))
+        return group
+
+    def connect(self, device: torch.device) -> None:
+        """Has NCCL connect the ranks, by broadcasting a byte. Every rank must call it.
+
+        NCCL connects inside its first collective, and waits there for a missing rank without end.
+        Torch's non-blocking mode waits for half an hour, and blocks `abort` meanwhile. So the
+        collective runs in a thread that can be left behind.
+        """
+
+        def broadcast() -> None:
+            with on_device(device):
+                self._wait([self._group.broadcast(torch.zeros(1, device=device).byte(), 0)])
+
+        deadline_s = min(self.join_request.deadline_s, _CONNECT_DEADLINE_S)
+        connecting = in_daemon_thread(broadcast)
+        try:
+            connecting.result(deadline_s)
+        except TimeoutError:
+            connecting.add_done_callback(lambda _: self.abort())
+            raise TimeoutError(f"NCCL did not connect all ranks in {deadline_s:g} s") from None
+        except RuntimeError:
+            in_daemon_thread(self.abort)
+            raise
 
     def _wait(self, works: Iterable[Any]) -> None:
         for work in list(works):  # all are queued before the first wait

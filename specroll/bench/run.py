@@ -1,7 +1,6 @@
 """Runs the benchmark. The arms take turns, so that a change in machine speed affects all alike."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,6 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
-from unittest import mock
 
 import torch
 
@@ -17,6 +15,7 @@ from rollout import Prompt, RolloutManager
 from rollout.metrics import counts_by_engine
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.environment import variables_set
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from specroll.asyncio_utils import run_sync
 from specroll.bench.arms import ARMS, NONE, ONLINE, Arm, open_arms, with_overrides
@@ -151,7 +150,7 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
     )
     note(f"Starting three engines. Their output goes to {out}.")
     with (
-        mock.patch.dict(os.environ, {ADMIN_KEY_VARIABLE: key} if key else {}),
+        variables_set({ADMIN_KEY_VARIABLE: key} if key else {}),
         open_arms(config, learner.policy, task, draft, key, out) as arms,
     ):
         note("Warming up")

@@ -5,19 +5,30 @@ import os
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import ray
 
 from draft.drafting import Drafting
+from draft.eagle3.formats.target_folder import TargetFolder
 from draft.weight_files import map_files, weight_files
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.gpu_memory import working_bytes
 from sglang_bridge.launch.ray_engines import RayEngines, launch_engines
 from sglang_bridge.launch.ray_instance import ray_instance
-from sglang_bridge.launch.spec import Device, EngineSpec, default_device, find_flag
+from sglang_bridge.launch.spec import (
+    MAX_REQUESTS,
+    MEMORY_SAVER_FLAG,
+    Device,
+    EngineSpec,
+    default_device,
+    find_flag,
+)
 from sglang_bridge.router import engines_behind
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config, DraftKind
@@ -30,7 +41,8 @@ from specroll.user_code import load_function
 from weight_sync import WeightSync
 
 _MEMORY_FLAG = "--mem-fraction-static"
-_OFFLOAD_FLAGS = ("--enable-memory-saver", "--enable-weights-cpu-backup")
+_OFFLOAD_FLAGS = (MEMORY_SAVER_FLAG, "--enable-weights-cpu-backup")
+_FEWEST_REQUESTS = 16
 _NEEDS = {
     "eagle3": ("an EAGLE3 draft", " --draft DRAFT"),
     "mtp": ("MTP layers", " -- --speculative-algorithm EAGLE"),
@@ -58,12 +70,16 @@ def engine_spec(
     key: str | None,
     *,
     mtp: bool = False,
-    mem_fraction: float | None = None,
+    placement: Placement | None = None,
 ) -> EngineSpec:
     """Returns the launch specification of an engine for `config`."""
     engine, device = config.engine, engine_device(config)
     gpu_flags = _OFFLOAD_FLAGS if engine.offload else ()
-    memory = (_MEMORY_FLAG, f"{mem_fraction:.3f}") if mem_fraction else ()
+    placement = placement or Placement()
+    memory = (_MEMORY_FLAG, f"{placement.mem_fraction:.3f}") if placement.mem_fraction else ()
+    # On a GPU, each request that an engine could run takes memory from the start.
+    in_flight = config.rollout.episodes_per_engine + config.monitor.probe_prompts
+    requests = min(in_flight, MAX_REQUESTS) if device == "cuda" else MAX_REQUESTS
     if draft:
         engine.require_sglang_support()
     return EngineSpec(
@@ -82,6 +98,7 @@ def engine_spec(
         extra_flags=(gpu_flags + memory if device == "cuda" else ()) + config.engine_flags,
         # NCCL's own default is on, and SGLang's is off.
         nccl_cumem=os.environ.get("NCCL_CUMEM_ENABLE", "1") if device == "cuda" else None,
+        max_requests=placement.max_requests or requests,
     )
 
 
@@ -176,14 +193,21 @@ class SessionEngines:
         self.may_be_asleep = False
 
 
-def _placement(config: Config, folders: Sequence[Path], trainer: Sequence[TrainerGpu]) -> Placement:
-    """Places the engines that load the checkpoints in `folders`, and warns if memory is short."""
-    if not trainer or engine_device(config) != "cuda":
+def _placement(config: Config, spec: EngineSpec, trainer: Sequence[TrainerGpu]) -> Placement:
+    """Places engines like `spec`, and warns if memory is short."""
+    if not trainer or spec.device != "cuda":
         return Placement()
     is_own_ray = not (config.engine.ray_address or ray.is_initialized())
-    weight_bytes = sum(map(_served_bytes, folders))
-    placement = place(config.engine, weight_bytes, trainer, local_gpus() if is_own_ray else {})
-    if placement.is_tight and not find_flag(config.engine.flags, [_MEMORY_FLAG]):
+    weight_bytes = sum(_served_bytes(folder) for folder in (spec.model, spec.draft) if folder)
+    vocab_size, most = TargetFolder(spec.model).vocab_size, spec.max_requests
+    is_sized_by_user = find_flag(config.engine.flags, [_MEMORY_FLAG])
+    limits = [most] if is_sized_by_user else [most, *range(_FEWEST_REQUESTS, most, 16)]
+    working = {n: working_bytes(replace(spec, max_requests=n), vocab_size) for n in limits}
+    gpus = local_gpus() if is_own_ray else {}
+    placement = place(config.engine, weight_bytes, working, trainer, gpus)
+    if placement.max_requests != most and len(set(working.values())) > 1:
+        note(f"Each engine has memory for {placement.max_requests} requests at once. Others wait.")
+    if placement.is_tight and not is_sized_by_user:
         note(
             "The engines and the trainer may not fit on one GPU together. If memory runs out, "
             "leave GPUs free for the engines, raise engine.tensor_parallel, or set engine.offload."
@@ -211,9 +235,10 @@ def open_engines(
     """
     engine, kind, placement = config.engine, config.draft.kind, Placement()
     draft = run.draft if kind == "eagle3" else None
+    spec_for = partial(engine_spec, config, model, draft, key, mtp=kind == "mtp")
     with ExitStack() as running:
         if urls is None:
-            placement = _placement(config, [model, draft] if draft else [model], trainer)
+            placement = _placement(config, spec_for(), trainer)
             note(f"Starting Ray and SGLang. Their output goes to {run.logs}.")
         if urls is None or config.rollout.workers:
             running.enter_context(
@@ -222,9 +247,7 @@ def open_engines(
         if urls is not None:
             yield SessionEngines(run_sync(engines_behind(urls)), key)
             return
-        spec = engine_spec(
-            config, model, draft, key, mtp=kind == "mtp", mem_fraction=placement.mem_fraction
-        )
+        spec = spec_for(placement=placement)
         with progress("Starting engines"):
             fleet = running.enter_context(
                 launch_engines(spec, engine.count, run.logs, is_public=engine.listen == "node")
@@ -243,4 +266,5 @@ def weight_sync(config: Config, urls: Sequence[str], key: str | None) -> WeightS
         converter=load_function(config.sync.converter) if config.sync.converter else None,
         delta=config.sync.delta,
         keep_staged=config.sync.keep_staged,
+        engines_are_idle=not config.rollout.max_staleness,
     )

@@ -1,10 +1,16 @@
 """The choice among the CUDA transports, and the transports themselves where there is a GPU."""
 
+import asyncio
+import os
+import threading
+from types import SimpleNamespace
+
 import pytest
 import torch
 
-from sglang_bridge.protocol import Rank, Shard
-from sglang_bridge.weights import packing
+from sglang_bridge.environment import variables_set
+from sglang_bridge.protocol import JoinGroup, Rank, Shard
+from sglang_bridge.weights import broadcast, packing
 from sglang_bridge.weights.tensors import specs_of
 from tests.support.engines import changed, sync
 from tests.support.tiny import (
@@ -12,9 +18,10 @@ from tests.support.tiny import (
     perturb,
     with_new_map,
 )
-from weight_sync import Verdict
+from weight_sync import SyncError, Verdict, WeightSync
 from weight_sync.delta import _Copy
 from weight_sync.transports.base import usable_transports
+from weight_sync.updaters import plugin
 
 
 @pytest.mark.parametrize(
@@ -31,6 +38,61 @@ from weight_sync.transports.base import usable_transports
 def test_the_best_transport_is_chosen(trainer_gpu, engine_gpu, sees, shares_folder, best):
     ranks = [Rank(hardware="", gpu=engine_gpu, visible_gpus=list(sees))]
     assert usable_transports(trainer_gpu, ranks, shares_folder=shares_folder)[0] == best
+
+
+@pytest.mark.parametrize(
+    ("engine_gpu", "options", "order"),
+    [
+        ("b", {"is_idle": True}, ["nccl", "file", "gloo"]),
+        ("b", {"is_idle": True, "unreliable": ["nccl"]}, ["file", "gloo", "nccl"]),
+        ("a", {"is_idle": True}, ["cuda-ipc", "file", "gloo"]),
+        ("a", {"unreliable": ["cuda-ipc"]}, ["file", "gloo", "cuda-ipc"]),
+    ],
+)
+def test_an_idle_engine_gets_nccl_and_none_gets_what_would_fail(engine_gpu, options, order):
+    ranks = [Rank(hardware="", gpu=engine_gpu, visible_gpus=[engine_gpu])]
+    assert usable_transports("a", ranks, shares_folder=True, **options) == order
+
+
+def test_an_engine_that_nccl_cannot_connect_gets_files(engine, monkeypatch, caplog):
+    """Both ends are said to have GPUs, so the real NCCL is tried, and fails."""
+    ranks = [Rank(hardware="", gpu="b", visible_gpus=["b"])]
+    monkeypatch.setattr(
+        plugin, "usable_transports", lambda *_, **given: usable_transports("a", ranks, **given)
+    )
+    weights, policy = WeightSync([engine.url], engines_are_idle=True), engine.tiny.load()
+    for _ in range(2):
+        (report,) = asyncio.run(weights.sync(target=perturb(policy, 0.001)))
+        assert (report.verdict, report.transport) == (Verdict.VERIFIED, "file")
+    engine.assert_serves(policy)
+    assert caplog.text.count("NCCL cannot connect") == 1
+    with pytest.raises(SyncError, match="NCCL"):  # a transport that was named is never replaced
+        sync(engine, target=perturb(policy, 0.001), transport="nccl")
+
+
+def test_connecting_gives_up_on_a_rank_that_never_comes(monkeypatch):
+    released, aborted = threading.Event(), threading.Event()
+
+    def blocked(*_):  # as NCCL's first collective is
+        released.wait(60)
+        raise RuntimeError("The peer has closed its socket.")
+
+    stuck = SimpleNamespace(broadcast=blocked, abort=aborted.set)
+    monkeypatch.setattr(broadcast, "_make_process_group", lambda *_: stuck)
+    join = JoinGroup(group="g", backend="nccl", host="127.0.0.1", port=0, deadline_s=0.05)
+    group = broadcast.Group(join, torch.distributed.HashStore(), 1, join.host)
+    with pytest.raises(TimeoutError, match="NCCL did not connect all ranks"):
+        group.connect(torch.device("cpu"))
+    released.set()
+    assert aborted.wait(60)
+
+
+def test_setting_a_variable_leaves_the_others_in_place(monkeypatch):
+    monkeypatch.setenv("SPECROLL_OLD", "old")
+    monkeypatch.setattr(os, "unsetenv", (removed := []).append)
+    with variables_set({"SPECROLL_OLD": "1", "SPECROLL_NEW": "2"}):
+        assert (os.environ["SPECROLL_OLD"], os.environ["SPECROLL_NEW"]) == ("1", "2")
+    assert (os.environ["SPECROLL_OLD"], removed) == ("old", [b"SPECROLL_NEW"])
 
 
 def test_nccl_is_never_used_within_one_gpu():

@@ -1,6 +1,6 @@
 """The interface of the transports to an engine with the plugin, and the choice among them."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Protocol
 
 from sglang_bridge.protocol import Rank, Role, WeightBucket
@@ -37,11 +37,18 @@ class StreamingTransport:
 
 
 def usable_transports(
-    gpu: str | None, ranks: Sequence[Rank], *, shares_folder: bool
+    gpu: str | None,
+    ranks: Sequence[Rank],
+    *,
+    shares_folder: bool,
+    is_idle: bool = False,
+    unreliable: Collection[TransportName] = (),
 ) -> list[TransportName]:
     """Returns the transports that can reach an engine with these ranks, best first.
 
     `gpu` is the UUID of the GPU that holds the trainer's weights, or None if they are on the CPU.
+    Files give the shortest pause, and NCCL the shortest sync, which is all that matters if the
+    engine `is_idle`. The `unreliable` transports come last, and so are used only by name.
     """
     possible: dict[TransportName, bool] = {
         "cuda-ipc": all(gpu in rank.visible_gpus for rank in ranks)
@@ -50,4 +57,5 @@ def usable_transports(
         "nccl": gpu is not None and all(rank.gpu not in (None, gpu) for rank in ranks),
         "gloo": True,
     }
-    return [name for name, works in possible.items() if works]
+    usable = [name for name, works in possible.items() if works]
+    return sorted(usable, key=lambda name: (name in unreliable, not (is_idle and name == "nccl")))

@@ -10,7 +10,7 @@ import uuid
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeVar
@@ -22,15 +22,19 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError, EngineRefusalError, NoAnswerError
 from sglang_bridge.protocol import Backend, BroadcastBucket, Done, JoinGroup, Role
 from sglang_bridge.threads import in_daemon_thread
-from sglang_bridge.weights.broadcast import Group, address_towards, open_rendezvous
+from sglang_bridge.weights.broadcast import Group, address_towards, on_device, open_rendezvous
 from sglang_bridge.weights.tensors import Tensors, specs_of
 from weight_sync.transports.base import LoadBucket, StreamingTransport
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
-_PATIENCE_S: dict[Backend, float] = {"gloo": 15.0, "nccl": 60.0}  # NCCL connects on first use
+_PATIENCE_S: dict[Backend, float] = {"gloo": 15.0, "nccl": 60.0}  # NCCL is slow to connect
 _MAX_FAILURES = 2
+
+
+class JoinError(EngineRefusalError):
+    """An engine is alive, and could not join a broadcast group."""
 
 
 def engine_host(url: str) -> str:
@@ -52,6 +56,11 @@ async def _finish(outcome: Future[T], client: EngineClient) -> T:
         raise NoAnswerError(f"The broadcast to {client.url} failed: {error!r}") from None
 
 
+def _abort_if_made(outcome: Future[Group]) -> None:
+    if not outcome.exception():
+        in_daemon_thread(outcome.result().abort)
+
+
 class Sender:
     """The trainer's end of a broadcast group. It can outlast a sync."""
 
@@ -67,8 +76,12 @@ class Sender:
         backend: Backend,
         deadline_s: float,
         request_join: Callable[[EngineClient, JoinGroup], Awaitable[object]],
+        connect_from: torch.device | None = None,
     ) -> "Sender":
-        """Creates a group with engines, each given with its number of ranks."""
+        """Creates a group with engines, each given with its number of ranks.
+
+        With `connect_from`, it calls `Group.connect` on that GPU, as the plugin does for NCCL.
+        """
         first = members[0][0]
         host = _own_address(first)
         try:
@@ -82,14 +95,23 @@ class Sender:
         join = JoinGroup(
             group=name, backend=backend, host=host, port=port, deadline_s=deadline_s, size=size
         )
-        # In a daemon thread, since it may block forever if an engine hangs.
-        outcome = in_daemon_thread(lambda: Group(join, store, 0, engine_host(first.url)))
+
+        def make_group() -> Group:
+            group = Group(join, store, 0, engine_host(first.url))
+            if connect_from:
+                group.connect(connect_from)
+            return group
+
+        outcome = in_daemon_thread(make_group)  # which may block forever if an engine hangs
         joining = [
             asyncio.ensure_future(request_join(client, join.model_copy(update={"first_rank": at})))
             for (client, _), at in zip(members, starts, strict=True)
         ]
         try:
             await asyncio.gather(*joining)
+        except BaseException:
+            outcome.add_done_callback(_abort_if_made)
+            raise
         finally:
             for request in joining:
                 request.cancel()
@@ -107,7 +129,7 @@ class Sender:
             torch.cuda.current_stream(device).synchronize()  # the thread uses another stream
 
         def work() -> None:
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            with on_device(device):
                 send(tensors, device)
             tensors.clear()
 
@@ -131,8 +153,11 @@ class Sender:
         self._group = None
 
 
-def _ask_to_join(client: EngineClient, join: JoinGroup) -> Awaitable[object]:
-    return client.ask(join, Done)
+async def _ask_to_join(client: EngineClient, join: JoinGroup) -> None:
+    try:
+        await client.ask(join, Done)
+    except EngineRefusalError as error:
+        raise JoinError(str(error)) from None
 
 
 class Groups:
@@ -164,7 +189,8 @@ class Groups:
         if len(members) > 1:  # the others must give up on a silent member in time to be served
             deadline_s = min(_PATIENCE_S[first.backend], deadline_s / 3)
         engines = [(member.client, member.ranks) for member in members]
-        sender = await Sender.connect(engines, first.backend, deadline_s, _ask_to_join)
+        gpu = first.device if first.backend == "nccl" else None
+        sender = await Sender.connect(engines, first.backend, deadline_s, _ask_to_join, gpu)
         self._senders |= dict.fromkeys(urls, sender)
         return sender
 

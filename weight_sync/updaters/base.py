@@ -49,6 +49,8 @@ class EngineState:
     """Whether the engine may lack the latest target, and so needs a sync with one to serve."""
     unresponsive: bool = False
     """Whether the engine's last call went unanswered."""
+    lacks_nccl: bool = False
+    """Whether NCCL has failed to connect it since it last started."""
 
     def remember(self, digests: Digests, name: str) -> None:
         """Adds a model to `history`, so that a later drift back to it can be described."""
@@ -67,6 +69,7 @@ class TransferContext:
     staging: Staging
     groups: Groups
     gpu_buffer: GpuBuffer
+    engines_are_idle: bool = False
 
 
 class Updater(ABC):
@@ -137,6 +140,9 @@ class Updater(ABC):
     @abstractmethod
     async def connect(self, context: TransferContext) -> None:
         """Chooses and sets up a transport, unless this sync already has one."""
+
+    async def join(self, context: TransferContext) -> None:  # noqa: B027 (only some have a choice)
+        """Connects an NCCL group that specroll chose, or else changes to the next transport."""
 
     @abstractmethod
     async def send(self, role: Role, bucket: Tensors) -> None:

@@ -1,5 +1,6 @@
 """Syncs an engine that has the plugin: stage, pause, load, verify, resume."""
 
+import logging
 import math
 import uuid
 from collections.abc import Collection, Mapping
@@ -18,12 +19,12 @@ from sglang_bridge.protocol import (
     WeightBucket,
     WeightDigests,
 )
-from sglang_bridge.weights.cuda_ipc import gpu_uuid
+from sglang_bridge.weights.cuda_ipc import gpu_uuid, shares_reliably
 from sglang_bridge.weights.digest import Drift, combined_digest
 from sglang_bridge.weights.tensors import Tensors, dtype_named
 from weight_sync.report import EngineReport, TransportName, Verdict, abbreviated, describe_opaque
 from weight_sync.transports.base import REQUIREMENTS, Transport, usable_transports
-from weight_sync.transports.broadcast import BroadcastTransport
+from weight_sync.transports.broadcast import BroadcastTransport, JoinError
 from weight_sync.transports.cuda_ipc import CudaIpcTransport
 from weight_sync.transports.file import FileTransport
 from weight_sync.updaters.base import EngineState, TransferContext, Updater, model_digest
@@ -35,6 +36,8 @@ from weight_sync.verify import (
     drift_from,
     settled,
 )
+
+_log = logging.getLogger(__name__)
 
 _MATCHES_NO_DIGEST = "outvoted"
 """Sent as an expected digest, it makes the engine remember that the model is unverified."""
@@ -88,7 +91,7 @@ class PluginUpdater(Updater):
                 engine.missed_target |= "target" in engine.verified
                 engine.verified = {}
             engine.restarted, engine.signature = engine.instance is not None, None
-            engine.layouts, engine.instance = layouts, handshake.instance
+            engine.layouts, engine.instance, engine.lacks_nccl = layouts, handshake.instance, False
         if "target" in roles and (name := engine.layouts["target"].unloadable):
             raise EngineError(
                 f"{client.url} takes no target, because SGLang has rearranged {name} for good. "
@@ -153,7 +156,16 @@ class PluginUpdater(Updater):
         ranks = self._handshake.ranks
         folder = await self._shared_folder(context)
         gpu = gpu_uuid(context.device) if context.device.type == "cuda" else None
-        usable = usable_transports(gpu, ranks, shares_folder=folder is not None)
+        unreliable: list[TransportName] = ["nccl"] if self.engine.lacks_nccl else []
+        if any(rank.gpu and rank.gpu == gpu for rank in ranks) and not shares_reliably():
+            unreliable.append("cuda-ipc")
+        usable = usable_transports(
+            gpu,
+            ranks,
+            shares_folder=folder is not None,
+            is_idle=context.engines_are_idle,
+            unreliable=unreliable,
+        )
         self._transport_name = name = context.transport or usable[0]
         if name not in usable:
             raise EngineError(
@@ -170,6 +182,23 @@ class PluginUpdater(Updater):
             context.groups.check(self.client.url, self._handshake.group, name)
             self._transport = self.broadcast = BroadcastTransport(
                 self.client, len(ranks), name, context.device, context.groups
+            )
+
+    async def join(self, context: TransferContext) -> None:
+        broadcast = self.broadcast
+        if not broadcast or broadcast.backend != "nccl" or broadcast.shared or context.transport:
+            return
+        try:
+            await context.groups.sender_for([broadcast])
+        except JoinError as error:
+            self.engine.lacks_nccl, self._transport, self.broadcast = True, None, None
+            await self.connect(context)
+            _log.warning(
+                "NCCL cannot connect %s, so it gets the slower %s transport. Check that it has the "
+                "trainer's NCCL_CUMEM_ENABLE. %s",
+                self.client.url,
+                self._transport_name,
+                error,
             )
 
     def close(self) -> None:
