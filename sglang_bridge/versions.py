@@ -23,6 +23,7 @@ INFO_KEY = "specroll_traits"
 
 _UPDATER = "managers/scheduler_components/weight_updater.py"
 _GUIDANCE = "constrained/llguidance_backend.py"
+_TOP_P, _TOP_P_HELPER = "layers/utils/top_p.py", "def _top_p_keep_mask_sorted("
 _EAGLE = "speculative/eagle_utils.py"
 
 
@@ -92,6 +93,10 @@ class Traits(BaseModel, frozen=True):
         bool, Mark("1.0", "speculative/eagle_post_verify_graphs.py", "EaglePostVerifyGraphs")
     ]
     """Whether the choice of accepted tokens can be replayed from a CUDA graph."""
+    has_schedule_planner: Annotated[
+        bool, Mark("1.0", "managers/schedule_policies/planner.py", "def calc_priority(")
+    ]
+    """Whether the waiting queue's order is returned by a planner, and not sorted in place."""
     samples_reduced_drafts: Annotated[
         bool, Mark("1.0.1", "speculative/eagle_worker_v2.py", "draft_probs_to_target_vocab")
     ]
@@ -100,6 +105,12 @@ class Traits(BaseModel, frozen=True):
     """Whether an open update session is a flag, as in miles' fork, and not an object."""
     has_post_process_route: Annotated[bool, Mark(None, _UPDATER, "def post_process_weights(")]
     """Whether a client asks for quantised weights to be repacked, as under slime's patch."""
+    replays_top_p_in_logprob: Annotated[bool, Mark(None, "layers/utils/logprob.py", _TOP_P_HELPER)]
+    """Whether slime's patch for 0.5.15 reports top-p's supports."""
+    has_top_p_module: Annotated[bool, Mark(None, _TOP_P, _TOP_P_HELPER)]
+    """Whether its later patch does, from a module of its own."""
+    returns_top_p_log_probs: Annotated[bool, Mark(None, _TOP_P, "def attach_top_p_log_probs(")]
+    """Whether that patch can report the log-probs of a whole support too."""
 
     @property
     def loading_module(self) -> str:

@@ -13,10 +13,12 @@ def register() -> None:
         queries,
         resume,
         routes,
+        slime_top_p,
         steps,
         supports,
     )
 
     updating = (first_load, live_draft, prefix_cache, routes)
-    for module in (*updating, liveness, probe_first, queries, resume, steps, supports):
+    decoding = (probe_first, slime_top_p, steps, supports)
+    for module in (*updating, *decoding, liveness, queries, resume):
         hooks.wrap(module.HOOKS)

@@ -3,6 +3,8 @@
 import json
 import time
 from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,29 +13,42 @@ from sglang_bridge.adaptive_steps import CONFIG_KEY, AdaptiveStepPolicy
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import live_draft, prefix_cache, ranks
 from sglang_bridge.protocol import PIN_PARAMETER, DecodeStats
+from sglang_bridge.stopwatch import Stopwatch
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+
+
+@dataclass
+class _Choice:
+    """A decode step whose number of draft steps the policy chose."""
+
+    batch_size: int
+    steps: int
+    is_timed: bool
+    upkeep_s: Callable[[], float] = float
+    """Returns how long the step took to fill the draft's cache, if that was timed."""
+
 
 _steps: Counter[int | None] = Counter()
 """Verify steps by their number of accepted draft tokens. None counts steps that drafted nothing."""
 _step_policy: AdaptiveStepPolicy | None = None
-_chosen: deque[tuple[int, bool] | None] = deque()
-"""For each step whose result is to come: its batch size and whether it is timed; None if pinned."""
-_last_result_at = _upkeep_s = 0.0
+_chosen: deque[_Choice | None] = deque()
+"""The steps whose results are to come. None stands for one that a probe has pinned."""
+_last_result_at = 0.0
 
 
-def _is_pinned(request: Any) -> bool:
+def is_pinned(request: Any) -> bool:
+    """Returns whether a request is a probe's, which must get the most draft steps."""
     parameters = request.sampling_params.custom_params
     return isinstance(parameters, dict) and PIN_PARAMETER in parameters
 
 
 @cache
-def _make_step_policy(worker: Any) -> None:
+def _make_step_policy(worker: Any, overlaps: bool) -> None:
     """Creates the step policy, once, if the engine's adaptive config has `CONFIG_KEY`."""
     global _step_policy
     file = worker.server_args.speculative_adaptive_config
     if file and json.loads(Path(file).read_bytes()).get(CONFIG_KEY):
-        overlaps = not worker.server_args.disable_overlap_schedule
         candidates = worker.adaptive_controller.candidate_steps
         _step_policy = AdaptiveStepPolicy(
             candidates, agree=lambda timings: ranks.gather(timings)[0], overlaps=overlaps
@@ -42,14 +57,14 @@ def _make_step_policy(worker: Any) -> None:
 
 def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
     """Returns the number of draft steps for this batch, or None to leave the choice to SGLang."""
-    is_pinned = any(map(_is_pinned, batch.reqs))
+    has_probe = any(map(is_pinned, batch.reqs))
     if _step_policy is None or not batch.forward_mode.is_decode():
-        return draft.steps if is_pinned else None
-    if is_pinned:
+        return draft.steps if has_probe else None
+    if has_probe:
         _chosen.append(None)
         return draft.steps
     steps, is_timed = _step_policy.choose(len(batch.reqs))
-    _chosen.append((len(batch.reqs), is_timed))
+    _chosen.append(_Choice(len(batch.reqs), steps, is_timed))
     return steps
 
 
@@ -58,7 +73,8 @@ def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any)
     controller, draft = worker.adaptive_controller, live_draft.current()
     if controller is None or draft is None:
         return original(worker, batch, *args, **kwargs)
-    _make_step_policy(worker)
+    # Only the overlap scheduler passes this. SGLang can turn that off, whatever the flags say.
+    _make_step_policy(worker, kwargs.get("on_publish") is not None)
     if (steps := _step_count(batch, draft)) is None:
         return original(worker, batch, *args, **kwargs)
     controller._activate(steps)
@@ -80,12 +96,13 @@ def _seconds_since_last_result() -> float:
 
 
 def _time_draft_extend(original: Hook, worker: Any, *args: Any, **kwargs: Any) -> Any:
-    global _upkeep_s
-    started = time.perf_counter()
-    outcome = original(worker, *args, **kwargs)
-    if worker.device == "cpu":  # a GPU works on after the call has returned
-        _upkeep_s = time.perf_counter() - started
-    return outcome
+    """Times the draft's upkeep in a trial's step without drafts, which a plain engine is spared."""
+    chosen = _chosen[-1] if _chosen else None
+    if not (chosen and chosen.is_timed and chosen.steps == 0):
+        return original(worker, *args, **kwargs)
+    with Stopwatch(worker.device) as stopwatch:
+        chosen.upkeep_s = stopwatch.seconds
+        return original(worker, *args, **kwargs)
 
 
 def _after_prefill(original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -116,9 +133,13 @@ def _count_decode_step(
     _steps.update(count if steps else None for count in accepted)
     seconds = _seconds_since_last_result()
     if _step_policy and _chosen and (chosen := _chosen.popleft()):
-        batch_size, is_timed = chosen
         _step_policy.record(
-            batch_size, steps, accepted, seconds, is_timed=is_timed, upkeep_s=_upkeep_s
+            chosen.batch_size,
+            steps,
+            accepted,
+            seconds,
+            is_timed=chosen.is_timed,
+            upkeep_s=chosen.upkeep_s(),
         )
     return outcome
 

@@ -16,12 +16,16 @@ from draft import Draft, OnlineDraft, OnlineSettings, TokenMasks, VocabMap
 from draft.capture.hf import HuggingFaceTarget
 from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
+from draft.eagle3.model import _Attention
 from draft.eagle3.unroll import LossConfig
 from draft.log_probs import FromHidden, FromLogits, Sampling
 from draft.training.trainer import DraftTrainer
 from draft.windows import WindowChooser
-from sglang_bridge.weights import cuda_ipc, delta, packing
+from sglang_bridge.protocol import JoinGroup
+from sglang_bridge.stopwatch import Stopwatch
+from sglang_bridge.weights import broadcast, cuda_ipc, delta, packing
 from sglang_bridge.weights.digest import digests
+from sglang_bridge.weights.tensors import specs_of
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
 
 ON_GPU = torch.cuda.is_available()
@@ -37,6 +41,10 @@ SIZES = {  # on a GPU, and on the CPU
 }
 CONFIG = Qwen3Config(**{name: sizes[not ON_GPU] for name, sizes in SIZES.items()})
 LENGTH, DRAFT_VOCAB, EXPERTS = (16_000, 32_000, 512) if ON_GPU else (96, 128, 4)
+
+
+def needs_gpus(count):
+    return pytest.mark.skipif(torch.cuda.device_count() < count, reason="needs a CUDA device")
 
 
 @contextmanager
@@ -95,22 +103,96 @@ def test_a_delta_lands_in_a_strided_shard():
     assert shard.equal(new)
 
 
-def copy_and_digest(bucket):
+def copy_and_digest(bucket, gpu):
+    torch.cuda.set_device(gpu)
     shared = cuda_ipc.open_bucket(bucket, 0)
+    if gpu and torch.cuda.can_device_access_peer(gpu, 0):
+        assert not torch._C._cuda_hasPrimaryContext(0)
     with measured("CUDA IPC, once opened", gigabytes(shared), "GB"):
         copies = [tensor.clone() for tensor in shared.values()]
     return digests(copies)
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA device")
-def test_another_process_reads_a_bucket_by_cuda_ipc():
+@pytest.mark.parametrize("gpu", [pytest.param(n, marks=needs_gpus(n + 1)) for n in (0, 1)])
+def test_another_process_reads_a_bucket_by_cuda_ipc(gpu):
     weights = random_weights(torch.bfloat16)
+    assert cuda_ipc.shares_reliably()
     buffer = packing.pack(weights, DEVICE)
     with multiprocessing.get_context("spawn").Pool(1) as engine:
         bucket = cuda_ipc.export_bucket("target", weights, buffer, ranks=1)
-        assert engine.apply_async(copy_and_digest, [bucket]).get(120) == digests(weights.values())
+        found = engine.apply_async(copy_and_digest, [bucket, gpu]).get(120)
+    assert found == digests(weights.values())
     del buffer
     torch.cuda.ipc_collect()
+
+
+def holds_memory_and_shares():
+    held = torch.ones(2**20, device=DEVICE)
+    return held.is_cuda, cuda_ipc.shares_reliably()
+
+
+@needs_gpus(1)
+def test_expandable_segments_rule_out_cuda_ipc(monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    with multiprocessing.get_context("spawn").Pool(1) as trainer:
+        assert trainer.apply_async(holds_memory_and_shares).get(120) == (True, False)
+
+
+def join_and_receive(join, specs):
+    torch.cuda.set_device(1)
+    return digests(broadcast.Group.join(join, 0).receive(specs).values())
+
+
+def nccl_group(deadline_s):
+    store, port = broadcast.open_rendezvous("127.0.0.1", deadline_s)
+    join = JoinGroup(group="g", backend="nccl", host="127.0.0.1", port=port, deadline_s=deadline_s)
+    return broadcast.Group(join, store, 0, join.host)
+
+
+def connect_alone():
+    with pytest.raises(TimeoutError, match="did not connect all ranks"):
+        nccl_group(5).connect(torch.device("cuda", 0))
+    return torch.ones(8, device=DEVICE).sum().item()
+
+
+@needs_gpus(1)
+def test_nccl_gives_up_on_a_missing_rank_and_the_gpu_still_works():
+    with multiprocessing.get_context("spawn").Pool(1) as trainer:
+        assert trainer.apply_async(connect_alone).get(120) == 8
+
+
+@needs_gpus(2)
+def test_another_gpu_gets_a_bucket_by_nccl():
+    weights, group, gpu = random_weights(torch.bfloat16), nccl_group(120), torch.device("cuda", 0)
+    with multiprocessing.get_context("spawn").Pool(1) as engine:
+        received = engine.apply_async(join_and_receive, [group.join_request, specs_of(weights)])
+        group.connect(gpu)
+        with measured("NCCL, once connected", gigabytes(weights), "GB"):
+            group.send(weights, gpu)
+        assert received.get(120) == digests(weights.values())
+    group.abort()
+
+
+@needs_gpus(1)
+def test_a_stopwatch_times_kernels_and_does_not_wait_for_them():
+    torch.cuda.synchronize()
+    with Stopwatch("cuda") as idle:
+        pass
+    with Stopwatch("cuda") as busy:
+        torch.cuda._sleep(2 * 10**9)
+    assert not torch.cuda.current_stream().query()
+    assert busy.seconds() > 100 * idle.seconds()
+
+
+def test_the_drafts_attention_runs_in_a_fused_kernel_that_needs_no_plan():
+    attention = _Attention(DraftConfig.for_target(CONFIG.to_dict(), DRAFT_VOCAB), 64).to(DEVICE)
+    inputs, positions = torch.randn(37, 64, device=DEVICE), torch.arange(37, device=DEVICE)
+    with torch.profiler.profile() as profile, torch.autocast(DEVICE.type, torch.bfloat16):
+        seen = attention.keys_and_values(inputs, positions, unrotated := lambda x, _: x)
+        attention(inputs, positions, unrotated, *seen, positions <= positions[:, None])
+    names = {event.name for event in profile.events() if "::_scaled_dot_product" in event.name}
+    kernel = "efficient_attention" if ON_GPU else "flash_attention_for_cpu"
+    assert names == {f"aten::_scaled_dot_product_{kernel}"}
 
 
 def test_log_probs_of_a_long_response():

@@ -1,13 +1,18 @@
+import asyncio
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from statistics import median
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from sglang_bridge.adaptive_steps import AdaptiveStepPolicy, adaptive_config
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.probe import Probe
 from specroll.session.orchestrator import Orchestrator
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines
@@ -91,6 +96,43 @@ def test_an_engine_tries_each_count_and_its_output_does_not_change(
     assert (sorted(speedups[4]), speedups[4][0]) == ([0, 1, 2, 3], 1)
     assert adaptive.accept_length() == engine.accept_length()
     assert engine.handshake().pace is None
+
+
+@pytest.mark.contract
+def test_a_probe_passes_requests_whose_prompts_are_cached(qwen3, start_engine):
+    engine = start_engine(qwen3, extra_flags=("--max-running-requests", "1"))
+    cached, options = list(range(3, 99)), {"max_new_tokens": 32, "ignore_eos": True}
+
+    async def finished_before_the_probe():
+        rollouts = [
+            asyncio.create_task(engine.client.generate(cached, **options)) for _ in range(9)
+        ]
+        await asyncio.wait(rollouts, return_when=asyncio.FIRST_COMPLETED)
+        await Probe([[200, 201]], 2).run(engine.client)
+        return sum(not rollout.cancel() for rollout in rollouts)
+
+    assert asyncio.run(finished_before_the_probe()) < 9
+
+
+def test_a_gpus_upkeep_is_timed_by_events_that_are_read_later(monkeypatch):
+    """The events are stand-ins. tests/gpu times real ones."""
+    from sglang_bridge.plugin import steps as plugin
+
+    calls = []
+
+    class Event:
+        def __init__(self, enable_timing):
+            self.record = partial(calls.append, "record")
+            self.synchronize = partial(calls.append, "wait")
+            self.elapsed_time = lambda end: 250.0
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    trial, ordinary = plugin._Choice(1, 0, is_timed=True), plugin._Choice(1, 0, is_timed=False)
+    for chosen in (trial, ordinary):
+        monkeypatch.setattr(plugin, "_chosen", [chosen])
+        plugin._time_draft_extend(lambda _: calls.append("extend"), SimpleNamespace(device="cuda"))
+    assert calls == ["record", "extend", "record", "extend"]
+    assert (trial.upkeep_s(), ordinary.upkeep_s()) == (0.25, 0)
 
 
 def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, join, tmp_path):
