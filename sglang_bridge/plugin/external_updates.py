@@ -1,10 +1,12 @@
 """Validates weight updates from other clients, such as slime, just before SGLang loads them."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from draft.weight_files import map_files, weight_files
@@ -13,6 +15,8 @@ from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
+
+_BATCH_BYTES = 2**28
 
 
 class ExternalUpdate:
@@ -27,18 +31,40 @@ class ExternalUpdate:
         self._has_synced_ranks = False
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Validates the weights on all ranks and loads them, in place of the model's method."""
+        """Validates the weights on all ranks and loads them, in place of the model's method.
 
-        def checked() -> Tensors:
-            tensors = dict(weights)
+        A custom loader may stream a whole target, which no rank could hold. Only the first batch
+        of that is validated before any write, and each later one just before it is loaded.
+        """
+        stream = iter(weights)
+        limit = math.inf if self._whole or isinstance(weights, Sized) else _BATCH_BYTES
+
+        def next_batch() -> Tensors:
+            tensors, size = {}, 0
+            for name, tensor in stream:
+                tensors[name] = tensor
+                if (size := size + tensor.nbytes) >= limit:
+                    break
             self._model.check(tensors, strict=False, whole=self._whole)
             return tensors
 
         self._has_synced_ranks = True
-        tensors = ranks.run_on_all_ranks(checked)
-        self._model.dry_run_load(tensors, strict=False)
-        self._model.write(lambda: self._model.load(tensors))
-        self._model.record_rewritten(tensors)
+        first = ranks.run_on_all_ranks(next_batch)
+        self._model.dry_run_load(first, strict=False)
+        names = list(first)
+
+        def streamed(batch: Tensors) -> Iterator[tuple[str, Tensor]]:
+            while batch:  # with no collective, since ranks may get different tensors
+                yield from batch.items()
+                batch.clear()
+                names.extend(batch := next_batch())
+
+        module = self._model.module
+        if limit == math.inf:
+            self._model.write(lambda: self._model.load(first))
+        else:  # in one call, since a loader pairs tensors that it fuses
+            self._model.write(lambda: type(module).load_weights(module, streamed(first)))
+        self._model.record_rewritten(dict.fromkeys(names, torch.empty(0)))
 
     def load_directly(self, original: Hook, weights: list[tuple[str, Tensor]]) -> None:
         """Validates and loads the `direct` format, whose tensors are already this rank's slices."""
