@@ -1,6 +1,8 @@
 """The alarms that can be raised about an engine, the fix for each, and their de-duplication."""
 
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 FLEET = "all engines"
@@ -53,6 +55,10 @@ FIXES = WEIGHT_FAULTS | {
     "them with --mtp-num-layers 1 and --enable-mtp-training.",
     "mtp-differs": "Rollouts are right, but slower. slime's push does not reach them, or an "
     "offload lost them: start slime with --mtp-num-layers 1, on the SGLang of its image.",
+    "trainer-silent": "No draft is trained, and the target is not compared. Look in the train "
+    "actors' log for specroll's message, and check that their backend is Megatron.",
+    "metrics-failed": "The run goes on without them. Unless the disk is full, a sample or a value "
+    "has a form that specroll does not expect, which is worth a bug report.",
     "unverifiable": "Watch train/logprob_gap, or serve an unquantised or block-FP8 checkpoint.",
     "policy-diverged": "The draft is not at fault. Go back to the last sound checkpoint with a "
     "lower learning rate, and check the loss and the rewards for extreme values.",
@@ -71,6 +77,7 @@ ADVICE = (
     "engine-busy",
     "mtp-not-trained",
     "nothing-captured",
+    "metrics-failed",
 )
 """The alarms that only give advice. Nothing is broken, so they never stop a run."""
 
@@ -81,7 +88,7 @@ class Alarm:
 
     Attributes:
         name: A key of `FIXES`.
-        engine: The engine's URL, or `FLEET`.
+        engine: The engine's URL, or `FLEET`. For `metrics-failed` it is what has failed.
         evidence: What was observed, as a clause with no full stop.
         repaired: Whether a push has already fixed it.
     """
@@ -105,6 +112,17 @@ class Alarm:
 
     def __str__(self) -> str:
         return f"{self.name} on {self.engine}: {self.evidence}. {self.fix}"
+
+
+@contextmanager
+def tolerating(what: str, report: Callable[[Alarm], object]) -> Iterator[None]:
+    """Reports an error in the block as an alarm on `what`. Metrics must never end a run."""
+    try:
+        yield
+    except Exception as error:  # they read whatever users' code has put into samples
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        evidence = f"{type(error).__name__}: {error!s:.300} (at {place.filename}:{place.lineno})"
+        report(Alarm("metrics-failed", what, evidence))
 
 
 class AlarmLog:

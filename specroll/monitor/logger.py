@@ -1,12 +1,12 @@
 """Logs a run's metrics and alarms: first to its folder, then to wandb and the terminal."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 from draft.training.online import UpdateResult
 from rollout.metrics import Metrics
 from specroll.console import note
-from specroll.monitor.alarms import Alarm
+from specroll.monitor.alarms import Alarm, tolerating
 from specroll.monitor.episodes import EpisodeRow, varied
 from specroll.monitor.trends import GREEDY_KEY, REJECTION_KEY
 from specroll.monitor.wandb import WandbLogger
@@ -30,25 +30,34 @@ class RunLogger:
 
     def event(self, step: int, alarm: Alarm, is_new: bool) -> None:
         """Writes an alarm to the run folder. A new one also goes to the terminal and to wandb."""
-        if self._run:
-            self._run.log_event({"step": step, **alarm.as_record(), "repeat": not is_new})
+        with tolerating("events.jsonl", self._tell):
+            if self._run:
+                self._run.log_event({"step": step, **alarm.as_record(), "repeat": not is_new})
         if is_new:
-            note(f"Alarm: {alarm}")
-            self._tracker.alert(alarm)
+            self._tell(alarm)
+
+    def _tell(self, alarm: Alarm) -> None:
+        note(f"Alarm: {alarm}")
+        self._tracker.alert(alarm)
 
     def iteration(
         self,
         row: Mapping[str, float],
         engines: Mapping[str, Metrics],
-        episodes: Sequence[EpisodeRow],
+        episodes: Iterable[EpisodeRow],
+        on_failure: Callable[[Alarm], object] | None = None,
     ) -> None:
-        """Logs an iteration's metrics, with tables of its engines and of a few episodes."""
-        if self._run:
-            self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
-        tables = {
-            "tables/engines": [{"engine": url, **metrics} for url, metrics in engines.items()],
-            "tables/episodes": [episode.as_columns() for episode in varied(episodes)],
-        }
+        """Logs an iteration's metrics, with tables of its engines and of a few episodes.
+
+        An error goes to `on_failure`, or else only to the terminal and to wandb.
+        """
+        on_failure = on_failure or self._tell
+        with tolerating("metrics.jsonl", on_failure):
+            if self._run:
+                self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
+        tables = {"tables/engines": [{"engine": url, **one} for url, one in engines.items()]}
+        with tolerating("the table of episodes", on_failure):
+            tables["tables/episodes"] = [one.as_columns() for one in varied(list(episodes))]
         self._tracker.log(row, tables, axes_only=self._host_logs_rows)
 
 

@@ -1,8 +1,8 @@
 """Monitors a run: checks the engines after each sync, raises alarms and logs metrics."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ from specroll.asyncio_utils import run_sync
 from specroll.config import MonitorSettings
 from specroll.console import note
 from specroll.errors import HealthError
-from specroll.monitor.alarms import ADVICE, FLEET, Alarm, AlarmLog
+from specroll.monitor.alarms import ADVICE, FLEET, Alarm, AlarmLog, tolerating
 from specroll.monitor.collect import Expect, add_expectations, examine
 from specroll.monitor.diagnose import (
     MIN_TOLERANCE,
@@ -50,9 +50,22 @@ class Traffic:
     rollout_s: float = 0.0
     policy_is_suspect: bool = False
     """Whether the policy may have diverged. The probe is then not run, since it says nothing."""
+    pushes_target: bool = True
+    """False under slime, where a sync's verdict on the target is only that engines agree."""
+    matched_targets: Collection[str] | None = None
+    """There, the engines whose target a comparison has just found to be the trainer's."""
 
-    def is_verified(self, report: EngineReport) -> bool:
-        return report.verdict is Verdict.VERIFIED and not self.target_is_suspect
+    def verdict_metrics(self, reports: Sequence[EngineReport]) -> Metrics:
+        """Counts the verified engines, which takes a comparison with the trainer's target."""
+        trusted = [] if self.target_is_suspect else reports
+        sound = {report.url for report in trusted if report.verdict is Verdict.VERIFIED}
+        if self.pushes_target:
+            return {"sync/verified_engines": len(sound)}
+        matched = self.matched_targets
+        return {
+            "sync/agreeing_engines": len(sound),
+            "sync/verified_engines": None if matched is None else len(sound.intersection(matched)),
+        }
 
 
 class Monitor:
@@ -209,6 +222,10 @@ class Monitor:
         self._new_alarm_count += len(news)
         self._unrepaired += [a for a in alarms if not (a.repaired or a.name in ADVICE)]
 
+    def tolerating(self, what: str) -> AbstractContextManager[None]:
+        """Turns an error in a block that only computes or logs `what` into an alarm."""
+        return tolerating(what, lambda alarm: self.announce([alarm]))
+
     def check(
         self,
         reports: Sequence[EngineReport],
@@ -268,7 +285,7 @@ class Monitor:
                 **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
                 "spec/probe_accept_length": length(health.probe),
                 "spec/expected_accept_length": length(health.expected),
-                "sync/verified_engines": int(traffic.is_verified(report)),
+                **traffic.verdict_metrics([report]),
                 "sync/pause_s": report.pause_s if report.serving else None,
             }
             for report, health in judged
@@ -309,8 +326,18 @@ class Monitor:
         is_exact = trainer_is_float32 and dtypes <= {"float32", "float"}
         return Precision.FLOAT32 if is_exact else Precision.SIXTEEN_BITS
 
-    def _summarise(self, traffic: Traffic, draft_steps: int) -> Metrics:
-        """Checks the trends, and returns the `spec/`, `sync/`, `health/` and per-engine metrics."""
+    def _health_metrics(self) -> Metrics:
+        standing = {(alarm.name, alarm.engine) for alarm in self._alarms if not alarm.repaired}
+        return {
+            "health/alarms": self._new_alarm_count,
+            "health/open_alarms": len(standing),
+            "health/repairs": sum(alarm.repaired for alarm in self._alarms),
+        }
+
+    def _summarise(
+        self, traffic: Traffic, draft_steps: int, per_engine: Iterable[Metrics]
+    ) -> Metrics:
+        """Checks the trends, and returns the `spec/`, `sync/` and per-engine metrics."""
         faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
         healthy = (counts for url, counts in traffic.counts.items() if url not in faulty)
         reports = [report for report, _ in self._latest]
@@ -326,8 +353,6 @@ class Monitor:
             is_verified = any(health.draft_is_verified for health in fleet)
             trend = self._traffic.observe(live, steps_vary=steps_vary, is_verified=is_verified)
             self.announce([a for a in trend + alarms if is_sound or self._alarm_log.has_seen(a)])
-        standing = {(alarm.name, alarm.engine) for alarm in self._alarms if not alarm.repaired}
-        per_engine = self._engine_metrics(traffic, draft_steps).values()
         judged = self._judged.values()
         probes = AcceptCounts.total(health.probe for health in judged if health.probe)
         expected = AcceptCounts.total(health.expected for health in judged if health.expected)
@@ -336,12 +361,9 @@ class Monitor:
             "spec/estimated_speedup": speedup,
             "spec/probe_accept_length": probes.accept_length,
             "spec/expected_accept_length": expected.accept_length,
-            "sync/verified_engines": sum(map(traffic.is_verified, reports)),
+            **traffic.verdict_metrics(reports),
             "sync/pause_s": max(report.pause_s for report in reports),
             "sync/sent_bytes": max(report.sent_bytes for report in reports),
-            "health/alarms": self._new_alarm_count,
-            "health/open_alarms": len(standing),
-            "health/repairs": sum(alarm.repaired for alarm in self._alarms),
             **{
                 f"engine/{n}/{key}": v
                 for n, metrics in enumerate(per_engine)
@@ -354,7 +376,7 @@ class Monitor:
         traffic: Traffic,
         draft_steps: int,
         measured: Metrics,
-        episodes: Sequence[EpisodeRow],
+        episodes: Iterable[EpisodeRow],
         extra: Mapping[str, float] | None = None,
     ) -> dict[str, float]:
         """Logs an iteration's row of metrics and returns it. Call `enforce` afterwards.
@@ -362,15 +384,20 @@ class Monitor:
         `measured` holds the caller's own metrics. `extra` holds the user's, which replace none.
         """
         uses_rejection = any(engine.rejection_sampling for engine in self._handshakes())
-        if advice := self._rules.observe(measured, uses_rejection=uses_rejection):
-            note(advice)
+        with self.tolerating("the advice on rejection sampling"):
+            if advice := self._rules.observe(measured, uses_rejection=uses_rejection):
+                note(advice)
         if measured.get(CAPTURED_KEY) == 0:
             evidence = "the trainer kept the hidden states of no sampled token"
             self.announce([Alarm("nothing-captured", FLEET, evidence)])
-        metrics = self._summarise(traffic, draft_steps) | measured
-        row = measured_only(metrics)
+        summary: Metrics = {}
+        engines: dict[str, Metrics] = {}
+        with self.tolerating("the engines' metrics"):
+            engines = self._engine_metrics(traffic, draft_steps)
+            summary = self._summarise(traffic, draft_steps, engines.values())
+        row = measured_only(summary | self._health_metrics() | measured)
         row |= {key: value for key, value in (extra or {}).items() if key not in row}
-        self._logger.iteration(row, self._engine_metrics(traffic, draft_steps), episodes)
+        self._logger.iteration(row, engines, episodes, lambda alarm: self.announce([alarm]))
         self._alarm_log.end_iteration()
         self._alarms, self._new_alarm_count = [], 0
         return row

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from specroll.console import note
-from specroll.slime import framework
+from specroll.slime import framework, store_actor
 from specroll.slime.conflicts import settings_in
 from specroll.slime.generation import EpisodeGenerator
 from specroll.slime.logit_masks import mask_logits
 from specroll.slime.rollout_hooks import RolloutHooks
-from specroll.slime.settings import Chain, has_engines
+from specroll.slime.settings import Chain, SlimeSettings, has_engines
 from specroll.slime.train_hooks import TrainHooks, publish_starting_draft
 
 __all__ = [
@@ -32,7 +32,7 @@ _rollout_hooks: RolloutHooks | None = None
 _bare_rollouts: framework.Rollouts | None = None
 _generator: EpisodeGenerator | None = None
 _train_hooks: TrainHooks | None = None
-_starting = threading.Lock()
+_starting = threading.RLock()
 
 
 def _call(path: str | None, *args: Any) -> None:
@@ -52,14 +52,30 @@ def _without_engines(args: Namespace, chain: Chain) -> framework.Rollouts:
     return _bare_rollouts
 
 
-def _start_generator(args: Namespace) -> EpisodeGenerator:
+def _prepared_hooks(args: Namespace, rollout_id: int, *, evaluation: bool) -> RolloutHooks:
+    """Prepares a rollout. A resubmitted job gives the same rollout manager new `args`."""
     global _generator, _rollout_hooks
+    hooks = _rollout_hooks
+    if hooks is None or hooks.args is not args:
+        hooks = RolloutHooks(args, hooks)
+    hooks.prepare(rollout_id, evaluation=evaluation)
+    if hooks is not _rollout_hooks:  # only now, since asynchronous episodes go on meanwhile
+        with _starting:
+            _generator, _rollout_hooks = None, hooks
+    return hooks
+
+
+def _trainer_settings(args: Namespace) -> SlimeSettings:
+    store_actor.join(args)
+    return settings_in(args)
+
+
+def _start_generator(args: Namespace) -> EpisodeGenerator:
+    global _generator
     with _starting:
-        if _rollout_hooks is None:  # the user's own --eval-function-path runs before any rollout
-            hooks = RolloutHooks(args)
-            hooks.prepare(0, evaluation=True)
-            _rollout_hooks = hooks
-        _generator = _generator or EpisodeGenerator(args, _rollout_hooks)
+        # The user's own --eval-function-path runs before any rollout.
+        hooks = _rollout_hooks or _prepared_hooks(args, 0, evaluation=True)
+        _generator = _generator or EpisodeGenerator(hooks.args, hooks)
         return _generator
 
 
@@ -86,12 +102,10 @@ def generate_rollout(
         HealthError: Engines hold different targets with no majority, or an alarm was not repaired
             and `monitor.on_alarm` is `stop`.
     """
-    global _rollout_hooks
     chain = settings_in(args).chain
     if not has_engines(args):
         return _without_engines(args, chain).run(rollout_id, data_source, evaluation=evaluation)
-    _rollout_hooks = hooks = _rollout_hooks or RolloutHooks(args)
-    hooks.prepare(rollout_id, evaluation=evaluation)
+    hooks = _prepared_hooks(args, rollout_id, evaluation=evaluation)
     output = hooks.run(rollout_id, data_source, evaluation=evaluation)
     return hooks.finish_evaluation(output) if evaluation else hooks.finish(rollout_id, output)
 
@@ -116,7 +130,7 @@ async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]
 
     Raises:
         ConfigError: `generate_rollout` is not the rollout function, or slime has applied the chat
-            template without the tools.
+            template without the tools, to messages that cannot be recovered from the text.
     """
     generator = _generator or await asyncio.to_thread(_start_generator, args)
     return await generator.generate(sample, sampling_params)
@@ -134,7 +148,7 @@ def init(args: Namespace) -> None:
         ConfigError: The settings cannot work with slime's flags.
         DraftError: The draft cannot be loaded or trained.
     """
-    settings = settings_in(args)
+    settings = _trainer_settings(args)
     if has_engines(args):
         publish_starting_draft(args, settings)
     elif settings.shapes_turns:
@@ -155,7 +169,7 @@ def before_log_prob(args: Namespace, model: Sequence[Any], store_prefix: str) ->
     Raises:
         ConfigError: The settings cannot work with slime's flags.
     """
-    settings = settings_in(args)
+    settings = _trainer_settings(args)
     if has_engines(args) and _is_actor(model):
         mask_logits(args, settings, model, trains=False)
     _call(settings.chain.before_log_prob, args, model, store_prefix)
@@ -185,7 +199,7 @@ def before_train_step(
         ConfigError: The settings cannot work with slime's flags.
     """
     global _train_hooks
-    settings = settings_in(args)
+    settings = _trainer_settings(args)
     if has_engines(args) and _is_actor(model) and step_id == 0:
         mask_logits(args, settings, model, trains=True)
         _train_hooks = _train_hooks or TrainHooks(args, settings, model)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from draft import Draft
 from sglang_bridge import router
@@ -22,6 +22,14 @@ from weight_sync.report import describe_opaque
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
 
 
+@dataclass(frozen=True)
+class _Pushed:
+    """A draft, and the summary of its digests on each engine that was verified to hold it."""
+
+    draft: Draft
+    held: dict[str, str | None]
+
+
 def _layout_ids(weights: EngineWeights) -> list[str]:
     return sorted({layout.id for layout, _ in weights.values()})
 
@@ -37,11 +45,16 @@ class SlimeEngines:
     """The engines of a slime run.
 
     slime starts them, replaces them and pushes the target. This class pushes the draft, compares
-    the targets, and removes from the router any engine that must not serve.
+    the targets, and removes from the router any engine that must not serve. With `keeps_cache`,
+    slime means the prefix cache to outlast its pushes, so only a push of a draft flushes it.
     """
 
-    def __init__(self, router_url: str, targets: TargetCheck, mtp: MtpCheck) -> None:
+    def __init__(
+        self, router_url: str, targets: TargetCheck, mtp: MtpCheck, *, keeps_cache: bool = False
+    ) -> None:
         self._router = router_url
+        self._keeps_cache = keeps_cache
+        self._pushed: _Pushed | None = None
         self.admin_key = resolve_admin_key()
         self._target_check, self._mtp_check = targets, mtp
         self.is_disaggregated = False
@@ -52,6 +65,13 @@ class SlimeEngines:
         self._known: set[str] = set()
         self._sync: WeightSync | None = None
         self._layouts: dict[str, dict[Role, Layout]] = {}
+
+    def take_over(self, earlier: "SlimeEngines") -> None:
+        """Ends the object of a failed job, and adopts the engines that it took off the router."""
+        if earlier._sync:
+            earlier._sync.close()
+        if earlier._router == self._router:
+            self._deregistered = set(earlier._deregistered)
 
     def client(self, url: str) -> EngineClient:
         return EngineClient(url, self.admin_key)
@@ -112,7 +132,7 @@ class SlimeEngines:
     async def _without_push(self, url: str, digests: WeightDigests, has_mtp: bool) -> EngineReport:
         """Returns the report on an engine that specroll pushes nothing to."""
         report = EngineReport(url, Verdict.VERIFIED, synced_draft=has_mtp)
-        if not digests.stale_cache:
+        if self._keeps_cache or not digests.stale_cache:
             return report
         try:
             await self.quick_client(url).post("flush_cache", {})
@@ -121,15 +141,37 @@ class SlimeEngines:
             return replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
         return replace(report, had_stale_cache=True)
 
+    async def _ask_each(self, urls: Sequence[str], roles: list[Role]) -> dict[str, WeightDigests]:
+        asked = (self.quick_client(url).weight_digests(roles, brief=True) for url in urls)
+        replies = zip(urls, await asyncio.gather(*asked, return_exceptions=True), strict=True)
+        return {url: reply for url, reply in replies if isinstance(reply, WeightDigests)}
+
+    async def has_old_cache(self) -> bool:
+        """Returns whether some engine's prefix cache has outlasted a push of slime's."""
+        return any(one.stale_cache for one in (await self._ask_each(self.serving, [])).values())
+
+    async def _held_drafts(self, urls: Sequence[str]) -> dict[str, str | None]:
+        replies = await self._ask_each(urls, ["draft"])
+        return {url: one.summaries.get("draft") for url, one in replies.items() if not one.unproved}
+
     async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
+        """Syncs the draft. Since that flushes an old cache, one that is kept needs a reason."""
+        held = self._pushed.held if self._pushed and self._pushed.draft is draft else {}
+        if held.keys() == set(urls) and await self._held_drafts(urls) == held:
+            return [EngineReport(url, Verdict.VERIFIED, synced_draft=True) for url in urls]
         self._sync = self._sync or WeightSync(urls, admin_key=self.admin_key)
         self._sync.set_engines(urls)
         try:
-            return await self._sync.sync(draft=draft)
+            reports = await self._sync.sync(draft=draft)
         except SyncError as error:
             if not error.reports:
                 raise
-            return error.reports
+            reports = error.reports
+        if not self._keeps_cache:
+            return reports
+        verified = [report.url for report in reports if report.verdict is Verdict.VERIFIED]
+        self._pushed = _Pushed(draft, await self._held_drafts(verified))
+        return [replace(report, had_stale_cache=False) for report in reports]
 
     async def _update_router(self, reports: Sequence[EngineReport]) -> None:
         """Removes from the router the engines that must not serve, and adds back the recovered.

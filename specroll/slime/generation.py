@@ -26,6 +26,7 @@ from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.sample_writer import replays_routing, write_episode, write_failure
 from specroll.slime.samples import evaluation_set_of, has_failed
 from specroll.slime.settings import GENERATE, HOOKS, KEY, ROLLOUT, constrains, flag
+from specroll.slime.untemplate import messages_in
 from specroll.task import tools_named
 from specroll.user_code import optional_function
 
@@ -136,6 +137,8 @@ class EpisodeGenerator:
         if not (self._setting(sample, "apply_chat_template") and isinstance(sample.prompt, str)):
             return agent_loop.start(prompt, 1)[0]
         if self._environment or (prompt.tools is None and self._tools):
+            if prompt.tools is None and (messages := messages_in(agent_loop.chat, sample.prompt)):
+                return agent_loop.start(Prompt(messages, sample.label, sample.metadata), 1)[0]
             missing = "environment" if self._environment else "tools"
             raise ConfigError(
                 f"slime has applied the chat template without {KEY}.{missing}, so the model cannot "

@@ -64,7 +64,9 @@ class _Replayed:
             if key and metadata is None:
                 raise RolloutError(
                     "The trainer has a sample that specroll's rollout function did not return, so "
-                    "its grammar is unknown. Don't change a sample's tokens after the rollout."
+                    "its grammar is unknown. Don't change a sample's tokens after the rollout. If "
+                    "slime is replaying a batch, specroll's Ray actor was lost with its grammars: "
+                    "resume from the checkpoint under a new --rollout-session-id."
                 )
             constrained = [span for span in (metadata.spans if metadata else ()) if span.constraint]
             self._masks[key] = sampled_under(model, new[key], constrained)

@@ -2,6 +2,7 @@
 
 import time
 from argparse import Namespace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,50 +14,79 @@ from specroll.asyncio_utils import run_sync
 from specroll.config import WandbSettings
 from specroll.console import note
 from specroll.errors import ConfigError
-from specroll.monitor.alarms import FLEET, Alarm
-from specroll.monitor.diagnose import MAX_TOLERANCE, falls_short
+from specroll.monitor.alarms import FLEET, Alarm, tolerating
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor, Traffic
 from specroll.monitor.wandb import WandbLogger
-from specroll.slime import framework, samples, shared_store
+from specroll.slime import framework, samples, shared_store, store_actor
 from specroll.slime.conflicts import check_deployment, settings_in
 from specroll.slime.deployment import policy_router
 from specroll.slime.draft_store import launch_draft
 from specroll.slime.engines import SlimeEngines
 from specroll.slime.live_counts import LiveCounts
 from specroll.slime.mtp_check import MtpCheck
-from specroll.slime.settings import GENERATE, HOOKS, KEY, TRAIN_STEP, constrains, has_eagle3, uses
-from specroll.slime.shared_store import PublishedDraft, TargetStatus
+from specroll.slime.settings import (
+    GENERATE,
+    HOOKS,
+    KEY,
+    TRAIN_STEP,
+    SlimeSettings,
+    constrains,
+    has_eagle3,
+    trains_draft,
+    uses,
+)
+from specroll.slime.shared_store import PublishedDraft
 from specroll.slime.target_check import TargetCheck
+from specroll.slime.trainer_link import TrainerLink
 from specroll.storage.run_dir import RunFolder
 
 _LEARNING_ITERATIONS = 20
 """How long an untrained draft may accept little, before that is worth an alarm."""
+_LONGEST_WAIT = 10
+"""The pushes for which a new draft waits, where slime never flushes the prefix cache."""
+
+
+def _new_run_folder(args: Namespace, settings: SlimeSettings) -> RunFolder | None:
+    if not (parent := settings.out or (args.save and Path(args.save, "specroll", "runs"))):
+        return None
+    name = time.strftime("%Y%m%d-%H%M%S")
+    paths = (Path(parent, f"{name}-{n}" if n else name) for n in count())
+    return RunFolder(next(path for path in paths if not path.exists()), settings)
 
 
 class RolloutHooks:
-    """Syncs and checks the engines before each rollout, and logs its metrics afterwards."""
+    """Syncs and checks the engines before each rollout, and logs its metrics afterwards.
 
-    def __init__(self, args: Namespace) -> None:
-        self._args = args
+    It serves one job. If slime keeps its rollout manager for another, `earlier` is the last one's.
+    """
+
+    def __init__(self, args: Namespace, earlier: "RolloutHooks | None" = None) -> None:
+        self.args = args
         self.settings = settings = settings_in(args)
         check_deployment(args, settings)
         self.functions = framework.Rollouts(args, settings.chain)
         self._never_rests = framework.never_rests(args, settings.chain)
-        self._has_trainer = uses(args, TRAIN_STEP) and not getattr(args, "debug_rollout_only", 0)
+        store_actor.join(args)
+        has_trainer = uses(args, TRAIN_STEP) and not getattr(args, "debug_rollout_only", 0)
         self._targets = TargetCheck(
-            has_trainer=self._has_trainer and settings.verify_target_every > 0,
+            has_trainer=has_trainer and settings.verify_target_every > 0,
             expects_accepts=not settings.draft.untrained,
         )
         self._mtp = MtpCheck(trainer_has_layers=bool(getattr(args, "mtp_num_layers", None)))
-        self.engines = SlimeEngines(policy_router(args), self._targets, self._mtp)
+        self._trainer = TrainerLink(args, self._targets, self._mtp) if has_trainer else None
+        keeps_cache = framework.pushes_per_flush(args) != 1
+        self.engines = SlimeEngines(
+            policy_router(args), self._targets, self._mtp, keeps_cache=keeps_cache
+        )
+        if earlier:
+            self.engines.take_over(earlier.engines)
         self.rollouts = 0
         """The number of rollouts begun, evaluations included."""
         self.grammar_failures: dict[str, str] = {}
         self._served: PublishedDraft | None = None
-        self._rollout_id = 0
+        self._rollout_id = self._served_since = 0
         self._first_rollout_id: int | None = None
-        self._metrics: Metrics = {}
         self._live = LiveCounts()
         self._checks_s = self._started = 0.0
         self._finished_at: float | None = None
@@ -64,8 +94,10 @@ class RolloutHooks:
         urls = run_sync(self.engines.discover())
         self._pushes_drafts = has_eagle3(args) and not self.engines.is_disaggregated
         self._check_engines(urls)
-        parent = settings.out or (args.save and Path(args.save, "specroll", "runs"))
-        run = RunFolder(Path(parent, time.strftime("%Y%m%d-%H%M%S")), settings) if parent else None
+        failures: list[Alarm] = []
+        run = None
+        with tolerating("the run folder", failures.append):
+            run = _new_run_folder(args, settings)
         self._monitor = Monitor(
             settings.monitor,
             self.engines.client,
@@ -75,13 +107,14 @@ class RolloutHooks:
             check_grammars=constrains(args, settings),
             has_eagle3=has_eagle3(args),
         )
+        self._monitor.announce(failures)
         if not self.engines.is_disaggregated:  # such an engine cannot answer a request by itself
             prompts = run_sync(general_prompts(self.engines.quick_client(urls[0])))
             self._monitor.freeze_probe(prompts, {}, provisional=True)
 
     def _check_engines(self, urls: list[str]) -> None:
         """Raises `ConfigError` if an EAGLE3 run has an engine that cannot take a draft push."""
-        for url in urls if has_eagle3(self._args) else ():
+        for url in urls if has_eagle3(self.args) else ():
             try:
                 handshake = run_sync(self.engines.quick_client(url).handshake())
             except MissingPluginError as error:
@@ -97,35 +130,29 @@ class RolloutHooks:
                 )
 
     def _talk_to_trainer(self) -> None:
-        """Turns the trainer's new reports into metrics and alarms, and tells it of the target."""
-        if not self._has_trainer:
-            return
-        arrived = shared_store.take_trainer_reports()
-        self._targets.observe_trainer(arrived)
-        self._mtp.observe_trainer(arrived)
-        first = self._first_rollout_id or 0
-        status = TargetStatus(self._targets.is_trusted, first, self._targets.matched_rollouts)
-        shared_store.publish_target_status(status)
-        for trainer_report in arrived:
-            measured, expected = trainer_report.measured, trainer_report.expected.accept_length
-            self._metrics |= trainer_report.metrics | {
-                "spec/expected_accept_length": expected,
-                "spec/compared_accept_length": measured.accept_length,
-            }
-            is_short = expected and falls_short(measured, expected, MAX_TOLERANCE)
-            if is_short and not self._targets.is_suspect:
-                evidence = (
-                    f"on episodes that the trainer saw, the accept length was "
-                    f"{measured.accept_length:.2f}, where {expected:.2f} is expected"
-                )
-                self._monitor.announce([Alarm("draft-not-running", FLEET, evidence)])
+        if self._trainer:
+            self._monitor.announce(self._trainer.exchange(self._rollout_id, self._first_rollout_id))
+
+    def _waits_for_a_flush(self) -> bool:
+        """Returns whether a new draft is held back, as its push would flush a cache that is kept.
+
+        Where slime never flushes, a draft is pushed after some iterations all the same.
+        """
+        if (pushes := framework.pushes_per_flush(self.args)) == 1:
+            return False
+        longest = (pushes or _LONGEST_WAIT) * getattr(self.args, "update_weights_interval", 1)
+        is_due = self._rollout_id - self._served_since >= longest
+        return not is_due and run_sync(self.engines.has_old_cache())
 
     def _choose_draft(self) -> None:
         """Takes the trainer's newest draft, unless the engines' target differs from its own."""
         served, newer = self._served, None
-        if self._has_trainer and not (served and self._targets.alarms):
+        is_trained = self._trainer and trains_draft(self.args, self.settings)
+        if is_trained and not (served and (self._targets.alarms or self._waits_for_a_flush())):
             newer = shared_store.newest_draft(served.draft.version if served else None)
-        self._served = newer or served or PublishedDraft(launch_draft(self._args))
+        self._served = newer or served or PublishedDraft(launch_draft(self.args))
+        if self._served is not served:
+            self._served_since = self._rollout_id
 
     def prepare(self, rollout_id: int, *, evaluation: bool = False) -> None:
         """Syncs the newest draft into the engines and checks them, before a rollout."""
@@ -146,7 +173,7 @@ class RolloutHooks:
             raise EngineError(
                 "\n".join(["No engine can serve.", *(str(r.problem) for r in reports)])
             )
-        if self._has_trainer and self.engines.fleet:
+        if self._trainer:
             shared_store.publish_fleet(self.engines.fleet, self.engines.layouts)
         self._monitor.enforce()
         self._live.skip_to(run_sync(self.engines.counts()))
@@ -164,7 +191,7 @@ class RolloutHooks:
         )
 
     def _traffic(self, counts: dict[str, AcceptCounts], rollout_s: float = 0.0) -> Traffic:
-        args, engines = self._args, max(1, len(self.engines.serving))
+        args, engines = self.args, max(1, len(self.engines.serving))
         asked = args.rollout_batch_size * args.n_samples_per_prompt // engines
         is_learning = self.settings.draft.untrained and self._rollout_id < _LEARNING_ITERATIONS
         return Traffic(
@@ -174,16 +201,18 @@ class RolloutHooks:
             judges_draft=self._targets.is_trusted and not is_learning,
             target_is_suspect=self._targets.is_suspect,
             rollout_s=rollout_s,
+            pushes_target=False,
         )
 
     def _fix_spec_info(self, finished: list[Any]) -> None:
-        draft_tokens = self._args.sglang_speculative_num_draft_tokens
-        for sample in finished:
-            samples.fix_spec_info(sample, draft_tokens or self._monitor.draft_tokens)
+        draft_tokens = self.args.sglang_speculative_num_draft_tokens
+        with self._monitor.tolerating("the samples' speculation counts"):
+            for sample in finished:
+                samples.fix_spec_info(sample, draft_tokens or self._monitor.draft_tokens)
 
     def finish_evaluation(self, output: Any) -> Any:
         """Fixes the speculation counts in an evaluation's output, and drops its failed samples."""
-        args = self._args
+        args = self.args
         group_size = args.n_samples_per_eval_prompt if getattr(args, "log_passrate", 0) else 1
         for dataset in getattr(output, "data", output).values():
             self._fix_spec_info(list(samples.flattened(dataset.get("samples") or [])))
@@ -194,12 +223,15 @@ class RolloutHooks:
     def _live_counts(self, finished: list[Any]) -> dict[str, AcceptCounts]:
         """Returns each engine's accept counts for this rollout."""
         self._live.add_until(run_sync(self.engines.counts()))
-        # Without the plugin there are only the samples, which don't name their engine.
-        return self._live.take() or {FLEET: AcceptCounts.total(map(samples.counts_of, finished))}
+        if not (counts := self._live.take()):
+            # Without the plugin there are only the samples, which don't name their engine.
+            with self._monitor.tolerating("the samples' speculation counts"):
+                counts = {FLEET: AcceptCounts.total(map(samples.counts_of, finished))}
+        return counts
 
     def _step(self, rollout_id: int) -> int:
         """Returns the value of slime's wandb step axis for a rollout."""
-        args = self._args
+        args = self.args
         if not getattr(args, "wandb_always_use_train_step", False):
             return rollout_id
         return int(
@@ -224,58 +256,67 @@ class RolloutHooks:
     def _send_metadata(self, finished: list[Any], rollout_s: float) -> None:
         version = self._served.draft.version if self._served and not self._never_rests else None
         is_suspect = self._targets.is_suspect
-        shared_store.add_metadata(
-            {
-                shared_store.key_of(s.tokens): samples.metadata_of(
-                    s, version, is_suspect=is_suspect, rollout_s=rollout_s
+        metadata = {}
+        with self._monitor.tolerating("the samples' metadata for the draft"):
+            for sample in finished:
+                metadata[shared_store.key_of(sample.tokens)] = samples.metadata_of(
+                    sample, version, is_suspect=is_suspect, rollout_s=rollout_s
                 )
-                for s in finished
-            }
-        )
+        shared_store.add_metadata(metadata, framework.replayed_rollouts(self.args))
 
     def _warn_of_unused_tools(self, finished: list[Any]) -> None:
-        has_episodes = any(samples.METADATA_KEY in sample.metadata for sample in finished)
+        has_episodes = any(map(samples.own_data, finished))
         if self.settings.shapes_turns and not has_episodes:
             note(
                 f"No sample of the first rollout used {KEY}.tools or {KEY}.rollout. Your generate "
                 f"or rollout function must await {HOOKS[GENERATE]} for those that should."
             )
 
-    def finish(self, rollout_id: int, output: Any) -> Any:
-        """Sends sample metadata to the trainer, logs the metrics, and adds them to `output`."""
-        output = framework.train_output(self._args, output)
-        rollout_s = self._generation_seconds()
-        finished = list(samples.flattened(output.samples))
-        self._fix_spec_info(finished)
-        samples.neutralise_failed_rewards(output.samples)
-        if rollout_id == self._first_rollout_id:
-            self._warn_of_unused_tools(finished)
-        counts = self._live_counts(finished)
-        self._targets.observe_traffic(rollout_id, AcceptCounts.total(counts.values()))
-        self._talk_to_trainer()
-        self._monitor.announce(self._targets.alarms + self._mtp.alarms)
-        if self._has_trainer:
-            self._send_metadata(finished, rollout_s)
-        if not self.engines.is_disaggregated:
-            firsts = (next(samples.flattened(group)) for group in output.samples)
-            self._monitor.freeze_probe(
-                [s.tokens[: len(s.tokens) - s.response_length] for s in firsts], {}
-            )
+    def _freeze_probe(self, groups: list[Any]) -> None:
+        firsts = (next(samples.flattened(group)) for group in groups)
+        prompts = [s.tokens[: len(s.tokens) - s.response_length] for s in firsts]
+        self._monitor.freeze_probe(prompts, {})
 
-        measured = {
+    def _log(self, groups: list[Any], traffic: Traffic) -> dict[str, float]:
+        rollout_id, reward_key = self._rollout_id, self.args.reward_key
+        measured: Metrics = {
             STEP_KEY: self._step(rollout_id),
-            **self._metrics,
-            **samples.sample_metrics(output.samples, self._args.reward_key, rollout_s),
+            **(self._trainer.take_metrics() if self._trainer else {}),
             **self._draft_metrics(rollout_id),
             "sync/target_verified_at": self._targets.verified_at,
             "sync/mtp_verified_at": self._mtp.verified_at,
-            "time/rollout_s": rollout_s,
+            "time/rollout_s": traffic.rollout_s,
             "time/checks_s": self._checks_s,
         }
-        rows = [samples.episode_row(sample, self._args.reward_key) for sample in finished]
-        steps = self._monitor.draft_steps
-        row = self._monitor.finish_step(self._traffic(counts, rollout_s), steps, measured, rows)
-        output.metrics = row | (output.metrics or {})
-        self._metrics, self._checks_s, self.grammar_failures = {}, 0.0, {}
+        with self._monitor.tolerating("the samples' metrics"):
+            measured |= samples.sample_metrics(groups, reward_key, traffic.rollout_s)
+        rows = (samples.episode_row(sample, reward_key) for sample in samples.flattened(groups))
+        traffic.matched_targets = self._targets.take_matched()
+        return self._monitor.finish_step(traffic, self._monitor.draft_steps, measured, rows)
+
+    def finish(self, rollout_id: int, output: Any) -> Any:
+        """Sends sample metadata to the trainer, logs the metrics, and adds them to `output`."""
+        output, rollout_s = framework.train_output(self.args, output), self._generation_seconds()
+        groups = framework.groups_in(self.args, output)
+        finished = list(samples.flattened(groups))
+        self._fix_spec_info(finished)
+        has_failures = any(map(samples.has_failed, finished))
+        if has_failures:
+            samples.neutralise_failed_rewards(groups)
+        if rollout_id == self._first_rollout_id:
+            self._warn_of_unused_tools(finished)
+        counts = self._live_counts(finished)
+        self._targets.observe_traffic(rollout_id, live := AcceptCounts.total(counts.values()))
+        self._talk_to_trainer()
+        self._monitor.announce(self._targets.alarms + self._mtp.alarms)
+        if self._trainer:
+            self._trainer.observe_traffic(rollout_id, live)
+            self._send_metadata(finished, rollout_s)
+        if not self.engines.is_disaggregated:
+            with self._monitor.tolerating("the probe's prompts"):
+                self._freeze_probe(groups)
+        row = self._log(groups, self._traffic(counts, rollout_s))
+        self._checks_s, self.grammar_failures = 0.0, {}
         self._monitor.enforce()
-        return output
+        metrics = row | (output.metrics or {})
+        return framework.amended(self.args, output, groups if has_failures else None, metrics)

@@ -11,10 +11,8 @@ from functools import cache
 from typing import Any
 
 import numpy
-import ray
 import torch.distributed as dist
 import xxhash
-from ray.exceptions import RayActorError
 
 from draft import Draft
 from draft.drafting import Drafting
@@ -23,10 +21,10 @@ from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import Layout, TargetModelInfo
-from specroll.storage.memory_store import MemoryStore
+from specroll.monitor.alarms import Alarm
+from specroll.slime.store_actor import call, job_id
 from weight_sync.distributed import broadcast_from_rank0
 
-_NAME = "specroll-store"
 # The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
 _ROLLOUTS_KEPT = 4
 
@@ -107,24 +105,9 @@ class TrainerReport:
     """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)
     expected: AcceptCounts = field(default_factory=AcceptCounts)
-
-
-@cache
-def _store() -> Any:
-    """Returns the actor, which is created on first use.
-
-    The handle is cached, because the actor ends when the process that created it drops its handle.
-    """
-    actor = ray.remote(MemoryStore).options(name=_NAME, get_if_exists=True, num_cpus=0)
-    return actor.remote(_ROLLOUTS_KEPT)
-
-
-def _call(method: str, *args: Any) -> Any:
-    try:
-        return ray.get(getattr(_store(), method).remote(*args))
-    except RayActorError:  # slime has released the trainer that made it
-        _store.cache_clear()
-        return ray.get(getattr(_store(), method).remote(*args))
+    is_first_draft_only: bool = False
+    """Whether `expected` is for one draft step, and nothing is `measured`, as steps vary."""
+    alarms: list[Alarm] = field(default_factory=list)
 
 
 def _unpickled(value: bytes | None) -> Any:
@@ -132,78 +115,86 @@ def _unpickled(value: bytes | None) -> Any:
 
 
 def publish_draft(draft: Draft, data_rollout_id: int | None = None) -> None:
-    """Stores a draft for the rollout manager, unless its version is not the newest."""
-    _call("put", "draft", pickle.dumps(PublishedDraft(draft, data_rollout_id)), draft.version)
-    _call("put", "draft_config", pickle.dumps(draft.config), draft.version)
+    """Stores a draft for the rollout manager, unless this job has published a newer one.
+
+    A resubmitted job goes back to its checkpoint's draft, whatever the failed one published.
+    """
+    call("take_over", job_id(), ["draft", "draft_config"])
+    call("put", "draft", pickle.dumps(PublishedDraft(draft, data_rollout_id)), draft.version)
+    call("put", "draft_config", pickle.dumps(draft.config), draft.version)
 
 
 def newest_draft(known: int | None = None) -> PublishedDraft | None:
     """Returns the newest draft, or None if there is none or its version is `known`."""
-    newest: PublishedDraft | None = _unpickled(_call("get", "draft", known))
+    newest: PublishedDraft | None = _unpickled(call("get", "draft", known))
     return newest
 
 
-def draft_config() -> DraftConfig:
+def draft_config() -> DraftConfig | None:
     """Returns the newest draft's config, without transferring its weights."""
-    config: DraftConfig = _unpickled(_call("get", "draft_config"))
+    config: DraftConfig | None = _unpickled(call("get", "draft_config"))
     return config
 
 
-def publish_fleet(fleet: FleetInfo, layouts: Mapping[str, Layout]) -> None:
+def publish_fleet(fleet: FleetInfo | None, layouts: Mapping[str, Layout]) -> None:
     """Stores the description of the engines, and any of its `layouts` that are new."""
-    for key in _call("missing", [*fleet.layouts, *fleet.mtp_layouts]):
-        _call("put", key, layouts[key].model_dump_json().encode())
-    _call("put", "fleet", pickle.dumps(fleet))
+    for key in call("missing", [*fleet.layouts, *fleet.mtp_layouts] if fleet else []):
+        call("put", key, layouts[key].model_dump_json().encode())
+    call("put", "fleet", pickle.dumps(fleet))
 
 
 def fleet() -> FleetInfo | None:
-    """Returns the description of the engines, or None if none has been published."""
-    described: FleetInfo | None = _unpickled(_call("get", "fleet"))
+    """Returns the description of the engines, or None if none has the plugin."""
+    described: FleetInfo | None = _unpickled(call("get", "fleet"))
     return described
 
 
 @cache
 def layout(key: str) -> Layout:
     """Returns the layout with this id. It can be large, so only a rank that digests should ask."""
-    return Layout.model_validate_json(_call("get", key))
+    return Layout.model_validate_json(call("get", key))
 
 
 def publish_target_status(status: TargetStatus) -> None:
-    _call("put", "target_status", pickle.dumps(status))
+    call("put", "target_status", pickle.dumps(status))
 
 
-def target_status() -> TargetStatus:
-    """Returns the status, which is published before `publish_fleet` is first called."""
-    status: TargetStatus = _unpickled(_call("get", "target_status"))
+def target_status() -> TargetStatus | None:
+    """Returns the status, or None if the rollout hook has yet to reach this store."""
+    status: TargetStatus | None = _unpickled(call("get", "target_status"))
     return status
 
 
-def briefing() -> tuple[FleetInfo | None, TargetStatus]:
+def briefing() -> tuple[FleetInfo | None, TargetStatus | None]:
     """Returns `fleet` and `target_status`. Every trainer rank calls this, and only the first asks.
 
     So all get the same, although an asynchronous rollout may change them.
     """
-    found: tuple[FleetInfo | None, TargetStatus] = broadcast_from_rank0(
+    found: tuple[FleetInfo | None, TargetStatus | None] = broadcast_from_rank0(
         (fleet(), target_status()) if dist.get_rank() == 0 else None
     )
     return found
 
 
-def add_metadata(metadata: dict[bytes, SampleMetadata]) -> None:
-    """Stores one rollout's sample metadata, by `key_of`. Only the last few rollouts are kept."""
-    _call("add_batch", {key: pickle.dumps(value) for key, value in metadata.items()})
+def add_metadata(metadata: dict[bytes, SampleMetadata], replayed: int) -> None:
+    """Stores one rollout's sample metadata, by `key_of`.
+
+    Only the last few rollouts are kept, and as many more as may be `replayed` after a restart.
+    """
+    batch = {key: pickle.dumps(value) for key, value in metadata.items()}
+    call("add_batch", batch, _ROLLOUTS_KEPT + replayed)
 
 
 def metadata_for(keys: Iterable[bytes]) -> list[SampleMetadata | None]:
     """Returns the metadata for each key, or None where there is none."""
-    return list(map(_unpickled, _call("look_up", list(keys))))
+    return list(map(_unpickled, call("look_up", list(keys))))
 
 
 def report(trainer_report: TrainerReport) -> None:
     """Queues a report for the rollout manager."""
-    _call("append", "trainer_reports", pickle.dumps(trainer_report))
+    call("append", "trainer_reports", pickle.dumps(trainer_report))
 
 
 def take_trainer_reports() -> list[TrainerReport]:
     """Removes the queued reports and returns them."""
-    return list(map(_unpickled, _call("drain", "trainer_reports")))
+    return list(map(_unpickled, call("drain", "trainer_reports")))

@@ -73,6 +73,7 @@ class TargetCheck:
         self._doubted_from: int | None = 0
         """The first rollout whose target must be found right, for the target to be trusted."""
         self._has_collapsed = False
+        self._matched: set[str] | None = None
         self.alarms: list[Alarm] = []
         """A `target-differs` alarm for each engine, for as long as its target differs."""
         self.verified_at: int | None = None
@@ -89,6 +90,11 @@ class TargetCheck:
     def is_suspect(self) -> bool:
         """Whether the target differs, or is yet to be compared after accept length collapsed."""
         return bool(self.alarms) or (self._has_collapsed and not self.is_trusted)
+
+    def take_matched(self) -> set[str] | None:
+        """Returns the engines that a comparison since the last call found right, if one ended."""
+        matched, self._matched = self._matched, None
+        return matched
 
     def mismatches(self, targets: EngineWeights) -> dict[str, Drift]:
         """Returns, by URL, how engines differ from the majority of those with the same layout.
@@ -142,13 +148,17 @@ class TargetCheck:
                 yield url, drift_from("target", layout, expected, actual)
 
     def _record_match(self, trainer_report: TrainerReport, rollout_id: int) -> None:
-        if not any(layout.opaque for layout, _ in self._history[rollout_id].values()):
+        layouts = {url: layout for url, (layout, _) in self._history[rollout_id].items()}
+        compared = (url for url, _ in self._drifts(trainer_report, rollout_id))
+        self._matched = {url for url in compared if not layouts[url].opaque}
+        if not any(layout.opaque for layout in layouts.values()):
             self.verified_at = trainer_report.rollout_id
         if rollout_id >= (self._doubted_from or 0):
             self._doubted_from, self._has_collapsed, self.alarms = None, False, []
 
     def _record_difference(self, step: int, *rollouts: Mapping[str, Drift | None]) -> None:
         self._doubted_from, self.alarms = max(step + 1, self._doubted_from or 0), []
+        self._matched = set()
         for url in sorted({url for drifts in rollouts for url in drifts if drifts[url]}):
             found = filter(None, (drifts.get(url) for drifts in rollouts))
             tensors = min((drift.tensors for drift in found), key=len)

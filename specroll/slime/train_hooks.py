@@ -19,6 +19,8 @@ from draft.drafting import Drafting
 from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.weights.tensors import dtype_named
+from specroll.console import note
+from specroll.monitor.alarms import tolerating
 from specroll.monitor.logger import draft_update_metrics
 from specroll.slime import draft_store, shared_store
 from specroll.slime.logit_masks import sampled_under
@@ -98,7 +100,14 @@ class _DraftLearner:
         The accepted draft tokens are the sampled ones, so the verify steps of a finished episode
         can be predicted: on average under rejection sampling, and otherwise exactly, but for near
         ties. Those can turn, since the policy's embedding has taken a step since the rollout.
+
+        Under adaptive steps only the first draft token's fate is predicted, which every step has.
         """
+        steps_vary = bool(getattr(self._args, "sglang_speculative_adaptive", False))
+        drafting = (
+            replace(self._drafting, steps=1, draft_tokens=None) if steps_vary else self._drafting
+        )
+        trainer_report.is_first_draft_only = steps_vary
         for draft in self._published:
             comparable = [
                 (features, known.verify_steps)
@@ -111,7 +120,7 @@ class _DraftLearner:
             if comparable:
                 features = [item for item, _ in comparable]
                 expected = predicted_counts(
-                    features, self._target, draft, self._drafting, self._args.rollout_temperature
+                    features, self._target, draft, drafting, self._args.rollout_temperature
                 )
                 tokens = expected.verify_steps + expected.accepted
                 steps = sum(n for _, n in comparable)
@@ -127,8 +136,9 @@ class _DraftLearner:
         """Trains the draft on the last iteration's sequences, and publishes any new version."""
         is_cleared = trainer_report.rollout_id - 1 in status.matched_rollouts
         seen, is_first = self._features(sequences, is_cleared), dist.get_rank() == 0
-        if is_first and not getattr(self._args, "sglang_speculative_adaptive", False):
-            self._compare(seen, trainer_report)
+        if is_first:
+            with tolerating("the expected accept length", trainer_report.alarms.append):
+                self._compare(seen, trainer_report)
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
         coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
         self._online.observe(features for features, _ in seen)
@@ -175,18 +185,34 @@ class TrainHooks:
         report.cannot_compare = "target" in self._digests.failed
 
     def _start_learning(self, fleet: FleetInfo) -> MegatronTarget:
-        target = MegatronTarget(self._model, shared_store.draft_config())
+        config = shared_store.draft_config()
+        assert config
+        target = MegatronTarget(self._model, config)
         if target.is_leader:
             self._learner = _DraftLearner(self._args, self._settings, target, fleet)
         return target
 
+    def _skip(self, report: TrainerReport, *, has_heard: bool) -> None:
+        self._captured = None
+        if dist.get_rank() == 0:
+            reason = (
+                "no engine has answered through specroll's plugin"
+                if has_heard
+                else "the rollout hook has sent nothing, which it does with the next new rollout"
+            )
+            note(f"Iteration {report.rollout_id} trains no draft and verifies no target: {reason}.")
+            shared_store.report(report)
+
     def begin_iteration(self, rollout_id: int) -> None:
         """Trains on the last iteration's features, sends a report, and starts the next capture."""
         self._capture.close()  # the ranks now gather the last iteration's hidden states
+        if dist.get_rank() == 0 and not (self._target or shared_store.draft_config()):
+            publish_starting_draft(self._args, self._settings)  # the store has been replaced
         fleet, status = shared_store.briefing()
-        if fleet is None:  # no engine has the plugin
-            return
         trainer_report = TrainerReport(rollout_id)
+        if fleet is None or status is None:
+            self._skip(trainer_report, has_heard=status is not None)
+            return
         if trains_draft(self._args, self._settings):
             self._target = self._target or self._start_learning(fleet)
         if self._learner:

@@ -4,9 +4,11 @@ The first rank plays slime's driver and rollout manager too.
 """
 
 import shutil
+import uuid
 from dataclasses import replace
 from pathlib import Path
 
+import ray
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -21,6 +23,7 @@ from draft.training.trainer import DraftTrainer
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import TargetModelInfo
+from specroll.slime import store_actor
 from specroll.slime.samples import flattened
 from tests.slime.launch import join_ray
 from tests.support import megatron, megatron_training
@@ -152,8 +155,38 @@ def train(cluster, tiny, args, layout, modes):
     return run.rows, run.gaps
 
 
+class RolloutManager:
+    def attach(self, args):
+        self.args = args
+
+    def generate(self, rollout_id):
+        output = hooks.generate_rollout(self.args, rollout_id, None, evaluation=False)
+        return output.metrics, list(flattened(output.samples))
+
+
+def job(cluster, tiny, args, iterations, replayed, is_last):
+    """A job of slime 0.4.0's, from iteration 0. It returns its rows and its batches."""
+    address, session = cluster
+    join_ray(address, uuid.uuid4().hex)
+    options = {"name": "manager", "namespace": session, "lifetime": "detached", "num_cpus": 0}
+    manager = ray.remote(RolloutManager).options(**options, get_if_exists=True).remote()
+    manager.attach.remote(args)
+    run, batches = Run(tiny, args, {"tp": 1}), list(replayed)
+    for rollout_id in range(iterations):
+        run.update_weights("disk")
+        if rollout_id == len(batches):
+            row, samples = ray.get(manager.generate.remote(rollout_id))
+            run.rows.append(row)
+            batches.append(samples)
+        run.train(rollout_id, batches[rollout_id])
+    if is_last:
+        ray.kill(manager)
+        ray.kill(store_actor._actor(store_actor._router))
+    return run.rows, batches
+
+
 def train_async(cluster, tiny, args, layout, spoiled_push):
-    """As train_async.py: a rollout is made before the step on the one before it."""
+    """As slime 0.3.1's train_async.py: a rollout is made before the step on the one before it."""
     join_ray(*cluster)
     run = Run(tiny, args, layout)
     run.update_weights("broadcast")

@@ -41,7 +41,8 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert (events(tmp_path), max(gaps) < 1e-3) == ([], True)
     assert set(RELEASED_KEYS.split()) <= set(rows[-1])
     assert [row["sync/target_version"] for row in rows] == [1, 2, 3, 4, 5]
-    assert {(row["sync/verified_engines"], row["mine"]) for row in rows} == {(1, 1)}
+    assert {(row["sync/agreeing_engines"], row["mine"]) for row in rows} == {(1, 1)}
+    assert [row.get("sync/verified_engines") for row in rows] == [None, 1, None, None, 1]
     assert [row.get("sync/target_verified_at") for row in rows] == [None, 0, 0, 0, 3]
     assert [row.get("draft/lag") for row in rows] == [None, None, 2, 2, 2]
     assert fmean(row["spec/accept_length"] for row in rows) > 2
@@ -55,6 +56,44 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert [row["sync/draft_version"] for row in rows] == [1, 1, 2, 3, 4]
 
 
+def test_a_resubmitted_job_goes_on_training_the_draft_and_verifying_the_target(
+    qwen3, shared_engine, cluster, tmp_path
+):
+    """Each job is a Ray driver with a namespace of its own, and one rollout manager serves all."""
+    flags = {"save": str(tmp_path), "save_interval": 20, "num_rollout": 20}
+    flags |= {"rollout_session_id": None, "save_debug_rollout_data": "{rollout_id}.pt"}
+    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, **flags)
+
+    def job(iterations, replayed=(), is_last=False):
+        return on_ranks(1, replay, "job", cluster, qwen3, args, iterations, replayed, is_last)[0]
+
+    def column(rows, key):
+        return [row.get(key) for row in rows]
+
+    rows, batches = job(5)
+    assert column(rows, "sync/draft_version") == [1, 1, 2, 3, 4]
+    rows, _ = job(8, batches)  # more than are kept where slime replays none
+    # As at any start, the draft rests until the first new rollout's target has been compared.
+    assert column(rows, "sync/draft_version") == [5, 5, 6]
+    assert column(rows, "sync/target_verified_at") == [None, 5, 5]
+    rows, _ = job(3, is_last=True)
+    assert column(rows, "sync/draft_version") == [1, 1, 2]
+    assert column(rows, "sync/verified_engines") == [None, 1, None]
+    assert events(tmp_path) == []
+
+
+def test_under_adaptive_steps_the_first_draft_token_is_predicted(
+    qwen3, shared_engine, cluster, tmp_path
+):
+    flags = {"save": str(tmp_path), "save_interval": None, "sglang_speculative_adaptive": True}
+    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, **flags, rollout_batch_size=4)
+    ((rows, _),) = on_ranks(1, replay, "train", cluster, qwen3, args, {"tp": 1}, ["disk"] * 3)
+    compared = rows[2]["spec/compared_accept_length"]
+    assert compared == pytest.approx(1 + rows[0]["spec/accept_rate_pos/1"])
+    assert rows[2]["spec/expected_accept_length"] == pytest.approx(compared, abs=0.3)
+    assert events(tmp_path) == []
+
+
 def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
     qwen3, shared_engine, cluster, tmp_path
 ):
@@ -66,11 +105,12 @@ def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
     assert max(gaps[0] for _, gaps in ranks) < 1e-3  # later rollouts are one step behind
     assert [(event["step"], event["name"]) for event in events(tmp_path)] == [(5, "target-differs")]
     assert rows[-1]["sync/target_verified_at"] == 4
-    assert [(row["sync/verified_engines"], row["health/open_alarms"]) for row in rows[4:]] == [
+    assert [(row["sync/agreeing_engines"], row["health/open_alarms"]) for row in rows[4:]] == [
         (1, 0),
         (0, 1),
         (1, 0),
     ]
+    assert [row.get("sync/verified_engines") for row in rows[4:]] == [1, 0, 1]
     # No new draft is served or trained while the target differs.
     assert [row["sync/draft_version"] for row in rows] == [1, 1, 1, 2, 3, 3, 4]
     assert [row.get("draft/lag") for row in rows] == [None, None, None, 3, 3, 4, 4]

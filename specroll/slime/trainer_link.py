@@ -1,0 +1,86 @@
+"""Reads the trainer's reports in slime's rollout manager, and tells the trainer of the target."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rollout.metrics import Metrics
+from sglang_bridge.counts import AcceptCounts
+from specroll.monitor.alarms import FLEET, Alarm
+from specroll.monitor.diagnose import MAX_TOLERANCE, falls_short
+from specroll.slime import shared_store
+from specroll.slime.mtp_check import MtpCheck
+from specroll.slime.shared_store import TargetStatus, TrainerReport
+from specroll.slime.target_check import ROLLOUTS_KEPT, TargetCheck
+
+_SILENT_ROLLOUTS = 4
+"""An asynchronous run has its trainer's first report by its third rollout."""
+_FEWEST_FIRST_DRAFTS = 50
+
+
+class TrainerLink:
+    """Turns reports into metrics and alarms, for one job: a resubmitted job gets a new link."""
+
+    def __init__(self, args: Namespace, targets: TargetCheck, mtp: MtpCheck) -> None:
+        self._targets, self._mtp = targets, mtp
+        self._metrics: Metrics = {}
+        self._first_drafts: dict[int, AcceptCounts] = {}
+        self._heard_at: int = getattr(args, "num_critic_only_steps", None) or 0
+        shared_store.take_trainer_reports()  # which are on weights that a failed job has lost
+
+    def observe_traffic(self, rollout_id: int, live: AcceptCounts) -> None:
+        self._first_drafts[rollout_id] = live.first_drafts()
+        self._first_drafts.pop(rollout_id - ROLLOUTS_KEPT, None)
+
+    def take_metrics(self) -> Metrics:
+        metrics, self._metrics = self._metrics, {}
+        return metrics
+
+    @staticmethod
+    def _without_replays(report: TrainerReport, first: int | None) -> TrainerReport:
+        """Removes what a report says of batches that slime replayed, which an earlier job made."""
+        if first is None or report.rollout_id < first:
+            report = replace(report, target_digests={}, mtp_digests={})
+        if first is None or report.rollout_id <= first:  # it is on the batch before its own
+            report = replace(report, measured=AcceptCounts(), expected=AcceptCounts())
+        return report
+
+    def _read(self, report: TrainerReport) -> Iterator[Alarm]:
+        yield from report.alarms
+        measured, expected = report.measured, report.expected.accept_length
+        if report.is_first_draft_only and expected:
+            # These are other episodes than the few predicted, so only a gross gap counts.
+            measured = self._first_drafts.get(report.rollout_id - 1, AcceptCounts())
+            fewest = min(measured.verify_steps, report.expected.accepted)
+            is_short = (
+                fewest >= _FEWEST_FIRST_DRAFTS
+                and 3 * measured.accepted / measured.verify_steps < expected - 1
+            )
+            seen = "counting only each step's first draft token"
+        else:
+            is_short = bool(expected and falls_short(measured, expected, MAX_TOLERANCE))
+            seen = "on episodes that the trainer saw"
+        self._metrics |= report.metrics | {
+            "spec/expected_accept_length": expected,
+            "spec/compared_accept_length": measured.accept_length,
+        }
+        if is_short and not self._targets.is_suspect:
+            evidence = (
+                f"{seen}, the accept length was {measured.accept_length:.2f}, where "
+                f"{expected:.2f} is expected"
+            )
+            yield Alarm("draft-not-running", FLEET, evidence)
+
+    def exchange(self, rollout_id: int, first: int | None) -> list[Alarm]:
+        """Takes the new reports, and returns their alarms. `first` is this job's first rollout."""
+        arrived = [self._without_replays(r, first) for r in shared_store.take_trainer_reports()]
+        self._targets.observe_trainer(arrived)
+        self._mtp.observe_trainer(arrived)
+        status = TargetStatus(self._targets.is_trusted, first or 0, self._targets.matched_rollouts)
+        shared_store.publish_target_status(status)
+        alarms = [alarm for report in arrived for alarm in self._read(report)]
+        self._heard_at = max(self._heard_at, rollout_id if arrived else first or 0)
+        if first is not None and rollout_id - self._heard_at >= _SILENT_ROLLOUTS:
+            evidence = f"the train-step hook has sent nothing since iteration {self._heard_at}"
+            alarms.append(Alarm("trainer-silent", FLEET, evidence))
+        return alarms
