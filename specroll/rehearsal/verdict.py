@@ -1,7 +1,6 @@
 """Judges a rehearsal by its exit statuses, its metrics and its alarms."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +11,10 @@ from torch import Tensor
 from draft import Draft
 from draft.training import state as training_state
 from specroll.monitor.alarms import ADVICE
+from specroll.rehearsal.cause import cause_in
 from specroll.rehearsal.process import DEADLINE_S
 from specroll.slime.launch.plan import ALGORITHM, Plan
 from specroll.slime.launch.summary import why_draft_is_not_trained, why_target_is_not_verified
-
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_ENGINE_CRASH = "Scheduler hit an exception"
-_ERROR_LINE = re.compile(r"^(?:\(.*?\) )?([\w.]*(?:Error|Exception)\b.*(?:\n  \S.*)*)", re.M)
 
 
 @dataclass(frozen=True)
@@ -36,22 +32,17 @@ def _read(runs: Path, name: str) -> list[dict[str, Any]]:
 
 
 def failure_of(launch: str, status: int | None, log: Path) -> Finding:
-    """Describes a launch that did not end well, with an engine's own error or else the last one."""
-    text = _COLOUR.sub("", log.read_text("utf-8", errors="replace"))
+    """Describes a launch that did not end well, with the cause that its log shows."""
     ending = f"did not end in {DEADLINE_S} s" if status is None else f"exited with status {status}"
-    if in_engine := _ERROR_LINE.search(text.partition(_ENGINE_CRASH)[2]):
-        cause = f" An engine's error: {in_engine[1][:1000]}"
-    else:
-        errors = _ERROR_LINE.findall(text)
-        cause = f" Its last error: {errors[-1][:1000]}" if errors else ""
-    return Finding(False, f"{launch} {ending}. See {log}.{cause}")
+    cause = cause_in(log.read_text("utf-8", errors="replace"))
+    return Finding(False, "\n    ".join([f"{launch} {ending}. See {log}.", *cause]))
 
 
 def alarms(runs: Path) -> Iterator[Finding]:
-    """Yields each alarm that is more than advice, once."""
+    """Yields each alarm that is more than advice, once, and that of metrics that were lost."""
     events = {event["name"]: event for event in _read(runs, "events.jsonl")[::-1]}
     for name, event in reversed(events.items()):
-        if name not in ADVICE:
+        if name not in ADVICE or name == "metrics-failed":
             text = f"{name} in iteration {event['step']}: {event['evidence']}. {event['fix']}"
             yield Finding(event["repaired"], text)
 
