@@ -1,4 +1,4 @@
-"""Finds the slime, Megatron and SGLang that a command would use, and checks their versions.
+"""Finds the slime or miles, Megatron and SGLang that a command would use, and checks them.
 
 Run as a script by the command's own Python, this prints what it finds. It imports none of them.
 """
@@ -11,13 +11,13 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-KNOWN = {"slime": "0.3.1", "Megatron-LM": "0.16", "sglang": "0.5.15", "numpy": "1"}
-_KNOWN_IN_WORDS = (
-    "A rehearsal is tested with the contents of slime's image: slime 0.3.1 (624b824a), Megatron-LM "
-    "1dcf0daf with slime's patches, SGLang 0.5.15.post1, sglang-router and numpy 1.26."
-)
-
-UNPATCHED = " without slime's patches"
+IMAGES = {
+    "slime 0.3.1": {"Megatron-LM": "0.16", "sglang": "0.5.15", "numpy": "1"},
+    "slime 0.4.0": {"Megatron-LM": "0.20", "sglang": "0.5.21", "numpy": "2.3"},
+    "miles 0.1.0": {"Megatron-LM": "0.16", "sglang": "0.5.16"},
+}
+"""What the Docker image of each release has, with its patches."""
+UNPATCHED = " without the image's patches"
 
 Versions = dict[str, str | None]
 
@@ -38,19 +38,19 @@ def _search(file: Path, pattern: str) -> str | None:
     return ".".join(found.groups()) if found else None
 
 
-def _slime() -> str | None:
-    if (folder := _folder_of("slime")) is None:
+def _framework(package: str) -> str | None:
+    folder = _folder_of(package)
+    if folder is None or (package == "slime" and not (folder / "utils" / "accelerator").is_dir()):
         return None
-    version = _search(folder.parent / "setup.py", r'version="(.+?)"') or _installed("slime")
-    has_hook = (folder / "utils" / "accelerator").is_dir()
-    return (version or "of an unknown version") if has_hook else None
+    version = _search(folder.parent / "setup.py", r'version="(.+?)"') or _installed(package)
+    return version or "of an unknown version"
 
 
 def _megatron() -> str | None:
     for entry in [*sys.path, str((_folder_of("megatron") or Path("-")).parent)]:
         if (folder := Path(entry, "megatron")).joinpath("training").is_dir():
             version = _search(folder / "core/package_info.py", r"MAJOR = (\d+)\s+MINOR = (\d+)")
-            is_patched = _search(folder / "core/transformer/moe/router.py", "(slime)")
+            is_patched = _search(folder / "core/models/gpt/gpt_model.py", "(mtp_kwargs)")
             return version if is_patched else f"{version}{UNPATCHED}"
     return None
 
@@ -58,43 +58,61 @@ def _megatron() -> str | None:
 def _sglang() -> str | None:
     if (folder := _folder_of("sglang")) is None:
         return None
-    is_patched = _search(folder / "srt/entrypoints/http_server.py", "(pull_weights)")
+    is_patched = _search(folder / "srt/entrypoints/http_server.py", "(pull|post_process)_weights")
     return f"{_installed('sglang')}{'' if is_patched else UNPATCHED}"
 
 
-def find_versions() -> Versions:
+def find_versions(package: str) -> Versions:
+    """Returns the versions of `package`, which is slime or miles, and then of what it runs on."""
     others = {name: _installed(name) for name in ("sglang-router", "numpy", "specroll")}
-    return {"slime": _slime(), "Megatron-LM": _megatron(), "sglang": _sglang(), **others}
+    return {package: _framework(package), "Megatron-LM": _megatron(), "sglang": _sglang(), **others}
 
 
-def _is_known(name: str, version: str) -> bool:
-    return name not in KNOWN or f"{version}.".startswith(f"{KNOWN[name]}.")
+def _release(found: Versions) -> str:
+    return "{} {}".format(*next(iter(found.items())))
+
+
+def _contents(release: str) -> str:
+    parts = ", ".join(f"{name} {version}" for name, version in IMAGES[release].items())
+    return f"The image of {release} has {parts}."
+
+
+def _differs(found: str | None, expected: str) -> bool:
+    return not f"{found}.".startswith(f"{expected}.")
 
 
 def obstacle(found: Versions) -> str | None:
     """Returns why a rehearsal cannot run with these versions, if it cannot."""
     missing = {
         "slime": "no slime with `slime.utils.accelerator`. Run it in a checkout, or set PYTHONPATH",
+        "miles": "no miles. Run it in a checkout, or set PYTHONPATH",
         "Megatron-LM": "no `megatron.training`. Put a checkout of Megatron-LM on PYTHONPATH",
     }
     for name, version in found.items():
         if version is None:
             problem = missing.get(name, f"no {name}. Install it there")
-            return f"The command's Python finds {problem}. {_KNOWN_IN_WORDS}"
-    for name in ("sglang", "numpy"):
-        if _is_known("slime", str(found["slime"])) and not _is_known(name, str(found[name])):
-            return f"slime {found['slime']} cannot run with {name} {found[name]}. {_KNOWN_IN_WORDS}"
+            return f"The command's Python finds {problem}, or rehearse in your Docker image."
+    if (release := _release(found)) == "slime 0.3.1":
+        for name in ("sglang", "numpy"):
+            version = str(found[name]).removesuffix(UNPATCHED)
+            if _differs(version, IMAGES[release][name]):
+                return f"{release} cannot run with {name} {version}. {_contents(release)}"
     return None
 
 
 def caveat(found: Versions) -> str | None:
-    """Returns a warning if some of these versions have never been rehearsed."""
-    unknown = [f"{name} {v}" for name, v in found.items() if not _is_known(name, str(v))]
-    if not unknown:
-        return None
-    return f"With {' and '.join(unknown)}, a failure may be the rehearsal's own. {_KNOWN_IN_WORDS}"
+    """Returns a warning if these versions are not those of an image that the rehearsal knows."""
+    doubt = "a failure may be the rehearsal's own."
+    if (release := _release(found)) not in IMAGES:
+        return f"With {release}, {doubt} It knows {', '.join(IMAGES)}."
+    others = [
+        f"{name} {found[name]}"
+        for name, expected in IMAGES[release].items()
+        if _differs(found[name], expected) or UNPATCHED in str(found[name])
+    ]
+    return f"With {' and '.join(others)}, {doubt} {_contents(release)}" if others else None
 
 
 if __name__ == "__main__":
-    sys.path[:1] = sys.argv[1:]
-    print(json.dumps(find_versions()))
+    sys.path[:1] = sys.argv[2:]
+    print(json.dumps(find_versions(sys.argv[1])))

@@ -16,6 +16,7 @@ from sglang_bridge.launch.spec import LOOPBACK
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE
 from specroll.errors import ConfigError
 from specroll.rehearsal import installed
+from specroll.rehearsal.cpu.engine import REAL_DTYPE_VARIABLE
 from specroll.rehearsal.cpu.network import PRETENDED_GPUS, RAY_FOLDER_VARIABLE
 from specroll.slime.launch.command import SlimeCommand
 
@@ -23,6 +24,7 @@ DEADLINE_S = 900
 _VARIABLES = {
     "SLIME_ACCELERATOR": "cpu",
     "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",
     # Ray hands out these ids. No host has such GPUs, so CUDA finds none.
     "CUDA_VISIBLE_DEVICES": ",".join(str(100 + index) for index in range(PRETENDED_GPUS)),
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -32,6 +34,7 @@ _VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "SGLANG_HOST_IP": LOOPBACK,
     "SLIME_HOST_IP": LOOPBACK,
+    "MILES_HOST_IP": LOOPBACK,
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
     "WANDB_MODE": "offline",
@@ -43,8 +46,12 @@ _VARIABLES = {
     "RAY_COLOR_PREFIX": "0",
 }
 _SITE_FILES = {
-    "sitecustomize.py": "from specroll.rehearsal.cpu import install\n\ninstall()\n",
+    "sitecustomize.py": "from specroll.rehearsal.cpu import install\n\ninstall(__file__)\n",
     "torch_memory_saver/__init__.py": "from specroll.rehearsal.cpu.memory_saver import *\n",
+    "torch_memory_saver/utils.py": (
+        "def get_binary_path_from_package(stem):\n"
+        "    return __file__.replace('torch_memory_saver/utils.py', f'{stem}.abi3.so')\n"
+    ),
 }
 
 
@@ -82,7 +89,7 @@ class CpuRunner:
         }
         self._environment.pop(STAGING_DIR_VARIABLE, None)
 
-    def versions(self) -> installed.Versions:
+    def versions(self, framework: str) -> installed.Versions:
         """Returns the versions that the command's own Python finds."""
         pythons = (i for i, w in enumerate(self._program) if Path(w).name.startswith("python"))
         if (last := next(pythons, None)) is None or not shutil.which(self._program[0]):
@@ -90,20 +97,26 @@ class CpuRunner:
                 f"A rehearsal needs a command that starts with a Python on PATH, such as python3 "
                 f"train.py. This one starts with {self._program[0]}."
             )
-        words = [*self._program[: last + 1], installed.__file__, str(self._script_folder)]
+        words = [
+            *self._program[: last + 1],
+            installed.__file__,
+            framework,
+            str(self._script_folder),
+        ]
         done = subprocess.run(words, env=self._environment, capture_output=True, text=True)
         if done.returncode:
             raise ConfigError(f"The command's Python does not run: {done.stderr[-500:]}")
         found: installed.Versions = json.loads(done.stdout.splitlines()[-1])
         return found
 
-    def run(self, command: SlimeCommand, log: Path) -> int | None:
+    def run(self, command: SlimeCommand, log: Path, real_dtype: str) -> int | None:
         """Returns the command's exit status, or None if it had to be ended at the deadline."""
         # Ray's sockets need a short path.
         scratch = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         _write_site(site := scratch / "site")
         path = os.pathsep.join(filter(None, [str(site), self._environment.get("PYTHONPATH")]))
         own = {"PYTHONPATH": path, RAY_FOLDER_VARIABLE: str(scratch), "TMPDIR": str(scratch)}
+        own[REAL_DTYPE_VARIABLE] = real_dtype
         ranks = range(command.get("rollout_num_gpus_per_engine", 1))
         own["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, ranks))
         with log.open("wb") as output:

@@ -17,6 +17,8 @@ from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.run import describe
 from specroll.slime.settings import has_eagle3, has_engines
 
+_RESUME = "Resume: --num-rollout is 1 higher, and there is no --check-weight-update-equal."
+
 
 def prepare(plan: Plan, folder: Path) -> Shrinker:
     """Shrinks a plan in place, and writes the tiny model and its draft into `folder`."""
@@ -30,7 +32,7 @@ def prepare(plan: Plan, folder: Path) -> Shrinker:
         if shrinker.quantised:
             tiny_model.write_quantised(shrinker.model, shrinker.quantised)
         if has_eagle3(plan.command.namespace()) and not plan.new_draft:
-            tiny_model.write_draft(shrinker.model, shrinker.draft)
+            tiny_model.write_draft(shrinker.model, shrinker.draft, shrinker.draft_dtype)
         plan.write_engine_files()
     write_config(plan.command, folder)
     return shrinker
@@ -39,15 +41,14 @@ def prepare(plan: Plan, folder: Path) -> Shrinker:
 def _launch_twice(
     plan: Plan, runner: CpuRunner, shrinker: Shrinker, folder: Path
 ) -> list[verdict.Finding]:
-    iterations = plan.settings.rehearsal.iterations
-    launches = {"run": ("The run", iterations), "resume": ("The resumed run", iterations + 1)}
-    for name, (launch, rollouts) in launches.items():
-        plan.command.set("num_rollout", rollouts)
+    for name, launch in {"run": "The run", "resume": "The resumed run"}.items():
         (folder / f"{name}.command").write_text(f"{plan.command}\n", "utf-8", "surrogateescape")
+        log = folder / f"{name}.log"
         with stage(f"Rehearsing {launch.lower()}"):
-            status = runner.run(plan.command, log := folder / f"{name}.log")
+            status = runner.run(plan.command, log, shrinker.real_dtype)
         if status != 0:
             return [verdict.failure_of(launch, status, log)]
+        plan.command.set("num_rollout", plan.settings.rehearsal.iterations + 1)
         # It compares with --hf-checkpoint, so no resumed run can pass it.
         plan.command.remove("check_weight_update_equal")
     return list(verdict.findings(plan, shrinker.runs, shrinker.checkpoints))
@@ -59,7 +60,7 @@ def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
     if not has_engines(plan.command.namespace()) or plan.command.get("debug_rollout_only"):
         raise ConfigError("A rehearsal needs engines and a trainer. Remove slime's debug flags.")
     runner = CpuRunner(plan.command, environment)
-    versions = runner.versions()
+    versions = runner.versions("miles" if plan.is_miles else "slime")
     if obstacle := installed.obstacle(versions):
         raise ConfigError(obstacle)
     print("The real run:", *describe(plan), sep="\n  ", flush=True)
@@ -71,11 +72,19 @@ def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
         shrinker = prepare(plan, folder)
         if installed.UNPATCHED in str(versions["sglang"]):
             shrinker.suit_stock_sglang()
-        print("The rehearsal changes:", *shrinker.changes, sep="\n  ")
+        print("The rehearsal changes:", *shrinker.changes.lines, _RESUME, sep="\n  ")
         print(f"Its commands, logs and metrics go to {folder}.", flush=True)
         findings = _launch_twice(plan, runner, shrinker, folder)
     finally:
-        for weights in ("model", "model-fp8", "draft", "checkpoints", "pushes", "pulled"):
+        for weights in (
+            "model",
+            "model-fp8",
+            "draft",
+            "checkpoints",
+            "pushes",
+            "pulled",
+            "snapshots",
+        ):
             shutil.rmtree(folder / weights, ignore_errors=True)
     findings += verdict.alarms(shrinker.runs)
     has_passed = all(finding.is_good for finding in findings)

@@ -1,5 +1,6 @@
 """Shrinks a slime command to a tiny model, a small layout and a small batch, on a CPU."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,16 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from draft.eagle3.config import dtype_of
+from draft.weight_files import read_config
 from specroll.rehearsal import tiny_model
+from specroll.rehearsal.changes import Changes
 from specroll.rehearsal.cpu.network import PRETENDED_GPUS, is_local
+from specroll.rehearsal.cpu.trainer import PACKED_TOKENS
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import read_as_slime_does
 from specroll.slime.launch.plan import ADAPTIVE_CONFIG, ALGORITHM, DRAFT, Plan
-from specroll.slime.settings import KEY, flag, has_eagle3
+from specroll.slime.settings import KEY, has_eagle3
 
 _PROMPTS, _SAMPLES, _RESPONSE_TOKENS, _RESPONSE_TOKENS_WITH_TOOLS = 2, 2, 48, 192
 _TRAINING_ROWS, _EVALUATION_ROWS = 64, 2
@@ -51,21 +56,25 @@ _PARALLELISM = (
 )
 _OF_THE_LAYOUT = (
     r"decoder_.*_pipeline_num_layers|.*virtual.*|pipeline_model_parallel_layout|expert_.*_size"
-    r"|account_for_.*|sglang_config|prefill_num_servers|rollout_external_engine_addrs"
+    r"|account_for_.*|sglang_config|prefill_num_servers|rollout_external.*"
+    r"|critic_num_.*|eval_num_gpus.*|eval_sglang_.*|pin_rollout_manager_to_head"
 )
 _NEEDING_GPUS = (
     r"fp8.*|fp16|.*cpu_offload|overlap_.*|use_precision_aware_optimizer|tp_comm_.*|.*deepep.*"
     r"|.*deepgemm.*|moe_.*_fusion|moe_token_dispatcher_type|.*cuda_graph.*|attention_backend"
     r"|transformer_impl|distributed_backend|rollout_data_transport|deterministic_mode|async_save"
     r"|.*memory_(snapshot|history|recorder).*|profile.*|use_pytorch_profiler|cross_entropy_.*"
+    r"|true_on_policy_mode|debug_deterministic_collective|offload_train_(target|disk_.*)|p2p_.*"
+    r"|stream_optimizer_.*|object_store_backend|mooncake_.*|megatron_to_hf_mode|qkv_format"
     r"|sglang_(?!speculative_(algorithm|num_|eagle|adaptive|draft_model_path)|.*_parser"
-    r"|grammar_backend|server_concurrency|enable_weights_cpu_backup|dp_size"
+    r"|grammar_backend|server_concurrency|enable_weights_cpu_backup|dp_size|context_length"
     r"|enable_dp_attention$).*|router_(?!policy).*"
 )
 _REACHING_OUTSIDE = (
-    r"save_.*|dump_details|critic_(load|save)|.*ckpt_step|start_rollout_id|megatron_config_path"
+    r"save_(?!interval).*|dump_details|critic_(load|save)|.*ckpt_step|start_rollout_id|megatron_config_path"
     r"|wandb_(key|host|run_id|team)|use_tensorboard|tensorboard_dir|tb_.*|http_proxy|ci_.*_grad_norm"
-    r"|no_save_optim|use_distributed_post"
+    r"|no_save_optim|use_distributed_post|rollout_data_dir|rollout_session_id|.*mlflow.*|.*dumper_.*"
+    r"|use_prometheus|prometheus_.*|.*dashboard.*|session_server_ip|ci_save_.*"
 )
 _CPU_FLAGS = {
     "no_rope_fusion": True,
@@ -88,11 +97,8 @@ def _set(command: SlimeCommand, flags: dict[str, Any]) -> None:
         command.set(name, value)
 
 
-def _remove(command: SlimeCommand, pattern: str) -> str:
-    """Removes the flags whose names match, and lists them."""
-    names = [name for name in command.names() if re.fullmatch(pattern, name)]
-    command.remove(*names)
-    return ", ".join(map(flag, names))
+def _remove(command: SlimeCommand, pattern: str) -> None:
+    command.remove(*(name for name in command.names() if re.fullmatch(pattern, name)))
 
 
 def _sliced(file: str, rows: int) -> str:
@@ -123,38 +129,50 @@ class Shrinker:
         is_fp8 = quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size")
         self.quantised = folder / "model-fp8" if is_fp8 else None
         """The folder for the model in block FP8, if the engines are to serve that."""
-        self.changes: list[str] = []
+        self.changes = Changes(plan.command)
+        command = plan.command
+        self.real_dtype = str(command.get("sglang_dtype", "auto"))
+        """What the real engines would be given as their dtype."""
+        if command.get("fp16"):
+            self.real_dtype = "float16"
+        self.draft_dtype: str | None = None
+        """The dtype of the real run's own EAGLE3 draft, if it has one."""
+        if has_eagle3(command.namespace()) and not plan.new_draft:
+            self.draft_dtype = dtype_of(read_config(Path(command.get(DRAFT)))) or "float32"
+
+    def _stand_in_for_model(self) -> None:
+        command = self._command
+        _remove(command, _OF_OTHER_FAMILIES)
+        _set(command, _STAND_IN_FLAGS)
+        if command.get(ALGORITHM) and not has_eagle3(command.namespace()):
+            command.set(ALGORITHM, "EAGLE3")
+            self._plan.section("draft")["time_share"] = 0
+            self._plan.frozen_because = "it stands in for your model's own"
 
     def _shrink_model(self) -> None:
         command, family = self._command, self._plan.target().config.get("model_type")
-        if family == self.config["model_type"]:
-            self.changes.append(f"Model: a tiny random {family} model, with your tokenizer.")
-        else:
-            _remove(command, _OF_OTHER_FAMILIES)
-            _set(command, _STAND_IN_FLAGS)
-            self.changes.append(
-                f"Model: a tiny random qwen3 model with your tokenizer, because a {family} model "
-                "cannot be rehearsed. So your model's flags and conversion are not tried."
+        reason = f"Model: a tiny random {self.config['model_type']} model, with your tokenizer."
+        if is_stand_in := family != self.config["model_type"]:
+            reason += (
+                f" A {family} model cannot be rehearsed, so your model's flags and conversion are "
+                "not tried."
             )
-            if command.get(ALGORITHM) and not has_eagle3(command.namespace()):
-                command.set(ALGORITHM, "EAGLE3")
-                self._plan.section("draft")["time_share"] = 0
-                self._plan.frozen_because = "it stands in for your model's own"
         sizes = {name: self.config[key] for name, key in _SIZE_FLAGS.items() if key in self.config}
-        _set(command, sizes | {"group_query_attention": True, "hf_checkpoint": self.model})
+        with self.changes.because(reason):
+            if is_stand_in:
+                self._stand_in_for_model()
+            _set(command, sizes | {"group_query_attention": True, "hf_checkpoint": self.model})
+            command.config[KEY].pop("model", None)
+            command.remove("moe_layer_freq", "tokenizer_model", "recompute_num_layers")
+            if command.get("recompute_granularity") == "full":
+                command.set("recompute_num_layers", 1)
         if self.quantised:
-            command.set("hf_checkpoint", self.quantised)
-            command.remove("check_weight_update_equal")  # slime's quantiser rounds otherwise
-            self.changes.append("Engines: that model in block FP8, with smaller blocks.")
-        command.remove("moe_layer_freq", "tokenizer_model", "recompute_num_layers")
-        if command.get("recompute_granularity") == "full":
-            command.set("recompute_num_layers", 1)
+            with self.changes.because("Engines: that model in block FP8, with smaller blocks."):
+                command.set("hf_checkpoint", self.quantised)
+                command.remove("check_weight_update_equal")  # slime's quantiser rounds otherwise
 
     def _shrink_draft(self) -> None:
         plan, command = self._plan, self._command
-        command.config[KEY].pop("model", None)
-        if not has_eagle3(command.namespace()):
-            return
         command.set(DRAFT, self.draft)
         draft = plan.section("draft")
         draft |= {"path": None, "vocab_size": tiny_model.DRAFT_VOCAB_SIZE}
@@ -166,42 +184,51 @@ class Shrinker:
             command.set(ADAPTIVE_CONFIG, plan.steps_file)
         if not plan.frozen_because:  # it trains in every iteration, however short that is
             draft |= {"time_share": 1000, "good_acceptance": 1, "max_updates": 8}
-        self.changes.append(
-            f"Draft: a tiny {'untrained ' * bool(plan.new_draft)}one for that model."
-        )
 
-    def _shrink_layout(self) -> None:
+    def _shrink_layout(self, engine_ranks: int) -> None:
         command, size = self._command, self._plan.settings.rehearsal
         split = next((name for name in _PARALLELISM if command.get(name, 1) > 1), None)
-        has_dp = command.get("sglang_enable_dp_attention") and command.get("sglang_dp_size", 1) > 1
-        ranks = 2 if has_dp else 1
+        context_ranks = command.get("context_parallel_size", 1)
         _remove(command, _OF_THE_LAYOUT)
         command.remove(*_PARALLELISM)
         if split:
             command.set(split, size.trainer_ranks)
         if command.get("tensor_model_parallel_size", 1) == 1:
             command.remove("sequence_parallel")
+        if tokens := command.get("max_tokens_per_gpu"):
+            # Generate functions take the product of these two as their context.
+            share = context_ranks / command.get("context_parallel_size", 1)
+            command.set("max_tokens_per_gpu", math.ceil(tokens * share))
         layout = {
             "actor_num_nodes": 1,
             "actor_num_gpus_per_node": size.trainer_ranks,
             "expert_tensor_parallel_size": 1,
             "num_gpus_per_node": PRETENDED_GPUS,
-            "rollout_num_gpus": size.engines * ranks,
-            "rollout_num_gpus_per_engine": ranks,
+            "rollout_num_gpus": size.engines * engine_ranks,
+            "rollout_num_gpus_per_engine": engine_ranks,
         }
         _set(command, layout)
-        self.changes.append(
-            f"Layout: {size.trainer_ranks} trainer rank{'s' * (size.trainer_ranks > 1)} and "
-            f"{size.engines} engine{'s' * (size.engines > 1)}"
-            f"{' with 2 ranks of DP attention' * (ranks > 1)}, on the CPU."
-        )
-        if has_dp:
-            command.set("sglang_dp_size", ranks)
+        if engine_ranks > 1:
+            command.set("sglang_dp_size", engine_ranks)
         else:
             command.remove("sglang_dp_size", "sglang_enable_dp_attention")
-        if removed := _remove(command, _NEEDING_GPUS):
-            self.changes.append(f"Removed, since they are for GPUs: {removed}.")
-        _set(command, _CPU_FLAGS)
+
+    def _move_to_cpu(self) -> None:
+        command, size = self._command, self._plan.settings.rehearsal
+        has_dp = command.get("sglang_enable_dp_attention") and command.get("sglang_dp_size", 1) > 1
+        with self.changes.because(
+            f"Layout: {size.trainer_ranks} trainer rank{'s' * (size.trainer_ranks > 1)} and "
+            f"{size.engines} engine{'s' * (size.engines > 1)}"
+            f"{' with 2 ranks of DP attention' * bool(has_dp)}."
+        ):
+            self._shrink_layout(2 if has_dp else 1)
+        with self.changes.because("Device: the CPU, without what only a GPU can do."):
+            _remove(command, _NEEDING_GPUS)
+            if command.get("update_weight_transport") == "p2p":
+                command.remove("update_weight_transport")
+            if command.get("update_weight_transfer_mode") == "p2p":
+                command.remove("update_weight_transfer_mode")
+            _set(command, _CPU_FLAGS)
 
     def _shrink_evaluation(self, response_tokens: int) -> None:
         command = self._command
@@ -210,7 +237,7 @@ class Shrinker:
             sets = [_sliced(w, _EVALUATION_ROWS) if i in files else w for i, w in enumerate(sets)]
             command.set("eval_prompt_data", sets)
         if file := command.get("eval_config"):
-            content = _shrunk_evaluation(read_as_slime_does(Path(file)), response_tokens)
+            content = _shrunk_evaluation(read_as_slime_does(file), response_tokens)
             (copy := self._folder / "eval.yaml").write_text(yaml.safe_dump(content))
             command.set("eval_config", copy)
         if command.get("eval_interval"):
@@ -220,21 +247,18 @@ class Shrinker:
             }
             _set(command, sizes | {"eval_interval": self._plan.settings.rehearsal.iterations})
 
-    def _shrink_batch(self) -> None:
-        command, settings = self._command, self._plan.settings
-        tokens = _RESPONSE_TOKENS_WITH_TOOLS if settings.shapes_turns else _RESPONSE_TOKENS
+    def _shrink_batch(self, tokens: int) -> None:
+        command = self._command
         steps = min(2, command.get("num_steps_per_rollout", 1))
-        _remove(command, r"num_epoch|num_steps_per_rollout|.*micro_batch_size|lr_.*|min_lr")
+        _remove(command, r"num_epoch|num_steps_per_rollout|.*micro_batch_size")
         batch = {
+            "num_rollout": self._plan.settings.rehearsal.iterations,
             "rollout_batch_size": _PROMPTS,
             "over_sampling_batch_size": _PROMPTS + bool(command.get("over_sampling_batch_size")),
             "n_samples_per_prompt": _SAMPLES,
             "global_batch_size": _PROMPTS * _SAMPLES // steps,
             "rollout_max_response_len": tokens,
             "sglang_server_concurrency": _PROMPTS * _SAMPLES,
-            "use_dynamic_batch_size": True,
-            "max_tokens_per_gpu": 256,
-            "log_probs_max_tokens_per_gpu": 256,
             "data_pad_size_multiplier": 8,
         }
         _set(command, batch)
@@ -242,59 +266,67 @@ class Shrinker:
             command.set("prompt_data", _sliced(file, _TRAINING_ROWS))
         self._shrink_evaluation(tokens)
         self._plan.section("monitor").update(probe_prompts=1, probe_tokens=16, probe_context=256)
-        self.changes.append(
-            f"Batch: {_PROMPTS} of your prompts, with {_SAMPLES} responses of {tokens} tokens."
-        )
 
     def _suit_random_text(self) -> None:
-        command, settings = self._command, self._plan.settings
+        command, settings, because = self._command, self._plan.settings, self.changes.because
         # A resume for one more iteration would otherwise be refused, as another schedule.
         schedule = {"lr": 3e-5, "lr_decay_style": "constant", "override_opt_param_scheduler": True}
-        _set(command, schedule | {"entropy_coef": 0.01})
-        self.changes.append("Loss: an entropy term and --lr 3e-5, so that each push is a change.")
-        if removed := _remove(command, "dynamic_sampling_filter_path"):
-            self.changes.append(f"Removed, since random text may never pass it: {removed}.")
+        with because("Loss: an entropy term and a constant rate, so that each push is a change."):
+            _remove(command, r"lr_.*|min_lr")
+            _set(command, schedule | {"entropy_coef": 0.01})
+        with because("Filter: none, since random text may never pass it."):
+            command.remove("dynamic_sampling_filter_path")
         rollout = settings.rollout
         if settings.tools and rollout.tool_choice == "auto" and rollout.max_turns > 1:
             forced = {"tool_choice": "required", "parallel_calls": False, "max_turns": 2}
-            self._plan.section("rollout").update(forced, reasoning="none", max_reasoning_chars=None)
-            self.changes.append("Tools: each episode must call one, with random arguments.")
+            with because("Tools: each episode must call one, with random arguments."):
+                section = self._plan.section("rollout")
+                section.update(forced, reasoning="none", max_reasoning_chars=None)
 
-    def _confine(self) -> None:
+    def _redirect_output(self) -> None:
         command = self._command
-        if (
-            removed := _remove(command, _REACHING_OUTSIDE)
-            .replace("--save-interval", "")
-            .strip(", ")
-        ):
-            self.changes.append(f"Removed, so that nothing of yours is touched: {removed}.")
-        if not is_local(urlsplit(command.get("rm_url", "")).hostname or ""):
-            pattern = "rm_url|custom_rm_path|custom_reward_post_process_path|.*opd.*|reward_key"
-            self.changes.append(f"Reward: random, in place of {_remove(command, pattern)}.")
-            command.set("rm_type", "random")
+        _remove(command, _REACHING_OUTSIDE)
         replacements = {
             "opd_teacher_load": self.model,
             "update_weight_disk_dir": self._folder / "pushes",
             "update_weight_local_checkpoint_dir": self._folder / "pulled",
+            "eval_hf_dir": self._folder / "snapshots",
         }
         _set(command, {name: path for name, path in replacements.items() if command.get(name)})
         _set(command, {"ref_load": self.model, "load": self.checkpoints, "save": self.checkpoints})
         command.set("save_interval", self._plan.settings.rehearsal.iterations)
         if command.get("use_wandb"):
             _set(command, {"wandb_mode": "offline", "wandb_dir": self._folder / "wandb"})
-            self.changes.append("wandb: offline.")
         command.config[KEY]["out"] = str(self.runs)
 
+    def _confine(self) -> None:
+        command = self._command
+        with self.changes.because("Output: in its own folder, so nothing of yours is touched."):
+            self._redirect_output()
+        if not is_local(urlsplit(command.get("rm_url", "")).hostname or ""):
+            pattern = "rm_url|custom_rm_path|custom_reward_post_process_path|.*opd.*|reward_key"
+            with self.changes.because("Reward: random, since yours is on another host."):
+                _remove(command, pattern)
+                command.set("rm_type", "random")
+
     def suit_stock_sglang(self) -> None:
-        """Removes what only an SGLang with slime's patches can do."""
-        pattern = "rollout_top_p|update_weight_(mode|local_checkpoint_dir)"
-        if removed := _remove(self._command, pattern):
-            self.changes.append(f"Removed, since your SGLang lacks slime's patches: {removed}.")
+        """Removes what only the SGLang in slime's or miles' image can do."""
+        pattern = "update_weight_(mode|transfer_mode|local_checkpoint_dir)"
+        with self.changes.because("SGLang: without what needs the patches that yours lacks."):
+            _remove(self._command, pattern if self._plan.is_miles else f"{pattern}|rollout_top_p")
 
     def shrink(self) -> None:
+        plan, because = self._plan, self.changes.because
         self._shrink_model()
-        self._shrink_draft()
-        self._shrink_layout()
-        self._shrink_batch()
+        if has_eagle3(self._command.namespace()):
+            with because(f"Draft: a tiny {'untrained ' * bool(plan.new_draft)}one for that model."):
+                self._shrink_draft()
+        self._move_to_cpu()
+        tokens = _RESPONSE_TOKENS_WITH_TOOLS if plan.settings.shapes_turns else _RESPONSE_TOKENS
+        with because(
+            f"Batch: {_PROMPTS} of your prompts, with {_SAMPLES} responses of {tokens} tokens, "
+            f"packed up to {PACKED_TOKENS} tokens."
+        ):
+            self._shrink_batch(tokens)
         self._suit_random_text()
         self._confine()

@@ -65,7 +65,7 @@ def tiny_config(real: TargetFolder) -> dict[str, Any]:
         config = {key: config[key] for key in _KEPT_BY_STAND_IN if key in config} | STAND_IN
     is_moe = config["model_type"] == "qwen3_moe"
     kept = {key: value for key, value in config.items() if key not in _DROPPED}
-    dtypes = {"dtype": "bfloat16", "torch_dtype": "bfloat16"}
+    dtypes = dict.fromkeys(("dtype", "torch_dtype"), real.dtype or "float32")
     return kept | SIZES | (MOE_SIZES if is_moe else {}) | dtypes
 
 
@@ -105,8 +105,8 @@ def write_model(real: Path, config: dict[str, Any], folder: Path) -> None:
     """Writes the tiny model of `config`, with the tokenizer and chat template in `real`."""
     torch.manual_seed(0)
     fields = {k: v for k, v in config.items() if k not in ("model_type", "auto_map", "torch_dtype")}
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(FAMILIES[config["model_type"]], **fields)
+    model = AutoModelForCausalLM.from_config(  # in the trainer's dtype, so a push rounds nothing
+        AutoConfig.for_model(FAMILIES[config["model_type"]], **fields | {"dtype": "bfloat16"})
     )
     model.save_pretrained(folder)  # which gives the tensors their names in a checkpoint
     for file in (file for pattern in MODEL_FILES for file in real.glob(pattern)):
@@ -137,10 +137,11 @@ def write_quantised(model: Path, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def write_draft(model: Path, folder: Path) -> None:
+def write_draft(model: Path, folder: Path, dtype: str | None) -> None:
     """Writes a draft that passes the tiny model's hidden state on, and so mostly guesses right."""
     target = TargetFolder(model)
     config = DraftConfig.for_target(target.config, DRAFT_VOCAB_SIZE)
+    config = config.model_copy(update={"dtype": dtype or config.dtype})
     vocab = VocabMap.most_frequent(target.head[:, 0], config.draft_vocab_size)
     draft = Draft.untrained(config, vocab, target.head)
     weights = {n: t / 10 if n.endswith("proj.weight") else t for n, t in draft.weights.items()}

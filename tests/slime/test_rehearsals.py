@@ -1,160 +1,32 @@
-"""slime's unmodified train.py and train_async.py, through `specroll slime-run --rehearse`.
+"""slime's unmodified scripts, through `specroll slime-run --rehearse`, on its image's versions.
 
-`make test-slime SLIME=CHECKOUT MEGATRON=CHECKOUT` runs these. With `-s`, each prints its cost.
+`make test-slime` runs these. With `-s`, each prints its cost.
 """
 
-import json
 import os
-import re
-import shlex
-import subprocess
-import sys
-import time
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import pytest
-import yaml
 
 from specroll.rehearsal.process import CpuRunner
 from specroll.rehearsal.run import prepare
 from specroll.slime.launch.plan import make_plan
 from specroll.slime.settings import HOOKS
-from tests.support import task
-from tests.support.runs import SPECROLL, read_lines
-from tests.support.tiny import question
+from tests.slime.rehearsing import TOOLS, USER, Rehearser
 
 slime = pytest.importorskip("slime", reason="needs a checkout of slime on PYTHONPATH")
 
 pytestmark = [pytest.mark.slime, pytest.mark.timeout(1200)]
 
 SLIME = Path(slime.__file__).parents[1]
-USER = "tests.slime.user_code"
-TOOLS = {"tools": [f"{task.__file__}:add"]}
-MIMO_CONFIG = """
-from transformers import Qwen2Config
-
-class MiMoConfig(Qwen2Config):
-    model_type = "mimo"
-"""
-# As in slime's own recipes. The rehearsal has to shrink the sizes.
-RECIPE = f"""
-    --swiglu --num-layers 8 --hidden-size 64 --ffn-hidden-size 9728 --num-attention-heads 4
-    --group-query-attention --num-query-groups 2 --use-rotary-position-embeddings
-    --disable-bias-linear --normalization RMSNorm --norm-epsilon 1e-6 --rotary-base 10000
-    --vocab-size 333 --kv-channels 128 --untie-embeddings-and-output-weights
-    --actor-num-nodes 1 --actor-num-gpus-per-node 8 --rollout-num-gpus-per-engine 2
-    --input-key prompt --label-key label --apply-chat-template --rollout-shuffle
-    --custom-rm-path {USER}.reward --num-rollout 3000 --rollout-batch-size 32
-    --n-samples-per-prompt 8 --rollout-max-response-len 8192 --global-batch-size 256 --balance-data
-    --recompute-granularity full --recompute-method uniform --recompute-num-layers 1
-    --use-dynamic-batch-size --max-tokens-per-gpu 9216 --optimizer adam --lr 1e-6
-    --lr-decay-style constant --sglang-mem-fraction-static 0.7 --attention-dropout 0.0
-    --hidden-dropout 0.0 --accumulate-allreduce-grads-in-fp32 --attention-backend flash
-"""
-
-
-@dataclass
-class Outcome:
-    status: int
-    output: str
-    folder: Path
-    calls: list
-
-    @property
-    def rows(self):
-        return [r for f in sorted(self.folder.glob("runs/*/metrics.jsonl")) for r in read_lines(f)]
-
-    @property
-    def events(self):
-        return [e for f in sorted(self.folder.glob("runs/*/events.jsonl")) for e in read_lines(f)]
-
-    def column(self, key):
-        return [row.get(key) for row in self.rows]
-
-    def called(self, name):
-        return [call for call in self.calls if call["name"] == name]
-
-    def logged(self, key):
-        """The values of one of slime's own metrics."""
-        text = (self.folder / "run.log").read_text(errors="replace")
-        return [float(value) for value in re.findall(rf"'{key}': ([-+.\de]+)", text)]
-
-    def assert_passed(self):
-        assert (self.status, "The rehearsal passed" in self.output) == (0, True), self.output
-
-
-def watch(process):
-    """Returns the peak memory of a process tree, and asserts that it kept to loopback and ended."""
-    root, seen, peak, addresses = psutil.Process(process.pid), set(), 0, set()
-    while process.poll() is None:
-        memory = 0
-        with suppress(psutil.NoSuchProcess):
-            seen.update(root.children(recursive=True))
-        for member in (root, *seen):
-            with suppress(psutil.Error):
-                memory += member.memory_full_info().pss
-                addresses |= {c.laddr.ip for c in member.net_connections("tcp")}
-        peak = max(peak, memory)
-        time.sleep(3)
-    assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    assert not [p for p in seen if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
-    return peak
+# slime 0.4.0 has only train.py.
+OVERLAPS = (SLIME / "train_async.py").exists()
+ASYNC_SCRIPT = "train_async.py" if OVERLAPS else "train.py"
 
 
 @pytest.fixture
-def command(qwen3, tmp_path, monkeypatch):
-    """Returns the config and the words of a command with `flags` after the recipe's."""
-    rows = [{"prompt": question(a, 2), "label": str(a + 2)} for a in range(8)]
-    (prompts := tmp_path / "my prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    path = [SLIME, os.environ["MEGATRON"], Path(__file__).parents[2]]
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, path)))
-    monkeypatch.setenv("CALLS", str(tmp_path / "calls.jsonl"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv("SPECROLL_ADMIN_KEY")
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-
-    def config_and_words(flags, settings=(), script="train.py", model=()):
-        folder = tmp_path / "modèle"
-        folder.mkdir(exist_ok=True)
-        for file in qwen3.model.iterdir():
-            (folder / file.name).write_bytes(file.read_bytes())
-        config = json.loads((folder / "config.json").read_text()) | dict(model)
-        (folder / "config.json").write_text(json.dumps(config))
-        (folder / "configuration.py").write_text(MIMO_CONFIG)
-        settings = {"draft": {"path": str(qwen3.draft)}, **dict(settings)}
-        (file := tmp_path / "specroll.yaml").write_text(yaml.safe_dump({"specroll": settings}))
-        paths = ["--hf-checkpoint", folder, "--prompt-data", prompts, "--save", tmp_path / "save"]
-        qk_norm = ["--qk-layernorm"] * config["model_type"].startswith("qwen3")
-        given = shlex.split(flags.replace("PROMPTS", shlex.quote(str(prompts))))
-        words = [sys.executable, SLIME / script, *RECIPE.split(), *paths, *qk_norm, *given]
-        return file, list(map(str, words))
-
-    return config_and_words
-
-
-@pytest.fixture
-def rehearse(command, tmp_path, request):
-    def run(*arguments, **options):
-        config, words = command(*arguments, **options)
-        started, log = time.monotonic(), tmp_path / "output"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [SPECROLL, "slime-run", config, "--rehearse", "--", *words],
-                stdout=output,
-                stderr=output,
-                env=os.environ | {"TMPDIR": str(tmp_path)},
-            )
-            peak = watch(process)
-        print(f"\n{request.node.name}: {time.monotonic() - started:.0f} s, {peak / 1e9:.1f} GB")
-        assert not (tmp_path / "save").exists()
-        folder = next(tmp_path.glob("specroll-rehearsal-*"), None)
-        calls = read_lines(file) if (file := tmp_path / "calls.jsonl").exists() else []
-        return Outcome(process.returncode, log.read_text(), folder, calls)
-
-    return run
+def rehearse(request):
+    return Rehearser(request, SLIME, os.environ["MEGATRON"])
 
 
 def test_colocated_with_the_users_own_hooks_and_a_resume(rehearse, tmp_path):
@@ -167,8 +39,9 @@ def test_colocated_with_the_users_own_hooks_and_a_resume(rehearse, tmp_path):
         --use-wandb --wandb-project p --wandb-group g --disable-wandb-random-suffix"""
     )
     run.assert_passed()
-    assert (run.events, run.column("sync/verified_engines")) == ([], [1] * 4)
+    assert (run.events, run.column("sync/agreeing_engines")) == ([], [1] * 4)
     assert run.column("sync/target_verified_at") == [None, 0, 0, None]
+    assert run.column("sync/verified_engines") == [None, 1, None, None]
     assert min(run.column("spec/accept_length")) > 1.5
     assert {call["own_key"] for call in run.called("rollout")} == {7}
     assert (len(run.called("init")), len(run.called("before_train_step"))) == (2, 4)
@@ -181,10 +54,10 @@ def test_apart_and_asynchronous_at_tp_2_with_tools_and_stops(rehearse):
         --custom-generate-function-path {USER}.generate --rollout-stop never "</tool_call>"
         --rollout-stop-token-ids 0""",
         TOOLS | {"rehearsal": {"trainer_ranks": 2, "iterations": 5}},
-        script="train_async.py",
+        script=ASYNC_SCRIPT,
     )
     run.assert_passed()
-    assert set(run.column("draft/lag")) <= {None, 3, 4}
+    assert set(run.column("draft/lag")) <= ({None, 3, 4} if OVERLAPS else {None, 2, 3})
     assert len(run.called("generate")) == len(run.called("reward")) == 24
     with_calls = [call["response"] for call in run.called("reward") if call["calls"] == [True]]
     assert with_calls
@@ -198,13 +71,13 @@ def test_fully_asynchronous_with_tools_and_its_own_evaluation(rehearse):
         --rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async
         --eval-function-path {USER}.evaluate""",
         TOOLS | {"rehearsal": {"iterations": 5}},
-        script="train_async.py",
+        script=ASYNC_SCRIPT,
     )
     run.assert_passed()
     versions = run.column("sync/draft_version")
     assert versions[4] > versions[0]
     assert [call["status"] for call in run.called("evaluate")] == [200]
-    assert run.rows[1]["sync/verified_engines"] == 1
+    assert run.rows[1]["sync/agreeing_engines"] == 1
     # Random arguments are so hard to draft that the accept length is close to that alarm's limit.
     assert {event["name"] for event in run.events} <= {"draft-unsuited"}
 
@@ -213,7 +86,7 @@ def test_two_engines_and_dp_2_learn_a_draft_from_nothing(rehearse):
     layout = {"trainer_ranks": 2, "engines": 2, "iterations": 6}
     run = rehearse("--colocate", {"draft": {}, "rehearsal": layout})
     run.assert_passed()
-    assert (run.events, set(run.column("sync/verified_engines"))) == ([], {2})
+    assert (run.events, set(run.column("sync/agreeing_engines"))) == ([], {2})
     first, *_, last = filter(None, run.column("spec/accept_length"))
     assert last > first + 0.5
     assert run.rows[0]["spec/off_share"] > 0.3
@@ -226,7 +99,7 @@ def test_a_killed_engine_comes_back_with_the_trained_draft(rehearse):
         {"rehearsal": {"engines": 2, "iterations": 4}},
     )
     run.assert_passed()
-    assert run.column("sync/verified_engines")[2:] == [2, 2, 2]
+    assert run.column("sync/agreeing_engines")[2:] == [2, 2, 2]
     assert run.rows[3]["sync/draft_version"] > run.rows[0]["sync/draft_version"]
     assert all(event["repaired"] for event in run.events)
 
@@ -257,7 +130,7 @@ def test_an_fp8_engine_with_dp_attention_is_verified_through_slimes_quantiser(re
     )
     run.assert_passed()
     assert "2 ranks of DP attention" in run.output
-    assert (run.events, run.column("sync/verified_engines")) == ([], [1] * 4)
+    assert (run.events, run.column("sync/agreeing_engines")) == ([], [1] * 4)
     assert min(run.column("spec/accept_length")) > 1.5
 
 
@@ -266,7 +139,7 @@ def test_a_tree_is_served_predicted_and_trained(rehearse):
         "--colocate --sglang-speculative-eagle-topk 2 --sglang-speculative-num-draft-tokens 6"
     )
     run.assert_passed()
-    assert (run.events, run.column("sync/verified_engines")) == ([], [1] * 4)
+    assert (run.events, run.column("sync/agreeing_engines")) == ([], [1] * 4)
     assert min(run.column("spec/accept_length")) > 1.5
     row = run.rows[2]
     assert row["draft/loss"] > 0
@@ -296,7 +169,8 @@ def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
     run = rehearse("--colocate --update-weight-transport disk --update-weight-disk-dir /nowhere")
     assert (run.status, "FAILED: target-differs in iteration 0" in run.output) == (1, True)
     assert {event["name"] for event in run.events} == {"target-differs"}
-    assert set(run.column("sync/verified_engines")) == {0}
+    assert set(run.column("sync/agreeing_engines")) == {0}
+    assert not any(run.column("sync/verified_engines"))
     assert min(run.column("health/open_alarms")) > 0
     assert (set(run.column("draft/updates")), set(run.column("sync/draft_version"))) == (
         {None},
@@ -306,13 +180,13 @@ def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
 
 @pytest.mark.parametrize("plugins", ["none", "specroll"])
 def test_slimes_first_push_kills_an_eagle3_engine_unless_the_plugin_is_on(
-    command, tmp_path, plugins
+    rehearse, tmp_path, plugins
 ):
-    plan = make_plan(*command("--colocate --vocab-size 1024", model={"vocab_size": 1024}))
-    prepare(plan, folder := tmp_path / "rehearsal")
+    plan = make_plan(*rehearse.command("--colocate --vocab-size 1024", model={"vocab_size": 1024}))
+    shrinker = prepare(plan, folder := tmp_path / "rehearsal")
     plan.command.remove(*HOOKS, "custom_config_path", "save", "save_interval")
     plan.command.set("num_rollout", 1)
     runner = CpuRunner(plan.command, os.environ | {"SGLANG_PLUGINS": plugins})
-    status = runner.run(plan.command, log := folder / "run.log")
+    status = runner.run(plan.command, log := folder / "run.log", shrinker.real_dtype)
     has_crashed = "llama_eagle3.py" in log.read_text(errors="replace")
     assert (status, has_crashed) == ((0, False) if plugins == "specroll" else (1, True))

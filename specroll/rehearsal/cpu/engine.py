@@ -1,11 +1,15 @@
 """Makes the SGLang that slime starts a CPU engine, as `sglang_bridge.server` does for its own."""
 
 import multiprocessing
+import os
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from specroll.rehearsal.cpu.import_hooks import After, Before
+from specroll.rehearsal.cpu.import_hooks import After, Before, in_slime_and_miles
+
+REAL_DTYPE_VARIABLE = "SPECROLL_REHEARSAL_REAL_DTYPE"
 
 
 def _install_kernels() -> None:
@@ -34,6 +38,22 @@ def _register_backend(plugins: Any) -> None:
         load_plugins()
 
     plugins.load_plugins = load_with_backend
+
+
+def _compare_real_dtypes(model_config: Any) -> None:
+    """The CPU engine runs in float32, which would hide a draft that a GPU runs in another dtype."""
+    choose, chosen = model_config._get_and_verify_dtype, []
+
+    def choose_and_compare(config: Any, dtype: Any) -> Any:
+        chosen.append(choose(config, os.environ.get(REAL_DTYPE_VARIABLE, dtype)))
+        if chosen[-1] != chosen[0]:
+            raise TypeError(
+                f"On a GPU, the target would run in {chosen[0]} and the draft in {chosen[-1]}, "
+                "which kills the engine. Set --sglang-dtype to the target's."
+            )
+        return choose(config, dtype)
+
+    model_config._get_and_verify_dtype = choose_and_compare
 
 
 def _share_tensors_through_files(patch_torch: Any) -> None:
@@ -70,7 +90,7 @@ def _fork_servers(sglang_engine: Any) -> None:
 
     def process(target: Any, args: Any) -> Any:
         def serve() -> None:
-            sys.modules["sglang.srt.plugins"].load_plugins()  # early, so that its workers fork too
+            import_module("sglang.srt.plugins").load_plugins()  # early, so its workers fork too
             target(*args)
 
         return multiprocessing.get_context("fork").Process(target=serve)
@@ -82,7 +102,8 @@ def _fork_servers(sglang_engine: Any) -> None:
 
 BEFORE_IMPORT: Before = {"sglang": _install_kernels}
 AFTER_IMPORT: After = {
-    "slime.backends.sglang_utils.sglang_engine": _fork_servers,
+    **in_slime_and_miles("backends.sglang_utils.sglang_engine", _fork_servers),
+    "sglang.srt.configs.model_config": _compare_real_dtypes,
     "sglang.srt.plugins": _register_backend,
     "sglang.srt.utils.patch_torch": _share_tensors_through_files,
     "sglang.srt.utils.weight_checker": _copy_snapshots,

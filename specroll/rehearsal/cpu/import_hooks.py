@@ -11,6 +11,10 @@ After = dict[str, Callable[[Any], None]]
 """Patches by module name. Each gets the module that has just been imported."""
 
 
+def in_slime_and_miles(module: str, patch: Callable[[Any], None]) -> After:
+    return {f"slime.{module}": patch, f"miles.{module}": patch}
+
+
 class PatchingFinder(MetaPathFinder):
     """Finds modules as Python does, and wraps the execution of those that have a patch."""
 

@@ -3,6 +3,7 @@
 Megatron's own attention would also refuse packed sequences.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -107,7 +108,7 @@ class Attention(nn.Module):
 
 
 class SpecProvider(LocalSpecProvider):  # type: ignore[misc]
-    """The parts from which Megatron builds an MTP layer."""
+    """The parts from which Megatron builds an MTP layer and the final norm."""
 
     def layer_norm(self, *_: Any, **__: Any) -> type:
         return Norm
@@ -123,10 +124,13 @@ def layer_spec(*, num_experts: int | None = None, qk_layernorm: bool = False, **
     attention.linear_qkv, attention.core_attention = NormLinear, Attention
     if qk_layernorm:
         attention.q_layernorm = attention.k_layernorm = Norm
+    # megatron-core 0.16 describes an MLP with a ModuleSpec, and 0.20 with a partial.
+    is_partial = isinstance(layer.mlp, partial)
+    mlp = layer.mlp.keywords["submodules"] if is_partial else layer.mlp.submodules
     if num_experts:
         linears = MLPSubmodules(linear_fc1=GroupedLinear, linear_fc2=GroupedLinear)
-        layer.mlp.submodules.experts = ModuleSpec(TEGroupedMLP, submodules=linears)
+        mlp.experts = (partial if is_partial else ModuleSpec)(TEGroupedMLP, submodules=linears)
         layer.pre_mlp_layernorm = Norm
     else:
-        layer.pre_mlp_layernorm, layer.mlp.submodules.linear_fc1 = IdentityOp, NormLinear
+        layer.pre_mlp_layernorm, mlp.linear_fc1 = IdentityOp, NormLinear
     return spec

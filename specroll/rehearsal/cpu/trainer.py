@@ -4,17 +4,24 @@ import gc
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from copy import copy
 from types import SimpleNamespace
 from typing import Any
 
-from specroll.rehearsal.cpu.import_hooks import After, Before
+from specroll.rehearsal.cpu.import_hooks import After, Before, in_slime_and_miles
 
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "empty_like", "zeros_like", "arange", "full")
 _PRETENDED_MEMORY = 80 * 2**30
+PACKED_TOKENS = 256
 
 
 def _nothing(*_: Any, **__: Any) -> None:
     return None
+
+
+def _returning(answer: object) -> Callable[..., object]:
+    """Makes a new function each time, since Dynamo refuses one that has two of torch's names."""
+    return lambda *_, **__: answer
 
 
 def _register_cpu(accelerator: Any) -> None:
@@ -62,8 +69,17 @@ def _torch_without_cuda() -> None:
     cuda, tensor = module.cuda, module.Tensor
     for name in _FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
-    cuda.current_device = lambda: "cpu"
-    cuda.synchronize = cuda.empty_cache = cuda.set_rng_state = module._C._host_emptyCache = _nothing
+    answers = {
+        **dict.fromkeys(
+            ("synchronize", "empty_cache", "ipc_collect", "set_device", "set_rng_state")
+        ),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), 0),
+        "mem_get_info": (_PRETENDED_MEMORY, _PRETENDED_MEMORY),
+        "current_device": "cpu",
+    }
+    for name, answer in answers.items():
+        setattr(cuda, name, _returning(answer))
+    module._C._host_emptyCache = _returning(None)
     cuda.get_rng_state = cuda.random.get_rng_state = lambda *_, **__: torch.get_rng_state()
     cuda.get_device_properties = lambda *_: SimpleNamespace(major=9, minor=0)
     cuda.Stream, cuda.stream = _Stream, lambda *_: nullcontext()
@@ -91,19 +107,23 @@ def _without_cuda_random_state(random: Any) -> None:
     random._set_cuda_rng_state = _nothing
 
 
+def _use_stand_in_provider(module: Any) -> None:
+    def provider(**_: Any) -> Any:
+        from specroll.rehearsal.cpu import layers
+
+        return layers.SpecProvider()
+
+    module.TESpecProvider = provider
+
+
 def _use_stand_in_layers(specs: Any) -> None:
     def layer_spec(**options: Any) -> Any:
         from specroll.rehearsal.cpu import layers
 
         return layers.layer_spec(**options)
 
-    def provider(**_: Any) -> Any:
-        from specroll.rehearsal.cpu import layers
-
-        return layers.SpecProvider()
-
     specs.get_gpt_layer_with_transformer_engine_spec = layer_spec
-    specs.TESpecProvider = provider
+    _use_stand_in_provider(specs)
 
 
 def _resume_torch_adam(distributed: Any) -> None:
@@ -131,6 +151,23 @@ def _route_without_transformer_engine(moe_utils: Any) -> None:
     moe_utils.te_general_gemm = None  # the router asks for it even where it was not imported
 
 
+def _no_inference_layers(inference_layers: Any) -> None:
+    """MTP layers ask this, and without Transformer Engine its classes are only mocks."""
+    inference_layers.is_inference_column_parallel_linear = lambda _: False
+
+
+def _pack_few_tokens(dp_schedule: Any) -> None:
+    """Keeps the logits small. The flag stays, since users' code takes it for its context."""
+    build = dp_schedule.build_dp_schedule
+
+    def build_small(args: Any, *others: Any, **options: Any) -> Any:
+        small = copy(args)
+        small.max_tokens_per_gpu = PACKED_TOKENS
+        return build(small, *others, **options)
+
+    dp_schedule.build_dp_schedule = build_small
+
+
 def _make_collections_cheap(_: Any) -> None:
     gc.freeze()  # slime collects garbage at each sleep and wake
 
@@ -138,9 +175,12 @@ def _make_collections_cheap(_: Any) -> None:
 BEFORE_IMPORT: Before = {"megatron.core": _torch_without_cuda}
 AFTER_IMPORT: After = {
     "slime.utils.accelerator": _register_cpu,
-    "slime.backends.megatron_utils.actor": _make_collections_cheap,
+    **in_slime_and_miles("backends.megatron_utils.actor", _make_collections_cheap),
+    **in_slime_and_miles("utils.dp_schedule", _pack_few_tokens),
     "megatron.core.optimizer.distrib_optimizer": _resume_torch_adam,
     "megatron.core.transformer.moe.moe_utils": _route_without_transformer_engine,
+    "megatron.core.tensor_parallel.inference_layers": _no_inference_layers,
     "megatron.core.tensor_parallel.random": _without_cuda_random_state,
+    "megatron.core.extensions.transformer_engine_spec_provider": _use_stand_in_provider,
     "megatron.core.models.gpt.gpt_layer_specs": _use_stand_in_layers,
 }

@@ -1,0 +1,78 @@
+"""Rehearsals on SGLang 0.5.21: of slime 0.3.1 with megatron-core 0.20, and of miles.
+
+They take folders from the environment: SLIME, MEGATRON_CORE, MILES and MILES_MEGATRON. Both
+checkouts are older than this SGLang, which `shims/sitecustomize.py` makes up for.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.slime.rehearsing import TOOLS, USER, Rehearser
+
+pytestmark = [pytest.mark.slime, pytest.mark.timeout(1200)]
+
+SHIMS = Path(__file__).with_name("shims")
+WANDB = "--use-wandb --wandb-project p --wandb-group g --disable-wandb-random-suffix"
+
+
+def folder(variable):
+    return Path(os.environ.get(variable) or pytest.skip(f"needs a folder in {variable}"))
+
+
+def linked(checkout, package, copy):
+    """Returns a checkout without its `tests`, which would hide ours."""
+    copy.mkdir()
+    for name in (package, f"{package}_plugins"):
+        (copy / name).symlink_to(checkout.resolve() / name)
+    for name in ("train.py", "setup.py"):
+        shutil.copy(checkout / name, copy)
+    return copy
+
+
+@pytest.fixture
+def slime(request, tmp_path):
+    checkout = linked(folder("SLIME"), "slime", tmp_path / "checkout")
+    # A rehearsal knows that 0.3.1 itself cannot run on these libraries.
+    (checkout / "setup.py").write_text('version="0.3.1+shims"')
+    return Rehearser(request, checkout, folder("MEGATRON_CORE"), SHIMS)
+
+
+@pytest.fixture
+def miles(request, tmp_path):
+    checkout = linked(folder("MILES"), "miles", tmp_path / "checkout")
+    return Rehearser(request, checkout, folder("MILES_MEGATRON"), SHIMS)
+
+
+@pytest.mark.parametrize("framework", ["slime", "miles"])
+def test_a_reduced_draft_is_trained_beside_colocated_pushes(request, framework):
+    run = request.getfixturevalue(framework)(
+        f"""--colocate --vocab-size 1024 --check-weight-update-equal --use-kl-loss {WANDB}
+        --eval-interval 20 --eval-prompt-data mine PROMPTS""",
+        {"draft": {}, "engine": {"adaptive_steps": False}, "rehearsal": {"iterations": 6}},
+        model={"vocab_size": 1024},
+    )
+    run.assert_passed()
+    assert (run.events, run.column("sync/target_verified_at")[1]) == ([], 0)
+    assert run.column("sync/verified_engines")[1] == 1
+    assert set(run.column("sync/agreeing_engines")) == {1}
+    first, *_, last = lengths = run.column("spec/accept_length")
+    assert last > first + 0.5
+    assert run.in_wandb("spec/accept_length") == pytest.approx(lengths)
+    assert run.logged("eval/mine")
+    assert run.logged("train/train_rollout_logprob_abs_diff")[0] < 0.1
+
+
+@pytest.mark.parametrize("framework", ["slime", "miles"])
+def test_apart_at_tp_2_with_tools(request, framework):
+    run = request.getfixturevalue(framework)(
+        f"""--rollout-num-gpus 4 --tensor-model-parallel-size 4 --sequence-parallel
+        --custom-megatron-before-train-step-hook-path {USER}.before_train_step""",
+        TOOLS | {"rehearsal": {"trainer_ranks": 2}},
+    )
+    run.assert_passed()
+    assert [True] in [sample["calls"] for sample in run.called("reward")]
+    assert len(run.called("before_train_step")) == 2 * 4
+    assert run.logged("train/train_rollout_logprob_abs_diff")[0] < 0.1
