@@ -60,6 +60,10 @@ class Traits(BaseModel, frozen=True):
         bool, Mark("0.5.19", _UPDATER, "def record_weight_version_after_update(")
     ]
     """Whether the scheduler must be told of a new weight version, to label tokens with it."""
+    cpu_attention_takes_scales: Annotated[
+        bool, Mark("0.5.20", "layers/attention/intel_amx_backend.py", "key_scale")
+    ]
+    """Whether the CPU's attention ops are given the scales of a quantised cache."""
     flushes_while_paused: Annotated[
         bool, Mark("0.5.21", "managers/scheduler.py", "is_fully_idle(ignore_waiting=")
     ]

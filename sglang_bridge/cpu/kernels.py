@@ -1,11 +1,23 @@
 """Puts the portable ops where SGLang looks for its compiled ones."""
 
+import inspect
 import os
 import sys
+from collections.abc import Callable
+from functools import wraps
 
 import torch
 
+from sglang_bridge import versions
 from sglang_bridge.cpu import attention, linear_attention, tree
+
+
+def _for_this_sglang(op: Callable[..., None]) -> Callable[..., None]:
+    """Returns an attention op that supplies the cache's scales, if this SGLang passes none."""
+    if versions.installed().cpu_attention_takes_scales:
+        return op
+    at = list(inspect.signature(op).parameters).index("key_scale")
+    return wraps(op)(lambda *args: op(*args[:at], 1.0, 1.0, *args[at:]))
 
 
 def install() -> None:
@@ -18,8 +30,8 @@ def install() -> None:
     sys.modules["sgl_kernel"] = tree
     sys.modules["sgl_kernel.mamba"] = linear_attention
     for op in (
-        attention.extend_attention_cpu,
-        attention.decode_attention_cpu,
+        _for_this_sglang(attention.extend_attention_cpu),
+        _for_this_sglang(attention.decode_attention_cpu),
         *linear_attention.OPS,
     ):
         setattr(torch.ops.sgl_kernel, op.__name__, op)
