@@ -4,15 +4,18 @@ UV_VERSION := 0.13.15
 UV := $(shell uv --version 2>/dev/null | { echo uv $(UV_VERSION); cat; } | sort -CV && command -v uv || echo .uv/bin/uv)
 SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode
 # Tests are chosen by what they need; pyproject.toml explains each marker.
-FAST := not (engine or soak or root or gpu or slime)
-STANDARD := essential or not (own_engine or soak or root or gpu or slime)
+FAST := not (engine or soak or root or gpu or slime or miles)
+STANDARD := essential or not (own_engine or soak or root or gpu or slime or miles)
 # Only tests without an engine run in parallel, since the others check for leftover processes.
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 BIN := .venv/bin
+WHEELS := 0.5.15.post1 0.5.16 0.5.17 0.5.18 0.5.19 0.5.20 0.5.21 0.5.22 0.5.23 1.0.1
+LATER := tests/slime/test_later_rehearsals.py
+NO_SKIPS := --allowed-skips=/dev/null
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
-.PHONY: demo test-fast test test-contract test-extended test-compat test-slime test-install
-.PHONY: test-gpu lint install
+.PHONY: demo test-fast test test-contract test-extended test-compat test-wheels test-slime
+.PHONY: test-miles test-install test-gpu lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
@@ -23,23 +26,34 @@ test-fast: install  ## All that needs no engine. ARGS goes to pytest, here and b
 test: install  ## Also the tests on shared engines, and the essential ones.
 	$(BIN)/pytest -m "$(STANDARD)" $(ARGS)
 
-test-contract: install-oldest  ## The essential part of the contract, on slime's SGLang.
-	.venv-oldest/bin/pytest -m "contract and (essential or not engine)" $(ARGS)
+test-contract: install-slime  ## The essential part of the contract, on slime 0.4.0's SGLang.
+	.venv-slime/bin/pytest -m "contract and (essential or not engine)" $(ARGS)
 
 test-extended: install  ## All that `make test` leaves out, and the whole contract on each SGLang.
-	$(BIN)/pytest -m "not ($(STANDARD) or slime)" $(ARGS)
+	$(BIN)/pytest -m "not ($(STANDARD) or slime or miles)" $(ARGS)
 	$(MAKE) test-compat
 
-test-compat: contract-oldest contract-newest
+test-compat: test-wheels contract-oldest contract-slime contract-newest
+
+test-wheels: install-newest  ## That each hook fits each of WHEELS: versions, wheels or folders.
+	.venv-newest/bin/python -m tests.support.hook_check $(WHEELS)
 
 contract-%: install-%
 	.venv-$*/bin/pytest -m "contract and not gpu" $(ARGS)
 
-test-slime: install-oldest  ## slime's own code. SLIME and MEGATRON are paths of checkouts.
+test-slime: install-oldest install-slime .megatron-core  ## slime's own code, from checkouts.
 	@test -d "$(SLIME)/slime" -a -d "$(MEGATRON)/megatron/training" || { \
 		echo "Give checkouts of slime and Megatron-LM: SLIME=PATH MEGATRON=PATH." >&2; exit 2; }
 	PYTHONPATH="$(abspath $(SLIME))" MEGATRON="$(abspath $(MEGATRON))" \
-		.venv-oldest/bin/pytest -m slime --allowed-skips=/dev/null $(ARGS)
+		.venv-oldest/bin/pytest -m slime --ignore $(LATER) $(NO_SKIPS) $(ARGS)
+	SLIME="$(abspath $(SLIME))" MEGATRON_CORE="$(abspath .megatron-core)" \
+		.venv-slime/bin/pytest -m slime $(LATER) $(NO_SKIPS) $(ARGS)
+
+test-miles: install-slime  ## miles' own code, from checkouts.
+	@test -d "$(MILES)/miles" -a -d "$(MEGATRON)/megatron/training" || { \
+		echo "Give checkouts of miles and its Megatron-LM: MILES=PATH MEGATRON=PATH." >&2; exit 2; }
+	PYTHONPATH="$(abspath $(MILES))" MILES="$(abspath $(MILES))" MEGATRON="$(abspath $(MEGATRON))" \
+		.venv-slime/bin/pytest -m miles $(NO_SKIPS) $(ARGS)
 
 test-gpu:  ## What needs a GPU and no engine, in $(PYTHON)'s own environment. It prints its figures.
 	PYTHONPATH=.gpu-deps $(PYTHON) -c "import pydantic" 2>/dev/null \
@@ -59,8 +73,13 @@ lint: install
 install: $(UV)
 	$(SYNC) $(CUDA)
 
-install-%: $(UV)  ## An environment with the oldest or the newest SGLang.
+install-%: $(UV)  ## An environment with the oldest SGLang, slime's or the newest.
 	UV_PROJECT_ENVIRONMENT=.venv-$* $(SYNC) --no-group engine --group sglang-$*
+
+# Its wheel is for Python 3.12, so it cannot be locked. The parts that slime uses run on 3.11.
+.megatron-core: | install-slime
+	$(UV) pip install --python .venv-slime --python-version 3.12 --no-deps --target $@ \
+		megatron-core==0.20.1
 
 .uv/bin/uv:
 	$(PYTHON) -m pip install --quiet --upgrade --target .uv uv==$(UV_VERSION) \
