@@ -16,7 +16,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-VERSION = 2
+VERSION = 3
 QUERY_PREFIX = "specroll:"
 REFUSED = "Refused by specroll:"
 LOAD_FORMAT = "specroll"

@@ -16,6 +16,7 @@ import psutil
 import ray
 from ray._private import node, ray_constants
 
+from sglang_bridge.environment import variables_set
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.reaper import ProcessReaper
 
@@ -71,7 +72,7 @@ def start_private(home: Path, **options: Any) -> None:
         "object_store_memory": 100 * 2**20,  # weights never pass through it
     }
     with (
-        mock.patch.dict(os.environ, _VARIABLES),
+        variables_set(_VARIABLES),
         # Both are read at import. The second would upload the working directory.
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
@@ -118,7 +119,7 @@ def ray_instance(
         try:
             visible = {} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
             try:
-                with _stderr_to(log_dir.with_suffix(".log")), mock.patch.dict(os.environ, visible):
+                with _stderr_to(log_dir.with_suffix(".log")), variables_set(visible):
                     start_private(home, num_gpus=None if gpus is None else len(gpus))
             except Exception as error:  # Ray raises many kinds, and plain `Exception` too
                 raise EngineError(
