@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.errors import RolloutError, TaskError, first_error_alone
@@ -98,8 +98,9 @@ class Workers:
         """Runs `shard` on one actor. If that dies, a new one runs the unfinished groups."""
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
+                resources = _placement_resources(request.urls)
                 actor = ray.remote(_Worker).options(
-                    num_cpus=0, resources=_placement_resources(request.urls)
+                    num_cpus=0, resources=resources, scheduling_strategy="SPREAD"
                 )
                 self._actors[worker] = actor.remote(self._config)
             stream = (used := self._actors[worker]).run_groups.remote(request, shard)
@@ -109,7 +110,7 @@ class Workers:
                     del shard[index]
                     on_group(index, group)
                 return
-            except RayActorError:
+            except (RayActorError, ObjectLostError):  # a long group waits in its host's memory
                 if self._actors[worker] is used:  # or another rollout has replaced it
                     self._actors[worker] = None
             except RayTaskError as error:

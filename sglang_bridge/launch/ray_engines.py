@@ -84,6 +84,8 @@ def _cause(error: RayError) -> str:
             "Ray killed the engine's actor, because the host ran short of memory. Free some, or "
             "lower draft.buffer_mb, train.micro_batch or engine.count."
         )
+    if "its node has died" in text:
+        return "Ray lost the engine's host, which has failed or is cut off. See `ray status`."
     return f"Ray lost the engine's actor: {text:.600}"
 
 

@@ -32,14 +32,16 @@ class Host:
         with open(f"/run/netns/{self.name}") as namespace:
             _libc("setns", namespace.fileno(), _NETWORK)
 
-    def enter_with_own_disk(self):
-        """The staging folder keeps its name, but the other host no longer sees what is in it."""
+    def enter_with_own_disk(self, *folders):
+        """The folders, by default the staging folder, keep their names but are shared no more."""
         self.enter()
         _libc("unshare", _NEW_MOUNTS)
         subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-        subprocess.run(
-            ["mount", "-t", "tmpfs", "own", os.environ["SPECROLL_STAGING_DIR"]], check=True
-        )
+        for folder in folders or [os.environ["SPECROLL_STAGING_DIR"]]:
+            subprocess.run(["mount", "-t", "tmpfs", "own", folder], check=True)
+
+    def is_here(self):
+        return os.path.samefile(f"/run/netns/{self.name}", "/proc/self/ns/net")
 
     def run(self, work, *arguments, **options):
         with ThreadPoolExecutor(1, initializer=self.enter) as thread:

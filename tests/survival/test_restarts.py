@@ -40,11 +40,12 @@ def launched(tiny, folder, *overrides, reward=task.reward):
     wandb.teardown()  # its service outlives a run, and would count as left over if this started it
 
 
-def iterate(session, policy):
+def iterate(session, policy, then=lambda: None):
     batch = session.rollout(PROMPTS)
     with session.capture(batch):
         policy(**batch.split(12)[0].inputs)
     assert (len(batch.trajectories), batch.failed) == (12, [])
+    then()
     row = session.sync()
     assert row["train/logprob_gap"] < 1e-4
     return row
