@@ -12,6 +12,8 @@ from specroll.hub import local_folder
 from specroll.rehearsal import installed, tiny_model, verdict
 from specroll.rehearsal.process import CpuRunner
 from specroll.rehearsal.shrink import Shrinker
+from specroll.slime.conflicts import trains_adapters
+from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import write_config
 from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.run import describe
@@ -54,11 +56,21 @@ def _launch_twice(
     return list(verdict.findings(plan, shrinker.runs, shrinker.checkpoints))
 
 
+def _require_rehearsable(command: SlimeCommand) -> None:
+    args = command.namespace()
+    if not has_engines(args) or command.get("debug_rollout_only"):
+        raise ConfigError("A rehearsal needs engines and a trainer. Remove slime's debug flags.")
+    if command.get("train_backend") == "fsdp" or trains_adapters(args):
+        raise ConfigError(
+            "A rehearsal can only train a whole model with Megatron, and not with FSDP or LoRA. "
+            "Use --dry-run to see what this run gets."
+        )
+
+
 def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
     """Rehearses a plan's command, prints the verdict, and returns whether all went well."""
     started = time.monotonic()
-    if not has_engines(plan.command.namespace()) or plan.command.get("debug_rollout_only"):
-        raise ConfigError("A rehearsal needs engines and a trainer. Remove slime's debug flags.")
+    _require_rehearsable(plan.command)
     runner = CpuRunner(plan.command, environment)
     versions = runner.versions("miles" if plan.is_miles else "slime")
     if obstacle := installed.obstacle(versions):

@@ -158,11 +158,19 @@ def test_other_versions_are_named(versions, obstacle, caveat):
         assert caveat in installed.caveat(versions) if caveat else not installed.caveat(versions)
 
 
-def test_without_slime_a_rehearsal_says_what_it_needs(slime_command, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "finds no slime"),
+        ("--update-weight-transfer-mode broadcast", "finds no miles"),
+        ("--lora-rank 8", "not with FSDP or LoRA"),
+    ],
+)
+def test_a_rehearsal_that_cannot_start_says_why(slime_command, monkeypatch, flags, message):
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    config, words = slime_command()
+    config, words = slime_command(flags)
     result = CliRunner().invoke(app, ["slime-run", str(config), "--rehearse", "--", *words])
-    assert (result.exit_code, "finds no slime" in result.stderr) == (2, True)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 
 
 def test_its_processes_bind_to_loopback_and_refuse_other_hosts():
