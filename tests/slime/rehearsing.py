@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import yaml
@@ -74,9 +75,10 @@ class Outcome:
         """A metric's values in the offline runs, of which each process has one."""
         values = []
         for run in sorted(self.folder.glob("wandb/wandb/offline-run-*")):
-            (alone := self.folder / run.name / "wandb").mkdir(parents=True, exist_ok=True)
-            shutil.copytree(run, alone / run.name, symlinks=True, dirs_exist_ok=True)
-            values += [row[key] for row in wandb_history(alone.parent) if key in row]
+            with TemporaryDirectory() as alone:
+                Path(alone, "wandb").mkdir()
+                Path(alone, "wandb", run.name).symlink_to(run)
+                values += [row[key] for row in wandb_history(alone) if key in row]
         return values
 
     def assert_passed(self):

@@ -60,7 +60,9 @@ def test_a_reduced_draft_is_trained_beside_colocated_pushes(request, framework):
     assert set(run.column("sync/agreeing_engines")) == {1}
     first, *_, last = lengths = run.column("spec/accept_length")
     assert last > first + 0.5
-    assert run.in_wandb("spec/accept_length") == pytest.approx(lengths)
+    # miles never finishes its actors' wandb runs, so an offline file lacks its last block.
+    rows = slice(3 if framework == "miles" else None)
+    assert run.in_wandb("spec/accept_length")[rows] == pytest.approx(lengths[rows])
     assert run.logged("eval/mine")
     assert run.logged("train/train_rollout_logprob_abs_diff")[0] < 0.1
 

@@ -90,6 +90,7 @@ def _fork_servers(sglang_engine: Any) -> None:
 
     def process(target: Any, args: Any) -> Any:
         def serve() -> None:
+            args[0].base_gpu_id = 0  # or SGLang would look for as many NUMA nodes as GPUs
             import_module("sglang.srt.plugins").load_plugins()  # early, so its workers fork too
             target(*args)
 
