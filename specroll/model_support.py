@@ -40,7 +40,7 @@ def obstacle_to_loading(config: dict[str, Any]) -> str | None:
     """Returns why an engine could not load this `config.json`, which it leaves to transformers."""
     from transformers import CONFIG_MAPPING
 
-    if (family := config.get("model_type")) not in CONFIG_MAPPING:
+    if (family := str(config.get("model_type"))) not in CONFIG_MAPPING:
         return None  # SGLang, or the checkpoint itself, may bring the class
     try:
         CONFIG_MAPPING[family].from_dict(deepcopy(config))

@@ -1,10 +1,13 @@
 """The draft that `specroll slime-run` plans for published models' shapes, with no weights."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from draft import Draft, VocabMap
@@ -58,6 +61,24 @@ def test_a_given_draft_whose_config_no_engine_loads_is_a_finding(slime_command, 
     Draft.untrained(shape, vocab, qwen3.load().lm_head.weight.detach()).save("odd")
     result = dry_run(*slime_command(draft={"path": "odd"}))
     assert (result.exit_code, "cannot load its config.json" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "reason"),
+    [
+        (None, "not in safetensors files"),
+        ({"head.weight": torch.ones(2)}, "head is not found"),
+        ({"lm_head.weight": torch.ones(2, dtype=torch.int8)}, "head is quantised"),
+    ],
+)
+def test_none_is_promised_if_the_targets_head_cannot_be_copied(slime_command, tensors, reason):
+    model = write("model", config_of("GLM-4.7"))
+    if tensors:
+        save_file(tensors, model / "model.safetensors")
+    else:
+        (model / "pytorch_model.bin").touch()
+    result = dry_run(*slime_command(f"--hf-checkpoint {model}", draft={}))
+    assert re.search(f"do not speculate, .*{reason}", result.stdout), result.output
 
 
 def test_a_resumed_run_keeps_the_shape_of_its_draft_even_under_dp_attention(slime_command, qwen3):

@@ -50,13 +50,21 @@ class TargetFolder:
         return any(self._folder.glob("*.safetensors"))
 
     @property
+    def has_only_pickles(self) -> bool:
+        return not self.has_weights and any(self._folder.glob("pytorch_model*.bin"))
+
+    @property
+    def declares_mtp(self) -> bool:
+        return any(map(self.config.get, _MTP_KEYS))
+
+    @property
     def has_mtp(self) -> bool:
         """Whether it has MTP layers: by its tensors if they are here, or else by its config.
 
         transformers drops them from a checkpoint that it saves, and leaves the config as it was.
         """
         if not self.has_weights:
-            return any(map(self.config.get, _MTP_KEYS))
+            return self.declares_mtp
         return any(re.search(r"mtp|nextn|\.eh_proj\.", name) for name in self._tensors())
 
     def _tensors(self) -> dict[str, Tensor]:

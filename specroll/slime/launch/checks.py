@@ -140,6 +140,8 @@ def warnings(plan: Plan) -> Iterator[str]:
     for name, key in _SIZE_FLAGS.items():
         if command.get(name) not in (None, size := target.config.get(key)):
             yield f"{flag(name)} is {command.get(name)}, but the model's config.json has {size}."
+    if plan.new_draft and Path(command.get("hf_checkpoint")).is_dir() and not target.has_weights:
+        yield "The model's folder has no weights, from which the untrained draft copies its head."
     if command.get(ALGORITHM) and (given := reproducibility_flag(command.namespace())):
         yield f"What a seed samples under {given} depends on the draft, so runs may differ."
     chain = plan.settings.chain

@@ -165,6 +165,19 @@ def _files_folder(plan: Plan) -> Path:
     return plan.shared_folder or cache_folder()
 
 
+def _obstacle_to_reading_head(target: TargetFolder) -> str | None:
+    """Returns why an untrained draft cannot copy the target's head, as far as this host sees."""
+    if target.has_only_pickles:
+        return "the model's weights are not in safetensors files"
+    try:
+        dtype = target.head.dtype if target.has_weights else torch.float32
+    except DraftError as error:
+        return f"the model's head is not found ({str(error).rstrip('.')})"
+    return (
+        None if dtype.is_floating_point and dtype.itemsize > 1 else "the model's head is quantised"
+    )
+
+
 def _why_no_draft_can_be_learnt(plan: Plan) -> str | None:
     if reason := obstacle_to("eagle3", plan.target()) or plan.frozen_because:
         return reason
@@ -174,7 +187,8 @@ def _why_no_draft_can_be_learnt(plan: Plan) -> str | None:
         return "specroll cannot shape one like this model's layers"
     if obstacle := obstacle_to_loading(config.to_json()):
         return f"an engine could not load its config ({obstacle})"
-    return sglang_limits.obstacle_to_splitting(plan.command.namespace(), config)
+    obstacle = sglang_limits.obstacle_to_splitting(plan.command.namespace(), config)
+    return obstacle or _obstacle_to_reading_head(plan.target())
 
 
 def _harm_of_an_untrained_draft(plan: Plan) -> str | None:

@@ -67,7 +67,8 @@ def _steps(plan: Plan) -> str:
 
 def _mtp_advice(plan: Plan) -> str | None:
     is_chosen = plan.command.get(ALGORITHM) and not plan.new_draft
-    if is_chosen or not plan.target().has_mtp:
+    target = plan.target()
+    if is_chosen or not (target.declares_mtp and target.has_mtp):
         return None
     return (
         f"this model has MTP layers, which are a trained draft already. Set {KEY}.draft.kind to "
