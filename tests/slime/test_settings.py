@@ -98,7 +98,7 @@ def test_a_resume_takes_the_newest_draft_that_is_not_after_its_checkpoint(tmp_pa
 @pytest.mark.parametrize(("group_size", "kept"), [(1, [0, 2, 3, 5]), (2, [2, 3])])
 def test_an_evaluation_drops_failed_samples_in_whole_groups(group_size, kept):
     statuses = [SimpleNamespace(value="failed" if i in (1, 4) else "completed") for i in range(6)]
-    samples = [SimpleNamespace(metadata={METADATA_KEY: {}}, status=s) for s in statuses]
+    samples = [SimpleNamespace(metadata={METADATA_KEY: {"turns": 1}}, status=s) for s in statuses]
     drop_failed_samples(dataset := {"samples": samples, "rewards": list(range(6))}, group_size)
     assert dataset["rewards"] == kept
 

@@ -177,6 +177,19 @@ def test_the_commands_own_engine_flags_stand_however_they_are_spelt(slime_comman
     assert (command.words().count("EAGLE3"), command.get(DRAFT)) == (1, str(qwen3.draft))
 
 
+@pytest.mark.parametrize(
+    ("flags", "sizes"),
+    [
+        ("--sglang-max-running-requests 20", [1, 2, 4, 8, 12, 16, 20]),
+        ("--sglang-cuda-graph-max-bs 8", [1, 2, 4, 8]),
+        ("--sglang-cuda-graph-bs 1 2", None),
+        (DP_ATTENTION, None),
+    ],
+)
+def test_adaptive_steps_capture_graphs_at_few_batch_sizes(slime_command, flags, sizes):
+    assert make_plan(*slime_command(flags)).command.get("sglang_cuda_graph_bs_decode") == sizes
+
+
 def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
     config, (_, *words) = slime_command("--save run")
     submit = ["ray", "job", "submit", '--runtime-env-json={"a": "x.py"}', "--", "python3", "-u"]

@@ -16,7 +16,7 @@ from draft.atomic import atomic_folder
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.inspection import inspect
 from draft.eagle3.formats.target_folder import TargetFolder
-from sglang_bridge.adaptive_steps import adaptive_config
+from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from specroll.config import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
@@ -54,6 +54,12 @@ from specroll.slime.settings import (
 ALGORITHM, DRAFT = "sglang_speculative_algorithm", "sglang_speculative_draft_model_path"
 STEPS, ADAPTIVE_CONFIG = "sglang_speculative_num_steps", "sglang_speculative_adaptive_config"
 ADAPTIVE, _TOPK = "sglang_speculative_adaptive", "sglang_speculative_eagle_topk"
+_OWN_GRAPH_SIZES = ("sglang_cuda_graph_bs", "sglang_cuda_graph_config")
+_GRAPH_LIMITS = (
+    "sglang_cuda_graph_max_bs_decode",
+    "sglang_cuda_graph_max_bs",
+    "sglang_max_running_requests",
+)
 _DRAFT_BACKEND = "sglang_speculative_draft_attention_backend"
 
 
@@ -262,6 +268,13 @@ def _why_steps_are_fixed(plan: Plan) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+def _thin_out_graphs(command: SlimeCommand) -> None:
+    """Captures CUDA graphs at fewer batch sizes, since each count of steps has its own."""
+    if not any(name.startswith(_OWN_GRAPH_SIZES) for name in command.names()):
+        most = next(filter(None, map(command.get, _GRAPH_LIMITS)))
+        command.set("sglang_cuda_graph_bs_decode", graph_batch_sizes(most))
+
+
 def _plan_adaptive_steps(plan: Plan) -> None:
     command = plan.command
     plan.fixed_steps_because = _why_steps_are_fixed(plan)
@@ -271,6 +284,7 @@ def _plan_adaptive_steps(plan: Plan) -> None:
         command.set(ADAPTIVE_CONFIG, plan.steps_file)
     if not plan.fixed_steps_because:
         command.set(ADAPTIVE)
+        _thin_out_graphs(command)
 
 
 def _plan_without_eagle3(plan: Plan, kind: str) -> None:
