@@ -1,6 +1,6 @@
 """Rehearsals on SGLang 0.5.21: of slime 0.3.1 with megatron-core 0.20, and of miles.
 
-They take folders from the environment: SLIME, MEGATRON_CORE, MILES and MILES_MEGATRON. Both
+`make test-slime` gives them SLIME and MEGATRON_CORE, and `make test-miles` MILES and MEGATRON. Both
 checkouts are older than this SGLang, which `shims/sitecustomize.py` makes up for.
 """
 
@@ -12,10 +12,18 @@ import pytest
 
 from tests.slime.rehearsing import TOOLS, USER, Rehearser
 
-pytestmark = [pytest.mark.slime, pytest.mark.timeout(1200)]
+pytestmark = pytest.mark.timeout(1200)
 
 SHIMS = Path(__file__).with_name("shims")
 WANDB = "--use-wandb --wandb-project p --wandb-group g --disable-wandb-random-suffix"
+
+on_both = pytest.mark.parametrize(
+    "framework",
+    [
+        pytest.param("slime", marks=pytest.mark.slime),
+        pytest.param("miles", marks=pytest.mark.miles),
+    ],
+)
 
 
 def folder(variable):
@@ -43,10 +51,10 @@ def slime(request, tmp_path):
 @pytest.fixture
 def miles(request, tmp_path):
     checkout = linked(folder("MILES"), "miles", tmp_path / "checkout")
-    return Rehearser(request, checkout, folder("MILES_MEGATRON"), SHIMS)
+    return Rehearser(request, checkout, folder("MEGATRON"), SHIMS)
 
 
-@pytest.mark.parametrize("framework", ["slime", "miles"])
+@on_both
 def test_a_reduced_draft_is_trained_beside_colocated_pushes(request, framework):
     run = request.getfixturevalue(framework)(
         f"""--colocate --vocab-size 1024 --check-weight-update-equal --use-kl-loss {WANDB}
@@ -67,7 +75,7 @@ def test_a_reduced_draft_is_trained_beside_colocated_pushes(request, framework):
     assert run.logged("train/train_rollout_logprob_abs_diff")[0] < 0.1
 
 
-@pytest.mark.parametrize("framework", ["slime", "miles"])
+@on_both
 def test_apart_at_tp_2_with_tools(request, framework):
     run = request.getfixturevalue(framework)(
         f"""--rollout-num-gpus 4 --tensor-model-parallel-size 4 --sequence-parallel
