@@ -24,6 +24,7 @@ INFO_KEY = "specroll_traits"
 _UPDATER = "managers/scheduler_components/weight_updater.py"
 _GUIDANCE = "constrained/llguidance_backend.py"
 _TOP_P, _TOP_P_HELPER = "layers/utils/top_p.py", "def _top_p_keep_mask_sorted("
+_CPU_ATTENTION = "layers/attention/intel_amx_backend.py"
 _EAGLE = "speculative/eagle_utils.py"
 
 
@@ -60,9 +61,11 @@ class Traits(BaseModel, frozen=True):
         bool, Mark("0.5.19", _UPDATER, "def record_weight_version_after_update(")
     ]
     """Whether the scheduler must be told of a new weight version, to label tokens with it."""
-    cpu_attention_takes_scales: Annotated[
-        bool, Mark("0.5.20", "layers/attention/intel_amx_backend.py", "key_scale")
+    cpu_attention_sees_drafts: Annotated[
+        bool, Mark("0.5.19", _CPU_ATTENTION, "self.forward_metadata\n        if seq_lens.dtype")
     ]
+    """Whether the CPU's attention counts draft tokens. If not, speculation changes the output."""
+    cpu_attention_takes_scales: Annotated[bool, Mark("0.5.20", _CPU_ATTENTION, "key_scale")]
     """Whether the CPU's attention ops are given the scales of a quantised cache."""
     flushes_while_paused: Annotated[
         bool, Mark("0.5.21", "managers/scheduler.py", "is_fully_idle(ignore_waiting=")

@@ -45,7 +45,7 @@ def _check_installed_sglang(found: Inspection) -> None:
     if found.config and found.config.norm_before_fc and not versions.installed().has_norm_before_fc:
         found.findings.fatal(
             "It has norm_before_fc, which this SGLang would silently ignore",
-            "Use SGLang 0.5.23 or later.",
+            "Use SGLang 0.5.17 or later.",
         )
 
 
