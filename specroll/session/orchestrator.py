@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from rollout import Prompt, RolloutError, TaskError, Trajectory
-from rollout.metrics import STEP_KEY, measured_only
+from rollout.metrics import STEP_KEY, Metrics, measured_only
 from specroll.asyncio_utils import run_sync
 from specroll.config import Config
 from specroll.console import logging_to, note, progress, stage
 from specroll.errors import HealthError
 from specroll.hub import local_folder
+from specroll.monitor.alarms import tolerating
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor, Traffic
@@ -145,7 +146,7 @@ class Orchestrator:
                 raise
 
     def _write_report(self) -> None:
-        with self._keeping_the_first_error():
+        with tolerating("report.html", lambda alarm: note(f"Alarm: {alarm}")):
             if (self.run.path / "metrics.jsonl").exists():
                 write_report(self.run.path)
 
@@ -264,15 +265,18 @@ class Orchestrator:
                 reports = self._push(version)
             with iteration.timing("checks"):
                 self._check(reports, traffic)
+        own: Metrics = {STEP_KEY: iteration.step}
+        with self._monitor.tolerating("the episodes' metrics"):
+            own = iteration.metrics()
         measured = {
-            **iteration.metrics(),
+            **own,
             **draft_metrics,
             "sync/target_version": version,
             "sync/draft_version": trainer.draft.version if trainer.draft else None,
             GAP_KEY: logprob_gap,
             DIVERGED_KEY: 1 if watch.has_diverged else None,
         }
-        episodes = list(map(EpisodeRow.of, iteration.episodes))
+        episodes = map(EpisodeRow.of, iteration.episodes)
         row = self._monitor.finish_step(traffic, trainer.steps, measured, episodes, extra)
         self._iteration = Iteration(step=version)
         self._monitor.enforce()

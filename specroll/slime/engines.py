@@ -166,7 +166,7 @@ class SlimeEngines:
         except SyncError as error:
             if not error.reports:
                 raise
-            reports = error.reports
+            reports = list(error.reports)
         if not self._keeps_cache:
             return reports
         verified = [report.url for report in reports if report.verdict is Verdict.VERIFIED]

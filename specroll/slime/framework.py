@@ -126,7 +126,8 @@ class Rollouts:
         """Returns the output of a rollout. `weight_version` gives that of the engines' target."""
         args = self.args
         function = load(rollout_function(args, self._chain, evaluation=evaluation))
-        if not (inspect.isclass(function) and is_miles(args)):
+        is_class: bool = inspect.isclass(function)
+        if not (is_class and is_miles(args)):
             return function(args, rollout_id, data_source, evaluation=evaluation)
         types = module(args, "rollout.base_types")
         if function not in self._objects:

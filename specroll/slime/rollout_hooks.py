@@ -44,7 +44,7 @@ from specroll.storage.run_dir import RunFolder
 _LEARNING_ITERATIONS = 20
 """How long an untrained draft may accept little, before that is worth an alarm."""
 _LONGEST_WAIT = 10
-"""The pushes for which a new draft waits, where slime never flushes the prefix cache."""
+"""The iterations for which a new draft waits, where slime never flushes the prefix cache."""
 
 
 def _new_run_folder(args: Namespace, settings: SlimeSettings) -> RunFolder | None:
@@ -140,8 +140,7 @@ class RolloutHooks:
         """
         if (pushes := framework.pushes_per_flush(self.args)) == 1:
             return False
-        longest = (pushes or _LONGEST_WAIT) * getattr(self.args, "update_weights_interval", 1)
-        is_due = self._rollout_id - self._served_since >= longest
+        is_due = pushes is None and self._rollout_id - self._served_since >= _LONGEST_WAIT
         return not is_due and run_sync(self.engines.has_old_cache())
 
     def _choose_draft(self) -> None:

@@ -77,7 +77,7 @@ def own_data(sample: Any) -> dict[str, Any]:
 
 def has_failed(sample: Any) -> bool:
     """Returns whether specroll generated this sample and its episode failed."""
-    return bool(own_data(sample)) and status_of(sample) == "failed"
+    return METADATA_KEY in (sample.metadata or {}) and status_of(sample) == "failed"
 
 
 def drop_failed_samples(dataset: dict[str, Any], group_size: int = 1) -> None:

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import os
 import secrets
 import shutil
 import tempfile
@@ -143,11 +144,15 @@ class RunFolder:
         return [json.loads(line) for line in lines if _step_of(line, STEP_KEY) is not None]
 
     def _append(self, name: str, lines: Iterable[str]) -> None:
+        path = self.path / name
+        size = path.stat().st_size if path.exists() else 0
         try:
-            with (self.path / name).open("a") as file:
+            with path.open("a") as file:
                 file.writelines(f"{line}\n" for line in lines)
         except OSError as error:
-            raise OSError(f"Cannot write {self.path / name}: {error.strerror}.") from None
+            with suppress(OSError):  # the run may go on, and half a line would spoil the next
+                os.truncate(path, size)
+            raise OSError(f"Cannot write {path}: {error.strerror}.") from None
 
     def log_metrics(self, metrics: Mapping[str, float | None]) -> None:
         self._append("metrics.jsonl", [json.dumps(metrics)])

@@ -1,3 +1,4 @@
+import json
 import shlex
 import sys
 import uuid
@@ -7,7 +8,9 @@ import pytest
 import ray
 import yaml
 
+from sglang_bridge import versions
 from sglang_bridge.launch.ray_instance import ray_instance
+from tests.support.tiny import question
 
 SCRIPT = """
 import json, sys
@@ -27,6 +30,20 @@ def _ray(tmp_path_factory):
 def cluster(_ray):
     """Arguments of `join_ray`. A namespace of its own gives each test a new shared store."""
     return _ray, uuid.uuid4().hex
+
+
+@pytest.fixture
+def keyless_engine(qwen3, shared_engine):
+    if versions.installed().needs_admin_key:
+        pytest.skip("slime sends no admin key")
+    return shared_engine(qwen3, admin_key=None)
+
+
+@pytest.fixture
+def prompt_file(tmp_path):
+    rows = [{"input": question(a, 2), "label": str(a + 2)} for a in range(8)]
+    (file := tmp_path / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(file)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """slime's own code against real engines. `make test-slime` runs these."""
 
 import base64
-import json
 import subprocess
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +13,6 @@ import torch
 import wandb
 
 import specroll.slime as hooks
-from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from specroll import TaskError
 from specroll.slime.samples import METADATA_KEY, flattened
@@ -23,7 +21,7 @@ from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
 from tests.support import environments, task
 from tests.support.runs import wandb_history
-from tests.support.tiny import CHAT_TEMPLATE, question
+from tests.support.tiny import CHAT_TEMPLATE
 from tests.support.trainers import on_ranks
 
 stock = pytest.importorskip(
@@ -51,23 +49,19 @@ async def reward(args, sample):
 
 
 @pytest.fixture
-def engine(qwen3, shared_engine):
-    if versions.installed().needs_admin_key:
-        pytest.skip("slime sends no admin key")
-    return shared_engine(qwen3, admin_key=None)
+def engine(keyless_engine):
+    return keyless_engine
 
 
 @pytest.fixture
-def launch(qwen3, engine, tmp_path, monkeypatch):
-    rows = [{"input": question(a, 2), "label": str(a + 2)} for a in range(8)]
-    (tmp_path / "p.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+def launch(qwen3, engine, prompt_file, monkeypatch):
     monkeypatch.setattr(hooks, "_rollout_hooks", None)
     monkeypatch.setattr(hooks, "_generator", None)
     type(stock.GenerateState)._instances.clear()
 
     def args_and_data(url, used, settings=(), **flags):
         given = dict.fromkeys(UNSET.split()) | {
-            "prompt_data": str(tmp_path / "p.jsonl"),
+            "prompt_data": prompt_file,
             "input_key": "input",
             "label_key": "label",
             "metadata_key": "metadata",
@@ -215,10 +209,17 @@ def generate(args, sample, **sampling):
     )
 
 
+def types_in(value):
+    inner = [*value, *value.values()] if isinstance(value, dict) else value
+    return {type(value)}.union(*map(types_in, inner if isinstance(inner, list | tuple) else ()))
+
+
+@pytest.mark.parametrize("transport", ["object-store", "straw"])
 def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
-    engine, launch, cluster, monkeypatch
+    engine, launch, cluster, monkeypatch, transport
 ):
     flags = {"partial_rollout": True, "mask_offpolicy_in_partial_rollout": True}
+    flags["rollout_data_transport"] = transport
     args, data = launch(
         engine.url, HOOKS, TOOLS, **flags, rollout_max_response_len=96, rollout_temperature=0.3
     )
@@ -253,6 +254,10 @@ def test_a_partial_rollout_goes_on_in_mid_call_with_its_top_p_data(
         None,
         True,
     )
+
+    if transport == "straw":  # whose files, in slime 0.4.0, take only plain data
+        plain = {dict, list, tuple, str, bytes, int, float, bool, type(None)}
+        assert types_in([sample.metadata, sample.specroll_episode]) <= plain
 
     state.reset()
     generate(args, sample, **top_p)

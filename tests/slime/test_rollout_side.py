@@ -146,11 +146,11 @@ def test_a_new_draft_waits_for_slimes_next_flush(qwen3, shared_engine, cluster, 
     try:
         shared_store.publish_draft(replace(with_new_map(draft), version=2))
         push_without_flush(engine, qwen3)
-        rows.append(hooks.generate_rollout(args, 1, None).metrics)
+        rows.append(hooks.generate_rollout(args, 9, None).metrics)
         assert has_old_cache(engine) == (interval != 1)
         if interval:
             engine.stock.post("flush_cache", {})
-        rows.append(hooks.generate_rollout(args, 2 if interval else 10, None).metrics)
+        rows.append(hooks.generate_rollout(args, 10, None).metrics)
     finally:
         ray.kill(store_actor._actor(store_actor._router))
     assert [row["sync/draft_version"] for row in rows] == served
