@@ -7,8 +7,8 @@ import pytest
 
 from rollout import Prompt
 from specroll.config import MonitorSettings
-from specroll.storage.run_dir import RunFolder
 from specroll.session.iteration import Iteration
+from specroll.storage.run_dir import RunFolder
 from tests.support.runs import read_lines
 from tests.support.tiny import question
 

@@ -15,6 +15,10 @@ from specroll.cli import QUICKSTART
 from tests.released.surface import PACKAGES, public_names, surface
 
 HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
+CHANGED_ON_PURPOSE = {
+    # Unset, it is still slime's plain rollout, unless slime or miles would choose another.
+    "slime config specroll.chain.rollout_function": "None",
+}
 
 
 def breaks(released, now):
@@ -31,7 +35,7 @@ def breaks(released, now):
 
 @pytest.mark.parametrize("file", sorted(HERE.glob("api-*.json")), ids=lambda file: file.stem)
 def test_names_parameters_flags_settings_and_alarms_are_as_released(file):
-    assert breaks(json.loads(file.read_text()), surface()) == []
+    assert breaks(json.loads(file.read_text()) | CHANGED_ON_PURPOSE, surface()) == []
 
 
 @pytest.mark.parametrize(
