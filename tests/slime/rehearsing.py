@@ -22,6 +22,8 @@ from tests.support.tiny import question
 
 USER = "tests.slime.user_code"
 TOOLS = {"tools": [f"{task.__file__}:add"]}
+# Adaptive steps go by the clock, and on a CPU they may advise against speculation.
+FIXED_STEPS = {"engine": {"adaptive_steps": False}}
 MIMO_CONFIG = """
 from transformers import Qwen2Config
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.slime.rehearsing import TOOLS, USER, Rehearser
+from tests.slime.rehearsing import FIXED_STEPS, TOOLS, USER, Rehearser
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -59,7 +59,7 @@ def test_a_reduced_draft_is_trained_beside_colocated_pushes(request, framework):
     run = request.getfixturevalue(framework)(
         f"""--colocate --vocab-size 1024 --check-weight-update-equal --use-kl-loss {WANDB}
         --eval-interval 20 --eval-prompt-data mine PROMPTS""",
-        {"draft": {}, "engine": {"adaptive_steps": False}, "rehearsal": {"iterations": 6}},
+        FIXED_STEPS | {"draft": {}, "rehearsal": {"iterations": 6}},
         model={"vocab_size": 1024},
     )
     run.assert_passed()

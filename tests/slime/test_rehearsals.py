@@ -12,7 +12,7 @@ from specroll.rehearsal.process import CpuRunner
 from specroll.rehearsal.run import prepare
 from specroll.slime.launch.plan import make_plan
 from specroll.slime.settings import HOOKS
-from tests.slime.rehearsing import TOOLS, USER, Rehearser
+from tests.slime.rehearsing import FIXED_STEPS, TOOLS, USER, Rehearser
 
 slime = pytest.importorskip("slime", reason="needs a checkout of slime on PYTHONPATH")
 
@@ -36,7 +36,8 @@ def test_colocated_with_the_users_own_hooks_and_a_resume(rehearse, tmp_path):
         --eval-prompt-data mine PROMPTS --custom-config-path {tmp_path}/own.yaml
         --rollout-function-path {USER}.rollout --custom-megatron-init-path {USER}.init
         --custom-megatron-before-train-step-hook-path {USER}.before_train_step
-        --use-wandb --wandb-project p --wandb-group g --disable-wandb-random-suffix"""
+        --use-wandb --wandb-project p --wandb-group g --disable-wandb-random-suffix""",
+        FIXED_STEPS,
     )
     run.assert_passed()
     assert (run.events, run.column("sync/agreeing_engines")) == ([], [1] * 4)
@@ -70,7 +71,7 @@ def test_fully_asynchronous_with_tools_and_its_own_evaluation(rehearse):
         f"""--rollout-num-gpus 4 --eval-interval 20 --eval-prompt-data mine PROMPTS
         --rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async
         --eval-function-path {USER}.evaluate""",
-        TOOLS | {"rehearsal": {"iterations": 5}},
+        TOOLS | FIXED_STEPS | {"rehearsal": {"iterations": 5}},
         script=ASYNC_SCRIPT,
     )
     run.assert_passed()
@@ -96,7 +97,7 @@ def test_a_killed_engine_comes_back_with_the_trained_draft(rehearse):
     run = rehearse(
         f"""--rollout-num-gpus 4 --use-fault-tolerance --rollout-health-check-interval 1
         --rollout-health-check-timeout 10 --rollout-function-path {USER}.kill_an_engine""",
-        {"rehearsal": {"engines": 2, "iterations": 4}},
+        FIXED_STEPS | {"rehearsal": {"engines": 2, "iterations": 4}},
     )
     run.assert_passed()
     assert run.column("sync/agreeing_engines")[2:] == [2, 2, 2]
@@ -126,6 +127,7 @@ def test_an_fp8_engine_with_dp_attention_is_verified_through_slimes_quantiser(re
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     run = rehearse(
         "--rollout-num-gpus 4 --sglang-dp-size 4 --sglang-enable-dp-attention",
+        FIXED_STEPS,
         model={"quantization_config": fp8},
     )
     run.assert_passed()
@@ -166,7 +168,9 @@ def test_the_target_and_the_mtp_layers_are_verified(rehearse):
 
 
 def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
-    run = rehearse("--colocate --update-weight-transport disk --update-weight-disk-dir /nowhere")
+    run = rehearse(
+        "--colocate --update-weight-transport disk --update-weight-disk-dir /nowhere", FIXED_STEPS
+    )
     assert (run.status, "FAILED: target-differs in iteration 0" in run.output) == (1, True)
     assert {event["name"] for event in run.events} == {"target-differs"}
     assert set(run.column("sync/agreeing_engines")) == {0}
