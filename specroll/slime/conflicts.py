@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from sglang_bridge.engine_status import is_eagle3
 from specroll.errors import ConfigError
 from specroll.slime.deployment import is_disaggregated, policy_model
-from specroll.slime.framework import never_rests
+from specroll.slime.framework import never_rests, stores_samples
 from specroll.slime.settings import (
     GENERATE,
     HOOKS,
@@ -99,8 +99,7 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
         yield from needs("Scoring constrained tokens", ROLLOUT, LOG_PROB, TRAIN_STEP)
         for given in _given(args, _UNSUPPORTED_WITH_TOOLS):
             yield f"{HOOKS[GENERATE]} cannot work with {given}. Remove it"
-        is_on_disk = getattr(args, "rollout_data_transport", None) == "straw"
-        if is_on_disk and never_rests(args, settings.chain):
+        if stores_samples(args) and never_rests(args, settings.chain):
             yield (
                 "With --rollout-data-transport straw, a fully asynchronous rollout generates in "
                 "processes that specroll's tools cannot run in. Remove that flag"

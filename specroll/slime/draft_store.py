@@ -34,12 +34,16 @@ def resume_folder(args: Namespace) -> Path | None:
     return max((f for f in saved if int(f.name[-7:]) <= iteration), default=None)
 
 
+def is_ever_saved(args: Namespace) -> bool:
+    return all(getattr(args, name, None) for name in ("save", "save_interval"))
+
+
 def is_saved_after(args: Namespace, rollout_id: int) -> bool:
     """Returns whether slime saves a checkpoint after this iteration.
 
     slime saves at its interval, at the end of an epoch if it counts epochs, and at the end.
     """
-    if not (args.save and args.save_interval):
+    if not is_ever_saved(args):
         return False
     if rollout_id == args.num_rollout - 1:
         return True

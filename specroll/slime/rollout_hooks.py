@@ -21,8 +21,9 @@ from specroll.monitor.wandb import WandbLogger
 from specroll.slime import framework, samples, shared_store, store_actor
 from specroll.slime.conflicts import check_deployment, settings_in
 from specroll.slime.deployment import policy_router
-from specroll.slime.draft_store import launch_draft
+from specroll.slime.draft_store import is_ever_saved, launch_draft
 from specroll.slime.engines import SlimeEngines
+from specroll.slime.hiding import hidden_tool
 from specroll.slime.live_counts import LiveCounts
 from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.settings import (
@@ -52,7 +53,16 @@ def _new_run_folder(args: Namespace, settings: SlimeSettings) -> RunFolder | Non
         return None
     name = time.strftime("%Y%m%d-%H%M%S")
     paths = (Path(parent, f"{name}-{n}" if n else name) for n in count())
-    return RunFolder(next(path for path in paths if not path.exists()), settings)
+    shown = settings.model_copy(update={"tools": tuple(map(hidden_tool, settings.tools))})
+    return RunFolder(next(path for path in paths if not path.exists()), shown)
+
+
+def warn_of_losses(args: Namespace, settings: SlimeSettings) -> None:
+    """Says what the run will not keep, since a run without `slime-run` has no summary."""
+    if not (settings.out or args.save):
+        note(f"Metrics and events are written to no folder. Add --save, or set {KEY}.out.")
+    if trains_draft(args, settings) and not is_ever_saved(args):
+        note("What the draft learns is lost when the run ends. Add --save and --save-interval.")
 
 
 class RolloutHooks:
@@ -65,6 +75,7 @@ class RolloutHooks:
         self.args = args
         self.settings = settings = settings_in(args)
         check_deployment(args, settings)
+        warn_of_losses(args, settings)
         self.functions = framework.Rollouts(args, settings.chain)
         self._never_rests = framework.never_rests(args, settings.chain)
         store_actor.join(args)
@@ -213,9 +224,10 @@ class RolloutHooks:
         """Fixes the speculation counts in an evaluation's output, and drops its failed samples."""
         args = self.args
         group_size = args.n_samples_per_eval_prompt if getattr(args, "log_passrate", 0) else 1
-        for dataset in getattr(output, "data", output).values():
-            self._fix_spec_info(list(samples.flattened(dataset.get("samples") or [])))
-            samples.drop_failed_samples(dataset, group_size)
+        with self._monitor.tolerating("an evaluation's results"):
+            for dataset in getattr(output, "data", output).values():
+                self._fix_spec_info(list(samples.flattened(dataset.get("samples") or [])))
+                samples.drop_failed_samples(dataset, group_size)
         self._live.skip_to(run_sync(self.engines.counts()))
         return output
 

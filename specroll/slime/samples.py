@@ -71,13 +71,14 @@ def status_of(sample: Any) -> str:
 
 def own_data(sample: Any) -> dict[str, Any]:
     """Returns what specroll's generate function has recorded in a sample, if it has run."""
-    own: dict[str, Any] = (sample.metadata or {}).get(METADATA_KEY, {})
+    metadata = sample.metadata  # a column of the user's prompts, which may be text
+    own: dict[str, Any] = metadata.get(METADATA_KEY, {}) if isinstance(metadata, Mapping) else {}
     return own
 
 
 def has_failed(sample: Any) -> bool:
     """Returns whether specroll generated this sample and its episode failed."""
-    return METADATA_KEY in (sample.metadata or {}) and status_of(sample) == "failed"
+    return bool(own_data(sample)) and status_of(sample) == "failed"
 
 
 def drop_failed_samples(dataset: dict[str, Any], group_size: int = 1) -> None:

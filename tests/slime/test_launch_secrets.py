@@ -11,6 +11,9 @@ from typer.testing import CliRunner
 
 from specroll.cli import app
 from specroll.slime.launch.command import SlimeCommand
+from specroll.slime.launch.plan import make_plan
+from specroll.slime.launch.run import show
+from specroll.slime.rollout_hooks import _new_run_folder
 from tests.slime.test_slime_run import dry_run
 
 KEY = "made0up1key"
@@ -32,6 +35,12 @@ RUNTIME = json.dumps({"env_vars": VARIABLES | {"lower_case": KEY}, "working_dir"
         ([], ["--rm-url", f"http://127.0.0.1:1/score?code={KEY}"]),
         ([], ["--prompt-data", f"http://127.0.0.1:1/p.jsonl?X-Signature={KEY}"]),
         ([], ["--eval-config", f"base64:{KEY}"]),
+        (["env", f"serper={KEY}"], []),
+        ([], ["--train-env-vars", json.dumps({"serper": KEY})]),
+        ([], ["--judge-api-keys", KEY, KEY, "--api-key-2", KEY, "--hf-tokens", KEY]),
+        ([], ["--judges", json.dumps([{"key": KEY, "judgeKey": KEY, "headers": {"X-Id": KEY}}])]),
+        ([], ["--judge", f"retries=1,key={KEY}", "--rm-header", f"X-Id: {KEY}"]),
+        ([], ["--custom-rm-path", f"me:{KEY}@judge"]),
     ],
 )
 def test_a_dry_run_prints_none(slime_command, before, flags):
@@ -43,6 +52,8 @@ def test_a_dry_run_prints_none(slime_command, before, flags):
 def test_what_is_no_secret_is_still_shown():
     plain = "--input-key prompt --eval-reward-key score --rollout-stop-token-ids 7 --lr=1e-6"
     plain += """ --apply-chat-template-kwargs '{"thinking":false}' --dump '{rollout_id}.pt'"""
+    plain += """ --sglang-speculative-num-draft-tokens 4 --multimodal-keys '{"image":"images"}'"""
+    plain += " --moe-layer-freq '[0,1]' --prompt-data 'p.jsonl@[0:9]' --rm-url http://judge:80/a"
     words = ["ray", "job", "submit", f"--runtime-env-json={RUNTIME}", "--", "train.py"]
     shown = str(SlimeCommand.parse(words + shlex.split(plain)))
     assert shown.endswith(plain)
@@ -75,3 +86,22 @@ def test_only_its_owner_can_read_the_copy_of_a_custom_config(slime_command):
         (copy,) = Path("cache").rglob("config.yaml")
         assert (KEY in copy.read_text(), stat.S_IMODE(copy.stat().st_mode)) == (True, 0o600)
         copy.chmod(0o644)  # as an older specroll left it
+
+
+def test_a_key_in_a_file_is_not_merged_into_an_inline_config(slime_command):
+    config, words = slime_command("--custom-config-path base64:")
+    assert make_plan(config, words).has_inline_config
+    config.write_text(f"{config.read_text()}judge: {KEY}")
+    assert not make_plan(config, words).has_inline_config
+
+
+def test_nor_does_one_in_an_mcp_servers_command_get_out(slime_command, capfd):
+    tools = [f"mcp+stdio:env SERPER={KEY} server --port 1"]
+    plan = make_plan(*slime_command("--custom-config-path base64:", tools=tools))
+    show(plan)
+    _new_run_folder(plan.command.namespace(), plan.settings).close()
+    assert "Tools: env SERPER=HIDDEN server --port 1," in (shown := capfd.readouterr().out)
+    assert (KEY in shown, plan.has_inline_config) == (False, False)
+    files = Path("cache").rglob("config.yaml")
+    found = {KEY in file.read_text(): stat.S_IMODE(file.stat().st_mode) for file in files}
+    assert (found.keys(), found[True]) == ({True, False}, 0o600)

@@ -72,6 +72,7 @@ def test_a_rollout_class_stays_in_its_flag_so_that_it_can_add_flags(miles_comman
 def test_an_evaluation_of_snapshots_is_left_to_miles(miles_command, flags):
     plan = make_plan(*miles_command(flags))
     assert plan.command.get("eval_function_path") in (None, "my.E")
+    assert any("left to miles" in note for note in plan.notes)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,13 @@ from typer.testing import CliRunner
 import specroll.slime as hooks
 from specroll import ConfigError, load_config
 from specroll.cli import app
+from specroll.monitor.alarms import tolerating
 from specroll.slime.conflicts import settings_in
 from specroll.slime.draft_store import is_saved_after, resume_folder
-from specroll.slime.samples import METADATA_KEY, drop_failed_samples
+from specroll.slime.engines import SlimeEngines
+from specroll.slime.live_counts import LiveCounts
+from specroll.slime.rollout_hooks import RolloutHooks, warn_of_losses
+from specroll.slime.samples import METADATA_KEY, drop_failed_samples, own_data
 from specroll.slime.settings import GENERATE, HOOKS, INIT, ROLLOUT, TRAIN_STEP
 from tests.slime.launch import make_args
 
@@ -88,6 +92,28 @@ def test_the_draft_is_saved_whenever_slime_saves(epochs, saved):
     assert [step for step in range(7) if is_saved_after(args, step)] == saved
 
 
+@pytest.mark.parametrize(
+    ("flags", "settings", "lost"),
+    [
+        ({}, {}, ["Metrics", "the draft"]),
+        ({}, {"out": "out"}, ["the draft"]),
+        ({"save": "s"}, {}, ["the draft"]),
+        ({"save": "s"}, {"draft": {"time_share": 0}}, []),
+        ({"save": "s", "save_interval": 4}, {}, []),
+    ],
+)
+def test_the_hooks_alone_say_what_a_run_will_lose(qwen3, capfd, flags, settings, lost):
+    args = make_args(qwen3, URL, (ROLLOUT, INIT, TRAIN_STEP), settings, **flags)
+    warn_of_losses(args, settings_in(args))
+    said = capfd.readouterr().err
+    assert [what for what in ("Metrics", "the draft") if what in said] == lost
+
+
+@pytest.mark.parametrize("metadata", [None, '{"source": "specroll"}', ["specroll"]])
+def test_a_samples_metadata_need_not_be_a_mapping(metadata):
+    assert own_data(SimpleNamespace(metadata=metadata)) == {}
+
+
 def test_a_resume_takes_the_newest_draft_that_is_not_after_its_checkpoint(tmp_path):
     for step in (2, 5, 8):
         (tmp_path / "specroll" / f"draft_{step:07d}").mkdir(parents=True)
@@ -101,6 +127,16 @@ def test_an_evaluation_drops_failed_samples_in_whole_groups(group_size, kept):
     samples = [SimpleNamespace(metadata={METADATA_KEY: {"turns": 1}}, status=s) for s in statuses]
     drop_failed_samples(dataset := {"samples": samples, "rewards": list(range(6))}, group_size)
     assert dataset["rewards"] == kept
+
+
+def test_an_evaluation_of_another_form_ends_no_run():
+    alarms, output = [], {"set": {"samples": [[SimpleNamespace()]]}, "pass_rate": 0.5}
+    rollout = RolloutHooks.__new__(RolloutHooks)  # whose start needs engines
+    rollout.args = SimpleNamespace(sglang_speculative_num_draft_tokens=4)
+    rollout._monitor = SimpleNamespace(tolerating=lambda what: tolerating(what, alarms.append))
+    rollout._live, rollout.engines = LiveCounts(), SlimeEngines(URL, None, None)
+    assert rollout.finish_evaluation(output) is output
+    assert alarms[-1].engine == "an evaluation's results"
 
 
 def test_the_users_own_hooks_are_called_too(qwen3):

@@ -333,3 +333,17 @@ def test_slime_args_prints_only_flags_and_quotes_no_accent(qwen3, tmp_path):
         words = shlex.split(result.stdout) if " " in name else result.stdout.split()
         assert (str(home / name) in words, "LOADING" in words) == (True, False)
         assert ("Use `specroll slime-run`" in result.stderr) == (" " in name)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--save --lr 1", "--save needs one path, and has 0"),
+        ("--prompt-data my prompts.jsonl", "--prompt-data needs one path, and has 2"),
+        ("--custom-config-path own.yaml", "A key in own.yaml is not text"),
+    ],
+)
+def test_a_slip_in_a_launch_script_is_named(slime_command, flags, cause):
+    Path("own.yaml").write_text("on: 1")
+    result = dry_run(*slime_command(flags))
+    assert (result.exit_code, cause in result.stderr) == (2, True), result.output

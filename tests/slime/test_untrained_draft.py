@@ -130,3 +130,11 @@ def test_a_model_with_mtp_layers_is_told_of_them(slime_command, layers, flags, i
     model = write("model", config_of("GLM-4.7", num_nextn_predict_layers=layers))
     result = dry_run(*slime_command(f"--hf-checkpoint {model} {flags}", draft={}))
     assert (result.exit_code, "draft.kind to mtp" in result.stdout) == (0, is_told)
+
+
+def test_so_is_one_whose_config_does_not_declare_them_as_qwen3_next(slime_command):
+    model = write("model", config_of("Qwen3.5-35B-A3B"))
+    tensors = {"lm_head.weight": torch.ones(2), "mtp.fc.weight": torch.ones(2)}
+    save_file(tensors, model / "model.safetensors")
+    result = dry_run(*slime_command(f"--hf-checkpoint {model}", draft={}))
+    assert "draft.kind to mtp" in result.stdout

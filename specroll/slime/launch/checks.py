@@ -15,7 +15,7 @@ from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime.deployment import policy_model, served_models
 from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
-from specroll.slime.launch.hiding import hidden
+from specroll.slime.hiding import hidden
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
 from specroll.slime.launch.sglang_limits import obstacle_to_splitting, reproducibility_flag
 from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
@@ -160,7 +160,8 @@ def warnings(plan: Plan) -> Iterator[str]:
     for function in filter(None, [*functions, *chain.model_dump().values()]):
         is_known = str(function).startswith(("miles." if plan.is_miles else "slime.", "specroll."))
         if not (is_known or _can_find(str(function), import_folders(plan))):
-            yield f"The module of {function} is not found. Check its name, and PYTHONPATH."
+            shown = hidden(str(function))
+            yield f"The module of {shown} is not found. Check its name, and PYTHONPATH."
     data = [command.get("prompt_data"), *command.values("eval_prompt_data")[1::2]]
     for file in filter(None, data):
         if not Path(file.partition("@[")[0]).exists():

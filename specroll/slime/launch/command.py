@@ -1,14 +1,13 @@
 """Reads and edits a slime command line, without importing slime."""
 
-import shlex
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from specroll.errors import ConfigError
-from specroll.slime.launch.hiding import HIDDEN, hidden, is_secret_name
+from specroll.slime.hiding import hidden_command, is_flag
 from specroll.slime.settings import flag
 
 EXAMPLE = "specroll slime-run CONFIG -- python3 train.py FLAGS..."
@@ -37,6 +36,15 @@ _SGLANG_NAMES = (
 )
 # Their values are text even where they look like numbers, as a folder named 2025 does.
 _TEXT_ENDINGS = ("_path", "_dir", "_config", "_key", "checkpoint", "save", "load", "_data")
+_PATH_NAMES = (
+    "custom_config_path",
+    "hf_checkpoint",
+    "load",
+    "prompt_data",
+    "save",
+    "sglang_config",
+    "sglang_speculative_draft_model_path",
+)
 
 
 def _name_of(word: str) -> str:
@@ -52,21 +60,6 @@ def _typed(word: str) -> int | float | str:
         with suppress(ValueError):
             return kind(word)
     return word
-
-
-def _is_flag(word: str) -> bool:
-    return word.startswith("--") and " " not in word.partition("=")[0]
-
-
-def _without_secrets(words: Iterable[str]) -> Iterator[str]:
-    is_secret = False
-    for word in words:
-        if _is_flag(word):
-            name, equals, value = word.partition("=")
-            is_secret = is_secret_name(name)
-            yield f"{name}={HIDDEN if is_secret else hidden(value)}" if equals else name
-        else:
-            yield HIDDEN if is_secret else hidden(word)
 
 
 @dataclass(frozen=True)
@@ -91,7 +84,7 @@ def _program_length(words: Sequence[str]) -> int:
             return index + 1 + (word == "-m")
         if word.endswith(".sh"):
             break
-    length = next((index for index, word in enumerate(words) if _is_flag(word)), len(words))
+    length = next((index for index, word in enumerate(words) if is_flag(word)), len(words))
     if length == len(words) and any(w.endswith(".sh") or ".py --" in w for w in words):
         raise ConfigError(
             "specroll cannot see the flags inside a shell script. Put it into the script, just "
@@ -119,10 +112,16 @@ class SlimeCommand:
         end = start + _program_length(words[start:])
         program, flags = list(words[start:end]), list[_Flag]()
         for word in words[end:]:
-            if _is_flag(word):
+            if is_flag(word):
                 flags.append(_Flag([word]))
             else:
                 (flags[-1].words if flags else program).append(word)
+        for given in flags:
+            if given.name in _PATH_NAMES and len(given.values) != 1:
+                raise ConfigError(
+                    f"{flag(given.name)} needs one path, and has {len(given.values)}. Look for a "
+                    "shell variable that is empty, or a path with a space and no quotes."
+                )
         return cls(list(words[:start]), program, flags)
 
     @property
@@ -164,4 +163,4 @@ class SlimeCommand:
 
     def __str__(self) -> str:
         """The command as a shell would take it, with its secrets hidden."""
-        return shlex.join(_without_secrets(self.words()))
+        return hidden_command(self.words())

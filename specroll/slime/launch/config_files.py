@@ -12,6 +12,7 @@ from draft.atomic import atomic_file
 from specroll import yaml_text
 from specroll.config_yaml import MCP_PREFIX, absolute_paths, read_yaml
 from specroll.errors import ConfigError
+from specroll.slime.hiding import HIDDEN, hidden_tool
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.settings import KEY, ROLLOUT, parse_settings
 
@@ -49,6 +50,8 @@ def read_as_slime_does(source: Path | str) -> dict[str, Any]:
         raise ConfigError(f"Cannot read {name}, which the command names: {reason}") from None
     if content and not isinstance(content, dict):
         raise ConfigError(f"{name}, which the command names, must hold `key: value` settings.")
+    if not all(isinstance(key, str) for key in content or ()):
+        raise ConfigError(f"A key in {name} is not text. Quote a key such as `on` or `1`.")
     return content or {}
 
 
@@ -86,8 +89,15 @@ def read_settings(config: Path) -> dict[str, Any]:
     return raw
 
 
-def merge_configs(command: SlimeCommand, config: Path) -> None:
-    """Fills `command.config` from specroll's `config` and from the command's own custom config."""
+def _has_secret_tools(settings: Any) -> bool:
+    return any(HIDDEN in hidden_tool(tool) for tool in parse_settings(settings).tools)
+
+
+def merge_configs(command: SlimeCommand, config: Path) -> bool:
+    """Fills `command.config` from specroll's `config` and from the command's own custom config.
+
+    Returns whether the result may go inline, where every user of the host can read it.
+    """
     settings, ours = read_settings(config), read_as_slime_does(config)
     own_file = command.get(CUSTOM_CONFIG)
     theirs = read_as_slime_does(str(own_file)) if own_file else {}
@@ -98,6 +108,8 @@ def merge_configs(command: SlimeCommand, config: Path) -> None:
         )
     command.remove(CUSTOM_CONFIG)
     command.config = theirs | ours | {KEY: settings or theirs.get(KEY) or {}}
+    adds_secrets = ours.keys() - {KEY, *theirs} or _has_secret_tools(settings)
+    return str(own_file).startswith(INLINE) and not adds_secrets
 
 
 def _text_of(command: SlimeCommand) -> str:
@@ -114,8 +126,8 @@ def write_config(command: SlimeCommand, folder: Path) -> Path:
     text = _text_of(command)
     file = folder / f"slime-config-{fingerprint(text)}" / "config.yaml"
     file.parent.mkdir(parents=True, exist_ok=True)
-    # specroll's own settings refuse secrets, but the user's may hold any.
-    is_private = command.config.keys() - {KEY, ROLLOUT, "eval_function_path"}
+    others = command.config.keys() - {KEY, ROLLOUT, "eval_function_path"}  # which may hold anything
+    is_private = others or _has_secret_tools(command.config.get(KEY))
     if is_private:
         file.parent.chmod(0o700)
     if not file.exists():

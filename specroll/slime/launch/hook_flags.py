@@ -92,6 +92,8 @@ def chain_hooks(command: SlimeCommand, settings: SlimeSettings, *, is_miles: boo
             command.config[name] = ours
         else:
             command.set(name, ours)
+    if is_miles and miles.may_evaluate_snapshots(command):
+        notes.append("Evaluations are left to miles, with no checks, since they may use snapshots.")
     # Under any other generate function, a sample that uses no tool needs slime's templating.
     is_all_ours = uses(command.namespace(), GENERATE) and not _has_other_generators(command)
     has_tools = settings.tools or settings.environment

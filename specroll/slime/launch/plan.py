@@ -33,13 +33,7 @@ from specroll.slime.draft_store import resume_folder
 from specroll.slime.flags import DTYPE, engine_flags
 from specroll.slime.launch import sglang_limits
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.launch.config_files import (
-    CUSTOM_CONFIG,
-    INLINE,
-    cache_folder,
-    fingerprint,
-    merge_configs,
-)
+from specroll.slime.launch.config_files import cache_folder, fingerprint, merge_configs
 from specroll.slime.launch.hook_flags import chain_hooks, disagreement
 from specroll.slime.launch.miles import is_miles
 from specroll.slime.settings import (
@@ -84,7 +78,7 @@ class Plan:
     default_out: Path | None = None
     """The folder that specroll chose for metrics and events, if the run names none."""
     has_inline_config: bool = False
-    """Whether the user gave miles its custom config in the flag, as the merged one then is."""
+    """Whether miles gets the merged config in the flag itself, as the user gave it theirs."""
 
     @property
     def settings(self) -> SlimeSettings:
@@ -352,8 +346,7 @@ def make_plan(config: Path, words: Sequence[str]) -> Plan:
     """Merges a config into a slime command, or raises `ConfigError` if they conflict."""
     command = SlimeCommand.parse(words)
     plan = Plan(command, is_miles(command))
-    plan.has_inline_config = str(command.get(CUSTOM_CONFIG)).startswith(INLINE)
-    merge_configs(command, config)
+    plan.has_inline_config = merge_configs(command, config)
     _choose_model(plan)
     if has_engines(plan.command.namespace()):
         plan.notes += chain_hooks(command, plan.settings, is_miles=plan.is_miles)

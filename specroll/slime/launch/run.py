@@ -8,9 +8,9 @@ from typing import NoReturn
 
 from specroll.console import note, stage
 from specroll.errors import ConfigError
+from specroll.slime.hiding import hidden
 from specroll.slime.launch.checks import warnings
 from specroll.slime.launch.config_files import cache_folder, inline_config, write_config
-from specroll.slime.launch.hiding import hidden
 from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.summary import summary
 

@@ -1,8 +1,11 @@
 """Says what a slime run gets from specroll, and why."""
 
+from draft import DraftError
 from specroll.model_support import unproved_part
 from specroll.slime.conflicts import obstacle_to_trainer_hooks, unreachable_ranks
 from specroll.slime.deployment import is_disaggregated
+from specroll.slime.draft_store import is_ever_saved
+from specroll.slime.hiding import hidden_tool
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, STEPS, Plan
 from specroll.slime.settings import KEY, has_eagle3, has_engines, has_mtp
 
@@ -67,8 +70,10 @@ def _steps(plan: Plan) -> str:
 
 def _mtp_advice(plan: Plan) -> str | None:
     is_chosen = plan.command.get(ALGORITHM) and not plan.new_draft
-    target = plan.target()
-    if is_chosen or not (target.declares_mtp and target.has_mtp):
+    try:
+        if is_chosen or not plan.target().has_mtp:
+            return None
+    except DraftError:  # this host may have only some of the weights
         return None
     return (
         f"this model has MTP layers, which are a trained draft already. Set {KEY}.draft.kind to "
@@ -78,11 +83,10 @@ def _mtp_advice(plan: Plan) -> str | None:
 
 
 def _kept(plan: Plan) -> str:
-    command = plan.command
     metrics = f"metrics and events, in {plan.settings.out or f'{plan.shared_folder}/runs'}"
     if why_draft_is_not_trained(plan):
         return metrics
-    if command.get("save") and command.get("save_interval"):
+    if is_ever_saved(plan.command.namespace()):
         return f"{metrics}, and the draft, whenever slime saves"
     return (
         f"only {metrics}. What the draft learns is lost when the run ends, because slime never "
@@ -116,7 +120,7 @@ def summary(plan: Plan) -> list[str]:
     if not has_mtp(plan.command.namespace()) and (advice := _mtp_advice(plan)):
         lines.append(f"MTP: {advice}.")
     lines.append(f"Kept: {_kept(plan)}.")
-    if tools := [tool.rpartition(":")[2] for tool in plan.settings.tools]:
+    if tools := [hidden_tool(tool).rpartition(":")[2] for tool in plan.settings.tools]:
         lines.append(f"Tools: {', '.join(tools)}, under a grammar.")
     if environment := plan.settings.environment:
         lines.append(f"Environment: a new {environment.rpartition(':')[2]} for each episode.")
