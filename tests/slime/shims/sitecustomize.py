@@ -5,6 +5,7 @@ A rehearsal runs this in each of its processes, as it would a user's own `sitecu
 
 import sys
 import typing
+from functools import partialmethod
 from types import SimpleNamespace
 
 import typing_extensions
@@ -32,6 +33,13 @@ def initialize_for_numpy_2_and_megatron_0_20(initialize):
     initialize.np = SimpleNamespace(__version__="1.", random=initialize.np.random)
 
 
+def forward_the_collectives_of_torch_2_13(reloadable):
+    names = ("all_gather_single", "reduce_scatter_single")
+    for name in (*names, *(f"{name}_coalesced" for name in names), "all_to_all_single"):
+        method = partialmethod(reloadable.ReloadableProcessGroup._fwd, name)
+        setattr(reloadable.ReloadableProcessGroup, name, method)
+
+
 def patch_sglang_as_slime_does(_):
     if "slime" in sys.modules:  # miles opens sessions
         sessions_are_optional()
@@ -39,6 +47,7 @@ def patch_sglang_as_slime_does(_):
 
 PATCHES = {
     **in_slime_and_miles("backends.sglang_utils.sglang_engine", take_server_args_for_a_dataclass),
+    **in_slime_and_miles("utils.reloadable_process_group", forward_the_collectives_of_torch_2_13),
     "slime.backends.megatron_utils.initialize": initialize_for_numpy_2_and_megatron_0_20,
     "sglang.srt.managers.scheduler_components.weight_updater": patch_sglang_as_slime_does,
 }
