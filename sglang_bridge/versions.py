@@ -57,6 +57,12 @@ class Traits(BaseModel, frozen=True):
     """Whether llguidance ends a grammar with any stop token, and not only the tokenizer's."""
     has_norm_before_fc: Annotated[bool, Mark("0.5.17", "models/llama_eagle3.py", ".input_norm")]
     """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
+    masks_on_cpu: Annotated[bool, Mark("0.5.18", "constrained/xgrammar_backend.py", '== "cpu"')]
+    """Whether xgrammar's masks can be applied on a CPU."""
+    pads_cpu_batches: Annotated[
+        bool, Mark("0.5.19", "model_executor/forward_batch_info.py", "get_cpu_graph_seq_len_fill")
+    ]
+    """Whether DP attention can pad a batch on a CPU."""
     records_weight_versions: Annotated[
         bool, Mark("0.5.19", _UPDATER, "def record_weight_version_after_update(")
     ]

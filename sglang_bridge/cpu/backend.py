@@ -8,7 +8,7 @@ import torch
 from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS
 
 from sglang_bridge import hooks, versions
-from sglang_bridge.cpu import fp8, linear, linear_attention, memory, sampling
+from sglang_bridge.cpu import fp8, gaps, linear, linear_attention, memory, sampling
 from sglang_bridge.hooks import Hook
 
 
@@ -30,29 +30,6 @@ def _without_nccl(original: Hook, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"use_pynccl": False})
 
 
-def _with_draft_lengths(
-    original: Hook,
-    backend: Any,
-    q: Any,
-    k: Any,
-    v: Any,
-    layer: Any,
-    batch: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Attends over the lengths that the backend has prepared, where SGLang would overwrite them."""
-    lengths = batch.seq_lens
-    if batch.forward_mode.is_target_verify():
-        batch.seq_lens = backend.extend_metadata[0]
-    elif backend.draft_decode_metadata is not None:
-        batch.seq_lens = backend.draft_decode_metadata[1]
-    try:
-        return original(backend, q, k, v, layer, batch, *args, **kwargs)
-    finally:
-        batch.seq_lens = lengths
-
-
 def _prepare_cpu_speculation() -> dict[str, Hook]:
     if not versions.installed().has_cpu_speculation:
         from sglang_bridge.cpu import backport
@@ -60,15 +37,7 @@ def _prepare_cpu_speculation() -> dict[str, Hook]:
         return backport.prepare()
     # `intel_amx` is the backend that calls our ops, but SGLang renames it on hosts without AMX.
     ATTENTION_BACKENDS["torch_native"] = ATTENTION_BACKENDS["intel_amx"]
-    found: dict[str, Hook] = {
-        "speculative.draft_utils.DraftBackendFactory._create_backend": _alias_draft_backend
-    }
-    if not versions.installed().cpu_attention_sees_drafts:
-        for name in ("forward_extend", "forward_decode"):
-            found[f"layers.attention.intel_amx_backend.IntelAMXAttnBackend.{name}"] = (
-                _with_draft_lengths
-            )
-    return found
+    return {"speculative.draft_utils.DraftBackendFactory._create_backend": _alias_draft_backend}
 
 
 def register() -> None:
@@ -81,6 +50,7 @@ def register() -> None:
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
             **_prepare_cpu_speculation(),
+            **gaps.hooks(),
             **fp8.prepare(),
             **linear_attention.HOOKS,
             **memory.HOOKS,

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import xgrammar
 from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -11,9 +10,9 @@ from sglang.srt.speculative import eagle_utils
 from sglang.srt.speculative.triton_ops import cache_locs
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.overrides import TorchFunctionMode
 
 from sglang_bridge.cpu.attention import back_to_back, extend, require_plain
+from sglang_bridge.cpu.gaps import on_cpu
 from sglang_bridge.cpu.tree import build_draft_decode_metadata_cpu
 from sglang_bridge.hooks import Hook
 
@@ -99,23 +98,6 @@ def _draft_extend_backend(original: Hook, factory: Any) -> Any:
     return TorchNativeAttnBackend(factory.draft_model_runner)
 
 
-def _mask_on_cpu(original: Hook, grammar: Any, logits: Tensor, vocab_mask: Tensor) -> None:
-    xgrammar.apply_token_bitmask_inplace(logits, vocab_mask, backend="cpu")
-
-
-class _OnCpu(TorchFunctionMode):
-    """Creates on the CPU, and unpinned, the tensors that are asked for on a GPU or for one."""
-
-    def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kept = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
-        return op(*args, **kept | ({"device": "cpu"} if kept.get("device") == "cuda" else {}))
-
-
-def _on_cpu(original: Hook, *args: Any, **kwargs: Any) -> Any:
-    with _OnCpu():
-        return original(*args, **kwargs)
-
-
 def prepare() -> dict[str, Hook]:
     """Patches SGLang to run its tree kernels in Triton's interpreter, and returns the hooks."""
     # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
@@ -130,10 +112,8 @@ def prepare() -> dict[str, Hook]:
     return {
         f"{attention}.forward_extend": _attend_by_position,
         f"{attention}.forward_decode": _attend_by_position,
-        f"{attention}.get_cuda_graph_seq_len_fill_value": lambda original, backend: 1,
-        f"{batch}.prepare_mlp_sync_batch": _on_cpu,
-        "speculative.eagle_info.EagleVerifyInput.create_idle_input": _on_cpu,
+        f"{batch}.prepare_mlp_sync_batch": on_cpu,
+        "speculative.eagle_info.EagleVerifyInput.create_idle_input": on_cpu,
         f"{factory}.create_decode_backend": _draft_decode_backend,
         f"{factory}.create_draft_extend_backend": _draft_extend_backend,
-        "constrained.xgrammar_backend.XGrammarGrammar.apply_vocab_mask": _mask_on_cpu,
     }
