@@ -160,8 +160,12 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
     except Exception as error:
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
+        # Only its program is named, since its arguments may hold a key.
+        program = "".join(
+            command.split()[:1] if isinstance(command, str) else map(str, command[:1])
+        )
         raise TaskError(
-            f"The MCP server {command!r} did not list its tools ({error!r}). Check the command, "
+            f"The MCP server {program!r} did not list its tools ({error!r}). Check the command, "
             "and its output above."
         ) from None
     return [_offered(server, tool) for tool in listed]

@@ -114,6 +114,8 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
         `target` is the target's Hugging Face config.
         """
+        by_layer = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+        target = target | {k: max(target[k]) for k in by_layer if isinstance(target.get(k), list)}
         sizes = ("hidden_size", "num_attention_heads", "vocab_size", "num_hidden_layers")
         if lacking := [key for key in sizes if not target.get(key)]:
             raise DraftError(
@@ -121,13 +123,13 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
             )
         width, depth = target["hidden_size"], target["num_hidden_layers"]
         heads, kv_heads, head_dim = _attention_for(target)
-        mlp = target.get("intermediate_size")  # a model whose MLPs are all experts may have none
+        mlp = target.get("intermediate_size") or 4 * width  # all of its MLPs may be experts
         low, middle, high = default_layers(depth)
         return cls.from_fields(
             {
                 "hidden_size": width,
                 "target_hidden_size": width,
-                "intermediate_size": mlp if mlp and isinstance(mlp, int) else 4 * width,
+                "intermediate_size": mlp,
                 "num_attention_heads": heads,
                 "num_key_value_heads": kv_heads,
                 "head_dim": head_dim,

@@ -268,11 +268,13 @@ class RolloutHooks:
         version = self._served.draft.version if self._served and not self._never_rests else None
         is_suspect = self._targets.is_suspect
         metadata = {}
-        with self._monitor.tolerating("the samples' metadata for the draft"):
-            for sample in finished:
+        failures: list[Alarm] = []
+        for sample in finished:  # one by one, so that an odd sample costs the others nothing
+            with tolerating("the samples' metadata for the draft", failures.append):
                 metadata[shared_store.key_of(sample.tokens)] = samples.metadata_of(
                     sample, version, is_suspect=is_suspect, rollout_s=rollout_s
                 )
+        self._monitor.announce(failures[:1])
         shared_store.add_metadata(metadata, framework.replayed_rollouts(self.args))
 
     def _warn_of_unused_tools(self, finished: list[Any]) -> None:

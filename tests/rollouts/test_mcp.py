@@ -77,5 +77,6 @@ def test_the_server_ends_with_its_process():
 
 @pytest.mark.parametrize("command", ["no-such-program", f"{sys.executable} -c pass", "'"])
 def test_a_server_that_does_not_start_is_named(command):
-    with pytest.raises(TaskError, match=r"The MCP server .* did not list its tools"):
-        mcp_tools(command)
+    with pytest.raises(TaskError, match=r"The MCP server .* did not list its tools") as raised:
+        mcp_tools(f"{command} --api-key hunter2")
+    assert "hunter2" not in str(raised.value)

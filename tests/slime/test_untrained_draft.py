@@ -106,6 +106,21 @@ def test_the_draft_is_served_in_the_targets_dtype(slime_command, dtype, flags, s
     assert command.get("sglang_dtype") == served
 
 
+def test_a_nested_config_without_a_dtype_has_the_outer_one(slime_command):
+    outer = {"architectures": ["Qwen3ForCausalLM"], "dtype": "bfloat16"}
+    model = write("model", outer | {"text_config": config_of("GLM-4.7", dtype=None)})
+    command = make_plan(*slime_command(f"--hf-checkpoint {model}")).command
+    assert command.get("sglang_dtype") == "bfloat16"
+
+
+def test_sizes_that_differ_by_layer_count_as_the_largest():
+    sizes = {"intermediate_size": [8192, 12288], "num_attention_heads": [96, 48]}
+    by_layer = config_of("GLM-4.7", **sizes, num_key_value_heads=[8, 4])
+    assert DraftConfig.for_target(by_layer, 100) == DraftConfig.for_target(
+        config_of("GLM-4.7"), 100
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "backend"),
     [

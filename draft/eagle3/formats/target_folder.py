@@ -29,7 +29,9 @@ class TargetFolder:
         self._folder = folder
         try:
             outer = read_config(folder)
-            self.config: dict[str, Any] = outer | (outer.get("text_config") or {})
+            inner = outer.get("text_config") or {}
+            given = {key: value for key, value in inner.items() if value is not None}
+            self.config: dict[str, Any] = inner | outer | given
             self.config = {
                 new: outer[k] for k, new in _SYNONYMS.items() if k in outer
             } | self.config
