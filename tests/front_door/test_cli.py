@@ -53,7 +53,7 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert driver.returncode == 0, stderr
     assert not leftovers.remaining()
     assert [line[:8] for line in stdout.splitlines()] == ["step 1/2", "step 2/2"]
-    assert [line.split()[0] for line in messages(stderr)] == ["Starting", "No", "Done."]
+    assert [line.split()[0] for line in messages(stderr)] == ["wandb", "Starting", "No", "Done."]
     rows = read_lines(out / "metrics.jsonl")
     assert wandb_history(out) == rows
     for row in rows:
@@ -93,7 +93,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
         else:
             driver.terminate()
         stderr = driver.communicate()[1]
-        assert (driver.returncode, messages(stderr)[1:]) == (130, ["specroll: interrupted."])
+        assert (driver.returncode, messages(stderr)[2:]) == (130, ["specroll: interrupted."])
         assert list((tmp_path / "run").glob("checkpoints/0*/policy/model.safetensors"))
     assert not leftovers.remaining()
     before = read_lines(tmp_path / "run" / "metrics.jsonl")
