@@ -53,7 +53,7 @@ test-miles: install-slime  ## miles' own code, from checkouts.
 	@test -d "$(MILES)/miles" -a -d "$(MEGATRON)/megatron/training" || { \
 		echo "Give checkouts of miles and its Megatron-LM: MILES=PATH MEGATRON=PATH." >&2; exit 2; }
 	PYTHONPATH="$(abspath $(MILES))" MILES="$(abspath $(MILES))" MEGATRON="$(abspath $(MEGATRON))" \
-		.venv-slime/bin/pytest -m miles $(NO_SKIPS) $(ARGS)
+		.venv-slime/bin/pytest -m miles tests/slime/test_real_miles.py $(LATER) $(NO_SKIPS) $(ARGS)
 
 test-gpu:  ## What needs a GPU and no engine, in $(PYTHON)'s own environment. It prints its figures.
 	PYTHONPATH=.gpu-deps $(PYTHON) -c "import pydantic" 2>/dev/null \

@@ -56,6 +56,7 @@ def test_an_idle_engine_gets_nccl_and_none_gets_what_would_fail(engine_gpu, opti
 
 def test_an_engine_that_nccl_cannot_connect_gets_files(engine, monkeypatch, caplog):
     """Both ends are said to have GPUs, so the real NCCL is tried, and fails."""
+    caplog.set_level("WARNING", "weight_sync")  # which the tests of commands raise
     ranks = [Rank(hardware="", gpu="b", visible_gpus=["b"])]
     monkeypatch.setattr(
         plugin, "usable_transports", lambda *_, **given: usable_transports("a", ranks, **given)
