@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import ObjectLostError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.errors import RolloutError, TaskError, first_error_alone
@@ -76,13 +77,15 @@ def _pickled(config: AgentLoopConfig) -> bytes:
         ) from None
 
 
-def _placement_resources(urls: Sequence[str]) -> dict[str, float]:
-    """Returns Ray resources that pin an actor to this host if any engine is on loopback.
+def _host_for(worker: int, urls: Sequence[str]) -> NodeAffinitySchedulingStrategy:
+    """Takes the hosts in turn. Ray places an actor of no CPUs at random, unless it is pinned.
 
-    Such engines cannot be reached from another host.
+    If any engine is on loopback, no other host could reach it.
     """
-    is_local = any(urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in urls)
-    return {f"node:{ray.util.get_node_ip_address()}": 0.001} if is_local else {}
+    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+    if any(urlsplit(url).hostname in ("127.0.0.1", "localhost", "::1") for url in urls):
+        nodes = [ray.get_runtime_context().get_node_id()]
+    return NodeAffinitySchedulingStrategy(nodes[worker % len(nodes)], soft=False)
 
 
 class Workers:
@@ -98,10 +101,8 @@ class Workers:
         """Runs `shard` on one actor. If that dies, a new one runs the unfinished groups."""
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
-                resources = _placement_resources(request.urls)
-                actor = ray.remote(_Worker).options(
-                    num_cpus=0, resources=resources, scheduling_strategy="SPREAD"
-                )
+                host = _host_for(worker, request.urls)
+                actor = ray.remote(_Worker).options(num_cpus=0, scheduling_strategy=host)
                 self._actors[worker] = actor.remote(self._config)
             stream = (used := self._actors[worker]).run_groups.remote(request, shard)
             try:
@@ -110,7 +111,7 @@ class Workers:
                     del shard[index]
                     on_group(index, group)
                 return
-            except (RayActorError, ObjectLostError):  # a long group waits in its host's memory
+            except (RayActorError, ActorUnschedulableError, ObjectLostError):  # it or its host died
                 if self._actors[worker] is used:  # or another rollout has replaced it
                     self._actors[worker] = None
             except RayTaskError as error:
