@@ -50,7 +50,7 @@ def register() -> None:
             "entrypoints.engine._set_envs_and_config": _fork_workers,
             "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
             **_prepare_cpu_speculation(),
-            **gaps.hooks(),
+            **gaps.prepare(),
             **fp8.prepare(),
             **linear_attention.HOOKS,
             **memory.HOOKS,

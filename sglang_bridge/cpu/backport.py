@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from sglang.srt.distributed.parallel_state import GroupCoordinator
 from sglang.srt.environ import envs
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.speculative import eagle_utils
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from sglang_bridge.cpu.attention import back_to_back, extend, require_plain
-from sglang_bridge.cpu.gaps import on_cpu
 from sglang_bridge.cpu.tree import build_draft_decode_metadata_cpu
 from sglang_bridge.hooks import Hook
 
@@ -103,17 +101,11 @@ def prepare() -> dict[str, Hook]:
     # XPU is the one platform whose tree kernels are Triton, which can be interpreted.
     eagle_utils._is_xpu = cache_locs._is_xpu = True
     envs.SGLANG_NATIVE_MOVE_KV_CACHE.set(True)  # for a tree's accepted path
-    # DP attention's collectives are registered as ops for CUDA alone.
-    for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
-        setattr(GroupCoordinator, name, getattr(GroupCoordinator, f"_{name}"))
     attention = "layers.attention.torch_native_backend.TorchNativeAttnBackend"
-    batch = "model_executor.forward_batch_info.ForwardBatch"
     factory = "speculative.draft_utils.DraftBackendFactory"
     return {
         f"{attention}.forward_extend": _attend_by_position,
         f"{attention}.forward_decode": _attend_by_position,
-        f"{batch}.prepare_mlp_sync_batch": on_cpu,
-        "speculative.eagle_info.EagleVerifyInput.create_idle_input": on_cpu,
         f"{factory}.create_decode_backend": _draft_decode_backend,
         f"{factory}.create_draft_extend_backend": _draft_extend_backend,
     }

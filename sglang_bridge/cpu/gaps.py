@@ -3,6 +3,7 @@
 from typing import Any
 
 import xgrammar
+from sglang.srt.distributed.parallel_state import GroupCoordinator
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -49,20 +50,25 @@ class _OnCpu(TorchFunctionMode):
         return op(*args, **kept | ({"device": "cpu"} if kept.get("device") == "cuda" else {}))
 
 
-def on_cpu(original: Hook, *args: Any, **kwargs: Any) -> Any:
+def _on_cpu(original: Hook, *args: Any, **kwargs: Any) -> Any:
     with _OnCpu():
         return original(*args, **kwargs)
 
 
-def hooks() -> dict[str, Hook]:
-    """Returns the hooks for what the installed SGLang lacks."""
+def prepare() -> dict[str, Hook]:
+    """Patches in what the installed SGLang lacks, and returns the hooks for the rest."""
     traits = versions.installed()
     found: dict[str, Hook] = {}
     if not traits.masks_on_cpu:
-        found[f"{_GRAMMAR}.allocate_vocab_mask"] = on_cpu
+        found[f"{_GRAMMAR}.allocate_vocab_mask"] = _on_cpu
         found[f"{_GRAMMAR}.apply_vocab_mask"] = _mask_on_cpu
     if not traits.pads_cpu_batches:
         found[f"{_ANY_ATTENTION}.get_cuda_graph_seq_len_fill_value"] = lambda original, backend: 1
+        found["model_executor.forward_batch_info.ForwardBatch.prepare_mlp_sync_batch"] = _on_cpu
+        found["speculative.eagle_info.EagleVerifyInput.create_idle_input"] = _on_cpu
+        # DP attention's collectives are registered as ops for CUDA alone.
+        for name in ("all_gather_into_tensor", "reduce_scatter_tensor"):
+            setattr(GroupCoordinator, name, getattr(GroupCoordinator, f"_{name}"))
     if traits.has_cpu_speculation and not traits.cpu_attention_sees_drafts:
         found[f"{_ATTENTION}.forward_extend"] = _with_draft_lengths
         found[f"{_ATTENTION}.forward_decode"] = _with_draft_lengths
