@@ -9,7 +9,9 @@ STANDARD := essential or not (own_engine or soak or root or gpu or slime or mile
 # Only tests without an engine run in parallel, since the others check for leftover processes.
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 BIN := .venv/bin
-WHEELS := 0.5.15.post1 0.5.16 0.5.17 0.5.18 0.5.19 0.5.20 0.5.21 0.5.22 0.5.23 1.0.1
+# The older ones cannot be imported beside the newer ones' transformers.
+OLDER_WHEELS := 0.5.15.post1 0.5.16 0.5.17 0.5.18 0.5.19 0.5.20 0.5.21
+NEWER_WHEELS := 0.5.22 0.5.23 1.0.1
 LATER := tests/slime/test_later_rehearsals.py
 NO_SKIPS := --allowed-skips=/dev/null
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
@@ -35,8 +37,9 @@ test-extended: install  ## All that `make test` leaves out, and the whole contra
 
 test-compat: test-wheels contract-oldest contract-slime contract-newest
 
-test-wheels: install-newest  ## That each hook fits each of WHEELS: versions, wheels or folders.
-	.venv-newest/bin/python -m tests.support.hook_check $(WHEELS)
+test-wheels: install-slime install-newest  ## That each hook fits each released SGLang.
+	.venv-slime/bin/python -m tests.support.hook_check $(OLDER_WHEELS)
+	.venv-newest/bin/python -m tests.support.hook_check $(NEWER_WHEELS)
 
 contract-%: install-%
 	.venv-$*/bin/pytest -m "contract and not gpu" $(ARGS)
