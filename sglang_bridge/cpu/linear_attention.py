@@ -127,7 +127,7 @@ def fused_qkvzba_split_reshape_cat_contiguous_cpu(
     return qkv, z.unflatten(1, (value_heads, value_size)), *ba.chunk(2, 1)
 
 
-def _gated_norm(original: object, norm: Any, x: Tensor, z: Tensor) -> Tensor:
+def _gated_norm(original: object, norm: Any, x: Tensor, z: Tensor, backend: Any = None) -> Tensor:
     gate = z.sigmoid() if getattr(norm, "activation", None) == "sigmoid" else silu(z)
     return rms_norm(x, x.shape[-1:], norm.weight, norm.eps) * gate
 

@@ -29,10 +29,14 @@ def _takes(function, positional, keywords):
     return True
 
 
-def _declared_call(original):
+def _declared_call(original, hook):
     """The call that gives every parameter, as a count of positions and a set of keywords."""
     every = inspect.signature(original).parameters.values()
     positional = sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in every)
+    if any(p.kind is p.VAR_POSITIONAL for p in every):  # it passes on whatever the hook needs
+        own = inspect.signature(hook).parameters.values()
+        needed = sum(p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty for p in own)
+        positional = max(positional, needed - 1)
     return positional, frozenset(p.name for p in every if p.kind is p.KEYWORD_ONLY)
 
 
@@ -59,7 +63,7 @@ def misfit(target, hook, sources=()):
     # Modules are called by another name than `forward`, and request handlers through a table.
     called_as = {"__init__": owner.__name__, "forward": None}.get(name, name)
     written = {c for c in _written_calls(called_as, sources, is_method) if _takes(original, *c)}
-    for positional, keywords in written or [_declared_call(original)]:
+    for positional, keywords in written or [_declared_call(original, hook)]:
         if not _takes(hook, 1 + positional, keywords):
             return (
                 f"{target}{inspect.signature(original)} is called with {positional} arguments and "
