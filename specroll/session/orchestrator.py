@@ -34,7 +34,8 @@ from specroll.session.rpc import Ranks
 from specroll.session.sampling import SessionRollouts
 from specroll.session.worker import TrainerWorker
 from specroll.storage import checkpoints
-from specroll.storage.checkpoints import Checkpoint, Manifest, Retention
+from specroll.storage.checkpoints import Checkpoint, Manifest
+from specroll.storage.retention import Retention
 from specroll.storage.run_dir import RunFolder
 from specroll.trainer.distill import DistillSample
 from weight_sync import EngineReport, SyncError

@@ -5,7 +5,6 @@ Each is written under a temporary name, and renamed once it is complete on disk.
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -48,13 +47,13 @@ class Checkpoint:
         return self.path / "draft" if self.manifest.has_draft else None
 
 
-def _complete_checkpoints(folder: Path) -> list[Path]:
+def complete_checkpoints(folder: Path) -> list[Path]:
     return sorted((p for p in folder.glob("*") if p.name.isdecimal()), key=lambda p: int(p.name))
 
 
 def latest(folder: Path) -> Checkpoint | None:
     """Returns the newest complete checkpoint in `folder`, or None if there is none."""
-    if not (found := _complete_checkpoints(folder)):
+    if not (found := complete_checkpoints(folder)):
         return None
     file = found[-1] / _MANIFEST
     try:
@@ -69,7 +68,7 @@ def latest(folder: Path) -> Checkpoint | None:
         ) from None
 
 
-def _remove(checkpoint: Path) -> None:
+def remove(checkpoint: Path) -> None:
     """Deletes a checkpoint. It is renamed first, so that a half-deleted one is never resumed."""
     shutil.rmtree(checkpoint.rename(checkpoint.with_name(_DELETING)))
 
@@ -79,7 +78,7 @@ def _write_error(folder: Path, error: Exception) -> OSError:
     reason = "the disk is full. Free some space" if is_full else f"{error!r}. Fix that"
     last = (
         f"{complete[-1]} is complete"
-        if (complete := _complete_checkpoints(folder))
+        if (complete := complete_checkpoints(folder))
         else "There is no earlier one"
     )
     return OSError(f"Cannot write a checkpoint in {folder}: {reason}, and resume. {last}.")
@@ -102,33 +101,3 @@ def writing(folder: Path, manifest: Manifest) -> Iterator[Path]:
             unfinished.close()
         except Exception as error:  # torch and safetensors raise different types for a failed write
             raise _write_error(folder, error) from error
-
-
-@dataclass
-class Retention:
-    """Keeps the newest `keep` checkpoints, and the newest whose policy is known to be sound.
-
-    Whether a step has ruined the policy shows only in the next, after its checkpoint is written.
-    """
-
-    folder: Path
-    keep: int
-    sound_step: int
-
-    def _sound(self) -> Path | None:
-        found = reversed(_complete_checkpoints(self.folder))
-        return next((path for path in found if int(path.name) <= self.sound_step), None)
-
-    def prune(self, sound_step: int = -1) -> None:
-        self.sound_step = max(self.sound_step, sound_step)
-        for old in set(_complete_checkpoints(self.folder)[: -self.keep]) - {self._sound()}:
-            _remove(old)
-
-    def set_aside_unsound(self) -> str:
-        """Renames the later checkpoints, and returns a sentence on where a resume would begin."""
-        for path in _complete_checkpoints(self.folder):
-            if int(path.name) > self.sound_step:
-                path.rename(tempfile.mkdtemp(prefix=f"diverged-{path.name}-", dir=self.folder))
-        if sound := self._sound():
-            return f"The last sound checkpoint is {sound}, and a resume begins there."
-        return "No checkpoint is from before the policy diverged, so a resume begins anew."
