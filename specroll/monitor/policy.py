@@ -1,6 +1,7 @@
 """Detects a policy that has diverged, and a trainer whose log-probs are not the engines'."""
 
 import math
+from dataclasses import dataclass
 from enum import Enum
 from statistics import median
 
@@ -17,6 +18,15 @@ class Precision(Enum):
     FLOAT32 = 0.02
     SIXTEEN_BITS = 0.1
     QUANTISED = 0.15
+
+
+@dataclass(frozen=True)
+class PolicyReading:
+    """The trainer's numbers of one iteration. One that was not measured is None."""
+
+    gap: float | None
+    grad_norm: float | None
+    is_float32: bool
 
 
 class PolicyWatch:

@@ -17,7 +17,7 @@ from rollout.metrics import (
     outcome_metrics,
     rollout_metrics,
 )
-from specroll.monitor.monitor import Traffic
+from specroll.monitor.traffic import Traffic
 
 _TIMED = ("rollout", "draft", "sync", "checks")
 

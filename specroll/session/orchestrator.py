@@ -21,8 +21,8 @@ from specroll.hub import local_folder
 from specroll.monitor.alarms import tolerating
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.logger import RunLogger
-from specroll.monitor.monitor import Monitor, Traffic
-from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, GRAD_NORM_KEY, PolicyWatch
+from specroll.monitor.monitor import Monitor
+from specroll.monitor.policy import GRAD_NORM_KEY, PolicyReading
 from specroll.monitor.report.page import write_report
 from specroll.monitor.wandb import WandbLogger
 from specroll.session.engines import admin_key, open_engines
@@ -66,7 +66,6 @@ class Orchestrator:
         model = local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
         self._sampling = SessionRollouts(config, model, task, key)
-        self._policy_watch = PolicyWatch(config.monitor.max_logprob_gap)
         self._labels_are_optional = task["reward"] is None
         self._lock = RLock()  # a script may wait for a rollout in one thread, and sync in another
         self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
@@ -116,7 +115,7 @@ class Orchestrator:
                 has_eagle3=trainer.eagle3 is not None,
             )
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
-                self._monitor.restore_probe(checkpoint.manifest.probe)
+                self._monitor.fleet.restore_probe(checkpoint.manifest.probe)
             else:
                 self.begin()
             self._resources = resources.pop_all()
@@ -129,7 +128,7 @@ class Orchestrator:
     def begin(self) -> None:
         """Makes the first sync and health check, and starts the clock of the first iteration."""
         with stage("Syncing"):
-            self._check(self._push(self.step))
+            self._monitor.after_sync(self._push(self.step))
         self._monitor.enforce()
         self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # its timings exclude start-up
@@ -157,9 +156,9 @@ class Orchestrator:
         with self._resources, self._keeping_the_first_error():
             if last := measured_only(self._iteration.evaluation_metrics()):  # no sync will log it
                 self._logger.iteration({STEP_KEY: self.step, **last}, {}, [])
-            if failed and self._policy_watch.has_diverged:
+            if failed and self._monitor.policy.has_diverged:
                 note(self._retention.set_aside_unsound())
-            elif not self._policy_watch.is_suspect:
+            elif not self._monitor.policy.is_suspect:
                 self._retention.prune(sound_step=self.step)
             if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
                 self._ranks.collective_rpc(TrainerWorker.save, self.run.draft)
@@ -172,7 +171,7 @@ class Orchestrator:
             step=self.step,
             has_draft=bool(eagle3 and not eagle3.needs_distilling),
             draft_data_step=eagle3.data_step if eagle3 else None,
-            probe=self._monitor.frozen_probe,
+            probe=self._monitor.fleet.frozen_probe,
         )
         with checkpoints.writing(self.run.checkpoints, manifest) as folder:
             self._ranks.collective_rpc(TrainerWorker.save, folder / "draft")
@@ -250,11 +249,10 @@ class Orchestrator:
 
     def _sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
         iteration, trainer, version = self._iteration, self._trainer, self.step + 1
-        watch, traffic = self._policy_watch, iteration.traffic()
-        precision = self._monitor.precision(trainer_is_float32=trainer.is_float32)
-        self._monitor.announce(watch.observe(logprob_gap, extra.get(GRAD_NORM_KEY), precision))
-        traffic.policy_is_suspect = watch.is_suspect
-        if not watch.is_suspect:
+        traffic = iteration.traffic()
+        reading = PolicyReading(logprob_gap, extra.get(GRAD_NORM_KEY), trainer.is_float32)
+        self._monitor.after_training(reading)
+        if not self._monitor.policy.is_suspect:
             self._retention.prune(sound_step=self.step)
         sampled = [e.tokens[at] for e in iteration.episodes for at in e.sampled_positions]
         with stage("Training the draft"), iteration.timing("draft"):
@@ -265,7 +263,7 @@ class Orchestrator:
             with iteration.timing("sync"):
                 reports = self._push(version)
             with iteration.timing("checks"):
-                self._check(reports, traffic)
+                self._monitor.after_sync(reports, traffic, may_defer=self._works_during_rollout)
         own: Metrics = {STEP_KEY: iteration.step}
         with self._monitor.tolerating("the episodes' metrics"):
             own = iteration.metrics()
@@ -274,20 +272,12 @@ class Orchestrator:
             **draft_metrics,
             "sync/target_version": version,
             "sync/draft_version": trainer.draft.version if trainer.draft else None,
-            GAP_KEY: logprob_gap,
-            DIVERGED_KEY: 1 if watch.has_diverged else None,
         }
         episodes = map(EpisodeRow.of, iteration.episodes)
-        row = self._monitor.finish_step(traffic, trainer.steps, measured, episodes, extra)
+        row = self._monitor.end_step(traffic, trainer.steps, measured, episodes, extra)
         self._iteration = Iteration(step=version)
         self._monitor.enforce()
         return row
-
-    def _check(self, reports: Sequence[EngineReport], traffic: Traffic | None = None) -> None:
-        self._monitor.check(
-            reports, traffic, may_defer=bool(traffic) and self._works_during_rollout
-        )
-        self._policy_watch.is_not_finite_on_engines = self._monitor.policy_is_not_finite
 
     def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
         """Makes the prompts of these episodes the probe, if it is not frozen yet.
@@ -296,10 +286,10 @@ class Orchestrator:
         Unconstrained replies may end at once.
         """
         if episodes:
-            forced = self._config.rollout.forces_a_call and self._config.monitor.probe_with_grammar
+            forced = self._config.rollout.forces_a_call
             constraint = episodes[0].turns[0].constraint if forced else None
             prompts = [episode.prompt_tokens for episode in episodes]
-            self._monitor.freeze_probe(prompts, constraint.request if constraint else {})
+            self._monitor.fleet.freeze_probe(prompts, constraint.request if constraint else {})
 
     def _require_current_engines(self) -> None:
         if not self._engines_are_current:
@@ -308,7 +298,7 @@ class Orchestrator:
     def _verify_before_rollout(self) -> None:
         """Repairs any engine that has changed since the last sync, before it samples anything."""
         self._require_current_engines()
-        if self._policy_watch.is_not_finite_on_engines:  # sampling would fail, or kill a GPU engine
+        if self._monitor.policy.is_not_finite_on_engines:  # sampling might kill a GPU engine
             raise HealthError(
                 "The policy has diverged: its log-probs are not finite. Resume from the last sound "
                 "checkpoint with a lower learning rate, or load sound weights and call `sync`."
@@ -321,12 +311,12 @@ class Orchestrator:
         with stage("Repairing engines"), self._iteration.timing("sync"):
             reports = self._push(self.step)
         with self._iteration.timing("checks"):
-            self._check(reports)
+            self._monitor.after_sync(reports)
         self._monitor.enforce()
 
     def _restart_dead(self, suspects: Collection[str] = ()) -> bool:
         causes = self.engines.restart_dead(suspects)
-        self._monitor.why_engines_ended |= causes
+        self._monitor.fleet.why_engines_ended |= causes
         for rollout in self._sampling.pending if causes else ():
             rollout.met_a_restart = True
         return bool(causes)
@@ -344,7 +334,7 @@ class Orchestrator:
                     break
                 except SyncError as error:
                     if not (tries_left and self._restart_dead([r.url for r in error.reports])):
-                        self._monitor.check(error.reports)  # records the cause in the run's events
+                        self._monitor.after_sync(error.reports)  # for the run's events
                         raise
             self._engines_are_current = True
         finally:
@@ -374,7 +364,7 @@ class Orchestrator:
                 self._require_current_engines()
                 if self._restart_dead(rollout.suspects):
                     free_ranks()
-                    self._check(self._push(self.step))
+                    self._monitor.after_sync(self._push(self.step))
                 return self._trainer.weights.serving if rollout.met_a_restart else None
 
         try:
@@ -394,5 +384,5 @@ class Orchestrator:
         episodes = [DistillSample.of(episode) for (episode,) in groups if not episode.error]
         note("No draft was given, so one is distilled from the policy's own episodes.")
         self._ranks.collective_rpc(TrainerWorker.distill, episodes, self.step)
-        self._check(self._push(self.step))
+        self._monitor.after_sync(self._push(self.step))
         self._monitor.restart_speedup()

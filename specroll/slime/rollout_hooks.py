@@ -16,7 +16,8 @@ from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.monitor.alarms import FLEET, Alarm, tolerating
 from specroll.monitor.logger import RunLogger
-from specroll.monitor.monitor import Monitor, Traffic
+from specroll.monitor.monitor import Monitor
+from specroll.monitor.traffic import Traffic
 from specroll.monitor.wandb import WandbLogger
 from specroll.slime import framework, samples, shared_store, store_actor
 from specroll.slime.conflicts import check_deployment, settings_in
@@ -121,7 +122,7 @@ class RolloutHooks:
         self._monitor.announce(failures)
         if not self.engines.is_disaggregated:  # such an engine cannot answer a request by itself
             prompts = run_sync(general_prompts(self.engines.quick_client(urls[0])))
-            self._monitor.freeze_probe(prompts, {}, provisional=True)
+            self._monitor.fleet.freeze_probe(prompts, {}, provisional=True)
 
     def _check_engines(self, urls: list[str]) -> None:
         """Raises `ConfigError` if an EAGLE3 run has an engine that cannot take a draft push."""
@@ -178,7 +179,7 @@ class RolloutHooks:
         reports = run_sync(self.engines.reconcile(None if evaluation else rollout_id, draft))
         self._talk_to_trainer()
         self._monitor.announce(self._targets.alarms + self._mtp.alarms)
-        self._monitor.check(reports, self._traffic({}))
+        self._monitor.after_sync(reports, self._traffic({}))
         if not self.engines.serving:
             raise EngineError(
                 "\n".join(["No engine can serve.", *(str(r.problem) for r in reports)])
@@ -218,7 +219,7 @@ class RolloutHooks:
         draft_tokens = self.args.sglang_speculative_num_draft_tokens
         with self._monitor.tolerating("the samples' speculation counts"):
             for sample in finished:
-                samples.fix_spec_info(sample, draft_tokens or self._monitor.draft_tokens)
+                samples.fix_spec_info(sample, draft_tokens or self._monitor.fleet.draft_tokens)
 
     def finish_evaluation(self, output: Any) -> Any:
         """Fixes the speculation counts in an evaluation's output, and drops its failed samples."""
@@ -288,7 +289,7 @@ class RolloutHooks:
     def _freeze_probe(self, groups: list[Any]) -> None:
         firsts = (next(samples.flattened(group)) for group in groups)
         prompts = [s.tokens[: len(s.tokens) - s.response_length] for s in firsts]
-        self._monitor.freeze_probe(prompts, {})
+        self._monitor.fleet.freeze_probe(prompts, {})
 
     def _log(self, groups: list[Any], traffic: Traffic) -> dict[str, float]:
         rollout_id, reward_key = self._rollout_id, self.args.reward_key
@@ -305,7 +306,7 @@ class RolloutHooks:
             measured |= samples.sample_metrics(groups, reward_key, traffic.rollout_s)
         rows = (samples.episode_row(sample, reward_key) for sample in samples.flattened(groups))
         traffic.matched_targets = self._targets.take_matched()
-        return self._monitor.finish_step(traffic, self._monitor.draft_steps, measured, rows)
+        return self._monitor.end_step(traffic, self._monitor.fleet.draft_steps, measured, rows)
 
     def finish(self, rollout_id: int, output: Any) -> Any:
         """Sends sample metadata to the trainer, logs the metrics, and adds them to `output`."""
