@@ -1,33 +1,76 @@
-"""Writes files and folders under a temporary name, so that a reader never sees half of one."""
+"""Writes files and folders under a temporary name, so that a reader never sees half of one.
 
+Each writer has a scratch folder of its own, which it keeps locked. One that is not locked was left
+by a writer that was killed, and the next writer removes it.
+"""
+
+import errno
+import fcntl
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
+"""How the name of a scratch folder begins."""
+_LOCK = ".writer"
 
 
-def _set_mode(file: Path, like: int) -> None:
+def lock(file: IO[str]) -> bool:
+    """Locks an open file until it is closed, and returns False if its filesystem has no locks.
+
+    Raises `BlockingIOError` if someone else has the lock, or had it and has removed the file.
+    """
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    if not os.fstat(file.fileno()).st_nlink:
+        raise BlockingIOError
+    return True
+
+
+def _remove_abandoned(parent: Path) -> None:
+    for marker in list(parent.glob(f"{PARTIAL}-*/{_LOCK}")):
+        with suppress(OSError), marker.open("r+") as file:
+            if marker.stat().st_size and lock(file):  # it is empty until its writer has the lock
+                shutil.rmtree(marker.parent)
+
+
+@contextmanager
+def _scratch_beside(path: Path) -> Iterator[Path]:
+    with suppress(OSError):  # another writer's folder may go while it is being listed
+        _remove_abandoned(path.parent)
+    scratch = path.with_name(f"{PARTIAL}-{secrets.token_hex(8)}")
+    scratch.mkdir()
+    try:
+        with (scratch / _LOCK).open("x") as marker:
+            lock(marker)
+            marker.truncate(1)
+            yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _set_mode(file: Path, like: Path) -> None:
     """Gives a file the rights that the umask allows. safetensors leaves only the owner's."""
     with suppress(OSError):  # some filesystems have no modes
-        file.chmod(like & 0o666)
+        file.chmod(like.stat().st_mode & 0o666)
 
 
 @contextmanager
 def atomic_file(file: Path) -> Iterator[Path]:
     """Yields a path to write, which replaces `file` if the block succeeds."""
-    partial = file.with_name(_PARTIAL)
-    try:
-        partial.unlink(missing_ok=True)
-        partial.touch()
-        mode = partial.stat().st_mode
+    with _scratch_beside(file) as scratch:
+        partial = scratch / "new"
         yield partial
-        _set_mode(partial, mode)
+        _set_mode(partial, scratch)
         partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _fsync(path: Path) -> None:
@@ -38,20 +81,31 @@ def _fsync(path: Path) -> None:
         os.close(descriptor)
 
 
+def _replace_folder(new: Path, folder: Path) -> None:
+    """Renames `new` to `folder`, and moves whatever has that name beside `new`, in one piece."""
+    while True:
+        try:
+            new.rename(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+        else:
+            return
+        with suppress(FileNotFoundError):  # another writer has moved it
+            folder.rename(new.with_name(secrets.token_hex(8)))
+
+
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yields an empty folder to fill, which replaces `folder` once all its files are on disk."""
-    partial = folder.with_name(_PARTIAL)
-    shutil.rmtree(partial, ignore_errors=True)  # left by a writer that was killed
-    try:
-        partial.mkdir(parents=True)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with _scratch_beside(folder) as scratch:
+        partial = scratch / "new"
+        partial.mkdir()
         yield partial
         for weights in partial.rglob("*.safetensors"):
-            _set_mode(weights, partial.stat().st_mode)
+            _set_mode(weights, scratch)
         for path in [*partial.rglob("*"), partial]:
             _fsync(path)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        _replace_folder(partial, folder)
         _fsync(folder.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
 
+from draft.atomic import lock
 from rollout import Prompt, RolloutManager, Status, Trajectory
 from rollout.errors import RewardError
 from rollout.tools import make_tools
@@ -22,17 +24,29 @@ from specroll.task import check_rollouts, load_tools, reward_in, tools_named
 from specroll.user_code import optional_function
 
 
+def _claim(path: Path) -> IO[str]:
+    """Opens a new or empty file, which no other command can have until it is closed."""
+    with ExitStack() as refused:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = refused.enter_context(path.open("a", encoding="utf-8"))
+            if path.is_file():  # a device or a pipe may have many writers
+                lock(file)
+        except BlockingIOError:
+            raise ConfigError(f"Another command is writing {path}. Choose a new file.") from None
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+        if path.is_file() and path.stat().st_size:
+            raise ConfigError(f"{path} exists, and is never overwritten. Choose a new file.")
+        refused.pop_all()
+    return file
+
+
 class _Output:
     """A JSONL file that gets groups in the order of their prompts, each as early as possible."""
 
     def __init__(self, path: Path) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if path.is_file() and path.stat().st_size:
-                raise ConfigError(f"{path} exists, and is never overwritten. Choose a new file.")
-            self._file = path.open("a", encoding="utf-8")
-        except OSError as error:
-            raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
+        self._file = _claim(path)
         self._path = path
         self._waiting: dict[int, list[Trajectory]] = {}
         self._next = 0
@@ -64,8 +78,8 @@ class _Output:
         with self._file:
             for index in sorted(self._waiting):  # keep finished groups after an interrupt
                 self._write(self._waiting[index])
-        if self._path.is_file() and not self._is_worth_keeping:
-            self._path.unlink()  # it has no usable episode, and would block the next attempt
+            if self._path.is_file() and not self._is_worth_keeping:
+                self._path.unlink()  # it has no usable episode, and would block the next attempt
 
     def summary(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in self.statuses.items())

@@ -317,7 +317,7 @@ class Session:
             )
             self._ranks.run_on_all_ranks(lambda: write(folder))
             self._ranks.run_on_rank0(writing.close)
-        return folder.with_name(f"{self.step:06d}")
+        return self.out / "checkpoints" / f"{self.step:06d}"
 
     def load(self, read: Callable[[Path], object]) -> bool:
         """Restores the trainer from the checkpoint that is being resumed, and pushes the policy.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from draft.atomic import atomic_folder
+from draft.atomic import PARTIAL, atomic_folder
 from sglang_bridge.probe import Probe
 from specroll.errors import ConfigError
 
@@ -90,7 +90,8 @@ def writing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     final = folder / f"{manifest.step:06d}"
     if final.exists():
         raise ConfigError(f"{final} is there already. Call `save` once after a `sync`.")
-    shutil.rmtree(folder / _DELETING, ignore_errors=True)
+    for leftover in [folder / _DELETING, *folder.glob(f"{PARTIAL}*")]:  # a run has one writer
+        shutil.rmtree(leftover, ignore_errors=True)
     folder.mkdir(exist_ok=True)
     with ExitStack() as unfinished:
         # Catch inside the stack, to measure free space before the partial folder is removed.

@@ -1,18 +1,17 @@
 """Creates, locks and writes the folder of one run."""
 
-import fcntl
 import json
 import os
 import secrets
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from draft.atomic import atomic_file
+from draft.atomic import atomic_file, lock
 from rollout import Trajectory
 from rollout.metrics import STEP_KEY
 from specroll.config import Section
@@ -20,14 +19,36 @@ from specroll.errors import ConfigError
 
 FORMAT = 1
 _IDENTITY = "run.json"
+_CLAIM = ".claimed"
 _STEP_KEYS = {"metrics.jsonl": STEP_KEY, "events.jsonl": "step"}
 
 
-def check_unused(path: Path) -> None:
-    """Raises `ConfigError` unless `path` does not exist or is an empty folder."""
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+def check_unused(path: Path, ignored: str = "") -> None:
+    """Raises `ConfigError` unless `path` does not exist, or is a folder with only `ignored`."""
+    if path.exists() and (not path.is_dir() or any(p.name != ignored for p in path.iterdir())):
         hint = ", or resume its run" if (path / _IDENTITY).exists() else ""
         raise ConfigError(f"{path} is in use, and is never overwritten. Choose a new folder{hint}.")
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Makes an unused folder, and keeps other commands out of it during the block."""
+    check_unused(path, _CLAIM)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        claim = (path / _CLAIM).open("a")
+    except OSError as error:
+        raise ConfigError(f"Cannot make {path}: {error.strerror}.") from None
+    with claim:
+        try:
+            lock(claim)
+        except BlockingIOError:
+            raise ConfigError(f"Another command is writing {path}. Choose a new folder.") from None
+        try:
+            check_unused(path, _CLAIM)  # another command may have finished meanwhile
+            yield
+        finally:
+            (path / _CLAIM).unlink(missing_ok=True)
 
 
 def check_resumable(path: Path) -> None:
@@ -74,11 +95,10 @@ class RunFolder:
 
     def _lock_and_read_id(self) -> str:
         """Locks the folder and returns the run's id, which is created if the run is new."""
-        with suppress(OSError):  # some network filesystems have no locks
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"The run in {self.path} is still going. End it first.") from None
+        try:
+            lock(self._lock)
+        except BlockingIOError:
+            raise ConfigError(f"The run in {self.path} is still going. End it first.") from None
         self._lock.seek(0)
         if not (text := self._lock.read()):
             self._lock.write(text := json.dumps({"format": FORMAT, "id": secrets.token_hex(8)}))

@@ -44,7 +44,7 @@ def test_a_driver_that_is_killed_again_and_again_loses_and_repeats_nothing(
         return max((path.name for path in out.glob("checkpoints/0*")), default="")
 
     # In start-up, in a checkpoint, and anywhere in an iteration.
-    moments = [marker.exists, (out / "checkpoints" / ".partial").exists]
+    moments = [marker.exists, lambda: any(out.glob("checkpoints/.partial*"))]
     while progress() < f"{STEPS - 2:06d}":
         marker.unlink(missing_ok=True)
         due, before = moments.pop(0) if moments else None, progress()
