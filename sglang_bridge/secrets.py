@@ -58,7 +58,7 @@ _IN_ANY_TEXT = [
     )
 ]
 _QUERY = re.compile(r"[?&](?:amp;)?([\w-]{1,64}+)=([\w%+/.~:!*@=-]++)(?![(\[])", re.ASCII)
-_ADDRESS_PASSWORD = re.compile(r"://[^\s/:@]*+:([^\s/]+)@")
+_ADDRESS_PASSWORD = re.compile(r"(?:^|[\s,])[\w+:]++(?<=:)//[^\s/:@]*+:([^\s/?]+)@")
 _LOGIN = re.compile(
     rf"://(?!git@|[^/\s:]*+:{_REFERENCE}@)[^/\s@]*+@"
     r"|(?:^|[\s=])[\w.%-]*+:[^\s/@=]++@(?!sha256:|latest)\w"
