@@ -3,6 +3,7 @@
 docs/configuration.md describes each setting.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -30,6 +31,7 @@ from rollout.rows import Rows, read_rows
 from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
+from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
 from sglang_bridge.secrets import secret_in
 from specroll.config_yaml import absolute_paths, read_with_bases, with_assignments
 from specroll.errors import ConfigError
@@ -89,9 +91,9 @@ class DataSettings(Section, frozen=True):
     def read(self, path: str | Path, *, labels_optional: bool = False) -> list[Prompt]:
         """Reads the prompts in `path`, which is a file or `file.py:function`, with these keys.
 
-        `labels_optional` allows rows without a label, unless the user has set `label_key`.
+        `labels_optional` allows rows without a label, unless `label_key` names another key.
         """
-        labels_optional &= "label_key" not in self.model_fields_set
+        labels_optional &= self.label_key == "label"
         names = (self.input_key, self.label_key, self.metadata_key, self.tool_key)
         return RowKeys(*names, labels_optional).prompts(str(path), _rows_of)
 
@@ -206,7 +208,8 @@ class DraftSettings(OnlineSettings, frozen=True):
 class MonitorSettings(Section, frozen=True):
     """The `monitor` section: the size of the probe, and whether an alarm stops the run."""
 
-    on_alarm: Literal["warn", "stop"] = "warn"
+    on_alarm: Literal["auto", "warn", "stop"] = "auto"
+    """`auto` stops the run for wrong samples, and only warns of other faults."""
     probe_prompts: PositiveInt = 4
     probe_tokens: int = Field(default=32, ge=12)
     probe_context: PositiveInt = 2048
@@ -336,6 +339,15 @@ class Config(Section, frozen=True):
         """The extra SGLang flags: `engine.flags`, and any parser that `rollout.boundary` needs."""
         parser = ("--reasoning-parser", "qwen3") if self.rollout.boundary == "parser" else ()
         return parser + self.engine.flags
+
+    def require_exact_sampling(self) -> None:
+        """Raises `ConfigError` if engines launched from here would not sample from the policy.
+
+        It is no part of validation, so that the config of a stored run always opens.
+        """
+        problem = lossy_flag(self.engine.flags) or lossy_variable(os.environ)
+        if problem and self.monitor.on_alarm != "warn":
+            raise ConfigError(f"{problem}, or the run would train on wrong samples.")
 
 
 def with_models(config: Config, model: str, draft: str | None) -> Config:

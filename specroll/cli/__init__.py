@@ -3,6 +3,7 @@
 Each command imports what it needs only when it runs, which keeps `--help` quick.
 """
 
+import os
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -82,6 +83,7 @@ def train(
             settings = resumed_config(out, config, QUICKSTART, overrides or ())
         else:
             settings = load_config(config or QUICKSTART, overrides or ())
+        settings.require_exact_sampling()
         task = Task.load(settings)
         if out and not resume:
             check_unused(out)
@@ -158,7 +160,9 @@ def bench(
 
         plan = Plan(sorted(set(batch_sizes or (1, 4, 16, 64))), rounds, iterations)
         folder = out or Path(time.strftime("runs/bench-%Y%m%d-%H%M%S"))
-        show(measure(load_config(config or QUICKSTART, overrides or ()), plan, folder))
+        settings = load_config(config or QUICKSTART, overrides or ())
+        settings.require_exact_sampling()
+        show(measure(settings, plan, folder))
 
 
 @app.command(cls=PlainCommand)
@@ -195,12 +199,15 @@ def serve(
     with reporting_errors():
         from sglang_bridge.launch import spec as specs
         from sglang_bridge.launch.process import EngineProcess
+        from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
         from specroll import ConfigError
         from specroll.hub import DRAFT_FILES, local_folder
 
         flags = tuple(sglang_flags or ())
         if flag := specs.find_flag(flags, specs.LAUNCHER_FLAGS):
             raise ConfigError(f"{flag} is specroll's to set. Remove it from the SGLang flags.")
+        if problem := lossy_flag(flags) or lossy_variable(os.environ):
+            raise ConfigError(f"{problem}.")
         spec = specs.EngineSpec(
             model=local_folder(model),
             draft=local_folder(draft, DRAFT_FILES) if draft else None,
