@@ -81,10 +81,12 @@ def outcome_metrics(groups: Sequence[Sequence[Outcome]], prefix: str) -> Metrics
     metrics = {
         "reward": _mean(rewards),
         "reward_std": pstdev(rewards) if rewards else None,
+        "reward_min": min(rewards, default=None),
         "equal_groups_share": _mean(len(set(group)) == 1 for group in by_group if group),
         "response_length": _mean(one.sampled_tokens for one in episodes),
         "truncated_share": _mean(one.status == Status.TRUNCATED for one in episodes),
         "turns": _mean(one.turns for one in episodes),
+        "episodes": sum(map(len, groups)),
         "failed_episodes": sum(map(len, groups)) - len(episodes),
     }
     for name in dict.fromkeys(name for one in episodes for name in one.scores):

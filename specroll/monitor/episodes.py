@@ -38,7 +38,7 @@ class EpisodeRow:
 
     @classmethod
     def of_record(cls, record: Mapping[str, Any]) -> "EpisodeRow":
-        """Reads a saved trajectory. Those of release 0.1 have no messages or scores."""
+        """Reads a saved trajectory. An early one may have no messages or scores."""
         reward, scores = record.get("reward"), record.get("scores")
         return cls(
             record.get("prompt", ""),
@@ -71,6 +71,7 @@ class EpisodeRow:
             "response": self.response,
             "label": self.label,
             "status": self.status,
+            "error": self.error or "",
             "reward": self.reward,
             "scores": ", ".join(f"{name} {value:.3g}" for name, value in self.scores.items()),
             "conversation": "\n\n".join(f"{role}: {text}" for role, text in self.conversation),
@@ -78,12 +79,15 @@ class EpisodeRow:
 
 
 def varied(episodes: Sequence[EpisodeRow]) -> list[EpisodeRow]:
-    """Returns a few episodes from the worst to the best, of as many prompts as possible."""
-    ranked = sorted(episodes, key=lambda episode: episode.reward or 0.0)
+    """Returns a few episodes from the failed to the best, of as many prompts as possible."""
+    ranked = sorted(episodes, key=lambda episode: (not episode.error, episode.reward or 0.0))
     count, left = min(_SHOWN, len(ranked)), dict(enumerate(ranked))
     uses: defaultdict[str, int] = defaultdict(int)
     places = [(len(ranked) - 1) * n // max(1, count - 1) for n in range(count)]
     chosen = []
+    if ranked and ranked[0].error:  # one is shown even if its prompt is shown anyway
+        chosen.append(places.pop(0))
+        del left[0]
     for place in places[-1:] + places[:-1]:
         index = min(left, key=lambda at: (uses[left[at].question], abs(at - place)))
         uses[left.pop(index).question] += 1

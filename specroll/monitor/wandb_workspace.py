@@ -21,6 +21,7 @@ _PLOTS: dict[str, dict[str, str | list[str]]] = {
         "Held-out reward": "eval/[^/]+/reward$",
         "Scores": "(rollout|eval/[^/]+)/scores/.*",
         "Response length": "(rollout|eval/[^/]+)/response_length",
+        "Failed episodes": "(rollout|eval/[^/]+)/failed_episodes",
         "Turns": ["rollout/turns"],
         "Truncated episodes and equal groups": [
             "rollout/truncated_share",

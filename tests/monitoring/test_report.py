@@ -96,6 +96,14 @@ def test_it_shows_the_policy_evaluations_own_metrics_and_conversations(run):
     assert [page.text.count(f": Question {number}?") for number in range(8)] == [1] * 8
 
 
+def test_failed_episodes_and_tool_errors_are_counted_at_the_top(run):
+    failures = {"rollout/failed_episodes": 15, "eval/a/failed_episodes": 1, "tools/add/errors": 0}
+    write_lines(run / "metrics.jsonl", (failures | {"rollout/step": step} for step in range(2)))
+    assert report(run).exit_code == 0
+    text = Page(run / "report.html").text
+    assert ("failed episodes32" in text, "tool errors" in text) == (True, False)
+
+
 def test_a_long_run_gives_a_small_page(run):
     steps, event = range(10_000), {"name": "draft-lost", "evidence": "gone", "repaired": True}
     write_lines(run / "metrics.jsonl", (ROW | {"rollout/step": step} for step in steps))

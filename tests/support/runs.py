@@ -14,7 +14,9 @@ SPECROLL = str(Path(sys.executable).with_name("specroll"))
 METRIC_KEYS = {
     "rollout/step",
     "rollout/reward",
+    "rollout/episodes",
     "rollout/failed_episodes",
+    "rollout/reward_min",
     "rollout/tokens_per_s",
     "rollout/reward_std",
     "rollout/equal_groups_share",

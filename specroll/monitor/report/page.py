@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -22,6 +23,10 @@ _HEADLINES = {
     "rollout/reward": "reward",
     "tools/valid_call_rate": "valid calls",
     "rollout/tokens_per_s": "tokens/s",
+}
+_FAILURES = {
+    "failed episodes": "(rollout|eval/[^/]+)/failed_episodes",
+    "tool errors": "tools/.+/errors",
 }
 
 
@@ -57,6 +62,12 @@ def _folded(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         summary = {"first": alike[0]["step"], "count": len(alike)}
         folded.append(alike[-1] | summary | {"engines": engines[:_ENGINES_NAMED] + more})
     return folded
+
+
+def _total(rows: Iterable[dict[str, Any]], form: str) -> float:
+    """Adds up the numbers under the keys that match `form`."""
+    values = (value for row in rows for key, value in row.items() if re.fullmatch(form, key))
+    return sum(value for value in values if isinstance(value, int | float))
 
 
 def _latest_episodes(folder: Path) -> list[EpisodeRow]:
@@ -108,6 +119,7 @@ def write_report(run: Path) -> Path:
     page = templates.get_template("page.html").render(
         name=run.resolve().name,
         iterations=len(iterations),
+        failures={title: _total(rows, form) for title, form in _FAILURES.items()},
         headlines={
             title: last[key]
             for key, title in _HEADLINES.items()

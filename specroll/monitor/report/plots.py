@@ -29,7 +29,7 @@ _PHASES = {
 _MAX_POINTS, _MAX_OWN_PLOTS, _MAX_LINES = 400, 24, 8
 _SPECROLLS = re.compile(
     r"(spec|sync|draft|health|engine|tools|eval)/.*|time/(rollout|train|draft|sync|checks|eval)_s"
-    r"|rollout/(step|reward|reward_std|scores/.*|failed_episodes|tokens_per_s|response_length"
+    r"|rollout/(step|reward(_std|_min)?|scores/.*|(failed_)?episodes|tokens_per_s|response_length"
     r"|truncated_share|equal_groups_share|turns|staleness)|train/logprob_gap"
 )
 # Each plot's unit, and its lines: a key's pattern with a label, in which \1 is what that matched.
@@ -47,6 +47,10 @@ _POLICY_PLOTS = {
     "Truncated episodes and equal groups": (
         "share",
         {"rollout/truncated_share": "truncated", "rollout/equal_groups_share": "equal rewards"},
+    ),
+    "Failed episodes": (
+        "per iteration",
+        {"rollout/failed_episodes": "training", "eval/([^/]+)/failed_episodes": r"\1"},
     ),
     "Log-prob gap": ("per token", {"train/logprob_gap": "trainer against engines"}),
     "Tool calls": (
