@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,11 +11,28 @@ from typing import Any
 from rollout.environment import Score
 from rollout.errors import RewardError
 from rollout.settings import RolloutSettings
+from rollout.slots import CallSlots
 from rollout.trajectory import Trajectory
 from rollout.user_calls import call_user, described
+from sglang_bridge.secrets import masked
 
 Reward = Callable[[Trajectory], Score | Awaitable[Score]]
 GroupReward = Callable[[list[Trajectory]], Sequence[Score] | Awaitable[Sequence[Score]]]
+
+_NOT_LISTS = (Mapping, Set, str, bytes, bytearray)
+
+
+def _shown(value: Any) -> str:
+    return masked(repr(value), 200)
+
+
+def _real(value: Any) -> float:
+    """Converts a real number of any library. `float` alone would also parse text."""
+    if hasattr(value, "item"):
+        value = value.item()  # NumPy's text and complex numbers have a `__float__` too
+    if not hasattr(value, "__float__"):
+        raise TypeError
+    return float(value)
 
 
 def _numbers(outcome: Any) -> dict[str, float]:
@@ -24,22 +41,22 @@ def _numbers(outcome: Any) -> dict[str, float]:
     if "reward" not in named:
         raise RewardError(f"returned the scores {list(named)}, and none is named `reward`")
     try:
-        numbers = {str(name): float(value) for name, value in named.items()}
+        numbers = {str(name): _real(value) for name, value in named.items()}
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise RewardError(
-            f"must return a number or a dict of numbers, not {outcome!r:.200}"
+            f"must return a number or a dict of numbers, not {_shown(outcome)}"
         ) from None
     if not all(map(math.isfinite, numbers.values())):
-        raise RewardError(f"must return a finite number, not {outcome!r:.200}")
+        raise RewardError(f"must return a finite number, not {_shown(outcome)}")
     return numbers
 
 
 class Scorer:
-    """Sets the rewards of one event loop's episodes. One that gets no reward is marked failed."""
+    """Sets the rewards of episodes. One that gets no reward is marked failed."""
 
     def __init__(self, settings: RolloutSettings) -> None:
         self._settings = settings
-        self._threads = asyncio.Semaphore(settings.reward_concurrency)
+        self._threads = CallSlots.for_rewards(settings)
 
     async def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         async with nullcontext() if inspect.iscoroutinefunction(function) else self._threads:
@@ -81,9 +98,9 @@ class Scorer:
         try:
             outcomes = await self._call(reward, list(sound))
             is_list = hasattr(outcomes, "__len__") and getattr(outcomes, "ndim", None) != 0
-            if not is_list or isinstance(outcomes, Mapping | str) or len(outcomes) != len(sound):
+            if not is_list or isinstance(outcomes, _NOT_LISTS) or len(outcomes) != len(sound):
                 raise RewardError(
-                    f"must return a list of {len(sound)} rewards, not {outcomes!r:.200}"
+                    f"must return a list of {len(sound)} rewards, not {_shown(outcomes)}"
                 )
             for episode, numbers in zip(sound, list(map(_numbers, outcomes)), strict=True):
                 episode.reward = numbers.pop("reward")

@@ -46,6 +46,8 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     """`auto`, `none`, or, to force a call in the first turn, `required` or a tool's name."""
     parallel_calls: bool = True
     """Whether a turn may hold several calls."""
+    concurrent_tools: tuple[str, ...] = ()
+    """The names of tools that change nothing, so that adjacent calls to them may run at once."""
     answer_schema: dict[str, Any] | None = None
     """A JSON schema that the answer must follow."""
     reasoning: Literal["auto", "required", "none"] = "auto"
@@ -71,16 +73,16 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     """The time limit for each of an environment's `reset`, `step` and `close`."""
 
     on_reward_error: Literal["raise", "fail-episode"] = "raise"
-    """Whether a broken reward ends the rollout, or only fails its episode."""
-    reward_timeout_s: PositiveFloat | None = None
-    """The time limit for one call of a reward function."""
+    """Whether a broken reward or `Environment.step` ends the rollout, or only fails its episode."""
+    reward_timeout_s: PositiveFloat | None = 600.0
+    """The time limit for one call of a reward function. None sets no limit."""
     reward_concurrency: PositiveInt = 64
     """The most sync rewards that run at once in a process, each in a thread."""
 
     max_staleness: NonNegativeInt = 0
     """How many weight versions old a token may be. Above 0, rollouts may overlap training."""
     episodes_per_engine: PositiveInt = 256
-    """The most episodes in flight, per engine."""
+    """The most episodes in flight in a process, per engine."""
     request_timeout_s: PositiveFloat = 3600.0
     """The time limit for one generation request."""
     retries: NonNegativeInt = 3

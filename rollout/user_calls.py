@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import as_ordinary_errors
+from rollout.slots import held_slot
+from sglang_bridge.secrets import masked
 from sglang_bridge.threads import in_daemon_thread
 
 _PACKAGES = Path(__file__).parents[1]
@@ -22,10 +24,13 @@ _CALLERS = (
 
 async def call_user(function: Callable[[], Any], *, is_async: bool = False) -> Any:
     """Returns what `function` gives. A sync one gets a thread, which a cancellation abandons."""
+    slot = held_slot()
     with as_ordinary_errors():
         if is_async or inspect.iscoroutinefunction(function):
             return await function()
         outcome = in_daemon_thread(function)
+        if slot:
+            slot.thread = outcome
         with suppress(Exception):  # asyncio would pass on a `TimeoutError` without its traceback
             await asyncio.wrap_future(outcome)
         value = outcome.result()
@@ -39,4 +44,4 @@ def described(error: BaseException) -> str:
     """
     frames = traceback.extract_tb(error.__traceback__)
     own = next((frame for frame in frames if not frame.filename.startswith(_CALLERS)), None)
-    return f"{error!r:.500}" + (f" at {Path(own.filename).name}:{own.lineno}" if own else "")
+    return masked(repr(error), 500) + (f" at {Path(own.filename).name}:{own.lineno}" if own else "")

@@ -130,7 +130,9 @@ class Workers:
         if not ray.is_initialized():
             raise RolloutError("rollout.workers needs Ray. Call `ray.init` first, or set it to 0.")
         count = min(len(self._actors), len(prompts))
-        request = replace(request, episodes_per_engine=max(1, request.episodes_per_engine // count))
+        # A worker's share is the same in every rollout, so that those which overlap draw on one.
+        share = max(1, request.episodes_per_engine // len(self._actors))
+        request = replace(request, episodes_per_engine=share)
         async with asyncio.TaskGroup() as tasks:
             for worker in range(count):
                 shard = dict(prompts[worker::count])
