@@ -1,17 +1,22 @@
-"""Reads prompts from files in the formats that slime accepts."""
+"""Reads prompts from rows: those of files in slime's formats, and those that a script holds."""
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from rollout.columns import default_input_key, rows_in
 from rollout.errors import TaskError
-from rollout.prompts import Prompt
-from rollout.rows import Rows, decode_json, read_rows
+from rollout.prompts import Prompt, checked_tool
+from rollout.rows import Rows, decode_json, read_rows, without_nulls
+
+Prompts = Iterable[Prompt | str | Mapping[str, Any]] | Mapping[str, Any]
+"""Prompts, texts or rows, or else a dict of columns."""
 
 _ABSENT = object()
 _SLICE = re.compile(r"@\[\s*(-?\d+)?\s*:\s*(-?\d+)?\s*\]$")
@@ -22,6 +27,18 @@ def split_slice(path: str) -> tuple[str, slice]:
     if not (found := _SLICE.search(path)):
         return path, slice(None)
     return path[: found.start()], slice(*(bound and int(bound) for bound in found.groups()))
+
+
+def _selected(rows: Rows, wanted: slice) -> Iterable[tuple[str, Any]]:
+    """Applies a slice to a stream, which it holds only as far as a negative bound needs."""
+    start, stop = wanted.start or 0, wanted.stop
+    if start < 0:
+        last = deque(enumerate(rows), maxlen=-start)
+        end = wanted.indices(last[-1][0] + 1)[1] if last else 0
+        return [row for index, row in last if index < end]
+    if stop is not None and stop < 0:
+        return list(islice(rows, start, None))[:stop]
+    return islice(rows, start, stop)
 
 
 def _label(value: Any) -> Any:
@@ -59,78 +76,101 @@ def _at(row: Any, key: str | None) -> Any:
     return _at(_parse_if_text(row.get(outer), outer, "an object"), inner) if inner else _ABSENT
 
 
-def _keys_in(row: dict[str, Any]) -> list[str]:
+def _missing(row: dict[str, Any], key: str, option: str) -> str:
     nested = (
         f"{k}.{inner}" for k, value in row.items() if isinstance(value, dict) for inner in value
     )
-    return [*row, *islice(nested, 20)]
+    return f"no {key!r} among the keys {[*row, *islice(nested, 20)]}. Add it, or set {option}"
+
+
+def _unpadded(tool: Any) -> Any:
+    """A dataset pads a tool with a null for each key of the others, which spoils its schema."""
+    if not isinstance(tool, dict) or (bare := without_nulls(tool)) == tool:
+        return tool
+    try:
+        return checked_tool(tool)
+    except TaskError:
+        return bare
 
 
 @dataclass(frozen=True)
 class RowKeys:
     """The keys under which a row holds each field of a `Prompt`."""
 
-    input: str | None
-    label: str | None
-    metadata: str
-    tools: str
-    labels_optional: bool
+    input: str | None = None
+    label: str | None = "label"
+    metadata: str = "metadata"
+    tools: str = "tools"
+    labels_optional: bool = True
 
     def prompts(self, source: str, read: Callable[[str], Rows]) -> list[Prompt]:
         """Returns the prompts in the rows that `read` gives. `source` may end in a slice."""
         name, wanted = split_slice(source)
-        prompts: list[Prompt] = []
         try:
-            rows = list(read(name))
-            has_labels = any(self._has_label(row) for _, row in rows)
-            keys = replace(self, label=None) if self.labels_optional and not has_labels else self
-            for location, row in rows:
-                try:
-                    prompts.append(keys._prompt(row))
-                except TaskError as error:
-                    raise TaskError(f"{location}: {error}") from None
-                object.__setattr__(prompts[-1], "_origin", f"{name}, {location}")
+            prompts = self._prompts(_selected(read(name), wanted), name)
+            count = len(prompts) or sum(1 for _ in read(name))
         except OSError as error:
             reason = error.strerror or error
             raise TaskError(f"Cannot read the prompts in {name}: {reason}.") from None
         except TaskError as error:
             raise TaskError(f"{name}, {error}.") from None
-        if not prompts:
+        if not count:
             raise TaskError(f"{name} holds no prompts. Write one JSON object per line.")
-        if not prompts[wanted]:
-            raise TaskError(
-                f"{source} selects none of the {len(prompts)} prompts. Widen the slice."
-            )
-        return prompts[wanted]
+        if not prompts:
+            raise TaskError(f"{source} selects none of the {count} prompts. Widen the slice.")
+        return prompts
 
-    def _has_label(self, row: Any) -> bool:
+    def given(self, prompts: Prompts) -> list[Prompt]:
+        """Returns what a script gave as prompts, each as a `Prompt`."""
         try:
-            return _at(row, self.label) is not _ABSENT
-        except TaskError:  # which reading the row reports, with its place
-            return True
+            items = list(rows_in(prompts, self.input))
+            rows = [(f"row {n}", row) for n, row in enumerate(items, 1) if isinstance(row, dict)]
+            read = iter(self._prompts(rows, "The prompts"))
+            items = [next(read) if isinstance(item, dict) else item for item in items]
+            return [item if isinstance(item, Prompt) else Prompt(item) for item in items]
+        except TaskError as error:
+            raise TaskError(f"Cannot use these prompts: {error}.") from None
+
+    def _prompts(self, rows: Iterable[tuple[str, Any]], name: str) -> list[Prompt]:
+        prompts: list[Prompt] = []
+        needs_labels, first_without = not self.labels_optional, None
+        for location, row in rows:
+            try:
+                prompts.append(self._prompt(row))
+            except TaskError as error:
+                raise TaskError(f"{location}: {error}") from None
+            object.__setattr__(prompts[-1], "_origin", f"{name}, {location}")
+            if self.label is None or _at(row, self.label) is not _ABSENT:
+                needs_labels = True
+            elif not first_without:
+                first_without = f"{location}: {_missing(row, self.label, 'label_key')}"
+            if needs_labels and first_without:
+                raise TaskError(first_without)
+        return prompts
 
     def _prompt(self, row: Any) -> Prompt:
         if not isinstance(row, dict):
             raise TaskError("not a JSON object. Write one JSON object per line")
-        source = self.input or ("input" if "input" in row and "prompt" not in row else "prompt")
-        for option, key in (("input_key", source), ("label_key", self.label)):
-            if key is not None and _at(row, key) is _ABSENT:
-                raise TaskError(
-                    f"no {key!r} among the keys {_keys_in(row)}. Add it, or set {option}"
-                )
-        content, (label, metadata, tools) = (
-            _at(row, source),
-            (
-                None if (value := _at(row, key)) is _ABSENT else value
-                for key in (self.label, self.metadata, self.tools)
-            ),
+        keys = (
+            source := self.input or default_input_key(row),
+            self.label,
+            self.metadata,
+            self.tools,
         )
-        metadata = _parse_if_text(metadata, self.metadata, '{"stars": 0}')
-        tools = _parse_if_text(tools, self.tools, '["calculator"]')
+        values = [_at(row, key) for key in keys]
+        if values[0] is _ABSENT:
+            raise TaskError(_missing(row, source, "input_key"))
+        content, label, metadata, tools = (None if one is _ABSENT else one for one in values)
         if isinstance(content, list) and len(content) == 1 and isinstance(content[0], list):
             content = content[0]  # BFCL has a list of turns, each a list of messages
+        metadata = _parse_if_text(metadata, self.metadata, '{"stars": 0}')
+        metadata = {} if metadata in (None, []) else metadata
+        if isinstance(metadata, dict):
+            metadata = {key: value for key, value in row.items() if key not in keys} | metadata
+        tools = _parse_if_text(tools, self.tools, '["calculator"]')
         tools = [tools] if isinstance(tools, dict) and tools else tools
-        return Prompt(content, _label(label), {} if metadata in (None, []) else metadata, tools)
+        tools = list(map(_unpadded, tools)) if isinstance(tools, list) else tools
+        return Prompt(content, _label(label), metadata, tools)
 
 
 def read_prompts(
@@ -144,7 +184,8 @@ def read_prompts(
 ) -> list[Prompt]:
     """Reads the prompts in a JSONL, JSON array or parquet file, which may be compressed.
 
-    A key may name a nested value, as `reward_model.ground_truth` does.
+    A key may name a nested value, as `reward_model.ground_truth` does. A row's other columns join
+    its metadata.
 
     Args:
         path: The file. `file@[a:b]` takes a slice of its rows.

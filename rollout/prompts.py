@@ -75,6 +75,8 @@ def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
             )
         if isinstance(calls := fields.get("tool_calls"), list | tuple):
             fields["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        # A dataset pads with nulls, and a template would take a null `tool_calls` for a call.
+        fields = {key: value for key, value in fields.items() if value is not None}
         checked.append(fields | {"role": role, "content": content})
     return checked
 

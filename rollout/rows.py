@@ -1,6 +1,7 @@
 """Reads the rows of a JSONL, JSON or parquet file, each with its line or row number.
 
-Text is read as a stream, so that a limit is met before much more than that is in memory.
+A file is measured before any row is made, since a small one can expand to any size. It is then read
+as a stream, so that rows which nobody keeps cost no memory.
 """
 
 import bz2
@@ -10,8 +11,10 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,6 +43,11 @@ _OTHER_FORMATS = {
     b"\xff\xff\xff\xff": "an Arrow stream",
     b"version https://git-lfs": "a Git LFS pointer, and not the data",
 }
+
+
+def _check_size(parts: Iterable[int]) -> None:
+    if any(size > MAX_FILE_BYTES for size in accumulate(parts)):
+        raise TaskError(_TOO_LARGE)
 
 
 def _check_depth(value: Any, levels_left: int = MAX_DEPTH) -> None:
@@ -173,14 +181,14 @@ def _json_rows(file: Any) -> Rows:
         raise TaskError(f"line {stream.line}: {error}") from None
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Removes the keys whose value is null from every dict in `value`.
 
     A parquet struct has the keys of all its rows, with null where a row had none.
     """
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def _safe_batch_size(metadata: Any) -> int:
@@ -188,28 +196,59 @@ def _safe_batch_size(metadata: Any) -> int:
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     columns = [group.column(at) for group in groups for at in range(group.num_columns)]
     sizes = [max(column.total_uncompressed_size, 8 * column.num_values) for column in columns]
-    if sum(sizes) > MAX_FILE_BYTES:
-        raise TaskError(_TOO_LARGE)
+    _check_size(sizes)
     return min(64, max(1, 8 * MAX_ROW_CHARS // max([1, *sizes])))
+
+
+def _text_bytes(array: Any) -> int:
+    """Returns what the text in a dictionary-encoded, perhaps nested array would take in full."""
+    from pyarrow import compute, types
+
+    if types.is_dictionary(array.type):
+        lengths = compute.binary_length(array.dictionary).take(array.indices)
+        return int(compute.sum(lengths, min_count=0).as_py())
+    if types.is_struct(array.type):
+        return sum(map(_text_bytes, array.flatten()))
+    return _text_bytes(array.values) if types.is_nested(array.type) else int(array.nbytes)
+
+
+def _expanded_sizes(source: Any, metadata: Any, batch_size: int) -> Iterator[int]:
+    """Yields the sizes of the parts of a parquet file, without expanding its dictionaries."""
+    from pyarrow.parquet import ParquetFile
+
+    for at, column in enumerate(metadata.schema):
+        plain = ParquetFile(source, metadata=metadata).reader
+        coded = ParquetFile(source, metadata=metadata, read_dictionary=[at]).reader
+        for group in range(metadata.num_row_groups):
+            chunk = metadata.row_group(group).column(at)
+            if column.physical_type != "BYTE_ARRAY":
+                yield max(column.length, 8) * chunk.num_values
+            elif any(encoding.startswith("DELTA") for encoding in chunk.encodings):
+                yield from (batch.nbytes for batch in plain.iter_batches(batch_size, [group], [at]))
+            else:
+                size = sum(map(_text_bytes, coded.read_row_group(group, [at]).column(0).chunks))
+                yield size
+                if size > 4 * MAX_ROW_CHARS * metadata.row_group(group).num_rows:
+                    raise TaskError(_TOO_LONG)
 
 
 def _parquet_rows(source: Any) -> Rows:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
-    number, size = 1, 0
+    number = 1
     try:
         with ParquetFile(source) as file:
-            for batch in file.iter_batches(batch_size=_safe_batch_size(file.metadata)):
-                if (size := size + batch.nbytes) > MAX_FILE_BYTES:
-                    raise TaskError(_TOO_LARGE)
+            batch_size = _safe_batch_size(file.metadata)
+            _check_size(_expanded_sizes(source, file.metadata, batch_size))
+            for batch in file.iter_batches(batch_size=batch_size):
                 step = len(batch) if batch.nbytes <= MAX_ROW_CHARS else 1
                 for part in (batch.slice(at, step) for at in range(0, len(batch), step)):
                     if part.nbytes > 4 * MAX_ROW_CHARS:  # a character takes up to four bytes
                         raise TaskError(_TOO_LONG)
                     for row in part.to_pylist(maps_as_pydicts="strict"):
                         _check_depth(row)
-                        yield f"row {number}", {key: _without_nulls(v) for key, v in row.items()}
+                        yield f"row {number}", {key: without_nulls(v) for key, v in row.items()}
                         number += 1
     except TaskError as error:
         raise TaskError(f"row {number}: {error}") from None
@@ -224,12 +263,14 @@ def read_rows(path: Path) -> Rows:
     """
     with ExitStack() as files:
         file: Any = files.enter_context(path.open("rb"))
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise TaskError(_TOO_LARGE)
+        _check_size([path.stat().st_size])
         try:
             for magic, decompressed in _DECOMPRESSORS.items():
                 if file.peek(8).startswith(magic):
                     file = files.enter_context(decompressed(file))
+                    if path.is_file():  # a pipe can be read only once
+                        _check_size(map(len, iter(partial(file.read, 2**20), b"")))
+                        file.seek(0)
             for magic, kind in _OTHER_FORMATS.items():
                 if file.peek(32).startswith(magic):
                     raise TaskError(f"the file is {kind}. Give JSONL, JSON or parquet")

@@ -26,7 +26,8 @@ from draft import DraftError, OnlineSettings
 from draft.drafting import Drafting
 from draft.model_names import split_revision
 from rollout import Prompt, RolloutSettings
-from rollout.prompt_files import RowKeys
+from rollout.columns import rows_in
+from rollout.prompt_files import Prompts, RowKeys
 from rollout.rows import Rows, read_rows
 from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
@@ -68,16 +69,6 @@ class Section(BaseModel, extra="forbid", frozen=True):
 Settings = TypeVar("Settings", bound=BaseModel)
 
 
-def _rows_of(source: str) -> Rows:
-    if not source.rpartition(":")[0].endswith(".py"):
-        return read_rows(Path(source).expanduser())
-    function = load_function(source)
-    try:
-        return iter([(f"row {number}", row) for number, row in enumerate(function(), 1)])
-    except Exception as error:  # it is the user's code
-        raise ConfigError(f"{source} did not return a list of rows: {error!r}.") from error
-
-
 class DataSettings(Section, frozen=True):
     """The `data` section: the prompt file, the keys of its rows, and the prompts per iteration."""
 
@@ -88,14 +79,30 @@ class DataSettings(Section, frozen=True):
     tool_key: str = "tools"
     prompts_per_step: PositiveInt = 8
 
+    def _keys(self, labels_optional: bool) -> RowKeys:
+        names = (self.input_key, self.label_key, self.metadata_key, self.tool_key)
+        return RowKeys(*names, labels_optional and self.label_key == "label")
+
     def read(self, path: str | Path, *, labels_optional: bool = False) -> list[Prompt]:
         """Reads the prompts in `path`, which is a file or `file.py:function`, with these keys.
 
         `labels_optional` allows rows without a label, unless `label_key` names another key.
         """
-        labels_optional &= self.label_key == "label"
-        names = (self.input_key, self.label_key, self.metadata_key, self.tool_key)
-        return RowKeys(*names, labels_optional).prompts(str(path), _rows_of)
+        return self._keys(labels_optional).prompts(str(path), self._rows_of)
+
+    def as_prompts(self, given: Prompts) -> list[Prompt]:
+        """Reads a script's texts, rows or dict of columns with these keys."""
+        return self._keys(labels_optional=True).given(given)
+
+    def _rows_of(self, source: str) -> Rows:
+        if not source.rpartition(":")[0].endswith(".py"):
+            return read_rows(Path(source).expanduser())
+        function = load_function(source)
+        try:
+            rows = rows_in(function(), self.input_key)
+            return iter([(f"row {number}", row) for number, row in enumerate(rows, 1)])
+        except Exception as error:  # it is the user's code
+            raise ConfigError(f"{source} did not return a list of rows: {error!r}.") from error
 
 
 class TaskSettings(Section, frozen=True):

@@ -7,8 +7,11 @@ import tracemalloc
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 from rollout import Prompt, TaskError, read_prompts, rows
+from rollout.prompt_files import RowKeys
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
@@ -34,9 +37,9 @@ def read(tmp_path):
     return from_file
 
 
-def parquet(table):
+def parquet(table, **options):
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), sink)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(table), sink, **options)
     return sink.getvalue().to_pybytes()
 
 
@@ -89,7 +92,15 @@ def test_parquet_reads_like_jsonl_although_its_structs_share_their_keys(read):
 
 @pytest.mark.parametrize(
     ("suffix", "labels"),
-    [("@[1:3]", "12"), ("@[:2]", "01"), ("@[-1:]", "3"), ("@[0:-3]", "0"), ("@[:]", "0123")],
+    [
+        ("@[1:3]", "12"),
+        ("@[:2]", "01"),
+        ("@[-1:]", "3"),
+        ("@[0:-3]", "0"),
+        ("@[:]", "0123"),
+        ("@[-3:2]", "1"),
+        ("@[-9:-2]", "01"),
+    ],
 )
 def test_a_slice_counts_rows(read, suffix, labels):
     text = "\n\n".join(json.dumps({"prompt": "Hi", "label": n}) for n in range(4))
@@ -103,7 +114,8 @@ def test_keys_can_be_chosen(read):
     assert read(row, "", "q", "a", metadata_key="m", tool_key="t") == [
         Prompt("Hi", [1], {"k": 1}, ["f"])
     ]
-    assert read(row, "", "q", None) == read(row, "", "q", labels_optional=True) == [Prompt("Hi")]
+    whole = Prompt("Hi", None, {"a": [1], "m": {"k": 1}, "t": ["f"]})
+    assert read(row, "", "q", None) == read(row, "", "q", labels_optional=True) == [whole]
     with pytest.raises(TaskError, match="line 3: no 'label'"):
         read(CLEAN + '{"prompt": "Hi"}', labels_optional=True)
 
@@ -172,7 +184,7 @@ def test_a_bad_row_in_an_array_is_reported_with_its_line(read):
         (f'[\n{row_with()},\n{{"prompt": "c', "line 3: the file ends inside this row"),
         (f"[\n{row_with()},\n{row_with()}", "line 3: the file ends before the `]`"),
         ('{\n"prompt": "a",\n"label": one\n}', "line 3: not JSON"),
-        ("[1]\n[2]", "line 2: more follows a JSON array"),
+        (f"[{row_with()}]\n[2]", "line 2: more follows a JSON array"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "compressed data is damaged"),
         (b"PK\x03\x04...", "a zip archive"),
     ],
@@ -207,7 +219,8 @@ def test_a_key_may_name_a_nested_value(read):
     as_text = nested | {"reward_model": json.dumps(nested["reward_model"])}
     flat = {"prompt": "Hi", "reward_model.ground_truth": 12}
     for data in (json.dumps([nested, as_text, flat]), parquet([nested] * 3)):
-        assert read(data, label_key="reward_model.ground_truth") == [Prompt("Hi", "12")] * 3
+        prompts = read(data, label_key="reward_model.ground_truth")
+        assert [(prompt.content, prompt.label) for prompt in prompts] == [("Hi", "12")] * 3
     with pytest.raises(TaskError, match=r"no 'label' among .*'reward_model\.ground_truth'"):
         read(json.dumps(nested))
 
@@ -232,3 +245,99 @@ def test_a_key_may_name_a_nested_value(read):
 def test_other_ecosystems_schemas_become_standard(given, standard):
     (tool,) = Prompt("Hi", tools=[{"name": "f", "parameters": {"properties": {"a": given}}}]).tools
     assert tool["function"]["parameters"] == {"properties": {"a": standard}}
+
+
+def test_other_columns_join_the_metadata(read):
+    row = row_with(tests=["a"], k=0, metadata={"k": 1})
+    assert read(row) == [Prompt("Hi", "1", {"tests": ["a"], "k": 1})]
+
+
+def test_rows_outside_a_slice_are_not_kept(read):
+    data = gzip.compress((row_with(prompt="x" * 2**14) + "\n").encode() * 2000, 1)
+    for suffix in ("@[:2]", "@[1998:]", "@[-2:]"):
+        tracemalloc.start()
+        try:
+            assert len(read(data, suffix)) == 2
+            assert tracemalloc.get_traced_memory()[1] < 2**23
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda table: gzip.compress(json.dumps(table).encode()),
+        lambda table: lzma.compress(json.dumps(table).encode()),
+        parquet,
+        lambda table: parquet(
+            [{"prompt": [{"role": "user", "content": r["prompt"]}]} for r in table]
+        ),
+        lambda table: parquet([{"prompt": "Hi", "all": table}]),
+        lambda table: parquet(table, use_dictionary=False, column_encoding="DELTA_BYTE_ARRAY"),
+    ],
+    ids=["gzip", "xz", "dictionary", "in messages", "in one row", "prefixes"],
+)
+def test_a_file_that_expands_beyond_the_limit_yields_no_row(tmp_path, monkeypatch, pack):
+    (file := tmp_path / "p").write_bytes(pack([{"prompt": "x" * 1000}] * 1000))
+    assert next(rows.read_rows(file))
+    monkeypatch.setattr(rows, "MAX_FILE_BYTES", 500_000)
+    with pytest.raises(TaskError, match="GiB of rows"):
+        next(rows.read_rows(file))
+
+
+def rich_row(n):
+    return {
+        "prompt": [{"role": "system", "content": "Add."}, {"role": "user", "content": f"{n}+1?"}],
+        "label": n + 1,
+        "metadata": {"level": n / 10, "source": {"tags": [f"a{n}", f"b{n}"]}},
+        "tests": [f"first {n}", f"second {n}"],
+        "bounds": [n, n + 5],
+        "hints": [],
+    }
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])  # with 2, each list is as long as the batch
+@pytest.mark.parametrize(
+    "keys", [rich_row(0), ["prompt"], ["tests"], ["bounds"], ["label", "metadata"]], ids=" ".join
+)
+def test_a_batch_reads_like_its_rows_in_a_file(read, size, keys):
+    table = [{"prompt": f"Q{n}"} | {key: rich_row(n)[key] for key in keys} for n in range(size)]
+    arrow = pyarrow.Table.from_pylist(table)
+    (collated,) = DataLoader(table, batch_size=size)
+    expected = read(json.dumps(table), labels_optional=True)
+    for batch in (table, iter(table), collated, arrow, arrow.to_pydict()):
+        assert RowKeys().given(batch) == expected
+
+
+def test_texts_prompts_and_rows_with_tensors_can_be_mixed():
+    row = {"x": {"q": "c"}, "a": torch.tensor(7), "ids": torch.tensor([1, 2])}
+    keys, expected = RowKeys("x.q", "a"), Prompt("c", "7", {"x": {"q": "c"}, "ids": [1, 2]})
+    assert keys.given(["a", Prompt("b", 1), row]) == [Prompt("a"), Prompt("b", 1), expected]
+    assert keys.given(next(iter(DataLoader([row, row], batch_size=2)))) == [expected] * 2
+
+
+def test_the_nulls_that_a_dataset_pads_with_are_dropped():
+    other = {"type": "function", "function": {"name": "g", "parameters": {"required": ["b"]}}}
+    named = [{"role": "user", "content": "Hi", "name": "x"}]
+    table = [ROWS[1], ROWS[1] | {"prompt": named, "tools": [other]}]
+    first, second = RowKeys().given(pyarrow.Table.from_pylist(table).to_pydict())
+    assert (first.messages, first.tools, second.tools) == (ROWS[1]["prompt"], [TOOL], [other])
+
+
+@pytest.mark.parametrize(
+    ("given", "reason"),
+    [
+        ("Hi", "Put this one in a list"),
+        (Prompt("Hi"), "Put this one in a list"),
+        (ROWS[0], "one row, and not columns"),
+        ({"prompt": ROWS[1]["prompt"]}, "one row, and not columns"),
+        ({"question": ["Hi"]}, r"no 'prompt' among the keys \['question'\]"),
+        ({"prompt": ["a", "b"], "label": "12"}, "'label' has no value for each of 2 rows"),
+        ({"prompt": ["a", "b"], "label": [1]}, "'label' has no value for each of 2 rows"),
+        ({"prompt": ["a", "b"], "m": [{"k": ["1", "2"]}, {"k": ["3", "4"]}]}, "in two ways"),
+        ([{"prompt": "Hi"}, ROWS[0]], "row 1: no 'label'"),
+    ],
+)
+def test_what_is_no_batch_of_prompts_is_refused(given, reason):
+    with pytest.raises(TaskError, match=reason):
+        RowKeys().given(given)
