@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from draft.model_names import split_revision
 from rollout.call_formats import Markers, markers_in
 from rollout.errors import TaskError
 from rollout.prompts import Message
+from rollout.text_encoder import TextEncoder, any_of, escaped
 
 _TRIAL_TYPES = {"count": "integer", "flag": "boolean", "options": "object", "text": "string"}
 TRIAL_TOOL = {
@@ -39,9 +39,8 @@ TRIAL_TOOL = {
 }
 _QUESTION = {"role": "user", "content": "-"}
 
-# These markers are random, so that no tool's output can contain them.
-_REPLY = uuid.uuid4().hex  # stands in for the assistant's turn
-_ESCAPE = uuid.uuid4().hex  # splits the text of an added token, so that it is not matched
+_REPLY = uuid.uuid4().hex
+"""Stands in for the assistant's turn. It is random, so that no tool's output can contain it."""
 
 
 class Reasoning(Enum):
@@ -128,9 +127,8 @@ class ChatTemplate:
         """The tokens that end a grammar in SGLang."""
         self.stop_tokens = stops | _as_set(self.tokenizer.eos_token_id)
         self._options = dict(options or {})
-        self._added = {t: i for t, i in self.tokenizer.get_added_vocab().items() if t.strip()}
-        longest_first = sorted(self._added, key=len, reverse=True)
-        self._any_added = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.encoder = TextEncoder(self.tokenizer)
+        self._added, self._any_added = self.encoder.added, self.encoder.any_added
         self.answer_end, self.call_end = self._turn_ends()
         """The tokens with which the template ends an answer and calls, if it has such."""
         self.turn_ends = {end for end in (self.answer_end, self.call_end) if end is not None}
@@ -209,7 +207,7 @@ class ChatTemplate:
         return answer_end, first(known, others if is_header else own[-1:], [answer_end])
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return self.encoder.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False))
@@ -220,11 +218,59 @@ class ChatTemplate:
         is_marker = is_finished and (tokens[-1] in self.stop_tokens or not last)
         return self.decode(tokens[:-1] if is_marker else tokens)
 
+    @cached_property
+    def _turn_tokens(self) -> set[str]:
+        """The added tokens that open and end turns. Not all are marked special, as in DeepSeek."""
+        found = {self.decode([token]) for token in self.stop_tokens}
+        turns = [_QUESTION, {"role": "assistant", "content": "-"}, _QUESTION]
+        for first in ([], [{"role": "system", "content": "-"}]):
+            with suppress(TaskError):
+                found.update(self._any_added.findall(self.render([*first, *turns], ())))
+        return found - {self.markers.start, self.markers.end}
+
+    @cached_property
+    def _any_turn_token(self) -> re.Pattern[str]:
+        return any_of(self._turn_tokens)
+
+    @cached_property
+    def _any_control(self) -> re.Pattern[str]:
+        """Matches what no prompt may spell. Instructions may have `<think>`, or `/nothink`."""
+        special = {t.content for t in self.tokenizer.added_tokens_decoder.values() if t.special}
+        control = (special | self._turn_tokens) - {self.markers.start, self.markers.end}
+        return any_of(token for token in control if not token.startswith("/"))
+
+    def _as_text(self, message: Message, *, is_observed: bool) -> Any:
+        """Escapes a prompt's message. An assistant's keeps the markers of reasoning and calls."""
+        if message["role"] == "assistant":
+            return escaped(message, self._any_turn_token)
+        is_output = is_observed or message["role"] not in ("system", "developer", "user")
+        return escaped(message, self._any_added if is_output else self._any_control)
+
+    def require_room(self, messages: Sequence[Message], limit: int | None) -> None:
+        """Raises `TooLongError` for messages far beyond `limit` tokens, without rendering them."""
+        # A template may drop an assistant's reasoning.
+        contents = (one["content"] for one in messages if one["role"] != "assistant")
+        self.encoder.require_room("\n".join(contents), limit)
+
     def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] = ()
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        *,
+        preamble: Sequence[Message] = (),
+        is_observed: bool = False,
+        limit: int | None = None,
     ) -> list[int]:
-        """Returns the tokens of `messages`, followed by the generation prompt."""
-        return self.encode(self.render(messages, tools))
+        """Returns the tokens of `preamble` and `messages`, followed by the generation prompt.
+
+        No message or tool can spell a control token, and if the messages are an environment's
+        (`is_observed`), no added token. Only `preamble`, which is a setting, is taken as it is.
+        Raises `TooLongError` rather than encode text that is far beyond `limit` tokens.
+        """
+        self.require_room(messages, limit)
+        texts = [self._as_text(message, is_observed=is_observed) for message in messages]
+        text = self.render([*preamble, *texts], escaped(tools, self._any_control))
+        return self.encoder.encode(text, limit)
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         """Returns whether `prompt` ends by opening a reasoning block, closing one, or neither."""
@@ -234,27 +280,6 @@ class ChatTemplate:
         # Where each message has a header, every prompt ends as reasoning does.
         is_closed = ending.endswith(self.markers.end) and not self.markers.answer
         return Reasoning.CLOSED if is_closed else Reasoning.ABSENT
-
-    @cached_property
-    def _plain_tokenizer(self) -> Tokenizer:
-        """A copy of the tokenizer without added tokens, which encodes them as ordinary text.
-
-        `split_special_tokens` is not enough: Qwen's `</tool_response>` is not marked special.
-        """
-        description = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        return Tokenizer.from_str(json.dumps(description | {"added_tokens": [], "padding": None}))
-
-    def _encode_escaped(self, text: str) -> list[int]:
-        """Encodes `text`, treating each added token that contains `_ESCAPE` as ordinary text."""
-        tokens: list[int] = []
-        for index, piece in enumerate(self._any_added.split(text)):
-            if index % 2:
-                tokens.append(self._added[piece])
-            else:
-                tokens += self._plain_tokenizer.encode(
-                    piece.replace(_ESCAPE, ""), add_special_tokens=False
-                ).ids
-        return tokens
 
     def _after_calls(
         self, message: Message, outputs: Sequence[str], tools: Sequence[Mapping[str, Any]]
@@ -281,6 +306,7 @@ class ChatTemplate:
         *,
         after: int | None = None,
         ids: Sequence[str | None] = (),
+        limit: int | None = None,
     ) -> list[int]:
         """Returns the tokens between a turn's stop token and the next turn.
 
@@ -288,42 +314,50 @@ class ChatTemplate:
         The output stays text even if it spells a special token. The real turn is left out of the
         rendering, because templates rewrite earlier reasoning. `after` is the turn's last token. If
         that does not end the turn as the template does, the result begins with the template's.
+        `limit` is as in `prompt`.
         """
         calls = zip_longest((name for name, _ in results), ids)
         message = calling((name, {"text": _REPLY}, own_id) for name, own_id in calls)
-        suffix = self._after_calls(message, [self._escaped(text) for _, text in results], tools)
+        outputs = [escaped(text, self._any_added) for _, text in results]
+        message, tools = escaped(message, self._any_added), escaped(tools, self._any_control)
+        suffix = self._after_calls(message, outputs, tools)
         # An end that only calls have, such as GLM's `<|observation|>`, says that results follow.
         is_closed = after is None or (
             after in self.stop_tokens and self.call_end == self.answer_end
         )
-        return self._continuation(suffix, after, is_closed=is_closed)
+        return self._continuation(suffix, after, limit, is_closed=is_closed)
 
     def next_messages(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], *, after: int
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]],
+        *,
+        after: int,
+        limit: int | None = None,
     ) -> list[int]:
         """Does what `tool_results` does, for any messages that follow a turn without calls."""
         reply = {"role": "assistant", "content": _REPLY}
-        escaped = [{**one, "content": self._escaped(one["content"])} for one in messages]
-        suffix = self.render([_QUESTION, reply, *escaped], tools).partition(_REPLY)[2]
+        self.require_room(messages, limit)
+        texts, tools = escaped(messages, self._any_added), escaped(tools, self._any_control)
+        suffix = self.render([_QUESTION, reply, *texts], tools).partition(_REPLY)[2]
         if self._any_stop.match(suffix.lstrip()):
             suffix = suffix.lstrip()
         if not suffix:
             raise TaskError("The model's chat template drops earlier turns. Use one that has them.")
         # Where a turn ends with the next one's header, as GLM's does, no other end can stand in.
         is_closed = after in self.stop_tokens and not self._ends_with_header
-        return self._continuation(suffix, after, is_closed=is_closed)
+        return self._continuation(suffix, after, limit, is_closed=is_closed)
 
     @cached_property
     def _ends_with_header(self) -> bool:
         return not self._closing_tokens({"role": "assistant", "content": _REPLY}, _QUESTION)[0]
 
-    def _escaped(self, text: str) -> str:
-        return self._any_added.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
-
-    def _continuation(self, suffix: str, after: int | None, *, is_closed: bool) -> list[int]:
+    def _continuation(
+        self, suffix: str, after: int | None, limit: int | None, *, is_closed: bool
+    ) -> list[int]:
         """Encodes the text after a turn, without the end that the turn has already."""
         # Encode with the stop token, or a tokenizer may treat the suffix as the start of a text.
-        tokens = self._encode_escaped(suffix) if _ESCAPE in suffix else self.encode(suffix)
+        tokens = self.encoder.encode(suffix, limit)
         is_repeated = tokens[:1] == [after] or (is_closed and self._any_stop.match(suffix))
         return tokens[1:] if is_repeated else tokens
 
