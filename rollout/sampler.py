@@ -1,11 +1,14 @@
 """Samples one turn from the engines: resumes aborts, retries failures and audits each reply."""
 
 import asyncio
+import secrets
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+import xxhash
 
 from rollout.chat_template import ChatTemplate
 from rollout.engine_pool import EngineLease, PooledEngine
@@ -25,12 +28,26 @@ _MAX_NUCLEUS = 1024
 """The top-k that goes with a lone top-p, since SGLang reports a support only under a finite one."""
 
 
+def no_room(tokens: int, context: int) -> TaskError:
+    """Returns the error for a prompt that fills the context. 0 `tokens` means too many to count."""
+    return TaskError(
+        f"A prompt of {tokens or f'over {context}'} tokens leaves no room to answer. "
+        f"Shorten it, or raise max_context_tokens and the engine's context from {context}."
+    )
+
+
+def derived_seed(seed: int, number: int) -> int:
+    """Returns the seed of one of many episodes or turns. It fits SGLang's int64."""
+    return xxhash.xxh3_64_intdigest(f"{seed}/{number}".encode()) >> 1
+
+
 @dataclass(frozen=True)
 class SamplingOptions:
     """The sampling options that can differ from one episode to the next."""
 
     sampling: Mapping[str, Any]
-    """SGLang's `sampling_params`. Its `stop` and `stop_token_ids` end a turn."""
+    """SGLang's `sampling_params`. Its `stop` and `stop_token_ids` end a turn, and the turns' seeds
+    are derived from any `sampling_seed`."""
     max_response_tokens: int
     weight_versions: Collection[str] | None = None
     """The versions that a reply may have, or None to accept any."""
@@ -66,13 +83,16 @@ class Sampler:
         self._grammars = grammars
         self._settings = settings
 
+    def context(self, engine: ServerInfo) -> int:
+        """Returns the most tokens that an episode may have, its prompt included."""
+        return min(self._settings.max_context_tokens or engine.max_tokens, engine.max_tokens)
+
     def remaining_tokens(
-        self, episode: Trajectory, options: SamplingOptions, engine: ServerInfo | None
+        self, episode: Trajectory, options: SamplingOptions, engine: ServerInfo
     ) -> int:
         """Returns how many more tokens fit within the response and context limits."""
-        contexts = (self._settings.max_context_tokens, engine and engine.max_tokens)
-        context_left = [limit - len(episode.tokens) for limit in contexts if limit]
-        return min([options.max_response_tokens - episode.response_length, *context_left])
+        context_left = self.context(engine) - len(episode.tokens)
+        return min(options.max_response_tokens - episode.response_length, context_left)
 
     def _stop_tokens(self, options: SamplingOptions) -> set[int]:
         return self._chat.stop_tokens.union(options.sampling.get("stop_token_ids") or ())
@@ -117,6 +137,10 @@ class Sampler:
         url, allowed = engine.client.url, options.weight_versions
         parameters = {**NEUTRAL_SAMPLING, **options.sampling}
         parameters |= turn.constraint.request if turn.constraint else {}
+        if (seed := parameters["sampling_seed"]) is not None:
+            parameters["sampling_seed"] = derived_seed(seed, len(episode.turns))
+        elif (await engine.info()).is_deterministic:
+            parameters["sampling_seed"] = secrets.randbits(63)  # a user's code may seed `random`
         if extra := self._chat.extra_stops:
             parameters["stop_token_ids"] = [*(parameters.get("stop_token_ids") or ()), *extra]
         if turn.constraint and turn.tokens:
@@ -199,10 +223,7 @@ class Sampler:
                 remaining_tokens = self.remaining_tokens(episode, options, info) - len(turn.tokens)
                 if remaining_tokens <= 0:
                     if not (episode.turns or turn.tokens):
-                        raise TaskError(
-                            f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
-                            "Shorten it, or raise max_context_tokens and the engine's context."
-                        )
+                        raise no_room(len(episode.tokens), self.context(info))
                     return turn
                 reply = await self._request(
                     engine, episode, turn, remaining_tokens, options, lease.dp_rank()

@@ -43,6 +43,8 @@ class ServerInfo(BaseModel, frozen=True):
     dp_size: int = 1
     attn_dp_size: int = 1
     enable_memory_saver: bool = False
+    enable_deterministic_inference: bool = False
+    rl_on_policy_target: str | None = None
     grammar_backend: str = "xgrammar"
     reasoning_parser: str | None = None
     enable_strict_thinking: bool = False
@@ -64,6 +66,11 @@ class ServerInfo(BaseModel, frozen=True):
     def dp_ranks(self) -> int:
         """The number of ranks that each have their own requests and their own prefix cache."""
         return max(self.dp_size, self.attn_dp_size)
+
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether it samples from a request's seed, which is 42 for all that bring none."""
+        return self.enable_deterministic_inference or self.rl_on_policy_target is not None
 
     @property
     def max_tokens(self) -> int:
