@@ -4,13 +4,15 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from rollout.chat_template import ChatTemplate
+from rollout.copies import own_copy
 from rollout.engine_pool import EngineLease
 from rollout.environment import (
     Environment,
@@ -18,22 +20,24 @@ from rollout.environment import (
     EnvironmentFailure,
     RunningEnvironment,
 )
-from rollout.errors import ConstraintError, TaskError
+from rollout.errors import ConstraintError, RewardError, TaskError
 from rollout.grammar.calls import Call
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.turn import TurnRules
 from rollout.grammar.turn_forms import TurnForms
 from rollout.prompts import Message, Prompt
 from rollout.rewards import GroupReward, Reward
-from rollout.sampler import Sampler, SamplingOptions
+from rollout.sampler import Sampler, SamplingOptions, no_room
 from rollout.settings import RolloutSettings
+from rollout.text_encoder import TooLongError
 from rollout.tools import Tool, ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
 from sglang_bridge.client import resolve_api_key
 from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.errors import EngineError
+from sglang_bridge.secrets import masked
 
-_EPISODE_ERRORS = (EngineError, ConstraintError, TaskError, EnvironmentFailure)
+_EPISODE_ERRORS = (EngineError, ConstraintError, TaskError, EnvironmentFailure, RewardError)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class OpenEpisode:
     environment: RunningEnvironment
     tools: Mapping[str, Tool]
     rules: TurnRules
+    opening: Sequence[Message] | None
+    """The messages that `reset` returned, if any."""
 
 
 class AgentLoop:
@@ -93,18 +99,47 @@ class AgentLoop:
         tools = make_tools(own, self._tools)
         return tools if prompt.tools is None else tools_for_prompt(tools, prompt.tools)
 
-    def _tokens(self, messages: Sequence[Message], rules: TurnRules) -> list[int]:
-        return self.chat.prompt([*self._settings.preamble, *messages], rules.definitions)
+    def _observed(self, messages: Sequence[Message], limit: int) -> list[Message]:
+        """Returns an environment's messages without secrets, or raises `TooLongError`."""
+        self.chat.require_room(messages, limit)
+        return [{**message, "content": masked(message["content"])} for message in messages]
+
+    def _tokens(
+        self,
+        episode: Trajectory,
+        rules: TurnRules,
+        limit: int,
+        opening: Sequence[Message] | None = None,
+    ) -> list[int]:
+        """Returns the tokens of the episode's prompt, or none if it is far beyond `limit`.
+
+        An `opening` replaces its messages. With no messages, the template was applied already.
+        """
+        with suppress(TooLongError):
+            if opening:
+                episode.messages = self._observed(opening, limit)
+            if not episode.messages:
+                return self.chat.encoder.encode(str(episode.prompt.content), limit)
+            return self.chat.prompt(
+                episode.messages,
+                rules.definitions,
+                preamble=self._settings.preamble,
+                is_observed=bool(opening),
+                limit=limit,
+            )
+        return []
 
     def start(self, prompt: Prompt, samples: int) -> list[Trajectory]:
         """Returns `samples` new episodes for `prompt`, already failed if it cannot be used.
 
-        Unless an environment may change it, the prompt is tokenised here, once for all of them.
+        Each has its own copy of the prompt. That is tokenised here, once for all of them, unless an
+        environment may change it, or it is so long that the engine's limit must be known first.
         """
-        group = [Trajectory(prompt, [], messages=list(prompt.messages)) for _ in range(samples)]
+        copies = [own_copy(prompt) for _ in range(samples)]
+        group = [Trajectory(own, [], messages=own.messages) for own in copies]
         if not self.config.environment:
             try:
-                tokens = self._tokens(prompt.messages, self._rules_for(self._tools_for(prompt)))
+                tokens = self._tokens(group[0], self._rules_for(self._tools_for(prompt)), limit=0)
                 for episode in group:
                     episode.tokens += tokens
             except TaskError as error:
@@ -116,10 +151,17 @@ class AgentLoop:
         factory = self.config.environment or Environment
         environment = RunningEnvironment(factory, self._settings.environment_timeout_s)
         closing.push_async_callback(environment.close)
-        episode.messages = await environment.reset(episode.prompt) or episode.messages
+        opening = await environment.reset(episode.prompt)
         rules = self._rules_for(tools := self._tools_for(episode.prompt, environment.tools))
-        episode.tokens = episode.tokens or self._tokens(episode.messages, rules)
-        return OpenEpisode(episode, environment, tools, rules)
+        return OpenEpisode(episode, environment, tools, rules, opening)
+
+    def _tokenise_prompt(self, opened: OpenEpisode, engine: ServerInfo) -> None:
+        """Gives an episode its first tokens if it has none. Raises `TaskError` if too many."""
+        episode, context = opened.episode, self._sampler.context(engine)
+        if not episode.tokens:
+            episode.tokens = self._tokens(episode, opened.rules, context, opened.opening)
+        if not 0 < len(episode.tokens) < context:
+            raise no_room(len(episode.tokens), context)
 
     @asynccontextmanager
     async def opened(self, episode: Trajectory) -> AsyncIterator[OpenEpisode | None]:
@@ -138,12 +180,7 @@ class AgentLoop:
         async with self.opened(episode) as opened:
             if opened is None:
                 raise TaskError(str(episode.error))
-        limit = min(self._settings.max_context_tokens or engine.max_tokens, engine.max_tokens)
-        if len(episode.tokens) >= limit:
-            raise TaskError(
-                f"A prompt of {len(episode.tokens)} tokens leaves no room to answer. "
-                f"Shorten it, or raise max_context_tokens and the engine's context from {limit}."
-            )
+        self._tokenise_prompt(opened, engine)
         opened.rules.compile_all(engine, self.chat.reasoning_after(episode.tokens))
 
     async def _call(
@@ -159,12 +196,25 @@ class AgentLoop:
                 arguments, self._settings.tool_timeout_s, self._settings.max_tool_output_chars
             )
 
+    async def _calls(
+        self, tools: Mapping[str, Tool], calls: Sequence[Call | None], slots: asyncio.Semaphore
+    ) -> list[ToolCall]:
+        """Runs a turn's calls in order. Only adjacent ones to `concurrent_tools` run at once."""
+        done: list[ToolCall] = []
+        names = self._settings.concurrent_tools
+        for is_concurrent, adjacent in groupby(calls, lambda call: call and call[0] in names):
+            if is_concurrent:
+                done += await asyncio.gather(*(self._call(tools, one, slots) for one in adjacent))
+            else:
+                done += [await self._call(tools, one, slots) for one in adjacent]
+        return done
+
     async def _tool_turn(
-        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: asyncio.Semaphore
+        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: asyncio.Semaphore, room: int
     ) -> tuple[list[Message], list[int]] | None:
         """Runs a turn's calls. It returns their messages and tokens, unless the episode is over."""
         episode = opened.episode
-        done = await asyncio.gather(*(self._call(opened.tools, call, slots) for call in calls))
+        done = await self._calls(opened.tools, calls, slots)
         episode.tool_calls += done
         if opened.environment.is_done or any(call.result is None for call in done):
             return None  # or nothing implements a tool
@@ -173,17 +223,56 @@ class AgentLoop:
         return (
             [{"role": "tool", "name": name, "content": output} for name, output in results],
             self.chat.tool_results(
-                results, opened.rules.definitions, after=episode.tokens[-1], ids=ids
+                results, opened.rules.definitions, after=episode.tokens[-1], ids=ids, limit=room
             ),
         )
 
-    async def _user_turn(self, opened: OpenEpisode) -> tuple[list[Message], list[int]] | None:
+    async def _user_turn(
+        self, opened: OpenEpisode, room: int
+    ) -> tuple[list[Message], list[int]] | None:
         """Returns the environment's next messages and their tokens, unless the episode is over."""
         episode, environment = opened.episode, opened.environment
         if not (messages := await environment.step(episode)) or environment.is_done:
             return None
-        definitions = opened.rules.definitions
-        return messages, self.chat.next_messages(messages, definitions, after=episode.tokens[-1])
+        messages = self._observed(messages, room)
+        definitions, after = opened.rules.definitions, episode.tokens[-1]
+        return messages, self.chat.next_messages(messages, definitions, after=after, limit=room)
+
+    async def _respond(
+        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: asyncio.Semaphore, room: int
+    ) -> bool:
+        """Appends the response to a turn, and returns whether the episode goes on.
+
+        An error here may follow from what the model wrote. Leaving out just those episodes would
+        skew the rewards, so it counts as a broken reward.
+        """
+        episode, started = opened.episode, time.monotonic()
+        try:
+            if calls:
+                response = await self._tool_turn(opened, calls, slots, room)
+            else:
+                response = await self._user_turn(opened, room)
+        except TooLongError:
+            return False
+        except (EnvironmentFailure, TaskError) as error:
+            message = f"{error} The answer was {masked(episode.answer, 200)!r}."
+            if self._settings.on_reward_error == "raise":
+                message += (
+                    " Handle that in the environment, so that the episode gets a reward, or set "
+                    "rollout.on_reward_error: fail-episode to go on without such episodes."
+                )
+            raise RewardError(message) from error.__cause__
+        finally:
+            episode.tool_s += time.monotonic() - started
+        if response is None:
+            episode.status = Status.COMPLETED
+            return False
+        messages, tokens = response
+        if len(tokens) >= room or len(episode.turns) == self._settings.max_turns:
+            return False
+        episode.messages += messages
+        episode.add_given(tokens)
+        return True
 
     async def _run_turns(
         self,
@@ -194,6 +283,8 @@ class AgentLoop:
     ) -> None:
         """Alternates the model and its environment until the episode ends or is told to stop."""
         episode, rules = opened.episode, opened.rules
+        if not episode.tokens:
+            self._tokenise_prompt(opened, await lease.server_info())
         for number in range(len(episode.turns), self._settings.max_turns):
             turn_state = rules.turn_state(number, episode.tokens)
             turn = await self._sampler.turn(
@@ -213,22 +304,9 @@ class AgentLoop:
                 episode.tool_calls.append(ToolCall())
             if not finished:
                 return
-            started = time.monotonic()
-            response = await (
-                self._tool_turn(opened, calls, tool_slots)
-                if calls and not is_cut
-                else self._user_turn(opened)
-            )
-            episode.tool_s += time.monotonic() - started
-            if response is None:
-                episode.status = Status.COMPLETED
+            room = self._sampler.remaining_tokens(episode, options, await lease.server_info())
+            if not await self._respond(opened, () if is_cut else calls, tool_slots, room):
                 return
-            messages, tokens = response
-            room = self._sampler.remaining_tokens(episode, options, lease.info)
-            if len(tokens) >= room or number == self._settings.max_turns - 1:
-                return
-            episode.messages += messages
-            episode.add_given(tokens)
 
     async def run_episode(
         self,

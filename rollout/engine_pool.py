@@ -140,6 +140,17 @@ class EngineLease:
             self._group.append(self)
         return self._engine
 
+    async def server_info(self) -> ServerInfo:
+        """Returns the info of the engine that the episode used last, or else of its first."""
+        while self.info is None:
+            engine, sent_at = await self.engine(), time.monotonic()
+            try:
+                self.info = await engine.info()
+            except EngineError as fault:
+                engine.record_failure(fault, sent_at)
+                self.release(failed=True)
+        return self.info
+
     def dp_rank(self) -> int | None:
         """Returns the episode's data-parallel rank in its engine, or None if that has only one.
 

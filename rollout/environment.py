@@ -10,6 +10,7 @@ from rollout.errors import RolloutError, TaskError
 from rollout.prompts import Message, Prompt, checked_messages
 from rollout.trajectory import Trajectory
 from rollout.user_calls import call_user, described
+from sglang_bridge.secrets import masked
 
 Score = float | Mapping[str, float]
 Reply = str | Sequence[Message] | None
@@ -37,7 +38,7 @@ class Environment:
         """Prepares the episode.
 
         Args:
-            prompt: The episode's prompt, with its label and metadata.
+            prompt: The episode's own copy of its prompt, with the label and metadata.
 
         Returns:
             The user's text or the messages to begin with, or None for the prompt's own.
@@ -51,7 +52,8 @@ class Environment:
             episode: The episode so far. Its `answer` is the text of that turn.
 
         Returns:
-            The user's next text or messages, or None to end the episode.
+            The user's next text or messages, or None to end the episode. An error, a timeout or
+            any other value counts as a broken reward, under `rollout.on_reward_error`.
         """
         return None
 
@@ -159,7 +161,7 @@ class RunningEnvironment:
             if method := self._method("close"):
                 await self._within_limit("close", call_user(method))
         except EnvironmentFailure as error:  # the episode itself is sound
-            _log.warning("%s", error)
+            _log.warning("%s", masked(str(error)))
 
     async def close(self) -> None:
         """Closes the environment. A cancellation takes effect only after that."""

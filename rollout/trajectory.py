@@ -1,6 +1,7 @@
 """Defines `Trajectory`, the record of one episode, and the turns that it consists of."""
 
 import json
+import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -14,6 +15,7 @@ from rollout.prompts import Message, Prompt
 from rollout.tools import ToolCall
 from sglang_bridge.client import Generation
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.secrets import masked
 
 
 class Status(StrEnum):
@@ -24,7 +26,7 @@ class Status(StrEnum):
     TRUNCATED = "truncated"
     """A limit on tokens or turns ended the episode. It is still scored."""
     FAILED = "failed"
-    """An error that the policy did not cause ended the episode, so it has no reward."""
+    """An error ended the episode, so it has no reward."""
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class Trajectory:
     """
 
     prompt: Prompt
-    """The prompt that the episode started from."""
+    """The episode's own copy of the prompt that it started from."""
     tokens: list[int]
     """The token ids of the prompt, followed by those of the response."""
     loss_mask: list[int] = field(default_factory=list)
@@ -175,8 +177,11 @@ class Trajectory:
         """Marks the episode as failed, so that it has no reward and is not trained on.
 
         Args:
-            error: The reason.
+            error: The reason. Secrets in its text are masked, and a cause that has any is dropped.
         """
+        error.args = tuple(masked(part) if isinstance(part, str) else part for part in error.args)
+        if masked(printed := "".join(traceback.format_exception(error))) != printed:
+            error.__cause__ = error.__context__ = None
         self.status, self.error, self.reward = Status.FAILED, error.with_traceback(None), None
 
     def add_sampled(self, turn: Turn) -> None:

@@ -16,7 +16,7 @@ from rollout.engine_pool import EngineLease, EnginePool, open_pool
 from rollout.errors import RewardError
 from rollout.metrics import grammar_failures
 from rollout.rewards import Scorer
-from rollout.sampler import SamplingOptions
+from rollout.sampler import SamplingOptions, derived_seed
 from sglang_bridge.client import resolve_api_key
 from specroll.console import note
 from specroll.errors import ConfigError
@@ -145,7 +145,7 @@ class EpisodeGenerator:
                 "see its tools. Remove --apply-chat-template, and that setting from any evaluation "
                 "set. specroll then applies it."
             )
-        return Trajectory(prompt, agent_loop.chat.encode(sample.prompt))
+        return Trajectory(prompt, [])  # without messages, its text is encoded as it is
 
     def _count_failures(self, episode: Trajectory) -> None:
         """Counts consecutive failed episodes, and raises once a whole batch has failed.
@@ -194,6 +194,9 @@ class EpisodeGenerator:
         episode = _take_unfinished(sample) or self._start(agent_loop, sample)
         off_policy = sample.loss_mask if sample.response_length else None
         tool_s = episode.tool_s
+        if (seed := sampling.get("sampling_seed")) is not None:
+            # slime gives every group of every rollout the same few seeds.
+            sampling = sampling | {"sampling_seed": derived_seed(seed, sample.index)}
         options = SamplingOptions(
             # The token budget is the whole episode's.
             sampling={key: value for key, value in sampling.items() if key != "max_new_tokens"},
@@ -208,6 +211,8 @@ class EpisodeGenerator:
         is_aborted = episode.unfinished and episode.status is not Status.FAILED
         if is_aborted and self._environment:  # which is closed, so the episode must begin anew
             episode = Trajectory(episode.prompt, episode.prompt_tokens)
+        elif self._environment and not episode.error:  # for slime's reward function to read
+            sample.metadata |= episode.prompt.metadata
         if episode.error:
             replays_top_p = sampling.get("top_p", 1) != 1
             write_failure(args, agent_loop.chat, sample, episode, replays_top_p=replays_top_p)

@@ -2,6 +2,7 @@
 
 import base64
 import subprocess
+from copy import deepcopy
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import torch
 import wandb
 
 import specroll.slime as hooks
+from rollout.errors import RewardError
 from sglang_bridge.client import EngineClient
 from specroll import TaskError
 from specroll.slime.samples import METADATA_KEY, flattened
@@ -302,6 +304,32 @@ def test_an_environment_scores_its_samples_and_an_aborted_one_begins_anew(
     state.reset()
     generate(args, sample)
     assert (sample.reward < 0, len(set(closed))) == (True, 2)
+
+
+def test_slimes_seed_becomes_one_for_each_sample_and_turn_and_a_broken_step_raises(
+    engine, launch, cluster, monkeypatch
+):
+    settings = {"environment": f"{environments.__name__}:Tally", "rollout": TOOLS["rollout"]}
+    flags = {"custom_rm_path": None, "rm_type": None, "rollout_max_response_len": 200}
+    args, data = launch(engine.url, HOOKS, settings, **flags)
+    hooks._rollout_hooks = hooks.RolloutHooks(args)
+    hooks._rollout_hooks.prepare(0)
+    seeds, sample = [], EngineClient.sample
+
+    def recorded(client, prompt, **sampling):
+        seeds.append(sampling["sampling_seed"])
+        return sample(client, prompt, **sampling)
+
+    monkeypatch.setattr(EngineClient, "sample", recorded)
+    monkeypatch.setattr(environments.Tally, "reset", lambda _, own: own.metadata.update(seen=True))
+    first, second = (group[0] for group in data.get_samples(2))
+    again, broken = deepcopy(first), deepcopy(first)
+    for one in (first, second, again):
+        generate(args, one, sampling_seed=42, temperature=0)
+    assert (len(set(seeds[:4])), seeds[4:], first.metadata["seen"]) == (4, seeds[:2], True)
+    monkeypatch.setattr(environments.Tally, "step", lambda *_: int("nine"))
+    with pytest.raises(RewardError, match="invalid literal"):
+        generate(args, broken, temperature=0)
 
 
 def test_an_environments_reward_is_keyed_where_only_evaluations_have_a_key(engine, launch, cluster):
