@@ -29,6 +29,7 @@ from rollout.prompts import Message, Prompt
 from rollout.rewards import GroupReward, Reward
 from rollout.sampler import Sampler, SamplingOptions, no_room
 from rollout.settings import RolloutSettings
+from rollout.slots import CallSlots
 from rollout.text_encoder import TooLongError
 from rollout.tools import Tool, ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
@@ -184,7 +185,7 @@ class AgentLoop:
         opened.rules.compile_all(engine, self.chat.reasoning_after(episode.tokens))
 
     async def _call(
-        self, tools: Mapping[str, Tool], call: Call | None, slots: asyncio.Semaphore
+        self, tools: Mapping[str, Tool], call: Call | None, slots: CallSlots
     ) -> ToolCall:
         if call is None:
             return ToolCall(result="Error: the call is malformed")
@@ -197,7 +198,7 @@ class AgentLoop:
             )
 
     async def _calls(
-        self, tools: Mapping[str, Tool], calls: Sequence[Call | None], slots: asyncio.Semaphore
+        self, tools: Mapping[str, Tool], calls: Sequence[Call | None], slots: CallSlots
     ) -> list[ToolCall]:
         """Runs a turn's calls in order. Only adjacent ones to `concurrent_tools` run at once."""
         done: list[ToolCall] = []
@@ -210,7 +211,7 @@ class AgentLoop:
         return done
 
     async def _tool_turn(
-        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: asyncio.Semaphore, room: int
+        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: CallSlots, room: int
     ) -> tuple[list[Message], list[int]] | None:
         """Runs a turn's calls. It returns their messages and tokens, unless the episode is over."""
         episode = opened.episode
@@ -239,7 +240,7 @@ class AgentLoop:
         return messages, self.chat.next_messages(messages, definitions, after=after, limit=room)
 
     async def _respond(
-        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: asyncio.Semaphore, room: int
+        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: CallSlots, room: int
     ) -> bool:
         """Appends the response to a turn, and returns whether the episode goes on.
 
@@ -278,7 +279,7 @@ class AgentLoop:
         self,
         opened: OpenEpisode,
         lease: EngineLease,
-        tool_slots: asyncio.Semaphore,
+        tool_slots: CallSlots,
         options: SamplingOptions,
     ) -> None:
         """Alternates the model and its environment until the episode ends or is told to stop."""
@@ -312,7 +313,7 @@ class AgentLoop:
         self,
         opened: OpenEpisode,
         lease: EngineLease,
-        tool_slots: asyncio.Semaphore,
+        tool_slots: CallSlots,
         options: SamplingOptions,
     ) -> None:
         """Runs or resumes an episode in place, until it ends or `options.should_stop` is true.

@@ -17,6 +17,7 @@ from rollout.errors import RewardError
 from rollout.metrics import grammar_failures
 from rollout.rewards import Scorer
 from rollout.sampler import SamplingOptions, derived_seed
+from rollout.slots import CallSlots
 from sglang_bridge.client import resolve_api_key
 from specroll.console import note
 from specroll.errors import ConfigError
@@ -53,15 +54,13 @@ class _RolloutPool:
 
 
 class _LoopResources:
-    """The engine connections and tool slots of one event loop.
+    """The engine connections of one event loop.
 
     A fully asynchronous rollout has a loop of its own, and its episodes outlast a rollout.
     """
 
     def __init__(self, hooks: RolloutHooks) -> None:
         self._hooks = hooks
-        self.tool_slots = asyncio.Semaphore(hooks.settings.rollout.tool_concurrency)
-        self.scorer = Scorer(hooks.settings.rollout)
         self._opening = asyncio.Lock()
         self._pool: _RolloutPool | None = None
 
@@ -106,6 +105,8 @@ class EpisodeGenerator:
         self._environment = optional_function(hooks.settings.environment)
         self._agent_loop = cache(self._make_agent_loop)
         self._resources = cache(lambda event_loop: _LoopResources(hooks))
+        self._tool_slots = CallSlots.for_tools(hooks.settings.rollout)
+        self._scorer = Scorer(hooks.settings.rollout)
         self._failures_in_a_row = 0
 
     def _make_agent_loop(self, template_kwargs_json: str, context: int | None) -> AgentLoop:
@@ -168,9 +169,9 @@ class EpisodeGenerator:
             if opened:
                 group = (sample.group_index, self._args.n_samples_per_prompt)
                 async with resources.lease(*group) as lease:
-                    await agent_loop.run_episode(opened, lease, resources.tool_slots, options)
+                    await agent_loop.run_episode(opened, lease, self._tool_slots, options)
                 if not episode.unfinished:
-                    await resources.scorer.score(episode, opened.environment.reward)
+                    await self._scorer.score(episode, opened.environment.reward)
         is_strict = self._hooks.settings.rollout.on_reward_error == "raise"
         if is_strict and isinstance(episode.error, RewardError):
             raise episode.error
