@@ -15,6 +15,7 @@ from draft.eagle3.formats.target_folder import TargetFolder
 from rollout import Prompt, RolloutSettings, TaskError, mcp_tools
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.grammar.turn import check_tool_choice
+from rollout.task_checks import check_functions, check_returns, reward_functions
 from rollout.tools import make_tools, tools_for_prompt
 from sglang_bridge.engine_status import ServerInfo
 from specroll.asyncio_utils import run_sync
@@ -91,7 +92,9 @@ def check_rollouts(
     if is_scored and (problem := unlabelled(prompts)):
         raise TaskError(problem)
     settings, registered = settings or config.rollout, make_tools(tools)
-    environment = optional_function(config.task.environment)
+    names = (config.task.reward, config.task.environment, config.task.group_reward)
+    reward, environment, group_reward = map(optional_function, names)
+    check_functions(reward, environment, group_reward)
     for prompt in () if environment else prompts:
         with _naming(prompt):
             own = registered if prompt.tools is None else tools_for_prompt(registered, prompt.tools)
@@ -137,7 +140,9 @@ def load_tools(file: Path) -> list[Callable[..., Any]]:
 
 def reward_in(file: Path) -> Callable[..., float] | None:
     """Returns the file's function named `reward`, or None if it has none."""
-    return getattr(import_file(str(file.resolve())), "reward", None)
+    reward = getattr(import_file(str(file.resolve())), "reward", None)
+    check_functions(reward, None, None)
+    return reward
 
 
 @dataclass(frozen=True)
@@ -179,7 +184,8 @@ class Task:
         Raises:
             ConfigError: `data.prompts` is not set, nothing gives a reward, or a function cannot be
                 imported.
-            TaskError: The prompts cannot be read, or a function cannot be used as a tool.
+            TaskError: The prompts cannot be read, a function has the wrong form, or the
+                environment has no reward and nothing else gives one.
         """
         data, task = config.data, config.task
         scorers = (task.reward, task.environment, task.group_reward)
@@ -194,10 +200,13 @@ class Task:
         prompts = read(data.prompts)
         held_out = {name: read(source) for name, source in config.eval.prompts.items()}
         reward, environment, group_reward = map(optional_function, scorers)
+        reward_functions(reward, environment, group_reward)
         return cls(prompts, tools, reward, environment, group_reward, held_out)
 
     def check(self, config: Config) -> None:
         """Raises `TaskError` for the first prompt on which a run with `config` would fail."""
+        for function in reward_functions(self.reward, self.environment, self.group_reward):
+            check_returns(function)
         check_rollouts(config, self.prompts, self.tools, is_scored=True)
         for prompts in self.held_out.values():
             settings = evaluation_settings(config.rollout, config.eval.rollout)

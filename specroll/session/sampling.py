@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings
+from rollout.task_checks import reward_functions
 from specroll.asyncio_utils import EventLoopThread
 from specroll.config import EVALUATION_NAME, Config, evaluation_settings
 from specroll.errors import ConfigError
@@ -21,6 +22,7 @@ class SessionRollouts:
     def __init__(
         self, config: Config, model: Path, task: Mapping[str, Any], admin_key: str | None
     ) -> None:
+        reward_functions(task["reward"], task["environment"], task["group_reward"])
         self._settings, self._model = config.rollout, model
         self._arguments = {**task, "admin_key": admin_key}
         self._managers: dict[str, RolloutManager] = {}
