@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from rollout.errors import TaskError
+from rollout.grammar.json_values import json_form
 from rollout.schemas import check_schema, standardised
 
 Message = Mapping[str, Any]
@@ -83,11 +84,12 @@ def checked_messages(messages: Iterable[object]) -> list[dict[str, Any]]:
 
 @lru_cache(4096)
 def _check_parameters(schema: str) -> None:
-    """Raises `TaskError` unless the JSON text `schema` is a valid JSON schema.
+    """Raises `TaskError` unless the JSON text `schema` is a valid schema that arguments can meet.
 
     It is cached because rows mostly repeat their tools, and a check takes a millisecond.
     """
-    check_schema(json.loads(schema))
+    check_schema(parsed := json.loads(schema))
+    json_form(parsed, only_objects=True)
 
 
 def _parameters_of(function: Mapping[str, Any]) -> Any:

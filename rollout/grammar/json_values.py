@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from rollout.errors import TaskError
 from rollout.grammar import numbers, strings
 from rollout.grammar.nodes import Form, Lexeme, Maybe, Repeated, Rule, Rules, any_of
 from rollout.grammar.shapes import Constant, Schemas, Shape, Shapes, key_of
@@ -128,9 +129,16 @@ class JsonValues:
 def json_form(
     schema: Mapping[str, Any], *, compact: bool = False, only_objects: bool = False
 ) -> Form:
-    """Returns the JSON texts of a schema's values. If it has none, validation will say why."""
-    values = JsonValues(Shapes(schema), compact=compact)
-    always = ({"type": "object"},) if only_objects else ()
-    root = values.value((schema, *always)) or values.value(always)
-    assert root
+    """Returns the JSON texts of a schema's values. Raises `TaskError` if it has none."""
+    shapes = Shapes(schema)
+    values = JsonValues(shapes, compact=compact)
+    schemas = (schema, {"type": "object"}) if only_objects else (schema,)
+    if (root := values.value(schemas)) is None:
+        objects = (s for s in shapes.of(schemas) if isinstance(s, Shape) and s.type == "object")
+        names = (n for s in objects for n in s.required if values.value(s.member(n)) is None)
+        where = next((f" for {name!r}" for name in names), "")
+        raise TaskError(
+            f"impossible: no value{where} meets the schema. Check `type` against `enum`, and the "
+            "bounds"
+        )
     return values.grammar(root)

@@ -116,7 +116,7 @@ class Shapes:
                 yield from self._conjunctions((option, *rest), parts, branches=branches)
         elif schema is True or any(schema is part for part in parts):
             yield from self._conjunctions(rest, parts, branches=branches)
-        elif schema is not False:
+        elif schema is not False and schema.get("not") not in (True, {}):
             more = [self._target(schema["$ref"])] if "$ref" in schema else []
             more += [
                 *schema.get("allOf", ()),

@@ -36,7 +36,7 @@ class TaggedArguments:
         assert call_format.argument
         self._format, self._shapes = call_format, Shapes(schema)
         self._before, _, self._between, _, self._end = PLACEHOLDER.split(call_format.argument)
-        self._alternatives = list(self._objects((schema,))) or list(self._objects(()))
+        self._alternatives = list(self._objects((schema,)))
 
     def _objects(self, schemas: Schemas) -> Iterator[Shape]:
         for shape in self._shapes.of(schemas):
@@ -97,7 +97,7 @@ class TaggedArguments:
     def form(self) -> Form:
         """Returns the grammar of all arguments."""
         forms = [form for shape in self._alternatives if (form := self._form(shape)) is not None]
-        return any_of(forms) if forms else TaggedArguments(self._format, {}).form()
+        return any_of(forms)
 
     def _typed(self, name: str, text: str) -> Any:
         members = [shape.member(name) for shape in self._alternatives]

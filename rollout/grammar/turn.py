@@ -12,6 +12,7 @@ from rollout.chat_template import Reasoning
 from rollout.errors import TaskError
 from rollout.grammar.calls import Call, read_calls
 from rollout.grammar.constraint import Backend, Constraint, Grammars
+from rollout.grammar.json_values import json_form
 from rollout.grammar.turn_forms import TurnForms
 from rollout.schemas import violations
 from rollout.settings import RolloutSettings
@@ -74,6 +75,11 @@ class TurnRules:
         self._syntax = forms.syntax if tools else None
         self.tools = tools
         self.definitions = [tool.definition for tool in tools.values()]
+        for name, tool in tools.items():
+            try:
+                json_form(tool.parameters, only_objects=True)
+            except TaskError as error:
+                raise TaskError(f"The parameters of the tool {name} are {error}.") from None
         self._chat = chat
         self._grammars = grammars
         self._settings = settings

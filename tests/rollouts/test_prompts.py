@@ -14,6 +14,7 @@ from rollout import Prompt, TaskError, read_prompts, rows
 from rollout.prompt_files import RowKeys
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+IMPOSSIBLE = {"properties": {"a": {"type": "integer", "enum": ["1"]}}, "required": ["a"]}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": SCHEMA}}
 ROWS = [
     {"prompt": "One\u2028two?", "label": "3"},
@@ -157,6 +158,11 @@ def row_with(**fields):
         (row_with(tools=[{"name": "f", "parameters": SCHEMA["properties"]}]), "the .* no schema"),
         (row_with(tools=[{"name": "f", "parameters": {"pattern": "(a"}}]), "the .* is no pattern"),
         (row_with(tools=[{"name": "f", "parameters": {"$ref": "#/a"}}]), "the .* incomplete"),
+        (row_with(tools=[{"name": "f", "parameters": {"not": {}}}]), "the .* impossible"),
+        (
+            row_with(tools=[{"name": "f", "parameters": IMPOSSIBLE}]),
+            "the .* impossible: no value for 'a'",
+        ),
         (row_with(tools=[{"name": 'a"b'}]), "a tool is a name"),
         (
             row_with(tools=[{"name": "f", "parameters": {"type": "thing"}}]),
