@@ -33,7 +33,7 @@ from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
-from sglang_bridge.secrets import secret_in
+from sglang_bridge.secrets import masked, secret_in
 from specroll.config_yaml import absolute_paths, read_with_bases, with_assignments
 from specroll.errors import ConfigError
 from specroll.user_code import load_function
@@ -47,7 +47,7 @@ EVALUATION_NAME = r"^[\w-]+$"
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
 
-class Section(BaseModel, extra="forbid", frozen=True):
+class Section(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
     """An immutable group of settings that rejects unknown keys, and secrets."""
 
     @model_validator(mode="after")
@@ -382,7 +382,7 @@ def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
         return kind.model_validate(raw)
     except ValidationError as error:
         problems = "".join(f"\n  {_describe(problem, kind)}" for problem in error.errors())
-        raise ConfigError(f"Bad settings{origin}:{problems}") from None
+        raise ConfigError(f"Bad settings{origin}:{masked(problems)}") from None
 
 
 def evaluation_settings(training: RolloutSettings, changes: dict[str, Any]) -> EvaluationSettings:
@@ -407,10 +407,11 @@ def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
         ConfigError: A file cannot be read, or a setting is unknown, repeated or invalid.
     """
     path = Path(path)
-    return validated(Config, with_assignments(read_with_bases(path), overrides), f" for {path}")
+    raw = with_assignments(read_with_bases(path, Config), Config, overrides)
+    return validated(Config, raw, f" for {path}")
 
 
 def config_for(model: str, overrides: Iterable[str]) -> Config:
     """Returns the default config with `overrides`, for a command that has no config file."""
-    raw = with_assignments({"model": absolute_paths(model, Path())}, overrides)
+    raw = with_assignments({"model": absolute_paths(model, Path())}, Config, overrides)
     return validated(Config, raw, "")

@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rollout.prompt_files import split_slice
+from sglang_bridge.secrets import masked
 from specroll import yaml_text
 from specroll.errors import ConfigError
 
@@ -20,10 +19,10 @@ MCP_PREFIX = "mcp+stdio:"
 """What a `tools` setting puts before the command of an MCP server."""
 
 
-def _parse_yaml(text: bytes | str, origin: object, key: str = "") -> Any:
+def _parse_yaml(text: bytes | str, origin: object, kind: Any, key: str = "") -> Any:
     try:
-        return yaml_text.load(text, key)
-    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        return yaml_text.load(text, kind, key)
+    except (RecursionError, ValueError) as error:
         raise ConfigError(f"{origin} is not valid YAML: {error}") from None
 
 
@@ -60,11 +59,11 @@ def _assign(raw: dict[str, Any], key: str, value: Any, folder: Path) -> None:
     raw[leaf] = absolute_paths(value, folder) if _PATH_KEYS.fullmatch(key) else value
 
 
-def read_yaml(path: Path, *, may_be_empty: bool = False) -> dict[Any, Any]:
-    """Returns the mapping in a YAML file, or raises `ConfigError`."""
+def read_yaml(path: Path, kind: Any = None, *, may_be_empty: bool = False) -> dict[Any, Any]:
+    """Returns the mapping in a YAML file, typed for the model `kind`, or raises `ConfigError`."""
     try:
         with path.open("rb") as file:
-            document = _parse_yaml(file.read(yaml_text.MAX_SIZE + 1), path)
+            document = _parse_yaml(file.read(yaml_text.MAX_SIZE + 1), path, kind)
     except OSError as error:
         raise ConfigError(f"Cannot read the config {path}: {error.strerror}.") from None
     if document is None and may_be_empty:
@@ -74,13 +73,13 @@ def read_yaml(path: Path, *, may_be_empty: bool = False) -> dict[Any, Any]:
     return document
 
 
-def read_with_bases(path: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
+def read_with_bases(path: Path, kind: Any, derived: tuple[Path, ...] = ()) -> dict[str, Any]:
     """Reads a config on top of its `base` files. `derived` holds the files that led to it."""
     if path.resolve() in derived:
         raise ConfigError(f"{path} is its own `base`. Remove that key from one of the files.")
-    document = read_yaml(path)
+    document = read_yaml(path, kind)
     base = document.pop("base", None)
-    raw = read_with_bases(path.parent / str(base), (*derived, path.resolve())) if base else {}
+    raw = read_with_bases(path.parent / str(base), kind, (*derived, path.resolve())) if base else {}
     for name, value in document.items():
         if isinstance(value, dict):
             for leaf, setting in value.items():
@@ -90,11 +89,12 @@ def read_with_bases(path: Path, derived: tuple[Path, ...] = ()) -> dict[str, Any
     return raw
 
 
-def with_assignments(raw: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+def with_assignments(raw: dict[str, Any], kind: Any, overrides: Iterable[str]) -> dict[str, Any]:
     """Applies overrides of the form `a.b=value` to `raw`, and returns it."""
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
-            raise ConfigError(f"Write --set {override} as KEY=VALUE, such as steps=3.")
-        _assign(raw, key.strip(), _parse_yaml(text, f"The value of {key}", key.strip()), Path())
+            raise ConfigError(f"Write --set {masked(override)} as KEY=VALUE, such as steps=3.")
+        key = key.strip()
+        _assign(raw, key, _parse_yaml(text, f"The value of {key}", kind, key), Path())
     return raw

@@ -1,28 +1,24 @@
 """Parses YAML so that a setting which is text stays text, and so that aliases cannot fill memory.
 
 YAML 1.1 takes `no` for a boolean, `2024-12-29` for a date and `1e-3` for text. Which is meant
-depends on the setting: `enable_thinking: no` is a boolean, and `enum: [yes, no]` is text.
+depends on the type: `enable_thinking: no` is a boolean, and `enum: [yes, no]` is text.
 """
 
 import re
-from typing import Any
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import yaml
+from pydantic import BaseModel
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from rollout import RolloutSettings
+from sglang_bridge.secrets import masked
 
 MAX_SIZE = 2**21
 """The most characters and values in a document, with its aliases written out."""
 
 _TAG = "tag:yaml.org,2002:"
-# A slime config has the same settings under `specroll`, beside keys that are not ours to read.
-_TEXT_SETTINGS = re.compile(
-    r"(specroll\.)?(base|model|out|converter|tools|wandb\.(name|project)|draft\.path|sync\.converter"
-    r"|data\.(prompts|\w+_key)|task\.\w+|engine\.(flags|ray_address)|train\.only_train"
-    r"|rollout\.(tool_choice|stop|preamble\.(role|name|content(\.text)?|tool_call_id)"
-    r"|call_format\.(?!compact|python_values)\w+))"
-)
-_SCHEMA_SETTING = re.compile(r"(specroll\.)?rollout\.answer_schema")
-_OTHER_SETTINGS = re.compile(r"(specroll\.)?rollout\..+")
 _TEXT_KEYWORDS = ("title", "description", "pattern", "format", "required", "$ref", "$comment")
 _VALUE_KEYWORDS = ("enum", "const", "default", "examples")
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -30,6 +26,25 @@ _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 _JSON_SCALAR = re.compile(r"true|false|True|False|TRUE|FALSE|-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 _QUOTED_NAME = re.compile(r"(?:(?<=alias)|(?<=tag)|(?<=handle)) ['\"].*")
 _SCIENTIFIC = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+_JSON_SCHEMA = object()
+_MESSAGE = {"role": str, "name": str, "tool_call_id": str, "content": str, "tool_calls": Any}
+# The settings that are typed as plain dicts, and `base`, which is gone before validation.
+_READ_AS = {
+    "answer_schema": _JSON_SCHEMA,
+    "preamble": _MESSAGE,
+    "rollout": RolloutSettings,
+    "base": str,
+}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # which would quote the value
+            problem = f"a value is no valid {node.tag.removeprefix(_TAG)}"
+            raise yaml.MarkedYAMLError(None, None, problem, node.start_mark) from None
 
 
 def _children(node: Node) -> list[Node]:
@@ -105,35 +120,76 @@ def _retag_schema(node: Node) -> None:
             _retag_schema(value)
 
 
-def _retag(node: Node, setting: str) -> None:
-    if _TEXT_SETTINGS.fullmatch(setting):
-        _keep_as_text(node)
-    elif _SCHEMA_SETTING.fullmatch(setting):
+def _options(kind: Any) -> list[Any]:
+    """Returns the types that a value, or an item of it, may have."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is Annotated:
+        return _options(arguments[0])
+    if origin is Literal:
+        return list(map(type, arguments))
+    if origin in (Union, UnionType, tuple, list):
+        return [option for one in arguments if one is not ... for option in _options(one)]
+    return [kind]
+
+
+def _member(kind: Any, key: str) -> Any:
+    """Returns the type of what is under `key`, or None if that is not ours to read."""
+    for option in _options(kind):
+        if isinstance(option, dict):
+            return option.get(key)
+        if get_origin(option) is dict:
+            return get_args(option)[1]
+        if isinstance(option, type) and issubclass(option, BaseModel):
+            field = option.model_fields.get(key)
+            return _READ_AS.get(key, field and field.annotation)
+    return kind if kind in (Any, str) else None
+
+
+def _under(setting: str, node: Node) -> Node:
+    """Returns `node` within a mapping for each part of a name such as `a.b`."""
+    for name in reversed(setting.split(".") if setting else []):
+        node = MappingNode(_TAG + "map", [(ScalarNode(_TAG + "str", name), node)])
+    return node
+
+
+def _retag(node: Node, kind: Any) -> None:
+    options = _options(kind)
+    if kind is _JSON_SCHEMA:
         _retag_schema(node)
     elif isinstance(node, MappingNode):
         for key, value in node.value:
-            _retag(value, setting if key.value == "<<" else f"{setting}.{key.value}".lstrip("."))
+            if any(get_origin(option) is dict for option in options):
+                _keep_as_text(key)
+            name, _, inner = str(key.value).partition(".")
+            _retag(_under(inner, value), kind if name == "<<" else _member(kind, name))
     elif isinstance(node, SequenceNode):
         for item in node.value:
-            _retag(item, setting)
-    elif node.tag == _TAG + "timestamp" and _OTHER_SETTINGS.fullmatch(setting):
+            _retag(item, kind)
+    elif str in options or _member(kind, "") is str:  # one text may stand for a dict of them
+        _keep_as_text(node)
+    elif kind is Any and node.tag == _TAG + "timestamp":  # which JSON could not hold
         node.tag = _TAG + "str"
 
 
-def load(text: bytes | str, setting: str = "") -> Any:
-    """Returns a document, or the value of one `setting`. Raises `YAMLError` or `ValueError`."""
+def load(text: bytes | str, kind: Any = None, setting: str = "") -> Any:
+    """Returns a document, or the value of one `setting` in it. Raises `ValueError`.
+
+    `kind` is the document's pydantic model, or a dict of those for some of its keys. Without one,
+    PyYAML's own rules hold.
+    """
     if len(text) > MAX_SIZE:
         raise ValueError(f"it has over {MAX_SIZE:,} characters")
     try:
-        loader = yaml.SafeLoader(text)
+        loader = _Loader(text)
         if (node := loader.get_single_node()) is None:
             return None
         _check(node, {})
-        _retag(node, setting)
+        _retag(_under(setting, node), kind)
         return loader.construct_document(node)
-    except yaml.MarkedYAMLError as error:
-        # Its message would quote the line, or the alias or tag in it, which may be a secret.
-        for mark in filter(None, (error.context_mark, error.problem_mark)):
-            mark.buffer = None
-        error.problem = error.problem and _QUOTED_NAME.sub("", error.problem)
-        raise
+    except yaml.YAMLError as error:
+        if isinstance(error, yaml.MarkedYAMLError):
+            # Its message would quote the line, or the alias or tag in it, which may be a secret.
+            for mark in filter(None, (error.context_mark, error.problem_mark)):
+                mark.buffer = None
+            error.problem = error.problem and _QUOTED_NAME.sub("", error.problem)
+        raise ValueError(masked(str(error))) from None

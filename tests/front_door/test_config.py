@@ -1,4 +1,5 @@
 import re
+from contextlib import nullcontext
 from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from specroll import Config, Prompt, Trajectory, load_config
 from specroll.cli import QUICKSTART
+from specroll.config import evaluation_settings
 from specroll.errors import ConfigError
 from specroll.task import Task
 
@@ -141,6 +143,8 @@ def test_what_only_resembles_a_secret_is_taken(tmp_path):
         ("wandb.name", "1.10", "1.10"),
         ("wandb.name", "null", None),
         ("data.label_key", "no", "no"),
+        ("eval.prompts", "{2024: 1.10}", {"2024": "1.10"}),
+        ("eval.prompts", "2024", {"eval": "2024"}),
         ("rollout.preamble", "[{role: user, content: 010}]", ({"role": "user", "content": "010"},)),
         (
             "rollout.answer_schema",
@@ -170,6 +174,70 @@ def test_yaml_keeps_text_as_text(tmp_path, key, text, value):
     config = load(tmp_path, in_file)
     assert attrgetter(key)(config) == value
     assert config == load(tmp_path, "model: m", f"{key}={text}") == load(tmp_path, config.to_yaml())
+
+
+@pytest.mark.parametrize(
+    ("key", "text"),
+    [
+        ("answer_schema", "{enum: [yes, no]}"),
+        ("answer_schema.enum", "[yes, no]"),
+        ("stop", "[no, 1.10]"),
+        ("preamble", "[{role: user, content: [{type: text, text: 010}]}]"),
+        ("chat_template_kwargs", "{date: 2025-01-31, enable_thinking: no}"),
+    ],
+)
+def test_an_evaluation_reads_its_settings_as_training_does(tmp_path, key, text):
+    training = load(tmp_path, f"model: m\nrollout:\n  {key}: {text}").rollout
+    for config in (
+        load(tmp_path, f"model: m\neval:\n  rollout.{key}: {text}"),
+        load(tmp_path, "model: m", f"eval.rollout.{key}={text}"),
+    ):
+        assert dict(evaluation_settings(config.rollout, config.eval.rollout)) == dict(training)
+    assert (training.answer_schema or {"enum": ["yes", "no"]}) == {"enum": ["yes", "no"]}
+
+
+@pytest.mark.parametrize("tag", ["int", "float", "bool", "timestamp"])
+def test_a_value_that_does_not_fit_its_tag_is_not_repeated(tmp_path, tag):
+    with pytest.raises(ConfigError, match=f"no valid {tag}\n.*line 2") as refused:
+        load(tmp_path, f"model: m\nsteps: !!{tag} hunter2")
+    assert "hunter2" not in str(refused.value)
+
+
+def test_an_unlabelled_task_loads_from_its_saved_config(tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "Hi"}')
+    (tmp_path / "t.py").write_text("def rank(episodes): return [0] * len(episodes)")
+    config = load(tmp_path, "model: m\ndata: {prompts: p.jsonl}\ntask: {group_reward: 't.py:rank'}")
+    assert Task.load(load(tmp_path, config.to_yaml())).prompts == [Prompt("Hi")]
+    with pytest.raises(ValueError, match="no 'answer'"):
+        Task.load(load(tmp_path, config.to_yaml(), "data.label_key=answer"))
+
+
+THRESHOLD = "--speculative-accept-threshold"
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "is_lossy"),
+    [
+        (f"{THRESHOLD}-single, 0.9", {}, True),
+        (f"{THRESHOLD}-acc=0", {}, True),
+        (f"{THRESHOLD}-s, 1e-1", {}, True),
+        ("--config, sglang.yaml", {}, True),
+        ("", {"SGLANG_SIMULATE_ACC_LEN": "1"}, True),
+        ("", {"SGLANG_SIMULATE_UNIFORM_EXPERTS": "true"}, True),
+        (f"--config, sglang.yaml, {THRESHOLD}-acc, 1, {THRESHOLD}-single=1.0", {}, False),
+        ("--speculative-num-steps, 2", {"SGLANG_SIMULATE_ACC_LEN": "-1"}, False),
+    ],
+)
+def test_lossy_engines_start_only_under_warn(tmp_path, monkeypatch, flags, variables, is_lossy):
+    monkeypatch.chdir(tmp_path)
+    Path("sglang.yaml").write_text("speculative-accept-threshold-acc: 0.5")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    text = f"model: m\nengine:\n  flags: [{flags}]"
+    config = load(tmp_path, text)
+    with pytest.raises(ConfigError, match="changes what is sampled") if is_lossy else nullcontext():
+        config.require_exact_sampling()
+    load(tmp_path, text, "monitor.on_alarm=warn").require_exact_sampling()
 
 
 def test_aliases_cannot_fill_the_memory(tmp_path):
