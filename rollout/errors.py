@@ -36,13 +36,15 @@ def first_error_alone() -> Iterator[None]:
 
 @contextmanager
 def as_ordinary_errors() -> Iterator[None]:
-    """Converts `SystemExit` and `CancelledError` from a user's code into `RuntimeError`.
+    """Converts a `BaseException` from a user's code, such as an exit, into `RuntimeError`.
 
     Otherwise an exit would end the event loop, and a cancellation would lose the episode.
     """
     try:
         yield
-    except (SystemExit, asyncio.CancelledError) as error:
+    except (Exception, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
         task = asyncio.current_task()
         if task and task.cancelling():  # the rollout itself is being stopped
             raise

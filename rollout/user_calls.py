@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import as_ordinary_errors
+from rollout.sigalrm import allow_in_threads
+from rollout.sigalrm.fork import MovableCall
 from rollout.slots import held_slot
 from sglang_bridge.secrets import masked
 from sglang_bridge.threads import in_daemon_thread
@@ -24,15 +26,20 @@ _CALLERS = (
 
 async def call_user(function: Callable[[], Any], *, is_async: bool = False) -> Any:
     """Returns what `function` gives. A sync one gets a thread, which a cancellation abandons."""
+    allow_in_threads()
     slot = held_slot()
     with as_ordinary_errors():
         if is_async or inspect.iscoroutinefunction(function):
             return await function()
-        outcome = in_daemon_thread(function)
+        call = MovableCall(function)
+        outcome = in_daemon_thread(call)
         if slot:
             slot.thread = outcome
-        with suppress(Exception):  # asyncio would pass on a `TimeoutError` without its traceback
-            await asyncio.wrap_future(outcome)
+        try:
+            with suppress(Exception):  # asyncio would drop the traceback of a `TimeoutError`
+                await asyncio.wrap_future(outcome)
+        finally:
+            call.is_abandoned = True
         value = outcome.result()
         return await value if inspect.isawaitable(value) else value
 

@@ -2,10 +2,15 @@ import asyncio
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+from fractions import Fraction
 
+import numpy as np
 import pytest
+import torch
 
-from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings, Status, Trajectory
+from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings, Status, Trajectory, slots
 from rollout.rewards import Scorer
 from specroll import Environment, TaskError
 from tests.support import task
@@ -48,6 +53,13 @@ def judge(episode):
         (lambda e: threading.Event().wait(5), None, "gave no result in 0.2 s"),
         (lambda e: asyncio.sleep(5), None, "gave no result in 0.2 s"),
         (lambda e: None, None, "must return a number or a dict of numbers, not None"),
+        (lambda e: "7", None, "must return a number or a dict of numbers, not '7'"),
+        (lambda e: np.array("7"), None, "must return a number"),
+        (lambda e: np.complex64(1j), None, "must return a number"),
+        (lambda e: {"reward": 1, "format": b"1"}, None, "must return a number"),
+        (lambda e: 1, lambda group: np.array(["7"]), "must return a number"),
+        (lambda e: 1, lambda group: b"7", "must return a list of 1 rewards"),
+        (lambda e: 1, lambda group: {7}, "must return a list of 1 rewards"),
         (lambda e: {"format": 1}, None, "none is named `reward`"),
         (lambda e: {"reward": 1, "format": float("nan")}, None, "must return a finite number"),
         (lambda e: 1, lambda group: [1, 2], "must return a list of 1 rewards"),
@@ -67,6 +79,44 @@ def test_rewards_run_side_by_side_unless_that_is_turned_off():
         return [e.reward for e in scored(lambda e: barrier.wait() >= 0, 4, **settings)]
 
     assert (rewards(), rewards(reward_concurrency=1)) == ([1] * 4, [None] * 4)
+
+
+def test_a_number_of_any_library_is_a_reward():
+    ones = [True, np.bool_(1), np.float16(1), np.ones(1), torch.ones(()), Fraction(1), Decimal(1)]
+    assert [e.reward for e in scored(lambda e: ones[int(e.answer)], len(ones))] == [1] * len(ones)
+
+
+def test_the_limit_holds_across_event_loops():
+    alone = threading.Lock()
+
+    def reward(episode):
+        assert alone.acquire(blocking=False)
+        threading.Event().wait(0.02)
+        alone.release()
+        return 1
+
+    with ThreadPoolExecutor(3) as threads:
+        groups = threads.map(lambda _: scored(reward, 4, reward_concurrency=1), range(3))
+    assert [episode.reward for episode in flat(groups)] == [1] * 12
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_hung_rewards_neither_break_a_limit_of_one_nor_use_up_a_higher_one(limit, monkeypatch):
+    monkeypatch.setattr(slots, "_MIN_GRACE_S", 0)
+    ends, threads = threading.Event(), []
+
+    def reward(episode):
+        threads.append(threading.current_thread())
+        return int(episode.answer) >= limit or ends.wait()
+
+    *_, last = scored(reward, limit + 1, reward_concurrency=limit, reward_timeout_s=0.5)
+    ends.set()
+    if limit == 1:
+        assert "An earlier call has hung" in str(last.error)
+    assert (len(threads), last.reward) == ((1, None) if limit == 1 else (3, 1))
+    for thread in threads:
+        thread.join()
+    assert scored(lambda e: 1, reward_concurrency=limit)[0].reward == 1
 
 
 def test_a_hung_reward_does_not_keep_the_process_alive():
