@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 
 def is_adapted(module: nn.Module) -> bool:
@@ -40,7 +41,10 @@ def merged(module: nn.Module, whole: Callable[[Tensor], Tensor] = lambda t: t) -
     gathers a parameter that is sharded.
     """
     copies = {id(p): nn.Parameter(whole(p.detach()).clone(), False) for p in module.parameters()}
-    plain: Any = copy.deepcopy(module, dict(copies))
+    # A tied adapter keeps the views that it was made from, which deepcopy refuses.
+    kept = tree_leaves([vars(part) for part in module.modules()])
+    views = {id(one): one for one in kept if isinstance(one, Tensor) and not one.is_leaf}
+    plain: Any = copy.deepcopy(module, {**copies, **views})
     with torch.no_grad():
         while is_adapted(plain):
             if hasattr(plain, "unload_and_optionally_merge_module"):

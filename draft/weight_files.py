@@ -19,7 +19,7 @@ from draft.atomic import atomic_file
 
 Tensors = dict[str, Tensor]
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -29,13 +29,13 @@ def weight_files(folder: Path) -> list[Path]:
     index behind when a smaller save replaces the shards.
     """
     files = sorted(folder.glob("*.safetensors"))
-    if not (folder / _INDEX).exists() or files == [folder / _SINGLE]:
+    if not (folder / INDEX).exists() or files == [folder / _SINGLE]:
         return files
     try:
-        index = json.loads((folder / _INDEX).read_bytes())
+        index = json.loads((folder / INDEX).read_bytes())
         return sorted({folder / name for name in index["weight_map"].values()})
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{folder / _INDEX} is not a valid weight index ({error!r})") from None
+        raise ValueError(f"{folder / INDEX} is not a valid weight index ({error!r})") from None
 
 
 def map_files(files: Iterable[Path]) -> Tensors:

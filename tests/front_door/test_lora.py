@@ -6,9 +6,13 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 
 from specroll import DraftError
+from specroll.storage.untied import engine_model
+from tests.support.engines import sync
 from tests.support.episodes import PROMPTS
+from tests.support.families import checkpoint, model_of
+from tests.support.tiny import Tiny
 from tests.support.trainers import on_ranks
-from weight_sync import SourceError
+from weight_sync import SourceError, Verdict
 from weight_sync.sources import open_source
 
 KINDS = {
@@ -17,11 +21,20 @@ KINDS = {
     "ends": {"target_modules": ["embed_tokens", "lm_head", "v_proj"]},
     "whole-head": {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]},
 }
+ON_TIED_ENDS = {
+    "tied": {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied-whole": {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied-rows": {"trainable_token_indices": [1, 2]},
+    "embedding": {"target_modules": ["embed_tokens"]},
+    "head": {"target_modules": ["lm_head"]},
+    "head-whole": {"modules_to_save": ["lm_head"]},
+}
 
 
 def adapted(tiny, kind="plain"):
     torch.manual_seed(0)
-    return get_peft_model(tiny.load(), LoraConfig(r=4, task_type="CAUSAL_LM", **KINDS[kind]))
+    options = copy.deepcopy((KINDS | ON_TIED_ENDS)[kind])
+    return get_peft_model(tiny.load(), LoraConfig(r=4, task_type="CAUSAL_LM", **options))
 
 
 def step(policy):
@@ -43,6 +56,32 @@ def test_what_is_pushed_computes_what_the_policy_does_and_the_policy_stays(qwen3
     plain.load_state_dict(read(policy))
     torch.testing.assert_close(plain(tokens).logits, expected, atol=1e-3, rtol=0)
     torch.testing.assert_close(policy.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.fixture
+def tied(tmp_path):
+    return checkpoint(tmp_path / "tied", model_of("qwen3", tied=True))
+
+
+@pytest.mark.parametrize("kind", ON_TIED_ENDS)
+def test_engines_get_a_head_of_their_own_if_a_tied_end_is_adapted(tied, tmp_path, kind):
+    assert engine_model(tied.model, adapted(tied), tmp_path) == tied.model
+    policy, tokens = step(adapted(tied, kind)), torch.arange(20)[None]
+    served = Tiny(engine_model(tied.model, policy, tmp_path), None).load()
+    torch.testing.assert_close(served(tokens).logits, tied.load()(tokens).logits)
+    served.load_state_dict(pushed := read(policy))
+    torch.testing.assert_close(served(tokens).logits, policy(tokens).logits, atol=1e-4, rtol=0)
+    is_tied = pushed["lm_head.weight"].equal(pushed["model.embed_tokens.weight"])
+    assert is_tied == kind.startswith("tied")
+
+
+@pytest.mark.contract
+def test_such_an_engine_serves_a_head_that_differs(tied, tmp_path, start_engine):
+    policy = step(adapted(tied, "head"))
+    engine = start_engine(Tiny(engine_model(tied.model, policy, tmp_path), None))
+    engine.assert_serves(tied.load())
+    assert sync(engine, target=policy)[0].verdict is Verdict.VERIFIED
+    engine.assert_serves(policy)
 
 
 def read_sharded(tiny):

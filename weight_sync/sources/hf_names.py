@@ -35,8 +35,9 @@ def _without_redundant(tensors: Iterable[Named], served: TargetModelInfo) -> Ite
             tied.update(digests([tensor]))
             if len(tied) > 1:
                 raise SourceError(
-                    f"{HEAD} differs from the embedding, but the engines tie the two. Start them "
-                    "from a config with tie_word_embeddings: false."
+                    f"{HEAD} differs from the embedding, but the engines tie the two. Let a "
+                    "session launch them, or start them from a checkpoint that has its own head "
+                    "and tie_word_embeddings: false."
                 )
         if not ((served.tied and name == HEAD) or name.endswith("rotary_emb.inv_freq")):
             yield name, tensor
