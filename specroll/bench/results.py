@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 
+from draft.atomic import atomic_file
 from sglang_bridge.adaptive_steps import bucket_of
 from sglang_bridge.counts import AcceptCounts
 from specroll.bench.arms import ARMS, FROZEN, NONE, ONLINE
@@ -45,7 +46,8 @@ class Results(BaseModel):
     """The speed-ups that the online arm's engine timed, by batch size and draft step count."""
 
     def save(self, folder: Path) -> None:
-        (folder / "bench.json").write_text(self.model_dump_json(indent=1))
+        with atomic_file(folder / "bench.json") as partial:
+            partial.write_text(self.model_dump_json(indent=1))
 
     def of(self, size: int, arm: str) -> list[Rollout]:
         """Returns an arm's rollouts at one batch size, one per round."""

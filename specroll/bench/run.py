@@ -28,7 +28,7 @@ from specroll.hub import DRAFT_FILES, local_folder
 from specroll.monitor.trends import SpeedupWatch
 from specroll.session import Session
 from specroll.session.engines import admin_key
-from specroll.storage.run_dir import check_unused
+from specroll.storage.run_dir import claimed
 from specroll.task import Task
 
 T = TypeVar("T")
@@ -134,7 +134,11 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
     share = math.ceil(config.data.prompts_per_step / config.engine.count)  # of one engine
     config = with_overrides(config, data={"prompts_per_step": share})
     task, out = Task.load(config), out.resolve()
-    check_unused(out)
+    with claimed(out):
+        return _measure(config, task, plan, out)
+
+
+def _measure(config: Config, task: Task, plan: Plan, out: Path) -> Results:
     silence_transformers()
     for_draft, for_policy, unseen = _split(task.prompts)
     if config.draft.path:
@@ -142,7 +146,6 @@ def measure(config: Config, plan: Plan, out: Path) -> Results:
     else:
         train_draft(config, draft := out / "draft", prompts=for_draft, saved=None, start=None)
     learner, key = Learner(config, for_policy), admin_key(config, launching=True)
-    out.mkdir(parents=True, exist_ok=True)
     episodes = config.data.prompts_per_step * config.rollout.samples_per_prompt
     results = Results(
         concurrency=min(episodes, config.rollout.episodes_per_engine),

@@ -11,7 +11,7 @@ from draft.weight_files import read_config
 from sglang_bridge import versions
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, TOKENIZER_FILES, local_folder
 from specroll.model_support import describe, obstacle_to, obstacle_to_loading, other_kinds
-from specroll.storage.run_dir import check_unused
+from specroll.storage.run_dir import check_unused, claimed
 
 _LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE: "note"}
 
@@ -110,7 +110,8 @@ def convert_draft(source: str, model: str, out: Path) -> bool:
         _show(found.findings, Severity.FATAL)
         return False
     draft = draft_from_inspection(found, folder, target)
-    draft.save(out)
+    with claimed(out):
+        draft.save(out)
     for finding in found.findings.of(Severity.REPAIRABLE):
         print(f"repaired: {finding.problem}.")
     if found.config and draft.config.max_position_embeddings > found.config.max_position_embeddings:
