@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
-from transformers import AutoTokenizer, GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer
 
 from specroll import (
     Batch,
@@ -29,9 +29,12 @@ from specroll import (
 )
 from specroll.config import with_models
 from specroll.console import note, progress
-from specroll.hub import load_model, local_folder
+from specroll.hub import local_folder
+from specroll.monitor.collapse import COLLAPSED_KEY
 from specroll.monitor.policy import DIVERGED_KEY, GRAD_NORM_KEY
+from specroll.monitor.step_line import step_line
 from specroll.session.engines import engine_device, policy_device
+from specroll.storage.policy import write_policy
 from specroll.storage.revisions import resolve_revisions
 from specroll.task import Task
 from specroll.trainer import fsdp
@@ -39,15 +42,6 @@ from specroll.trainer import fsdp
 CLIP_RANGE = 0.2
 MAX_GRAD_NORM = 1.0
 MAX_LOGITS = 2**28
-SUMMARY = {
-    "rollout/reward": "reward {:.2f}",
-    "spec/accept_length": "accept {:.2f}",
-    "spec/estimated_speedup": "speed-up {:.2f}",
-    "tools/valid_call_rate": "valid calls {:.0%}",
-    "train/logprob_gap": "logprob gap {:.0e}",
-    "sync/verified_engines": "verified engines {:d}",
-    "rollout/tokens_per_s": "{:.0f} tokens/s",
-}
 
 
 def _enable_gradient_checkpointing(policy: Any) -> None:
@@ -87,12 +81,12 @@ class Learner:
         torch.manual_seed(config.seed)
         self._config, self._all_prompts = config, prompts
         # In 16 bits, an update of this size would round to nothing.
-        self.policy = fsdp.load_policy(
-            local_folder(config.model_name),
-            policy_device(config),
-            torch.float32,
-            config.train.fsdp_dtype,
-        )
+        self.policy = fsdp.load_policy(config, policy_device(config), torch.float32)
+        if getattr(self.policy, "is_quantized", False):
+            raise ConfigError(
+                f"The weights of {config.model_name} are packed in a form that can be neither "
+                "trained nor pushed. Set `model` to its 16-bit or block-FP8 checkpoint."
+            )
         if config.train.only_train:
             _freeze_all_but(self.policy, config.train.only_train)
         if config.train.gradient_checkpointing:
@@ -146,11 +140,9 @@ class Learner:
         """Saves the policy, the optimizer and the position in the prompts into a checkpoint."""
         weights = fsdp.gathered(self.policy.state_dict(keep_vars=True))
         optimizer = fsdp.gathered(self._optimizer.state_dict())
-        self.policy.save_pretrained(folder / "policy", state_dict=weights)
         if not fsdp.is_first_rank():
             return
-        tokenizer = AutoTokenizer.from_pretrained(local_folder(self._config.model_name))
-        tokenizer.save_pretrained(folder / "policy")
+        write_policy(self.policy, weights, local_folder(self._config.model_name), folder / "policy")
         state = {
             "optimizer": optimizer,
             "steps": self.steps_begun,
@@ -161,7 +153,7 @@ class Learner:
 
     def read(self, folder: Path) -> None:
         """Restores what `write` saved, with any number of ranks."""
-        saved = load_model(folder / "policy", torch.float32).state_dict()
+        saved = fsdp.load_whole(self._config, folder / "policy", torch.float32).state_dict()
         for name, tensor in self.policy.state_dict().items():
             tensor.copy_(fsdp.sharded_like(tensor, saved[name]))
         try:
@@ -211,11 +203,8 @@ def iterate(
 
 
 def _print_line(title: str, metrics: Mapping[str, float], started: float) -> None:
-    shown = [form.format(metrics[key]) for key, form in SUMMARY.items() if key in metrics]
-    held_out = filter(None, (re.fullmatch("eval/([^/]+)/reward", key) for key in metrics))
-    shown += [f"{found[1]} reward {metrics[found[0]]:.2f}" for found in held_out]
     if fsdp.is_first_rank():
-        print(title, *shown, f"{time.monotonic() - started:.0f} s", sep=" | ", flush=True)
+        print(step_line(title, metrics, time.monotonic() - started), flush=True)
 
 
 def train(config: Config, task: Task, out: Path | None, *, resume: bool = False) -> None:
@@ -247,6 +236,10 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
                 raise HealthError("The last gradient was not finite: the policy may have diverged.")
             if task.held_out:
                 _print_line("final", _evaluate(session, task.held_out), started)
+            if COLLAPSED_KEY in metrics:
+                raise HealthError(
+                    "The run has ended with a collapsed reward. Use a checkpoint from before."
+                )
         finally:
             # An error or Ctrl-C must not cost the steps so far, but half a step cannot be kept.
             # Saving takes all ranks, and only the session's own errors are sure to reach all.

@@ -81,23 +81,51 @@ def pinned(name: str) -> str:
     return f"{repo}@{local_folder(name, CONFIG_ONLY).name}"
 
 
-def load_model(folder: Path, dtype: Any) -> Any:
+def _from_tensors(folder: Path, tensors: dict[str, Any], dtype: Any, may_run_code: bool) -> Any:
+    """Builds the model in `folder` from these tensors, as one that was never quantised."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=may_run_code)
+    dtype = (config.dtype or "bfloat16") if dtype == "auto" else dtype
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(config, trust_remote_code=may_run_code)
+    return type(empty).from_pretrained(None, config=empty.config, state_dict=tensors, dtype=dtype)
+
+
+def load_model(folder: Path, dtype: Any, *, may_run_code: bool = False) -> Any:
     """Loads a Hugging Face causal language model onto the CPU.
+
+    Weights in FP8 or INT8 are multiplied by their scales, so the model is a plain one.
 
     Args:
         folder: The checkpoint folder.
         dtype: The torch dtype to load the weights in.
+        may_run_code: Whether to run Python code that comes with the model.
 
     Returns:
         The model, as `AutoModelForCausalLM` builds it.
 
     Raises:
-        ConfigError: The folder holds no such model.
+        ConfigError: The folder holds no such model, or one that needs its own code.
     """
     from transformers import AutoModelForCausalLM
 
+    from weight_sync.sources.scaled import ScaledFolder
+
     try:
         with stage("Loading the model"):
-            return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+            if (stored := ScaledFolder(folder)).is_scaled:
+                return _from_tensors(folder, stored.tensors(), dtype, may_run_code)
+            return AutoModelForCausalLM.from_pretrained(
+                folder, dtype=dtype, trust_remote_code=may_run_code
+            )
     except Exception as error:  # each file format and model class has errors of its own
+        if "trust_remote_code" in str(error):
+            raise ConfigError(
+                f"{folder} needs to run its own code. If you trust it, add --trust-remote-code to "
+                "engine.flags."
+            ) from None
         raise ConfigError(f"Cannot load {folder} as a causal language model: {error}") from None

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
@@ -25,7 +25,7 @@ from specroll.hub import DRAFT_FILES, local_folder
 from specroll.model_support import obstacle_to
 from specroll.session.engines import engine_spec, policy_device
 from specroll.session.rpc import Ranks
-from specroll.storage.run_dir import check_unused
+from specroll.storage.run_dir import claimed
 from specroll.task import tools_named
 from specroll.trainer import fsdp
 from specroll.trainer.dataset import read_episodes
@@ -79,15 +79,6 @@ def _episodes(
     return episodes
 
 
-def _create_output_folder(out: Path) -> None:
-    """Creates `out` before any long work, which would be lost if it could not be created."""
-    check_unused(out)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot make {out}: {error.strerror}.") from None
-
-
 def _warn_if_unservable(target: TargetFolder) -> None:
     if obstacle := obstacle_to("eagle3", target):  # another engine, or a later SGLang, may have it
         note(f"Warning: {obstacle}, so it cannot serve this draft.")
@@ -99,8 +90,9 @@ def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | No
     target = TargetFolder(model)
     _warn_if_unservable(target)
     shape, head = DraftConfig.for_target(target.config, config.draft.vocab_size), target.head
-    _create_output_folder(out)
-    untrained_for(_episodes(config, model, prompts, saved, out), shape, head, config.seed).save(out)
+    with claimed(out):
+        episodes = _episodes(config, model, prompts, saved, out)
+        untrained_for(episodes, shape, head, config.seed).save(out)
     print(f"Wrote {out}: an untrained draft with {shape.draft_vocab_size} tokens.")
 
 
@@ -118,6 +110,21 @@ def train_draft(
     """
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
+    ranks: Ranks[None] = Ranks()
+    with ExitStack() as held:
+        # Before any long work, which would be lost if the folder could not be made.
+        ranks.run_on_rank0(lambda: held.enter_context(claimed(out)))
+        _train_draft(config, out, prompts, saved, start, ranks)
+
+
+def _train_draft(
+    config: Config,
+    out: Path,
+    prompts: Path | list[Prompt] | None,
+    saved: Path | None,
+    start: str | None,
+    ranks: Ranks[None],
+) -> None:
     silence_transformers()
     model, device = local_folder(config.model_name), policy_device(config)
     folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
@@ -128,12 +135,10 @@ def train_draft(
     )
     require_trainable(shape)
     shape.captured_layers(stored.depth)
-    ranks: Ranks[None] = Ranks()
-    ranks.run_on_rank0(lambda: _create_output_folder(out))
     episodes = ranks.run_on_rank0(lambda: _episodes(config, model, prompts, saved, out))
 
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    policy = fsdp.load_policy(model, device, dtype, config.train.fsdp_dtype)
+    policy = fsdp.load_policy(config, device, dtype)
     packer = HuggingFacePacker(policy, config.train.share_prefixes)
     target, group = packer.target, dist.group.WORLD if ranks.size > 1 else None
     loss_config = LossConfig(config.engine.drafting, config.rollout.temperature)

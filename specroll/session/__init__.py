@@ -10,6 +10,7 @@ from torch import nn
 
 from rollout import Prompt, TaskError, Trajectory
 from rollout.environment import EnvironmentFactory
+from rollout.prompt_files import Prompts
 from rollout.rewards import GroupReward, Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config, with_models
@@ -20,6 +21,7 @@ from specroll.model_support import require_kind
 from specroll.session.orchestrator import Orchestrator
 from specroll.session.rpc import Ranks
 from specroll.session.worker import TrainerWorker
+from specroll.storage import integrity
 from specroll.storage.checkpoints import latest
 from specroll.storage.revisions import resolve_revisions
 from specroll.trainer.batch import Batch
@@ -89,6 +91,7 @@ class Session:
         models = self._ranks.run_on_rank0(lambda: resolve_revisions(given, out if resume else None))
         self.config = with_models(given, *models)
         if urls is None:
+            self.config.require_exact_sampling()
             require_kind(self.config.draft.kind, local_folder(self.config.model_name))
         self._checkpoint_to_load = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
@@ -150,13 +153,14 @@ class Session:
             self._is_closed = True
             self._ranks.run_on_rank0(lambda: self._orchestrator.close(failed=False))
 
-    def rollout(self, prompts: Iterable[Prompt | str]) -> Batch:
+    def rollout(self, prompts: Prompts) -> Batch:
         """Samples a group of scored episodes for each prompt.
 
         The first call distils a draft if none was given.
 
         Args:
-            prompts: The prompts. With several ranks, only those of rank 0 are used.
+            prompts: Texts, `Prompt`s, rows with the config's `data` keys, or a dict of columns such
+                as a `DataLoader` yields. With several ranks, only those of rank 0 are used.
 
         Returns:
             This data-parallel rank's share of the groups.
@@ -172,7 +176,7 @@ class Session:
         """
         return self._batch(lambda: self._orchestrator.collect(self._checked(prompts, "rollout")))
 
-    def submit(self, prompts: Iterable[Prompt | str]) -> None:
+    def submit(self, prompts: Prompts) -> None:
         """Begins what `rollout` does, and returns at once. `next_batch` gives the result.
 
         The engines sample while the trainer works, through up to `rollout.max_staleness` syncs. It
@@ -193,10 +197,8 @@ class Session:
         """
         return self._batch(lambda: self._orchestrator.collect())
 
-    def _checked(self, prompts: Iterable[Prompt | str], method: str) -> list[Prompt]:
-        if isinstance(prompts, str):
-            raise TaskError(f"`{method}` takes a list of prompts. Put this one in a list.")
-        given = [one if isinstance(one, Prompt) else Prompt(one) for one in prompts]
+    def _checked(self, prompts: Prompts, method: str) -> list[Prompt]:
+        given = self.config.data.as_prompts(prompts)
         replicas = self._trainer.policy.replicas
         if method == "evaluate" and not given:
             raise TaskError("`evaluate` needs a prompt.")
@@ -216,14 +218,15 @@ class Session:
         return batch
 
     def evaluate(
-        self, prompts: Iterable[Prompt | str], name: str = "eval", **rollout_settings: Any
+        self, prompts: Prompts, name: str = "eval", **rollout_settings: Any
     ) -> dict[str, float]:
         """Samples and scores episodes that neither the training metrics nor the draft see.
 
         They are saved under `evaluations/<name>/`, and their metrics join the iteration's row.
 
         Args:
-            prompts: The prompts. With several ranks, only those of rank 0 are used.
+            prompts: Texts, `Prompt`s, rows with the config's `data` keys, or a dict of columns such
+                as a `DataLoader` yields. With several ranks, only those of rank 0 are used.
             name: The evaluation's name. Calls with one name in one iteration are logged together.
             **rollout_settings: The `rollout` settings that differ from the config's. With
                 `temperature=0` it is greedy, and has one episode per prompt by default.
@@ -299,6 +302,8 @@ class Session:
     def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
         """Writes a checkpoint atomically. Call it at most once after each `sync`.
 
+        It has the digests of its files and of the policy, which a resume must match.
+
         Args:
             write: A function that every rank calls with the checkpoint's temporary folder. It adds
                 the trainer's state: policy, optimizer and position in the data.
@@ -316,6 +321,8 @@ class Session:
                 lambda: writing.enter_context(self._orchestrator.checkpointing())
             )
             self._ranks.run_on_all_ranks(lambda: write(folder))
+            policy = integrity.policy_digests(self.config, self._trainer.policy.source)
+            self._ranks.run_on_rank0(lambda: integrity.record(folder, policy))
             self._ranks.run_on_rank0(writing.close)
         return self.out / "checkpoints" / f"{self.step:06d}"
 
@@ -330,12 +337,15 @@ class Session:
             Whether there was a checkpoint to load. If there was none, nothing is done.
 
         Raises:
+            ConfigError: After `read`, the policy is not the one that was saved.
             EngineError: The restored policy could not be synced.
             HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
         """
         if (checkpoint := self._checkpoint_to_load) is None:
             return False
         self._ranks.run_on_all_ranks(lambda: read(checkpoint.path))
+        policy = integrity.policy_digests(self.config, self._trainer.policy.source)
+        self._ranks.run_on_rank0(lambda: integrity.check_policy(checkpoint.path, policy))
         self._checkpoint_to_load = None
         self._run_on_rank0(lambda: self._orchestrator.begin())
         return True

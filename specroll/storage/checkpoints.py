@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from draft.atomic import PARTIAL, atomic_folder
 from sglang_bridge.probe import Probe
 from specroll.errors import ConfigError
+from specroll.storage.integrity import check_files
 
 FORMAT = 1
 _MANIFEST = "checkpoint.json"
@@ -52,9 +53,10 @@ def complete_checkpoints(folder: Path) -> list[Path]:
 
 
 def latest(folder: Path) -> Checkpoint | None:
-    """Returns the newest complete checkpoint in `folder`, or None if there is none."""
+    """Returns the newest checkpoint in `folder`, if any. A damaged one is a `ConfigError`."""
     if not (found := complete_checkpoints(folder)):
         return None
+    check_files(found[-1])
     file = found[-1] / _MANIFEST
     try:
         raw = json.loads(file.read_bytes())

@@ -15,8 +15,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
+from sglang_bridge.launch.spec import find_flag
+from specroll.config import Config
 from specroll.console import silence_notes
-from specroll.hub import load_model
+from specroll.hub import load_model, local_folder
 
 _TIMEOUT = timedelta(hours=1)  # the other ranks wait while the first syncs or saves
 
@@ -40,22 +42,29 @@ def is_first_rank() -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-def load_policy(folder: Path, device: str, dtype: torch.dtype, fsdp_dtype: str) -> Any:
-    """Loads a model with weights in `dtype`, and shards it if this process is one of a group.
+def load_whole(config: Config, folder: Path, dtype: Any) -> Any:
+    """Loads a model onto the CPU. Its own code may run here only if it may in the engines."""
+    is_trusted = bool(find_flag(config.engine.flags, ["--trust-remote-code"]))
+    return load_model(folder, dtype, may_run_code=is_trusted)
 
-    A sharded model computes in `fsdp_dtype`, which is a value of `train.fsdp_dtype`.
+
+def load_policy(config: Config, device: str, dtype: torch.dtype) -> Any:
+    """Loads the model with weights in `dtype`, and shards it if this process is one of a group.
+
+    A sharded model computes in `train.fsdp_dtype`.
     """
+    folder, fsdp_dtype = local_folder(config.model_name), config.train.fsdp_dtype
     # Each micro-batch has a new shape. This is for the whole process, since gradient checkpointing
     # must get the same kernel again in the backward pass.
     torch.backends.cuda.enable_cudnn_sdp(False)
     if not dist.is_initialized():
-        return load_model(folder, dtype).to(device)
+        return load_whole(config, folder, dtype).to(device)
     if fsdp_dtype == "auto":
         fsdp_dtype = "bfloat16" if device == "cuda" else "float32"
     precision = MixedPrecisionPolicy(getattr(torch, fsdp_dtype), reduce_dtype=torch.float32)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     # In the checkpoint's dtype, so that no rank ever holds more than a layer in a wider one.
-    model = load_model(folder, "auto")
+    model = load_whole(config, folder, "auto")
     layers = [part for part in model.modules() if type(part).__name__ in model._no_split_modules]
     for module in (*reversed(layers), model):
         for parameter in module.parameters():

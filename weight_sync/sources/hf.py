@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
 from draft.adapters import adapted_modules, merged
 from sglang_bridge.protocol import TargetModelInfo
@@ -38,6 +38,26 @@ def _base_model(module: Any) -> nn.Module:
     return base
 
 
+def _forget_quantisation(model: Any) -> None:
+    """Keeps transformers from quantising a model again that it dequantised as it loaded it.
+
+    It would do so in each sync and in `save_pretrained`, with no config to say so, and to every
+    matrix, whether or not the checkpoint had that in FP8.
+    """
+    if getattr(model, "is_quantized", False) or not getattr(model, "_weight_conversions", None):
+        return
+    kept = []
+    for step in model._weight_conversions:
+        operations = getattr(step, "operations", [])
+        plain = [one for one in operations if not hasattr(one, "hf_quantizer")]
+        if plain == operations:
+            kept.append(step)
+        elif plain:
+            sources = [p.removesuffix("$") for p in step.source_patterns if "_scale_inv" not in p]
+            kept.append(WeightConverter(sources, step.target_patterns, plain))
+    model._weight_conversions = kept
+
+
 class ModuleSource:
     """A source that reads a module's state dict, and gathers FSDP2 shards a block at a time."""
 
@@ -51,6 +71,7 @@ class ModuleSource:
         if isinstance(outer, FSDPModule):
             outer.reshard()
         self._module = _base_model(outer)
+        _forget_quantisation(self._module)
         self._adapted = adapted_modules(self._module)
         # The state dict has buffers that training changes, and FSDP2 reshards for it.
         state = self._module.state_dict().items()
@@ -75,6 +96,10 @@ class ModuleSource:
             if isinstance(model, PreTrainedModel):
                 whole = revert_weight_conversion(model, whole)
             yield from whole.items()
+
+    def unmerged(self) -> Iterator[Named]:
+        """Returns one pass over the whole tensors as the model holds them, adapters included."""
+        return ((unwrapped_name(name), self._whole(t)) for name, t in self._state.items())
 
     def _adapted_owner(self, named: Named) -> str | None:
         parts = named[0].split(".") if self._adapted else []

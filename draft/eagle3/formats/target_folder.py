@@ -63,7 +63,7 @@ class TargetFolder:
     def has_mtp(self) -> bool:
         """Whether it has MTP layers: by its tensors if they are here, or else by its config.
 
-        transformers drops them from a checkpoint that it saves, and leaves the config as it was.
+        `save_pretrained` drops them from a checkpoint, and leaves the config as it was.
         """
         if not self.has_weights:
             return self.declares_mtp
