@@ -137,7 +137,7 @@ class AgentLoop:
         environment may change it, or it is so long that the engine's limit must be known first.
         """
         copies = [own_copy(prompt) for _ in range(samples)]
-        group = [Trajectory(own, [], messages=own.messages) for own in copies]
+        group = [Trajectory(own, [], messages=[*own.messages]) for own in copies]
         if not self.config.environment:
             try:
                 tokens = self._tokens(group[0], self._rules_for(self._tools_for(prompt)), limit=0)
