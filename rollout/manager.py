@@ -10,9 +10,10 @@ from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.environment import EnvironmentFactory
 from rollout.errors import RewardError, TaskError, first_error_alone
 from rollout.groups import OnGroup, RolloutRequest, run_groups
-from rollout.prompts import Prompt
+from rollout.prompt_files import Prompts, RowKeys
 from rollout.rewards import GroupReward, Reward
 from rollout.settings import RolloutSettings
+from rollout.task_checks import check_functions
 from rollout.trajectory import Trajectory
 from rollout.workers import Workers
 from sglang_bridge.client import distinct_urls, resolve_admin_key
@@ -62,6 +63,7 @@ class RolloutManager:
         key = resolve_admin_key(admin_key)
         if environment is not None and not callable(environment):
             raise TaskError("Each episode needs a new `environment`, so give its class.")
+        check_functions(reward, environment, group_reward)
         config = AgentLoopConfig(
             model, self._settings, list(tools), reward, key, environment, group_reward
         )
@@ -71,7 +73,7 @@ class RolloutManager:
     async def stream(
         self,
         urls: Sequence[str],
-        prompts: Sequence[Prompt],
+        prompts: Prompts,
         on_group: OnGroup,
         *,
         samples_per_prompt: int | None = None,
@@ -84,14 +86,14 @@ class RolloutManager:
 
         Args:
             urls: The URLs of engines or routers.
-            prompts: The prompts to run.
+            prompts: Texts, `Prompt`s, rows or a dict of columns.
             on_group: Called once for each prompt, with its index and its episodes.
             samples_per_prompt: The size of a group, in place of the one in the settings.
             weight_version: The version that every reply must have, or the first of
                 `max_staleness + 1` numbered ones. Another counts as an engine failure.
 
         Raises:
-            TaskError: `urls` is empty or holds an invalid URL.
+            TaskError: `urls` is empty or holds an invalid URL, or the prompts cannot be read.
             EngineError: A router has no workers, or separates prefill from decode.
             RolloutError: Ray workers cannot run, or a reward failed and `on_reward_error` is
                 `raise`. The groups that had begun by then are finished and passed on first.
@@ -112,16 +114,16 @@ class RolloutManager:
             reward_error = reward_error or next(errors, None)
             on_group(index, group)
 
-        if prompts:
+        if given := RowKeys().given(prompts):
             with first_error_alone():
-                await run(request, list(enumerate(prompts)), pass_on)
+                await run(request, list(enumerate(given)), pass_on)
         if reward_error and self._settings.on_reward_error == "raise":
             raise reward_error
 
     async def rollout(
         self,
         urls: Sequence[str],
-        prompts: Sequence[Prompt],
+        prompts: Prompts,
         *,
         samples_per_prompt: int | None = None,
         weight_version: str | None = None,
@@ -131,7 +133,7 @@ class RolloutManager:
 
         Args:
             urls: The URLs of engines or routers.
-            prompts: The prompts to run.
+            prompts: Texts, `Prompt`s, rows or a dict of columns.
             samples_per_prompt: The size of a group, in place of the one in the settings.
             weight_version: The version that every reply must have, or the first of
                 `max_staleness + 1` numbered ones. Another counts as an engine failure.
@@ -148,7 +150,8 @@ class RolloutManager:
             Exception: Every episode failed. The first one's `error` is raised, which is an
                 `EngineError`, a `RolloutError` or a `TaskError`.
         """
-        groups: list[list[Trajectory]] = [[] for _ in prompts]
+        given = RowKeys().given(prompts)
+        groups: list[list[Trajectory]] = [[] for _ in given]
 
         def keep(index: int, group: list[Trajectory]) -> None:
             groups[index] = group
@@ -156,7 +159,7 @@ class RolloutManager:
 
         await self.stream(
             urls,
-            prompts,
+            given,
             keep,
             samples_per_prompt=samples_per_prompt,
             weight_version=weight_version,

@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from rollout.call_formats import FORMATS, CallFormat
+from rollout.grammar.json_values import json_form
 from rollout.prompts import checked_messages
 from rollout.schemas import check_schema, standardised
 
@@ -132,6 +133,7 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     def _is_a_schema(cls, schema: dict[str, Any] | None) -> dict[str, Any] | None:
         standard: dict[str, Any] | None = standardised(schema)
         check_schema(standard or {})
+        json_form(standard or {})  # raises if no value meets it
         return standard
 
     @model_validator(mode="after")

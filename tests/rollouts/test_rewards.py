@@ -150,7 +150,5 @@ def test_a_session_saves_the_episodes_before_it_raises(engine, join):
 
 
 def test_an_environment_without_a_reward_is_named(engine, join):
-
-    session = join(engine, reward=None, environment=Environment)
-    with session, pytest.raises(TaskError, match="An episode has no reward"):
-        session.rollout(PROMPTS)
+    with pytest.raises(TaskError, match="Nothing gives rewards"):
+        join(engine, reward=None, environment=Environment)
