@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
 from draft.model_names import split_revision
 from rollout.call_formats import Markers, markers_in
 from rollout.errors import TaskError
+from rollout.model_files import read_text_config, read_tokenizer
 from rollout.prompts import Message
 from rollout.text_encoder import TextEncoder, any_of, escaped
 
@@ -108,18 +109,18 @@ class ChatTemplate:
     ) -> None:
         name, revision = split_revision(str(model))
         try:
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(name, revision=revision)
+            self.tokenizer: Any = read_tokenizer(name, revision)
         except (OSError, ValueError) as error:
             raise TaskError(f"Cannot load the tokenizer of {model}: {error}") from None
         if not self.tokenizer.is_fast:
             raise TaskError(f"{model} has no tokenizer.json, which grammars need. Convert it.")
         if not self.tokenizer.chat_template:
             raise TaskError(f"{model} has no chat template. Use an instruction-tuned model.")
-        config = AutoConfig.from_pretrained(name, revision=revision).get_text_config()
-        self.vocab_size: int = config.vocab_size
+        config = read_text_config(name, revision)
+        self.vocab_size: int = config["vocab_size"]
         self.source = str((options or {}).get("chat_template") or self.tokenizer.chat_template)
         self.markers = Markers(*reasoning) if reasoning else markers_in(self.source)
-        stops = _as_set(config.eos_token_id)
+        stops = _as_set(config.get("eos_token_id"))
         with suppress(OSError):
             generation = GenerationConfig.from_pretrained(name, revision=revision or "main")
             stops |= _as_set(generation.eos_token_id)

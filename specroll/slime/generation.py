@@ -18,6 +18,7 @@ from rollout.metrics import grammar_failures
 from rollout.rewards import Scorer
 from rollout.sampler import SamplingOptions, derived_seed
 from rollout.slots import CallSlots
+from rollout.task_checks import check_functions
 from sglang_bridge.client import resolve_api_key
 from specroll.console import note
 from specroll.errors import ConfigError
@@ -103,6 +104,7 @@ class EpisodeGenerator:
         self._args, self._hooks = args, hooks
         self._tools = tools_named(hooks.settings.tools)
         self._environment = optional_function(hooks.settings.environment)
+        check_functions(None, self._environment, None)
         self._agent_loop = cache(self._make_agent_loop)
         self._resources = cache(lambda event_loop: _LoopResources(hooks))
         self._tool_slots = CallSlots.for_tools(hooks.settings.rollout)
