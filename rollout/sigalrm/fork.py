@@ -3,8 +3,10 @@
 import ctypes
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -56,6 +58,7 @@ class MovableCall:
             return False
         from_child, to_parent = Pipe(duplex=False)
         with cores.free:
+            sys.stdout.flush()  # or the fork would print the same text again
             parent, child = os.getpid(), os.fork()
             if not child:
                 self._to_parent = to_parent
@@ -87,6 +90,8 @@ class MovableCall:
 def _send_and_exit(to_parent: Connection, outcome: tuple[Any, BaseException | None]) -> NoReturn:
     try:
         signal.alarm(0)
+        with suppress(OSError):
+            sys.stdout.flush()
         try:
             cloudpickle.loads(message := cloudpickle.dumps(outcome))
         except Exception as error:

@@ -16,13 +16,13 @@ from ray import cloudpickle
 _GRACE_S = 2.0
 
 
-class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.CloudPickler):
     """Copies SymPy's expressions as they are. Their own pickles would evaluate 9^9^9^9."""
 
     def reducer_override(self, value: Any) -> Any:
         basic = sys.modules["sympy"].Basic
         if not isinstance(value, basic) or value.is_Atom or not value.args:
-            return super().reducer_override(value)
+            return super().reducer_override(value)  # type: ignore[no-untyped-call]
         state = object.__getstate__(value)
         own, slots = state if isinstance(state, tuple) else (state, {})
         attributes = {name: held for name, held in slots.items() if name not in basic.__slots__}
@@ -30,7 +30,7 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
 
 
 def dumps(value: Any) -> bytes:
-    _Pickler(buffer := io.BytesIO()).dump(value)
+    _Pickler(buffer := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
     return buffer.getvalue()
 
 
@@ -40,6 +40,7 @@ def _answer(request: bytes, nowhere: int) -> bytes:
     timed = sys.modules["math_verify.utils"].timeout(seconds)(step)
     # Some C calls ignore signals. This watchdog needs no signal, no GIL and no living parent.
     faulthandler.dump_traceback_later(seconds + _GRACE_S, exit=True, file=nowhere)
+    outcome: tuple[Any, BaseException | None]
     try:
         outcome = timed(), None
     except BaseException as error:

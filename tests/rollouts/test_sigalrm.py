@@ -122,7 +122,7 @@ def test_an_alarm_ends_a_sleep_and_a_call_that_holds_the_gil():
 def test_an_alarm_leaves_a_function_its_state():
     class Holder:
         def step(self):
-            self.outcome = ends("while True: pass")
+            self.outcome = ends("time.sleep(600)")
 
     holder, seen, count = Holder(), [], 0
 
