@@ -63,8 +63,15 @@ FIXES = WEIGHT_FAULTS | {
     "policy-diverged": "The draft is not at fault. Go back to the last sound checkpoint with a "
     "lower learning rate, and check the loss and the rewards for extreme values.",
     "log-probs-differ": "The trainer and the engines compute different policies from the same "
-    "weights, which biases the gradient. Compare their attention, RoPE and dtype, and turn dropout "
-    "off. If the gap is expected, set monitor.max_logprob_gap.",
+    "weights, which biases the gradient. Compare their attention, RoPE and dtype. If the gap is "
+    "expected, set monitor.max_logprob_gap.",
+    "reward-collapsed": "The draft is not at fault. Unless the prompts or the reward have changed, "
+    "go back to a checkpoint from before, with a lower learning rate: move the later ones away, "
+    "and resume.",
+    "episodes-failing": "They are left out of training and of the mean reward, which may bias "
+    "both. Each one's `error` says why, in trajectories/ and in wandb's table of episodes.",
+    "tool-failing": "The model is learning from its error messages. The `result` of its calls says "
+    "why, in trajectories/ and in wandb's table of episodes.",
     "engine-busy": "It is alive, and needs no restart. Ask again when it has less to do.",
     "out-of-service": "It gets no rollouts. Restart it at the same URL if need be, and the next "
     "sync takes it back.",
@@ -80,6 +87,13 @@ ADVICE = (
     "metrics-failed",
 )
 """The alarms that only give advice. Nothing is broken, so they never stop a run."""
+_WRONG_SAMPLES = (
+    "lossy-acceptance",
+    "simulated-acceptance",
+    "constraint-not-applied",
+    "target-differs",
+    "policy-diverged",
+)
 
 
 @dataclass(frozen=True)
@@ -91,12 +105,19 @@ class Alarm:
         engine: The engine's URL, or `FLEET`. For `metrics-failed` it is what has failed.
         evidence: What was observed, as a clause with no full stop.
         repaired: Whether a push has already fixed it.
+        is_grave: Whether it means wrong samples this time, though its name does not always.
     """
 
     name: str
     engine: str
     evidence: str
     repaired: bool = False
+    is_grave: bool = False
+
+    @property
+    def means_wrong_samples(self) -> bool:
+        """Whether the run would go on training on what is not its policy's, and so must stop."""
+        return self.is_grave or self.name in _WRONG_SAMPLES
 
     @property
     def fix(self) -> str:
@@ -108,7 +129,8 @@ class Alarm:
 
     def as_record(self) -> dict[str, str | bool]:
         """Returns the fields and the fix, for `events.jsonl` and `specroll doctor --json`."""
-        return vars(self) | {"fix": self.fix}
+        keys = ("name", "engine", "evidence", "repaired", "fix")
+        return {key: getattr(self, key) for key in keys}
 
     def __str__(self) -> str:
         return f"{self.name} on {self.engine}: {self.evidence}. {self.fix}"

@@ -180,7 +180,8 @@ def diagnose(
         if health.is_not_finite and policy_is_not_finite(fleet):
             found.append(("policy-diverged", "the log-probs that its weights give are not finite"))
         elif health.is_not_finite:
-            found.append(("bad-engine", "its log-probs are not finite, unlike another engine's"))
+            evidence = "its log-probs are not finite, unlike another engine's"
+            alarms.append(Alarm("bad-engine", health.engine, evidence, is_grave=True))
         if health.disagrees_on:
             found.append(
                 ("engines-disagree", f"its {health.disagrees_on} is not that of every other engine")

@@ -12,11 +12,13 @@ from specroll.config import MonitorSettings
 from specroll.console import note
 from specroll.errors import HealthError
 from specroll.monitor.alarms import ADVICE, FLEET, Alarm, AlarmLog, tolerating
+from specroll.monitor.collapse import COLLAPSED_KEY, RewardWatch
 from specroll.monitor.collect import Expect
 from specroll.monitor.episodes import EpisodeRow
+from specroll.monitor.failures import FailureWatch
 from specroll.monitor.fleet import FleetCheck
 from specroll.monitor.logger import CAPTURED_KEY, RunLogger
-from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, PolicyReading, PolicyWatch
+from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, DivergedError, PolicyReading, PolicyWatch
 from specroll.monitor.traffic import Traffic
 from specroll.monitor.trends import RuleWatch, SpeedupWatch, TrafficWatch
 from weight_sync import EngineReport
@@ -58,7 +60,8 @@ class Monitor:
             has_eagle3=has_eagle3,
         )
         self.policy = PolicyWatch(settings.max_logprob_gap)
-        self._row_watches: list[RowWatch] = []
+        self.rewards = RewardWatch()
+        self._row_watches: list[RowWatch] = [self.rewards, FailureWatch()]
         self._traffic = TrafficWatch()
         self._speedup = SpeedupWatch()
         self._rules = RuleWatch()
@@ -67,6 +70,12 @@ class Monitor:
         self._new_alarm_count = 0
         self._unrepaired: list[Alarm] = []
         self._gap: float | None = None
+        self._last_samples_were_wrong = False
+
+    @property
+    def policy_is_sound(self) -> bool:
+        """Whether its numbers are finite, and its last step was not taken on wrong samples."""
+        return not (self.policy.is_suspect or self._last_samples_were_wrong)
 
     def announce(self, alarms: Sequence[Alarm]) -> None:
         """Counts `alarms` in this iteration, and logs those that are new or repaired."""
@@ -110,13 +119,25 @@ class Monitor:
         self.announce(self.fleet.finish_check())
 
     def enforce(self) -> None:
-        """Raises `HealthError` for an unrepaired alarm since the last call, if the run is to stop.
+        """Raises `HealthError` if an alarm since the last call is to stop the run.
 
-        The setting `monitor.on_alarm` decides that. Alarms that are only advice never stop a run.
+        By default those that mean wrong samples do. Advice and repaired faults never do.
         """
         unrepaired, self._unrepaired = self._unrepaired, []
-        if unrepaired and self._settings.on_alarm == "stop":
-            raise HealthError(f"{unrepaired[0]} The run stops, because monitor.on_alarm is `stop`.")
+        wrong = [alarm for alarm in unrepaired if alarm.means_wrong_samples]
+        on_alarm = self._settings.on_alarm
+        if on_alarm == "warn" or not unrepaired:
+            return
+        if wrong and self.policy.has_diverged:
+            raise DivergedError(f"The policy has diverged, so the run stops. {wrong[0]}")
+        if on_alarm == "stop":
+            first = (wrong or unrepaired)[0]
+            raise HealthError(f"{first} The run stops, because monitor.on_alarm is `stop`.")
+        if wrong:
+            raise HealthError(
+                f"{wrong[0]} The run stops, because it would train on wrong samples. To go on all "
+                "the same, set monitor.on_alarm to `warn`."
+            )
 
     def restart_speedup(self) -> None:
         """Restarts the speed-up estimate, since decoding up to the last check had another draft."""
@@ -130,7 +151,7 @@ class Monitor:
         self._speedup.skip(before, run_sync(self.fleet.new_handshakes()))
 
     def _watch_row(self, row: Mapping[str, float]) -> None:
-        """Shows the watches all metrics but the engines', before the draft is judged."""
+        """Shows the watches specroll's own metrics but the engines', before the draft is judged."""
         for watch in self._row_watches:
             with self.tolerating(type(watch).__name__):
                 self.announce(watch.observe(row))
@@ -149,7 +170,7 @@ class Monitor:
             faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
             healthy = (counts for url, counts in traffic.counts.items() if url not in faulty)
             # A sick policy says nothing about the draft, whose alarms then neither begin nor end.
-            is_sound = not self.policy.is_suspect
+            is_sound = not self.policy.is_suspect and self.rewards.low_since is None
             trend = self._traffic.observe(
                 AcceptCounts.total(healthy if is_sound else ()),
                 steps_vary=self.fleet.steps_vary,
@@ -165,6 +186,7 @@ class Monitor:
             "health/open_alarms": len(standing),
             "health/repairs": sum(alarm.repaired for alarm in self._alarms),
             DIVERGED_KEY: 1 if self.policy.has_diverged else None,
+            COLLAPSED_KEY: 1 if self.rewards.alarms else None,
         }
 
     def end_step(
@@ -179,8 +201,8 @@ class Monitor:
 
         `measured` holds the caller's own metrics. `extra` holds the user's, which replace none.
         """
-        own, extra = measured_only({GAP_KEY: self._gap, **measured}), extra or {}
-        self._watch_row({**extra, **own})
+        own = measured_only({GAP_KEY: self._gap, **measured})
+        self._watch_row(own)
         summary: Metrics = {}
         engines: dict[str, Metrics] = {}
         with self.tolerating("the engines' metrics"):
@@ -189,8 +211,10 @@ class Monitor:
             for number, metrics in enumerate(engines.values()):
                 summary |= {f"engine/{number}/{key}": value for key, value in metrics.items()}
         row = measured_only(summary | self._health_metrics()) | own
-        row |= {key: value for key, value in extra.items() if key not in row}
+        row |= {key: value for key, value in (extra or {}).items() if key not in row}
         self._logger.iteration(row, engines, episodes, lambda alarm: self.announce([alarm]))
         self._alarm_log.end_iteration()
+        has_wrong_samples = any(alarm.means_wrong_samples for alarm in self._alarms)
+        self._last_samples_were_wrong = has_wrong_samples or self.policy.gross_gaps > 0
         self._alarms, self._new_alarm_count, self._gap = [], 0, None
         return row

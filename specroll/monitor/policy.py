@@ -5,11 +5,17 @@ from dataclasses import dataclass
 from enum import Enum
 from statistics import median
 
+from specroll.errors import HealthError
 from specroll.monitor.alarms import FLEET, Alarm
 
 GAP_KEY, GRAD_NORM_KEY, DIVERGED_KEY = "train/logprob_gap", "train/grad_norm", "health/diverged"
 _SKIPPED_STEPS = 2
 _CALIBRATION_READINGS, _MARGIN = 3, 5
+_LEAST_GROSS_GAP, _GROSS_MARGIN, _LASTING_READINGS = 0.1, 2, 3
+
+
+class DivergedError(HealthError):
+    """The run stops because the policy has diverged, so its weights are not worth saving."""
 
 
 class Precision(Enum):
@@ -34,12 +40,15 @@ class PolicyWatch:
 
     The gap's limit starts as that of the precision, so a fault that is there from the start is
     caught. It then falls to five times the run's first sound readings, but by at most that factor.
+    A gap is gross by the starting limit alone, so that a run's slow drift never stops it.
     """
 
     def __init__(self, max_gap: float | None) -> None:
         self._max_gap = max_gap
         self._sound_gaps: list[float] = []
         self._bad_steps = 0
+        self.gross_gaps = 0
+        """How many of the latest readings of the gap were gross, in a row."""
         self._trainer_has_diverged = False
         self.is_not_finite_on_engines = False
         """Whether the policy that was pushed last gives the engines no finite log-probs."""
@@ -73,9 +82,17 @@ class PolicyWatch:
                 else f"the gradient has not been finite for {self._bad_steps} iterations"
             )
             return [Alarm("policy-diverged", FLEET, evidence)]
-        if gap is not None and gap > (limit := self._limit(precision)):
+        return [] if gap is None else self._observe_gap(gap, precision)
+
+    def _observe_gap(self, gap: float, precision: Precision) -> list[Alarm]:
+        gross = max(_LEAST_GROSS_GAP, _GROSS_MARGIN * max(precision.value, self._max_gap or 0))
+        self.gross_gaps = self.gross_gaps + 1 if gap > gross else 0
+        if gap > (limit := self._limit(precision)):
             evidence = f"the log-prob gap is {gap:.2g}, where rounding explains at most {limit:.2g}"
-            return [Alarm("log-probs-differ", FLEET, evidence)]
-        if gap is not None and len(self._sound_gaps) < _CALIBRATION_READINGS:
+            lasts = self.gross_gaps >= _LASTING_READINGS
+            if lasts:
+                evidence += f", and has been above {gross:.2g} for {self.gross_gaps} iterations"
+            return [Alarm("log-probs-differ", FLEET, evidence, is_grave=lasts)]
+        if len(self._sound_gaps) < _CALIBRATION_READINGS:
             self._sound_gaps.append(gap)
         return []

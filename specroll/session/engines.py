@@ -73,6 +73,7 @@ def engine_spec(
     placement: Placement | None = None,
 ) -> EngineSpec:
     """Returns the launch specification of an engine for `config`."""
+    config.require_exact_sampling()
     engine, device = config.engine, engine_device(config)
     gpu_flags = _OFFLOAD_FLAGS if engine.offload else ()
     placement = placement or Placement()

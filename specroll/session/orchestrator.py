@@ -22,7 +22,7 @@ from specroll.monitor.alarms import tolerating
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor
-from specroll.monitor.policy import GRAD_NORM_KEY, PolicyReading
+from specroll.monitor.policy import GRAD_NORM_KEY, DivergedError, PolicyReading
 from specroll.monitor.report.page import write_report
 from specroll.monitor.wandb import WandbLogger
 from specroll.session.engines import admin_key, open_engines
@@ -32,12 +32,12 @@ from specroll.session.placement import TrainerGpu
 from specroll.session.rollouts import Rollout
 from specroll.session.rpc import Ranks
 from specroll.session.sampling import SessionRollouts
+from specroll.session.saving import Saver
 from specroll.session.worker import TrainerWorker
-from specroll.storage import checkpoints
-from specroll.storage.checkpoints import Checkpoint, Manifest
-from specroll.storage.retention import Retention
+from specroll.storage.checkpoints import Checkpoint
 from specroll.storage.run_dir import RunFolder
 from specroll.trainer.distill import DistillSample
+from specroll.trainer.gaps import rescored_gap
 from weight_sync import EngineReport, SyncError
 
 _PUSH_TRIES = 3
@@ -70,7 +70,7 @@ class Orchestrator:
         self._lock = RLock()  # a script may wait for a rollout in one thread, and sync in another
         self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
         self._failed = True  # until start-up has finished
-        self._engines_are_current = False
+        self._engines_are_current = self._has_begun = False
         self._works_during_rollout = (
             config.draft.train_during_rollout and not config.rollout.max_staleness
         )
@@ -78,7 +78,6 @@ class Orchestrator:
         with ExitStack() as resources:
             self.run = run = RunFolder(out, config, resume=resume)
             resources.callback(run.close)
-            self._retention = Retention(run.checkpoints, config.checkpoint.keep, self.step - 1)
             if resume:
                 run.rewind(self.step)
             resources.enter_context(logging_to(run.logs / "progress.log"))
@@ -114,6 +113,7 @@ class Orchestrator:
                 ),
                 has_eagle3=trainer.eagle3 is not None,
             )
+            self._saver = Saver(config, run, ranks, self._monitor, self.step)
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
                 self._monitor.fleet.restore_probe(checkpoint.manifest.probe)
             else:
@@ -132,6 +132,7 @@ class Orchestrator:
         self._monitor.enforce()
         self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # its timings exclude start-up
+        self._has_begun = True
 
     @contextmanager
     def _keeping_the_first_error(self, *, always: bool = False) -> Iterator[None]:
@@ -156,27 +157,22 @@ class Orchestrator:
         with self._resources, self._keeping_the_first_error():
             if last := measured_only(self._iteration.evaluation_metrics()):  # no sync will log it
                 self._logger.iteration({STEP_KEY: self.step, **last}, {}, [])
-            if failed and self._monitor.policy.has_diverged:
-                note(self._retention.set_aside_unsound())
-            elif not self._monitor.policy.is_suspect:
-                self._retention.prune(sound_step=self.step)
+            if self._has_begun:  # a resume that could not load must leave the checkpoints alone
+                self._saver.close(self.step, {STEP_KEY: self.step, **last}, failed=failed)
             if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
                 self._ranks.collective_rpc(TrainerWorker.save, self.run.draft)
 
-    @contextmanager
-    def checkpointing(self) -> Iterator[Path]:
-        """Yields a new checkpoint's folder with the draft in it, and completes it afterwards."""
-        eagle3 = self._trainer.eagle3
-        manifest = Manifest(
-            step=self.step,
-            has_draft=bool(eagle3 and not eagle3.needs_distilling),
-            draft_data_step=eagle3.data_step if eagle3 else None,
-            probe=self._monitor.fleet.frozen_probe,
-        )
-        with checkpoints.writing(self.run.checkpoints, manifest) as folder:
-            self._ranks.collective_rpc(TrainerWorker.save, folder / "draft")
-            yield folder
-        self._retention.prune()
+    def checkpointing(self) -> AbstractContextManager[Path]:
+        return self._saver.checkpointing(self.step)
+
+    def _enforce(self) -> None:
+        """Raises `HealthError` for an alarm that stops the run, and first saves a sound policy."""
+        try:
+            self._monitor.enforce()
+        except HealthError as error:
+            if not isinstance(error, DivergedError):
+                self._saver.save_at_stop(self.step)
+            raise
 
     def sleep(self) -> None:
         if self._sampling.pending:  # SGLang would die of it
@@ -250,10 +246,12 @@ class Orchestrator:
     def _sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
         iteration, trainer, version = self._iteration, self._trainer, self.step + 1
         traffic = iteration.traffic()
+        if logprob_gap is None:
+            with iteration.timing("checks"):
+                logprob_gap = self._stale_gap()
         reading = PolicyReading(logprob_gap, extra.get(GRAD_NORM_KEY), trainer.is_float32)
         self._monitor.after_training(reading)
-        if not self._monitor.policy.is_suspect:
-            self._retention.prune(sound_step=self.step)
+        was_sound = self._monitor.policy_is_sound
         sampled = [e.tokens[at] for e in iteration.episodes for at in e.sampled_positions]
         with stage("Training the draft"), iteration.timing("draft"):
             draft_metrics = self._ranks.collective_rpc(
@@ -276,8 +274,17 @@ class Orchestrator:
         episodes = map(EpisodeRow.of, iteration.episodes)
         row = self._monitor.end_step(traffic, trainer.steps, measured, episodes, extra)
         self._iteration = Iteration(step=version)
-        self._monitor.enforce()
+        self._saver.end_step(iteration.step, row, was_sound=was_sound)
+        self._enforce()
         return row
+
+    def _stale_gap(self) -> float | None:
+        """Measures the log-prob gap where no token of the batch is of the current weights."""
+        if not self._engines_are_current or self.engines.may_be_asleep:
+            return None
+        scores = [one for own in self._ranks.gather_rpc(TrainerWorker.stale_scores) for one in own]
+        engines = list(map(self.engines.client, self._trainer.weights.serving))
+        return run_sync(rescored_gap(engines, scores)) if scores and engines else None
 
     def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
         """Makes the prompts of these episodes the probe, if it is not frozen yet.
@@ -299,7 +306,7 @@ class Orchestrator:
         """Repairs any engine that has changed since the last sync, before it samples anything."""
         self._require_current_engines()
         if self._monitor.policy.is_not_finite_on_engines:  # sampling might kill a GPU engine
-            raise HealthError(
+            raise DivergedError(
                 "The policy has diverged: its log-probs are not finite. Resume from the last sound "
                 "checkpoint with a lower learning rate, or load sound weights and call `sync`."
             )
@@ -312,7 +319,7 @@ class Orchestrator:
             reports = self._push(self.step)
         with self._iteration.timing("checks"):
             self._monitor.after_sync(reports)
-        self._monitor.enforce()
+        self._enforce()
 
     def _restart_dead(self, suspects: Collection[str] = ()) -> bool:
         causes = self.engines.restart_dead(suspects)

@@ -62,8 +62,19 @@ class Ranks(Generic[Worker]):
 
         Only rank 0 calls this, inside `run_on_rank0`, where the other ranks wait for such calls.
         """
-        self._broadcast((method, (args, kwargs)))
+        self._broadcast((method, (args, kwargs, False)))
         return method(self.worker, *args, **kwargs)
+
+    def gather_rpc(
+        self,
+        method: Callable[Concatenate[Worker, Arguments], T],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> list[T]:
+        """Does what `collective_rpc` does, and returns every rank's result. None may raise."""
+        self._broadcast((method, (args, kwargs, True)))
+        return self.gather(method(self.worker, *args, **kwargs))
 
     def run_on_all_ranks(self, work: Callable[[], object]) -> None:
         """Runs `work` on every rank, and raises any rank's error on all. All must call this."""
@@ -91,8 +102,10 @@ class Ranks(Generic[Worker]):
             return result
         while (message := self._broadcast())[0] is not None:
             with suppress(SyncError, SourceError, DraftError):  # rank 0 gets the same error
-                method, (args, kwargs) = message
-                method(self.worker, *args, **kwargs)
+                method, (args, kwargs, gathers) = message
+                value = method(self.worker, *args, **kwargs)
+                if gathers:
+                    self.gather(value)
         outcome: tuple[T, BaseException | None] = message[1]
         if outcome[1]:
             raise outcome[1]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft import Draft
+from draft.capture.hf import is_sharded
 from draft.drafting import Drafting
 from draft.eagle3.formats.target_folder import TargetFolder
 from rollout import Trajectory
@@ -27,7 +28,9 @@ from specroll.storage.checkpoints import Checkpoint
 from specroll.trainer.backends import PlainPolicy, Policy
 from specroll.trainer.batch import Batch
 from specroll.trainer.distill import DistillSample
-from specroll.trainer.gaps import GapMeter
+from specroll.trainer.dropout import turn_off_dropout
+from specroll.trainer.gaps import GapMeter, StaleScores
+from specroll.trainer.packing import without_ddp
 from weight_sync import EngineReport
 
 
@@ -46,6 +49,7 @@ class TrainerWorker:
         self._config = config
         self.rollout_ended = Event()
         self._model = model = local_folder(config.model_name)
+        turn_off_dropout(policy if isinstance(policy, Sequence) else [policy])
         is_eagle3 = config.draft.kind == "eagle3"
         self.eagle3 = Eagle3Worker(config, policy, checkpoint) if is_eagle3 else None
         self.policy: Policy | PlainPolicy = (
@@ -114,6 +118,9 @@ class TrainerWorker:
                     capturing.enter_context(self.eagle3.policy.capture(batch, self.eagle3))
             yield
 
+    def stale_scores(self) -> list[StaleScores]:
+        return self.meter.stale_scores()
+
     @property
     def is_float32(self) -> bool:
         return all(parameter.dtype == torch.float32 for parameter in self._modules.parameters())
@@ -140,3 +147,26 @@ class TrainerWorker:
     def save(self, folder: Path) -> None:
         if self.eagle3:
             self.eagle3.save(folder)
+
+    def save_weights(self, folder: Path) -> str | None:
+        """Writes this rank's state of the policy, less frozen parameters, or says why it cannot."""
+        replicas = self.policy.replicas
+        if replicas and replicas.rank() and not self._is_split_over_replicas:
+            return None
+        states = []
+        for chunk in map(without_ddp, self._modules):
+            frozen = {name for name, p in chunk.named_parameters() if not p.requires_grad}
+            states.append({k: v for k, v in chunk.state_dict().items() if k not in frozen})
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        try:
+            for number, state in enumerate(states):
+                torch.save(state, folder / f"rank{rank}-chunk{number}.pt")
+        except (OSError, RuntimeError) as error:  # torch raises the second for a failed write
+            return repr(error)
+        return None
+
+    @property
+    def _is_split_over_replicas(self) -> bool:
+        """Whether data-parallel ranks hold different weights: FSDP2's shards, or experts."""
+        has_experts = any(not getattr(p, "allreduce", True) for p in self._modules.parameters())
+        return has_experts or is_sharded(self.policy.source)

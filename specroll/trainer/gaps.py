@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from draft.adapters import adapted_modules, is_switched_off
 from rollout import Trajectory
+from sglang_bridge.client import EngineClient
+from sglang_bridge.scoring import Excerpt, raw_log_probs
 
 _WATCHED_PAIRS, _WATCHED_ELEMENTS = 4, 4096
+_STALE_EPISODES = 4
 
 
 def _sample(parameter: Tensor) -> Tensor:
@@ -34,10 +37,44 @@ class _Reading:
         return not self.is_the_policys, mean if math.isfinite(mean) else -1
 
 
+@dataclass
+class StaleScores:
+    """The trainer's raw log-probs of tokens that older weights sampled, from each of its passes."""
+
+    excerpt: Excerpt
+    passes: list[list[float]] = field(default_factory=list)
+    is_the_policys: bool = False
+    """Whether the one pass is known to be the policy's. Otherwise some may be a reference's."""
+
+    def add(self, log_probs: Tensor, *, is_the_policys: bool) -> None:
+        earlier = [] if is_the_policys else self.passes
+        self.passes, self.is_the_policys = [*earlier, log_probs.tolist()], is_the_policys
+
+    def reading(self, engines: Sequence[float]) -> _Reading:
+        totals = (torch.tensor(self.passes) - torch.tensor(engines)).abs().sum(1).tolist()
+        each = (_Reading(total, len(engines), self.is_the_policys) for total in totals)
+        return min(each, key=lambda reading: reading.rank)
+
+
+async def rescored_gap(
+    engines: Sequence[EngineClient], scores: Sequence[StaleScores]
+) -> float | None:
+    """Returns the gap on stale tokens. The engines must hold the weights that the trainer scored.
+
+    The log-probs that came with those tokens would add the policy's own progress to the gap.
+    """
+    chosen = scores[:_STALE_EPISODES]
+    theirs = await raw_log_probs(engines, [one.excerpt for one in chosen])
+    readings = [one.reading(found) for one, found in zip(chosen, theirs, strict=True) if found]
+    tokens = sum(reading.tokens for reading in readings)
+    return sum(reading.total for reading in readings) / tokens if tokens else None
+
+
 class GapMeter:
     """Keeps one reading for each episode, from a pass of the very weights that sampled it.
 
-    So it ignores passes after an optimizer step or with adapters off, and tokens of older versions.
+    So it ignores passes after an optimizer step or with adapters off. Tokens of older versions give
+    no reading, and a few of them are kept for `rescored_gap`.
     """
 
     def __init__(self, policy: nn.Module) -> None:
@@ -46,6 +83,7 @@ class GapMeter:
         self._watched: list[tuple[Tensor, Tensor]] = []
         self._version = -1
         self._readings: dict[Trajectory, _Reading] = {}
+        self._stale: dict[Trajectory, StaleScores] = {}
         self.is_listening = False
 
     def synced(self, version: int) -> None:
@@ -58,6 +96,7 @@ class GapMeter:
         starts = range(0, len(trained), max(2, len(trained) // _WATCHED_PAIRS))
         self._watched = [(p, _sample(p)) for start in starts for p in trained[start : start + 2]]
         self._version = version
+        self._stale.clear()  # engines can no longer score them under the same weights
 
     @property
     def adapters_are_off(self) -> bool:
@@ -92,6 +131,19 @@ class GapMeter:
                 self._readings[episode] = min(
                     self._readings.get(episode, new), new, key=lambda reading: reading.rank
                 )
+
+    def wanted_scores(self, episode: Trajectory) -> StaleScores | None:
+        """Returns where an episode's raw log-probs are to go, if they are wanted."""
+        if self._readings:
+            return None
+        if episode not in self._stale and len(self._stale) < _STALE_EPISODES:
+            excerpt = Excerpt.of(episode.tokens, episode.sampled_positions)
+            self._stale[episode] = StaleScores(excerpt)
+        scores = self._stale.get(episode)
+        return None if scores is None or scores.is_the_policys else scores
+
+    def stale_scores(self) -> list[StaleScores]:
+        return [scores for scores in self._stale.values() if scores.passes]
 
     def totals(self) -> tuple[float, float]:
         """Returns the sum of the absolute gaps since `clear`, and their number."""

@@ -1,6 +1,6 @@
 """A micro-batch: the inputs of one forward pass, and the log-probs that follow from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, Literal, overload
 
@@ -17,6 +17,9 @@ from specroll.trainer.packing import BatchPacker, HuggingFacePacker
 
 _GAPS_WITHOUT_LOGITS = 1024  # of a part, since each costs a product with the head
 _ALL = slice(None)
+
+_Scorer = Callable[..., Tensor]
+"""`Part._from_logits` or `Part._from_hidden`, with the arguments before `kind` given."""
 
 
 class Part:
@@ -88,7 +91,7 @@ class Part:
         Raises:
             ValueError: The shape of `logits` does not match this part.
         """
-        return self._noting_gaps(self._from_logits(logits, Sampling))
+        return self._noting_gaps(partial(self._from_logits, logits))
 
     def entropy(self, logits: Tensor) -> Tensor:
         """Computes the entropy of the distribution that `log_probs` uses, in nats.
@@ -120,7 +123,7 @@ class Part:
             ValueError: The shape of `hidden` does not match this part or `head`.
             DraftError: The policy's logits are no multiple of that product.
         """
-        return self._noting_gaps(self._from_hidden(self._flat(hidden, head), head, Sampling))
+        return self._noting_gaps(partial(self._from_hidden, self._flat(hidden, head), head))
 
     def entropy_from_hidden(self, hidden: Tensor, head: Tensor) -> Tensor:
         """Computes what `entropy` does, from the arguments of `log_probs_from_hidden`."""
@@ -160,7 +163,7 @@ class Part:
         def compute(hidden: Tensor, head: Tensor) -> Tensor:
             of = partial(self._from_hidden, self._flat(hidden, head), head, transform=transform)
             entropy = [of(Entropy)] if with_entropy else []
-            return torch.stack([self._noting_gaps(of(Sampling)), *entropy])
+            return torch.stack([self._noting_gaps(of), *entropy])
 
         with without_logits(model, compute):
             rows: Tensor = policy(**self.inputs | {"logits_to_keep": 0}).logits
@@ -175,7 +178,18 @@ class Part:
             )
         return hidden.flatten(0, 1)
 
-    def _from_logits(self, logits: Tensor, kind: type[Sampling]) -> Tensor:
+    def _allowed(self, chosen: slice, raw: bool) -> tuple[TokenMasks | Supports, float]:
+        """Returns the chosen tokens' masks and temperature, or with `raw` none and 1."""
+        if raw:
+            return TokenMasks.unconstrained(len(self._tokens[chosen])), 1.0
+        allowed = self._supports or self._masks
+        if chosen != _ALL:
+            allowed = allowed.take(torch.arange(len(self._tokens))[chosen])
+        return allowed, self._temperature
+
+    def _from_logits(
+        self, logits: Tensor, kind: type[Sampling], chosen: slice = _ALL, *, raw: bool = False
+    ) -> Tensor:
         expected = self._packed.logits_shape
         if logits.shape[:-1] != expected:
             raise ValueError(
@@ -183,8 +197,9 @@ class Part:
                 f"{expected}. Pass `model(**part.inputs).logits` of this same part."
             )
         vocab_size = self._packed.vocab_size or logits.shape[-1]
-        sampling = kind(self._tokens, self._supports or self._masks, self._temperature, vocab_size)
-        result: Tensor = FromLogits.apply(logits.flatten(0, 1), self._packed.logit_rows, sampling)
+        sampling = kind(self._tokens[chosen], *self._allowed(chosen, raw), vocab_size)
+        rows = self._packed.logit_rows[chosen]
+        result: Tensor = FromLogits.apply(logits.flatten(0, 1), rows, sampling)
         return result
 
     def _from_hidden(
@@ -194,12 +209,12 @@ class Part:
         kind: type[Sampling],
         chosen: slice = _ALL,
         transform: LogitTransform | None = None,
+        *,
+        raw: bool = False,
     ) -> Tensor:
-        allowed = self._supports or self._masks
         sampling = kind(
             self._tokens[chosen],
-            allowed if chosen == _ALL else allowed.take(torch.arange(len(self._tokens))[chosen]),
-            self._temperature,
+            *self._allowed(chosen, raw),
             self._packed.vocab_size or len(head),
             transform or self._packer.logit_transform,
         )
@@ -216,9 +231,24 @@ class Part:
         gaps = log_probs.detach() - self.rollout_log_probs[chosen]
         self._meter.note(self.trajectories, *places, gaps, is_the_policys=is_the_policys)
 
-    def _noting_gaps(self, log_probs: Tensor) -> Tensor:
+    @torch.no_grad()
+    def _note_stale(self, score: _Scorer, *, is_the_policys: bool) -> None:
+        """Gives the meter the raw log-probs that it needs if no token is of the current weights."""
+        assert self._meter
+        offset = 0
+        for episode, sampled in zip(self.trajectories, self._sampled, strict=True):
+            if scores := self._meter.wanted_scores(episode):
+                positions = scores.excerpt.positions
+                start = offset + int((sampled < positions[0]).sum())
+                chosen = slice(start, start + len(positions))
+                scores.add(score(Sampling, chosen, raw=True), is_the_policys=is_the_policys)
+            offset += len(sampled)
+
+    def _noting_gaps(self, score: _Scorer) -> Tensor:
+        log_probs = score(Sampling)
         if self._meter and self._meter.wants(self.trajectories):
             self._note(log_probs, is_the_policys=False)  # they may be a reference model's
+            self._note_stale(score, is_the_policys=False)
         return log_probs
 
     def _measure(self, forward: ForwardPass, head: Tensor) -> None:
@@ -226,14 +256,17 @@ class Part:
         if not (self._meter and self._meter.wants(self.trajectories)):
             return
         logits, chosen = forward.logits, _ALL
+        score: _Scorer = partial(self._from_hidden, forward.final, head)
         if logits is not None and logits.shape[1:] == self._tokens.shape:  # those of `forward`
             log_probs = logits[0]
         elif logits is not None and logits.shape[:-1] == self._packed.logits_shape:
-            log_probs = self._from_logits(logits, Sampling)
+            score = partial(self._from_logits, logits)
+            log_probs = score(Sampling)
         else:
             chosen = slice(None, None, -(-len(self._tokens) // _GAPS_WITHOUT_LOGITS))
-            log_probs = self._from_hidden(forward.final, head, Sampling, chosen)
+            log_probs = score(Sampling, chosen)
         self._note(log_probs, chosen, is_the_policys=True)
+        self._note_stale(score, is_the_policys=True)
 
     def _features(
         self, forward: ForwardPass, windows: Mapping[Trajectory, Tensor]

@@ -184,6 +184,7 @@ def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, jo
     settings = [
         f"draft.path={tmp_path / 'draft'}",
         "draft.time_share=0",
+        "monitor.on_alarm=warn",
         "rollout.max_response_tokens=200",
     ]
     with join(sound, *settings, policy=saboteur.policy, others=[victim.url]) as session:

@@ -3,6 +3,8 @@ import math
 from functools import partial
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
 from typer.testing import CliRunner
 
 from sglang_bridge import liveness
@@ -10,8 +12,10 @@ from sglang_bridge.errors import EngineError, EngineStoppedError, NotFiniteError
 from sglang_bridge.launch import ray_instance
 from specroll import HealthError, Session, grpo
 from specroll.cli import app
+from specroll.config import config_for
 from specroll.monitor.diagnose import EngineHealth, diagnose
 from specroll.monitor.policy import PolicyWatch, Precision
+from specroll.session.worker import TrainerWorker
 from tests.support.episodes import FREE, PROMPTS, flat, manager_for, play
 from tests.support.runs import read_lines, write_config
 from tests.support.tiny import perturb
@@ -29,6 +33,17 @@ def test_the_gaps_limit_starts_from_the_precision_and_is_then_calibrated():
     assert alarms(gaps) == [differ, None, None, None, None, differ, None]
     assert alarms(gaps, max_gap=0.3) == [None] * 7
     assert alarms([(0.03, 1)], Precision.FLOAT32) == [differ]
+
+
+def test_only_a_gross_gap_that_lasts_means_wrong_samples():
+    def verdicts(gaps, max_gap=None):
+        watch = PolicyWatch(max_gap)
+        found = (watch.observe(gap, None, Precision.SIXTEEN_BITS) for gap in gaps)
+        return [any(alarm.means_wrong_samples for alarm in each) for each in found]
+
+    assert not any(verdicts([0.15] * 5 + [0.5, 0.5, 0.01, 0.5, 0.5]))
+    assert verdicts([0.5, 0.5, None, 0.5]) == [False, False, False, True]
+    assert not any(verdicts([0.15] * 5, max_gap=0.001) + verdicts([0.5] * 5, max_gap=0.3))
 
 
 def test_one_bad_gradient_is_no_divergence():
@@ -63,6 +78,50 @@ def test_the_gap_is_from_before_the_first_step_and_a_wrong_scale_raises_it(
         iterate()
     events = read_lines(session.out / "events.jsonl")
     assert [e["step"] for e in events if e["name"] == "log-probs-differ"] == [1]
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize("kind", ["eagle3", "none"])
+def test_the_gap_is_measured_on_stale_batches_without_the_policys_progress(
+    qwen3, shared_engine, join, kind
+):
+    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    policy, reference = qwen3.load(), perturb(qwen3.load(), 0.05)
+    settings = [f"draft.kind={kind}", "rollout.max_staleness=1", "rollout.temperature=0.7"]
+
+    def gap_of(batch):
+        with session.capture(batch):
+            for part in batch.split(3):
+                part.forward(reference)
+                part.log_probs(policy(**part.inputs).logits)
+        return session.sync()["train/logprob_gap"]
+
+    with join(engine, *settings, "rollout.max_reasoning_chars=null", policy=policy) as session:
+        batch = session.rollout(PROMPTS[:2])
+        perturb(policy, 0.02)
+        session.sync()
+        (part,) = batch.split(8)
+        assert (part.forward(policy) - part.rollout_log_probs).abs().mean() > 0.02
+        assert gap_of(batch) < 1e-4
+        for layer in policy.model.layers:
+            layer.self_attn.scaling /= 4
+        assert gap_of(batch) > 0.1
+    events = read_lines(session.out / "events.jsonl")
+    assert [e["step"] for e in events if e["name"] == "log-probs-differ"] == [2]
+
+
+def test_dropout_is_off_in_the_adapters_and_the_base(qwen3, capsys):
+    policy = get_peft_model(
+        qwen3.load(),
+        LoraConfig(lora_dropout=0.5, target_modules="all-linear", init_lora_weights=False),
+    )
+    policy.get_base_model().model.layers[0].self_attn.attention_dropout = 0.5
+    tokens = torch.arange(20)[None]
+    served = policy.eval()(tokens).logits
+    assert not policy.train()(tokens).logits.allclose(served)
+    TrainerWorker(config_for(str(qwen3.model), ["draft.kind=none"]), policy)
+    assert policy.train()(tokens).logits.equal(served)
+    assert "dropout is turned off" in capsys.readouterr().err
 
 
 def overflow(policy):
@@ -119,7 +178,10 @@ def test_a_script_cannot_sample_from_weights_that_overflow_until_it_syncs_sound_
     with join(engine, f"draft.kind={kind}", unlimited, policy=(policy := qwen3.load())) as session:
         session.rollout(PROMPTS[:1])
         overflow(policy)
-        assert session.sync({"train/grad_norm": grad_norm})["health/diverged"] == 1
+        with pytest.raises(HealthError, match="The policy has diverged, so the run stops"):
+            session.sync({"train/grad_norm": grad_norm})
+        assert read_lines(session.out / "metrics.jsonl")[-1]["health/diverged"] == 1
+        assert not (session.out / "stopped").exists()
         with pytest.raises(HealthError, match="The policy has diverged"):
             session.rollout(PROMPTS[:1])
         with pytest.raises(NotFiniteError, match="may have diverged"):
@@ -133,6 +195,7 @@ def test_a_script_cannot_sample_from_weights_that_overflow_until_it_syncs_sound_
 def test_nan_on_only_some_engines_is_their_fault():
     sick = EngineHealth("sick", is_not_finite=True)
     assert [alarm.name for alarm in diagnose([sick, EngineHealth("sound")])] == ["bad-engine"]
+    assert diagnose([sick, EngineHealth("sound")])[0].means_wrong_samples
     found = diagnose([sick, EngineHealth("dead", problem="it is dead")])
     assert [alarm.name for alarm in found] == ["policy-diverged", "out-of-service"]
 
