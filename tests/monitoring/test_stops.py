@@ -35,7 +35,7 @@ def checkpoints(run):
 
 def test_a_lossy_engine_is_not_joined(engine, join):
     make_lossy(engine)
-    with pytest.raises(HealthError, match="lossy-acceptance on .* wrong samples"):
+    with pytest.raises(HealthError, match=r"lossy-acceptance on .* wrong samples"):
         join(engine)
 
 
