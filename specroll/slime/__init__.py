@@ -99,8 +99,8 @@ def generate_rollout(
     Raises:
         ConfigError: The settings, slime's flags or the engines cannot work together.
         EngineError: No engine can serve.
-        HealthError: Engines hold different targets with no majority, or an alarm was not repaired
-            and `monitor.on_alarm` is `stop`.
+        HealthError: Engines hold different targets with no majority, or an alarm stops the run. If
+            the trainer has steps to save first, `before_train_step` raises it instead.
     """
     chain = settings_in(args).chain
     if not has_engines(args):
@@ -197,12 +197,17 @@ def before_train_step(
 
     Raises:
         ConfigError: The settings cannot work with slime's flags.
+        HealthError: An alarm stops the run, which has been saved.
     """
     global _train_hooks
     settings = _trainer_settings(args)
     if has_engines(args) and _is_actor(model) and step_id == 0:
         mask_logits(args, settings, model, trains=True)
-        _train_hooks = _train_hooks or TrainHooks(args, settings, model)
+        _train_hooks = _train_hooks or TrainHooks(
+            args, settings, model, optimizer, opt_param_scheduler
+        )
         _train_hooks.begin_iteration(rollout_id)
+    elif _train_hooks and step_id > 0:
+        _train_hooks.end_first_step()
     arguments = (args, rollout_id, step_id, model, optimizer, opt_param_scheduler)
     _call(settings.chain.before_train_step, *arguments)

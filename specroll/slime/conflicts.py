@@ -49,6 +49,11 @@ def obstacles_to_training(args: Namespace) -> list[str]:
     return _given(args, _UNSUPPORTED_WITH_TRAINING)
 
 
+def has_other_layout(args: Namespace) -> bool:
+    """Returns whether a forward hook could not tell which logits are a sample's."""
+    return bool(_given(args, _OTHER_LAYOUTS))
+
+
 def trains_adapters(args: Namespace) -> bool:
     return bool(_given(args, ("lora_rank", "lora_adapter_path")))
 

@@ -226,6 +226,12 @@ def converter(args: Namespace) -> Callable[..., Any] | None:
     return converters.convert_to_hf if converters else None
 
 
+def checkpoint_writer(args: Namespace) -> Callable[..., Any] | None:
+    """Returns Megatron's `save_checkpoint` as the framework's train actors have imported it."""
+    checkpoint = _imported(args, "checkpoint")
+    return checkpoint.save_checkpoint if checkpoint else None
+
+
 def named_weights(args: Namespace, model: Sequence[Any]) -> Iterable[tuple[str, Any]] | None:
     """Returns the weights as the framework names them, which covers its own models too."""
     for name in ("named_weights", "update_weight.common"):  # a later miles has the first

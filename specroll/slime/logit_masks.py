@@ -33,7 +33,7 @@ _ROWS_PER_CHUNK = 512
 _masked: WeakSet[Any] = WeakSet()
 
 
-def _all_tokens(own_tokens: Tensor) -> Tensor:
+def all_tokens(own_tokens: Tensor) -> Tensor:
     """Returns the tokens of all context-parallel ranks, joined in rank order."""
     local, group = own_tokens.contiguous(), context_group()
     shards = [torch.empty_like(local) for _ in range(group.size())]
@@ -81,7 +81,7 @@ def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> Non
     boundaries = boundaries_of(kwargs.get("packed_seq_params"))
     # This bypasses autograd, which is safe: a logit with probability 0 already has gradient 0.
     for own_tokens, logits in zip(kwargs["input_ids"], output.data, strict=True):
-        _mask_row(model, _all_tokens(own_tokens), boundaries, logits)
+        _mask_row(model, all_tokens(own_tokens), boundaries, logits)
 
 
 def _mask_row(model: str, tokens: Tensor, boundaries: Tensor | None, logits: Tensor) -> None:

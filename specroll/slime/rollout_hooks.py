@@ -13,17 +13,19 @@ from sglang_bridge.probe import general_prompts
 from specroll.asyncio_utils import run_sync
 from specroll.config import WandbSettings
 from specroll.console import note
-from specroll.errors import ConfigError
+from specroll.errors import ConfigError, HealthError
 from specroll.monitor.alarms import FLEET, Alarm, tolerating
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor
+from specroll.monitor.policy import DivergedError
 from specroll.monitor.traffic import Traffic
 from specroll.monitor.wandb import WandbLogger
-from specroll.slime import framework, samples, shared_store, store_actor
+from specroll.slime import framework, samples, shared_store, stopping, store_actor
 from specroll.slime.conflicts import check_deployment, settings_in
 from specroll.slime.deployment import policy_router
 from specroll.slime.draft_store import is_ever_saved, launch_draft
 from specroll.slime.engines import SlimeEngines
+from specroll.slime.gap_check import GapCheck
 from specroll.slime.hiding import hidden_tool
 from specroll.slime.live_counts import LiveCounts
 from specroll.slime.mtp_check import MtpCheck
@@ -91,6 +93,8 @@ class RolloutHooks:
         self.engines = SlimeEngines(
             policy_router(args), self._targets, self._mtp, keeps_cache=keeps_cache
         )
+        self._gaps = GapCheck(args, settings.chain, self.engines) if has_trainer else None
+        self._data_source: Any = None
         if earlier:
             self.engines.take_over(earlier.engines)
         self.rollouts = 0
@@ -145,6 +149,27 @@ class RolloutHooks:
         if self._trainer:
             self._monitor.announce(self._trainer.exchange(self._rollout_id, self._first_rollout_id))
 
+    def _enforce(self) -> None:
+        """Ends the run for an alarm that stops it, or has the trainer save first and do that."""
+        try:
+            self._monitor.enforce()
+        except HealthError as error:
+            has_unsaved_steps = self._trainer and self._trainer.has_unsaved_steps
+            if isinstance(error, DivergedError) or not has_unsaved_steps:
+                raise
+            note("The run stops before its next train step, once the trainer has saved it.")
+            with self._monitor.tolerating("the position in the prompts"):
+                stopping.save_position(self.args, self._data_source, self._rollout_id)
+            shared_store.request_stop(str(error))
+
+    def _check_policy(self, finished: list[Any]) -> None:
+        """Judges the trainer's latest numbers, and asks it for this batch's."""
+        if self._trainer and self._gaps:
+            gap = self._gaps.take(self._rollout_id)
+            self._monitor.after_training(self._trainer.take_reading(gap))
+            with self._monitor.tolerating("the log-prob gap"):
+                self._gaps.request(self._rollout_id, finished)
+
     def _waits_for_a_flush(self) -> bool:
         """Returns whether a new draft is held back, as its push would flush a cache that is kept.
 
@@ -186,7 +211,9 @@ class RolloutHooks:
             )
         if self._trainer:
             shared_store.publish_fleet(self.engines.fleet, self.engines.layouts)
-        self._monitor.enforce()
+        self._enforce()
+        if self._gaps:
+            self._gaps.rescore()
         self._live.skip_to(run_sync(self.engines.counts()))
         self.rollouts += 1
         self._started = time.perf_counter()
@@ -194,6 +221,7 @@ class RolloutHooks:
 
     def run(self, rollout_id: int, data_source: Any, *, evaluation: bool) -> Any:
         """Calls the user's rollout function, or the framework's own."""
+        self._data_source = data_source
         return self.functions.run(
             rollout_id,
             data_source,
@@ -287,9 +315,14 @@ class RolloutHooks:
             )
 
     def _freeze_probe(self, groups: list[Any]) -> None:
-        firsts = (next(samples.flattened(group)) for group in groups)
+        """Makes these prompts the probe, if it is not frozen. A forced call keeps its grammar."""
+        firsts = [next(samples.flattened(group)) for group in groups]
         prompts = [s.tokens[: len(s.tokens) - s.response_length] for s in firsts]
-        self._monitor.fleet.freeze_probe(prompts, {})
+        grammar = {}
+        if self.settings.rollout.forces_a_call and samples.own_data(firsts[0]):
+            turns = samples.metadata_of(firsts[0], None, is_suspect=False, rollout_s=0).spans
+            grammar = turns[0].constraint.request if turns and turns[0].constraint else {}
+        self._monitor.fleet.freeze_probe(prompts, grammar)
 
     def _log(self, groups: list[Any], traffic: Traffic) -> dict[str, float]:
         rollout_id, reward_key = self._rollout_id, self.args.reward_key
@@ -326,11 +359,12 @@ class RolloutHooks:
         if self._trainer:
             self._trainer.observe_traffic(rollout_id, live)
             self._send_metadata(finished, rollout_s)
+        self._check_policy(finished)
         if not self.engines.is_disaggregated:
             with self._monitor.tolerating("the probe's prompts"):
                 self._freeze_probe(groups)
         row = self._log(groups, self._traffic(counts, rollout_s))
         self._checks_s, self.grammar_failures = 0.0, {}
-        self._monitor.enforce()
+        self._enforce()
         metrics = row | (output.metrics or {})
         return framework.amended(self.args, output, groups if has_failures else None, metrics)

@@ -26,7 +26,7 @@ from specroll.slime.store_actor import call, job_id
 from weight_sync.distributed import broadcast_from_rank0
 
 # The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
-_ROLLOUTS_KEPT = 4
+ROLLOUTS_KEPT = 4
 
 
 def key_of(tokens: Any) -> bytes:
@@ -92,6 +92,28 @@ class FleetInfo:
     """The dtype in which all engines hold an EAGLE3 draft, if there is one."""
 
 
+@dataclass(frozen=True)
+class GapRequest:
+    """The tokens of a batch whose log-probs the trainer is to report."""
+
+    rollout_id: int
+    positions: Mapping[bytes, Sequence[int]]
+    """By `key_of`."""
+    is_raw: bool
+    """Whether they are wanted at temperature 1 and without masks, and not as they were sampled."""
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What the rollout manager has left for the start of a trainer's iteration."""
+
+    fleet: FleetInfo | None
+    status: TargetStatus | None
+    gap_request: GapRequest | None
+    stop: str | None
+    """Why the run is to save and stop, if it is."""
+
+
 @dataclass
 class TrainerReport:
     """The results of one train-step hook, for the rollout manager."""
@@ -107,6 +129,10 @@ class TrainerReport:
     expected: AcceptCounts = field(default_factory=AcceptCounts)
     is_first_draft_only: bool = False
     """Whether `expected` is for one draft step, and nothing is `measured`, as steps vary."""
+    skipped_its_steps: bool = False
+    """Whether the last iteration took no optimizer step, as when gradients are not finite."""
+    can_save: bool = False
+    """Whether the trainer can save the run before it stops."""
     alarms: list[Alarm] = field(default_factory=list)
 
 
@@ -165,14 +191,37 @@ def target_status() -> TargetStatus | None:
     return status
 
 
-def briefing() -> tuple[FleetInfo | None, TargetStatus | None]:
-    """Returns `fleet` and `target_status`. Every trainer rank calls this, and only the first asks.
+def request_log_probs(request: GapRequest) -> None:
+    call("put", f"gap_request-{request.rollout_id % ROLLOUTS_KEPT}", pickle.dumps(request))
 
-    So all get the same, although an asynchronous rollout may change them.
+
+def report_log_probs(rollout_id: int, log_probs: dict[tuple[bytes, int], float]) -> None:
+    """Queues some of the requested log-probs, by sample key and position."""
+    call("append", "log_probs", pickle.dumps((rollout_id, log_probs)))
+
+
+def take_trainer_log_probs() -> list[tuple[int, dict[tuple[bytes, int], float]]]:
+    return list(map(_unpickled, call("drain", "log_probs")))
+
+
+def request_stop(reason: str) -> None:
+    call("append", "stops", reason.encode())
+
+
+def _briefing(rollout_id: int) -> Briefing:
+    request = _unpickled(call("get", f"gap_request-{rollout_id % ROLLOUTS_KEPT}"))
+    if request and request.rollout_id != rollout_id:
+        request = None
+    stops = call("drain", "stops")
+    return Briefing(fleet(), target_status(), request, stops[0].decode() if stops else None)
+
+
+def briefing(rollout_id: int) -> Briefing:
+    """Every trainer rank calls this, and only the first asks.
+
+    So all get the same, although an asynchronous rollout may change it.
     """
-    found: tuple[FleetInfo | None, TargetStatus | None] = broadcast_from_rank0(
-        (fleet(), target_status()) if dist.get_rank() == 0 else None
-    )
+    found: Briefing = broadcast_from_rank0(_briefing(rollout_id) if dist.get_rank() == 0 else None)
     return found
 
 
@@ -182,7 +231,7 @@ def add_metadata(metadata: dict[bytes, SampleMetadata], replayed: int) -> None:
     Only the last few rollouts are kept, and as many more as may be `replayed` after a restart.
     """
     batch = {key: pickle.dumps(value) for key, value in metadata.items()}
-    call("add_batch", batch, _ROLLOUTS_KEPT + replayed)
+    call("add_batch", batch, ROLLOUTS_KEPT + replayed)
 
 
 def metadata_for(keys: Iterable[bytes]) -> list[SampleMetadata | None]:

@@ -15,13 +15,12 @@ from sglang_bridge.weights.tensors import dtype_named
 from specroll.errors import HealthError
 from specroll.monitor.alarms import Alarm
 from specroll.monitor.trends import CollapseWatch
-from specroll.slime.shared_store import TrainerReport
+from specroll.slime.shared_store import ROLLOUTS_KEPT, TrainerReport
 from weight_sync.verify import against_majority, drift_from, has_no_majority
 
 EngineWeights = Mapping[str, tuple[Layout, Digests]]
 """A model's layout and digests on each engine, by URL."""
 
-ROLLOUTS_KEPT = 4
 _LARGEST_ZERO_TEST_BYTES = 2**28
 
 

@@ -20,13 +20,17 @@ from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.weights.tensors import dtype_named
 from specroll.console import note
+from specroll.errors import HealthError
 from specroll.monitor.alarms import tolerating
 from specroll.monitor.logger import draft_update_metrics
-from specroll.slime import draft_store, shared_store
+from specroll.slime import draft_store, shared_store, stopping
+from specroll.slime.conflicts import has_other_layout
+from specroll.slime.gap_hook import GapHook
 from specroll.slime.logit_masks import sampled_under
 from specroll.slime.settings import SlimeSettings, trains_draft
 from specroll.slime.shared_store import FleetInfo, SampleMetadata, TargetStatus, TrainerReport
 from specroll.slime.trainer_digests import TrainerDigests
+from specroll.trainer.dropout import turn_off_dropout
 from specroll.trainer.predict_accept import predicted_counts
 
 _PREDICTED_SEQUENCES = 4
@@ -154,25 +158,33 @@ class _DraftLearner:
         trainer_report.metrics |= draft_update_metrics(result, coverage, None, captured)
 
     def save(self, rollout_id: int) -> None:
-        """Saves the draft if slime will save a checkpoint after this iteration."""
-        if draft_store.is_saved_after(self._args, rollout_id):
-            draft_store.save_draft(
-                self._args, rollout_id, self._online, is_first=dist.get_rank() == 0
-            )
+        """Saves the draft beside slime's checkpoint of this iteration."""
+        draft_store.save_draft(self._args, rollout_id, self._online, is_first=dist.get_rank() == 0)
 
 
 class TrainHooks:
     """Captures hidden states, trains the draft and computes the target's digests in one actor."""
 
-    def __init__(self, args: Namespace, settings: SlimeSettings, model: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        args: Namespace,
+        settings: SlimeSettings,
+        model: Sequence[Any],
+        optimizer: Any,
+        scheduler: Any,
+    ) -> None:
         self._args = args
         self._settings = settings
-        self._model = model
+        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
+        self._has_trained = False
+        self._scheduled_steps: int | None = None
+        self._first_step = ExitStack()
         self._target: MegatronTarget | None = None
         self._learner: _DraftLearner | None = None
         self._capture = ExitStack()
         self._captured: list[SequenceStates] | None = None
         self._digests = TrainerDigests(args, settings, model)
+        turn_off_dropout(model)
 
     def _compare(self, fleet: FleetInfo, status: TargetStatus, report: TrainerReport) -> None:
         """Adds digests to the report: of MTP layers after each push, and of the target if due."""
@@ -203,13 +215,42 @@ class TrainHooks:
             note(f"Iteration {report.rollout_id} trains no draft and verifies no target: {reason}.")
             shared_store.report(report)
 
+    def _save_and_stop(self, reason: str, iteration: int) -> None:
+        stopping.finish_earlier_save(self._args)
+        with stopping.saving_aside(self._args) as folder:
+            stopping.save_policy(
+                self._args, iteration, self._model, self._optimizer, self._scheduler
+            )
+            if self._learner:
+                self._learner.save(iteration)
+        raise HealthError(f"{reason} Iteration {iteration} is saved, for --load {folder}.")
+
+    def _has_skipped_its_steps(self) -> bool:
+        """slime advances its schedule only after a step whose gradient is finite."""
+        before = self._scheduled_steps
+        self._scheduled_steps = getattr(self._scheduler, "num_steps", None)
+        return before is not None and before == self._scheduled_steps
+
+    def end_first_step(self) -> None:
+        """Stops measuring the log-prob gap, since the weights are no longer the engines'."""
+        self._first_step.close()
+
     def begin_iteration(self, rollout_id: int) -> None:
         """Trains on the last iteration's features, sends a report, and starts the next capture."""
+        self.end_first_step()
         self._capture.close()  # the ranks now gather the last iteration's hidden states
         if dist.get_rank() == 0 and not (self._target or shared_store.draft_config()):
             publish_starting_draft(self._args, self._settings)  # the store has been replaced
-        fleet, status = shared_store.briefing()
-        trainer_report = TrainerReport(rollout_id)
+        briefing = shared_store.briefing(rollout_id)
+        fleet, status = briefing.fleet, briefing.status
+        if briefing.stop and self._has_trained:  # or else it was meant for a job that has failed
+            self._save_and_stop(briefing.stop, rollout_id - 1)
+        self._has_trained = True
+        trainer_report = TrainerReport(
+            rollout_id,
+            skipped_its_steps=self._has_skipped_its_steps(),
+            can_save=stopping.can_save(self._args),
+        )
         if fleet is None or status is None:
             self._skip(trainer_report, has_heard=status is not None)
             return
@@ -218,10 +259,15 @@ class TrainHooks:
         if self._learner:
             if self._captured is not None and status.is_trusted:
                 self._learner.learn(self._captured, status, trainer_report)
-            self._learner.save(rollout_id)
+            if draft_store.is_saved_after(self._args, rollout_id):
+                self._learner.save(rollout_id)
         self._compare(fleet, status, trainer_report)
         if dist.get_rank() == 0:
             shared_store.report(trainer_report)
+        if briefing.gap_request and not has_other_layout(self._args):
+            temperature, vocab_size = self._args.rollout_temperature, fleet.served.vocab_size
+            hook = GapHook(briefing.gap_request, temperature, vocab_size)
+            hook.install(self._model, self._first_step)
         if self._target:
             samples = self._args.rollout_batch_size * self._args.n_samples_per_prompt
             capture = self._target.capture(

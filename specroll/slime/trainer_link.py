@@ -1,5 +1,6 @@
 """Reads the trainer's reports in slime's rollout manager, and tells the trainer of the target."""
 
+import math
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,10 +9,12 @@ from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from specroll.monitor.alarms import FLEET, Alarm
 from specroll.monitor.diagnose import MAX_TOLERANCE, falls_short
+from specroll.monitor.policy import PolicyReading
 from specroll.slime import shared_store
+from specroll.slime.draft_store import is_saved_after
 from specroll.slime.mtp_check import MtpCheck
-from specroll.slime.shared_store import TargetStatus, TrainerReport
-from specroll.slime.target_check import ROLLOUTS_KEPT, TargetCheck
+from specroll.slime.shared_store import ROLLOUTS_KEPT, TargetStatus, TrainerReport
+from specroll.slime.target_check import TargetCheck
 
 _SILENT_ROLLOUTS = 4
 """An asynchronous run has its trainer's first report by its third rollout."""
@@ -22,7 +25,10 @@ class TrainerLink:
     """Turns reports into metrics and alarms, for one job: a resubmitted job gets a new link."""
 
     def __init__(self, args: Namespace, targets: TargetCheck, mtp: MtpCheck) -> None:
-        self._targets, self._mtp = targets, mtp
+        self._args, self._targets, self._mtp = args, targets, mtp
+        self._skipped_its_steps = False
+        self.has_unsaved_steps = False
+        """Whether the trainer has taken steps that slime does not save, and can save them."""
         self._metrics: Metrics = {}
         self._first_drafts: dict[int, AcceptCounts] = {}
         self._heard_at: int = getattr(args, "num_critic_only_steps", None) or 0
@@ -36,6 +42,12 @@ class TrainerLink:
         metrics, self._metrics = self._metrics, {}
         return metrics
 
+    def take_reading(self, gap: float | None) -> PolicyReading:
+        """Returns the policy's numbers. Of a gradient, a hook sees only whether it was applied."""
+        skipped, self._skipped_its_steps = self._skipped_its_steps, False
+        is_float32 = not any(getattr(self._args, name, False) for name in ("bf16", "fp16"))
+        return PolicyReading(gap, math.nan if skipped else None, is_float32)
+
     @staticmethod
     def _without_replays(report: TrainerReport, first: int | None) -> TrainerReport:
         """Removes what a report says of batches that slime replayed, which an earlier job made."""
@@ -47,6 +59,9 @@ class TrainerLink:
 
     def _read(self, report: TrainerReport) -> Iterator[Alarm]:
         yield from report.alarms
+        self._skipped_its_steps = report.skipped_its_steps
+        step = report.rollout_id
+        self.has_unsaved_steps = report.can_save and not is_saved_after(self._args, step)
         measured, expected = report.measured, report.expected.accept_length
         if report.is_first_draft_only and expected:
             # These are other episodes than the few predicted, so only a gross gap counts.

@@ -1,0 +1,52 @@
+"""Saves a slime run that an alarm stops, beside slime's own checkpoints and never over one.
+
+Only a train-step hook has the model and the optimizer, so it is the trainer that ends the run.
+"""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from specroll.slime import framework
+
+
+def can_save(args: Namespace) -> bool:
+    """Returns whether this train actor may hold steps that only it can save."""
+    saves_each_step = getattr(args, "release_train", False)
+    return bool(args.save and framework.checkpoint_writer(args) and not saves_each_step)
+
+
+@contextmanager
+def saving_aside(args: Namespace) -> Iterator[Path]:
+    """Makes slime's and Megatron's saves in the block go to a folder of their own, at once."""
+    given = args.save, getattr(args, "async_save", False)
+    folder = Path(args.save, "specroll", "stopped")
+    args.save, args.async_save = str(folder), False
+    try:
+        yield folder
+    finally:
+        args.save, args.async_save = given
+
+
+def save_position(args: Namespace, data_source: Any, rollout_id: int) -> None:
+    """Saves the position in the prompts, for each iteration that the trainer may save."""
+    if hasattr(data_source, "save") and not framework.outlives_trainer(args):
+        with saving_aside(args):
+            for iteration in range(max(0, rollout_id - 2), rollout_id + 1):
+                data_source.save(iteration)
+
+
+def finish_earlier_save(args: Namespace) -> None:
+    if getattr(args, "async_save", False):
+        framework.load("megatron.training.async_utils.maybe_finalize_async_save")(blocking=True)
+
+
+def save_policy(
+    args: Namespace, iteration: int, model: Sequence[Any], optimizer: Any, scheduler: Any
+) -> None:
+    """Writes a Megatron checkpoint. All ranks must call this."""
+    write = framework.checkpoint_writer(args)
+    assert write
+    write(iteration, model, optimizer, scheduler, num_floating_point_operations_so_far=0)
