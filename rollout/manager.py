@@ -17,6 +17,7 @@ from rollout.task_checks import check_functions
 from rollout.trajectory import Trajectory
 from rollout.workers import Workers
 from sglang_bridge.client import distinct_urls, resolve_admin_key
+from sglang_bridge.exactness import require_exact_engines
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class RolloutManager:
         admin_key: The engines' admin key. By default it is read from `SPECROLL_ADMIN_KEY`.
         environment: A class or function that makes a new `Environment` for each episode.
         group_reward: A function from a group's episodes that did not fail to their final rewards.
+        check_engines: Whether to refuse engines whose speculation changes what they sample.
 
     Raises:
         TaskError: The tokenizer, the chat template or a tool cannot be used, or the tools and the
@@ -58,9 +60,11 @@ class RolloutManager:
         admin_key: str | None = None,
         environment: EnvironmentFactory | None = None,
         group_reward: GroupReward | None = None,
+        check_engines: bool = True,
     ) -> None:
         self._settings = settings or RolloutSettings()
-        key = resolve_admin_key(admin_key)
+        self._admin_key = key = resolve_admin_key(admin_key)
+        self._check_engines = check_engines
         if environment is not None and not callable(environment):
             raise TaskError("Each episode needs a new `environment`, so give its class.")
         check_functions(reward, environment, group_reward)
@@ -94,7 +98,8 @@ class RolloutManager:
 
         Raises:
             TaskError: `urls` is empty or holds an invalid URL, or the prompts cannot be read.
-            EngineError: A router has no workers, or separates prefill from decode.
+            EngineError: A router has no workers, or separates prefill from decode. Or an engine's
+                acceptance is lossy or simulated.
             RolloutError: Ray workers cannot run, or a reward failed and `on_reward_error` is
                 `raise`. The groups that had begun by then are finished and passed on first.
         """
@@ -115,6 +120,8 @@ class RolloutManager:
             on_group(index, group)
 
         if given := RowKeys().given(prompts):
+            if self._check_engines:
+                await require_exact_engines(urls, self._admin_key)
             with first_error_alone():
                 await run(request, list(enumerate(given)), pass_on)
         if reward_error and self._settings.on_reward_error == "raise":

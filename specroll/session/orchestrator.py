@@ -36,6 +36,7 @@ from specroll.session.saving import Saver
 from specroll.session.worker import TrainerWorker
 from specroll.storage.checkpoints import Checkpoint
 from specroll.storage.run_dir import RunFolder
+from specroll.storage.untied import engine_model
 from specroll.trainer.distill import DistillSample
 from specroll.trainer.gaps import rescored_gap
 from weight_sync import EngineReport, SyncError
@@ -65,7 +66,8 @@ class Orchestrator:
         self._config, self._ranks, self._trainer = config, ranks, trainer
         model = local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
-        self._sampling = SessionRollouts(config, model, task, key)
+        # The monitor checks the engines, as `monitor.on_alarm` says.
+        self._sampling = SessionRollouts(config, model, {**task, "check_engines": False}, key)
         self._labels_are_optional = task["reward"] is None
         self._lock = RLock()  # a script may wait for a rollout in one thread, and sync in another
         self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
@@ -89,8 +91,9 @@ class Orchestrator:
             resources.callback(self._write_report)
             if resume:
                 tracker.catch_up(run.logged_rows())
+            served = model if engines else engine_model(model, trainer.policy.source, run.path)
             self.engines = resources.enter_context(
-                open_engines(config, model, run, key, engines, gpus)
+                open_engines(config, served, run, key, engines, gpus)
             )
             resources.callback(self.engines.wake)  # engines that were joined outlive the session
             resources.callback(self._sampling.close)

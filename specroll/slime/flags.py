@@ -71,7 +71,7 @@ def slime_flags(config: Path) -> list[str] | None:
 
     The findings of that check go to standard error, as does whatever the tools' modules print.
     """
-    settings = parse_settings(read_yaml(config).get(KEY))
+    settings = parse_settings(read_yaml(config, {KEY: SlimeSettings}).get(KEY))
     model, path, draft = settings.model, settings.draft.path, None
     with redirect_stdout(sys.stderr):
         make_tools(tools_named(settings.tools))

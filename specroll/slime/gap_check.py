@@ -26,8 +26,7 @@ class _Batch:
 
 
 def _sampled_positions(sample: Any) -> list[int]:
-    spans = samples.metadata_of(sample, None, is_suspect=False, rollout_s=0).spans
-    return [at for span in spans for at in range(span.start, span.stop)]
+    return [at for span in samples.turn_spans(sample) for at in range(span.start, span.stop)]
 
 
 class GapCheck:

@@ -79,6 +79,9 @@ class GapHook:
         # A pass without gradients is the next iteration's, and may be the reference model's.
         if not (self._wanted and torch.is_grad_enabled()):
             return
+        shards = chunk.config.tensor_model_parallel_size
+        if output.dim() != 3 or output.shape[-1] * shards < self._vocab_size:
+            return  # a fused loss returns no logits
         boundaries = boundaries_of(kwargs.get("packed_seq_params"))
         for own_tokens, logits in zip(kwargs["input_ids"], output.detach(), strict=True):
             self._score_row(all_tokens(own_tokens), boundaries, logits)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.metrics import STEP_KEY, Metrics
+from rollout.sigalrm import allow_in_threads
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, MissingPluginError
 from sglang_bridge.probe import general_prompts
@@ -79,6 +80,7 @@ class RolloutHooks:
         self.settings = settings = settings_in(args)
         check_deployment(args, settings)
         warn_of_losses(args, settings)
+        allow_in_threads()  # slime calls rewards off the main thread
         self.functions = framework.Rollouts(args, settings.chain)
         self._never_rests = framework.never_rests(args, settings.chain)
         store_actor.join(args)
@@ -319,9 +321,9 @@ class RolloutHooks:
         firsts = [next(samples.flattened(group)) for group in groups]
         prompts = [s.tokens[: len(s.tokens) - s.response_length] for s in firsts]
         grammar = {}
-        if self.settings.rollout.forces_a_call and samples.own_data(firsts[0]):
-            turns = samples.metadata_of(firsts[0], None, is_suspect=False, rollout_s=0).spans
-            grammar = turns[0].constraint.request if turns and turns[0].constraint else {}
+        if self.settings.rollout.forces_a_call:
+            turn = next(samples.turn_spans(firsts[0]), None)
+            grammar = turn.constraint.request if turn and turn.constraint else {}
         self._monitor.fleet.freeze_probe(prompts, grammar)
 
     def _log(self, groups: list[Any], traffic: Traffic) -> dict[str, float]:

@@ -111,7 +111,7 @@ def neutralise_failed_rewards(groups: Sequence[Any]) -> None:
                 sample.reward = fmean(rewards)
 
 
-def _turn_spans(sample: Any) -> Iterator[TurnSpan]:
+def turn_spans(sample: Any) -> Iterator[TurnSpan]:
     """Yields a sample's turns, from specroll's metadata or else from its loss mask."""
     if own := own_data(sample):
         for turn in own["turns"]:
@@ -135,7 +135,7 @@ def metadata_of(
     """
     has_one_draft = draft_version is not None and "start_rollout_id" not in (sample.metadata or {})
     steps = sample.spec_info.spec_verify_ct if has_one_draft else 0
-    return SampleMetadata(list(_turn_spans(sample)), steps, draft_version, is_suspect, rollout_s)
+    return SampleMetadata(list(turn_spans(sample)), steps, draft_version, is_suspect, rollout_s)
 
 
 def _reward(sample: Any, reward_key: str | None) -> float | None:
@@ -172,7 +172,7 @@ def _outcome(sample: Any, reward_key: str | None) -> Outcome:
         _reward(sample, reward_key),
         _scores(sample, reward_key),
         sum(sample.loss_mask) if sample.loss_mask else sample.response_length,
-        len(list(_turn_spans(sample))),
+        len(list(turn_spans(sample))),
         [ToolCall(**call) for call in calls],
     )
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from specroll.slime import framework
+from specroll.slime.draft_store import is_ever_saved
 
 
 def can_save(args: Namespace) -> bool:
     """Returns whether this train actor may hold steps that only it can save."""
     saves_each_step = getattr(args, "release_train", False)
-    return bool(args.save and framework.checkpoint_writer(args) and not saves_each_step)
+    return is_ever_saved(args) and not saves_each_step and bool(framework.checkpoint_writer(args))
 
 
 @contextmanager

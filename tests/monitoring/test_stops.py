@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from typer.testing import CliRunner
 
-from specroll import HealthError, Session, grpo, load_config
+from specroll import EngineError, HealthError, Session, grpo, load_config
 from specroll.cli import app
 from tests.support import task
-from tests.support.episodes import PROMPTS
+from tests.support.episodes import PROMPTS, play
 from tests.support.runs import read_lines, write_config
 from tests.support.stock_client import StockClient
 from tests.support.tiny import perturb
@@ -37,6 +37,8 @@ def test_a_lossy_engine_is_not_joined(engine, join):
     make_lossy(engine)
     with pytest.raises(HealthError, match=r"lossy-acceptance on .* wrong samples"):
         join(engine)
+    with pytest.raises(EngineError, match=r"accepts drafts from a probability of 0\.5"):
+        play(engine)
 
 
 def test_a_run_that_is_set_to_warn_goes_on_with_a_lossy_engine(engine, join):

@@ -7,6 +7,7 @@ import shutil
 import uuid
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import ray
 import torch
@@ -23,6 +24,7 @@ from draft.training.trainer import DraftTrainer
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import TargetModelInfo
+from specroll import HealthError
 from specroll.slime import store_actor
 from specroll.slime.samples import flattened
 from tests.slime.launch import join_ray
@@ -93,6 +95,7 @@ class Run:
         hooks.init(args)
         dist.barrier()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=2e-5)
+        self.scheduler = SimpleNamespace(num_steps=0)
 
     def rollout(self, rollout_id):
         if not self.is_first:
@@ -105,7 +108,9 @@ class Run:
         hooks.before_log_prob(self.args, [self.model], "")
         with torch.no_grad():
             old, _ = log_probs(self.model, samples)
-        hooks.before_train_step(self.args, rollout_id, 0, [self.model], self.optimizer, None)
+        hooks.before_train_step(
+            self.args, rollout_id, 0, [self.model], self.optimizer, self.scheduler
+        )
         new, engines = log_probs(self.model, samples)
         assert new.equal(old)  # so the first step's ratio is 1
         self.gaps.append(float((new.detach() - engines).abs().max()))
@@ -117,6 +122,7 @@ class Run:
                 )
             dist.all_reduce(parameter.grad, group=parallel_state.get_context_parallel_group())
         self.optimizer.step()
+        self.scheduler.num_steps += 1
         self.optimizer.zero_grad()
 
     def update_weights(self, mode, spoil=False):
@@ -153,6 +159,23 @@ def train(cluster, tiny, args, layout, modes):
         if run.is_first and rollout_id == 3:
             hooks.generate_rollout(args, rollout_id, None, evaluation=True)
     return run.rows, run.gaps
+
+
+def train_until_stopped(cluster, tiny, args, fault):
+    """Returns how many rollouts were handed to a trainer with this fault, and the error."""
+    join_ray(*cluster)
+    run = Run(tiny, args, {"tp": 1})
+    if fault == "misscale":
+        run.model.output_layer.register_forward_hook(lambda _, __, out: (out[0] * 0.3, out[1]))
+    try:
+        for rollout_id in range(6):
+            run.update_weights("disk")
+            run.train(rollout_id, run.rollout(rollout_id))
+            if fault == "skip_steps":
+                run.scheduler.num_steps = 0
+    except HealthError as error:
+        return len(run.rows), str(error)
+    return len(run.rows), "no error"
 
 
 class RolloutManager:

@@ -13,6 +13,7 @@ from specroll.rehearsal.run import prepare
 from specroll.slime.launch.plan import make_plan
 from specroll.slime.settings import HOOKS
 from tests.slime.rehearsing import FIXED_STEPS, TOOLS, USER, Rehearser
+from tests.support.runs import read_lines
 
 slime = pytest.importorskip("slime", reason="needs a checkout of slime on PYTHONPATH")
 
@@ -169,7 +170,8 @@ def test_the_target_and_the_mtp_layers_are_verified(rehearse):
 
 def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
     run = rehearse(
-        "--colocate --update-weight-transport disk --update-weight-disk-dir /nowhere", FIXED_STEPS
+        "--colocate --update-weight-transport disk --update-weight-disk-dir /nowhere",
+        FIXED_STEPS | {"monitor": {"on_alarm": "warn"}},
     )
     assert (run.status, "FAILED: target-differs in iteration 0" in run.output) == (1, True)
     assert {event["name"] for event in run.events} == {"target-differs"}
@@ -180,6 +182,25 @@ def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
         {None},
         {0},
     )
+
+
+def test_wrong_samples_stop_the_run_after_a_save_that_resumes(rehearse, tmp_path):
+    flags = f"--colocate --rollout-function-path {USER}.make_an_engine_lossy"
+    plan = make_plan(*rehearse.command(flags, FIXED_STEPS))
+    shrinker = prepare(plan, folder := tmp_path / "rehearsal")
+    runner, log = CpuRunner(plan.command, os.environ), folder / "run.log"
+    assert runner.run(plan.command, log, shrinker.real_dtype) == 1
+    stopped = shrinker.checkpoints / "specroll" / "stopped"
+    assert f"Iteration 0 is saved, for --load {stopped}" in log.read_text(errors="replace")
+    assert not list(shrinker.checkpoints.glob("iter_*"))
+    assert (stopped / "specroll" / "draft_0000000").is_dir()
+    assert (stopped / "rollout" / "global_dataset_state_dict_0.pt").is_file()
+
+    plan.command.set("load", stopped)
+    assert runner.run(plan.command, folder / "resume.log", shrinker.real_dtype) == 0
+    rows = read_lines(max(shrinker.runs.glob("*/metrics.jsonl")))
+    assert [row["rollout/step"] for row in rows] == [1, 2]
+    assert rows[1]["train/logprob_gap"] < 0.1
 
 
 @pytest.mark.parametrize("plugins", ["none", "specroll"])

@@ -1,3 +1,4 @@
+import re
 from importlib import import_module
 from statistics import fmean, median
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.contract
 MODES = ["colocated", "broadcast", "disk", "delta", "colocated"]
 RELEASED_KEYS = """draft/dropped draft/lag draft/loss draft/remapped_tokens draft/train_s
 draft/updates draft/vocab_coverage health/alarms health/repairs rollout/failed_episodes
-rollout/reward rollout/step rollout/tokens_per_s spec/accept_length spec/accept_length_min
+rollout/episodes rollout/reward_min train/logprob_gap rollout/reward rollout/step rollout/tokens_per_s spec/accept_length spec/accept_length_min
 spec/accept_rate_pos/1 spec/compared_accept_length spec/expected_accept_length spec/off_share
 spec/probe_accept_length sync/draft_version sync/pause_s sync/target_verified_at
 sync/target_version sync/verified_engines time/checks_s time/rollout_s
@@ -40,6 +41,7 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
 
     assert (events(tmp_path), max(gaps) < 1e-3) == ([], True)
     assert set(RELEASED_KEYS.split()) <= set(rows[-1])
+    assert max(row["train/logprob_gap"] for row in rows[1:]) < 1e-4
     assert [row["sync/target_version"] for row in rows] == [1, 2, 3, 4, 5]
     assert {(row["sync/agreeing_engines"], row["mine"]) for row in rows} == {(1, 1)}
     assert [row.get("sync/verified_engines") for row in rows] == [None, 1, None, None, 1]
@@ -98,11 +100,15 @@ def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
     qwen3, shared_engine, cluster, tmp_path
 ):
     flags = {"save": str(tmp_path), "save_interval": None, "num_rollout": 6}
-    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, {"verify_target_every": 1}, **flags)
+    monitor = {"on_alarm": "warn", "probe_prompts": 1, "probe_tokens": 16}
+    settings = {"verify_target_every": 1, "monitor": monitor}
+    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, settings, **flags)
     ranks = on_ranks(2, replay, "train_async", cluster, qwen3, args, {"tp": 1, "cp": 2}, 2)
     rows = ranks[0][0]
 
     assert max(gaps[0] for _, gaps in ranks) < 1e-3  # later rollouts are one step behind
+    measured = [row["train/logprob_gap"] for row in rows[2:]]
+    assert median(measured) < 1e-5 < 1e-3 < max(ranks[0][1])  # so staleness is not in it
     assert [(event["step"], event["name"]) for event in events(tmp_path)] == [(5, "target-differs")]
     assert rows[-1]["sync/target_verified_at"] == 4
     assert [(row["sync/agreeing_engines"], row["health/open_alarms"]) for row in rows[4:]] == [
@@ -115,3 +121,16 @@ def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
     assert [row["sync/draft_version"] for row in rows] == [1, 1, 1, 2, 3, 3, 4]
     assert [row.get("draft/lag") for row in rows] == [None, None, None, 3, 3, 4, 4]
     assert fmean(row["spec/accept_length"] for row in rows) > 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("misscale", "log-probs-differ .* for 3 iterations"),
+        ("skip_steps", "The policy has diverged.* not been finite for 2"),
+    ],
+)
+def test_a_sick_trainer_stops_the_run(qwen3, engine, cluster, tmp_path, fault, message):
+    args = make_args(qwen3, engine.url, HOOKS, save=str(tmp_path), save_interval=None)
+    ((logged, error),) = on_ranks(1, replay, "train_until_stopped", cluster, qwen3, args, fault)
+    assert (logged, bool(re.search(message, error))) == (3, True), error

@@ -117,7 +117,7 @@ def test_under_adaptive_steps_a_draft_far_below_its_prediction_is_named(router, 
 def train_with_no_word_from_the_rollout_hook(cluster):
     join_ray(*cluster)
     with redirect_stderr(StringIO()) as said:
-        TrainHooks(Namespace(), SlimeSettings(), []).begin_iteration(3)
+        TrainHooks(Namespace(), SlimeSettings(), [], None, None).begin_iteration(3)
     return said.getvalue()
 
 

@@ -61,6 +61,16 @@ def before_train_step(args, rollout_id, step_id, model, optimizer, scheduler):
     record("before_train_step")
 
 
+def make_an_engine_lossy(args, rollout_id, data_source, evaluation=False):
+    output = _stock(args, rollout_id, data_source, evaluation)
+    if rollout_id == 0:
+        router = f"http://{args.sglang_router_ip}:{args.sglang_router_port}"
+        url = requests.get(f"{router}/workers").json()["workers"][0]["url"]
+        lossy = {"server_args": {"speculative_accept_threshold_acc": 0.5}}
+        requests.post(f"{url}/set_internal_state", json=lossy).raise_for_status()
+    return output
+
+
 def kill_an_engine(args, rollout_id, data_source, evaluation=False):
     """Kills an engine of this run in iteration 1, and waits until slime has noticed."""
 
