@@ -14,7 +14,6 @@ from specroll.cli import app
 from tests.support import task
 from tests.support.episodes import PROMPTS, play
 from tests.support.runs import read_lines, write_config
-from tests.support.stock_client import StockClient
 from tests.support.tiny import perturb
 from tests.support.trainers import on_ranks
 
@@ -52,20 +51,21 @@ def test_a_run_that_is_set_to_warn_goes_on_with_a_lossy_engine(engine, join):
 def script_that_never_saves(tiny, client, config, out):
     model = tiny.load()
     policy = DistributedDataParallel(model)
-    with pytest.raises(HealthError, match="lossy-acceptance"):  # noqa: PT012, SIM117
-        with Session(config, policy=policy, reward=task.reward, engines=[client.url], out=out) as s:
-            s.sync()
-            perturb(model, 1e-3)
-            if dist.get_rank() == 0:
-                StockClient(client, 1).post("set_internal_state", LOSSY)
-            s.sync()
+    functions = {"reward": task.reward, "tools": [task.add]}
+    with Session(config, policy=policy, **functions, engines=[client.url], out=out) as session:
+        session.sync()
+        perturb(model, 1e-3)
+        if dist.get_rank() == 0:
+            asyncio.run(client.post("set_internal_state", LOSSY))
+        with pytest.raises(HealthError, match="lossy-acceptance"):
+            session.sync()
     saved = torch.load(out / "stopped" / "000002" / "rank0-chunk0.pt")
     assert saved.keys() == model.state_dict().keys()
     return all(saved[name].equal(weight) for name, weight in model.state_dict().items())
 
 
 def test_a_script_stops_on_all_ranks_with_its_weights_saved(engine, tmp_path):
-    settings = [f"draft.path={engine.tiny.draft}", "rollout.tool_choice=auto"]
+    settings = [f"draft.path={engine.tiny.draft}"]
     config, run = load_config(write_config(tmp_path, engine.tiny), settings), tmp_path / "run"
     assert on_ranks(2, script_that_never_saves, engine.tiny, engine.client, config, run) == [1, 1]
     assert [file.name for file in run.glob("stopped/*/*")] == ["rank0-chunk0.pt"]
@@ -81,7 +81,7 @@ def test_a_gross_gap_stops_training_and_the_checkpoint_from_before_it_stays(
     def misscaled(learner, batch):
         if learner.steps_begun == 1:
             for layer in learner.policy.model.layers:
-                layer.self_attn.scaling *= -1
+                layer.self_attn.scaling /= 4
         backward(learner, batch)
 
     monkeypatch.setattr(grpo, "Session", partial(Session, engines=[engine.url]))

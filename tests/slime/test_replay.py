@@ -15,7 +15,8 @@ pytestmark = pytest.mark.contract
 MODES = ["colocated", "broadcast", "disk", "delta", "colocated"]
 RELEASED_KEYS = """draft/dropped draft/lag draft/loss draft/remapped_tokens draft/train_s
 draft/updates draft/vocab_coverage health/alarms health/repairs rollout/failed_episodes
-rollout/episodes rollout/reward_min train/logprob_gap rollout/reward rollout/step rollout/tokens_per_s spec/accept_length spec/accept_length_min
+rollout/episodes rollout/reward_min train/logprob_gap
+rollout/reward rollout/step rollout/tokens_per_s spec/accept_length spec/accept_length_min
 spec/accept_rate_pos/1 spec/compared_accept_length spec/expected_accept_length spec/off_share
 spec/probe_accept_length sync/draft_version sync/pause_s sync/target_verified_at
 sync/target_version sync/verified_engines time/checks_s time/rollout_s
