@@ -76,6 +76,25 @@ def test_4096_episodes_at_once_survive_a_killed_engine(qwen3, stub):
     assert all(len({span.engine for span in e.spans}) == 1 for e in flat(groups))
 
 
+@pytest.mark.parametrize("limit", ["episodes_per_engine", "tool_concurrency"])
+def test_rollouts_that_overlap_share_a_limit(qwen3, stub, limit):
+    urls, running, counts = [stub().url], [], []
+
+    async def add(a: task.Digit, b: task.Digit) -> int:
+        """Add."""
+        running.append(a)
+        counts.append(len(running))
+        await asyncio.sleep(0.05)
+        return running.pop() + b
+
+    async def overlapping():
+        managers = [manager_for(qwen3.model, tools=[add], **{limit: 1}) for _ in range(2)]
+        await asyncio.gather(*(manager.rollout(urls, numbered(1)) for manager in managers))
+
+    asyncio.run(overlapping())
+    assert counts == [1] * 8
+
+
 def test_a_slow_engine_gets_less_and_a_group_stays_together(qwen3, stub):
     slow, quick = stub(held=True), stub()
     manager = manager_for(qwen3.model, episodes_per_engine=4)
