@@ -202,6 +202,7 @@ def test_train_and_rollout_take_a_whole_recipe(engine, tmp_path, monkeypatch):
     rows = read_lines(out / "metrics.jsonl")
     assert ["eval/sums/reward" in row for row in rows] == [True, False, True, True]
     assert [row["rollout/staleness"] > 0 for row in rows[:3]] == [False, True, True]
+    assert max(row["train/logprob_gap"] for row in rows[:3]) < 1e-4
     saved = read_lines(out / "trajectories" / "000002.jsonl")
     assert sorted(line["reward"] for line in saved[:4]) == [0, 1, 2, 3]
 
