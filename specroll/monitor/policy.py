@@ -11,7 +11,7 @@ from specroll.monitor.alarms import FLEET, Alarm
 GAP_KEY, GRAD_NORM_KEY, DIVERGED_KEY = "train/logprob_gap", "train/grad_norm", "health/diverged"
 _SKIPPED_STEPS = 2
 _CALIBRATION_READINGS, _MARGIN = 3, 5
-_LEAST_GROSS_GAP, _GROSS_MARGIN, _LASTING_READINGS = 0.1, 2, 3
+_GROSS_MARGIN, _LASTING_READINGS = 2, 3
 
 
 class DivergedError(HealthError):
@@ -24,6 +24,11 @@ class Precision(Enum):
     FLOAT32 = 0.02
     SIXTEEN_BITS = 0.1
     QUANTISED = 0.15
+
+    @property
+    def gross_gap(self) -> float:
+        """In float32, the largest sound gap is a thousand times the usual one already."""
+        return self.value if self is Precision.FLOAT32 else _GROSS_MARGIN * self.value
 
 
 @dataclass(frozen=True)
@@ -85,7 +90,7 @@ class PolicyWatch:
         return [] if gap is None else self._observe_gap(gap, precision)
 
     def _observe_gap(self, gap: float, precision: Precision) -> list[Alarm]:
-        gross = max(_LEAST_GROSS_GAP, _GROSS_MARGIN * max(precision.value, self._max_gap or 0))
+        gross = max(precision.gross_gap, _GROSS_MARGIN * (self._max_gap or 0))
         self.gross_gaps = self.gross_gaps + 1 if gap > gross else 0
         if gap > (limit := self._limit(precision)):
             evidence = f"the log-prob gap is {gap:.2g}, where rounding explains at most {limit:.2g}"

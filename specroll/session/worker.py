@@ -123,7 +123,8 @@ class TrainerWorker:
 
     @property
     def is_float32(self) -> bool:
-        return all(parameter.dtype == torch.float32 for parameter in self._modules.parameters())
+        dtypes = {parameter.dtype for parameter in self._modules.parameters()}
+        return dtypes == {torch.float32} and not self.meter.has_seen_16_bits
 
     def expect(
         self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]

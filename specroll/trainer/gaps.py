@@ -85,6 +85,8 @@ class GapMeter:
         self._readings: dict[Trajectory, _Reading] = {}
         self._stale: dict[Trajectory, StaleScores] = {}
         self.is_listening = False
+        self.has_seen_16_bits = False
+        """Whether a pass was in 16 bits, as under autocast, whatever the parameters are in."""
 
     def synced(self, version: int) -> None:
         """Remembers some of the weights that were just pushed.

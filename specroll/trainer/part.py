@@ -196,6 +196,7 @@ class Part:
                 f"These logits have shape {tuple(logits.shape)}, which does not begin with "
                 f"{expected}. Pass `model(**part.inputs).logits` of this same part."
             )
+        self._note_dtype(logits)
         vocab_size = self._packed.vocab_size or logits.shape[-1]
         sampling = kind(self._tokens[chosen], *self._allowed(chosen, raw), vocab_size)
         rows = self._packed.logit_rows[chosen]
@@ -222,8 +223,13 @@ class Part:
         device = hidden.device.type  # the backward pass has no autocast, and must compute alike
         if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
             scoring = scoring.to(torch.get_autocast_dtype(device))
+        self._note_dtype(scoring)
         result: Tensor = FromHidden.apply(scoring, head, sampling)
         return result
+
+    def _note_dtype(self, output: Tensor) -> None:
+        if self._meter and output.itemsize < 4:
+            self._meter.has_seen_16_bits = True
 
     def _note(self, log_probs: Tensor, chosen: slice = _ALL, *, is_the_policys: bool) -> None:
         assert self._meter

@@ -103,11 +103,14 @@ def test_the_gap_is_measured_on_stale_batches_without_the_policys_progress(
         (part,) = batch.split(8)
         assert (part.forward(policy) - part.rollout_log_probs).abs().mean() > 0.02
         assert gap_of(batch) < 1e-4
+        with torch.autocast("cpu"):  # whose rounding is no fault
+            assert gap_of(batch) > 1e-4
+        assert not session._trainer.is_float32
         for layer in policy.model.layers:
             layer.self_attn.scaling /= 4
         assert gap_of(batch) > 0.1
     events = read_lines(session.out / "events.jsonl")
-    assert [e["step"] for e in events if e["name"] == "log-probs-differ"] == [2]
+    assert [e["step"] for e in events if e["name"] == "log-probs-differ"] == [3]
 
 
 def test_dropout_is_off_in_the_adapters_and_the_base(qwen3, capsys):

@@ -81,7 +81,7 @@ def test_a_gross_gap_stops_training_and_the_checkpoint_from_before_it_stays(
     def misscaled(learner, batch):
         if learner.steps_begun == 1:
             for layer in learner.policy.model.layers:
-                layer.self_attn.scaling /= 4
+                layer.self_attn.scaling /= 100
         backward(learner, batch)
 
     monkeypatch.setattr(grpo, "Session", partial(Session, engines=[engine.url]))

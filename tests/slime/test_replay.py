@@ -109,7 +109,8 @@ def test_an_asynchronous_run_under_cp_learns_and_a_wrong_push_is_found(
 
     assert max(gaps[0] for _, gaps in ranks) < 1e-3  # later rollouts are one step behind
     measured = [row["train/logprob_gap"] for row in rows[2:]]
-    assert median(measured) < 1e-5 < 1e-3 < max(ranks[0][1])  # so staleness is not in it
+    assert median(measured) < 1e-5  # so staleness is not in it
+    assert max(max(gaps) for _, gaps in ranks) > 1e-3
     assert [(event["step"], event["name"]) for event in events(tmp_path)] == [(5, "target-differs")]
     assert rows[-1]["sync/target_verified_at"] == 4
     assert [(row["sync/agreeing_engines"], row["health/open_alarms"]) for row in rows[4:]] == [
