@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from sglang_bridge.protocol import Digests
 from specroll.monitor.alarms import FLEET, Alarm
-from specroll.slime.shared_store import TrainerReport
-from specroll.slime.target_check import ROLLOUTS_KEPT, EngineWeights, zero_matrices
+from specroll.slime.shared_store import ROLLOUTS_KEPT, TrainerReport
+from specroll.slime.target_check import EngineWeights, zero_matrices
 from weight_sync.report import abbreviated
 from weight_sync.verify import against_majority, drift_between, drift_from
 

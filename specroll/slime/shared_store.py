@@ -131,8 +131,8 @@ class TrainerReport:
     """Whether `expected` is for one draft step, and nothing is `measured`, as steps vary."""
     skipped_its_steps: bool = False
     """Whether the last iteration took no optimizer step, as when gradients are not finite."""
-    can_save: bool = False
-    """Whether the trainer can save the run before it stops."""
+    needs_saving: bool = False
+    """Whether the trainer must save the run, if that is to stop after this iteration."""
     alarms: list[Alarm] = field(default_factory=list)
 
 

@@ -10,13 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from specroll.slime import framework
-from specroll.slime.draft_store import is_ever_saved
+from specroll.slime.draft_store import is_ever_saved, is_saved_after
 
 
-def can_save(args: Namespace) -> bool:
-    """Returns whether this train actor may hold steps that only it can save."""
-    saves_each_step = getattr(args, "release_train", False)
-    return is_ever_saved(args) and not saves_each_step and bool(framework.checkpoint_writer(args))
+def needs_saving_after(args: Namespace, rollout_id: int) -> bool:
+    """Returns whether a stop after this iteration would lose steps that this actor can save."""
+    if not (is_ever_saved(args) and framework.checkpoint_writer(args)):
+        return False
+    if getattr(args, "release_train", False) or rollout_id == args.num_rollout - 1:
+        return False
+    # An asynchronous save is complete only once the trainer has waited for it.
+    return bool(getattr(args, "async_save", False)) or not is_saved_after(args, rollout_id)
 
 
 @contextmanager
@@ -41,7 +45,9 @@ def save_position(args: Namespace, data_source: Any, rollout_id: int) -> None:
 
 def finish_earlier_save(args: Namespace) -> None:
     if getattr(args, "async_save", False):
-        framework.load("megatron.training.async_utils.maybe_finalize_async_save")(blocking=True)
+        from megatron.training.async_utils import maybe_finalize_async_save
+
+        maybe_finalize_async_save(blocking=True)
 
 
 def save_policy(

@@ -249,7 +249,7 @@ class TrainHooks:
         trainer_report = TrainerReport(
             rollout_id,
             skipped_its_steps=self._has_skipped_its_steps(),
-            can_save=stopping.can_save(self._args),
+            needs_saving=stopping.needs_saving_after(self._args, rollout_id),
         )
         if fleet is None or status is None:
             self._skip(trainer_report, has_heard=status is not None)

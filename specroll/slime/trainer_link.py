@@ -11,7 +11,6 @@ from specroll.monitor.alarms import FLEET, Alarm
 from specroll.monitor.diagnose import MAX_TOLERANCE, falls_short
 from specroll.monitor.policy import PolicyReading
 from specroll.slime import shared_store
-from specroll.slime.draft_store import is_saved_after
 from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.shared_store import ROLLOUTS_KEPT, TargetStatus, TrainerReport
 from specroll.slime.target_check import TargetCheck
@@ -60,8 +59,7 @@ class TrainerLink:
     def _read(self, report: TrainerReport) -> Iterator[Alarm]:
         yield from report.alarms
         self._skipped_its_steps = report.skipped_its_steps
-        step = report.rollout_id
-        self.has_unsaved_steps = report.can_save and not is_saved_after(self._args, step)
+        self.has_unsaved_steps = report.needs_saving
         measured, expected = report.measured, report.expected.accept_length
         if report.is_first_draft_only and expected:
             # These are other episodes than the few predicted, so only a gross gap counts.
