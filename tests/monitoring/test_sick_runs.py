@@ -140,6 +140,7 @@ def diverge(engine, tmp_path, monkeypatch):
         step = grpo.Learner.step
         monkeypatch.setattr(grpo, "Session", partial(Session, engines=[engine.url]))
         monkeypatch.setattr(grpo.Learner, "step", lambda self: before_step(self) or step(self))
+        monkeypatch.setattr("specroll.storage.retention.Retention.best", None)  # which is by chance
         settings = ["steps=9", "checkpoint.keep=1", f"draft.path={engine.tiny.draft}"]
         run = tmp_path / "run"
         command = ["train", str(write_config(tmp_path, engine.tiny)), "--out", str(run)]
