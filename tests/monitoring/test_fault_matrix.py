@@ -97,9 +97,9 @@ class Saboteur:
             self.engines[index].push_stock(parameters(self.policy), selector="target")
 
     def misscale(self, session):
-        attention = self.policy.model.layers[0].self_attn
         with session.capture(batch := session.rollout(PROMPTS)), pytest.MonkeyPatch.context() as m:
-            m.setattr(attention, "scaling", -attention.scaling)
+            for layer in self.policy.model.layers:
+                m.setattr(layer.self_attn, "scaling", layer.self_attn.scaling / 100)
             self.policy(**batch.split(12)[0].inputs)
 
     def kill_once_back(self, session):
