@@ -9,6 +9,7 @@ import pytest
 _MARKERS_OF = {
     "engine_pool": ["engine"],
     "start_engine": ["engine", "own_engine"],
+    "leftovers": ["alone"],
 }
 
 start_seconds = []
