@@ -129,7 +129,7 @@ def _iterate(deployment, engines, targets, rollout_id):
     shared_store.publish_fleet(engines.fleet, engines.layouts)
     asyncio.run(engines.counts())
     # The other ranks get this by broadcast. Here they take turns, which can only be slower.
-    sent = pickle.dumps(shared_store.briefing())
+    sent = pickle.dumps(shared_store.briefing(rollout_id))
     for _ in range(1, deployment.trainer_ranks):
         pickle.loads(sent)
     shared_store.report(TrainerReport(rollout_id))

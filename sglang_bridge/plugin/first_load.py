@@ -104,7 +104,7 @@ def checkpoint_of(runner: Any) -> list[TensorSpec]:
     try:
         with torch.device("meta"):
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-            model = AutoModelForCausalLM.from_config(config)
+            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except (OSError, ValueError):  # transformers does not know it, so all of it is opaque
         return []
     return specs_of(model.state_dict())

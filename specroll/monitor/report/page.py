@@ -11,6 +11,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
+from draft.atomic import atomic_file
 from specroll.errors import ConfigError
 from specroll.monitor.episodes import EpisodeRow, varied
 from specroll.monitor.report.plots import STEP, draw_plots
@@ -133,5 +134,6 @@ def write_report(run: Path) -> Path:
         episodes=episodes,
         config=config.read_text("utf-8", "replace") if config.is_file() else None,
     )
-    (run / "report.html").write_text(page, "utf-8", "replace")
+    with atomic_file(run / "report.html") as partial:  # a closing run may write it too
+        partial.write_text(page, "utf-8", "replace")
     return run / "report.html"
