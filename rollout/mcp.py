@@ -3,26 +3,43 @@
 import asyncio
 import atexit
 import json
+import logging
 import os
 import re
 import shlex
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from rollout.errors import TaskError
 from rollout.prompts import checked_tool
+from sglang_bridge.secrets import masked
 
+_log = logging.getLogger(__name__)
 _START_DEADLINE_S = 120.0
+_MOST_TIMEOUTS = 3
+TIMEOUT_S = ContextVar("TIMEOUT_S", default=30.0)
+"""How long the current tool call may take. It reaches an MCP tool that another tool calls, too."""
 
 
 @dataclass(frozen=True)
 class _Command:
-    words: tuple[str, ...]
+    words: tuple[str, ...] = field(repr=False)
     variables: tuple[tuple[str, str], ...] = field(repr=False)
+
+    @property
+    def given(self) -> dict[str, str]:
+        """The server's own variables and flags, whose secrets it may repeat."""
+        flags = {flag: value for flag, value in pairwise(self.words) if flag.startswith("-")}
+        assigned = dict(word.partition("=")[::2] for word in self.words if "=" in word)
+        return flags | assigned | dict(self.variables)
 
 
 @asynccontextmanager
@@ -30,8 +47,11 @@ async def _session(command: _Command) -> AsyncIterator[Any]:
     from mcp import ClientSession, StdioServerParameters
     from mcp.client.stdio import stdio_client
 
-    program, *arguments = command.words
     environment = os.environ | dict(command.variables)
+    program, *arguments = (
+        re.sub(r"\$\{(\w+)\}", lambda name: environment.get(name[1], name[0]), word)
+        for word in command.words
+    )
     server = StdioServerParameters(command=program, args=arguments, env=environment)
     assert sys.__stderr__  # a notebook's replacement has no file descriptor
     async with stdio_client(server, sys.__stderr__) as streams, ClientSession(*streams) as session:
@@ -53,6 +73,43 @@ class _Connection:
             )
             self._running = running.pop_all()
         atexit.register(self.close)
+        self._probe: tuple[Future[Any], float] | None = None  # with its deadline
+        self._timeouts, self._last_timeout = 0, 0.0
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        sent = time.monotonic()
+        try:
+            call = self.portal.start_task_soon(self.session.call_tool, name, arguments)
+            result = await asyncio.wrap_future(call)
+        except asyncio.CancelledError:
+            self._doubt(sent)
+            raise
+        self._probe, self._timeouts = None, 0
+        return result
+
+    def probe(self) -> Future[Any]:
+        """Asks for the tools, since not every server knows a ping."""
+        return self.portal.start_task_soon(self.session.list_tools)
+
+    def _doubt(self, sent: float) -> None:
+        """Notes that a call got no answer, and asks the server for a sign of life."""
+        now, timeout_s = time.monotonic(), TIMEOUT_S.get()
+        # Calls that were slow together count once, and one that was merely dropped does not count.
+        if sent > self._last_timeout and now - sent > timeout_s / 2:
+            self._timeouts, self._last_timeout = self._timeouts + 1, now
+        if (probe := self._probe) is None or probe[0].done():
+            with suppress(RuntimeError):  # it has been replaced already
+                self._probe = self.probe(), max(now, sent + timeout_s) + timeout_s / 2
+
+    async def hang(self) -> str | None:
+        """Returns why the server seems to hang, if it does. It waits while that is in doubt."""
+        while (probe := self._probe) and not probe[0].done():
+            if time.monotonic() > probe[1]:
+                return "answered nothing after a call that hung"
+            await asyncio.sleep(0.02)
+        if self._timeouts >= _MOST_TIMEOUTS:
+            return f"let {self._timeouts} calls in a row time out"
+        return None
 
     def close(self) -> None:
         with suppress(Exception):  # a server that has died is closed already
@@ -63,10 +120,13 @@ _connections: dict[_Command, _Connection] = {}
 _connecting = threading.Lock()
 
 
-def _connected(command: _Command, broken: _Connection | None = None) -> _Connection:
+def _connected(command: _Command, broken: _Connection | None = None, why: str = "") -> _Connection:
     """Returns this process's connection, or a new one if it has none or that is `broken`."""
     with _connecting:
         if broken and _connections.get(command) is broken:
+            _log.warning(
+                "The MCP server with the %s. Another takes its place, without its state.", why
+            )
             _connections.pop(command).close()
         if command not in _connections:
             _connections[command] = _Connection(command)
@@ -94,23 +154,28 @@ class McpTool:
     definition: Mapping[str, Any]
     name_on_server: str
 
+    async def _replace(self, connection: _Connection, fault: str) -> _Connection:
+        why = f"tool {self.name_on_server} {fault}"
+        return await asyncio.to_thread(_connected, self.command, connection, why)
+
     async def __call__(self, /, **arguments: Any) -> Any:
         connection = await asyncio.to_thread(_connected, self.command)
-        session, name = connection.session, self.name_on_server
+        if fault := await connection.hang():
+            connection = await self._replace(connection, fault)
         try:
-            call = connection.portal.start_task_soon(session.call_tool, name, arguments)
-            result = _wire(await asyncio.wrap_future(call))
+            result = _wire(await connection.call(self.name_on_server, arguments))
         except Exception:
             try:
-                await asyncio.wrap_future(connection.portal.start_task_soon(session.list_tools))
-            except Exception:  # the server is gone, and the next call needs a new one
-                await asyncio.to_thread(_connected, self.command, connection)
+                await asyncio.wrap_future(connection.probe())
+            except Exception:
+                await self._replace(connection, "has died")
             raise
         text = "\n".join(map(_as_text, result["content"]))
-        value = text or result.get("structuredContent", "")
-        if result.get("isError"):
-            raise RuntimeError(value if isinstance(value, str) else json.dumps(value))
-        return value
+        value = text if text.strip() else result.get("structuredContent", text)
+        if not result.get("isError"):
+            return value
+        reason = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        raise RuntimeError(reason.strip() or "the tool failed, and gave no reason")
 
 
 async def _listed(session: Any) -> list[dict[str, Any]]:
@@ -141,7 +206,8 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
     The server is shared by all episodes of a process, and ends with that process.
 
     Args:
-        command: The server's command line, as text or as words. No shell runs it.
+        command: The server's command line, as text or as words. No shell runs it, but `${NAME}`
+            stands for an environment variable.
         env: Environment variables to add for the server.
 
     Returns:
@@ -164,8 +230,9 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
         program = "".join(
             command.split()[:1] if isinstance(command, str) else map(str, command[:1])
         )
+        failure = f"{program.partition('=')[0]!r} did not list its tools ({error!r})"
         raise TaskError(
-            f"The MCP server {program!r} did not list its tools ({error!r}). Check the command, "
-            "and its output above."
+            f"The MCP server {masked(failure, variables=env)}. Check the command, and its output "
+            "above."
         ) from None
     return [_offered(server, tool) for tool in listed]

@@ -11,15 +11,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from types import MethodType
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic_core import SchemaError, to_jsonable_python
 
 from rollout.errors import TaskError
-from rollout.mcp import McpTool
+from rollout.mcp import TIMEOUT_S, McpTool
 from rollout.schemas import violations
 from rollout.user_calls import call_user
+from sglang_bridge.secrets import masked
+
+_RENAMED = "argument "  # no parameter's name has a space
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,12 @@ def _fields(function: Callable[..., Any], tool: str) -> dict[str, Any]:
         by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if name not in hints or not by_name:
             raise TaskError(f"In the tool {tool}, make `{name}` a typed, named argument.")
-        required = parameter.default is parameter.empty
-        fields[name] = (hints[name], ... if required else parameter.default)
+        default = ... if parameter.default is parameter.empty else parameter.default
+        if name.startswith(("_", "model_")) or name == "Config" or hasattr(BaseModel, name):
+            # pydantic keeps such a name for itself, but takes any alias.
+            fields[_RENAMED + name] = (Annotated[hints[name], Field(alias=name)], default)
+        else:
+            fields[name] = (hints[name], default)
     return fields
 
 
@@ -61,6 +68,7 @@ async def _output(
 ) -> tuple[str, bool]:
     """Returns a function's result or error as text, and whether it is an error."""
     timer = asyncio.timeout(timeout_s)
+    TIMEOUT_S.set(timeout_s)
     try:
         async with timer:
             is_async = isinstance(function, McpTool)
@@ -73,9 +81,12 @@ async def _output(
     return value, False
 
 
-def _capped(text: str, max_chars: int) -> str:
-    if len(text) > max_chars:
-        text = f"{text[:max_chars]}\n[{len(text) - max_chars} more characters were cut]"
+def _shown(text: str, max_chars: int, variables: Mapping[str, str] | None) -> str:
+    """Returns a result as the model sees it: without secrets, and cut to `max_chars`."""
+    excess = len(text) - max_chars
+    text = masked(text, max_chars, variables)
+    if excess > 0:
+        text += f"\n[{excess} more characters were cut]"
     return text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
 
 
@@ -137,9 +148,12 @@ class Tool:
         if problems or self.signature is None:
             return {} if problems else arguments, problems
         try:
-            return dict(self.signature.model_validate(arguments)), []
+            checked = vars(self.signature.model_validate(arguments))
         except ValidationError as error:
             return {}, [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()]
+        except Exception as error:  # a user's validator may raise anything
+            return {}, [str(error) or type(error).__name__]
+        return {name.removeprefix(_RENAMED): value for name, value in checked.items()}, []
 
     async def call(self, arguments: Any, timeout_s: float, max_chars: int) -> ToolCall:
         """Validates `arguments`, runs the function, and returns the call with its result.
@@ -155,7 +169,8 @@ class Tool:
         else:
             value, failed = await _output(self.function, checked, timeout_s)
         seconds = time.monotonic() - started if self.function else None
-        result = _capped(value, max_chars)
+        variables = self.function.command.given if isinstance(self.function, McpTool) else None
+        result = _shown(value, max_chars, variables)
         return ToolCall(self.name, arguments, result, not problems, failed, seconds)
 
 

@@ -48,6 +48,51 @@ def test_errors_become_results_and_a_dead_server_is_started_again():
     assert first != result("misbehave") != result("add", a=2, b=2) == "4"
 
 
+def misbehave(tool, timeout_s=20, **arguments):
+    return asyncio.run(tool.call(arguments, timeout_s, 100)).result
+
+
+def test_a_server_that_hangs_is_replaced_and_named(caplog):
+    tool = make_tools(mcp_tools(COMMAND))["misbehave"]
+    first = misbehave(tool)
+
+    async def hang_with_a_call_behind():
+        hung = asyncio.create_task(tool.call({"seconds": 600}, 0.2, 100))
+        await asyncio.sleep(0.1)
+        behind = asyncio.create_task(tool.call({}, 60, 100))
+        await hung
+        return [call.result for call in await asyncio.gather(behind, tool.call({}, 20, 100))]
+
+    behind, later = asyncio.run(hang_with_a_call_behind())
+    assert later.startswith("Error: no, says")
+    assert later != first
+    assert "no result" not in behind
+    assert caplog.text.count("with the tool misbehave answered nothing") == 1
+    assert not psutil.pid_exists(int(first.split()[-1]))
+
+
+def test_slow_calls_cost_a_server_its_place_only_if_nothing_else_is_answered(caplog):
+    tool = make_tools(mcp_tools(COMMAND))["misbehave"]
+    first = misbehave(tool)
+
+    async def slow_together():
+        await asyncio.gather(*(tool.call({"how": "ignore"}, 0.4, 100) for _ in range(4)))
+
+    for _ in range(3):
+        asyncio.run(slow_together())
+        assert misbehave(tool) == first
+    assert {misbehave(tool, 0.4, how="ignore") for _ in "123"} == {"Error: no result after 0.4 s"}
+    assert misbehave(tool) != first
+    assert caplog.text.count("let 3 calls in a row time out") == 1
+
+
+def test_a_servers_own_secrets_reach_it_and_are_masked():
+    flags = ["${PLAIN}", "${SEARCH_KEY}", "--token", "made0up2", "--api-key=made0up3"]
+    tools = make_tools(mcp_tools(COMMAND + flags, {"SEARCH_KEY": "made0up1", "PLAIN": "shown"}))
+    echo = misbehave(tools["misbehave"], how="echo")
+    assert echo == "shown HIDDEN --token HIDDEN --api-key=HIDDEN"
+
+
 @pytest.mark.parametrize("cursor", ["", "again"])
 def test_odd_cursors_names_and_results_lose_nothing(cursor):
     tools = make_tools(mcp_tools(COMMAND, {"LAST_CURSOR": cursor}))

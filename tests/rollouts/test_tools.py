@@ -2,9 +2,10 @@ import asyncio
 import sys
 import threading
 from typing import Annotated
+from urllib.parse import quote
 
 import pytest
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from rollout import TaskError, ToolCall
 from rollout.tools import Tool, make_tools, tools_for_prompt
@@ -146,3 +147,45 @@ def test_a_prompts_definition_is_checked_as_well_as_the_signature():
         "3",
         "Error: $.a: 3 is greater than the maximum of 2",
     )
+
+
+RESERVED = """model_config model_fields model_dump model_post_init _hidden __base__ __config__ _
+    __doc__ __class__ schema json copy dict self cls Config keys root register"""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", RESERVED.split())
+def test_an_argument_may_have_a_name_that_pydantic_keeps(name):
+    scope = {"Field": Field}
+    exec(
+        f"def pick({name}: int = Field(ge=1), other: int = 2):\n 'Picks.'\n return {name}, other",
+        scope,
+    )
+    tool = Tool.of(scope["pick"])
+    assert list(tool.parameters["properties"]) == [name, "other"]
+    assert tool.parameters["required"] == [name]
+    assert "argument" not in str(tool.parameters).lower()
+    assert asyncio.run(tool.call({name: "7"}, 5, 100)).result == "[7, 2]"
+    assert asyncio.run(tool.call({name: 0}, 5, 100)).result.startswith(f"Error: {name}: ")
+
+
+def test_any_error_of_a_validator_is_the_result():
+    def look_up(city: Annotated[str, AfterValidator(lambda city: {}[city])]):
+        """Looks up."""
+
+    call = asyncio.run(Tool.of(look_up).call({"city": "Ur"}, 5, 100))
+    assert (call.result, call.valid, call.failed) == ("Error: 'Ur'", False, True)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_result_holds_no_key_nor_part_of_one(monkeypatch, fails):
+    monkeypatch.setenv("SEARCH_KEY", key := "made0up/key")
+
+    def search():
+        """Searches."""
+        if fails:
+            raise OSError(f"{quote(key, safe='')} is wrong")
+        return {"k": key}
+
+    result = asyncio.run(Tool.of(search).call({}, 5, 12)).result
+    assert result.startswith("Error: HIDDEN\n[" if fails else '{"k": "HIDDEN\n[')

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 
 DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 PAIR = {
@@ -18,7 +19,11 @@ TOOLS = [
 
 ODD_RESULTS = {
     "files/link": {"content": [{"type": "resource_link", "name": "a", "uri": "file:///a.txt"}]},
-    "fail": {"content": [], "structuredContent": {"code": 7}, "isError": True},
+    "fail": {
+        "content": [{"type": "text", "text": ""}],
+        "structuredContent": {"code": 7},
+        "isError": True,
+    },
 }
 
 
@@ -34,6 +39,9 @@ def call(name, arguments):
         return ODD_RESULTS[name]
     if arguments.get("how") == "die":
         os._exit(1)
+    if arguments.get("how") == "echo":
+        return {"content": [{"type": "text", "text": " ".join(sys.argv[1:])}]}
+    time.sleep(arguments.get("seconds", 0))
     text = str(arguments["a"] + arguments["b"]) if name == "add" else f"no, says {os.getpid()}"
     return {"content": [{"type": "text", "text": text}], "isError": name != "add"}
 
@@ -53,6 +61,6 @@ def answer(method, given):
 
 if __name__ == "__main__":
     for request in map(json.loads, sys.stdin):
-        if "id" in request:
+        if "id" in request and '"how": "ignore"' not in json.dumps(request):
             result = answer(request["method"], request.get("params") or {})
             print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result}), flush=True)
