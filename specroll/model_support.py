@@ -8,6 +8,7 @@ from typing import Any
 from draft import DraftError
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.target_folder import TargetFolder
+from draft.weight_files import read_config
 from rollout import TaskError
 from rollout.chat_template import ChatTemplate
 from rollout.grammar.syntax import call_syntax
@@ -34,6 +35,16 @@ def require_kind(kind: str, model: Path) -> None:
     """Raises `ConfigError` if an engine for `model` would die of this kind of draft."""
     if obstacle := obstacle_to(kind, target := TargetFolder(model)):
         raise ConfigError(f"No engine can start with this draft: {obstacle}. {other_kinds(target)}")
+
+
+def refuse_own_code(draft: Path) -> None:
+    """Refuses a draft whose code slime's engines would run, since they trust every folder."""
+    if read_config(draft).get("auto_map"):
+        raise ConfigError(
+            f"slime's engines would run the code that `auto_map` names in {draft}/config.json. "
+            "`specroll draft convert` writes a copy without it. If you trust it, give the draft "
+            "to slime as --sglang-speculative-draft-model-path."
+        )
 
 
 def obstacle_to_loading(config: dict[str, Any]) -> str | None:

@@ -7,7 +7,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,6 +25,8 @@ _VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
+# Ray makes its folders writable by all, so they go inside a private one. Sockets need a short path.
+_INNER = "r"
 
 
 @contextmanager
@@ -65,7 +67,7 @@ def _connect(address: str) -> None:
 
 
 def start_private(home: Path, **options: Any) -> None:
-    """Starts and joins an instance on loopback, in `home`. `options` go to `ray.init`."""
+    """Starts and joins an instance on loopback, in the private `home`. `options` go to Ray."""
     defaults: dict[str, Any] = {
         "log_to_driver": False,
         "logging_level": logging.ERROR,
@@ -80,13 +82,20 @@ def start_private(home: Path, **options: Any) -> None:
         mock.patch.object(node.Node, "start_api_server"),
         _preserve_sigterm_handler(),
     ):
-        ray.init("local", include_dashboard=False, _temp_dir=str(home), **defaults | options)
+        ray.init(
+            "local", include_dashboard=False, _temp_dir=str(home / _INNER), **defaults | options
+        )
 
 
 def _keep_logs(logs: Path, log_dir: Path) -> None:
-    """Replaces the symlink `log_dir` with the logs that it points to."""
+    """Replaces the symlink `log_dir` with its logs, which get no more rights than its folder."""
     log_dir.unlink()
     if logs.exists():
+        allowed = log_dir.parent.stat().st_mode & 0o775
+        for path in (logs, *logs.rglob("*")):
+            with suppress(OSError):  # a worker may still be removing it
+                if not path.is_symlink():
+                    path.chmod(path.stat().st_mode & allowed)
         shutil.move(logs, log_dir)
 
 
@@ -111,7 +120,7 @@ def ray_instance(
         # Ray's sockets need a short path, so its logs are linked while it runs and moved after.
         home = Path(tempfile.mkdtemp(prefix="ray-"))
         cleanup.callback(shutil.rmtree, home, ignore_errors=True)
-        logs = home / "session_latest" / "logs"
+        logs = home / _INNER / "session_latest" / "logs"
         log_dir.symlink_to(logs)
         cleanup.callback(_keep_logs, logs, log_dir)
 

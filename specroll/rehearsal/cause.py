@@ -2,6 +2,8 @@
 
 import re
 
+from sglang_bridge.secrets import masked
+
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FROM_AN_ACTOR = r"^\((?:raylet|[\w.]* ?pid=[^)]*)\) "
 _PREFIX = re.compile(rf"{_FROM_AN_ACTOR}(?:\[rank\d+\]: )?", re.M)
@@ -50,4 +52,4 @@ def cause_in(log: str) -> list[str]:
         label, error = "Its last error", errors[-1]
     else:
         return []
-    return [f"{label}: {error[0][:_LONGEST]}", *_places(error.string[: error.start()])]
+    return [f"{label}: {masked(error[0], _LONGEST)}", *_places(error.string[: error.start()])]

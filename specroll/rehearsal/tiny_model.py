@@ -70,7 +70,7 @@ def tiny_config(real: TargetFolder) -> dict[str, Any]:
 
 
 def _token_shares(folder: Path, config: dict[str, Any]) -> dict[int, float]:
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)  # as slime does
     spellings = {text: tokenizer.encode(text, add_special_tokens=False) for text in _SHARES}
     shares = {ids[-1]: _SHARES[text] for text, ids in spellings.items() if len(ids) <= 2}
     stops = torch.tensor(config.get("eos_token_id") or tokenizer.eos_token_id).flatten().tolist()

@@ -136,3 +136,6 @@ def test_ray_sees_only_the_engines_gpus(tmp_path):
         assert ray.cluster_resources()["GPU"] == 2
         look = ray.remote(num_gpus=2)(lambda: os.environ["CUDA_VISIBLE_DEVICES"])
         assert sorted(ray.get(look.remote()).split(",")) == ["5", "7"]
+        assert (tmp_path / "ray").resolve().parents[2].stat().st_mode & 0o777 == 0o700
+    assert list((tmp_path / "ray").iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o002]

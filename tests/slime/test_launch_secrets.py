@@ -49,6 +49,14 @@ def test_a_dry_run_prints_none(slime_command, before, flags):
     assert (result.exit_code, KEY in result.output, "HIDDEN" in result.stdout) == (0, False, True)
 
 
+@pytest.mark.parametrize(
+    "flag", ["--hf-checkpoint", "--sglang-speculative-draft-model-path", "--sglang-config"]
+)
+def test_an_error_does_not_repeat_the_key_in_an_address(slime_command, flag):
+    result = dry_run(*slime_command(f"{flag} http://127.0.0.1:1/a?token={KEY}"))
+    assert (result.exit_code, KEY in result.output) == (2, False)
+
+
 def test_what_is_no_secret_is_still_shown():
     plain = "--input-key prompt --eval-reward-key score --rollout-stop-token-ids 7 --lr=1e-6"
     plain += """ --apply-chat-template-kwargs '{"thinking":false}' --dump '{rollout_id}.pt'"""

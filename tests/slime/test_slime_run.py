@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -293,6 +294,33 @@ def test_what_cannot_work_stops_before_the_command_starts(slime_command, flags, 
 def test_a_command_whose_flags_cannot_be_seen_is_refused(words):
     with pytest.raises(ConfigError, match="slime-run CONFIG -- python3 train"):
         SlimeCommand.parse(words)
+
+
+FAKE = "SGLANG_SIMULATE_ACC_LEN"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        f"env {FAKE}=3",
+        f"""ray job submit --runtime-env-json='{{"env_vars": {{"{FAKE}": "3"}}}}' --""",
+        "ray job submit --runtime-env env.yaml --",
+    ],
+)
+def test_a_variable_that_fakes_acceptance_is_refused(slime_command, before):
+    config, words = slime_command()
+    Path("env.yaml").write_text(f"env_vars: {{{FAKE}: '3'}}")
+    result = dry_run(config, shlex.split(before) + words)
+    assert (result.exit_code, f"{FAKE} changes what is sampled" in result.stderr) == (2, True)
+
+
+def test_a_drafts_own_code_runs_only_if_slime_is_given_that_draft(slime_command, qwen3):
+    file = shutil.copytree(qwen3.draft, Path("own")) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": {"AutoConfig": "a.B"}}))
+    with pytest.raises(ConfigError, match="would run the code"):
+        make_plan(*slime_command(draft={"path": "own"}))
+    plan = make_plan(*slime_command("--sglang-speculative-draft-model-path own", draft={}))
+    assert Path(plan.command.get(DRAFT)).samefile("own")
 
 
 def test_a_draft_that_does_not_fit_is_a_finding(slime_command, qwen3):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from draft.eagle3.formats.inspection import inspect
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.task_checks import check_functions
+from sglang_bridge.lossy_flags import lossy_variable
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
@@ -40,6 +42,7 @@ def _check_tools(plan: Plan) -> None:
     settings = plan.settings
     sys.path += import_folders(plan)
     tools, environment = tools_named(settings.tools), optional_function(settings.environment)
+    check_functions(None, environment, None)
     model = local_folder(plan.command.get("hf_checkpoint"), TOKENIZER_FILES)
     AgentLoop(AgentLoopConfig(model, settings.rollout, tools, environment=environment))
 
@@ -79,6 +82,8 @@ def check(plan: Plan) -> bool:
     command, args = plan.command, plan.command.namespace()
     if not has_engines(args):
         return True
+    if problem := lossy_variable(os.environ | command.variables()):
+        raise ConfigError(f"{problem}.")
     chain = plan.settings.chain
     is_fully_async = (chain.rollout_function or "").startswith("slime.rollout.fully_async")
     can_evaluate = chain.eval_function or keeps_old_cache(args)

@@ -1,10 +1,15 @@
 """Reads and edits a slime command line, without importing slime."""
 
+import json
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
+
+import yaml
 
 from specroll.errors import ConfigError
 from specroll.slime.hiding import hidden_command, is_flag
@@ -127,6 +132,19 @@ class SlimeCommand:
     @property
     def script(self) -> str | None:
         return next((word for word in self.program if word.endswith(".py")), None)
+
+    def variables(self) -> dict[str, str]:
+        """Returns the environment variables that `env` or a submitted job gives slime."""
+        found = dict(word.partition("=")[::2] for word in self.program if "=" in word)
+        for word, following in pairwise(self.submit):
+            name, equals, value = word.partition("=")
+            value = value if equals else following
+            with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):  # Ray's to say
+                if name == "--runtime-env-json":
+                    found = json.loads(value)["env_vars"] | found
+                if name == "--runtime-env":
+                    found = yaml.safe_load(Path(value).read_bytes())["env_vars"] | found
+        return {name: str(value) for name, value in found.items()}
 
     def names(self) -> list[str]:
         return list(dict.fromkeys([*(given.name for given in self._flags), *self.config]))

@@ -9,14 +9,14 @@ import xxhash
 import yaml
 
 from draft.atomic import atomic_file
+from sglang_bridge.secrets import HIDDEN
 from specroll import yaml_text
 from specroll.config_yaml import MCP_PREFIX, absolute_paths, read_yaml
 from specroll.errors import ConfigError
-from specroll.slime.hiding import HIDDEN, hidden_tool
+from specroll.slime.hiding import hidden_tool
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.settings import KEY, ROLLOUT, parse_settings
+from specroll.slime.settings import KEY, ROLLOUT, SlimeSettings, parse_settings
 
-_FOREIGN = "slime"  # the name of no setting of ours, so that nothing is retyped
 CUSTOM_CONFIG = "custom_config_path"
 INLINE = "base64:"
 
@@ -44,8 +44,8 @@ def read_as_slime_does(source: Path | str) -> dict[str, Any]:
     """Reads a YAML mapping with PyYAML's own rules, so that its values keep their types."""
     name = _name_of(source)
     try:
-        content = yaml_text.load(inline_content(str(source)) or Path(source).read_bytes(), _FOREIGN)
-    except (OSError, yaml.YAMLError, ValueError, RecursionError) as error:
+        content = yaml_text.load(inline_content(str(source)) or Path(source).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise ConfigError(f"Cannot read {name}, which the command names: {reason}") from None
     if content and not isinstance(content, dict):
@@ -73,7 +73,7 @@ def _located_function(reference: str, config: Path) -> str:
 
 def read_settings(config: Path) -> dict[str, Any]:
     """Returns the validated `specroll` key of a config, with paths that work from any folder."""
-    document = read_yaml(config, may_be_empty=True)
+    document = read_yaml(config, {KEY: SlimeSettings}, may_be_empty=True)
     if document and KEY not in document:
         raise ConfigError(f"{config} has no key `{KEY}`. Put specroll's settings under it.")
     raw = parse_settings(document.get(KEY)).model_dump(mode="json", exclude_unset=True)

@@ -20,7 +20,7 @@ from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from specroll.config import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
-from specroll.model_support import obstacle_to, obstacle_to_loading, require_kind
+from specroll.model_support import obstacle_to, obstacle_to_loading, refuse_own_code, require_kind
 from specroll.slime.conflicts import (
     check_deployment,
     obstacle_to_trainer_hooks,
@@ -39,6 +39,7 @@ from specroll.slime.launch.miles import is_miles
 from specroll.slime.settings import (
     KEY,
     SlimeSettings,
+    flag,
     has_eagle3,
     has_engines,
     has_mtp,
@@ -124,6 +125,9 @@ class Plan:
 
 def _choose_model(plan: Plan) -> None:
     command, model = plan.command, plan.settings.model
+    for name in ("hf_checkpoint", DRAFT):
+        if "://" in str(command.get(name)):  # which may hold a key, so it is not repeated
+            raise ConfigError(f"{flag(name)} takes a folder or a hub name. Download the address.")
     if not (given := command.get("hf_checkpoint") or model):
         raise ConfigError(f"Give slime --hf-checkpoint, or set {KEY}.model.")
     if model and os.path.realpath(model) != os.path.realpath(given):
@@ -139,6 +143,8 @@ def _given_draft(plan: Plan) -> Path | None:
     folders = {local_folder(name, DRAFT_FILES) for name in (ours, theirs) if name}
     if len(folders) > 1:
         raise disagreement("draft.path", ours, DRAFT, theirs)
+    if ours and not theirs:
+        refuse_own_code(*folders)
     return next(iter(folders), None)
 
 
