@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 from sglang_bridge.engine_status import is_eagle3
+from sglang_bridge.lossy_flags import lossy_flag
 from specroll.errors import ConfigError
 from specroll.slime.deployment import is_disaggregated, policy_model
 from specroll.slime.framework import never_rests, stores_samples
@@ -77,12 +78,6 @@ def _speculation_conflicts(args: Namespace) -> Iterator[str]:
         yield "This draft needs --sglang-speculative-algorithm EAGLE3"
     if has_eagle3(args) and not draft:
         yield "Add --sglang-speculative-draft-model-path, with external engines too"
-    for name in (
-        "sglang_speculative_accept_threshold_single",
-        "sglang_speculative_accept_threshold_acc",
-    ):
-        if (threshold := getattr(args, name, None)) is not None and threshold < 1:
-            yield f"{flag(name)} below 1 changes what is sampled. Remove it"
 
 
 def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
@@ -124,10 +119,21 @@ def unreachable_ranks(args: Namespace) -> str | None:
     return None
 
 
+def _lossy_setting(args: Namespace) -> str | None:
+    for group in policy_model(args).engine_groups:
+        for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"):
+            given = f"{flag(f'sglang_{name}')}={group.setting(args, name)}"
+            if problem := lossy_flag([given], "--sglang-"):
+                return f"{problem}, also from --sglang-config" if group.overrides else problem
+    return None
+
+
 def _deployment_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
     def exceeds_one(name: str) -> bool:
         return any((g.setting(args, name) or 1) > 1 for g in policy_model(args).engine_groups)
 
+    if problem := _lossy_setting(args):
+        yield problem
     if exceeds_one("pp_size"):
         yield "No engine with --sglang-pp-size can be verified. Remove it, and run more engines"
     if not is_disaggregated(args):

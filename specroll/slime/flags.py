@@ -13,7 +13,7 @@ from specroll.console import note
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
-from specroll.model_support import served_dtype
+from specroll.model_support import refuse_own_code, served_dtype
 from specroll.slime import settings as names
 from specroll.slime.settings import HOOKS, KEY, SlimeSettings, flag, parse_settings
 from specroll.task import tools_named
@@ -83,6 +83,7 @@ def slime_flags(config: Path) -> list[str] | None:
             if not check_pair(model, path, "EAGLE3", None):
                 return None
             draft = local_folder(path, DRAFT_FILES)
+            refuse_own_code(draft)
     flags = engine_flags(settings, model, draft)
     flags["custom_config_path"] = config.resolve()
     flags |= {hook: HOOKS[hook] for hook in hooks_for(settings)}

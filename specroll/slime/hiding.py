@@ -7,16 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from sglang_bridge.secrets import secret_in
+from sglang_bridge.secrets import HIDDEN, is_secret_name, secret_in, snake_case
 from specroll.config_yaml import MCP_PREFIX
 
-HIDDEN = "HIDDEN"
-_SECRET_NAME = re.compile(
-    r"(^|[\W_])(keys?|token|secrets|passwords|pass|pat|auth|cookies?|dsn|webhook)(_id|_?\d+)?$"
-)
-_COLUMN_NAME = re.compile(
-    r"(^|_)(input|label|metadata|multimodal|tool|prompt|answer|reward|teacher|checker)_keys?$"
-)
 _VARIABLES_NAME = re.compile(r"(^|_)(env|env_vars|headers?)$")
 # A variable of any name may hold a key, so only those that configure the libraries are shown.
 _PLAIN_VARIABLE = re.compile(
@@ -29,17 +22,11 @@ _PAIR = re.compile(r"(?<![\w-])([\w-]+)(?=[\"']?\s*[=:]\s*(\w*))")
 _OPAQUE = re.compile(r"://\S*\?|^base64:")
 
 
-def _snake_case(name: str) -> str:
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.lstrip("-")).lower()
-
-
 def _is_secret(name: str, value: Any) -> bool:
-    name = _snake_case(name)
+    name = snake_case(name)
     if name.endswith("tokens"):  # most of these are counts or switches
         return not re.fullmatch(r"-?\d{0,9}|true|false", str(value).lower())
-    return bool(
-        secret_in(f"--{name}") or (_SECRET_NAME.search(name) and not _COLUMN_NAME.search(name))
-    )
+    return is_secret_name(name)
 
 
 def _variable(name: str, value: Any) -> Any:
@@ -52,7 +39,7 @@ def _entry(name: str, value: Any) -> Any:
         return _variable(name, value)
     if _is_secret(name, value):
         return HIDDEN
-    return _inside(value, has_variables=bool(_VARIABLES_NAME.search(_snake_case(name))))
+    return _inside(value, has_variables=bool(_VARIABLES_NAME.search(snake_case(name))))
 
 
 def _inside(value: Any, *, has_variables: bool = False) -> Any:

@@ -314,6 +314,13 @@ def test_a_variable_that_fakes_acceptance_is_refused(slime_command, before):
     assert (result.exit_code, f"{FAKE} changes what is sampled" in result.stderr) == (2, True)
 
 
+def test_a_lossy_threshold_in_an_engines_overrides_is_refused(slime_command):
+    group = {"num_gpus": 1, "overrides": {"speculative-accept-threshold-single": 0.5}}
+    Path("engines.yaml").write_text(yaml.safe_dump({"sglang": [{"server_groups": [group]}]}))
+    with pytest.raises(ConfigError, match=r"single 0.5 changes what is sampled.* --sglang-config"):
+        make_plan(*slime_command("--sglang-config engines.yaml"))
+
+
 def test_a_drafts_own_code_runs_only_if_slime_is_given_that_draft(slime_command, qwen3):
     file = shutil.copytree(qwen3.draft, Path("own")) / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": {"AutoConfig": "a.B"}}))
