@@ -160,7 +160,8 @@ class RowKeys:
         values = [_at(row, key) for key in keys]
         if values[0] is _ABSENT:
             raise TaskError(_missing(row, source, "input_key"))
-        content, label, metadata, tools = (None if one is _ABSENT else one for one in values)
+        content = values[0]
+        label, metadata, tools = (None if one is _ABSENT else one for one in values[1:])
         if isinstance(content, list) and len(content) == 1 and isinstance(content[0], list):
             content = content[0]  # BFCL has a list of turns, each a list of messages
         metadata = _parse_if_text(metadata, self.metadata, '{"stars": 0}')

@@ -141,6 +141,16 @@ def test_serve_refuses_a_flag_that_would_hide_the_engine():
     assert (result.exit_code, "--port is specroll's to set" in result.stderr) == (2, True)
 
 
+def test_lossy_flags_are_refused_at_the_start():
+    flag = "--speculative-accept-threshold-acc=0.5"
+    for command in (
+        ["serve", "--model", "m", "--port", "0", "--", flag],
+        ["train", "--dry-run", "--set", f"engine.flags=[{flag}]"],
+    ):
+        result = CliRunner().invoke(app, command)
+        assert (result.exit_code, "changes what is sampled" in result.stderr) == (2, True)
+
+
 @pytest.mark.own_engine
 @pytest.mark.gpu
 def test_the_quickstart_runs_on_a_gpu(tmp_path, monkeypatch):
