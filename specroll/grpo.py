@@ -31,7 +31,7 @@ from specroll.config import with_models
 from specroll.console import note, progress
 from specroll.hub import local_folder
 from specroll.monitor.collapse import COLLAPSED_KEY
-from specroll.monitor.policy import DIVERGED_KEY, GRAD_NORM_KEY
+from specroll.monitor.policy import DIVERGED_KEY, GRAD_NORM_KEY, DivergedError
 from specroll.monitor.step_line import step_line
 from specroll.session.engines import engine_device, policy_device
 from specroll.storage.policy import write_policy
@@ -226,8 +226,9 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
             while session.step < config.steps:
                 metrics = iterate(session, learner, task.held_out)
                 if DIVERGED_KEY in metrics:
-                    tried = session.step  # this policy is not worth a checkpoint
-                    raise HealthError(f"The policy has diverged, so the run stops in step {tried}.")
+                    raise DivergedError(
+                        f"The policy has diverged, so the run stops in step {session.step}."
+                    )
                 if session.step % config.checkpoint.every == 0:
                     tried = session.step
                     session.save(learner.write)
@@ -240,6 +241,9 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
                 raise HealthError(
                     "The run has ended with a collapsed reward. Use a checkpoint from before."
                 )
+        except DivergedError:
+            tried = session.step  # this policy is not worth a checkpoint
+            raise
         finally:
             # An error or Ctrl-C must not cost the steps so far, but half a step cannot be kept.
             # Saving takes all ranks, and only the session's own errors are sure to reach all.

@@ -124,6 +124,7 @@ def roll_out(
         tools=tools,
         environment=optional_function(config.task.environment),
         group_reward=optional_function(config.task.group_reward),
+        check_engines=config.monitor.on_alarm != "warn",
     )
     with ExitStack() as resources:
         output = resources.enter_context(closing(_Output(out)))

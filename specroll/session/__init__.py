@@ -61,7 +61,7 @@ class Session:
         DraftError: The draft cannot be loaded or trained.
         TaskError: A tool or the tokenizer cannot be used.
         EngineError: The engines cannot be started, reached or synced.
-        HealthError: The first check found a problem, and `monitor.on_alarm` is `stop`.
+        HealthError: The first check raised an alarm that stops the run.
     """
 
     def __init__(
@@ -171,8 +171,8 @@ class Session:
             ConfigError: The run was resumed, and `load` has not been called.
             EngineError: No engine can serve, or the last sync failed.
             RolloutError: The reward failed, or too many episodes did.
-            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`. Or the policy
-                has diverged so far that the engines cannot sample from it.
+            HealthError: An alarm stops the run: by default, one that means wrong samples. Or the
+                policy has diverged so far that the engines cannot sample from it.
         """
         return self._batch(lambda: self._orchestrator.collect(self._checked(prompts, "rollout")))
 
@@ -271,7 +271,8 @@ class Session:
 
         Raises:
             EngineError: The sync failed. `rollout` is refused until a later one succeeds.
-            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
+            HealthError: An alarm stops the run: by default, one that means wrong samples. The row
+                is logged first, the weights are saved under `stopped/`, and `save` still works.
             RolloutError: A rollout under way would become older than `rollout.max_staleness`.
                 Nothing has changed then.
         """
@@ -339,7 +340,7 @@ class Session:
         Raises:
             ConfigError: After `read`, the policy is not the one that was saved.
             EngineError: The restored policy could not be synced.
-            HealthError: An alarm was not repaired, and `monitor.on_alarm` is `stop`.
+            HealthError: An alarm stops the run: by default, one that means wrong samples.
         """
         if (checkpoint := self._checkpoint_to_load) is None:
             return False
