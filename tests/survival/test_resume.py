@@ -68,7 +68,8 @@ def test_a_driver_that_is_killed_again_and_again_loses_and_repeats_nothing(
     for step in range(STEPS):
         asked = [e["prompt"] for e in read_lines(out / "trajectories" / f"{step:06d}.jsonl")]
         assert asked == [prompt.content for prompt in islice(order, 2) for _ in range(4)]
-    (checkpoint,) = (out / "checkpoints").iterdir()
+    *best, checkpoint = sorted((out / "checkpoints").iterdir())
+    assert [path.name.isdecimal() for path in best] in ([], [True])
     assert torch.load(checkpoint / "trainer.pt")["optimizer"]["state"][0]["step"] == STEPS
     draft_steps = load_file(checkpoint / "draft/training/state.safetensors")["step.fc.weight"]
     assert draft_steps == sum(r["draft/updates"] for r in rows)
