@@ -26,17 +26,15 @@ from draft import DraftError, OnlineSettings
 from draft.drafting import Drafting
 from draft.model_names import split_revision
 from rollout import Prompt, RolloutSettings
-from rollout.columns import rows_in
 from rollout.prompt_files import Prompts, RowKeys
-from rollout.rows import Rows, read_rows
 from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
 from sglang_bridge.secrets import masked, secret_in
-from specroll.config_yaml import absolute_paths, read_with_bases, with_assignments
+from specroll.config_yaml import absolute_paths, describe_problem, read_with_bases, with_assignments
 from specroll.errors import ConfigError
-from specroll.user_code import load_function
+from specroll.user_code import rows_named
 from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -88,21 +86,12 @@ class DataSettings(Section, frozen=True):
 
         `labels_optional` allows rows without a label, unless `label_key` names another key.
         """
-        return self._keys(labels_optional).prompts(str(path), self._rows_of)
+        keys = self._keys(labels_optional)
+        return keys.prompts(str(path), lambda source: rows_named(source, self.input_key))
 
     def as_prompts(self, given: Prompts) -> list[Prompt]:
         """Reads a script's texts, rows or dict of columns with these keys."""
         return self._keys(labels_optional=True).given(given)
-
-    def _rows_of(self, source: str) -> Rows:
-        if not source.rpartition(":")[0].endswith(".py"):
-            return read_rows(Path(source).expanduser())
-        function = load_function(source)
-        try:
-            rows = rows_in(function(), self.input_key)
-            return iter([(f"row {number}", row) for number, row in enumerate(rows, 1)])
-        except Exception as error:  # it is the user's code
-            raise ConfigError(f"{source} did not return a list of rows: {error!r}.") from error
 
 
 class TaskSettings(Section, frozen=True):
@@ -364,15 +353,6 @@ def with_models(config: Config, model: str, draft: str | None) -> Config:
     return Config.model_validate(given | {"model": model, "draft": draft_settings})
 
 
-def _describe(problem: Any, section: Any) -> str:
-    where = ".".join(map(str, problem["loc"]))
-    if problem["type"] != "extra_forbidden":
-        return f"{where}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")
-    for name in problem["loc"][:-1]:
-        section = section.model_fields[name].annotation
-    return f"{where}: no such setting. Choose from {', '.join(section.model_fields)}"
-
-
 def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
     """Builds `kind` from `raw`, or raises a `ConfigError` that lists every bad setting.
 
@@ -381,7 +361,7 @@ def validated(kind: type[Settings], raw: Any, origin: str) -> Settings:
     try:
         return kind.model_validate(raw)
     except ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem, kind)}" for problem in error.errors())
+        problems = "".join(f"\n  {describe_problem(problem, kind)}" for problem in error.errors())
         raise ConfigError(f"Bad settings{origin}:{masked(problems)}") from None
 
 

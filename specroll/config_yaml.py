@@ -1,4 +1,4 @@
-"""Reads settings from YAML files and `--set` overrides, before they are validated."""
+"""Reads settings from YAML files and `--set` overrides, and words what is wrong with them."""
 
 import os
 import re
@@ -98,3 +98,13 @@ def with_assignments(raw: dict[str, Any], kind: Any, overrides: Iterable[str]) -
         key = key.strip()
         _assign(raw, key, _parse_yaml(text, f"The value of {key}", kind, key), Path())
     return raw
+
+
+def describe_problem(problem: Any, section: Any) -> str:
+    """Words one of pydantic's errors for the model `section`, with the key as it is written."""
+    where = ".".join(map(str, problem["loc"]))
+    if problem["type"] != "extra_forbidden":
+        return f"{where}: {problem['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+    for name in problem["loc"][:-1]:
+        section = section.model_fields[name].annotation
+    return f"{where}: no such setting. Choose from {', '.join(section.model_fields)}"

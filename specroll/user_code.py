@@ -9,6 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rollout.columns import rows_in
+from rollout.rows import Rows, read_rows
 from specroll.errors import ConfigError
 
 
@@ -40,3 +42,15 @@ def load_function(reference: str) -> Callable[..., Any]:
 def optional_function(reference: str | None) -> Callable[..., Any] | None:
     """Imports the function or class that a setting names, if it names one."""
     return load_function(reference) if reference else None
+
+
+def rows_named(source: str, input_key: str | None) -> Rows:
+    """Returns the rows of a file, or those that `file.py:function` returns."""
+    if not source.rpartition(":")[0].endswith(".py"):
+        return read_rows(Path(source).expanduser())
+    function = load_function(source)
+    try:
+        rows = rows_in(function(), input_key)
+        return iter([(f"row {number}", row) for number, row in enumerate(rows, 1)])
+    except Exception as error:  # it is the user's code
+        raise ConfigError(f"{source} did not return a list of rows: {error!r}.") from error
