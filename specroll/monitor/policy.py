@@ -28,7 +28,8 @@ class Precision(Enum):
     @property
     def gross_gap(self) -> float:
         """In float32, the largest sound gap is a thousand times the usual one already."""
-        return self.value if self is Precision.FLOAT32 else _GROSS_MARGIN * self.value
+        sound: float = self.value
+        return sound if self is Precision.FLOAT32 else _GROSS_MARGIN * sound
 
 
 @dataclass(frozen=True)
