@@ -25,13 +25,13 @@ from benchmarks.targets import report
 from draft import OnlineSettings, TokenMasks
 from draft.capture.hf import ForwardPass
 from draft.features import FeatureBuffer
-from draft.log_probs import LogitTransform
 from draft.windows import WindowChooser
 from sglang_bridge.launch.ray_instance import ray_instance
 from sglang_bridge.weights import packing
 from sglang_bridge.weights.validate import peaks
 from specroll.trainer.batch import Part
 from specroll.trainer.packing import HuggingFacePacker
+from specroll_core.log_probs import LogitTransform
 
 # Qwen3-8B, Qwen3-30B-A3B and GLM-4.5.
 MODELS = [

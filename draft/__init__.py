@@ -1,12 +1,12 @@
 """The EAGLE3 draft: model, vocabulary map, checkpoints, feature capture and training."""
 
 from draft.capture.megatron import MegatronTarget
-from draft.checkpoint import Draft
-from draft.errors import DraftError
+from draft.eagle3.checkpoint import Draft
 from draft.features import Features
-from draft.masks import TokenMasks
 from draft.training.online import OnlineDraft, OnlineSettings
-from draft.vocab import VocabMap
+from specroll_core.errors import DraftError
+from specroll_core.masks import TokenMasks
+from specroll_core.vocab import VocabMap
 
 __all__ = [
     "Draft",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from draft.errors import DraftError
+from specroll_core.errors import DraftError
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draft.errors import DraftError
-from draft.log_probs import LogitTransform
-from draft.masks import TokenMasks
 from draft.windows import ENOUGH_SEQUENCES, MIN_WINDOW, window_rows
+from specroll_core.errors import DraftError
+from specroll_core.log_probs import LogitTransform
+from specroll_core.masks import TokenMasks
 
 
 class Window(NamedTuple):

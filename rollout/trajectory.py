@@ -9,13 +9,13 @@ from typing import Any
 
 import xxhash
 
-from draft.masks import TokenMasks
 from rollout.grammar.constraint import Constraint
 from rollout.prompts import Message, Prompt
 from rollout.tools import ToolCall
 from sglang_bridge.client import Generation
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.secrets import masked
+from specroll_core.masks import TokenMasks
 
 
 class Status(StrEnum):

@@ -52,7 +52,7 @@ def __getattr__(name: str) -> Any:
 def _refuse_shadowed_packages() -> None:
     """Raises if a user's module, such as `rollout.py`, hides one of specroll's packages."""
     root = Path(__file__).resolve().parents[1]
-    for name in ("rollout", "weight_sync", "draft", "sglang_bridge"):
+    for name in ("rollout", "weight_sync", "draft", "sglang_bridge", "specroll_core"):
         spec = find_spec(name)
         if spec and spec.origin and Path(spec.origin).resolve().parent != root / name:
             raise ImportError(

@@ -24,7 +24,6 @@ from pydantic import (
 
 from draft import DraftError, OnlineSettings
 from draft.drafting import Drafting
-from draft.model_names import split_revision
 from rollout import Prompt, RolloutSettings
 from rollout.prompt_files import Prompts, RowKeys
 from rollout.settings import EvaluationSettings
@@ -35,6 +34,7 @@ from sglang_bridge.secrets import masked, secret_in
 from specroll.config_yaml import absolute_paths, describe_problem, read_with_bases, with_assignments
 from specroll.errors import ConfigError
 from specroll.user_code import rows_named
+from specroll_core.model_names import split_revision
 from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -7,9 +7,9 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 
-from draft.model_names import is_commit, split_revision
 from specroll.console import stage
 from specroll.errors import ConfigError
+from specroll_core.model_names import is_commit, split_revision
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")

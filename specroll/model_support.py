@@ -7,13 +7,13 @@ from typing import Any
 
 from draft import DraftError
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.formats.target_folder import TargetFolder
-from draft.weight_files import read_config
 from rollout import TaskError
 from rollout.chat_template import ChatTemplate
 from rollout.grammar.syntax import call_syntax
 from sglang_bridge import model_support
 from specroll.errors import ConfigError
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import read_config
 
 
 def obstacle_to(kind: str, target: TargetFolder) -> str | None:

@@ -11,7 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from draft.eagle3.formats.target_folder import TargetFolder
 from rollout import Prompt, RolloutSettings, TaskError, mcp_tools
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.grammar.turn import check_tool_choice
@@ -25,6 +24,7 @@ from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.user_code import import_file, load_function, optional_function
+from specroll_core.target_folder import TargetFolder
 
 _ENVIRONMENTS_CHECKED = 8
 

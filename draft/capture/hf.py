@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from draft.adapters import is_adapted, merged
 from draft.eagle3.config import DraftConfig
-from draft.errors import DraftError
 from draft.features import Features, Window
-from draft.log_probs import LogitTransform
-from draft.masks import TokenMasks
+from specroll_core.adapters import is_adapted, merged
+from specroll_core.errors import DraftError
+from specroll_core.log_probs import LogitTransform
+from specroll_core.masks import TokenMasks
 
 _LOGIT_TOLERANCE = 0.05
 """The relative error of the teacher's logits that rounding to 16 bits may cause."""

@@ -15,12 +15,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from draft.capture.megatron_recorder import FINAL, Recorder, Recording, SequenceId
-from draft.capture.megatron_utils import rows_of_sequences, unwrapped
 from draft.eagle3.config import DraftConfig
-from draft.errors import DraftError
 from draft.features import Features, Window
-from draft.masks import TokenMasks
 from draft.windows import WindowChooser
+from specroll_core.errors import DraftError
+from specroll_core.masks import TokenMasks
+from specroll_core.megatron_utils import rows_of_sequences, unwrapped
 
 
 @dataclass(frozen=True, eq=False)

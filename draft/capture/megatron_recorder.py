@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from draft.capture.megatron_utils import boundaries_of, rows_of_sequences
 from draft.windows import WindowChooser
+from specroll_core.megatron_utils import boundaries_of, rows_of_sequences
 
 FINAL = -1
 """The key of the final hidden state. Aux hidden states are keyed by their layer's index."""

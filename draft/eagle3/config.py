@@ -5,11 +5,11 @@ from typing import Any
 
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from draft.errors import DraftError
+from specroll_core.errors import DraftError
+from specroll_core.model_config import context_length, dtype_of, rope_of
 
 ARCHITECTURE = "LlamaForCausalLMEagle3"
 AUX_KEY = "eagle_aux_hidden_state_layer_ids"
-EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _LATENT_KEY_SIZE = 256
 """Keys and values of this size each are within the 576 numbers that MLA caches per token."""
 
@@ -17,30 +17,6 @@ _LATENT_KEY_SIZE = 256
 def default_layers(depth: int) -> tuple[int, int, int]:
     """Returns the layers whose inputs SGLang captures when the draft's config names none."""
     return 2, depth // 2, depth - 3
-
-
-def rope_of(raw: dict[str, Any]) -> tuple[Any, dict[str, Any] | None]:
-    """Returns a config's RoPE base and scaling, from `rope_scaling` or `rope_parameters`."""
-    scaling = {**(raw.get("rope_scaling") or {}), **(raw.get("rope_parameters") or {})}
-    theta = scaling.pop("rope_theta", raw.get("rope_theta", 10000.0))
-    legacy_kind = scaling.pop("type", "default")
-    kind = scaling.get("rope_type", legacy_kind)
-    return theta, None if kind == "default" else scaling | {"rope_type": kind}
-
-
-def context_length(raw: dict[str, Any]) -> int:
-    """Returns the context length that SGLang derives from a Hugging Face config."""
-    scaling = rope_of(raw)[1] or {}
-    is_scaled_already = "original_max_position_embeddings" in scaling
-    return int(
-        raw.get("max_position_embeddings", 2048)
-        * (1 if is_scaled_already else scaling.get("factor", 1))
-    )
-
-
-def dtype_of(raw: dict[str, Any]) -> Any:
-    """Returns a Hugging Face config's `dtype` or `torch_dtype`, or None if it has neither."""
-    return raw.get("dtype") or raw.get("torch_dtype")
 
 
 def _attention_for(target: dict[str, Any]) -> tuple[int, int, int]:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from draft.attention import without_cudnn
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.rope import SCALINGS, Rope
-from draft.errors import DraftError
+from specroll_core.attention import without_cudnn
+from specroll_core.errors import DraftError
 
 
 class Context(NamedTuple):

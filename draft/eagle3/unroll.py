@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from draft.capture.hf import TargetWeights
-from draft.checkpoint import Draft
 from draft.drafting import Drafting
+from draft.eagle3.checkpoint import Draft
 from draft.eagle3.model import Branches, Context, Eagle3
 from draft.features import Features
-from draft.vocab import VocabMap
+from specroll_core.vocab import VocabMap
 
 _BRANCHES_PER_CHUNK = {"cpu": 256, "cuda": 1024}
 _CONTEXT_BLOCK = 2048

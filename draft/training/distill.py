@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from draft.vocab import VocabMap
+from specroll_core.vocab import VocabMap
 
 _WARMUP_SHARE = 0.05
 

@@ -14,14 +14,14 @@ from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
 from draft.capture.hf import TargetWeights
-from draft.checkpoint import Draft
 from draft.drafting import Drafting
+from draft.eagle3.checkpoint import Draft
 from draft.eagle3.unroll import LossConfig
-from draft.errors import DraftError
 from draft.features import FeatureBuffer, Features
 from draft.training import state as training_state
 from draft.training.schedule import Payback, TimeBudget
 from draft.training.trainer import SEQUENCES_PER_UPDATE, DraftTrainer, Score
+from specroll_core.errors import DraftError
 
 _HELD_OUT_SHARE = 0.25
 # A round that trains makes at least this many updates, or scoring would take most of its time.

@@ -9,8 +9,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from draft.errors import DraftError
-from draft.weight_files import write_atomically
+from specroll_core.errors import DraftError
+from specroll_core.weight_files import write_atomically
 
 FORMAT = "1"
 _FILE = Path("training", "state.safetensors")

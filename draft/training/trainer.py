@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from draft.capture.hf import TargetWeights
-from draft.checkpoint import Draft
-from draft.eagle3.config import HEAD
+from draft.eagle3.checkpoint import Draft
 from draft.eagle3.loss import Objective
 from draft.eagle3.model import Eagle3
 from draft.eagle3.replay import Replay
 from draft.eagle3.unroll import LossConfig
 from draft.features import Features
 from draft.training.replicas import Replicas
-from draft.vocab import VocabMap
+from specroll_core.model_config import HEAD
+from specroll_core.vocab import VocabMap
 
 SEQUENCES_PER_UPDATE = 4
 # So that an update on long sequences takes about as long as one on short ones. A CPU's time grows

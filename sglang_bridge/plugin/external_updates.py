@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draft.weight_files import map_files, weight_files
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.models import LiveModel
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
+from specroll_core.weight_files import map_files, weight_files
 
 _BATCH_BYTES = 2**28
 

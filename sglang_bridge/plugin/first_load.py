@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from draft.weight_files import map_files, weight_files
 from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
 from sglang_bridge.protocol import TargetModelInfo, TensorSpec
 from sglang_bridge.weights.digest import digests
 from sglang_bridge.weights.tensors import specs_of
+from specroll_core.weight_files import map_files, weight_files
 
 _HEAD = "lm_head.weight"
 

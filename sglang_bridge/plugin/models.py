@@ -8,7 +8,6 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from draft import VocabMap
 from sglang_bridge import versions
 from sglang_bridge.cpu import linear
 from sglang_bridge.plugin import first_load, layout, live_draft, prefix_cache, ranks, steps
@@ -19,6 +18,7 @@ from sglang_bridge.weights import delta
 from sglang_bridge.weights.digest import MAP_TENSOR, combined_digest, digests
 from sglang_bridge.weights.tensors import Tensors, in_batches, specs_of
 from sglang_bridge.weights.validate import WeightValidator, peaks
+from specroll_core.vocab import VocabMap
 
 _STEP_BYTES_ON_CPU, _STEP_BYTES_ON_GPU = 64 * 2**20, 2**30
 

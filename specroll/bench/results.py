@@ -8,10 +8,10 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 
-from draft.atomic import atomic_file
 from sglang_bridge.adaptive_steps import bucket_of
 from sglang_bridge.counts import AcceptCounts
 from specroll.bench.arms import ARMS, FROZEN, NONE, ONLINE
+from specroll_core.atomic import atomic_file
 
 _PHASES = {"rollout": "Rollout", "train": "Policy step", "upkeep": "Draft, sync, checks"}
 

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
-from draft.atomic import lock
 from rollout import Prompt, RolloutManager, Status, Trajectory
 from rollout.errors import RewardError
 from rollout.tools import make_tools
@@ -22,6 +21,7 @@ from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.task import check_rollouts, load_tools, reward_in, tools_named
 from specroll.user_code import optional_function
+from specroll_core.atomic import lock
 
 
 def _claim(path: Path) -> IO[str]:

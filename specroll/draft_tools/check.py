@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from draft.checkpoint import draft_from_inspection
+from draft.eagle3.checkpoint import draft_from_inspection
 from draft.eagle3.formats.findings import CONVERT, OTHER_DRAFT, Findings, Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
-from draft.eagle3.formats.target_folder import TargetFolder
-from draft.weight_files import read_config
 from sglang_bridge import versions
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, TOKENIZER_FILES, local_folder
 from specroll.model_support import describe, obstacle_to, obstacle_to_loading, other_kinds
 from specroll.storage.run_dir import check_unused, claimed
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import read_config
 
 _LABELS = {Severity.FATAL: "error", Severity.REPAIRABLE: "error", Severity.NOTE: "note"}
 

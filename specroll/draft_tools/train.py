@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from draft import Draft
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.formats.target_folder import TargetFolder
 from draft.eagle3.model import require_trainable
 from draft.eagle3.unroll import LossConfig
 from draft.training import state
@@ -32,6 +31,7 @@ from specroll.trainer.dataset import read_episodes
 from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.packing import HuggingFacePacker
 from specroll.user_code import optional_function
+from specroll_core.target_folder import TargetFolder
 
 
 def _sample_episodes(

@@ -12,7 +12,6 @@ import torch
 
 from draft import Draft, DraftError
 from draft.capture.hf import HuggingFaceTarget
-from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.client import EngineClient
 from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
@@ -27,6 +26,7 @@ from specroll.monitor.diagnose import EngineHealth, diagnose
 from specroll.trainer.distill import read_features
 from specroll.trainer.packing import HuggingFacePacker
 from specroll.trainer.predict_accept import drafting_of, predicted_counts, probe_episodes
+from specroll_core.target_folder import TargetFolder
 from weight_sync import SyncError, WeightSync
 from weight_sync.report import describe_opaque
 from weight_sync.verify import against_majority, compare, has_no_majority

@@ -8,8 +8,6 @@ from urllib.parse import urlsplit
 
 import yaml
 
-from draft.eagle3.config import dtype_of
-from draft.weight_files import read_config
 from specroll.rehearsal import tiny_model
 from specroll.rehearsal.changes import Changes
 from specroll.rehearsal.cpu.network import PRETENDED_GPUS, is_local
@@ -18,6 +16,8 @@ from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import read_as_slime_does
 from specroll.slime.launch.plan import ADAPTIVE_CONFIG, ALGORITHM, DRAFT, Plan
 from specroll.slime.settings import KEY, has_eagle3
+from specroll_core.model_config import dtype_of
+from specroll_core.weight_files import read_config
 
 _PROMPTS, _SAMPLES, _RESPONSE_TOKENS, _RESPONSE_TOKENS_WITH_TOOLS = 2, 2, 48, 192
 _TRAINING_ROWS, _EVALUATION_ROWS = 64, 2

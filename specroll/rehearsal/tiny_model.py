@@ -17,9 +17,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from draft import Draft, VocabMap
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.formats.target_folder import TargetFolder
-from draft.weight_files import read_config
 from specroll.hub import TOKENIZER_FILES
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import read_config
 from weight_sync.sources.fp8 import quantise
 
 FAMILIES = {

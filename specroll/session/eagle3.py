@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from draft import Draft, Features, OnlineDraft, VocabMap
 from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.formats.target_folder import TargetFolder
 from draft.eagle3.model import require_trainable
 from draft.eagle3.unroll import LossConfig
 from draft.training.online import UpdateResult
@@ -32,6 +31,7 @@ from specroll.trainer.backends import (
 )
 from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.predict_accept import predicted_counts, probe_episodes
+from specroll_core.target_folder import TargetFolder
 
 
 def _placeholder(config: Config, model: Path, policy: nn.Module) -> Draft:

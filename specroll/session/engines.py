@@ -12,8 +12,6 @@ from pathlib import Path
 import ray
 
 from draft.drafting import Drafting
-from draft.eagle3.formats.target_folder import TargetFolder
-from draft.weight_files import map_files, weight_files
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
@@ -38,6 +36,8 @@ from specroll.session.placement import Placement, TrainerGpu, local_gpus, place
 from specroll.storage.run_dir import RunFolder
 from specroll.trainer.predict_accept import drafting_of
 from specroll.user_code import load_function
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import map_files, weight_files
 from weight_sync import WeightSync
 
 _MEMORY_FLAG = "--mem-fraction-static"

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from draft.atomic import atomic_folder
 from rollout.metrics import measured_only
 from specroll.config import Config
 from specroll.console import note
@@ -16,6 +15,7 @@ from specroll.storage import checkpoints
 from specroll.storage.checkpoints import Manifest
 from specroll.storage.retention import Retention
 from specroll.storage.run_dir import RunFolder
+from specroll_core.atomic import atomic_folder
 
 
 class Saver:

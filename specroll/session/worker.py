@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from draft import Draft
 from draft.capture.hf import is_sharded
 from draft.drafting import Drafting
-from draft.eagle3.formats.target_folder import TargetFolder
 from rollout import Trajectory
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
@@ -31,6 +30,7 @@ from specroll.trainer.distill import DistillSample
 from specroll.trainer.dropout import turn_off_dropout
 from specroll.trainer.gaps import GapMeter, StaleScores
 from specroll.trainer.packing import without_ddp
+from specroll_core.target_folder import TargetFolder
 from weight_sync import EngineReport
 
 

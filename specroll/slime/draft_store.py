@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from draft import Draft, OnlineDraft
-from draft.atomic import atomic_folder
 from specroll.hub import DRAFT_FILES, local_folder
+from specroll_core.atomic import atomic_folder
 
 
 def launch_draft(args: Namespace) -> Draft:

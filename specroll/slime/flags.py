@@ -6,7 +6,6 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from draft.eagle3.formats.target_folder import TargetFolder
 from rollout.tools import make_tools
 from specroll.config_yaml import read_yaml
 from specroll.console import note
@@ -17,6 +16,7 @@ from specroll.model_support import refuse_own_code, served_dtype
 from specroll.slime import settings as names
 from specroll.slime.settings import HOOKS, KEY, SlimeSettings, flag, parse_settings
 from specroll.task import tools_named
+from specroll_core.target_folder import TargetFolder
 
 DTYPE = "sglang_dtype"
 

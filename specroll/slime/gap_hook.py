@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from draft.capture.megatron_utils import (
+from specroll.slime import shared_store
+from specroll.slime.logit_masks import all_tokens
+from specroll.slime.shared_store import GapRequest
+from specroll_core.megatron_utils import (
     boundaries_of,
     context_group,
     rows_of_sequences,
     unwrapped,
     vocabulary_shard,
 )
-from specroll.slime import shared_store
-from specroll.slime.logit_masks import all_tokens
-from specroll.slime.shared_store import GapRequest
 
 
 class GapHook:

@@ -11,13 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from draft import TokenMasks
-from draft.capture.megatron_utils import (
-    boundaries_of,
-    context_group,
-    rows_of_sequences,
-    unwrapped,
-    vocabulary_shard,
-)
 from rollout import RolloutError
 from rollout.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
@@ -25,6 +18,13 @@ from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime import shared_store
 from specroll.slime.settings import SlimeSettings, constrains
 from specroll.slime.shared_store import TurnSpan
+from specroll_core.megatron_utils import (
+    boundaries_of,
+    context_group,
+    rows_of_sequences,
+    unwrapped,
+    vocabulary_shard,
+)
 
 # A masked logit. Its probability is exactly 0 in float32; -inf would make slime's entropy NaN.
 FILL = -1e4

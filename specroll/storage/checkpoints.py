@@ -12,10 +12,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from draft.atomic import PARTIAL, atomic_folder
 from sglang_bridge.probe import Probe
 from specroll.errors import ConfigError
 from specroll.storage.integrity import check_files
+from specroll_core.atomic import PARTIAL, atomic_folder
 
 FORMAT = 1
 _MANIFEST = "checkpoint.json"

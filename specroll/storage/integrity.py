@@ -14,13 +14,13 @@ import xxhash
 from pydantic import BaseModel
 from torch import Tensor
 
-from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.digest import combined_digest, digests
 from specroll.config import Config
 from specroll.errors import ConfigError
 from specroll.hub import local_folder
 from specroll.user_code import optional_function
+from specroll_core.target_folder import TargetFolder
 from weight_sync.sources import Target, open_source
 from weight_sync.sources.hf import ModuleSource
 

@@ -12,10 +12,10 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from draft.eagle3.formats.target_folder import TargetFolder
-from draft.weight_files import INDEX, Tensors, read_config
 from rollout.model_files import read_tokenizer
 from sglang_bridge.weights.tensors import dtype_name
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import INDEX, Tensors, read_config
 from weight_sync.sources.scaled import ScaledFolder
 
 _SHARD_SIZE = "50GB"  # as in transformers

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from draft.model_names import is_commit, split_revision
 from specroll.config import Config
 from specroll.config_yaml import read_yaml
 from specroll.errors import ConfigError
 from specroll.hub import pinned
+from specroll_core.model_names import is_commit, split_revision
 
 
 def _pinned(name: str, recorded: object) -> str:

@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from draft.atomic import atomic_file, lock
 from rollout import Trajectory
 from rollout.metrics import STEP_KEY
 from specroll.config import Section
 from specroll.errors import ConfigError
+from specroll_core.atomic import atomic_file, lock
 
 FORMAT = 1
 _IDENTITY = "run.json"

@@ -8,10 +8,10 @@ from typing import Any
 from safetensors import safe_open
 from torch import nn
 
-from draft.adapters import is_adapted
-from draft.eagle3.config import HEAD
-from draft.eagle3.formats.target_folder import TargetFolder
-from draft.weight_files import INDEX, read_config, weight_files, write_atomically
+from specroll_core.adapters import is_adapted
+from specroll_core.model_config import HEAD
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import INDEX, read_config, weight_files, write_atomically
 
 _HEAD_FILE = "head.safetensors"
 

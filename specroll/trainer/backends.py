@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from draft import DraftError, Features, MegatronTarget
 from draft.capture.hf import HuggingFaceTarget, TargetWeights, is_sharded
-from draft.capture.megatron_utils import context_group, data_group, forward_only
 from draft.eagle3.config import DraftConfig
 from rollout import Trajectory
 from specroll.config import Config
@@ -20,6 +19,7 @@ from specroll.trainer.batch import Batch
 from specroll.trainer.capture import Capture
 from specroll.trainer.distill import DistillSample, inference, read_features
 from specroll.trainer.packing import BatchPacker, HuggingFacePacker, MegatronPacker, without_ddp
+from specroll_core.megatron_utils import context_group, data_group, forward_only
 from weight_sync.sources.megatron import is_megatron
 
 

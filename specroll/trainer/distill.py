@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from draft import Draft, DraftError, Features, TokenMasks
-from draft.attention import without_cudnn
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.unroll import LossConfig
@@ -20,6 +19,7 @@ from rollout import Trajectory
 from specroll.config import Config
 from specroll.console import note, progress
 from specroll.trainer.packing import HuggingFacePacker
+from specroll_core.attention import without_cudnn
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from draft.adapters import adapted_modules, is_switched_off
 from rollout import Trajectory
 from sglang_bridge.client import EngineClient
 from sglang_bridge.scoring import Excerpt, raw_log_probs
+from specroll_core.adapters import adapted_modules, is_switched_off
 
 _WATCHED_PAIRS, _WATCHED_ELEMENTS = 4, 4096
 _STALE_EPISODES = 4

@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 
 from draft.capture.hf import HuggingFaceTarget, is_sharded
-from draft.capture.megatron_utils import unwrapped
-from draft.log_probs import LogitTransform
 from specroll.errors import ConfigError
+from specroll_core.log_probs import LogitTransform
+from specroll_core.megatron_utils import unwrapped
 
 _Layout = tuple[dict[str, Tensor], list[Tensor]]
 

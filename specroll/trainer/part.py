@@ -9,11 +9,18 @@ from torch import Tensor, nn
 
 from draft.capture.hf import ForwardPass, without_logits
 from draft.features import Features
-from draft.log_probs import Entropy, FromHidden, FromLogits, LogitTransform, Sampling, Supports
-from draft.masks import TokenMasks
 from rollout import Trajectory
 from specroll.trainer.gaps import GapMeter
 from specroll.trainer.packing import BatchPacker, HuggingFacePacker
+from specroll_core.log_probs import (
+    Entropy,
+    FromHidden,
+    FromLogits,
+    LogitTransform,
+    Sampling,
+    Supports,
+)
+from specroll_core.masks import TokenMasks
 
 _GAPS_WITHOUT_LOGITS = 1024  # of a part, since each costs a product with the head
 _ALL = slice(None)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from draft import Draft, DraftError, VocabMap
-from draft.atomic import atomic_folder
+from specroll_core.atomic import atomic_folder
 from tests.support import published
 
 

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from draft import TokenMasks, log_probs
-from draft.log_probs import FromHidden, FromLogits, LogitTransform, Sampling
+from draft import TokenMasks
+from specroll_core import log_probs
+from specroll_core.log_probs import FromHidden, FromLogits, LogitTransform, Sampling
 
 
 def test_log_probs_and_their_gradient_equal_the_dense_form_without_keeping_it():

@@ -9,13 +9,13 @@ import yaml
 from huggingface_hub import constants
 from typer.testing import CliRunner
 
-from draft.model_names import is_commit, split_revision
 from rollout import RolloutManager, TaskError
 from specroll import Config, ConfigError, Session, load_config
 from specroll.cli import QUICKSTART, app
 from specroll.config import config_for
 from specroll.hub import local_folder
 from specroll.storage.revisions import resolve_revisions
+from specroll_core.model_names import is_commit, split_revision
 from tests.support import task
 from tests.support.runs import write_config
 

@@ -18,7 +18,6 @@ from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.model import _Attention
 from draft.eagle3.unroll import LossConfig
-from draft.log_probs import FromHidden, FromLogits, Sampling
 from draft.training.trainer import DraftTrainer
 from draft.windows import WindowChooser
 from sglang_bridge.protocol import JoinGroup
@@ -27,6 +26,7 @@ from sglang_bridge.weights import broadcast, cuda_ipc, delta, packing
 from sglang_bridge.weights.digest import digests
 from sglang_bridge.weights.tensors import specs_of
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
+from specroll_core.log_probs import FromHidden, FromLogits, Sampling
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")

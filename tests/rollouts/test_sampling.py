@@ -6,11 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from draft import log_probs as blocks
-from draft.log_probs import Entropy, FromHidden, FromLogits, LogitTransform, Sampling, Supports
-from draft.masks import TokenMasks
 from specroll import Batch
 from specroll.trainer.packing import HuggingFacePacker
+from specroll_core import log_probs as blocks
+from specroll_core.log_probs import (
+    Entropy,
+    FromHidden,
+    FromLogits,
+    LogitTransform,
+    Sampling,
+    Supports,
+)
+from specroll_core.masks import TokenMasks
 from tests.support.episodes import FREE, flat, log_prob_gaps, play
 
 HOT = 2.0

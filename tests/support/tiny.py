@@ -14,13 +14,13 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from draft import Draft, VocabMap
-from draft.atomic import atomic_folder
 from draft.capture.hf import HuggingFaceTarget
 from draft.drafting import Drafting
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.unroll import LossConfig
-from draft.masks import TokenMasks
 from draft.training.trainer import DraftTrainer
+from specroll_core.atomic import atomic_folder
+from specroll_core.masks import TokenMasks
 
 _ROOT = Path(__file__).parents[2]
 _CACHE = _ROOT / ".tiny_cache"
@@ -143,7 +143,10 @@ def distill(model, tokenizer, updates=150, **options):
 
 
 def _cache_key(*arguments):
-    sources = [Path(__file__), *sorted((_ROOT / "draft").rglob("*.py"))]
+    sources = [
+        Path(__file__),
+        *sorted([*_ROOT.glob("draft/**/*.py"), *_ROOT.glob("specroll_core/*.py")]),
+    ]
     libraries = list(map(version, ("torch", "transformers", "tokenizers")))
     recipe = repr((arguments, libraries, [source.read_text() for source in sources]))
     return hashlib.sha256(recipe.encode()).hexdigest()[:16]

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from draft.weight_files import read_config
 from specroll import Config, ConfigError, grpo
 from specroll.storage import integrity, policy
+from specroll_core.weight_files import read_config
 from tests.support.engines import sync
 from tests.support.episodes import PROMPTS
 from tests.support.families import (

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from draft import atomic
-from draft.atomic import atomic_file, atomic_folder
 from specroll import ConfigError
 from specroll.cli.rollout import _Output
 from specroll.config import config_for
 from specroll.storage.run_dir import RunFolder, claimed
+from specroll_core import atomic
+from specroll_core.atomic import atomic_file, atomic_folder
 
 
 def names(folder):

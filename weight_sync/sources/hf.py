@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
-from draft.adapters import adapted_modules, merged
 from sglang_bridge.protocol import TargetModelInfo
+from specroll_core.adapters import adapted_modules, merged
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named, sharded_signature
 from weight_sync.sources.hf_names import unwrapped_name

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from draft.capture.megatron_utils import unwrapped
 from sglang_bridge.protocol import TargetModelInfo
+from specroll_core.megatron_utils import unwrapped
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named, sharded_signature
 from weight_sync.sources.megatron_names import UNSUPPORTED, VOCABULARY, BuiltInConverter

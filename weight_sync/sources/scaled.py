@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draft.weight_files import map_files, read_config, weight_files
+from specroll_core.weight_files import map_files, read_config, weight_files
 
 _SCALES = ("_scale_inv", "_scale")
 _OF_ACTIVATIONS = (".input_scale", ".activation_scale", ".input_scale_ub", ".k_scale", ".v_scale")

@@ -7,9 +7,9 @@ from pathlib import Path
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from draft.weight_files import map_files, weight_files
 from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.tensors import Tensors
+from specroll_core.weight_files import map_files, weight_files
 from weight_sync.errors import SourceError
 from weight_sync.sources.base import Named
 

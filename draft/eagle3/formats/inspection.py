@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
-from draft.eagle3.config import EMBEDDING, HEAD, DraftConfig, context_length
+from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats import layouts, maps, sizes
 from draft.eagle3.formats.findings import CONVERT, OTHER_DRAFT, Findings
-from draft.eagle3.formats.target_folder import TargetFolder
 from draft.eagle3.model import Eagle3
-from draft.errors import DraftError
-from draft.weight_files import map_any_format, read_config
+from specroll_core.errors import DraftError
+from specroll_core.model_config import EMBEDDING, HEAD, context_length
+from specroll_core.target_folder import TargetFolder
+from specroll_core.weight_files import map_any_format, read_config
 
 _EXPORT_AGAIN = "Download or export the draft again."
 _COMPARED_ROWS = 256

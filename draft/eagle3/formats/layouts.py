@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from draft.eagle3.config import ARCHITECTURE, AUX_KEY, default_layers, dtype_of, rope_of
+from draft.eagle3.config import ARCHITECTURE, AUX_KEY, default_layers
 from draft.eagle3.formats.findings import Findings
+from specroll_core.model_config import dtype_of, rope_of
 
 _RENAMES = {
     r"^model\.": "",

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from draft.eagle3.config import HEAD
 from draft.eagle3.formats.findings import Findings
+from specroll_core.model_config import HEAD
 
 _ATTENTION, _MLP = "midlayer.self_attn", "midlayer.mlp"
 # The tensors, with a dimension of each, from which each size can be read.

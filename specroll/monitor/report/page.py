@@ -11,10 +11,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from draft.atomic import atomic_file
 from specroll.errors import ConfigError
 from specroll.monitor.episodes import EpisodeRow, varied
 from specroll.monitor.report.plots import STEP, draw_plots
+from specroll_core.atomic import atomic_file
 
 _ENGINES_NAMED = 3
 _HEADLINES = {

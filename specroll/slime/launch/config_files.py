@@ -8,7 +8,6 @@ from typing import Any
 import xxhash
 import yaml
 
-from draft.atomic import atomic_file
 from sglang_bridge.secrets import HIDDEN
 from specroll import yaml_text
 from specroll.config_yaml import MCP_PREFIX, absolute_paths, read_yaml
@@ -16,6 +15,7 @@ from specroll.errors import ConfigError
 from specroll.slime.hiding import hidden_tool
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.settings import KEY, ROLLOUT, SlimeSettings, parse_settings
+from specroll_core.atomic import atomic_file
 
 CUSTOM_CONFIG = "custom_config_path"
 INLINE = "base64:"

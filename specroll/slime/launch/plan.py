@@ -12,10 +12,8 @@ from typing import Any
 import torch
 
 from draft import Draft, DraftError, VocabMap
-from draft.atomic import atomic_folder
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.inspection import inspect
-from draft.eagle3.formats.target_folder import TargetFolder
 from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from specroll.config import DraftSettings
 from specroll.errors import ConfigError
@@ -45,6 +43,8 @@ from specroll.slime.settings import (
     has_mtp,
     parse_settings,
 )
+from specroll_core.atomic import atomic_folder
+from specroll_core.target_folder import TargetFolder
 
 ALGORITHM, DRAFT = "sglang_speculative_algorithm", "sglang_speculative_draft_model_path"
 STEPS, ADAPTIVE_CONFIG = "sglang_speculative_num_steps", "sglang_speculative_adaptive_config"

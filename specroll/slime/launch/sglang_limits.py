@@ -4,9 +4,9 @@ import re
 from argparse import Namespace
 
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.formats.target_folder import TargetFolder
 from specroll.slime.deployment import ServerGroup, policy_model
 from specroll.slime.settings import flag
+from specroll_core.target_folder import TargetFolder
 
 _FIXING_THE_STEPS = (
     "enable_dp_attention",

@@ -9,15 +9,16 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from draft.atomic import atomic_file
-from draft.eagle3.config import HEAD, DraftConfig
+from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.findings import Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
-from draft.eagle3.formats.target_folder import TargetFolder
 from draft.eagle3.model import Eagle3
-from draft.errors import DraftError
-from draft.vocab import VocabMap
-from draft.weight_files import write_atomically
+from specroll_core.atomic import atomic_file
+from specroll_core.errors import DraftError
+from specroll_core.model_config import HEAD
+from specroll_core.target_folder import TargetFolder
+from specroll_core.vocab import VocabMap
+from specroll_core.weight_files import write_atomically
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from draft.eagle3.config import EMBEDDING, HEAD, context_length, dtype_of
-from draft.errors import DraftError
-from draft.weight_files import map_files, read_config, weight_files
+from specroll_core.errors import DraftError
+from specroll_core.model_config import EMBEDDING, HEAD, context_length, dtype_of
+from specroll_core.weight_files import map_files, read_config, weight_files
 
 _MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 # GPT-2 and its heirs have names of their own.

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 if TYPE_CHECKING:
-    from draft.masks import TokenMasks
+    from specroll_core.masks import TokenMasks
 
 _BLOCK_ELEMENTS = {"cpu": 2**22, "cuda": 2**24}
 _WORD = 32

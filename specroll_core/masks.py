@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draft.log_probs import FromLogits, Sampling
+from specroll_core.log_probs import FromLogits, Sampling
 
 
 @dataclass(frozen=True, eq=False)

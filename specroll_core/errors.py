@@ -1,4 +1,4 @@
-"""Defines the error that the `draft` package raises for unusable input."""
+"""Defines the error for a draft or a target that cannot be used."""
 
 
 class DraftError(ValueError):

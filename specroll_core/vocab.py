@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from draft.errors import DraftError
+from specroll_core.errors import DraftError
 
 
 @dataclass(frozen=True, eq=False)

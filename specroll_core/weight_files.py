@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from draft.atomic import atomic_file
+from specroll_core.atomic import atomic_file
 
 Tensors = dict[str, Tensor]
 
