@@ -15,7 +15,7 @@ from statistics import median
 from unittest import mock
 
 from rollout import RolloutManager
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
 from specroll.cli import QUICKSTART
 from specroll.config import load_config

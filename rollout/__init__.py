@@ -1,14 +1,14 @@
 """Runs multi-turn episodes with grammar-constrained tool calls on SGLang engines."""
 
-from rollout.call_formats import CallFormat
+from rollout.chat.call_formats import CallFormat
+from rollout.data.prompt_files import read_prompts
+from rollout.data.prompts import Prompt
 from rollout.environment import Environment
 from rollout.errors import RolloutError, TaskError
 from rollout.manager import RolloutManager
-from rollout.mcp import mcp_tools
-from rollout.prompt_files import read_prompts
-from rollout.prompts import Prompt
 from rollout.settings import RolloutSettings
-from rollout.tools import ToolCall
+from rollout.tools.mcp import mcp_tools
+from rollout.tools.tool import ToolCall
 from rollout.trajectory import Status, Trajectory
 
 __all__ = [

@@ -11,8 +11,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from rollout.chat_template import ChatTemplate
-from rollout.copies import own_copy
+from rollout.chat.chat_template import ChatTemplate
+from rollout.chat.text_encoder import TooLongError
+from rollout.data.copies import own_copy
+from rollout.data.prompts import Message, Prompt
 from rollout.engine_pool import EngineLease
 from rollout.environment import (
     Environment,
@@ -25,13 +27,11 @@ from rollout.grammar.calls import Call
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.turn import TurnRules
 from rollout.grammar.turn_forms import TurnForms
-from rollout.prompts import Message, Prompt
 from rollout.rewards import GroupReward, Reward
 from rollout.sampler import Sampler, SamplingOptions, no_room
 from rollout.settings import RolloutSettings
 from rollout.slots import CallSlots
-from rollout.text_encoder import TooLongError
-from rollout.tools import Tool, ToolCall, make_tools, tools_for_prompt
+from rollout.tools.tool import Tool, ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
 from sglang_bridge.client import resolve_api_key
 from sglang_bridge.engine_status import ServerInfo

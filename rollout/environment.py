@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from rollout.data.prompts import Message, Prompt, checked_messages
 from rollout.errors import RolloutError, TaskError
-from rollout.prompts import Message, Prompt, checked_messages
 from rollout.trajectory import Trajectory
 from rollout.user_calls import call_user, described
 from sglang_bridge.secrets import masked

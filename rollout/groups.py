@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from rollout.agent_loop import AgentLoop
+from rollout.data.prompts import Prompt
 from rollout.engine_pool import EngineLease, open_pool
 from rollout.errors import RewardError
-from rollout.prompts import Prompt
 from rollout.rewards import Scorer
 from rollout.sampler import SamplingOptions
 from rollout.slots import CallSlots, Slot, Slots

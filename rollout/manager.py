@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.data.prompt_files import Prompts, RowKeys
 from rollout.environment import EnvironmentFactory
 from rollout.errors import RewardError, TaskError, first_error_alone
 from rollout.groups import OnGroup, RolloutRequest, run_groups
-from rollout.prompt_files import Prompts, RowKeys
 from rollout.rewards import GroupReward, Reward
 from rollout.settings import RolloutSettings
 from rollout.task_checks import check_functions

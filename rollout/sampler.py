@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import xxhash
 
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.engine_pool import EngineLease, PooledEngine
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.constraint import Constraint, Grammars

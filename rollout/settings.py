@@ -13,10 +13,10 @@ from pydantic import (
     model_validator,
 )
 
-from rollout.call_formats import FORMATS, CallFormat
-from rollout.grammar.json_values import json_form
-from rollout.prompts import checked_messages
-from rollout.schemas import check_schema, standardised
+from rollout.chat.call_formats import FORMATS, CallFormat
+from rollout.data.prompts import checked_messages
+from rollout.grammar.schema.json_values import json_form
+from rollout.tools.schemas import check_schema, standardised
 
 
 class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):

@@ -9,9 +9,9 @@ from typing import Any
 
 import xxhash
 
+from rollout.data.prompts import Message, Prompt
 from rollout.grammar.constraint import Constraint
-from rollout.prompts import Message, Prompt
-from rollout.tools import ToolCall
+from rollout.tools.tool import ToolCall
 from sglang_bridge.client import Generation
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.secrets import masked

@@ -15,9 +15,9 @@ from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorErr
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.data.prompts import Prompt
 from rollout.errors import RolloutError, TaskError, first_error_alone
 from rollout.groups import OnGroup, RolloutRequest, run_groups
-from rollout.prompts import Prompt
 from rollout.trajectory import Trajectory
 
 _RESTARTS_PER_ROLLOUT = 2

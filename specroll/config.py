@@ -25,7 +25,7 @@ from pydantic import (
 from draft import DraftError, OnlineSettings
 from draft.drafting import Drafting
 from rollout import Prompt, RolloutSettings
-from rollout.prompt_files import Prompts, RowKeys
+from rollout.data.prompt_files import Prompts, RowKeys
 from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag

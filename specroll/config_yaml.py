@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rollout.prompt_files import split_slice
+from rollout.data.prompt_files import split_slice
 from sglang_bridge.secrets import masked
 from specroll import yaml_text
 from specroll.errors import ConfigError

@@ -8,8 +8,8 @@ from typing import Any
 from draft import DraftError
 from draft.eagle3.config import DraftConfig
 from rollout import TaskError
-from rollout.chat_template import ChatTemplate
-from rollout.grammar.syntax import call_syntax
+from rollout.chat.chat_template import ChatTemplate
+from rollout.chat.syntax import call_syntax
 from sglang_bridge import model_support
 from specroll.errors import ConfigError
 from specroll_core.target_folder import TargetFolder

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollout.columns import rows_in
-from rollout.rows import Rows, read_rows
+from rollout.data.columns import rows_in
+from rollout.data.rows import Rows, read_rows
 from specroll.errors import ConfigError
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from threading import Lock
 from typing import Any, Literal, Protocol
 
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.cursor import Cursor, Matcher, allows, everything
 from rollout.grammar.llguidance_backend import LlGuidance

@@ -7,7 +7,7 @@ tried at every step. So within a lexeme each rule ends by calling the rest, and 
 import json
 
 from rollout.grammar.nodes import Chars, Form, Lexeme, Maybe, OneOf, Repeated, Rule, Rules
-from rollout.grammar.strings import ANY, Ranges, without
+from rollout.grammar.schema.strings import ANY, Ranges, without
 
 _MAX_UNROLLED = 128  # each takes a pass over the vocabulary to compile
 

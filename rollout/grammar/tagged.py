@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from rollout.call_formats import PLACEHOLDER, CallFormat
-from rollout.grammar import strings
-from rollout.grammar.json_values import JsonValues
+from rollout.chat.call_formats import PLACEHOLDER, CallFormat
 from rollout.grammar.nodes import Chars, Form, Lexeme, Maybe, Repeated, Until, any_of
-from rollout.grammar.shapes import Constant, Schemas, Shape, Shapes
+from rollout.grammar.schema import strings
+from rollout.grammar.schema.json_values import JsonValues
+from rollout.grammar.schema.shapes import Constant, Schemas, Shape, Shapes
 
 _NOTHING = object()
 

@@ -8,15 +8,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import cast, get_args
 
-from rollout.chat_template import Reasoning
+from rollout.chat.chat_template import Reasoning
 from rollout.errors import TaskError
 from rollout.grammar.calls import Call, read_calls
 from rollout.grammar.constraint import Backend, Constraint, Grammars
-from rollout.grammar.json_values import json_form
+from rollout.grammar.schema.json_values import json_form
 from rollout.grammar.turn_forms import TurnForms
-from rollout.schemas import violations
 from rollout.settings import RolloutSettings
-from rollout.tools import Tool
+from rollout.tools.schemas import violations
+from rollout.tools.tool import Tool
 from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.versions import Traits
 

@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from rollout.chat_template import ChatTemplate, Reasoning
+from rollout.chat.chat_template import ChatTemplate, Reasoning
+from rollout.chat.syntax import CallSyntax, Spacing, call_syntax, spacing_of
 from rollout.errors import TaskError
 from rollout.grammar.calls import calls_form
-from rollout.grammar.json_values import json_form
 from rollout.grammar.nodes import Form, FreeText, Maybe, Token, Until, any_of
-from rollout.grammar.syntax import CallSyntax, Spacing, call_syntax, spacing_of
+from rollout.grammar.schema.json_values import json_form
 from rollout.settings import RolloutSettings
-from rollout.tools import Tool
+from rollout.tools.tool import Tool
 
 
 @dataclass(frozen=True)

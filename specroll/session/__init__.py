@@ -9,8 +9,8 @@ from typing import Any, Self, TypeVar
 from torch import nn
 
 from rollout import Prompt, TaskError, Trajectory
+from rollout.data.prompt_files import Prompts
 from rollout.environment import EnvironmentFactory
-from rollout.prompt_files import Prompts
 from rollout.rewards import GroupReward, Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config import Config, load_config, with_models

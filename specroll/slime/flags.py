@@ -6,7 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-from rollout.tools import make_tools
+from rollout.tools.tool import make_tools
 from specroll.config_yaml import read_yaml
 from specroll.console import note
 from specroll.draft_tools.check import check_pair

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from draft import TokenMasks
 from rollout import RolloutError
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.slime import shared_store

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from rollout import Trajectory
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.trajectory import Turn
 from sglang_bridge.client import Generation
 from specroll.slime import framework

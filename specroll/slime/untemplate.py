@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
+from rollout.data.prompts import Message
 from rollout.errors import TaskError
-from rollout.prompts import Message
 
 _MOST_EARLIER_TURNS = 32
 _CONTENT = uuid.uuid4().hex

@@ -12,7 +12,7 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollout.model_files import read_tokenizer
+from rollout.chat.model_files import read_tokenizer
 from sglang_bridge.weights.tensors import dtype_name
 from specroll_core.target_folder import TargetFolder
 from specroll_core.weight_files import INDEX, Tensors, read_config

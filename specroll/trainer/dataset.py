@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_va
 
 from draft import TokenMasks
 from rollout import RolloutError, Status, TaskError
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.grammar.constraint import Constraint, Grammars
 from specroll.trainer.distill import DistillSample
 

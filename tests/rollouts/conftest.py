@@ -1,7 +1,7 @@
 import pytest
 from transformers import Qwen3Config
 
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from tests.support.tiny import MARKERS, Tiny, make_tokenizer
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rollout import Prompt
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from tests.support import patches

@@ -1,7 +1,7 @@
 import pytest
 
 from rollout import Prompt, TaskError
-from rollout.chat_template import Reasoning
+from rollout.chat.chat_template import Reasoning
 from tests.support.tiny import CHAT_TEMPLATE, MARKERS
 
 # Like Qwen's: all results go into one user turn, and the prompt can open or close the reasoning.

@@ -12,7 +12,7 @@ from rollout import RolloutError
 from rollout.errors import ConstraintError
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.cursor import allows
-from rollout.grammar.json_values import json_form
+from rollout.grammar.schema.json_values import json_form
 
 pytestmark = pytest.mark.contract
 

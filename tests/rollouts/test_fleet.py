@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from rollout import Prompt, RolloutError, Status
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ray_instance import ray_instance
 from tests.support import patches, task

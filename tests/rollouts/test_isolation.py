@@ -12,9 +12,9 @@ import numpy
 import pytest
 
 from rollout import Environment, Prompt, Status, TaskError
-from rollout.copies import own_copy
+from rollout.chat.text_encoder import TextEncoder
+from rollout.data.copies import own_copy
 from rollout.errors import RewardError
-from rollout.text_encoder import TextEncoder
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.tiny import MARKERS
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from rollout import Prompt, RolloutError, RolloutManager, Status, TaskError, ToolCall
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from rollout.metrics import counts_by_engine, fleet_accept_metrics
 from specroll.trainer.batch import Batch
 from specroll.trainer.packing import HuggingFacePacker

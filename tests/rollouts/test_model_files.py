@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, models
 
-from rollout.model_files import read_text_config, read_tokenizer
+from rollout.chat.model_files import read_text_config, read_tokenizer
 
 
 @pytest.fixture

@@ -10,8 +10,9 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from rollout import Prompt, TaskError, read_prompts, rows
-from rollout.prompt_files import RowKeys
+from rollout import Prompt, TaskError, read_prompts
+from rollout.data import rows
+from rollout.data.prompt_files import RowKeys
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
 IMPOSSIBLE = {"properties": {"a": {"type": "integer", "enum": ["1"]}}, "required": ["a"]}

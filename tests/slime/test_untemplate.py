@@ -1,6 +1,6 @@
 import pytest
 
-from rollout.chat_template import ChatTemplate
+from rollout.chat.chat_template import ChatTemplate
 from specroll.slime.untemplate import messages_in
 from tests.support.tiny import CHAT_TEMPLATE
 

@@ -4,7 +4,7 @@ from functools import cache
 from importlib.metadata import version
 
 from rollout import RolloutSettings
-from rollout.chat_template import Reasoning
+from rollout.chat.chat_template import Reasoning
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.cursor import allows
 from rollout.grammar.turn import TurnRules, TurnState

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from rollout.errors import TaskError
-from rollout.grammar.json_values import json_form
-from rollout.schemas import check_schema, standardised
+from rollout.grammar.schema.json_values import json_form
+from rollout.tools.schemas import check_schema, standardised
 
 Message = Mapping[str, Any]
 

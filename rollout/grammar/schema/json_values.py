@@ -11,10 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 from rollout.errors import TaskError
-from rollout.grammar import numbers, strings
 from rollout.grammar.nodes import Form, Lexeme, Maybe, Repeated, Rule, Rules, any_of
-from rollout.grammar.shapes import Constant, Schemas, Shape, Shapes, key_of
-from rollout.grammar.strings import ANY, InexpressibleError, in_json
+from rollout.grammar.schema import numbers, strings
+from rollout.grammar.schema.shapes import Constant, Schemas, Shape, Shapes, key_of
+from rollout.grammar.schema.strings import ANY, InexpressibleError, in_json
 
 
 def _quoted(text: Form) -> Form:

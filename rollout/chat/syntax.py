@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.call_formats import FORMATS, CallFormat
-from rollout.chat_template import TRIAL_TOOL, ChatTemplate, calling
+from rollout.chat.call_formats import FORMATS, CallFormat
+from rollout.chat.chat_template import TRIAL_TOOL, ChatTemplate, calling
+from rollout.data.prompts import Message
 from rollout.errors import TaskError
 from rollout.grammar.calls import calls_form, read_calls
 from rollout.grammar.xgrammar_backend import matches
-from rollout.prompts import Message
-from rollout.tools import Tool
+from rollout.tools.tool import Tool
 
 _QUESTION, _THOUGHT, _ANSWER = "Question 7391", "Thought 7391", "Answer 7391"
 _TOOL = Tool(TRIAL_TOOL)

@@ -18,11 +18,11 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import GenerationConfig
 
-from rollout.call_formats import Markers, markers_in
+from rollout.chat.call_formats import Markers, markers_in
+from rollout.chat.model_files import read_text_config, read_tokenizer
+from rollout.chat.text_encoder import TextEncoder, any_of, escaped
+from rollout.data.prompts import Message
 from rollout.errors import TaskError
-from rollout.model_files import read_text_config, read_tokenizer
-from rollout.prompts import Message
-from rollout.text_encoder import TextEncoder, any_of, escaped
 from specroll_core.model_names import split_revision
 
 _TRIAL_TYPES = {"count": "integer", "flag": "boolean", "options": "object", "text": "string"}

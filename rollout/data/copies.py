@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from rollout.prompts import Prompt
+from rollout.data.prompts import Prompt
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), object})
 _CONTAINERS = (dict, list, OrderedDict, defaultdict, deque)

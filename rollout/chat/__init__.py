@@ -1,0 +1,1 @@
+"""A model's chat template, its tokens and its syntax of tool calls."""

@@ -1,0 +1,1 @@
+"""Reads prompts from files, rows and columns."""

@@ -1,0 +1,1 @@
+"""Compiles a JSON schema into grammar nodes."""

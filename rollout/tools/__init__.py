@@ -1,0 +1,1 @@
+"""Tools from functions, MCP servers and definitions, and their schemas."""
