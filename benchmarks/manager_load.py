@@ -18,7 +18,7 @@ from rollout import RolloutManager
 from rollout.chat.chat_template import ChatTemplate
 from rollout.grammar.constraint import Grammars
 from specroll.cli import QUICKSTART
-from specroll.config import load_config
+from specroll.config.settings import load_config
 from specroll.hub import TOKENIZER_FILES, local_folder
 from specroll.task import Task
 from tests.support.stub_engine import StubEngine

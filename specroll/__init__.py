@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from rollout import Trajectory as Trajectory
     from rollout import read_prompts as read_prompts
     from sglang_bridge.errors import EngineError as EngineError
-    from specroll.config import Config as Config
-    from specroll.config import load_config as load_config
+    from specroll.config.settings import Config as Config
+    from specroll.config.settings import load_config as load_config
     from specroll.errors import ConfigError as ConfigError
     from specroll.errors import HealthError as HealthError
     from specroll.session import Session as Session
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # The module of each public name. It is imported on first use, since torch alone takes seconds.
 _MODULES = {
     "Batch": "specroll.trainer.batch",
-    "Config": "specroll.config",
+    "Config": "specroll.config.settings",
     "ConfigError": "specroll.errors",
     "DraftError": "draft",
     "EngineError": "sglang_bridge.errors",
@@ -37,7 +37,7 @@ _MODULES = {
     "Session": "specroll.session",
     "TaskError": "rollout",
     "Trajectory": "rollout",
-    "load_config": "specroll.config",
+    "load_config": "specroll.config.settings",
     "read_prompts": "rollout",
 }
 __all__ = list(_MODULES)

@@ -27,7 +27,7 @@ from specroll import (
     RolloutError,
     Session,
 )
-from specroll.config import with_models
+from specroll.config.settings import with_models
 from specroll.console import note, progress
 from specroll.hub import local_folder
 from specroll.monitor.collapse import COLLAPSED_KEY

@@ -18,8 +18,8 @@ from rollout.task_checks import check_functions, check_returns, reward_functions
 from rollout.tools.tool import make_tools, tools_for_prompt
 from sglang_bridge.engine_status import ServerInfo
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config, evaluation_settings
-from specroll.config_yaml import MCP_PREFIX
+from specroll.config.files import MCP_PREFIX
+from specroll.config.settings import Config, evaluation_settings
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder

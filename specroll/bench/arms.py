@@ -15,7 +15,7 @@ from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import find_flag
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config, DraftingSettings
+from specroll.config.settings import Config, DraftingSettings
 from specroll.hub import local_folder
 from specroll.session import Session
 from specroll.session.engines import engine_spec, weight_sync

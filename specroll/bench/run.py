@@ -20,7 +20,7 @@ from sglang_bridge.protocol import ADMIN_KEY_VARIABLE
 from specroll.asyncio_utils import run_sync
 from specroll.bench.arms import ARMS, NONE, ONLINE, Arm, open_arms, with_overrides
 from specroll.bench.results import Results, Rollout
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import note, silence_transformers
 from specroll.draft_tools.train import train_draft
 from specroll.grpo import Learner, shuffled_forever

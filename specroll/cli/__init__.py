@@ -75,7 +75,7 @@ def train(
     """
     with reporting_errors(), stage("Training"):
         from specroll.cli.resume import resumed_config
-        from specroll.config import load_config
+        from specroll.config.settings import load_config
         from specroll.storage.run_dir import check_unused
         from specroll.task import Task, unlabelled
 
@@ -156,7 +156,7 @@ def bench(
     with reporting_errors(), stage("Benchmarking"):
         from specroll.bench.results import show
         from specroll.bench.run import Plan, measure
-        from specroll.config import load_config
+        from specroll.config.settings import load_config
 
         plan = Plan(sorted(set(batch_sizes or (1, 4, 16, 64))), rounds, iterations)
         folder = out or Path(time.strftime("runs/bench-%Y%m%d-%H%M%S"))
@@ -306,7 +306,7 @@ def rollout_command(
     """
     with reporting_errors(), stage("Rolling out"):
         from specroll.cli.rollout import roll_out
-        from specroll.config import config_for
+        from specroll.config.settings import config_for
 
         config = config_for(model, overrides or ())
         if not roll_out(config, urls or (), prompts, tools, out, dry_run):

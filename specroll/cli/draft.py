@@ -104,7 +104,7 @@ def init(
     With --prompts or --trajectories, its vocabulary is chosen from those episodes.
     """
     with reporting_errors(), stage("Making a draft"):
-        from specroll.config import config_for
+        from specroll.config.settings import config_for
         from specroll.draft_tools.train import init_draft
 
         init_draft(config_for(model, overrides or ()), out, prompts, trajectories)
@@ -131,7 +131,7 @@ def train(
     --trajectories, or from both.
     """
     with reporting_errors(), stage("Training"):
-        from specroll.config import config_for
+        from specroll.config.settings import config_for
         from specroll.draft_tools.train import train_draft
         from specroll.session.engines import policy_device
         from specroll.trainer.fsdp import torchrun_group

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from operator import attrgetter
 from pathlib import Path
 
-from specroll.config import Config, load_config
+from specroll.config.settings import Config, load_config
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.storage.run_dir import check_resumable

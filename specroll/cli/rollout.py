@@ -15,7 +15,7 @@ from rollout.tools.tool import make_tools
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.launch.ray_instance import ray_instance
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder

@@ -76,7 +76,7 @@ def slime_args(config: SlimeConfig) -> None:
     or a hub name; name@revision also works.
     """
     with reporting_errors():
-        from specroll.slime.flags import slime_flags
+        from specroll.slime.launch.flags import slime_flags
 
         if (lines := slime_flags(config)) is None:
             raise typer.Exit(1)

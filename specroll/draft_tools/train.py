@@ -17,7 +17,7 @@ from draft.eagle3.unroll import LossConfig
 from draft.training import state
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import note, progress, silence_transformers
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder

@@ -10,7 +10,7 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from sglang_bridge.protocol import Handshake
 from specroll.asyncio_utils import run_sync
-from specroll.config import MonitorSettings
+from specroll.config.settings import MonitorSettings
 from specroll.monitor.alarms import ADVICE, Alarm
 from specroll.monitor.collect import Expect, add_expectations, examine
 from specroll.monitor.diagnose import (

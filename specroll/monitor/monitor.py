@@ -8,7 +8,7 @@ from rollout.metrics import Metrics, measured_only
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from specroll.asyncio_utils import run_sync
-from specroll.config import MonitorSettings
+from specroll.config.settings import MonitorSettings
 from specroll.console import note
 from specroll.errors import HealthError
 from specroll.monitor.alarms import ADVICE, FLEET, Alarm, AlarmLog, tolerating

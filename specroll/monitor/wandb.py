@@ -13,7 +13,7 @@ from urllib.parse import urlparse
 import wandb
 
 from rollout.metrics import STEP_KEY
-from specroll.config import WandbSettings
+from specroll.config.settings import WandbSettings
 from specroll.console import note
 from specroll.monitor.alarms import ADVICE, Alarm
 

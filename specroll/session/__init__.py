@@ -13,7 +13,7 @@ from rollout.data.prompt_files import Prompts
 from rollout.environment import EnvironmentFactory
 from rollout.rewards import GroupReward, Reward
 from sglang_bridge.client import distinct_urls
-from specroll.config import Config, load_config, with_models
+from specroll.config.settings import Config, load_config, with_models
 from specroll.console import note, stage
 from specroll.errors import ConfigError, HealthError
 from specroll.hub import local_folder

@@ -16,7 +16,7 @@ from draft.training.online import UpdateResult
 from rollout import Trajectory
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder

@@ -29,7 +29,7 @@ from sglang_bridge.launch.spec import (
 )
 from sglang_bridge.router import engines_behind
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config, DraftKind
+from specroll.config.settings import Config, DraftKind
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.session.placement import Placement, TrainerGpu, local_gpus, place

@@ -14,7 +14,7 @@ import torch
 from rollout import Prompt, RolloutError, TaskError, Trajectory
 from rollout.metrics import STEP_KEY, Metrics, measured_only
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import logging_to, note, progress, stage
 from specroll.errors import HealthError
 from specroll.hub import local_folder

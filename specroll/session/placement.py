@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from sglang_bridge.weights.cuda_ipc import gpu_uuid, visible_gpus
-from specroll.config import EngineSettings
+from specroll.config.settings import EngineSettings
 
 _ACTIVATION_SHARE = 0.2
 """The share of a GPU for the trainer's activations, if an engine stays awake beside it."""

@@ -8,7 +8,7 @@ from typing import Any
 from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings
 from rollout.task_checks import reward_functions
 from specroll.asyncio_utils import EventLoopThread
-from specroll.config import EVALUATION_NAME, Config, evaluation_settings
+from specroll.config.settings import EVALUATION_NAME, Config, evaluation_settings
 from specroll.errors import ConfigError
 from specroll.session.rollouts import Rollout
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rollout.metrics import measured_only
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import note
 from specroll.monitor.monitor import Monitor
 from specroll.session.rpc import Ranks

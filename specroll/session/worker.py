@@ -18,7 +18,7 @@ from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.host_memory import trim_heap
 from specroll.asyncio_utils import run_sync
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.hub import local_folder
 from specroll.session import engines
 from specroll.session.eagle3 import Eagle3Worker

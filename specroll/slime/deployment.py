@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from sglang_bridge.router import DISAGGREGATED_TYPES
-from specroll.config import Section, validated
-from specroll.config_yaml import read_yaml
+from specroll.config.files import read_yaml
+from specroll.config.settings import Section, validated
 
 
 class ServerGroup(BaseModel):

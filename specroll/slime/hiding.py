@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from sglang_bridge.secrets import HIDDEN, is_secret_name, secret_in, snake_case
-from specroll.config_yaml import MCP_PREFIX
+from specroll.config.files import MCP_PREFIX
 
 _VARIABLES_NAME = re.compile(r"(^|_)(env|env_vars|headers?)$")
 # A variable of any name may hold a key, so only those that configure the libraries are shown.

@@ -12,7 +12,7 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, MissingPluginError
 from sglang_bridge.probe import general_prompts
 from specroll.asyncio_utils import run_sync
-from specroll.config import WandbSettings
+from specroll.config.settings import WandbSettings
 from specroll.console import note
 from specroll.errors import ConfigError, HealthError
 from specroll.monitor.alarms import FLEET, Alarm, tolerating

@@ -7,7 +7,13 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from draft import OnlineSettings
 from rollout import RolloutSettings
-from specroll.config import DraftingSettings, DraftKind, MonitorSettings, Section, validated
+from specroll.config.settings import (
+    DraftingSettings,
+    DraftKind,
+    MonitorSettings,
+    Section,
+    validated,
+)
 from specroll.errors import ConfigError
 
 KEY = "specroll"

@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from specroll.errors import HealthError
 from specroll.slime import framework
-from specroll.storage.memory_store import MemoryStore
+from specroll.slime.memory_store import MemoryStore
 
 NAMESPACE = "specroll"
 _DEADLINE_S = 600.0

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.digest import combined_digest, digests
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.errors import ConfigError
 from specroll.hub import local_folder
 from specroll.user_code import optional_function

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from specroll.config import Config
-from specroll.config_yaml import read_yaml
+from specroll.config.files import read_yaml
+from specroll.config.settings import Config
 from specroll.errors import ConfigError
 from specroll.hub import pinned
 from specroll_core.model_names import is_commit, split_revision

@@ -13,7 +13,7 @@ from typing import Any
 
 from rollout import Trajectory
 from rollout.metrics import STEP_KEY
-from specroll.config import Section
+from specroll.config.settings import Section
 from specroll.errors import ConfigError
 from specroll_core.atomic import atomic_file, lock
 

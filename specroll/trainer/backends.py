@@ -13,7 +13,7 @@ from draft import DraftError, Features, MegatronTarget
 from draft.capture.hf import HuggingFaceTarget, TargetWeights, is_sharded
 from draft.eagle3.config import DraftConfig
 from rollout import Trajectory
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.errors import ConfigError
 from specroll.trainer.batch import Batch
 from specroll.trainer.capture import Capture

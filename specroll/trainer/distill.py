@@ -16,7 +16,7 @@ from draft.eagle3.unroll import LossConfig
 from draft.training.distill import choose_vocabulary, learning_rates
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import note, progress
 from specroll.trainer.packing import HuggingFacePacker
 from specroll_core.attention import without_cudnn

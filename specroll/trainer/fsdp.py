@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
 from sglang_bridge.launch.spec import find_flag
-from specroll.config import Config
+from specroll.config.settings import Config
 from specroll.console import silence_notes
 from specroll.hub import load_model, local_folder
 

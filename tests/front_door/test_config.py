@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from specroll import Config, Prompt, Trajectory, load_config
 from specroll.cli import QUICKSTART
-from specroll.config import evaluation_settings
+from specroll.config.settings import evaluation_settings
 from specroll.errors import ConfigError
 from specroll.task import Task
 

@@ -11,7 +11,7 @@ import ray
 from sglang_bridge.launch.gpu_memory import working_bytes
 from sglang_bridge.launch.ray_instance import ray_instance
 from sglang_bridge.launch.spec import MEMORY_SAVER_FLAG, EngineSpec
-from specroll.config import EngineSettings, config_for
+from specroll.config.settings import EngineSettings, config_for
 from specroll.session import engines
 from specroll.session.placement import Placement, TrainerGpu, place
 

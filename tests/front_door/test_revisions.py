@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from rollout import RolloutManager, TaskError
 from specroll import Config, ConfigError, Session, load_config
 from specroll.cli import QUICKSTART, app
-from specroll.config import config_for
+from specroll.config.settings import config_for
 from specroll.hub import local_folder
 from specroll.storage.revisions import resolve_revisions
 from specroll_core.model_names import is_commit, split_revision

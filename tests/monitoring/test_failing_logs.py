@@ -6,7 +6,7 @@ import resource
 import pytest
 
 from rollout import Prompt
-from specroll.config import MonitorSettings
+from specroll.config.settings import MonitorSettings
 from specroll.session.iteration import Iteration
 from specroll.storage.run_dir import RunFolder
 from tests.support.runs import read_lines

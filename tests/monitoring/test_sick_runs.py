@@ -12,7 +12,7 @@ from sglang_bridge.errors import EngineError, EngineStoppedError, NotFiniteError
 from sglang_bridge.launch import ray_instance
 from specroll import HealthError, Session, grpo
 from specroll.cli import app
-from specroll.config import config_for
+from specroll.config.settings import config_for
 from specroll.monitor.diagnose import EngineHealth, diagnose
 from specroll.monitor.policy import PolicyWatch, Precision
 from specroll.session.worker import TrainerWorker

@@ -7,7 +7,7 @@ import pytest
 import wandb
 
 from specroll import ConfigError
-from specroll.config import WandbSettings, config_for
+from specroll.config.settings import WandbSettings, config_for
 from specroll.monitor.alarms import Alarm
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.wandb import WandbLogger, default_mode

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from specroll import ConfigError, Session, grpo, load_config
 from specroll.cli import app
-from specroll.config import config_for
+from specroll.config.settings import config_for
 from specroll.storage.run_dir import RunFolder
 from specroll.task import Task
 from tests.support.episodes import PROMPTS

@@ -9,7 +9,7 @@ import pytest
 
 from specroll import ConfigError
 from specroll.cli.rollout import _Output
-from specroll.config import config_for
+from specroll.config.settings import config_for
 from specroll.storage.run_dir import RunFolder, claimed
 from specroll_core import atomic
 from specroll_core.atomic import atomic_file, atomic_folder

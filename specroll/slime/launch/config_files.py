@@ -9,8 +9,8 @@ import xxhash
 import yaml
 
 from sglang_bridge.secrets import HIDDEN
-from specroll import yaml_text
-from specroll.config_yaml import MCP_PREFIX, absolute_paths, read_yaml
+from specroll.config import yaml_text
+from specroll.config.files import MCP_PREFIX, absolute_paths, read_yaml
 from specroll.errors import ConfigError
 from specroll.slime.hiding import hidden_tool
 from specroll.slime.launch.command import SlimeCommand

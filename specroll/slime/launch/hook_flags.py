@@ -2,10 +2,10 @@
 
 from specroll.errors import ConfigError
 from specroll.slime.conflicts import obstacle_to_trainer_hooks
-from specroll.slime.flags import hooks_for
 from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
 from specroll.slime.launch import miles
 from specroll.slime.launch.command import SlimeCommand
+from specroll.slime.launch.flags import hooks_for
 from specroll.slime.settings import (
     FULLY_ASYNC_ROLLOUT,
     GENERATE,

@@ -15,7 +15,7 @@ from draft import Draft, DraftError, VocabMap
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.inspection import inspect
 from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
-from specroll.config import DraftSettings
+from specroll.config.settings import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
 from specroll.model_support import obstacle_to, obstacle_to_loading, refuse_own_code, require_kind
@@ -28,10 +28,10 @@ from specroll.slime.conflicts import (
 )
 from specroll.slime.deployment import is_disaggregated
 from specroll.slime.draft_store import resume_folder
-from specroll.slime.flags import DTYPE, engine_flags
 from specroll.slime.launch import sglang_limits
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import cache_folder, fingerprint, merge_configs
+from specroll.slime.launch.flags import DTYPE, engine_flags
 from specroll.slime.launch.hook_flags import chain_hooks, disagreement
 from specroll.slime.launch.miles import is_miles
 from specroll.slime.settings import (

@@ -31,7 +31,12 @@ from sglang_bridge import versions
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
 from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
 from sglang_bridge.secrets import masked, secret_in
-from specroll.config_yaml import absolute_paths, describe_problem, read_with_bases, with_assignments
+from specroll.config.files import (
+    absolute_paths,
+    describe_problem,
+    read_with_bases,
+    with_assignments,
+)
 from specroll.errors import ConfigError
 from specroll.user_code import rows_named
 from specroll_core.model_names import split_revision

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from rollout.tools.tool import make_tools
-from specroll.config_yaml import read_yaml
+from specroll.config.files import read_yaml
 from specroll.console import note
 from specroll.draft_tools.check import check_pair
 from specroll.errors import ConfigError

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout.data.prompt_files import split_slice
 from sglang_bridge.secrets import masked
-from specroll import yaml_text
+from specroll.config import yaml_text
 from specroll.errors import ConfigError
 
 _PATH_KEYS = re.compile(r"model|draft\.path|data\.prompts|sync\.converter|(task|eval\.prompts)\b.*")
