@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from rollout.errors import as_ordinary_errors
-from rollout.sigalrm import allow_in_threads
 from rollout.sigalrm.fork import MovableCall
+from rollout.sigalrm.signals import allow_in_threads
 from rollout.slots import held_slot
 from sglang_bridge.secrets import masked
 from sglang_bridge.threads import in_daemon_thread

@@ -1,24 +1,5 @@
 """The engine plugin, which SGLang loads through the `sglang.srt.plugins` entry point."""
 
+from sglang_bridge.plugin.registration import register
 
-def register() -> None:
-    """Registers the plugin's hooks with SGLang."""
-    from sglang_bridge import hooks
-    from sglang_bridge.plugin import (
-        first_load,
-        live_draft,
-        liveness,
-        prefix_cache,
-        probe_first,
-        queries,
-        resume,
-        routes,
-        slime_top_p,
-        steps,
-        supports,
-    )
-
-    updating = (first_load, live_draft, prefix_cache, routes)
-    decoding = (probe_first, slime_top_p, steps, supports)
-    for module in (*updating, *decoding, liveness, queries, resume):
-        hooks.wrap(module.HOOKS)
+__all__ = ["register"]

@@ -17,8 +17,8 @@ from sglang_bridge.launch.spec import find_flag
 from specroll.asyncio_utils import run_sync
 from specroll.config.settings import Config, DraftingSettings
 from specroll.hub import local_folder
-from specroll.session import Session
 from specroll.session.engines import engine_spec, weight_sync
+from specroll.session.session import Session
 from specroll.task import Task
 from specroll.trainer.batch import Batch
 from specroll.trainer.packing import HuggingFacePacker

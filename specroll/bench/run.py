@@ -26,8 +26,8 @@ from specroll.draft_tools.train import train_draft
 from specroll.grpo import Learner, shuffled_forever
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.monitor.trends import SpeedupWatch
-from specroll.session import Session
 from specroll.session.engines import admin_key
+from specroll.session.session import Session
 from specroll.storage.run_dir import claimed
 from specroll.task import Task
 

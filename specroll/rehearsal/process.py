@@ -46,7 +46,7 @@ _VARIABLES = {
     "RAY_COLOR_PREFIX": "0",
 }
 _SITE_FILES = {
-    "sitecustomize.py": "from specroll.rehearsal.cpu import install\n\ninstall(__file__)\n",
+    "sitecustomize.py": "from specroll.rehearsal.cpu.startup import install\n\ninstall(__file__)\n",
     "torch_memory_saver/__init__.py": "from specroll.rehearsal.cpu.memory_saver import *\n",
     "torch_memory_saver/utils.py": (
         "def get_binary_path_from_package(stem):\n"

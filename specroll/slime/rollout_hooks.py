@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollout.metrics import STEP_KEY, Metrics
-from rollout.sigalrm import allow_in_threads
+from rollout.sigalrm.signals import allow_in_threads
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, MissingPluginError
 from sglang_bridge.probe import general_prompts

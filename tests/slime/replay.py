@@ -18,14 +18,13 @@ from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_regi
 from safetensors.torch import save_file
 from torch.nn.functional import pad
 
-import specroll.slime as hooks
 from draft.training import schedule
 from draft.training.trainer import DraftTrainer
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
 from sglang_bridge.protocol import TargetModelInfo
 from specroll import HealthError
-from specroll.slime import store_actor
+from specroll.slime import hooks, store_actor
 from specroll.slime.samples import flattened
 from tests.slime.launch import join_ray
 from tests.support import megatron, megatron_training

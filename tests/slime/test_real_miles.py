@@ -15,8 +15,8 @@ import ray
 import torch
 import uvicorn
 
-import specroll.slime as hooks
 from specroll import HealthError
+from specroll.slime import hooks
 from specroll.slime.samples import METADATA_KEY, flattened
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import join_ray, make_args

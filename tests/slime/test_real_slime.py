@@ -13,10 +13,10 @@ import ray
 import torch
 import wandb
 
-import specroll.slime as hooks
 from rollout.errors import RewardError
 from sglang_bridge.client import EngineClient
 from specroll import TaskError
+from specroll.slime import hooks
 from specroll.slime.samples import METADATA_KEY, flattened
 from specroll.slime.settings import HOOKS, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args

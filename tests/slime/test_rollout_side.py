@@ -8,10 +8,9 @@ import pytest
 import ray
 import wandb
 
-import specroll.slime as hooks
 from sglang_bridge.router import add_worker, engines_behind, remove_worker
 from specroll import ConfigError, HealthError
-from specroll.slime import shared_store, store_actor
+from specroll.slime import hooks, shared_store, store_actor
 from specroll.slime.samples import flattened
 from specroll.slime.settings import INIT, ROLLOUT, TRAIN_STEP
 from tests.monitoring.test_repair import zero_the_draft

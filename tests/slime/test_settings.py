@@ -6,10 +6,10 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-import specroll.slime as hooks
 from specroll import ConfigError, load_config
 from specroll.cli import app
 from specroll.monitor.alarms import tolerating
+from specroll.slime import hooks
 from specroll.slime.conflicts import settings_in
 from specroll.slime.draft_store import is_saved_after, resume_folder
 from specroll.slime.engines import SlimeEngines

@@ -1,0 +1,24 @@
+"""Lists the modules that have hooks. They import SGLang, so they load only in an engine."""
+
+
+def register() -> None:
+    """Registers the plugin's hooks with SGLang."""
+    from sglang_bridge import hooks
+    from sglang_bridge.plugin import (
+        first_load,
+        live_draft,
+        liveness,
+        prefix_cache,
+        probe_first,
+        queries,
+        resume,
+        routes,
+        slime_top_p,
+        steps,
+        supports,
+    )
+
+    updating = (first_load, live_draft, prefix_cache, routes)
+    decoding = (probe_first, slime_top_p, steps, supports)
+    for module in (*updating, *decoding, liveness, queries, resume):
+        hooks.wrap(module.HOOKS)
