@@ -29,11 +29,23 @@ app = typer.Typer(
 app.add_typer(draft_commands.app, name="draft", short_help=draft_commands.SUMMARY)
 app.command(cls=PlainCommand)(draft_commands.check)
 app.command(cls=PlainCommand)(slime_commands.slime_run)
-app.command(cls=PlainCommand)(slime_commands.slime_args)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("specroll", version("specroll"))
+        raise typer.Exit
 
 
 @app.callback()
-def _describe() -> None:
+def _describe(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, help="Print the version and exit."),
+    ] = False,
+) -> None:
     """Run speculative RL rollouts on SGLang, with a verified EAGLE3 draft."""
 
 

@@ -1,6 +1,6 @@
-"""The `specroll slime-run` and `specroll slime-args` commands and their options.
+"""The `specroll slime-run` command and its options.
 
-Each command imports what it needs only when it runs, which keeps `--help` quick.
+It imports what it needs only when it runs, which keeps `--help` quick.
 """
 
 import os
@@ -12,16 +12,14 @@ import typer
 from specroll.cli.errors import reporting_errors
 from specroll.console import stage
 
-SlimeConfig = Annotated[
-    Path,
-    typer.Argument(
-        metavar="CONFIG", help="Read the settings under this YAML file's `specroll` key."
-    ),
-]
-
 
 def slime_run(
-    config: SlimeConfig,
+    config: Annotated[
+        Path,
+        typer.Argument(
+            metavar="CONFIG", help="Read the settings under this YAML file's `specroll` key."
+        ),
+    ],
     command: Annotated[
         list[str] | None,
         typer.Argument(
@@ -66,18 +64,3 @@ def slime_run(
 
             if not run_rehearsal(plan, environment):
                 raise typer.Exit(1)
-
-
-def slime_args(config: SlimeConfig) -> None:
-    """Print the flags to add to slime's train.py. Prefer slime-run.
-
-    These flags replace a command's own rollout function, hooks and custom config. The model and the
-    draft are checked first. In the settings specroll.model and specroll.draft.path, give a folder
-    or a hub name; name@revision also works.
-    """
-    with reporting_errors():
-        from specroll.slime.launch.flags import slime_flags
-
-        if (lines := slime_flags(config)) is None:
-            raise typer.Exit(1)
-        print(*lines, sep="\n")

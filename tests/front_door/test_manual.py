@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 from specroll import Session, grpo
 from specroll.cli import app
-from tests.released.surface import PACKAGES
 from tests.support.runs import read_lines
 
 ROOT = Path(__file__).parents[2]
+PACKAGES = ("specroll", "specroll.slime", "rollout", "weight_sync", "draft")
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-from importlib.metadata import requires
+from importlib.metadata import requires, version
 
 from packaging.requirements import Requirement
 
@@ -19,15 +19,16 @@ def python(code, **options):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, **options)
 
 
-def test_import_and_help_load_nothing_heavy():
+def test_import_help_and_version_load_nothing_heavy():
     result = python(
         "import sys, specroll.cli\n"
         "for command in ([], ['train'], ['serve'], ['push']):\n"
         "    specroll.cli.app([*command, '--help'], standalone_mode=False)\n"
+        "specroll.cli.app(['--version'], standalone_mode=False)\n"
         "print({'torch', 'ray', 'transformers', 'wandb', 'sglang', 'numpy'} & set(sys.modules))"
     )
     assert "--dry-run" in result.stdout
-    assert result.stdout.splitlines()[-1] == "set()"
+    assert result.stdout.splitlines()[-2:] == [f"specroll {version('specroll')}", "set()"]
 
 
 def test_a_users_module_that_hides_ours_is_named(tmp_path):

@@ -1,18 +1,16 @@
-import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 from specroll import ConfigError, load_config
-from specroll.cli import app
 from specroll.monitor.alarms import tolerating
 from specroll.slime import hooks
 from specroll.slime.conflicts import settings_in
 from specroll.slime.draft_store import is_saved_after, resume_folder
 from specroll.slime.engines import SlimeEngines
+from specroll.slime.launch.plan import make_plan
 from specroll.slime.live_counts import LiveCounts
 from specroll.slime.rollout_hooks import RolloutHooks, warn_of_losses
 from specroll.slime.samples import METADATA_KEY, drop_failed_samples, own_data
@@ -154,25 +152,13 @@ def test_the_users_own_hooks_are_called_too(qwen3):
 
 
 @pytest.mark.parametrize("name", ["slime-qwen3-8b.yaml", "slime-qwen3-8b-tools.yaml"])
-def test_the_flags_printed_for_a_shipped_config_pass_the_start_up_check(qwen3, tmp_path, name):
-    config = for_tiny(name, qwen3, tmp_path)
-    words = shlex.split(CliRunner().invoke(app, ["slime-args", str(config)]).stdout)
-    flags = {
-        flag[2:].replace("-", "_"): int(value) if value.isdecimal() else value
-        for flag, value in zip(words[::2], words[1::2], strict=True)
-    }
-    assert flags["sglang_max_running_requests"] == flags["sglang_cuda_graph_max_bs_decode"] == 128
-    settings = settings_in(SimpleNamespace(**flags, **yaml.safe_load(config.read_text())))
-    assert (GENERATE in flags) == bool(settings.tools) == ("tools" in name)
-
-
-def test_no_flags_are_printed_for_a_pair_that_does_not_fit(qwen3, tmp_path):
-    config, model = for_tiny("slime-qwen3-8b.yaml", qwen3, tmp_path), qwen3.load().config
-    model.vocab_size = 300
-    model.save_pretrained(tmp_path / "other")
-    config.write_text(config.read_text().replace(str(qwen3.model), str(tmp_path / "other")))
-    result = CliRunner().invoke(app, ["slime-args", str(config)])
-    assert (result.exit_code, result.stdout, "error:" in result.stderr) == (1, "", True)
+def test_the_command_for_a_shipped_config_passes_the_start_up_check(
+    slime_command, qwen3, tmp_path, name
+):
+    _, words = slime_command()
+    args = make_plan(for_tiny(name, qwen3, tmp_path), words).command.namespace()
+    assert args.sglang_max_running_requests == args.sglang_cuda_graph_max_bs_decode == 128
+    assert (GENERATE in vars(args)) == bool(settings_in(args).tools) == ("tools" in name)
 
 
 def test_the_shipped_session_config_loads():

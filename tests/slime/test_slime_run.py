@@ -357,19 +357,6 @@ def test_with_several_models_the_policys_engines_are_the_ones_served(slime_comma
     assert policy_router(args) == "http://[::1]:2"
 
 
-def test_slime_args_prints_only_flags_and_quotes_no_accent(qwen3, tmp_path):
-    (home := tmp_path / "modèles").mkdir()
-    (home / "printing.py").write_text(f"print('LOADING')\n{Path(task.__file__).read_text()}")
-    settings = {"model": str(qwen3.model), "tools": [f"{home}/printing.py:add"]}
-    settings["draft"] = {"path": str(qwen3.draft)}
-    for name in ("c.yaml", "my c.yaml"):
-        (home / name).write_text(yaml.safe_dump({"specroll": settings}))
-        result = CliRunner().invoke(app, ["slime-args", str(home / name)])
-        words = shlex.split(result.stdout) if " " in name else result.stdout.split()
-        assert (str(home / name) in words, "LOADING" in words) == (True, False)
-        assert ("Use `specroll slime-run`" in result.stderr) == (" " in name)
-
-
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
