@@ -42,5 +42,5 @@ def test_requirements_are_floors_that_slimes_image_meets():
     declared = {r.name: r.specifier for r in map(Requirement, requires("specroll"))}
     assert {"ray", "wandb", *SLIME_IMAGE} <= set(declared)
     assert {clause.operator for floor in declared.values() for clause in floor} == {">="}
-    for name, version in SLIME_IMAGE.items():
-        assert declared[name].contains(version, prereleases=True), name
+    for name, pinned in SLIME_IMAGE.items():
+        assert declared[name].contains(pinned, prereleases=True), name
