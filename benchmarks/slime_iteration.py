@@ -68,7 +68,7 @@ def _serve(deployment, listeners, ready):
     urls = [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]
     rank = protocol.Rank(hardware="stub", gpu=None, visible_gpus=[])
     handshake = Handshake.model_construct(
-        **dict.fromkeys(["staging_dir", "group", "draft_steps", "pace"]),
+        **dict.fromkeys(["staging_dir", "group", "draft", "decode_stats"]),
         **{key: [] for key in ("live_hooks", "failed_hooks", "accept_histogram", "released")},
         version=protocol.VERSION,
         sglang_version=version("sglang"),
@@ -85,7 +85,7 @@ def _serve(deployment, listeners, ready):
     }
     for parity in (0, 1):
         digests = Digests(shards=[os.urandom(8).hex() for _ in layout.shards], opaque={})
-        state = {"summaries": {"target": str(parity)}, "unproved": [], "in_mid_push": False}
+        state = {"summaries": {"target": str(parity)}, "unverified": [], "in_mid_push": False}
         replies[parity, False] = _reply(WeightDigests(roles={"target": digests}, **state))
         replies[parity, True] = _reply(WeightDigests(roles={}, **state))
 

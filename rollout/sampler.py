@@ -16,10 +16,9 @@ from rollout.errors import ConstraintError, TaskError
 from rollout.grammar.constraint import Constraint, Grammars
 from rollout.settings import RolloutSettings
 from rollout.trajectory import Routing, Trajectory, Turn
-from sglang_bridge.client import Generation
 from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.errors import EngineError, EngineRefusalError
-from sglang_bridge.generation import NEUTRAL_SAMPLING
+from sglang_bridge.generation import NEUTRAL_SAMPLING, Generation
 from sglang_bridge.protocol import RESUME_PARAMETER
 
 _MAX_IDLE_ABORTS = 50

@@ -12,8 +12,8 @@ import xxhash
 from rollout.data.prompts import Message, Prompt
 from rollout.grammar.constraint import Constraint
 from rollout.tools.tool import ToolCall
-from sglang_bridge.client import Generation
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.generation import Generation
 from sglang_bridge.secrets import masked
 from specroll_core.masks import TokenMasks
 

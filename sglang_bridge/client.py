@@ -24,7 +24,7 @@ from sglang_bridge.errors import (
     NoAnswerError,
     NotFiniteError,
 )
-from sglang_bridge.generation import Generation as Generation  # which users import from here
+from sglang_bridge.generation import Generation
 from sglang_bridge.liveness import watching
 from sglang_bridge.protocol import (
     Handshake,
@@ -118,11 +118,7 @@ class EngineClient:
     api_key: str | None = field(default_factory=resolve_api_key, repr=False)
 
     def with_timeout(self, deadline_s: float) -> "EngineClient":
-        """Returns a copy of this client with a shorter timeout.
-
-        Args:
-            deadline_s: The new timeout in seconds. If the current one is shorter, it is kept.
-        """
+        """Returns a copy of this client whose timeout is at most `deadline_s`."""
         return replace(self, deadline_s=min(deadline_s, self.deadline_s))
 
     async def _send(
@@ -148,7 +144,9 @@ class EngineClient:
         address = f"{self.url.rstrip('/')}/{route}"
         # Which routes take which key differs between versions, so the likelier one goes first.
         keys = [key for key in (self.admin_key, self.api_key) if key]
-        for key in dict.fromkeys(keys[::-1] if route == "generate" else keys) or [None]:
+        if route == "generate":
+            keys.reverse()
+        for key in dict.fromkeys(keys) or [None]:
             response, text = await self._send(method, address, body, deadline_s, key)
             if response.status not in (401, 403):
                 break
@@ -169,27 +167,13 @@ class EngineClient:
             raise EngineError(f"{address} is no SGLang engine: it answered {text!r:.80}.") from None
 
     async def post(self, route: str, body: Any, deadline_s: float | None = None) -> Any:
-        """Sends a POST request to the engine.
-
-        Args:
-            route: The path, without a leading slash.
-            body: The value to send as JSON.
-            deadline_s: A timeout for this request, in place of the client's.
-
-        Returns:
-            The parsed JSON reply, or plain text for `flush_cache`.
-
-        Raises:
-            EngineError: The engine did not answer, or answered with an error.
-        """
+        """Sends `body` to `route`, which has no leading slash, and returns the parsed reply."""
         return await self._call("POST", route, body, deadline_s or self.deadline_s)
 
     async def delete(self, route: str) -> Any:
-        """Sends a DELETE request to `route`. It returns and raises as `post` does."""
         return await self._call("DELETE", route, None, self.deadline_s)
 
     async def get(self, route: str) -> Any:
-        """Sends a GET request to `route`. It returns and raises as `post` does."""
         return await self._call("GET", route, None, self.deadline_s)
 
     async def sample(
@@ -249,19 +233,9 @@ class EngineClient:
             raise EngineError(f"{self.url} answered /generate with {reply!r:.200}.") from None
 
     async def generate(self, prompt: Sequence[int] | str, **sampling: Any) -> Generation:
-        """Generates one completion, for callers that cannot use a partial one.
-
-        Args:
-            prompt: Token ids, or text for the engine to tokenise.
-            **sampling: Keyword arguments of `sample`.
-
-        Returns:
-            A generation that was not aborted.
-
-        Raises:
-            EngineError: The request failed or was aborted.
-        """
-        if (reply := await self.sample(prompt, **sampling)).aborted:
+        """Calls `sample`, and raises `EngineError` if the engine aborted the request."""
+        reply = await self.sample(prompt, **sampling)
+        if reply.aborted:
             raise EngineError(f"{self.url} aborted a request.")
         return reply
 
@@ -278,18 +252,7 @@ class EngineClient:
         return _parse_plugin_reply(self.url, await self.post("weights_checker", {"action": action}))
 
     async def ask(self, question: Query, answer: type[Answer]) -> Answer:
-        """Sends a query to the plugin.
-
-        Args:
-            question: One of the messages in `protocol.Query`.
-            answer: The pydantic model to parse the reply into.
-
-        Returns:
-            The plugin's reply.
-
-        Raises:
-            EngineError: The request failed, or the plugin refused it.
-        """
+        """Sends a query to the plugin, and returns its reply as an `answer`."""
         return answer.model_validate(await self._ask(question))
 
     async def handshake(self) -> Handshake:
@@ -324,14 +287,7 @@ class EngineClient:
         return Handshake.model_validate(answer)
 
     async def layouts(self) -> dict[Role, Layout]:
-        """Asks the plugin which slices of checkpoint tensors the engine's ranks hold.
-
-        Returns:
-            The layout of the target, and of its EAGLE3 or MTP draft if it has one.
-
-        Raises:
-            EngineError: The request failed, or the plugin refused it.
-        """
+        """Returns which slices of checkpoint tensors the engine's ranks hold, for each model."""
         known = dict(_layouts)
         reply = await self._ask(protocol.LayoutsQuery(known=list(known)))
         known |= _layouts  # another engine's reply may have brought them meanwhile
@@ -343,18 +299,7 @@ class EngineClient:
     async def weight_digests(
         self, roles: Sequence[Role] | None = None, *, brief: bool = False
     ) -> WeightDigests:
-        """Asks the plugin to digest the engine's live weights, while generation goes on.
-
-        Args:
-            roles: The models to digest. By default, all that the engine has.
-            brief: Whether to fetch only one digest for each model, in `summaries`.
-
-        Returns:
-            The digests of each model, and whether a push is unfinished or unverified.
-
-        Raises:
-            EngineError: The request failed, or the weights are offloaded.
-        """
+        """Has the plugin digest some models, or by default all, while generation goes on."""
         query = protocol.DigestsQuery(roles=roles, scan=uuid.uuid4().hex, brief=brief)
         while (reply := await self.ask(query, WeightDigests)).is_partial:
             pass
@@ -363,18 +308,9 @@ class EngineClient:
     async def update_weights(
         self, request: UpdateWeightsRequest, ranks: int, version: str | None = None
     ) -> WeightDigests:
-        """Sends part or all of a push to a paused engine.
+        """Sends part or all of a push to a paused engine with that many tensor-parallel `ranks`.
 
-        Args:
-            request: The buckets to load and, at the end of the push, the expected digests.
-            ranks: The engine's number of tensor-parallel ranks.
-            version: The weight version to report for the tokens that are generated afterwards.
-
-        Returns:
-            The digests of the roles in `request.expected_digests`, and of no others.
-
-        Raises:
-            EngineError: The request failed, or the plugin refused the weights.
+        It returns the digests of the roles in `request.expected_digests`, and of no others.
         """
         payload = base64.b64encode(request.model_dump_json().encode()).decode()
         body = {
@@ -384,13 +320,3 @@ class EngineClient:
         }
         reply = await self.post("update_weights_from_tensor", body)
         return WeightDigests.model_validate(_parse_plugin_reply(self.url, reply))
-
-    # The names that release 0.1 gave these methods, which its users may call.
-    holdings = weight_digests
-    hurried = with_timeout
-
-    async def deliver(
-        self, delivery: UpdateWeightsRequest, ranks: int, version: str | None = None
-    ) -> WeightDigests:
-        """Calls `update_weights`, with `delivery` as its `request`."""
-        return await self.update_weights(delivery, ranks, version)

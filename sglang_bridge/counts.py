@@ -5,10 +5,6 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
-# SGLang has renamed these `meta_info` keys. The newest name comes first.
-_HISTOGRAM_KEYS = ("spec_correct_drafts_histogram", "spec_accept_histogram")
-_ACCEPTED_KEYS = ("spec_num_correct_drafts", "spec_accepted_drafts", "spec_accept_token_num")
-
 
 @dataclass(frozen=True)
 class AcceptCounts:
@@ -17,7 +13,7 @@ class AcceptCounts:
     verify_steps: int = 0
     accepted: int = 0
     histogram: tuple[int, ...] = ()
-    """Entry k counts the verify steps that accepted exactly k drafts. Old engines send none."""
+    """Entry k counts the verify steps that accepted exactly k drafts. It may be missing."""
     idle_steps: int = 0
     """Steps in which adaptive speculation drafted nothing. They do not count as verify steps."""
 
@@ -31,10 +27,9 @@ class AcceptCounts:
     def of_reply(cls, meta: Mapping[str, Any]) -> "AcceptCounts":
         """Reads the counts from a reply's `meta_info`. They are empty if it reports none."""
         steps = meta.get("spec_verify_ct") or 0
-        for key in _HISTOGRAM_KEYS:
-            if histogram := meta.get(key):
-                return cls.binned(histogram, idle_steps=max(0, steps - sum(histogram)))
-        accepted = next((meta[key] for key in _ACCEPTED_KEYS if meta.get(key) is not None), None)
+        if histogram := meta.get("spec_correct_drafts_histogram"):
+            return cls.binned(histogram, idle_steps=max(0, steps - sum(histogram)))
+        accepted = meta.get("spec_num_correct_drafts")
         return cls() if accepted is None else cls(steps, accepted)
 
     @classmethod

@@ -7,16 +7,16 @@ import json
 import logging
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
+from sglang_bridge.draft_algorithm import algorithm_for
 from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError, NoAnswerError
-from sglang_bridge.generation import NEUTRAL_SAMPLING
-from sglang_bridge.protocol import PIN_PARAMETER, Handshake
+from sglang_bridge.generation import PROBE_SAMPLING
+from sglang_bridge.protocol import Handshake
 
 _READ_FROM_LAUNCH_FLAGS = ("speculative_num_steps", "speculative_num_draft_tokens")
 _STATE_ATTEMPTS = 8
@@ -38,8 +38,12 @@ class ServerInfo(BaseModel, frozen=True):
     url: str
     version: str
     max_req_input_len: int
+    model_path: str = ""
+    quantization: str | None = None
     device: str = "cuda"
     dtype: str = "auto"
+    tp_size: int = 1
+    pp_size: int = 1
     dp_size: int = 1
     attn_dp_size: int = 1
     enable_memory_saver: bool = False
@@ -53,6 +57,7 @@ class ServerInfo(BaseModel, frozen=True):
     speculative_draft_model_path: str | None = None
     speculative_adaptive: bool = False
     speculative_num_steps: int | None = None
+    speculative_eagle_topk: int = 1
     speculative_num_draft_tokens: int | None = None
     speculative_accept_threshold_single: float = 1.0
     speculative_accept_threshold_acc: float = 1.0
@@ -71,6 +76,20 @@ class ServerInfo(BaseModel, frozen=True):
     def is_deterministic(self) -> bool:
         """Whether it samples from a request's seed, which is 42 for all that bring none."""
         return self.enable_deterministic_inference or self.rl_on_policy_target is not None
+
+    @property
+    def has_own_draft(self) -> bool:
+        """Whether its flags name a draft that is no part of the target. A handshake knows best."""
+        algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
+        is_elsewhere = algorithm is not None and draft not in (None, self.model_path)
+        return is_elsewhere or algorithm == "STANDALONE"
+
+    @property
+    def draft_depth(self) -> int:
+        """The most draft tokens that a step can accept. A block draft makes all in one pass."""
+        if self.speculative_eagle_topk == 1 and self.speculative_num_draft_tokens:
+            return self.speculative_num_draft_tokens - 1
+        return self.speculative_num_steps or 0
 
     @property
     def max_tokens(self) -> int:
@@ -117,7 +136,9 @@ async def server_info(engine: EngineClient) -> ServerInfo:
         return ServerInfo.model_validate(given | {"url": engine.url})
     except (ValidationError, AttributeError, TypeError):
         # The message leaves out the reply, which can hold the server's API keys.
-        raise EngineError(f"{engine.url} is no SGLang engine, by its /server_info.") from None
+        raise EngineError(
+            f"{engine.url} is no SGLang engine, by its /server_info. Give an engine's URL."
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -128,26 +149,18 @@ class EngineStatus:
     plugin: Handshake | EngineError
     """The plugin's handshake, or the error that prevented it."""
     ignores_grammars: bool
-    has_eagle3_checkpoint: bool
+    needed_algorithm: str | None
+    """The algorithm that the draft with which it was started is made for, if that is known."""
 
-
-def is_eagle3(draft: str | None) -> bool:
-    """Returns whether the draft at this path is an EAGLE3 checkpoint.
-
-    It goes by the draft's config if this host can read it, and otherwise by its name.
-    """
-    try:
-        config = json.loads(Path(draft or "", "config.json").read_bytes())
-        return "eagle3" in str(config["architectures"]).lower()
-    except (OSError, ValueError, LookupError, TypeError):
-        return "eagle3" in Path(draft or "").name.lower()
+    @property
+    def handshake(self) -> Handshake | None:
+        return self.plugin if isinstance(self.plugin, Handshake) else None
 
 
 async def _ignores_grammars(engine: EngineClient, info: ServerInfo) -> bool:
     """Returns whether the engine ignores a grammar that forces a text no model would choose."""
     grammar = _TEST_GRAMMARS.get(info.grammar_backend, {"regex": _FORCED_TEXT})
-    sampling = {**NEUTRAL_SAMPLING, "temperature": 0, "max_new_tokens": 1, **grammar}
-    sampling["custom_params"] = {PIN_PARAMETER: True}  # as a probe, it need not queue
+    sampling = {**PROBE_SAMPLING, "max_new_tokens": 1, **grammar}
     try:
         reply = await engine.post("generate", {"input_ids": [0], "sampling_params": sampling})
     except EngineRefusalError:
@@ -169,4 +182,4 @@ async def engine_status(engine: EngineClient, *, check_grammars: bool) -> Engine
         plugin = error
     ignores = check_grammars and await _ignores_grammars(engine, info)
     draft = info.speculative_draft_model_path
-    return EngineStatus(info, plugin, ignores, draft is not None and is_eagle3(draft))
+    return EngineStatus(info, plugin, ignores, algorithm_for(draft) if draft else None)

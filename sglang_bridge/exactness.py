@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from sglang_bridge.client import EngineClient
 from sglang_bridge.engine_status import engine_status
 from sglang_bridge.errors import EngineError
-from sglang_bridge.protocol import Handshake
 from sglang_bridge.router import engines_behind
 
 _DEADLINE_S = 5.0
@@ -24,7 +23,7 @@ async def _problem(engine: EngineClient) -> str | None:
             f"{engine.url} accepts drafts from a probability of {status.info.accept_threshold:g}. "
             "Set its --speculative-accept-threshold-single and -acc to 1"
         )
-    if isinstance(status.plugin, Handshake) and status.plugin.simulates_acceptance:
+    if status.handshake and status.handshake.simulates_acceptance:
         return f"{engine.url} simulates acceptance. Restart it without SGLANG_SIMULATE_ACC_LEN"
     return None
 

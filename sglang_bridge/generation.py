@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.protocol import PIN_PARAMETER
 
 _ROUNDING_LOG_PROB = 0.5
 _UNSET = ("stop", "stop_token_ids", "stop_regex", "logit_bias", "sampling_seed", "custom_params")
@@ -28,6 +29,8 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
 
 An engine's `--preferred-sampling-params` fill in whatever a request does not name.
 """
+PROBE_SAMPLING = NEUTRAL_SAMPLING | {"temperature": 0, "custom_params": {PIN_PARAMETER: True}}
+"""For a request that checks an engine. It is greedy, drafts to the full depth, and never queues."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,8 @@ class Generation:
         ]
         # The ordinary log-probs are from before top-p and top-k.
         log_probs = meta.get("output_token_sampling_logprobs") or [row[0] for row in rows]
-        if None in (log_probs := log_probs[: len(rows)]) or not all(map(math.isfinite, log_probs)):
+        log_probs = log_probs[: len(rows)]
+        if None in log_probs or not all(map(math.isfinite, log_probs)):
             raise FloatingPointError
         return cls(
             tokens=[row[1] for row in rows],

@@ -5,11 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sglang_bridge.client import EngineClient, Generation
+from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError, NoAnswerError
-from sglang_bridge.generation import NEUTRAL_SAMPLING
-from sglang_bridge.protocol import PIN_PARAMETER
+from sglang_bridge.generation import PROBE_SAMPLING, Generation
 
 _QUESTIONS = (
     "What is 3 plus 4?",
@@ -54,12 +53,8 @@ class Probe:
         Raises:
             EngineError: A request failed or was aborted.
         """
-        sampling = NEUTRAL_SAMPLING | {"temperature": 0, "max_new_tokens": self.new_tokens}
-        sampling |= options
-        sampling |= {
-            "custom_params": {PIN_PARAMETER: True},
-            **(self.grammar or {"ignore_eos": True}),
-        }
+        sampling = {**PROBE_SAMPLING, "max_new_tokens": self.new_tokens, **options}
+        sampling |= self.grammar or {"ignore_eos": True}
         return await asyncio.gather(*(engine.generate(p, **sampling) for p in self.prompts))
 
 
@@ -82,17 +77,7 @@ def reading(replies: Sequence[Generation]) -> AcceptCounts:
 
 
 async def general_prompts(engine: EngineClient) -> Sequence[Sequence[int] | str]:
-    """Builds probe prompts from a few general questions, for use when there is no task.
-
-    Args:
-        engine: The engine whose chat template and tokenizer to use.
-
-    Returns:
-        Token ids in the engine's chat template, or bare text if it cannot apply one.
-
-    Raises:
-        NoAnswerError: The engine did not answer.
-    """
+    """Returns general questions, for a probe with no task: as token ids, or failing that text."""
 
     async def encode(question: str) -> Any:
         messages = [{"role": "user", "content": question}]

@@ -31,7 +31,8 @@ LIVENESS_ROUTE = "health_specroll"
 """SGLang asks for no key on a route that begins so."""
 
 Role = Literal["target", "draft"]
-"""A model in an engine. Its draft is either an EAGLE3 model or the target's MTP layers."""
+"""A model in an engine. Its draft is a model of its own, or the target's MTP layers."""
+DraftWeights = Literal["own", "in_target", "none"]
 Backend = Literal["gloo", "nccl"]
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 """The shape, the strides and the offset of a view."""
@@ -76,6 +77,24 @@ class DecodeStats(BaseModel, frozen=True):
     """The time that the same tokens would have taken without speculation."""
 
 
+class DraftInfo(BaseModel, frozen=True):
+    """How an engine was started to speculate."""
+
+    algorithm: str
+    """SGLang's name for it, after aliases: NEXTN is EAGLE."""
+    weights: DraftWeights
+    """Where the draft's weights come from. A target's push reaches only those `in_target`."""
+    is_digested: bool
+    """Whether the draft is one model, and so has the role `draft`."""
+    steps: int
+    """The most passes of the draft in a verify step."""
+    topk: int
+    tokens: int
+    """The tokens that a step verifies at that depth, including the one that is not drafted."""
+    rule: str
+    """The name of the acceptance rule: `greedy` or `rejection`."""
+
+
 class Handshake(BaseModel):
     """The plugin's description of its engine: versions, hooks, ranks and speculation counters."""
 
@@ -95,26 +114,22 @@ class Handshake(BaseModel):
     """The folder from which the engine accepts weight files, if it has one."""
     group: str | None
     """The broadcast group that the engine is in."""
-    draft_steps: int | None
-    """The most draft steps in a verify step; None without an EAGLE3 draft."""
-    draft_topk: int = 1
-    draft_tokens: int | None = None
-    """The tokens that a step verifies at that depth."""
-    rejection_sampling: bool = False
-    has_mtp: bool = False
-    """Whether the engine's draft is the target's MTP layers, and can be digested."""
-    has_chained_mtp: bool = False
-    """Whether it has several MTP models, which take their weights from a whole target's push."""
+    draft: DraftInfo | None
+    """None if the engine does not speculate."""
     accept_histogram: list[int]
     """Entry k counts the verify steps since the engine started that accepted k draft tokens."""
     idle_steps: int
     """The steps since the engine started in which adaptive speculation drafted nothing."""
     simulates_acceptance: bool
     """Whether `SGLANG_SIMULATE_ACC_LEN` makes the engine fake its accept length."""
-    pace: DecodeStats | None
+    decode_stats: DecodeStats | None
     """The adaptive step policy's estimates, or None if the engine does not use that policy."""
     released: list[str]
     """The tags of the memory that the engine has offloaded, such as `weights`."""
+
+    def digests_draft(self, weights: DraftWeights) -> bool:
+        """Returns whether the engine has the role `draft`, with weights of this origin."""
+        return self.draft is not None and self.draft.is_digested and self.draft.weights == weights
 
 
 class Shard(BaseModel, frozen=True):
@@ -190,8 +205,8 @@ class WeightDigests(BaseModel):
     """The digests of an engine's models, and the state of any push into them."""
 
     roles: dict[Role, Digests]
-    unproved: list[Role]
-    """The unverified models: a push from any trainer wrote to them, and was cut off or wrong."""
+    unverified: list[Role]
+    """The models to which some trainer's push wrote, and was cut off or wrong."""
     in_mid_push: bool
     """Whether some client has begun a weight update and not ended it."""
     stale_cache: bool = False

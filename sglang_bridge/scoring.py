@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
-from sglang_bridge.generation import NEUTRAL_SAMPLING
-from sglang_bridge.protocol import PIN_PARAMETER
+from sglang_bridge.generation import PROBE_SAMPLING
 
 _LENGTH = 128
 """The most positions in an excerpt. An engine holds a row of logits for each."""
@@ -30,11 +29,9 @@ class Excerpt:
 
 
 async def _score(engine: EngineClient, excerpt: Excerpt) -> list[float] | None:
-    sampling = {**NEUTRAL_SAMPLING, "temperature": 0, "max_new_tokens": 1}
-    sampling["custom_params"] = {PIN_PARAMETER: True}  # as a probe, it need not queue
     body = {
         "input_ids": excerpt.tokens,
-        "sampling_params": sampling,
+        "sampling_params": PROBE_SAMPLING | {"max_new_tokens": 1},
         "return_logprob": True,
         "logprob_start_len": excerpt.positions[0] - 1,  # whose own token gets no log-prob
     }

@@ -57,6 +57,8 @@ class Traits(BaseModel, frozen=True):
     """Whether llguidance ends a grammar with any stop token, and not only the tokenizer's."""
     has_norm_before_fc: Annotated[bool, Mark("0.5.17", "models/llama_eagle3.py", ".input_norm")]
     """Whether an EAGLE3 draft's `input_norm` is applied. If not, it is silently skipped."""
+    has_config_bags: Annotated[bool, Mark("0.5.17", "runtime_context.py", "def get_spec(")]
+    """Whether the resolved speculation flags are in the runtime context, not in `server_args`."""
     masks_on_cpu: Annotated[bool, Mark("0.5.18", "constrained/xgrammar_backend.py", '== "cpu"')]
     """Whether xgrammar's masks can be applied on a CPU."""
     pads_cpu_batches: Annotated[
@@ -79,8 +81,6 @@ class Traits(BaseModel, frozen=True):
     """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
     has_update_sessions: Annotated[bool, Mark("0.5.21", _UPDATER, "def begin_weight_update(")]
     """Whether weight updates go between a begin and an end call, and select target or draft."""
-    lists_update_runners: Annotated[bool, Mark("0.5.21", _UPDATER, ".weight_update_runners(")]
-    """Whether a draft worker lists the models that an update reaches."""
     resolves_settings: Annotated[bool, Mark("0.5.22", "runtime_context.py", "num_dp_ranks")]
     """Whether `dp_size` is read from the runtime context, and leaves out DP attention's ranks."""
     returns_sampling_masks: Annotated[
@@ -110,6 +110,8 @@ class Traits(BaseModel, frozen=True):
         bool, Mark("1.0", "managers/schedule_policies/planner.py", "def calc_priority(")
     ]
     """Whether the waiting queue's order is returned by a planner, and not sorted in place."""
+    has_platform_updates: Annotated[bool, Mark("1.0.1", _UPDATER, "def plugin_weight_update(")]
+    """Whether a platform's own transport can update weights, through a route of its own."""
     samples_reduced_drafts: Annotated[
         bool, Mark("1.0.1", "speculative/eagle_worker_v2.py", "draft_probs_to_target_vocab")
     ]

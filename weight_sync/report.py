@@ -58,7 +58,7 @@ class EngineReport:
     drifts: tuple[Drift, ...] = ()
     """What had changed in the engine since the last sync, or still differs after this push.
 
-    If the engine is serving, this sync has restored those tensors.
+    If the engine is serving, this sync has restored them, except in a draft that it was not given.
     """
     restarted: bool = False
     """Whether the engine has restarted since it was last in service."""
@@ -67,7 +67,7 @@ class EngineReport:
     had_stale_cache: bool = False
     """Whether another client had left an earlier target's prefix cache, which this sync flushed."""
     synced_draft: bool = False
-    """Whether the verdict covers a draft: an EAGLE3 model, or MTP layers."""
+    """Whether the verdict covers a draft, which may be MTP layers."""
     sent_bytes: int = 0
     """The bytes of weights and deltas that an engine with the plugin was sent."""
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
-from draft import Draft
 from sglang_bridge.client import CONTROL_DEADLINE_S, EngineClient, distinct_urls, resolve_admin_key
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Role
@@ -16,13 +15,11 @@ from weight_sync.delta import DeltaEncoder
 from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.sources import Target, open_source
-from weight_sync.sources.base import Source
+from weight_sync.sources.base import PushedDraft, Source
 from weight_sync.sources.megatron import Converter
 from weight_sync.sources.tensors import TensorSource
-from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, Resources, SyncRequest, Transaction
-from weight_sync.transports.broadcast import Groups
-from weight_sync.transports.file import Staging
-from weight_sync.updaters.base import EngineState
+from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
+from weight_sync.updaters.base import EngineState, TransferContext
 
 _log = logging.getLogger(__name__)
 
@@ -73,13 +70,12 @@ class WeightSync:
             raise ValueError("`bucket_bytes` and `deadline_s` must be positive.")
         self._key = resolve_admin_key(admin_key)
         self._deadline_s = deadline_s
-        self._resources = Resources(Staging(), Groups(), DeltaEncoder() if delta else None)
+        encoder = DeltaEncoder() if delta else None
+        self._context = TransferContext(transport, engines_are_idle, bucket_bytes, encoder)
         self._keep_staged = keep_staged
         self._engines: dict[str, EngineState] = {}
         self.set_engines(urls)
-        self._transport, self._engines_are_idle = transport, engines_are_idle
         self._converter = converter
-        self._bucket_bytes = bucket_bytes
         self._latest: dict[str, EngineReport] = {}
 
     def set_engines(self, urls: Sequence[str]) -> None:
@@ -93,7 +89,7 @@ class WeightSync:
         """
         wanted = distinct_urls(urls)
         for url in self._engines.keys() - set(wanted):
-            self._resources.groups.leave(url)
+            self._context.groups.leave(url)
         self._engines = {
             url: self._engines.get(url)
             or EngineState(EngineClient(url, self._key, self._deadline_s))
@@ -105,9 +101,9 @@ class WeightSync:
 
         The files are also removed when this object is freed, or its process ends.
         """
-        self._resources.staging.discard()
+        self._context.staging.discard()
         for url in self._engines:
-            self._resources.groups.leave(url)
+            self._context.groups.leave(url)
 
     @property
     def serving(self) -> list[str]:
@@ -146,7 +142,7 @@ class WeightSync:
         self,
         *,
         target: Target | None = None,
-        draft: Draft | None = None,
+        draft: PushedDraft | None = None,
         version: int | None = None,
         mtp: str | Path | None = None,
     ) -> list[EngineReport]:
@@ -160,7 +156,8 @@ class WeightSync:
             target: The policy: a Hugging Face or Megatron model, a list of Megatron chunks, a
                 checkpoint folder, or tensors with Hugging Face names. Any MTP layers in it go to
                 the engines that speculate with them. It is quantised for a block-FP8 engine.
-            draft: The EAGLE3 draft, with its vocabulary map.
+            draft: A `Draft`, which includes its vocabulary map. Without one, a draft that engines
+                hold apart from the target is left alone, and any change in it is reported.
             version: The weight version that engines report for the tokens they generate afterwards.
             mtp: A checkpoint folder with MTP layers, for a `target` that lacks them, as Hugging
                 Face models do. With neither, the engines' MTP layers are left alone.
@@ -183,22 +180,12 @@ class WeightSync:
         first = next(iter(sources.values()))
         layers = None if mtp is None else open_source(mtp)
         label = None if version is None else str(version)
-        signature = first.signature()
+        request = SyncRequest(sources, label, layers, first.signature())
         error: BaseException | None
         if distributed.is_follower(first):
             self._latest, error = distributed.follow(first)
         else:
-            error = await self._run_transaction(
-                SyncRequest(
-                    sources,
-                    label,
-                    self._transport,
-                    self._bucket_bytes,
-                    layers,
-                    signature,
-                    self._engines_are_idle,
-                )
-            )
+            error = await self._run_transaction(request)
             if first.collective:
                 distributed.broadcast_result(self._latest, error)
         if error:
@@ -210,7 +197,7 @@ class WeightSync:
 
     async def _run_transaction(self, request: SyncRequest) -> BaseException | None:
         """Runs the sync and records its reports. Returns any error, for all ranks to raise."""
-        transaction = Transaction(request, self._resources)
+        transaction = Transaction(request, self._context)
         reports = transaction.reports
         try:
             await transaction.run(list(self._engines.values()))
@@ -222,7 +209,7 @@ class WeightSync:
             # An engine that failed may yet read the files, so they must not be overwritten.
             is_clean = all(url in reports and reports[url].serving for url in self._engines)
             if not (self._keep_staged and is_clean):
-                self._resources.staging.discard()
+                self._context.staging.discard()
         return None
 
     def _record(self, engine: EngineState, report: EngineReport, request: SyncRequest) -> None:

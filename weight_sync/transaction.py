@@ -6,7 +6,7 @@ Engines take each step concurrently. One that fails drops out, and the others go
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import methodcaller
 from statistics import mode
@@ -15,16 +15,13 @@ from typing import get_args
 from sglang_bridge.errors import EngineError, MissingPluginError, NoAnswerError
 from sglang_bridge.protocol import Layout, Role
 from sglang_bridge.weights.tensors import Tensors
-from weight_sync.delta import DeltaEncoder
 from weight_sync.distributed import read_source
 from weight_sync.mtp import MtpLayers
 from weight_sync.reading import Bucket, prepared, read_ahead
-from weight_sync.report import EngineReport, TransportName, Verdict
+from weight_sync.report import EngineReport, Verdict
 from weight_sync.sources.base import Source, buckets
 from weight_sync.sources.hf_names import adapt_to_sglang
-from weight_sync.transports.broadcast import Groups
 from weight_sync.transports.cuda_ipc import GpuBuffer
-from weight_sync.transports.file import Staging
 from weight_sync.updaters.base import EngineState, TransferContext, Updater
 from weight_sync.updaters.plugin import PluginUpdater
 from weight_sync.updaters.stock import StockEngine, StockUpdater
@@ -38,43 +35,23 @@ _STRAGGLER_S = 15.0
 
 @dataclass(frozen=True)
 class SyncRequest:
-    """The models to push in one sync, their weight version, and how to send them."""
+    """The models to push in one sync, and their weight version."""
 
     sources: Mapping[Role, Source]
     version: str | None
-    transport: TransportName | None
-    bucket_bytes: int
-    mtp: Source | None = None
+    mtp: Source | None
     """The checkpoint from which engines get their MTP layers, if the target has none."""
-    signature: str | None = None
+    signature: str | None
     """What the target's `signature` method returned."""
-    engines_are_idle: bool = False
-
-
-@dataclass(frozen=True)
-class Resources:
-    """What a trainer keeps from one sync to the next, apart from its knowledge of each engine."""
-
-    staging: Staging
-    groups: Groups
-    encoder: DeltaEncoder | None
 
 
 class Transaction:
     """One sync of all engines. `reports` fills by URL as each engine finishes or fails."""
 
-    def __init__(self, request: SyncRequest, resources: Resources) -> None:
+    def __init__(self, request: SyncRequest, context: TransferContext) -> None:
         self._request = request
-        self._encoder = resources.encoder
         device = next(iter(request.sources.values())).device
-        self._context = TransferContext(
-            device,
-            request.transport,
-            resources.staging,
-            resources.groups,
-            GpuBuffer(device),
-            request.engines_are_idle,
-        )
+        self._context = replace(context, device=device, gpu_buffer=GpuBuffer())
         self._sources = dict(request.sources)
         self._updaters: list[Updater] = []
         self._mtp = MtpLayers((), ())
@@ -140,11 +117,11 @@ class Transaction:
                 adapted = adapt_to_sglang(named, served, [*layouts, *self._mtp.layouts])
                 named = self._mtp.taken_from(adapted)
             yield prepared(
-                buckets(named, self._request.bucket_bytes, groups),
+                buckets(named, self._context.bucket_bytes, groups),
                 self._expected[role],
                 check=check,
                 narrow_for=layouts if is_traced else (),
-                encoder=self._encoder if send and role == "target" else None,
+                encoder=self._context.encoder if send and role == "target" else None,
             )
 
     async def _read(self, role: Role, *, to: Sequence[Updater]) -> None:
@@ -177,7 +154,8 @@ class Transaction:
             names = self._expected[role].names
             await self._run_step(holders, methodcaller("check_complete", role, names))
         is_mtp_due = role == "target" and "draft" not in self._sources
-        if is_mtp_due and (mtp := self._mtp.source(self._request.mtp, served)):
+        mtp = self._mtp.source(self._request.mtp, served) if is_mtp_due else None
+        if mtp:
             self._sources["draft"] = mtp
             await self._read("draft", to=())
 
@@ -233,8 +211,8 @@ class Transaction:
                 raise NoAnswerError(
                     f"{updater.client.url} fell far behind the other engines."
                 ) from None
-            for timer in timers if updater.is_paused else ():
-                if timer.when() is None:
+            for timer in timers:
+                if updater.is_paused and timer.when() is None:
                     timer.reschedule(clock() + _STRAGGLER_S + 4 * (clock() - started))
 
         await self._run_step(updaters, send)
@@ -276,7 +254,7 @@ class Transaction:
                 ]
                 await self._read(role, to=outdated)
         await self._run_step(self._updaters, self._commit)
-        replicas = [opaque for updater in self._updaters if (opaque := updater.opaque_target())]
+        replicas = list(filter(None, (updater.opaque_target() for updater in self._updaters)))
         await self._run_step(self._updaters, partial(self._release, replicas=replicas))
 
     async def run(self, engines: Sequence[EngineState]) -> None:

@@ -2,18 +2,17 @@
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from draft import Draft
-from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
+from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo, WeightDigests
 from sglang_bridge.weights.digest import MAP_TENSOR, Drift, digests, loaded_slices
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, left_out, peaks
 from weight_sync.distributed import is_follower
 from weight_sync.errors import SourceError, SyncError
 from weight_sync.sources import Target, open_source
-from weight_sync.sources.base import Source, buckets
+from weight_sync.sources.base import PushedDraft, Source, buckets
 from weight_sync.sources.hf_names import adapt_to_sglang
 
 T = TypeVar("T")
@@ -110,6 +109,12 @@ def drift_from(role: Role, layout: Layout, expected: list[str], actual: Digests)
     return drift_between(role, layout, wanted, actual)
 
 
+def unpushed_drift(layout: Layout, known: Digests, actual: WeightDigests) -> Drift | None:
+    """Returns how an engine's draft, which specroll does not push, differs from the `known` one."""
+    drift = drift_between("draft", layout, known, actual.roles["draft"])
+    return drift and replace(drift, is_left_alone=True)
+
+
 def expectation_of(
     role: Role, source: Source, served: TargetModelInfo, layouts: Sequence[Layout]
 ) -> Expectation:
@@ -129,7 +134,7 @@ def expectation_of(
 
 def compare(
     role: Role,
-    model: Target | Draft,
+    model: Target | PushedDraft,
     served: TargetModelInfo,
     engines: Sequence[tuple[Layout, Digests]],
 ) -> list[Drift | None]:
@@ -138,7 +143,7 @@ def compare(
     For MTP layers, `model` is a target that has them.
     """
     layouts = [layout for layout, _ in engines]
-    if isinstance(model, Draft):
+    if isinstance(model, PushedDraft):
         expected = Expectation(role, layouts)
         expected.add(model.tensors())
     else:
@@ -175,10 +180,7 @@ def has_no_majority(
     unblamed = [engine for engine, drift in zip(engines, drifts, strict=True) if not drift]
     return [
         not drift
-        and any(
-            kind == layout and other != actual and other.shards != actual.shards
-            for kind, other in unblamed
-        )
+        and any(kind == layout and other.shards != actual.shards for kind, other in unblamed)
         for (layout, actual), drift in zip(engines, drifts, strict=True)
     ]
 
@@ -212,10 +214,7 @@ def find_mismatch(
         frozenset(other.digests.items()) for other in replicas if other.kind == engine.kind
     ]
     actual, majority = frozenset(engine.digests.items()), _majority(comparable)
-    if majority is not None:
-        return (
-            None
-            if actual == majority
-            else ReplicaMismatch(min(actual - majority)[0], in_minority=True)
-        )
-    return ReplicaMismatch(min(actual - frozenset.intersection(*comparable))[0], in_minority=False)
+    if actual == majority:
+        return None
+    agreed = majority or frozenset.intersection(*comparable)
+    return ReplicaMismatch(min(actual - agreed)[0], in_minority=majority is not None)

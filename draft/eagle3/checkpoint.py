@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import torch
 from safetensors import safe_open
@@ -38,6 +39,9 @@ class Draft:
     Raises:
         DraftError: A tensor is missing or unknown, or its shape does not match `config`.
     """
+
+    algorithm: ClassVar[str] = "EAGLE3"
+    """The `--speculative-algorithm` under which SGLang runs it."""
 
     config: DraftConfig
     weights: Mapping[str, Tensor]

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,8 @@ class EngineActor:
             return " ".join([lines[0].partition(" The end of")[0], *own])
         if self._engine.stopped:
             time.sleep(_EXIT_GRACE_S)  # a profiler stops a process for a moment
-        return (stopped := self._engine.stopped) and f"The engine has stopped: {stopped}."
+        stopped = self._engine.stopped
+        return stopped and f"The engine has stopped: {stopped}."
 
     def stop(self) -> None:
         if self._engine:
@@ -245,8 +246,6 @@ def launch_engines(
     spec: EngineSpec, count: int, log_dir: Path, *, is_public: bool = False
 ) -> Iterator[RayEngines]:
     """Yields `count` ready engines on the current Ray instance. Each gets a different seed."""
-    with ExitStack() as running:
-        fleet = RayEngines(spec, count, log_dir, is_public)
-        running.callback(fleet.close)
+    with closing(RayEngines(spec, count, log_dir, is_public)) as fleet:
         fleet.start()
         yield fleet

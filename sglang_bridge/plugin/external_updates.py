@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import ranks
-from sglang_bridge.plugin.models import LiveModel
+from sglang_bridge.plugin.live_model import LiveModel
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
 from specroll_core.weight_files import map_files, weight_files
@@ -20,14 +20,11 @@ _BATCH_BYTES = 2**28
 
 
 class ExternalUpdate:
-    """One update request from another client, with its load replaced by one that validates first.
+    """One update request from another client, whose load is made to validate first."""
 
-    With `whole`, the request must carry every tensor of the model, as a draft update must.
-    """
-
-    def __init__(self, model: LiveModel, *, whole: bool) -> None:
+    def __init__(self, model: LiveModel) -> None:
         self._model = model
-        self._whole = whole
+        self._whole = model.loads_whole
         self._has_synced_ranks = False
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -43,7 +40,8 @@ class ExternalUpdate:
             tensors, size = {}, 0
             for name, tensor in stream:
                 tensors[name] = tensor
-                if (size := size + tensor.nbytes) >= limit:
+                size += tensor.nbytes
+                if size >= limit:
                     break
             self._model.check(tensors, strict=False, whole=self._whole)
             return tensors
@@ -57,7 +55,8 @@ class ExternalUpdate:
             while batch:  # with no collective, since ranks may get different tensors
                 yield from batch.items()
                 batch.clear()
-                names.extend(batch := next_batch())
+                batch = next_batch()
+                names.extend(batch)
 
         module = self._model.module
         if limit == math.inf:

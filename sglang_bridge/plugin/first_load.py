@@ -4,7 +4,7 @@ It records the checkpoint's names and shapes, and which parameters are repacked 
 they are loaded. A repacked parameter is no longer a slice of the checkpoint.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -94,6 +94,10 @@ def recorded_checkpoint(model: nn.Module) -> list[TensorSpec]:
     return _checkpoints.get(model, [])
 
 
+def recorded_names(model: nn.Module) -> set[str]:
+    return {spec.name for spec in recorded_checkpoint(model)}
+
+
 def checkpoint_of(runner: Any) -> list[TensorSpec]:
     """Returns the tensors of a model's checkpoint, even under a load format such as `dummy`."""
     if specs := recorded_checkpoint(runner.model):
@@ -116,27 +120,25 @@ def _is_tied(runner: Any) -> bool:
         getattr(c, "tie_word_embeddings", False) for c in (config.hf_config, config.hf_text_config)
     )
     has_own_head = any(name == _HEAD for name, _ in runner.model.named_parameters())
-    return asked and not (has_own_head and _HEAD in _names(recorded_checkpoint(runner.model)))
+    return asked and not (has_own_head and _HEAD in recorded_names(runner.model))
 
 
-def _names(specs: Iterable[TensorSpec]) -> Iterator[str]:
-    return (spec.name for spec in specs)
-
-
-def target_checkpoint(runner: Any) -> list[TensorSpec]:
-    """Returns the tensors that a push of the target has, which never include a tied head."""
+def pushed_tensors(runner: Any) -> list[TensorSpec]:
+    """Returns the tensors that a push of a model has, which never include a tied head."""
     is_tied = _is_tied(runner)
     return [spec for spec in checkpoint_of(runner) if not (is_tied and spec.name == _HEAD)]
 
 
 def describe_target(runner: Any) -> TargetModelInfo:
     quantisation = getattr(runner.model_config.hf_config, "quantization_config", None)
-    is_fp8 = isinstance(quantisation, dict) and quantisation.get("quant_method") == "fp8"
+    fp8_block = None
+    if isinstance(quantisation, dict) and quantisation.get("quant_method") == "fp8":
+        fp8_block = quantisation.get("weight_block_size")
     return TargetModelInfo(
         architecture=type(runner.model).__name__,
         vocab_size=runner.model_config.vocab_size,
         tied=_is_tied(runner),
-        fp8_block=quantisation.get("weight_block_size") if quantisation and is_fp8 else None,
+        fp8_block=fp8_block,
     )
 
 

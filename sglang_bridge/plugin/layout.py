@@ -12,15 +12,18 @@ from sglang_bridge.protocol import Layout, Shard, TensorSpec
 from sglang_bridge.tracing.memory import Slot, storage_of
 from sglang_bridge.tracing.trace import Tracing, trace
 from sglang_bridge.weights.digest import combined_digest
-from sglang_bridge.weights.tensors import dtype_name
+from sglang_bridge.weights.tensors import Tensors, dtype_name
 
 _REPACKED = "SGLang repacks it for a kernel after loading"
 _MOVING = "--enable-eplb moves experts between ranks"
 
 
-def is_shared(tensor: Tensor, target: nn.Module) -> bool:
-    """Returns whether a draft's tensor is one of the target's."""
-    return storage_of(tensor) in map(storage_of, target.parameters())
+def shared_names(draft: nn.Module, target: nn.Module) -> list[str]:
+    """Returns the names under which a draft's loader would write into the target's tensors."""
+    targets = set(map(storage_of, target.parameters()))
+    parameters = draft.named_parameters(remove_duplicate=False)
+    bare = [name.removeprefix("model.") for name, p in parameters if storage_of(p) in targets]
+    return [*bare, *(f"model.{name}" for name in bare)]
 
 
 def trace_rank(model: Any, specs: Sequence[TensorSpec], target: nn.Module | None) -> Tracing:
@@ -38,14 +41,16 @@ def trace_rank(model: Any, specs: Sequence[TensorSpec], target: nn.Module | None
     )
 
 
+def _whole_shard(name: str, tensor: Tensor) -> Shard:
+    shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
+    return Shard(name=name, full_shape=shape, dtype=dtype, dim=0, start=0, stop=len(tensor))
+
+
 def gather_layout(
-    tracing: Tracing,
-    specs: Sequence[TensorSpec],
-    *,
-    extra: Sequence[Shard] = (),
-    shared: Sequence[str] = (),
+    tracing: Tracing, specs: Sequence[TensorSpec], state: Tensors, shared: Sequence[str]
 ) -> Layout:
-    """Returns the layout of all ranks. Each has the `extra` shards after those that it traced."""
+    """Returns the layout of all ranks. Each holds all of `state`, after the shards it traced."""
+    extra = [_whole_shard(name, tensor) for name, tensor in state.items()]
     slots = tracing.opaque
     unloadable = (s for s in slots if not first_load.repacked(s.module).get(s.attribute, True))
     per_rank = ranks.gather(

@@ -13,12 +13,12 @@ from sglang_bridge import hooks, protocol, versions
 from sglang_bridge.hooks import MANAGER, Hook
 from sglang_bridge.plugin import (
     first_load,
-    live_draft,
     models,
     ranks,
     receiver,
     routes,
     scans,
+    speculation,
     staged,
     steps,
 )
@@ -46,7 +46,7 @@ def _this_rank(runner: Any) -> Rank:
 def _handshake(manager: Any) -> Handshake:
     global _instance
     _instance = _instance or uuid.uuid4().hex  # not at import, which forked engines share
-    runner, draft = manager.tp_worker.model_runner, live_draft.current()
+    runner = manager.tp_worker.model_runner
     all_ranks = ranks.gather(ranks.run_on_all_ranks(lambda: _this_rank(runner)))
     histogram, idle_steps = steps.totals()
     return Handshake(
@@ -60,15 +60,10 @@ def _handshake(manager: Any) -> Handshake:
         reaches_all_ranks=ranks.are_all_reached(),
         staging_dir=staged.staging_dir(),
         group=receiver.group_name(),
-        draft_steps=draft.steps if draft else None,
-        draft_topk=draft.worker.topk if draft else 1,
-        draft_tokens=draft.draft_tokens if draft else None,
-        rejection_sampling=bool(runner.server_args.speculative_use_rejection_sampling),
-        has_mtp=len(live_draft.mtp_models(manager)) == 1,
-        has_chained_mtp=len(live_draft.mtp_models(manager)) > 1,
+        draft=speculation.info(),
         accept_histogram=histogram,
         idle_steps=idle_steps,
-        pace=steps.decode_stats(),
+        decode_stats=steps.decode_stats(),
         released=sorted(manager.offload_tags),
         simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
     )
@@ -108,8 +103,8 @@ def _answer(manager: Any, query: Query) -> BaseModel:
 
 def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
     """Answers a specroll query, and passes any other request on to SGLang."""
-    if request.action in _PUSH_TEST_ACTIONS and live_draft.current():
-        return routes.without_draft(original, manager, request)
+    if request.action in _PUSH_TEST_ACTIONS:
+        return routes.without_own_draft(original, manager, request)
     if not request.action.startswith(protocol.QUERY_PREFIX):
         return original(manager, request)
     try:

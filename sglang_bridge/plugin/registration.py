@@ -5,8 +5,8 @@ def register() -> None:
     """Registers the plugin's hooks with SGLang."""
     from sglang_bridge import hooks
     from sglang_bridge.plugin import (
+        eagle3,
         first_load,
-        live_draft,
         liveness,
         prefix_cache,
         probe_first,
@@ -14,11 +14,12 @@ def register() -> None:
         resume,
         routes,
         slime_top_p,
+        speculation,
         steps,
         supports,
     )
 
-    updating = (first_load, live_draft, prefix_cache, routes)
+    updating = (eagle3, first_load, prefix_cache, routes, speculation)
     decoding = (probe_first, slime_top_p, steps, supports)
     for module in (*updating, *decoding, liveness, queries, resume):
         hooks.wrap(module.HOOKS)

@@ -8,21 +8,23 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import MANAGER, Hook
-from sglang_bridge.plugin import (
-    external_updates,
-    live_draft,
-    models,
-    prefix_cache,
-    ranks,
-    scans,
-    update,
-)
+from sglang_bridge.plugin import models, prefix_cache, ranks, scans, speculation, update
+from sglang_bridge.plugin.external_updates import ExternalUpdate, load_directly, validate_checkpoint
 from sglang_bridge.protocol import LOAD_FORMAT
 
 
-def without_draft(original: Hook, manager: Any, request: Any) -> Any:
-    """Runs SGLang's handler with the draft worker hidden, so that it acts only on the target."""
-    draft_worker, manager.draft_worker = manager.draft_worker, None
+class _LayersInTarget:
+    """Stands in for a draft worker that has MTP layers beside a draft with weights of its own."""
+
+    def weight_update_runners(self) -> list[tuple[str, Any]]:
+        return [("draft", runner) for runner in speculation.in_target]
+
+
+def without_own_draft(original: Hook, manager: Any, request: Any) -> Any:
+    """Runs SGLang's handler so that it reaches only what is in the target's checkpoint."""
+    draft_worker = manager.draft_worker
+    if speculation.has_own_draft():
+        manager.draft_worker = _LayersInTarget() if speculation.in_target else None
     try:
         return original(manager, request)
     finally:
@@ -31,7 +33,7 @@ def without_draft(original: Hook, manager: Any, request: Any) -> Any:
 
 def _to_target(original: Hook, manager: Any, request: Any) -> Any:
     """Updates only the target. The push counts as unfinished until a request flushes the cache."""
-    reply = without_draft(original, manager, request)
+    reply = without_own_draft(original, manager, request)
     if reply.success:
         models.one(manager, "target").is_in_mid_push = not request.flush_cache
     return reply
@@ -47,17 +49,15 @@ def _from_tensor(original: Hook, manager: Any, request: Any) -> Any:
 def _validated(original: Hook, manager: Any, request: Any) -> Any:
     """Validates and loads another client's update, into the target unless it selects the draft."""
     if versions.installed().has_update_sessions and request.selector == "draft":
-        return external_updates.ExternalUpdate(models.one(manager, "draft"), whole=True).run(
-            original, manager, request
-        )
-    target = external_updates.ExternalUpdate(models.one(manager, "target"), whole=False)
+        return ExternalUpdate(models.one(manager, "draft")).run(original, manager, request)
+    target = ExternalUpdate(models.one(manager, "target"))
     return target.run(partial(_to_target, original), manager, request)
 
 
 def _from_disk(original: Hook, manager: Any, request: Any) -> Any:
     """Validates a checkpoint, and loads it into the target alone."""
     target = models.one(manager, "target")
-    tensors = external_updates.validate_checkpoint(target, request)
+    tensors = validate_checkpoint(target, request)
     try:
         reply = _to_target(original, manager, request)
     except Exception:  # no dry run covered this load, and some weights may be written
@@ -68,11 +68,11 @@ def _from_disk(original: Hook, manager: Any, request: Any) -> Any:
     return reply
 
 
-def _post_process(original: Hook, manager: Any, request: Any) -> Any:
-    """Repacks only what another client's push has reached, since twice would ruin a draft."""
-    if live_draft.current() is None:
+def _from_platform(original: Hook, manager: Any, request: Any) -> Any:
+    """Routes an update whose transport may write parameters itself, and so is not validated."""
+    if request.selector == "draft":
         return original(manager, request)
-    return without_draft(original, manager, request)
+    return _to_target(original, manager, request)
 
 
 def _on_continue_generation(original: Hook, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ def _on_continue_generation(original: Hook, *args: Any, **kwargs: Any) -> Any:
 def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
     """Makes a hook that runs `handle`, and turns its errors into replies of type `failure`.
 
-    On an engine without an EAGLE3 draft, other clients' updates go straight to SGLang.
+    Unless a draft has weights of its own, other clients' updates go straight to SGLang.
     """
 
     def hook(original: Hook, manager: Any, request: Any) -> Any:
@@ -91,7 +91,7 @@ def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
         is_specroll_push = handle is _from_tensor and request.load_format == LOAD_FORMAT
         if not is_specroll_push:
             original = partial(prefix_cache.watching, original)
-            if live_draft.current() is None:
+            if not speculation.has_own_draft():
                 return original(manager, request)
         try:
             return handle(original, manager, request)
@@ -117,9 +117,11 @@ HOOKS: dict[str, Hook] = {
     f"{MANAGER}.update_weights_from_ipc": _route(
         _to_target, io_struct.UpdateWeightsFromIPCReqOutput
     ),
-    f"{versions.installed().loading_module}._model_load_weights_direct": (
-        external_updates.load_directly
-    ),
+    f"{versions.installed().loading_module}._model_load_weights_direct": load_directly,
 }
-if versions.installed().has_post_process_route:
-    HOOKS[f"{MANAGER}.post_process_weights"] = _post_process
+if versions.installed().has_post_process_route:  # repacking a draft twice would ruin it
+    HOOKS[f"{MANAGER}.post_process_weights"] = without_own_draft
+if versions.installed().has_platform_updates:
+    HOOKS[f"{MANAGER}.plugin_weight_update"] = _route(
+        _from_platform, io_struct.PluginWeightUpdateReqOutput
+    )

@@ -1,7 +1,8 @@
 """Digests the weights over many short requests, between which generation goes on."""
 
 import time
-from collections.abc import Collection, Generator
+from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 from sglang_bridge.plugin import models, ranks
@@ -16,12 +17,9 @@ class _Scan:
 
     def __init__(self, manager: Any, roles: Collection[Role]) -> None:
         self.is_torn = False
-        self.found: dict[Role, Digests] = {}
-        self._steps = self._run({role: models.one(manager, role) for role in roles})
-
-    def _run(self, live: dict[Role, models.LiveModel]) -> Generator[None, None, None]:
-        for role, model in live.items():
-            self.found[role] = yield from model.digest_gradually()
+        self.found = {role: Digests(shards=[], opaque={}) for role in roles}
+        steps = [models.one(manager, role).digest_gradually(self.found[role]) for role in roles]
+        self._steps = chain(*steps)
 
     def advance(self) -> bool:
         """Works for one slice of time, and returns whether the scan is complete."""
@@ -49,4 +47,4 @@ def advance(manager: Any, name: str, roles: Collection[Role]) -> WeightDigests:
     if len(_scans) >= _MAX_SCANS:
         del _scans[next(iter(_scans))]
     _scans[name] = scan
-    return WeightDigests(roles={}, unproved=[], in_mid_push=False, is_partial=True)
+    return WeightDigests(roles={}, unverified=[], in_mid_push=False, is_partial=True)

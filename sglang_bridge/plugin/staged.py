@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from sglang_bridge.plugin import ranks
-from sglang_bridge.plugin.models import LiveModel
+from sglang_bridge.plugin.live_model import LiveModel
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, StagedFiles
 from sglang_bridge.weights import delta, packing
 from sglang_bridge.weights.tensors import Tensors

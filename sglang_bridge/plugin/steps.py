@@ -11,7 +11,7 @@ from typing import Any
 
 from sglang_bridge.adaptive_steps import CONFIG_KEY, AdaptiveStepPolicy
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import live_draft, prefix_cache, ranks
+from sglang_bridge.plugin import prefix_cache, ranks, speculation
 from sglang_bridge.protocol import PIN_PARAMETER, DecodeStats
 from sglang_bridge.stopwatch import Stopwatch
 
@@ -55,14 +55,14 @@ def _make_step_policy(worker: Any, overlaps: bool) -> None:
         )
 
 
-def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
+def _step_count(batch: Any, most: int) -> int | None:
     """Returns the number of draft steps for this batch, or None to leave the choice to SGLang."""
     has_probe = any(map(is_pinned, batch.reqs))
     if _step_policy is None or not batch.forward_mode.is_decode():
-        return draft.steps if has_probe else None
+        return most if has_probe else None
     if has_probe:
         _chosen.append(None)
-        return draft.steps
+        return most
     steps, is_timed = _step_policy.choose(len(batch.reqs))
     _chosen.append(_Choice(len(batch.reqs), steps, is_timed))
     return steps
@@ -70,12 +70,13 @@ def _step_count(batch: Any, draft: live_draft.LiveDraft) -> int | None:
 
 def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs a batch with the chosen step count, and keeps SGLang's controller from changing it."""
-    controller, draft = worker.adaptive_controller, live_draft.current()
-    if controller is None or draft is None:
+    controller, draft = worker.adaptive_controller, speculation.info()
+    if controller is None or draft is None or draft.weights != "own":
         return original(worker, batch, *args, **kwargs)
     # Only the overlap scheduler passes this. SGLang can turn that off, whatever the flags say.
     _make_step_policy(worker, kwargs.get("on_publish") is not None)
-    if (steps := _step_count(batch, draft)) is None:
+    steps = _step_count(batch, draft.steps)
+    if steps is None:
         return original(worker, batch, *args, **kwargs)
     controller._activate(steps)
     worker.adaptive_controller = None
@@ -124,15 +125,16 @@ def _count_decode_step(
     live = [request for request in batch.reqs if not (request.finished() or request.is_retracted)]
     steps = result.speculative_num_draft_tokens - 1
     before = [request.spec_num_correct_drafts for request in live]
-    for request in live if not steps and live_draft.current() else ():
-        # In advance, because SGLang counts the step and replies in one call.
-        histogram = request.spec_correct_drafts_histogram
-        histogram[:1] = [sum(histogram[:1]) - 1]
+    if not steps and speculation.has_own_draft():
+        for request in live:  # in advance, because SGLang counts the step and replies in one call
+            histogram = request.spec_correct_drafts_histogram
+            histogram[:1] = [sum(histogram[:1]) - 1]
     outcome = original(processor, batch, result, *args, **kwargs)
     accepted = [r.spec_num_correct_drafts - had for r, had in zip(live, before, strict=True)]
     _steps.update(count if steps else None for count in accepted)
     seconds = _seconds_since_last_result()
-    if _step_policy and _chosen and (chosen := _chosen.popleft()):
+    chosen = _chosen.popleft() if _chosen else None
+    if _step_policy and chosen:
         _step_policy.record(
             chosen.batch_size,
             steps,

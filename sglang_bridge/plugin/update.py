@@ -12,7 +12,7 @@ from sglang.srt.managers import io_struct
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import live_draft, models, prefix_cache, ranks, receiver, staged
+from sglang_bridge.plugin import models, prefix_cache, ranks, receiver, speculation, staged
 from sglang_bridge.protocol import (
     Role,
     StagedFiles,
@@ -35,7 +35,7 @@ class _Push:
     selector: str | None = None
     """The selector of the SGLang update session that this push has open, if any."""
     draft: Tensors = field(default_factory=dict)
-    """An EAGLE3 draft's tensors so far. It is loaded whole, with its map, or not at all."""
+    """The tensors so far of a draft that `loads_whole`."""
 
 
 _current_push: _Push | None = None
@@ -99,8 +99,9 @@ def _open_session(push: _Push, manager: Any, selector: str) -> None:
 def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
     """Writes validated tensors, and any deltas among them, into the model with this role."""
     tensors, deltas = delta.separate(tensors)
-    model, mtp = models.one(manager, role), live_draft.mtp_models(manager)
-    chained = mtp if len(mtp) > 1 else []  # several MTP models have no layout, and get the stream
+    model = models.one(manager, role)
+    # MTP layers that are one of several drafts have no layout, and get the target's stream.
+    chained = [] if "draft" in models.of(manager) else speculation.in_target
     if unloadable := model.validator.layout.unloadable:
         raise ranks.Refusal(f"SGLang has rearranged {unloadable}, and cannot load it again")
     if model.is_repacked:  # ending the session repacks it again, whatever has been loaded
@@ -112,17 +113,17 @@ def _load(manager: Any, push: _Push, role: Role, tensors: Tensors) -> None:
         model.write(lambda: model.load(tensors))
     if deltas:
         model.write(lambda: model.apply(deltas))
-    for layers in chained:
-        model.write(partial(layers.load_weights, tensors.items()))
+    for runner in chained:
+        model.write(partial(runner.model.load_weights, tensors.items()))
 
 
 def _receive_bucket(manager: Any, push: _Push, bucket: WeightBucket) -> None:
-    """Fetches a bucket and loads it. A streamed EAGLE3 bucket is kept until the push ends."""
+    """Fetches a bucket and loads it. A draft that `loads_whole` waits until the push ends."""
     model = models.one(manager, bucket.role)
     tensors = ranks.run_on_all_ranks(lambda: receiver.fetch(bucket))
     if isinstance(bucket, StagedFiles):  # validated already
         _load(manager, push, bucket.role, tensors)
-    elif bucket.role == "draft" and live_draft.current():
+    elif model.loads_whole:
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
     else:
         # Reading the values would lengthen the pause. The trainer has, and the digests cover them.

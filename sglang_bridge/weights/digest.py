@@ -125,3 +125,5 @@ class Drift:
     """A description of the earlier model that the engine holds, if it matches one."""
     after_push: bool = False
     """Whether the right model was just pushed, and still differs."""
+    is_left_alone: bool = False
+    """Whether it is a draft that the sync was not given, and so has not restored."""

@@ -167,7 +167,7 @@ def _measure(config: Config, task: Task, plan: Plan, out: Path) -> Results:
         for size in plan.batch_sizes:
             note(f"Batch {size}")
             results.rollouts[size] = _sweep(engines, config, task, size, plan.rounds)
-            decode_stats = run_sync(engines[ONLINE].handshake()).pace
+            decode_stats = run_sync(engines[ONLINE].handshake()).decode_stats
             results.step_speedups = decode_stats.speedups if decode_stats else {}
             results.save(out)
     return results

@@ -12,7 +12,6 @@ from rich.table import Table
 from draft import Draft
 from sglang_bridge.client import EngineClient, distinct_urls, resolve_admin_key
 from sglang_bridge.errors import MissingPluginError
-from sglang_bridge.protocol import Handshake
 from sglang_bridge.router import engines_behind
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
@@ -29,7 +28,7 @@ def _summary(health: EngineHealth, alarms: Sequence[Alarm]) -> dict[str, Any]:
         is_on = info.speculative_algorithm and not (health.probe and not health.probe.verify_steps)
         summary |= {
             "sglang": info.version,
-            "plugin": "live" if isinstance(plugin, Handshake) else absent,
+            "plugin": "live" if status.handshake else absent,
             "speculation": info.speculative_algorithm if is_on else "off",
             "max_running_requests": info.max_running_requests,
         }

@@ -14,9 +14,11 @@ def _line(report: EngineReport, has_draft: bool) -> str:
     line = f"{report.url} {report.verdict}"
     if report.transport and report.serving:
         line += f" (by {report.transport}, paused for {report.pause_s:.2f} s)"
+    elif report.serving and report.had_stale_cache:
+        line += " (it already had these weights, and an earlier target's prefix cache is now "
+        line += "flushed)"
     elif report.serving:
-        flushed = ", and an earlier target's prefix cache is now flushed" * report.had_stale_cache
-        line += f" (it already had these weights{flushed})"
+        line += " (it already had these weights)"
     if report.serving and report.synced_draft and not has_draft:
         line += ", MTP layers included"
     return f"{line}: {report.problem}" if report.problem else line

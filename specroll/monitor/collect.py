@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sglang_bridge.client import EngineClient, Generation
+from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.engine_status import engine_status
 from sglang_bridge.errors import EngineError, EngineRefusalError, NotFiniteError
+from sglang_bridge.generation import Generation
 from sglang_bridge.probe import Probe, reading
-from sglang_bridge.protocol import Handshake
 from specroll.monitor.diagnose import EngineHealth
 
 Expect = Callable[[Sequence[Sequence[int]], Sequence[Sequence[int]]], AcceptCounts]
@@ -19,16 +19,14 @@ _ONE_TOKEN = Probe([range(8)], new_tokens=1)
 
 
 async def _run_probe(engine: EngineClient, health: EngineHealth, probe: Probe) -> list[Generation]:
-    plugin = health.status and health.status.plugin
-    # Only the plugin can see an engine's environment.
-    options = {} if isinstance(plugin, Handshake) else {"with_best": True}
+    with_best = not health.handshake  # only the plugin can see an engine's environment
     try:
-        return await probe.run(engine, **options)
+        return await probe.run(engine, with_best=with_best)
     except EngineRefusalError:
         if not probe.grammar:
             raise
         # The engine has another grammar backend.
-        return await replace(probe, grammar={}).run(engine, **options)
+        return await replace(probe, grammar={}).run(engine, with_best=with_best)
 
 
 async def examine(
@@ -47,7 +45,7 @@ async def examine(
         if not (probe and health.status.info.speculative_algorithm):
             await _ONE_TOKEN.run(engine)
             return []
-        if isinstance(plugin := health.status.plugin, Handshake) and plugin.simulates_acceptance:
+        if health.handshake and health.handshake.simulates_acceptance:
             return []  # its counts are simulated, and its tokens would break a grammar
         replies = await _run_probe(engine, health, probe)
     except NotFiniteError:
@@ -71,6 +69,7 @@ def add_expectations(
     known: dict[str, AcceptCounts] = {}
     for health, engine_replies in zip(fleet, replies, strict=True):
         if engine_replies:
-            if (key := str(engine_replies)) not in known:
+            key = str(engine_replies)
+            if key not in known:
                 known[key] = expect(probe.token_prompts, engine_replies)
             health.expected = known[key]

@@ -18,6 +18,7 @@ SGLANG_REQUEST_CAP = 48
 MIN_TOLERANCE, MAX_TOLERANCE = 0.15, 0.3
 _MIN_EXTRA_STEPS = 3
 _DEAD_ACCEPT_LENGTH = 1.05
+_NOT_PUSHED = "This run does not push that draft, so restart the engine to restore it"
 
 
 @dataclass
@@ -38,7 +39,8 @@ class EngineHealth:
     """What it had no time for, though it is alive."""
     has_stale_cache: bool = False
     status: EngineStatus | None = None
-    should_have_draft: bool = True
+    needed_algorithm: str | None = None
+    """SGLang's algorithm for the draft that it is given, if it is given one."""
     draft_is_verified: bool = False
     target_is_verified: bool = False
     concurrency: int | None = None
@@ -49,6 +51,10 @@ class EngineHealth:
     """Whether its log-probs are NaN or infinite."""
     probe: AcceptCounts | None = None
     expected: AcceptCounts | None = None
+
+    @property
+    def handshake(self) -> Handshake | None:
+        return self.status.handshake if self.status else None
 
 
 def _diagnose_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
@@ -72,14 +78,13 @@ def _diagnose_drift(drift: Drift, was_verified: bool) -> tuple[str, str]:
 
 def _diagnose_settings(health: EngineHealth, status: EngineStatus) -> Iterator[tuple[str, str]]:
     """Yields an alarm name and evidence for each problem in how the engine was started."""
-    info, plugin = status.info, status.plugin
-    algorithm = info.speculative_algorithm
-    wanted = status.has_eagle3_checkpoint or health.should_have_draft
+    info, algorithm = status.info, status.info.speculative_algorithm
+    wanted = health.needed_algorithm or status.needed_algorithm
     if wanted and algorithm is None:
         yield "draft-not-loaded", "it was started without a draft"
-    elif wanted and algorithm != "EAGLE3":
-        yield "wrong-algorithm", f"it runs {algorithm}, and the draft is for EAGLE3"
-    if isinstance(plugin, MissingPluginError) and (wanted or algorithm == "EAGLE3"):
+    elif wanted and algorithm != wanted:
+        yield "wrong-algorithm", f"it runs {algorithm}, and the draft is for {wanted}"
+    if isinstance(status.plugin, MissingPluginError) and (wanted or info.has_own_draft):
         yield (
             "plugin-missing",
             "it doesn't answer the handshake, so a policy push would hit its draft",
@@ -89,7 +94,7 @@ def _diagnose_settings(health: EngineHealth, status: EngineStatus) -> Iterator[t
             "lossy-acceptance",
             f"it accepts drafts from a probability of {info.accept_threshold:g}",
         )
-    if algorithm and isinstance(plugin, Handshake) and plugin.simulates_acceptance:
+    if algorithm and status.handshake and status.handshake.simulates_acceptance:
         yield "simulated-acceptance", "SGLANG_SIMULATE_ACC_LEN is set"
     elif algorithm and health.greedy_is_not_argmax:
         yield "simulated-acceptance", "at temperature 0 it emits tokens that are not the likeliest"
@@ -132,8 +137,9 @@ def _diagnose_probe(
     health: EngineHealth, fleet: Sequence[EngineHealth], tolerance: float
 ) -> tuple[str, str] | None:
     """Returns an alarm name and evidence if the engine accepts too little on the probe."""
-    if not (health.probe and (measured := health.probe.accept_length)):
+    if not (health.probe and health.probe.accept_length):
         return None
+    measured = health.probe.accept_length
     lengths = [other.probe.accept_length for other in fleet if other is not health and other.probe]
     peers = median(filter(None, lengths)) if any(lengths) else None
     expected = health.expected and health.expected.accept_length
@@ -155,6 +161,28 @@ def probe_alarms(fleet: Sequence[EngineHealth], tolerance: float) -> list[Alarm]
     return [Alarm(short[0], health.engine, short[1]) for health, short in found if short]
 
 
+def _weight_alarms(health: EngineHealth, *, synced: bool, repaired: bool) -> Iterator[Alarm]:
+    """Yields the alarms that a push can repair, and those for a draft that is never pushed."""
+    pushed = [drift for drift in health.drifts if not drift.is_left_alone]
+    found = [_diagnose_drift(drift, synced) for drift in pushed]
+    if health.restarted and not any(drift.after_push for drift in pushed):
+        evidence = "; ".join(["it is a new process", *(text for _, text in found)])
+        if health.why_it_ended:
+            evidence += f". {health.why_it_ended.removesuffix('.')}"
+        found = [("engine-restarted", evidence)]
+    if health.has_stale_cache:
+        found.append(("stale-cache", "its prefix cache is that of an earlier target"))
+    length = health.probe and health.probe.accept_length
+    for name, evidence in found:
+        if repaired and length:
+            evidence += f". After the push, the probe's accept length is {length:.2f}"
+        yield Alarm(name, health.engine, evidence, repaired)
+    for drift in health.drifts:
+        if drift.is_left_alone:
+            name, evidence = _diagnose_drift(drift, synced)
+            yield Alarm(name, health.engine, f"{evidence}. {_NOT_PUSHED}")
+
+
 def diagnose(
     fleet: Sequence[EngineHealth], tolerance: float = MAX_TOLERANCE, *, synced: bool = True
 ) -> list[Alarm]:
@@ -165,17 +193,11 @@ def diagnose(
     """
     alarms = []
     for health in fleet:
-        weights = [_diagnose_drift(drift, synced) for drift in health.drifts]
-        if health.restarted and not any(drift.after_push for drift in health.drifts):
-            evidence = "; ".join(["it is a new process", *(e for _, e in weights)])
-            cause = f". {health.why_it_ended.removesuffix('.')}" if health.why_it_ended else ""
-            weights = [("engine-restarted", evidence + cause)]
-        if health.has_stale_cache:
-            weights.append(("stale-cache", "its prefix cache is that of an earlier target"))
         found = list(_diagnose_settings(health, health.status)) if health.status else []
         explained = {name for name, _ in found} & {"wrong-algorithm", "simulated-acceptance"}
-        is_known = explained or (health.drifts and not synced)
-        if shortfall := None if is_known else _diagnose_probe(health, fleet, tolerance):
+        is_known = explained or any(drift.is_left_alone or not synced for drift in health.drifts)
+        shortfall = None if is_known else _diagnose_probe(health, fleet, tolerance)
+        if shortfall:
             found.append(shortfall)
         if health.is_not_finite and policy_is_not_finite(fleet):
             found.append(("policy-diverged", "the log-probs that its weights give are not finite"))
@@ -183,9 +205,8 @@ def diagnose(
             evidence = "its log-probs are not finite, unlike another engine's"
             alarms.append(Alarm("bad-engine", health.engine, evidence, is_grave=True))
         if health.disagrees_on:
-            found.append(
-                ("engines-disagree", f"its {health.disagrees_on} is not that of every other engine")
-            )
+            evidence = f"its {health.disagrees_on} is not that of every other engine"
+            found.append(("engines-disagree", evidence))
         if health.busy:
             found.append(("engine-busy", health.busy))
         if health.problem:
@@ -194,13 +215,6 @@ def diagnose(
             found.append(("unverifiable", health.unverifiable.removesuffix(".")))
         is_verified = health.draft_is_verified or health.target_is_verified
         repaired = synced and is_verified and not (health.problem or shortfall)
-        confirmation = ""
-        if repaired and health.probe and health.probe.accept_length:
-            confirmation = (
-                f". After the push, the probe's accept length is {health.probe.accept_length:.2f}"
-            )
-        alarms += [
-            Alarm(name, health.engine, text + confirmation, repaired) for name, text in weights
-        ]
+        alarms += _weight_alarms(health, synced=synced, repaired=repaired)
         alarms += [Alarm(name, health.engine, text) for name, text in found]
     return alarms

@@ -1,9 +1,10 @@
 """Diagnoses running engines for `specroll doctor`, and repairs what a push can fix."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from pathlib import Path
@@ -17,7 +18,7 @@ from sglang_bridge.engine_status import server_info
 from sglang_bridge.errors import EngineError
 from sglang_bridge.liveness import liveness
 from sglang_bridge.probe import Probe, general_prompts
-from sglang_bridge.protocol import Digests, Handshake, Layout, Role
+from sglang_bridge.protocol import Digests, DraftWeights, Layout, Role
 from specroll.console import silence_transformers
 from specroll.hub import load_model
 from specroll.monitor.alarms import WEIGHT_FAULTS, Alarm
@@ -45,13 +46,8 @@ class _EngineCheck:
     health: EngineHealth
     probe: Probe | None = None
     replies: Sequence[list[int]] = ()
-    weights: dict[Role, tuple[Layout, Digests]] | None = None
+    weights: dict[Role, tuple[Layout, Digests]] = field(default_factory=dict)
     has_answered: bool = False
-
-    @property
-    def plugin(self) -> Handshake | None:
-        plugin = self.health.status and self.health.status.plugin
-        return plugin if isinstance(plugin, Handshake) else None
 
     async def _run(self) -> None:
         health = self.health
@@ -63,8 +59,8 @@ class _EngineCheck:
             layouts, digests = await self.engine.layouts(), await self.engine.weight_digests()
             self.weights = {role: (layouts[role], digests.roles[role]) for role in digests.roles}
             health.has_stale_cache = digests.stale_cache
-            if digests.unproved:
-                health.problem = f"a push of its {digests.unproved[0]} failed or was cut off"
+            if digests.unverified:
+                health.problem = f"a push of its {digests.unverified[0]} failed or was cut off"
         self.replies = await examine(self.engine, health, self.probe, check_grammars=True)
 
     async def run(self) -> None:
@@ -105,32 +101,35 @@ class Doctor:
         self._engines = engines
         self._model = model
         self._draft = draft
+        self._algorithm = draft.algorithm if draft else None
 
     def _compare(
         self, role: Role, given: Path | Draft | None, checks: Sequence[_EngineCheck]
     ) -> None:
         """Records how each engine's target or draft differs from the given or the majority's."""
-        comparable = [
-            (check, check.weights[role])
-            for check in checks
-            if check.weights and role in check.weights and check.plugin
-        ]
-        if not comparable:
+        holders = [check.health for check in checks if role in check.weights]
+        engines = [check.weights[role] for check in checks if role in check.weights]
+        if not (holders and holders[0].handshake):
             return
-        if given is not None:
-            first = comparable[0][0].plugin
-            assert first
-            drifts = compare(role, given, first.served, [weights for _, weights in comparable])
+        if given is None:
+            drifts = against_majority(role, engines)
+            for health in compress(holders, has_no_majority(engines, drifts)):
+                health.disagrees_on = role
         else:
-            drifts = against_majority(role, engines := [weights for _, weights in comparable])
-            for check, _ in compress(comparable, has_no_majority(engines, drifts)):
-                check.health.disagrees_on = role
-        for (check, (layout, _)), drift in zip(comparable, drifts, strict=True):
-            health = check.health
-            health.drifts = [*health.drifts, *filter(None, [drift])]
-            health.draft_is_verified |= role == "draft" and given is not None and drift is None
+            drifts = compare(role, given, holders[0].handshake.served, engines)
+        for health, (layout, _), drift in zip(holders, engines, drifts, strict=True):
+            if drift:
+                health.drifts = [*health.drifts, drift]
+            elif role == "draft" and given is not None:
+                health.draft_is_verified = True
             if given is not None and layout.opaque:
                 health.unverifiable = f"in its {role}, {describe_opaque([layout])}"
+
+    def _given_draft(self, algorithm: str, weights: DraftWeights) -> Path | Draft | None:
+        """Returns what an engine's draft must equal, or None if only other engines can tell."""
+        if weights == "in_target":
+            return self._model if self._model and TargetFolder(self._model).has_mtp else None
+        return self._draft if algorithm == self._algorithm else None
 
     @cached_property
     def _target(self) -> HuggingFaceTarget | None:
@@ -144,7 +143,8 @@ class Doctor:
 
     def _predict(self, check: _EngineCheck) -> None:
         """Records the expected probe result of an engine whose draft is verified."""
-        health, drafting = check.health, drafting_of(check.plugin) if check.plugin else None
+        health = check.health
+        drafting = drafting_of(health.handshake) if health.handshake else None
         if health.drifts or not (
             health.draft_is_verified and check.probe and drafting and self._draft
         ):
@@ -160,30 +160,32 @@ class Doctor:
     async def examine(self) -> HealthReport:
         """Checks all engines and returns the findings."""
         checks = [
-            _EngineCheck(
-                engine, EngineHealth(engine.url, should_have_draft=self._draft is not None)
-            )
+            _EngineCheck(engine, EngineHealth(engine.url, needed_algorithm=self._algorithm))
             for engine in self._engines
         ]
         await asyncio.gather(*(check.run() for check in checks))
-        self._compare("target", self._model, checks)
-        with_mtp = [check for check in checks if check.plugin and check.plugin.has_mtp]
-        self._compare("draft", self._draft, [check for check in checks if check not in with_mtp])
-        if with_mtp:
-            has_layers = self._model and TargetFolder(self._model).has_mtp
-            self._compare("draft", self._model if has_layers else None, with_mtp)
+        with_plugin, by_draft = [], defaultdict(list)
         for check in checks:
+            health = check.health
+            if health.handshake:
+                with_plugin.append(check)
+                if draft := health.handshake.draft:
+                    by_draft[draft.algorithm, draft.weights].append(check)
+            elif health.status and (self._model or self._draft):
+                health.unverifiable = str(health.status.plugin)
+        self._compare("target", self._model, with_plugin)
+        for (algorithm, weights), alike in by_draft.items():
+            self._compare("draft", self._given_draft(algorithm, weights), alike)
+        for check in with_plugin:
             self._predict(check)
-            status, health = check.health.status, check.health
-            if status and not check.plugin and (self._model or self._draft):
-                health.unverifiable = str(status.plugin)
         fleet = [check.health for check in checks]
         return HealthReport(fleet, diagnose(fleet, synced=False))
 
     async def repair(self, before: HealthReport) -> HealthReport:
         """Pushes to the engines that need it, checks all again, and returns the new findings."""
         repairable = (*WEIGHT_FAULTS, "out-of-service")
-        if not (urls := [alarm.engine for alarm in before.alarms if alarm.name in repairable]):
+        urls = [alarm.engine for alarm in before.alarms if alarm.name in repairable]
+        if not urls:
             return before
         with suppress(SyncError):  # the second check reports what is still wrong
             await WeightSync(urls).sync(target=self._model, draft=self._draft)

@@ -7,6 +7,7 @@ from typing import Any
 from rollout.metrics import Metrics, accept_metrics, fleet_accept_metrics
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.probe import Probe
 from sglang_bridge.protocol import Handshake
 from specroll.asyncio_utils import run_sync
@@ -38,13 +39,13 @@ class FleetCheck:
         *,
         expect: Expect | None,
         check_grammars: bool,
-        has_eagle3: bool,
+        algorithm: str | None,
     ) -> None:
         self._settings = settings
         self._client_for = client_for
         self._expect = expect
         self._check_grammars = check_grammars
-        self._has_eagle3 = has_eagle3
+        self._algorithm = algorithm
         self._probe: Probe | None = None
         self._is_probe_frozen = False
         self._tolerance: float | None = None
@@ -69,11 +70,7 @@ class FleetCheck:
         `provisional` probe is used only until the next call.
         """
         settings = self._settings
-        prompt_limits = [
-            health.status.info.max_tokens - settings.probe_tokens
-            for _, health in self._latest
-            if health.status
-        ]
+        prompt_limits = [info.max_tokens - settings.probe_tokens for info in self._infos]
         context = min([settings.probe_context, *prompt_limits])
         grammar = grammar if settings.probe_with_grammar else {}
         tails = [prompt[-context:] for prompt in prompts[: settings.probe_prompts]]
@@ -90,21 +87,22 @@ class FleetCheck:
         self._probe, self._is_probe_frozen = probe, probe is not None
 
     @property
+    def _infos(self) -> list[ServerInfo]:
+        return [health.status.info for _, health in self._latest if health.status]
+
+    @property
     def draft_tokens(self) -> int:
         """The most tokens in any engine's verify step, including the one that is not drafted."""
-        infos = (health.status.info for _, health in self._latest if health.status)
-        return max((info.speculative_num_draft_tokens or 1 for info in infos), default=1)
+        return max((info.speculative_num_draft_tokens or 1 for info in self._infos), default=1)
 
     @property
     def draft_steps(self) -> int:
-        """The most draft steps that any engine is configured for."""
-        infos = (health.status.info for _, health in self._latest if health.status)
-        return max((info.speculative_num_steps or 0 for info in infos), default=0)
+        """The most draft tokens that a step of any engine can accept."""
+        return max((info.draft_depth for info in self._infos), default=0)
 
     @property
     def steps_vary(self) -> bool:
-        infos = (health.status.info for _, health in self._latest if health.status)
-        return any(info.speculative_adaptive for info in infos)
+        return any(info.speculative_adaptive for info in self._infos)
 
     @property
     def draft_is_verified(self) -> bool:
@@ -133,7 +131,7 @@ class FleetCheck:
             has_stale_cache=report.had_stale_cache,
             draft_is_verified=report.serving and report.synced_draft,
             target_is_verified=report.serving and report.has_digests,
-            should_have_draft=self._has_eagle3,
+            needed_algorithm=self._algorithm,
             concurrency=traffic.concurrency,
             broke_grammar=traffic.grammar_failures.get(report.url),
         )
@@ -149,18 +147,11 @@ class FleetCheck:
         self._grammar_checked -= {
             health.engine for _, health in engines if health.restarted or health.problem
         }
-        replies = await asyncio.gather(
-            *(
-                examine(
-                    engine,
-                    health,
-                    probe,
-                    check_grammars=self._check_grammars
-                    and health.engine not in self._grammar_checked,
-                )
-                for engine, health in engines
-            )
-        )
+        examinations = []
+        for engine, health in engines:
+            is_due = self._check_grammars and health.engine not in self._grammar_checked
+            examinations.append(examine(engine, health, probe, check_grammars=is_due))
+        replies = await asyncio.gather(*examinations)
         self._grammar_checked |= {
             health.engine
             for _, health in engines
@@ -203,8 +194,7 @@ class FleetCheck:
 
     def handshakes(self) -> list[Handshake]:
         """Returns the handshakes of the last check."""
-        plugins = (health.status.plugin for _, health in self._latest if health.status)
-        return [plugin for plugin in plugins if isinstance(plugin, Handshake)]
+        return [health.handshake for _, health in self._latest if health.handshake]
 
     async def new_handshakes(self) -> list[Handshake]:
         """Asks the engines that served at the last check, and returns the answers that come."""
@@ -218,7 +208,7 @@ class FleetCheck:
         fleet = [health for _, health in self._latest]
         if any(h.unverifiable for h in fleet) or any(h.served.fp8_block for h in self.handshakes()):
             return Precision.QUANTISED
-        dtypes = {health.status.info.dtype for health in fleet if health.status}
+        dtypes = {info.dtype for info in self._infos}
         is_exact = trainer_is_float32 and dtypes <= {"float32", "float"}
         return Precision.FLOAT32 if is_exact else Precision.SIXTEEN_BITS
 

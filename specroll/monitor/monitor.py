@@ -47,7 +47,7 @@ class Monitor:
         *,
         expect: Expect | None,
         check_grammars: bool,
-        has_eagle3: bool = True,
+        algorithm: str | None,
     ) -> None:
         self._settings = settings
         self._logger = logger
@@ -57,7 +57,7 @@ class Monitor:
             client_for,
             expect=expect,
             check_grammars=check_grammars,
-            has_eagle3=has_eagle3,
+            algorithm=algorithm,
         )
         self.policy = PolicyWatch(settings.max_logprob_gap)
         self.rewards = RewardWatch()
@@ -155,7 +155,8 @@ class Monitor:
         for watch in self._row_watches:
             with self.tolerating(type(watch).__name__):
                 self.announce(watch.observe(row))
-        uses_rejection = any(engine.rejection_sampling for engine in self.fleet.handshakes())
+        drafts = (engine.draft for engine in self.fleet.handshakes() if engine.draft)
+        uses_rejection = any(draft.rule == "rejection" for draft in drafts)
         with self.tolerating("the advice on rejection sampling"):
             if advice := self._rules.observe(dict(row), uses_rejection=uses_rejection):
                 note(advice)

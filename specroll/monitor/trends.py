@@ -83,7 +83,7 @@ class CollapseWatch:
 
 def _decode_stats(engines: Iterable[Handshake]) -> dict[str, DecodeStats]:
     """Returns the decoding times of the engines that measure them, by engine process."""
-    return {handshake.instance: handshake.pace for handshake in engines if handshake.pace}
+    return {one.instance: one.decode_stats for one in engines if one.decode_stats}
 
 
 class SpeedupWatch:

@@ -128,14 +128,14 @@ class SessionEngines:
 
     async def _speculation(self, url: str) -> tuple[str, Drafting | None]:
         """Returns an engine's kind of draft, and how it drafts."""
-        handshake, info = await self.client(url).handshake(), await server_info(self.client(url))
+        handshake = await self.client(url).handshake()
         if drafting := drafting_of(handshake):
             return "eagle3", drafting
-        if not info.speculative_algorithm:
+        draft = handshake.draft
+        if draft is None:
             return "none", None
-        is_mtp = info.speculative_algorithm in ("EAGLE", "NEXTN")
-        steps = info.speculative_num_steps
-        return "mtp" if is_mtp else info.speculative_algorithm, Drafting(steps) if steps else None
+        # Any other draft is left to the engine, and only monitored.
+        return "mtp" if draft.weights == "in_target" else "none", Drafting(draft.steps)
 
     def drafting(self, kind: DraftKind) -> Drafting | None:
         """Returns how the engines draft. All must do so alike, and with this kind of draft."""

@@ -114,7 +114,7 @@ class Orchestrator:
                 check_grammars=bool(
                     task["tools"] or task["environment"] or config.rollout.answer_schema
                 ),
-                has_eagle3=trainer.eagle3 is not None,
+                algorithm=trainer.draft.algorithm if trainer.draft else None,
             )
             self._saver = Saver(config, run, ranks, self._monitor, self.step)
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`

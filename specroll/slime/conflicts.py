@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
-from sglang_bridge.engine_status import is_eagle3
+from sglang_bridge.draft_algorithm import algorithm_for
 from sglang_bridge.lossy_flags import lossy_flag
 from specroll.errors import ConfigError
 from specroll.slime.deployment import is_disaggregated, policy_model
@@ -74,7 +74,7 @@ def obstacle_to_trainer_hooks(args: Namespace) -> str | None:
 
 def _speculation_conflicts(args: Namespace) -> Iterator[str]:
     draft = getattr(args, "sglang_speculative_draft_model_path", None)
-    if not has_eagle3(args) and draft and is_eagle3(draft):
+    if not has_eagle3(args) and draft and algorithm_for(draft) == "EAGLE3":
         yield "This draft needs --sglang-speculative-algorithm EAGLE3"
     if has_eagle3(args) and not draft:
         yield "Add --sglang-speculative-draft-model-path, with external engines too"

@@ -20,6 +20,7 @@ from specroll.trainer.predict_accept import drafting_of
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
 from weight_sync.report import describe_opaque
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
+from weight_sync.verify import unpushed_drift
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class SlimeEngines:
         self._known: set[str] = set()
         self._sync: WeightSync | None = None
         self._layouts: dict[str, dict[Role, Layout]] = {}
+        self._first_drafts: dict[str, Digests] = {}
 
     def take_over(self, earlier: "SlimeEngines") -> None:
         """Ends the object of a failed job, and adopts the engines that it took off the router."""
@@ -99,7 +101,9 @@ class SlimeEngines:
             url: one for url, one in zip(urls, found, strict=True) if isinstance(one, Handshake)
         }
 
-    async def _digests(self, handshakes: dict[str, Handshake]) -> dict[str, WeightDigests]:
+    async def _digests(
+        self, handshakes: dict[str, Handshake], roles: list[Role]
+    ) -> dict[str, WeightDigests]:
         """Returns the digests of each engine that answers for all its ranks, by URL."""
         found: dict[str, WeightDigests] = {}
         details: dict[str, Digests] = {}
@@ -107,7 +111,6 @@ class SlimeEngines:
         async def ask(url: str, *, brief: bool) -> None:
             found.pop(url, None)
             handshake = handshakes[url]
-            roles: list[Role] = ["target", "draft"] if handshake.has_mtp else ["target"]
             with suppress(EngineError):  # the monitor's checks will report it
                 if handshake.instance not in self._layouts:  # the first call traces, which is slow
                     self._layouts[handshake.instance] = await self.client(url).layouts()
@@ -129,9 +132,13 @@ class SlimeEngines:
         """The layouts of all engines so far, by id."""
         return {one.id: one for roles in self._layouts.values() for one in roles.values()}
 
-    async def _without_push(self, url: str, digests: WeightDigests, has_mtp: bool) -> EngineReport:
+    async def _without_push(self, url: str, digests: WeightDigests, of: Handshake) -> EngineReport:
         """Returns the report on an engine that specroll pushes nothing to."""
-        report = EngineReport(url, Verdict.VERIFIED, synced_draft=has_mtp)
+        report = EngineReport(url, Verdict.VERIFIED, synced_draft=of.digests_draft("in_target"))
+        if of.digests_draft("own"):
+            first = self._first_drafts.setdefault(of.instance, digests.roles["draft"])
+            if drift := unpushed_drift(self._layouts[of.instance]["draft"], first, digests):
+                report = replace(report, drifts=(drift,))
         if self._keeps_cache or not digests.stale_cache:
             return report
         try:
@@ -152,7 +159,9 @@ class SlimeEngines:
 
     async def _held_drafts(self, urls: Sequence[str]) -> dict[str, str | None]:
         replies = await self._ask_each(urls, ["draft"])
-        return {url: one.summaries.get("draft") for url, one in replies.items() if not one.unproved}
+        return {
+            url: one.summaries.get("draft") for url, one in replies.items() if not one.unverified
+        }
 
     async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
         """Syncs the draft. Since that flushes an old cache, one that is kept needs a reason."""
@@ -205,8 +214,9 @@ class SlimeEngines:
         else:
             reports = list(await self._push(urls, draft))
         handshakes = await self.handshakes([report.url for report in reports if report.serving])
-        digests = await self._digests(handshakes)
-        with_mtp = [url for url in digests if handshakes[url].has_mtp]
+        # A draft that has just been pushed is verified already.
+        digests = await self._digests(handshakes, ["target"] if draft else ["target", "draft"])
+        with_mtp = [url for url in digests if handshakes[url].digests_draft("in_target")]
 
         def weights(role: Role, urls: Iterable[str]) -> EngineWeights:
             layouts = {url: self._layouts[handshakes[url].instance][role] for url in urls}
@@ -228,7 +238,9 @@ class SlimeEngines:
         self._target_check.observe_engines(rollout_id, agreeing)
         for index, report in enumerate(reports):
             if draft is None and (url := report.url) in digests:
-                reports[index] = report = await self._without_push(url, digests[url], url in mtp)
+                reports[index] = report = await self._without_push(
+                    url, digests[url], handshakes[url]
+                )
             if drift := mismatches.get(report.url):
                 problem = "its target differs from that of most engines, until slime's next push"
                 drifts = (*report.drifts, drift)

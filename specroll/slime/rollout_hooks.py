@@ -123,7 +123,7 @@ class RolloutHooks:
             lambda: self._rollout_id,
             expect=None,
             check_grammars=constrains(args, settings),
-            has_eagle3=has_eagle3(args),
+            algorithm="EAGLE3" if has_eagle3(args) else None,
         )
         self._monitor.announce(failures)
         if not self.engines.is_disaggregated:  # such an engine cannot answer a request by itself
@@ -137,7 +137,9 @@ class RolloutHooks:
                 handshake = run_sync(self.engines.quick_client(url).handshake())
             except MissingPluginError as error:
                 raise ConfigError(str(error)) from None
-            if self._pushes_drafts and handshake.draft_steps is None:
+            if self._pushes_drafts and not (
+                handshake.draft and handshake.draft.algorithm == "EAGLE3"
+            ):
                 raise ConfigError(
                     f"{url} has no EAGLE3 draft. Start it with --speculative-algorithm EAGLE3."
                 )

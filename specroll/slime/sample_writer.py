@@ -10,7 +10,7 @@ import numpy
 from rollout import Trajectory
 from rollout.chat.chat_template import ChatTemplate
 from rollout.trajectory import Turn
-from sglang_bridge.client import Generation
+from sglang_bridge.generation import Generation
 from specroll.slime import framework
 from specroll.slime.samples import METADATA_KEY
 

@@ -29,11 +29,10 @@ def probe_episodes(
 
 def drafting_of(engine: Handshake) -> Drafting | None:
     """Returns how an engine runs its EAGLE3 draft, or None if it has none."""
-    if not engine.draft_steps:
+    draft = engine.draft
+    if draft is None or draft.algorithm != Draft.algorithm:
         return None
-    return Drafting(
-        engine.draft_steps, engine.draft_topk, engine.draft_tokens, engine.rejection_sampling
-    )
+    return Drafting(draft.steps, draft.topk, draft.tokens, draft.rule == "rejection")
 
 
 def predicted_counts(

@@ -22,7 +22,7 @@ def test_it_lists_the_live_hooks(engine):
     handshake = engine.handshake()
     routes = {f"update_weights_from_{route}" for route in ("tensor", "distributed", "disk", "ipc")}
     assert routes | {"init_lm_head"} <= {hook.rpartition(".")[2] for hook in handshake.live_hooks}
-    assert (handshake.failed_hooks, handshake.draft_steps) == ([], 3)
+    assert (handshake.failed_hooks, handshake.draft.steps) == ([], 3)
 
 
 def test_it_names_a_hook_that_failed(qwen3, start_engine):

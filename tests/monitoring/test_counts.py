@@ -20,14 +20,12 @@ def test_accept_length_pools_verify_steps():
     ("fields", "accept_length"),
     [
         ({"spec_correct_drafts_histogram": [1, 0, 0, 1]}, 2.5),
-        ({"spec_accept_histogram": [1, 0, 0, 1]}, 2.5),
         ({"spec_num_correct_drafts": 3}, 2.5),
-        ({"spec_accepted_drafts": 3}, 2.5),
-        ({"spec_accept_token_num": 0}, 1.0),
+        ({"spec_num_correct_drafts": 0}, 1.0),
         ({}, None),
     ],
 )
-def test_each_versions_keys_are_read_and_a_missing_count_is_missing(fields, accept_length):
+def test_either_count_is_read_and_a_missing_count_is_missing(fields, accept_length):
     assert AcceptCounts.of_reply({"spec_verify_ct": 2, **fields}).accept_length == accept_length
 
 
@@ -66,4 +64,4 @@ def test_speculation_that_is_switched_off_is_not_dead_and_the_probe_turns_it_on(
 
     probed = asyncio.run(Probe(qwen3.prompts(), 16).run(engine.client))
     assert not any(reply.counts.idle_steps for reply in probed)
-    assert (reading(probed).accept_length > 2, engine.handshake().draft_steps) == (True, 3)
+    assert (reading(probed).accept_length > 2, engine.handshake().draft.steps) == (True, 3)

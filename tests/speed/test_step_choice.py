@@ -92,10 +92,10 @@ def test_an_engine_tries_each_count_and_its_output_does_not_change(
     replies = adaptive.greedy(64)
     assert [r.tokens for r in replies] == [r.tokens for r in engine.greedy(64)]
     assert AcceptCounts.total(reply.counts for reply in replies).idle_steps > 0
-    speedups = adaptive.handshake().pace.speedups
+    speedups = adaptive.handshake().decode_stats.speedups
     assert (sorted(speedups[4]), speedups[4][0]) == ([0, 1, 2, 3], 1)
     assert adaptive.accept_length() == engine.accept_length()
-    assert engine.handshake().pace is None
+    assert engine.handshake().decode_stats is None
 
 
 @pytest.mark.contract
@@ -156,13 +156,13 @@ def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
 
     def noting_the_pace(*args):
         distill(*args)
-        paces.append(engine.handshake().pace)
+        paces.append(engine.handshake().decode_stats)
 
     monkeypatch.setattr(Orchestrator, "_distill", noting_the_pace)
     with join(engine, "draft.path=null") as session:
         session.rollout(PROMPTS)
         row = session.sync()
-    (before,), after = paces, engine.handshake().pace
+    (before,), after = paces, engine.handshake().decode_stats
     assert before.spent_s > 0
     spent_s = after.spent_s - before.spent_s
     saved_s = after.plain_s - before.plain_s - spent_s

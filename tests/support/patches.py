@@ -122,7 +122,7 @@ def simulate_acceptance():
 
 def skip_pushed_drafts():
     """As when SGLang's loader doesn't know a draft's names."""
-    from sglang_bridge.plugin.models import LiveEagle3
+    from sglang_bridge.plugin.eagle3 import LiveEagle3
 
     LiveEagle3.load = lambda draft, tensors: None
 
@@ -154,10 +154,10 @@ def lose_weights_in_an_offload():
     """As the memory saver does on a GPU, where SGLang puts back only the target's buffers."""
     from sglang.srt.utils.torch_memory_saver_adapter import _TorchMemorySaverAdapterNoop
 
-    from sglang_bridge.plugin import live_draft
+    from sglang_bridge.plugin import speculation
 
     def pause(adapter, tag):
-        models = [worker.draft_runner.model for worker in live_draft._workers]
+        models = [runner.model for runner in speculation.runners]
         for model in models if tag == "weights" else ():
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data.zero_()
@@ -167,7 +167,7 @@ def lose_weights_in_an_offload():
 
 def leave_derived_tensors_stale():
     """As a loader would that forgets to derive MLA's absorbed matrices after an update."""
-    from sglang_bridge.plugin.models import LiveModel
+    from sglang_bridge.plugin.live_model import LiveModel
 
     load = LiveModel.load
 

@@ -164,9 +164,9 @@ def test_staged_files_are_overwritten_until_they_are_closed(engine):
 
 
 def scan_a_tensor_at_a_time():
-    from sglang_bridge.plugin import models, scans
+    from sglang_bridge.plugin import live_model, scans
 
-    models._STEP_BYTES_ON_CPU, scans._SLICE_S = 1, 0
+    live_model._STEP_BYTES_ON_CPU, scans._SLICE_S = 1, 0
 
 
 def test_digests_come_in_slices_and_never_mix_two_models(qwen3, start_engine):

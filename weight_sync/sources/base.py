@@ -1,7 +1,7 @@
 """The interface of a weight source, and the grouping of its tensors into buckets."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,14 @@ from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
 
 Named = tuple[str, Tensor]
+
+
+@runtime_checkable
+class PushedDraft(Protocol):
+    """A draft of any kind, which is pushed whole."""
+
+    def tensors(self) -> Tensors:
+        """Returns all that an engine loads, under the names that it loads."""
 
 
 class Source(Protocol):

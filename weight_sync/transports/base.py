@@ -27,12 +27,6 @@ class Transport(Protocol):
 
     async def flush(self) -> list[WeightBucket]:
         """Returns the buckets that were sent and have yet to be loaded, once they are ready."""
-
-
-class StreamingTransport:
-    """The base of transports whose buckets are loaded as they are sent, leaving none to flush."""
-
-    async def flush(self) -> list[WeightBucket]:
         return []
 
 

@@ -24,7 +24,7 @@ from sglang_bridge.protocol import Backend, BroadcastBucket, Done, JoinGroup, Ro
 from sglang_bridge.threads import in_daemon_thread
 from sglang_bridge.weights.broadcast import Group, address_towards, on_device, open_rendezvous
 from sglang_bridge.weights.tensors import Tensors, specs_of
-from weight_sync.transports.base import LoadBucket, StreamingTransport
+from weight_sync.transports.base import LoadBucket, Transport
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
@@ -238,7 +238,7 @@ class _SharedBroadcast:
 
 
 @dataclass
-class BroadcastTransport(StreamingTransport):
+class BroadcastTransport(Transport):
     """A transport that broadcasts each bucket to a paused engine."""
 
     client: EngineClient

@@ -9,20 +9,18 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Role
 from sglang_bridge.weights import cuda_ipc, packing
 from sglang_bridge.weights.tensors import Tensors
-from weight_sync.transports.base import LoadBucket, StreamingTransport
+from weight_sync.transports.base import LoadBucket, Transport
 
 
 class GpuBuffer:
     """The current bucket, packed into one GPU buffer that all engines read at once."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._packed: Tensor | None = None
+    _packed: Tensor | None = None
 
-    def packed(self, bucket: Tensors) -> Tensor:
+    def packed(self, bucket: Tensors, device: torch.device) -> Tensor:
         """Returns the buffer, and packs `bucket` into it on the first call after a `release`."""
         if self._packed is None:
-            self._packed = packing.pack(bucket, self._device)
+            self._packed = packing.pack(bucket, device)
         return self._packed
 
     def release(self) -> None:
@@ -33,17 +31,17 @@ class GpuBuffer:
 
 
 @dataclass
-class CudaIpcTransport(StreamingTransport):
+class CudaIpcTransport(Transport):
     """A transport that gives a paused engine IPC handles to each bucket."""
 
     buffer: GpuBuffer
+    device: torch.device
     ranks: int
 
     async def send(self, role: Role, bucket: Tensors, load_bucket: LoadBucket) -> None:
         try:
-            weight_bucket = cuda_ipc.export_bucket(
-                role, bucket, self.buffer.packed(bucket), self.ranks
-            )
+            packed = self.buffer.packed(bucket, self.device)
+            weight_bucket = cuda_ipc.export_bucket(role, bucket, packed, self.ranks)
         except RuntimeError as error:
             raise EngineError(
                 f"Cannot share GPU memory ({error}). Choose the file transport."

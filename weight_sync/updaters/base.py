@@ -15,13 +15,16 @@ from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo
 from sglang_bridge.weights.digest import combined_digest
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, WeightValidator
+from weight_sync.delta import DeltaEncoder
 from weight_sync.report import EngineReport, TransportName
 from weight_sync.transports.broadcast import BroadcastTransport, Groups
 from weight_sync.transports.cuda_ipc import GpuBuffer
 from weight_sync.transports.file import Staging
 from weight_sync.verify import Expectation, OpaqueDigests, ReplicaMismatch
 
+NO_OWN_DRAFT = "has no draft apart from its target. Restart it with one of this kind and shape."
 _HISTORY = 256
+_CPU = torch.device("cpu")
 
 
 def model_digest(digests: Digests) -> str:
@@ -39,6 +42,8 @@ class EngineState:
     layouts: dict[Role, Layout] = field(default_factory=dict)
     verified: dict[Role, Digests] = field(default_factory=dict)
     """The digests of each model after its last successful sync."""
+    first_draft: Digests | None = None
+    """The digests of its own draft when this instance was first seen."""
     history: dict[str, str] = field(default_factory=dict)
     """A description of each model that the engine has held, by its `model_digest`."""
     restarted: bool = False
@@ -62,14 +67,17 @@ class EngineState:
 
 @dataclass(frozen=True)
 class TransferContext:
-    """The transport choice and the buffers that all engines share in one sync."""
+    """How a trainer sends weights, and what all its engines share for that from sync to sync."""
 
-    device: torch.device
     transport: TransportName | None
-    staging: Staging
-    groups: Groups
-    gpu_buffer: GpuBuffer
-    engines_are_idle: bool = False
+    engines_are_idle: bool
+    bucket_bytes: int
+    encoder: DeltaEncoder | None
+    device: torch.device = _CPU
+    """Where the weights of the present sync are."""
+    staging: Staging = field(default_factory=Staging)
+    groups: Groups = field(default_factory=Groups)
+    gpu_buffer: GpuBuffer = field(default_factory=GpuBuffer)
 
 
 class Updater(ABC):

@@ -27,7 +27,13 @@ from weight_sync.transports.base import REQUIREMENTS, Transport, usable_transpor
 from weight_sync.transports.broadcast import BroadcastTransport, JoinError
 from weight_sync.transports.cuda_ipc import CudaIpcTransport
 from weight_sync.transports.file import FileTransport
-from weight_sync.updaters.base import EngineState, TransferContext, Updater, model_digest
+from weight_sync.updaters.base import (
+    NO_OWN_DRAFT,
+    EngineState,
+    TransferContext,
+    Updater,
+    model_digest,
+)
 from weight_sync.verify import (
     Expectation,
     OpaqueDigests,
@@ -35,10 +41,16 @@ from weight_sync.verify import (
     drift_between,
     drift_from,
     settled,
+    unpushed_drift,
 )
 
 _log = logging.getLogger(__name__)
 
+_UNLOADABLE = {
+    "target": "rearranged {name} for good. Start it from a block-FP8 or unquantised checkpoint, "
+    "and without --quantization.",
+    "draft": "quantised its {name}. Start it with --speculative-draft-model-quantization unquant.",
+}
 _MATCHES_NO_DIGEST = "outvoted"
 """Sent as an expected digest, it makes the engine remember that the model is unverified."""
 
@@ -81,35 +93,31 @@ class PluginUpdater(Updater):
                 "parallelism and --enable-dp-attention-local-control-broadcast, and use DP "
                 "attention or several engines for data parallelism."
             )
-        if "draft" in roles and handshake.draft_steps is None:
-            raise EngineError(
-                f"{client.url} has no EAGLE3 draft. Restart it with one of this shape."
-            )
+        if "draft" in roles and not handshake.digests_draft("own"):
+            raise EngineError(f"{client.url} {NO_OWN_DRAFT}")
         if handshake.instance != engine.instance:
             layouts = await client.layouts()
             if layouts != engine.layouts and engine.verified:  # so its digests cannot be compared
                 engine.missed_target |= "target" in engine.verified
                 engine.verified = {}
             engine.restarted, engine.signature = engine.instance is not None, None
-            engine.layouts, engine.instance, engine.lacks_nccl = layouts, handshake.instance, False
-        if "target" in roles and (name := engine.layouts["target"].unloadable):
-            raise EngineError(
-                f"{client.url} takes no target, because SGLang has rearranged {name} for good. "
-                "Start it from a block-FP8 or unquantised checkpoint, and without --quantization."
-            )
-        if "draft" in roles and (name := engine.layouts["draft"].unloadable):
-            raise EngineError(
-                f"{client.url} takes no draft, because SGLang has quantised its {name}. Start it "
-                "with --speculative-draft-model-quantization unquant."
-            )
+            engine.layouts, engine.instance = layouts, handshake.instance
+            engine.lacks_nccl, engine.first_draft = False, None
+        for role in roles:
+            if name := engine.layouts[role].unloadable:
+                reason = _UNLOADABLE[role].format(name=name)
+                raise EngineError(f"{client.url} takes no {role}, because SGLang has {reason}")
         if engine.missed_target and "target" not in roles:
             raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
-        roles = [*roles, "draft"] if handshake.has_mtp else roles
+        if handshake.digests_draft("in_target"):
+            roles = [*roles, "draft"]
         # A target that another client looks after, as slime does, is not digested.
-        before = await client.weight_digests(list({*roles, *engine.verified}))
-        for role in before.roles.keys() - {*engine.verified, *before.unproved}:
+        before = await client.weight_digests(list({*roles, *engine.verified, "draft"}))
+        if handshake.digests_draft("own"):
+            engine.first_draft = engine.first_draft or before.roles["draft"]
+        for role in before.roles.keys() - {*engine.verified, *before.unverified}:
             engine.remember(before.roles[role], "the one that it held before the first sync")
-        if before.in_mid_push and "target" not in roles and not before.unproved:
+        if before.in_mid_push and "target" not in roles and not before.unverified:
             raise EngineError(
                 f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
                 "resume the engine, or sync a target too."
@@ -118,11 +126,12 @@ class PluginUpdater(Updater):
 
     def _is_known(self, role: Role) -> bool:
         """Returns whether the digests from the handshake say all about a model."""
-        before = self._before
-        if role == "target" and (before.in_mid_push or self._handshake.has_chained_mtp):
+        before, draft = self._before, self._handshake.draft
+        hides_layers = draft and draft.weights != "none" and not draft.is_digested
+        if role == "target" and (before.in_mid_push or hides_layers):
             return False
         return not (
-            self.layouts[role].opaque or before.roles[role].stale or role in before.unproved
+            self.layouts[role].opaque or before.roles[role].stale or role in before.unverified
         )
 
     def needs_update(self, expected: Expectation) -> bool:
@@ -173,7 +182,7 @@ class PluginUpdater(Updater):
                 f"Use {usable[0]}, or leave the choice to specroll."
             )
         if name == "cuda-ipc":
-            self._transport = CudaIpcTransport(context.gpu_buffer, len(ranks))
+            self._transport = CudaIpcTransport(context.gpu_buffer, context.device, len(ranks))
         elif name == "file":
             assert folder
             self._transport = FileTransport(self.client, context.staging, folder)
@@ -227,10 +236,20 @@ class PluginUpdater(Updater):
     def _drift(self, role: Role) -> Drift | None:
         """Returns how a model changed between its last successful sync and this handshake."""
         verified, actual = self.engine.verified.get(role), self._before.roles.get(role)
-        if verified is None or actual is None or role in self._before.unproved:
+        if verified is None or actual is None or role in self._before.unverified:
             return None
         drift = drift_between(role, self.engine.layouts[role], verified, actual)
         return drift and replace(drift, equals=self.engine.history.get(model_digest(actual)))
+
+    def _drifts_before_push(self) -> tuple[Drift, ...]:
+        """Returns how the engine had changed, whether or not this sync has restored that."""
+        engine, drifts = self.engine, [self._drift("target")]
+        if "draft" in self._wanted:
+            drifts.append(self._drift("draft"))
+        elif engine.first_draft:  # which is no reason to stop serving
+            known = engine.verified.get("draft", engine.first_draft)
+            drifts.append(unpushed_drift(engine.layouts["draft"], known, self._before))
+        return tuple(filter(None, drifts))
 
     def _drifts_after_push(self) -> tuple[Drift, ...]:
         """Returns how the synced models still differ from the trainer's after the commit."""
@@ -248,11 +267,11 @@ class PluginUpdater(Updater):
             return f"The {mismatch.role} pushed to {url} differs from the trainer's in {names}."
         if after.stale_cache:
             return f"The prefix cache of {url} is that of an earlier target."
-        if after.unproved:
-            return (
-                f"An earlier push left the {after.unproved[0]} in {url} unverified. Sync that too."
-            )
-        if "target" not in self._wanted and (drift := self._drift("target")):
+        if after.unverified:
+            role = after.unverified[0]
+            return f"An earlier push left the {role} in {url} unverified. Sync that too."
+        drift = None if "target" in self._wanted else self._drift("target")
+        if drift:
             names = abbreviated([f"target:{name}" for name in drift.tensors])
             return f"The target in {url} has changed, in {names}. Sync that too."
         return None
@@ -285,14 +304,10 @@ class PluginUpdater(Updater):
         if mismatch and mismatch.in_minority:
             fault = f"The target in {url} differs from that of most engines in {mismatch.tensor}."
             await self._update_weights(expected_digests={"target": _MATCHES_NO_DIGEST})
-        # A draft that this sync leaves alone is not restored, and is no reason to stop serving.
-        roles = [role for role in self._before.roles if role == "target" or role in self._wanted]
-        drifts = tuple(filter(None, map(self._drift, roles)))
-        drifts = self._drifts_after_push() or drifts
         make_report = partial(
             EngineReport,
             url,
-            drifts=drifts,
+            drifts=self._drifts_after_push() or self._drifts_before_push(),
             restarted=self.engine.restarted,
             had_stale_cache=self._before.stale_cache,
             synced_draft="draft" in self._wanted,
@@ -310,7 +325,8 @@ class PluginUpdater(Updater):
             which = "an earlier sync" if self._version is None else f"sync {self._version}"
             self.engine.remember(actual, f"the one from {which}")
         report = make_report(Verdict.VERIFIED, None, transport, pause_s)
-        if not (opaque := describe_opaque(self.layouts[role] for role in self._wanted)):
+        opaque = describe_opaque(self.layouts[role] for role in self._wanted)
+        if not opaque:
             return report
         problem = f"In {url}, {opaque}. The other tensors are verified."
         if mismatch:
@@ -323,12 +339,8 @@ class PluginUpdater(Updater):
         if not self.is_paused:
             return True
         actual = await self._update_weights(expected_digests={})
-        if (
-            actual.unproved
-            or actual.in_mid_push
-            or self._before.in_mid_push
-            or self.engine.missed_target
-        ):
+        was_unsound = self._before.in_mid_push or self.engine.missed_target
+        if was_unsound or actual.unverified or actual.in_mid_push:
             return False
         await self._resume()
         return True

@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -19,14 +18,16 @@ from huggingface_hub import snapshot_download
 from draft import Draft, DraftError
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
-from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError
+from sglang_bridge.engine_status import ServerInfo, server_info
+from sglang_bridge.errors import EngineError, EngineRefusalError
 from sglang_bridge.protocol import Backend, JoinGroup, Layout, Role, Shard, TargetModelInfo
+from sglang_bridge.weights.digest import MAP_TENSOR
 from sglang_bridge.weights.tensors import Tensors, dtype_name
 from weight_sync.report import EngineReport, Verdict
 from weight_sync.sources.hf_names import adapt_to_sglang
 from weight_sync.sources.tensors import read_folder
 from weight_sync.transports.broadcast import Sender, engine_host
-from weight_sync.updaters.base import EngineState, TransferContext, Updater
+from weight_sync.updaters.base import NO_OWN_DRAFT, EngineState, TransferContext, Updater
 from weight_sync.verify import Expectation, ReplicaMismatch
 
 _INSTALL_HINT = "Install specroll beside SGLang, and restart the engine."
@@ -53,35 +54,26 @@ def shapes_only(tensors: Tensors) -> Layout:
 class StockEngine:
     """What can be found out about an engine without the plugin."""
 
-    url: str
-    flags: dict[str, Any]
-    traits: versions.Traits
+    info: ServerInfo
     architecture: str
 
     @classmethod
     async def inspect(cls, client: EngineClient) -> "StockEngine":
         """Fetches an engine's flags and architecture, and checks its SGLang version."""
-        try:
-            flags = await client.get("server_info")
-        except MissingRouteError:
-            flags = await client.get("get_server_info")  # its name in versions that are too old
-        if not isinstance(flags, dict) or "tp_size" not in flags:
-            raise EngineError(
-                f"{client.url} is no SGLang engine. Give an engine's URL, not a router's."
-            )
-        traits = versions.of_engine(client.url, str(flags.get("version")))
+        info = await server_info(client)
+        versions.require_supported(info.url, info.version)
         architectures = (await client.get("model_info"))["architectures"] or [""]
-        return cls(client.url, flags, traits, architectures[0])
+        return cls(info, architectures[0])
 
     def refusal(self, what: str) -> EngineError:
         """Returns an error that gives the missing plugin as the cause of `what`."""
         return EngineError(
-            f"{self.url} runs without the specroll plugin, so {what}. {_INSTALL_HINT}"
+            f"{self.info.url} runs without the specroll plugin, so {what}. {_INSTALL_HINT}"
         )
 
     def is_on_this_host(self) -> bool:
         """Returns whether the engine's address is local, by trying to bind to it."""
-        with suppress(OSError), socket.create_server((engine_host(self.url), 0)):
+        with suppress(OSError), socket.create_server((engine_host(self.info.url), 0)):
             return True
         return False
 
@@ -90,7 +82,7 @@ class StockEngine:
 
         The trainer must check shapes, because stock SGLang would pad, cut or skip a wrong tensor.
         """
-        name = self.flags["model_path"]
+        name = self.info.model_path
         try:
             folder = Path(
                 name if Path(name).is_dir() else snapshot_download(name, local_files_only=True)
@@ -109,28 +101,28 @@ class StockEngine:
 
     def _started_at(self) -> float | None:
         """Returns the start time of the local process on the engine's port, if it can be found."""
-        port = urlsplit(self.url).port
+        port = urlsplit(self.info.url).port
         with suppress(psutil.Error):
             for found in psutil.net_connections("tcp") if self.is_on_this_host() else ():
                 if found.status == psutil.CONN_LISTEN and found.pid and found.laddr[1:] == (port,):
                     return psutil.Process(found.pid).create_time()
         return None
 
-    def draft(self) -> Draft:
+    def draft(self) -> Tensors:
         """Loads the draft that the engine started with, whose vocabulary map it never replaces.
 
         It raises `EngineError` if the engine takes no draft updates, or if the draft's folder may
         have changed since the engine started.
         """
-        if self.flags["speculative_algorithm"] != "EAGLE3":
-            raise EngineError(f"{self.url} has no EAGLE3 draft. Restart it with one of this shape.")
-        if not self.traits.has_update_sessions:
+        if not self.info.has_own_draft:
+            raise EngineError(f"{self.info.url} {NO_OWN_DRAFT}")
+        if not self.info.traits.has_update_sessions:
             raise self.refusal("this SGLang cannot address its draft alone")
-        folder, started = Path(self.flags["speculative_draft_model_path"]), self._started_at()
+        folder, started = Path(self.info.speculative_draft_model_path or ""), self._started_at()
         with suppress(OSError, DraftError):
             # A process's start time is known to about a second.
             if started and all(file.stat().st_ctime < started + 1 for file in folder.iterdir()):
-                return Draft.load(folder)
+                return Draft.load(folder).tensors()
         raise self.refusal(
             f"its vocabulary map is unknown: that takes an engine on this host, and {folder} "
             "unchanged since it started"
@@ -141,17 +133,17 @@ class StockUpdater(Updater):
     """The updater for an engine without the plugin. It broadcasts, and cannot verify."""
 
     def __init__(self, engine: EngineState, stock: StockEngine, roles: Collection[Role]) -> None:
-        if any((stock.flags.get(n) or 1) > 1 for n in ("dp_size", "attn_dp_size", "pp_size")):
+        if stock.info.dp_ranks > 1 or stock.info.pp_size > 1:
             raise stock.refusal("its data- or pipeline-parallel ranks cannot be reached")
-        if stock.flags["quantization"] and "target" in roles:
+        if stock.info.quantization and "target" in roles:
             raise stock.refusal("it would cast pushed weights with no regard to its quantisation")
         if engine.missed_target and "target" not in roles:
-            raise EngineError(f"{stock.url} does not hold the last target. Sync that too.")
+            raise EngineError(f"{stock.info.url} does not hold the last target. Sync that too.")
         self.served, target = stock.target()
         layouts: dict[Role, Layout] = {"target": target} if "target" in roles else {}
         if "draft" in roles:
             draft = stock.draft()
-            layouts["draft"], self._d2t = shapes_only(draft.tensors()), draft.vocab.d2t
+            layouts["draft"], self._d2t = shapes_only(draft), draft[MAP_TENSOR]
         super().__init__(engine, layouts)
         self._stock = stock
         self._sender: Sender | None = None
@@ -161,14 +153,15 @@ class StockUpdater(Updater):
 
     async def check(self, role: Role, bucket: Tensors, peak_of: Mapping[str, float]) -> None:
         await super().check(role, bucket, peak_of)
-        if role == "draft" and "d2t" in bucket and not torch.equal(bucket["d2t"].cpu(), self._d2t):
+        d2t = bucket.get(MAP_TENSOR) if role == "draft" else None
+        if d2t is not None and not torch.equal(d2t.cpu(), self._d2t):
             raise self._stock.refusal("it would ignore this draft's new vocabulary map")
 
     async def connect(self, context: TransferContext) -> None:
         if self._sender:
             return
-        flags = self._stock.flags
-        on_gpus = context.device.type == flags["device"] == "cuda"
+        info = self._stock.info
+        on_gpus = context.device.type == info.device == "cuda"
         # An engine on this host may share the trainer's GPU, which NCCL refuses.
         backend: Backend = "nccl" if on_gpus and not self._stock.is_on_this_host() else "gloo"
         if context.transport == "gloo" or (context.transport == "nccl" and on_gpus):
@@ -182,18 +175,18 @@ class StockUpdater(Updater):
                 "master_port": join_request.port,
                 "backend": backend,
             }
-            ranks = {"rank_offset": 1, "world_size": 1 + flags["tp_size"]}
+            ranks = {"rank_offset": 1, "world_size": 1 + info.tp_size}
             await client.post(
                 "init_weights_update_group", body | ranks | {"group_name": join_request.group}
             )
 
-        self._device, members = context.device, [(self.client, flags["tp_size"])]
+        self._device, members = context.device, [(self.client, info.tp_size)]
         self._sender = await Sender.connect(members, backend, self.client.deadline_s, request_join)
 
     async def _begin(self) -> None:
         """Pauses the engine, opens an update session if SGLang has them, and flushes the cache."""
         await self._pause()
-        if self._stock.traits.has_update_sessions:
+        if self._stock.info.traits.has_update_sessions:
             try:
                 await self.client.post("begin_weight_update", {})
             except EngineRefusalError:  # a trainer that died in mid-push left its session open
@@ -215,18 +208,13 @@ class StockUpdater(Updater):
         if self._paused_at is None:
             await self._begin()
         # The map is unchanged, and on a GPU stock SGLang fails on one.
-        tensors = {name: tensor for name, tensor in bucket.items() if name != "d2t"}
-        # EAGLE here is MTP, whose layers are part of the target's checkpoint.
-        shared = self._stock.flags["speculative_algorithm"] in ("EAGLE", "NEXTN") and (
-            self._stock.flags["speculative_draft_model_path"]
-            in (None, self._stock.flags["model_path"])
-        )
+        tensors = {name: tensor for name, tensor in bucket.items() if name != MAP_TENSOR}
         body = {
             "names": list(tensors),
             "dtypes": [dtype_name(tensor.dtype) for tensor in tensors.values()],
             "shapes": [list(tensor.shape) for tensor in tensors.values()],
             "group_name": self._sender.name,
-            "selector": "all" if shared else role,
+            "selector": role if self._stock.info.has_own_draft else "all",  # with any MTP layers
             "flush_cache": False,
         }
         self._may_resume = False
