@@ -13,9 +13,10 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role, WeightDigests
 from sglang_bridge.weights.digest import MAP_TENSOR
 from specroll.errors import HealthError
+from specroll.slime.digest_history import EngineWeights
 from specroll.slime.mtp_check import MtpCheck
 from specroll.slime.shared_store import FleetInfo
-from specroll.slime.target_check import EngineWeights, TargetCheck
+from specroll.slime.target_check import TargetCheck
 from specroll.trainer.predict_accept import drafting_of
 from weight_sync import EngineReport, SyncError, Verdict, WeightSync
 from weight_sync.report import describe_opaque

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from sglang_bridge.protocol import Digests
 from specroll.monitor.alarms import FLEET, Alarm
-from specroll.slime.shared_store import ROLLOUTS_KEPT, TrainerReport
-from specroll.slime.target_check import EngineWeights, zero_matrices
+from specroll.slime.digest_history import DigestHistory, EngineWeights
+from specroll.slime.shared_store import TrainerReport
+from specroll.slime.target_check import zero_matrices
 from weight_sync.report import abbreviated
-from weight_sync.verify import against_majority, drift_between, drift_from
+from weight_sync.verify import against_majority, drift_between
 
 _MOVES_BEFORE_ADVICE = 3
 
@@ -17,11 +18,10 @@ class MtpCheck:
 
     def __init__(self, *, trainer_has_layers: bool) -> None:
         self._trainer_has_layers = trainer_has_layers
-        self._history: dict[int, EngineWeights] = {}
+        self._history = DigestHistory("draft")
         self._first: EngineWeights = {}
         self._last: tuple[Digests, Digests] | None = None
         self._moves_without_mtp = 0
-        self._waiting: list[TrainerReport] = []
         self._seen: dict[str, str] = {}
         self._compared: dict[str, str] = {}
         self.verified_at: int | None = None
@@ -49,10 +49,8 @@ class MtpCheck:
                 names = abbreviated(changed.tensors)
                 yield url, f"nothing pushes its MTP layers, and yet they have changed in {names}"
             elif minority:
-                yield (
-                    url,
-                    f"its MTP layers differ from most engines' in {abbreviated(minority.tensors)}",
-                )
+                names = abbreviated(minority.tensors)
+                yield url, f"its MTP layers differ from most engines' in {names}"
 
     def observe_engines(
         self, rollout_id: int | None, layers: EngineWeights, targets: EngineWeights
@@ -60,36 +58,28 @@ class MtpCheck:
         """Looks for lost and changed layers. `rollout_id` is None for an evaluation."""
         self._first = self._first or layers
         self._seen = dict(self._faults(layers))
-        if rollout_id is None or not (url := next((u for u in layers if u in targets), None)):
+        url = next((url for url in layers if url in targets), None)
+        if rollout_id is None or url is None:
             return
-        self._history = {k: v for k, v in self._history.items() if k > rollout_id - ROLLOUTS_KEPT}
-        self._history[rollout_id] = layers
-        now = targets[url][1], layers[url][1]
-        (target, mtp), self._last = self._last or now, now
-        self._moves_without_mtp = (self._moves_without_mtp + (target != now[0])) * (mtp == now[1])
-
-    def _differences(self, report: TrainerReport, rollout_id: int) -> dict[str, Sequence[str]]:
-        drifts = {
-            url: drift_from("draft", layout, expected, actual)
-            for url, (layout, actual) in self._history.get(rollout_id, {}).items()
-            if (expected := report.mtp_digests.get(layout.id)) is not None
-        }
-        return {url: drift.tensors if drift else () for url, drift in drifts.items()}
+        self._history.record(rollout_id, layers)
+        target, mtp = targets[url][1], layers[url][1]
+        last_target, last_mtp = self._last or (target, mtp)
+        self._last = target, mtp
+        if mtp != last_mtp:
+            self._moves_without_mtp = 0
+        elif target != last_target:
+            self._moves_without_mtp += 1
 
     def observe_trainer(self, arrived: Sequence[TrainerReport]) -> None:
-        """Compares the trainer's digests with the engines', as `TargetCheck` does."""
-        reports, self._waiting = [*self._waiting, *(r for r in arrived if r.mtp_digests)], []
-        for report in reports:
-            step = report.rollout_id
-            same, later = (self._differences(report, k) for k in (step, step + 1))
-            if any(same.values()) and max(self._history) <= step:
-                self._waiting.append(report)
-                continue
+        """Names the engines whose layers were not the trainer's in either rollout."""
+        for comparison in self._history.compare((r.rollout_id, r.mtp_digests) for r in arrived):
+            step = comparison.step
+            same, later = comparison.drifts[step], comparison.drifts[step + 1]
             evidence = f"its MTP layers differed from the trainer's of iteration {step}"
             self._compared = {
-                url: f"{evidence}, in {abbreviated(names)}"
-                for url, names in same.items()
-                if names and later.get(url, names)
+                url: f"{evidence}, in {abbreviated(drift.tensors)}"
+                for url, drift in same.items()
+                if drift and later.get(url, drift)
             }
             if same and not self._compared:
                 self.verified_at = step

@@ -28,6 +28,9 @@ from weight_sync.distributed import broadcast_from_rank0
 # The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
 ROLLOUTS_KEPT = 4
 
+LayoutDigests = Mapping[str, list[str]]
+"""The digests that engines should report, by the id of their layout."""
+
 
 def key_of(tokens: Any) -> bytes:
     """Returns the key of a sample: a hash of its tokens, without trailing padding.
@@ -120,9 +123,8 @@ class TrainerReport:
 
     rollout_id: int
     metrics: Metrics = field(default_factory=dict)
-    target_digests: Mapping[str, list[str]] = field(default_factory=dict)
-    """The digests that engines should report, by the id of their layout."""
-    mtp_digests: Mapping[str, list[str]] = field(default_factory=dict)
+    target_digests: LayoutDigests = field(default_factory=dict)
+    mtp_digests: LayoutDigests = field(default_factory=dict)
     cannot_compare: bool = False
     """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)

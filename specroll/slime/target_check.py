@@ -1,6 +1,6 @@
 """Verifies the target weights that slime pushes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress
@@ -9,17 +9,15 @@ from operator import eq
 import torch
 
 from sglang_bridge.counts import AcceptCounts
-from sglang_bridge.protocol import Digests, Layout
+from sglang_bridge.protocol import Layout
 from sglang_bridge.weights.digest import Drift, digests
 from sglang_bridge.weights.tensors import dtype_named
 from specroll.errors import HealthError
 from specroll.monitor.alarms import Alarm
 from specroll.monitor.trends import CollapseWatch
+from specroll.slime.digest_history import Comparison, DigestHistory, EngineWeights
 from specroll.slime.shared_store import ROLLOUTS_KEPT, TrainerReport
-from weight_sync.verify import against_majority, drift_from, has_no_majority
-
-EngineWeights = Mapping[str, tuple[Layout, Digests]]
-"""A model's layout and digests on each engine, by URL."""
+from weight_sync.verify import against_majority, has_no_majority
 
 _LARGEST_ZERO_TEST_BYTES = 2**28
 
@@ -37,7 +35,8 @@ def _zero_digests(layout: Layout) -> tuple[list[str | None], int]:
     """Returns the digest that each matrix would have if it held zeros, and their number."""
     if layout.id not in _if_all_zero:
         sizes = [
-            s.numel * dtype_named(s.dtype).itemsize * (len(s.full_shape) > 1) for s in layout.shards
+            shard.numel * dtype_named(shard.dtype).itemsize if len(shard.full_shape) > 1 else 0
+            for shard in layout.shards
         ]
         _if_all_zero[layout.id] = list(map(_digest_of_zeros, sizes)), sum(map(bool, sizes))
     return _if_all_zero[layout.id]
@@ -51,7 +50,8 @@ def zero_matrices(engines: EngineWeights) -> dict[str, str]:
         zeros, total = _zero_digests(layout)
         if id(actual) not in counts:  # equal engines share their digests
             counts[id(actual)] = sum(map(eq, zeros, actual.shards))
-        if 2 * (count := counts[id(actual)]) > total:
+        count = counts[id(actual)]
+        if 2 * count > total:
             found[url] = f"{count} of {total} weight matrices"
     return found
 
@@ -66,8 +66,7 @@ class TargetCheck:
 
     def __init__(self, *, has_trainer: bool, expects_accepts: bool = True) -> None:
         self._has_trainer = has_trainer
-        self._history: dict[int, EngineWeights] = {}
-        self._waiting: list[TrainerReport] = []
+        self._history = DigestHistory("target")
         self._collapses = CollapseWatch(expects_accepts=expects_accepts)
         self._doubted_from: int | None = 0
         """The first rollout whose target must be found right, for the target to be trusted."""
@@ -109,9 +108,10 @@ class TargetCheck:
             )
         found = {url: drift for url, drift in zip(targets, drifts, strict=True) if drift}
         for url in found:
-            if same := [
-                step for step, earlier in self._history.items() if earlier.get(url) == targets[url]
-            ]:
+            same = [
+                k for k, held in self._history.rollouts.items() if held.get(url) == targets[url]
+            ]
+            if same:
                 found[url] = replace(found[url], equals=f"still that of iteration {max(same)}")
         return found
 
@@ -127,11 +127,9 @@ class TargetCheck:
         if zeroed or not self._has_trainer:
             self.alarms = zeroed
         if rollout_id is not None:
-            first_kept = rollout_id - ROLLOUTS_KEPT + 1
-            self._history = {k: v for k, v in self._history.items() if k >= first_kept}
-            self._history[rollout_id] = targets
+            self._history.record(rollout_id, targets)
         if zeroed:
-            self._doubted_from = max(self._history, default=-1) + 1
+            self._doubted_from = max(self._history.rollouts, default=-1) + 1
 
     def observe_traffic(self, rollout_id: int, live: AcceptCounts) -> None:
         """Doubts the target if a rollout's accept length has collapsed."""
@@ -139,25 +137,22 @@ class TargetCheck:
             self._has_collapsed = True
             self._doubted_from = max(rollout_id, self._doubted_from or 0)
 
-    def _drifts(
-        self, trainer_report: TrainerReport, rollout_id: int
-    ) -> Iterator[tuple[str, Drift | None]]:
-        for url, (layout, actual) in self._history.get(rollout_id, {}).items():
-            if (expected := trainer_report.target_digests.get(layout.id)) is not None:
-                yield url, drift_from("target", layout, expected, actual)
-
-    def _record_match(self, trainer_report: TrainerReport, rollout_id: int) -> None:
-        layouts = {url: layout for url, (layout, _) in self._history[rollout_id].items()}
-        compared = (url for url, _ in self._drifts(trainer_report, rollout_id))
-        self._matched = {url for url in compared if not layouts[url].opaque}
-        if not any(layout.opaque for layout in layouts.values()):
-            self.verified_at = trainer_report.rollout_id
+    def _record_match(self, comparison: Comparison) -> None:
+        matching = comparison.matching_rollouts
+        self.matched_rollouts = (*self.matched_rollouts, *matching)[-ROLLOUTS_KEPT:]
+        rollout_id = max(matching)
+        engines = self._history.rollouts[rollout_id]
+        opaque = {url for url, (layout, _) in engines.items() if layout.opaque}
+        self._matched = comparison.drifts[rollout_id].keys() - opaque
+        if not opaque:
+            self.verified_at = comparison.step
         if rollout_id >= (self._doubted_from or 0):
             self._doubted_from, self._has_collapsed, self.alarms = None, False, []
 
-    def _record_difference(self, step: int, *rollouts: Mapping[str, Drift | None]) -> None:
-        self._doubted_from, self.alarms = max(step + 1, self._doubted_from or 0), []
-        self._matched = set()
+    def _record_difference(self, comparison: Comparison) -> None:
+        step, rollouts = comparison.step, comparison.drifts.values()
+        self._doubted_from = max(step + 1, self._doubted_from or 0)
+        self._matched, self.alarms = set(), []
         for url in sorted({url for drifts in rollouts for url in drifts if drifts[url]}):
             found = filter(None, (drifts.get(url) for drifts in rollouts))
             tensors = min((drift.tensors for drift in found), key=len)
@@ -168,20 +163,11 @@ class TargetCheck:
             self.alarms.append(Alarm("target-differs", url, evidence))
 
     def observe_trainer(self, arrived: Sequence[TrainerReport]) -> None:
-        """Compares the trainer's digests with the engines' of the same weights.
-
-        Iteration k trains from the weights of rollout k, or of rollout k + 1 in an asynchronous
-        run, so either may match. A report that does not match rollout k waits for the next one.
-        """
-        self._has_trainer &= not any(report.cannot_compare for report in arrived)
-        reports, self._waiting = [*self._waiting, *(r for r in arrived if r.target_digests)], []
-        for trainer_report in reports:
-            step = trainer_report.rollout_id
-            drifts = {k: dict(self._drifts(trainer_report, k)) for k in (step, step + 1)}
-            if matching := [k for k, found in drifts.items() if found and not any(found.values())]:
-                self.matched_rollouts = (*self.matched_rollouts, *matching)[-ROLLOUTS_KEPT:]
-                self._record_match(trainer_report, max(matching))
-            elif max(self._history, default=step) <= step:
-                self._waiting.append(trainer_report)
-            elif any(drifts.values()):
-                self._record_difference(step, *drifts.values())
+        """Compares the trainer's digests with the engines' of the same weights."""
+        if any(report.cannot_compare for report in arrived):
+            self._has_trainer = False
+        for comparison in self._history.compare((r.rollout_id, r.target_digests) for r in arrived):
+            if comparison.matching_rollouts:
+                self._record_match(comparison)
+            elif any(comparison.drifts.values()):
+                self._record_difference(comparison)

@@ -12,7 +12,7 @@ from sglang_bridge.protocol import Role, TargetModelInfo
 from specroll.console import note
 from specroll.slime import framework, shared_store
 from specroll.slime.settings import KEY, SlimeSettings
-from specroll.slime.shared_store import FleetInfo
+from specroll.slime.shared_store import FleetInfo, LayoutDigests
 from specroll.user_code import load_function
 from weight_sync import SourceError
 from weight_sync.distributed import broadcast_from_rank0
@@ -21,8 +21,6 @@ from weight_sync.sources.megatron import Converter, MegatronSource, named_weight
 from weight_sync.verify import ANY, expectation_of
 
 _WRAPPERS = "module.module."
-
-LayoutDigests = dict[str, list[str]]
 
 
 def _slimes_converter(args: Namespace) -> Converter | None:
