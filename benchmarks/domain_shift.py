@@ -23,9 +23,8 @@ from matplotlib.figure import Figure
 
 from draft import OnlineDraft, OnlineSettings
 from draft.capture.hf import HuggingFaceTarget
-from draft.drafting import Drafting
+from draft.drafting import Drafting, LossConfig
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.unroll import LossConfig
 from draft.training.trainer import DraftTrainer
 from rollout import Prompt, RolloutManager, RolloutSettings, read_prompts
 from sglang_bridge.counts import AcceptCounts

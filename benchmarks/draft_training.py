@@ -63,9 +63,8 @@ def make_inputs(folder, length):
 
 def specroll_step(folder, data):
     from draft import Draft, Features, TokenMasks
-    from draft.drafting import Drafting
+    from draft.drafting import Drafting, LossConfig
     from draft.eagle3.loss import Objective
-    from draft.eagle3.unroll import LossConfig
     from draft.training.trainer import DraftTrainer
 
     # SpecForge trains every step of every chain, so do the same work.

@@ -1,4 +1,4 @@
-"""The EAGLE3 draft: model, vocabulary map, checkpoints, feature capture and training."""
+"""Drafts: their kinds, checkpoints and vocabulary maps, feature capture and training."""
 
 from draft.capture.megatron import MegatronTarget
 from draft.eagle3.checkpoint import Draft

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from draft.accept import GREEDY, AcceptRule
 from specroll_core.errors import DraftError
 
 
@@ -19,16 +22,15 @@ class Drafting:
     """The branches that each step keeps. 1 gives a chain."""
     draft_tokens: int | None = None
     """The tokens that a step verifies, with the one that is not drafted. See `verified_tokens`."""
-    rejection_sampling: bool = False
-    """Whether the draft samples its tokens. Otherwise it proposes its likeliest ones."""
+    rule: AcceptRule = GREEDY
 
     def __post_init__(self) -> None:
         if self.steps < 1 or self.topk < 1:
             raise DraftError("The draft's steps and top-k must be at least 1.")
-        if self.rejection_sampling and self.topk > 1:
+        if self.rule.samples and self.topk > 1:
             raise DraftError("Rejection sampling needs a chain. Turn it off, or set top-k to 1.")
         if not self.steps < self.verified_tokens <= self._nodes:
-            allowed = f"{self.steps + 1}" + f" to {self._nodes}" * (self.topk > 1)
+            allowed = f"{self.steps + 1} to {self._nodes}" if self.topk > 1 else self._nodes
             raise DraftError(
                 f"{self.steps} steps with top-k {self.topk} verify {allowed} draft tokens, not "
                 f"{self.draft_tokens}. Change that number, or leave it out."
@@ -42,3 +44,14 @@ class Drafting:
     def verified_tokens(self) -> int:
         """`draft_tokens`, or by default a whole chain, or twice that many tokens of a tree."""
         return self.draft_tokens or min(self._nodes, 2 * (self.steps + 1))
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    """The rollout settings that the loss must match, and its precision."""
+
+    drafting: Drafting
+    temperature: float
+    """The policy's sampling temperature."""
+    dtype: torch.dtype | None = None
+    """The dtype of matrix products. By default bfloat16 on a GPU, and float32 on a CPU."""

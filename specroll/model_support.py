@@ -6,34 +6,27 @@ from pathlib import Path
 from typing import Any
 
 from draft import DraftError
-from draft.eagle3.config import DraftConfig
+from draft.base import DraftKind, TrainedKind
+from draft.kinds import KINDS
 from rollout import TaskError
 from rollout.chat.chat_template import ChatTemplate
 from rollout.chat.syntax import call_syntax
-from sglang_bridge import model_support
 from specroll.errors import ConfigError
+from specroll_core.sglang_models import is_native
 from specroll_core.target_folder import TargetFolder
 from specroll_core.weight_files import read_config
 
 
-def obstacle_to(kind: str, target: TargetFolder) -> str | None:
-    """Returns why engines cannot speculate for `target` with this `draft.kind`, if they cannot."""
-    if kind == "eagle3" and model_support.lacks_eagle3(target.architecture):
-        return f"SGLang has no EAGLE3 for {target.architecture}"
-    if kind == "mtp" and not target.has_mtp:
-        return "the model's checkpoint has no MTP layers"
-    return None
-
-
 def other_kinds(target: TargetFolder) -> str:
     """Returns the advice for a model that cannot have the draft that was asked for."""
-    kinds = [kind for kind in ("eagle3", "mtp", "none") if not obstacle_to(kind, target)]
-    return f"Set draft.kind to {' or '.join(kinds)}."
+    names = [kind.name for kind in KINDS.values() if not kind.obstacle(target)]
+    return f"Set draft.kind to {' or '.join(names)}."
 
 
-def require_kind(kind: str, model: Path) -> None:
+def require_kind(name: str, model: Path) -> None:
     """Raises `ConfigError` if an engine for `model` would die of this kind of draft."""
-    if obstacle := obstacle_to(kind, target := TargetFolder(model)):
+    target = TargetFolder(model)
+    if obstacle := KINDS[name].obstacle(target):
         raise ConfigError(f"No engine can start with this draft: {obstacle}. {other_kinds(target)}")
 
 
@@ -76,11 +69,13 @@ def unproved_part(target: TargetFolder) -> str | None:
     return f"its {method} tensors, which SGLang repacks after loading"
 
 
-def _eagle3(target: TargetFolder) -> str:
-    if obstacle := obstacle_to("eagle3", target):
+def _support(kind: DraftKind, target: TargetFolder) -> str:
+    if obstacle := kind.obstacle(target):
         return f"no, because {obstacle}."
+    if not isinstance(kind, TrainedKind):
+        return "yes."
     try:
-        DraftConfig.for_target(target.config, 1)
+        kind.shape.for_target(target.config, 1)
     except DraftError as error:
         return f"only a published one. {error}"
     return "yes. Give one as draft.path, or a run distils one."
@@ -97,13 +92,10 @@ def _call_format(folder: Path) -> str:
 def describe(folder: Path) -> Iterator[str]:
     """Yields the lines of `specroll check --model`."""
     target = TargetFolder(folder)
-    is_native = model_support.is_native(target.architecture)
-    how = "SGLang's own code" if is_native else "SGLang's transformers backend, if at all"
-    yield f"Model: {target.architecture}, served by {how}."
-    yield f"EAGLE3 draft (draft.kind: eagle3): {_eagle3(target)}"
-    mtp = obstacle_to("mtp", target)
-    yield f"MTP draft (draft.kind: mtp): {f'no, because {mtp}' if mtp else 'yes'}."
-    yield "No draft (draft.kind: none): yes."
+    how = "own code" if is_native(target.architecture) else "transformers backend, if at all"
+    yield f"Model: {target.architecture}, served by SGLang's {how}."
+    for kind in KINDS.values():
+        yield f"{kind.title} (draft.kind: {kind.name}): {_support(kind, target)}"
     yield f"Tool calls: {_call_format(folder)}"
     part = unproved_part(target)
     is_fp8 = not part and target.config.get("quantization_config")

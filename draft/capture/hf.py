@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from draft.eagle3.config import DraftConfig
+from draft.base import DraftShape
 from draft.features import Features, Window
 from specroll_core.adapters import is_adapted, merged
 from specroll_core.errors import DraftError
@@ -52,19 +52,6 @@ class ForwardPass:
             window = None
         aux, final = self.aux[rows], self.final[rows[sampled - 1]]
         return Features(tokens, aux, sampled, final, masks, self.logit_transform, window)
-
-
-class TargetWeights(Protocol):
-    """The target's embedding and head, which draft training reads.
-
-    Both are unsharded [vocabulary, hidden] matrices, on the device where the draft is to train.
-    """
-
-    @property
-    def embedding(self) -> Tensor: ...
-
-    @property
-    def head(self) -> Tensor: ...
 
 
 def _decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
@@ -192,7 +179,7 @@ class HuggingFaceTarget:
             )
         return transform
 
-    def layers_for(self, draft: DraftConfig) -> tuple[int, ...]:
+    def layers_for(self, draft: DraftShape) -> tuple[int, ...]:
         """Returns the layers whose inputs `draft` reads. Raises if it is for another target."""
         vocab_size, hidden_size = self.embedding.shape
         return draft.layers_in(vocab_size, hidden_size, len(self._layers))

@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from draft.base import DraftShape
 from draft.capture.megatron_recorder import FINAL, Recorder, Recording, SequenceId
-from draft.eagle3.config import DraftConfig
 from draft.features import Features, Window
 from draft.windows import WindowChooser
 from specroll_core.errors import DraftError
@@ -73,7 +73,7 @@ class MegatronTarget:
         DraftError: The draft is for another target, or `overlap_moe_expert_parallel_comm` is on.
     """
 
-    def __init__(self, model: nn.Module | Sequence[nn.Module], draft: DraftConfig) -> None:
+    def __init__(self, model: nn.Module | Sequence[nn.Module], draft: DraftShape) -> None:
         from megatron.core import parallel_state as state
 
         self._chunks = [

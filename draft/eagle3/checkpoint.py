@@ -1,19 +1,19 @@
 """Defines `Draft`, a draft's weights and vocabulary map, and saves it for stock SGLang."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from draft.base import BaseDraft
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.findings import Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
-from draft.eagle3.model import Eagle3
+from draft.eagle3.loss import Eagle3Objective
+from draft.eagle3.model import Eagle3, require_trainable
 from specroll_core.atomic import atomic_file
 from specroll_core.errors import DraftError
 from specroll_core.model_config import HEAD
@@ -25,7 +25,7 @@ _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 
 
 @dataclass(frozen=True, eq=False)
-class Draft:
+class Draft(BaseDraft):
     """An EAGLE3 draft's config, weights and vocabulary map, as one versioned value.
 
     It is never changed in place: training makes a new one with a higher version.
@@ -40,13 +40,9 @@ class Draft:
         DraftError: A tensor is missing or unknown, or its shape does not match `config`.
     """
 
-    algorithm: ClassVar[str] = "EAGLE3"
-    """The `--speculative-algorithm` under which SGLang runs it."""
-
+    algorithm = "EAGLE3"
+    objective = staticmethod(Eagle3Objective)
     config: DraftConfig
-    weights: Mapping[str, Tensor]
-    vocab: VocabMap
-    version: int = 0
 
     def __post_init__(self) -> None:
         expected = Eagle3.shapes(self.config) | {"d2t": (self.config.draft_vocab_size,)}
@@ -127,6 +123,16 @@ class Draft:
         """
         folder, target = Path(folder), TargetFolder(Path(model)) if model is not None else None
         return draft_from_inspection(inspect(folder, target), folder, target)
+
+    @classmethod
+    def shape_in(cls, folder: Path) -> DraftConfig | None:
+        return inspect(folder, None).config
+
+    def require_trainable(self) -> None:
+        require_trainable(self.config)
+
+    def network(self, device: torch.device, *, copy: bool) -> Eagle3:
+        return Eagle3.from_weights(self.config, self.weights, device, copy=copy)
 
 
 def draft_from_inspection(found: Inspection, folder: Path, target: TargetFolder | None) -> Draft:

@@ -3,8 +3,9 @@
 from math import gcd
 from typing import Any
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
+from pydantic import PositiveFloat, PositiveInt, ValidationError
 
+from draft.base import DraftShape
 from specroll_core.errors import DraftError
 from specroll_core.model_config import context_length, dtype_of, rope_of
 
@@ -35,11 +36,10 @@ def _attention_for(target: dict[str, Any]) -> tuple[int, int, int]:
     return heads, kv_heads, target.get("head_dim") or width // heads
 
 
-class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
+class DraftConfig(DraftShape, frozen=True):
     """The architecture of an EAGLE3 draft. Most fields are those of a Llama config."""
 
     hidden_size: PositiveInt
-    target_hidden_size: PositiveInt
     intermediate_size: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt
@@ -49,8 +49,6 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
     rope_theta: PositiveFloat
     rope_scaling: dict[str, Any] | None = None
     max_position_embeddings: PositiveInt
-    vocab_size: PositiveInt
-    draft_vocab_size: PositiveInt
     bias: bool = False
     """Whether `fc` and `o_proj` have a bias."""
     norm_before_fc: bool = False
@@ -86,10 +84,7 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
 
     @classmethod
     def for_target(cls, target: dict[str, Any], draft_vocab_size: int) -> "DraftConfig":
-        """Returns the config of a draft with one layer, shaped like the target's layers.
-
-        `target` is the target's Hugging Face config.
-        """
+        """Returns the config of a draft with one layer, shaped like the target's layers."""
         by_layer = ("intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
         target = target | {k: max(target[k]) for k in by_layer if isinstance(target.get(k), list)}
         sizes = ("hidden_size", "num_attention_heads", "vocab_size", "num_hidden_layers")
@@ -120,7 +115,6 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
         )
 
     def obstacle_to_splitting(self, ranks: int) -> str | None:
-        """Returns why SGLang cannot split the draft between this many tensor-parallel ranks."""
         kv_heads = self.num_key_value_heads
         remainders = {
             f"{self.num_attention_heads} attention heads": self.num_attention_heads % ranks,
@@ -138,7 +132,6 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return self.model_copy(update={"max_position_embeddings": length, "rope_scaling": scaling})
 
     def to_json(self) -> dict[str, Any]:
-        """Returns the content of `config.json` for SGLang."""
         # Omit options that are off: SpecForge reads `norm_output: false` as no final norm at all.
         fields = {
             key: value for key, value in self.model_dump(exclude={"aux_layers"}).items() if value
@@ -154,7 +147,6 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
         return raw
 
     def captured_layers(self, target_depth: int) -> tuple[int, ...]:
-        """Returns the layers whose inputs SGLang feeds this draft, in a target of that depth."""
         layers = self.aux_layers or default_layers(target_depth)
         if list(layers) != sorted(set(layers)) or not 0 <= layers[0] <= layers[-1] < target_depth:
             raise DraftError(
@@ -162,13 +154,3 @@ class DraftConfig(BaseModel, frozen=True, allow_inf_nan=False):
                 f"ascending layers of a target with {target_depth}"
             )
         return layers
-
-    def layers_in(self, vocab_size: int, hidden_size: int, depth: int) -> tuple[int, ...]:
-        """Checks that the draft fits a target of these sizes, and returns `captured_layers`."""
-        if (self.vocab_size, self.target_hidden_size) != (vocab_size, hidden_size):
-            raise DraftError(
-                f"The draft is for a target with {self.vocab_size} tokens and width "
-                f"{self.target_hidden_size}, but this one has {vocab_size} and {hidden_size}. "
-                "Use a draft made for it, or make one with `specroll draft train`."
-            )
-        return self.captured_layers(depth)

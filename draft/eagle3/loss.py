@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from draft.eagle3.model import Context
-from draft.eagle3.unroll import Unroller
+from draft.eagle3.replay import Replay
 from draft.features import Features
+from specroll_core.vocab import VocabMap
 
 STEP_DECAY = 0.8
 _LIKELY = 0.5
@@ -35,18 +36,19 @@ class _SoftCrossEntropy(torch.autograd.Function):
         return ctx.gradient.mul_(scale), None
 
 
-class Objective(Unroller):
-    """Computes the loss of a draft network against its target."""
+class Eagle3Objective(Replay):
+    """Adds training to the replay, which makes it a `draft.base.Objective`."""
 
     @torch.no_grad()
     def _is_accepted(self, logits: Tensor, target: Tensor, wanted: Tensor) -> Tensor:
         """Returns whether each step proposes the policy's token, so that its chain goes on."""
         own = logits.gather(1, wanted[:, None])
         is_proposed = (logits > own).sum(1) < self._drafting.topk
-        if not self._drafting.rejection_sampling:
+        rule = self._drafting.rule
+        if not rule.samples:
             return is_proposed
         # A threshold, and not a draw, so that a resumed run repeats.
-        return is_proposed | (self._acceptance(logits, target, wanted) > _LIKELY)
+        return is_proposed | (rule.chances(logits, target, wanted, self._temperature) > _LIKELY)
 
     def _chunk(self, features: Features, context: Context, anchors: Tensor) -> tuple[Tensor, float]:
         """Returns the weighted loss, and the sum of its weights."""
@@ -57,8 +59,10 @@ class Objective(Unroller):
         goes_on = torch.ones_like(live, dtype=torch.bool)
         loss, weight = teacher.new_zeros(()), 0.0
         for step, wanted in enumerate(chains.wanted):
-            if not len(live := live[kept := (goes_on & (wanted[live] >= 0)).nonzero()[:, 0]]):
+            kept = (goes_on & (wanted[live] >= 0)).nonzero()[:, 0]
+            if not len(kept):
                 break
+            live = live[kept]
             branches, logits = self._step(branches.take(kept), chains.read[step, live])
             target = teacher[teacher_rows[step, live]]
             loss = loss + STEP_DECAY**step * _SoftCrossEntropy.apply(self._served(logits), target)
@@ -68,10 +72,7 @@ class Objective(Unroller):
 
     @torch.enable_grad()
     def backward(self, features: Features, anchors: Tensor) -> Tensor:
-        """Accumulates the weighted loss's gradient, and returns [loss, sum of weights].
-
-        Each chunk's backward pass runs before the next chunk begins.
-        """
+        """Runs each chunk's backward pass before the next chunk begins."""
         context = self._context(features, int(anchors.max()) + 1)
         leaves = Context(*(tensor.detach().requires_grad_() for tensor in context))
         sums = torch.zeros(2, device=self._device)
@@ -83,3 +84,23 @@ class Objective(Unroller):
         if leaves.fused.grad is not None:
             torch.autograd.backward(context, [leaf.grad for leaf in leaves])
         return sums
+
+    @torch.no_grad()
+    def remap(self, vocab: VocabMap, optimizer: torch.optim.Optimizer) -> None:
+        """Tokens that stay keep their rows and Adam moments. New ones get the target's rows."""
+        head, token_ids = self._model.lm_head.weight, vocab.token_ids.to(self._device)
+        old_rows = self._row_of[vocab.token_ids].to(self._device)
+        new = old_rows < 0
+        targets = self._target.head[token_ids[new]].float()
+        # The target's rows do not fit a draft with another hidden size.
+        starts = head.mean(0) if self._model.config.has_own_embedding else targets
+        changes = [(head, starts)]
+        if state := optimizer.state.get(head):
+            # Adam's bias correction has worn off, so a zero second moment would cause a huge step.
+            changes += [
+                (state["exp_avg"], head.new_zeros(())),
+                (state["exp_avg_sq"], state["exp_avg_sq"].mean(0)),
+            ]
+        for tensor, start in changes:
+            tensor.copy_(tensor[old_rows])
+            tensor[new] = start

@@ -1,15 +1,10 @@
-"""Replays an engine's drafting on a finished sequence, to predict its accept length.
-
-The accepted draft tokens are the ones that the policy sampled. So a greedy draft is accepted where
-it proposes those, and a sampled draft with the probability min(1, draft / target) of each.
-"""
-
-from collections import defaultdict
+"""Replays an engine's drafting on a finished sequence, to predict its accept length."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from draft.accept import RULES, histogram_of
 from draft.eagle3.model import Context
 from draft.eagle3.unroll import Unroller
 from draft.features import Features
@@ -18,51 +13,38 @@ _NEGLIGIBLE = 0.01
 """A chain that is less likely than this to be accepted so far is not followed further."""
 
 
-def _histogram(anchors: Tensor, reached: Tensor) -> list[float]:
-    """Returns the expected number of verify steps that accept 0, 1, 2... draft tokens.
-
-    `reached[j, a]` is the chance that a step from anchor a accepts more than j. Decoding starts
-    anew after each gap in `anchors`, and each step starts where the last one ended.
-    """
-    edges = torch.cat([torch.ones_like(reached[:1]), reached, torch.zeros_like(reached[:1])])
-    histogram, previous = [0.0] * (len(reached) + 1), -2
-    starts: defaultdict[int, float] = defaultdict(float)
-    for anchor, chances in zip(anchors.tolist(), (-edges.diff(dim=0)).T.tolist(), strict=True):
-        visits, previous = starts[anchor] if anchor == previous + 1 else 1.0, anchor
-        for accepted, chance in enumerate(chances):
-            histogram[accepted] += visits * chance
-            starts[anchor + accepted + 1] += visits * chance
-    return histogram
-
-
 class Replay(Unroller):
     """Predicts how many draft tokens an engine's verify steps accept, and measures the loss."""
 
     def _chain(
         self, features: Features, context: Context, anchors: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns the chances for a greedy and a sampled chain, and the first step's losses."""
+    ) -> tuple[Tensor, Tensor]:
+        """Returns how likely a chain is to be accepted so far, and the first step's losses.
+
+        The chances are [rules, steps, anchors].
+        """
         chains = self._chains(features, anchors)
         teacher, teacher_rows = self._teacher(features, chains)
-        greedy, sampled = torch.zeros(2, *chains.wanted.shape, device=self._device)
+        reached = torch.zeros(len(RULES), *chains.wanted.shape, device=self._device)
         branches = self._branches(features, context, anchors)
         live, losses = torch.arange(len(anchors), device=self._device), teacher.new_zeros(0)
         for step, wanted in enumerate(chains.wanted):
             is_open = wanted[live] >= 0
             if step:
-                is_open &= (greedy[step - 1, live] + sampled[step - 1, live]) > _NEGLIGIBLE
-            if not len(live := live[kept := is_open.nonzero()[:, 0]]):
+                is_open &= reached[:, step - 1, live].sum(0) > _NEGLIGIBLE
+            kept = is_open.nonzero()[:, 0]
+            if not len(kept):
                 break
+            live = live[kept]
             branches, logits = self._step(branches.take(kept), chains.read[step, live])
             target = teacher[teacher_rows[step, live]]
-            greedy[step, live] = (logits.argmax(-1) == wanted[live]).float()
-            sampled[step, live] = self._acceptance(logits, target, wanted[live])
+            for chances, rule in zip(reached, RULES.values(), strict=True):
+                chances[step, live] = rule.chances(logits, target, wanted[live], self._temperature)
             if step:
-                greedy[step] *= greedy[step - 1]
-                sampled[step] *= sampled[step - 1]
+                reached[:, step] *= reached[:, step - 1]
             else:
                 losses = cross_entropy(self._served(logits.float()), target, reduction="none")
-        return greedy, sampled, losses
+        return reached, losses
 
     def _tree(self, features: Features, context: Context, anchors: Tensor) -> Tensor:
         """Returns whether the tree from each anchor holds the policy's tokens, up to each depth."""
@@ -98,25 +80,19 @@ class Replay(Unroller):
         return torch.cat([self._tree(features, context, chunk) for chunk in chunks], 1)
 
     @torch.no_grad()
-    def measure(
-        self, features: Features, anchors: Tensor
-    ) -> tuple[list[float], list[float], Tensor]:
-        """Returns the accept histograms of a greedy and of a sampled draft, and the losses.
-
-        `anchors` are ascending. The greedy draft is a tree if the engine drafts one. The losses
-        are the cross-entropies of the first step.
-        """
+    def measure(self, features: Features, anchors: Tensor) -> tuple[dict[str, list[float]], Tensor]:
         context = self._context(features, int(anchors.max()) + 1)
         chunks = [self._chain(features, context, chunk) for chunk in self._chunks(anchors)]
-        greedy, sampled, losses = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
+        chains, losses = (torch.cat(parts, -1) for parts in zip(*chunks, strict=True))
+        reached = dict(zip(RULES, chains, strict=True))
         if self._drafting.topk > 1:
-            greedy = self._trees(features, context, anchors)
-        return _histogram(anchors, greedy), _histogram(anchors, sampled), losses
+            reached[self._drafting.rule.name] = self._trees(features, context, anchors)
+        return {name: histogram_of(anchors, chances) for name, chances in reached.items()}, losses
 
     @torch.no_grad()
     def accept_histogram(self, features: Features, anchors: Tensor) -> list[float]:
-        """Returns the verify steps by their accepted draft tokens, under the engine's own rule."""
-        if self._drafting.rejection_sampling:
-            return self.measure(features, anchors)[1]
+        if self._drafting.rule.samples:
+            histograms, _ = self.measure(features, anchors)
+            return histograms[self._drafting.rule.name]
         context = self._context(features, int(anchors.max()) + 1)
-        return _histogram(anchors, self._trees(features, context, anchors))
+        return histogram_of(anchors, self._trees(features, context, anchors))

@@ -5,33 +5,20 @@ network a chunk at a time. Only the context, which is a few vectors per token, g
 sequence.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from draft.capture.hf import TargetWeights
-from draft.drafting import Drafting
-from draft.eagle3.checkpoint import Draft
+from draft.base import TargetWeights
+from draft.drafting import LossConfig
 from draft.eagle3.model import Branches, Context, Eagle3
 from draft.features import Features
 from specroll_core.vocab import VocabMap
 
 _BRANCHES_PER_CHUNK = {"cpu": 256, "cuda": 1024}
 _CONTEXT_BLOCK = 2048
-
-
-@dataclass(frozen=True)
-class LossConfig:
-    """The rollout settings that the loss must match, and its precision."""
-
-    drafting: Drafting
-    temperature: float
-    """The policy's sampling temperature."""
-    dtype: torch.dtype | None = None
-    """The dtype of matrix products. By default bfloat16 on a GPU, and float32 on a CPU."""
 
 
 class Chains(NamedTuple):
@@ -52,7 +39,7 @@ class Unroller:
     def __init__(
         self, model: Eagle3, vocab: VocabMap, target: TargetWeights, loss_config: LossConfig
     ) -> None:
-        self._model = model
+        self._model, self._target = model, target
         self._drafting, self._temperature = loss_config.drafting, loss_config.temperature
         self._device = device = target.head.device
         self._dtype = loss_config.dtype or (
@@ -63,12 +50,6 @@ class Unroller:
         self._teacher_head = target.head[self._token_ids].to(self._dtype)
         has_own = model.config.has_own_embedding
         self._embedding = model.embed_tokens.weight if has_own else target.embedding
-
-    @classmethod
-    def of(cls, draft: Draft, target: TargetWeights, loss_config: LossConfig) -> Self:
-        """Builds one for measuring `draft`. It may share the weights, so don't train it."""
-        model = Eagle3.from_weights(draft.config, draft.weights, target.head.device, copy=False)
-        return cls(model, draft.vocab, target, loss_config)
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32)
@@ -122,11 +103,13 @@ class Unroller:
         They are renormalised over the draft's vocabulary.
         """
         needed, rows = chains.sampled.unique(return_inverse=True)
-        final = features.final[needed := needed.cpu()].to(self._teacher_head)
+        needed = needed.cpu()
+        final = features.final[needed].to(self._teacher_head)
         scores = features.logit_transform.apply_((final @ self._teacher_head.T).float())
         scores.div_(self._temperature)
         # The engine doesn't mask the draft, so the draft has to learn the grammar from the teacher.
-        if not (masks := features.masks.take(needed)).allow_everything:
+        masks = features.masks.take(needed)
+        if not masks.allow_everything:
             scores.masked_fill_(~masks.allowed(self._token_ids), torch.finfo(scores.dtype).min)
         return scores.softmax(-1), rows
 
@@ -138,10 +121,4 @@ class Unroller:
 
     def _served(self, logits: Tensor) -> Tensor:
         """Applies the temperature to the logits of a draft that samples, as SGLang does."""
-        return logits / self._temperature if self._drafting.rejection_sampling else logits
-
-    def _acceptance(self, logits: Tensor, target: Tensor, wanted: Tensor) -> Tensor:
-        """Returns the chance that rejection sampling got each `wanted` token from the draft."""
-        proposal = (logits.float() / self._temperature).softmax(-1)
-        draft, policy = (probs.gather(1, wanted[:, None])[:, 0] for probs in (proposal, target))
-        return (draft / policy).nan_to_num(0.0).clamp(max=1)
+        return logits / self._temperature if self._drafting.rule.samples else logits

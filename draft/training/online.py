@@ -5,7 +5,7 @@ A round is one call of `OnlineDraft.update`.
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,9 @@ import torch
 from pydantic import BaseModel, Field, PositiveInt
 from torch import Tensor
 
-from draft.capture.hf import TargetWeights
-from draft.drafting import Drafting
-from draft.eagle3.checkpoint import Draft
-from draft.eagle3.unroll import LossConfig
+from draft.accept import GREEDY, REJECTION, rule_for
+from draft.base import BaseDraft, TargetWeights
+from draft.drafting import Drafting, LossConfig
 from draft.features import FeatureBuffer, Features
 from draft.training import state as training_state
 from draft.training.schedule import Payback, TimeBudget
@@ -79,20 +78,16 @@ class UpdateResult:
     """The number of tokens that entered the vocabulary of `OnlineDraft.current`."""
     seconds: float = 0.0
     """The duration of the round."""
-    greedy_accept_length: float | None = None
-    """`accept_length` as it would be if the draft proposed its likeliest tokens."""
-    rejection_accept_length: float | None = None
-    """`accept_length` as it would be under rejection sampling."""
+    by_rule: dict[str, float] = field(default_factory=dict)
+    """`accept_length` as it would be under each rule of acceptance, by the rule's name."""
 
-    @classmethod
-    def _of(cls, score: Score, **changes: Any) -> "UpdateResult":
-        return cls(
-            score.loss,
-            score.accept_length,
-            greedy_accept_length=score.greedy,
-            rejection_accept_length=score.rejection,
-            **changes,
-        )
+    @property
+    def greedy_accept_length(self) -> float | None:
+        return self.by_rule.get(GREEDY.name)
+
+    @property
+    def rejection_accept_length(self) -> float | None:
+        return self.by_rule.get(REJECTION.name)
 
 
 class OnlineDraft:
@@ -108,6 +103,7 @@ class OnlineDraft:
         topk: The branches that each of those steps keeps. Above 1, the engines draft a tree.
         draft_tokens: The tokens of such a tree that the engines verify.
         rejection_sampling: Whether the engines use rejection sampling.
+        drafting: Those four as one value, which replaces them.
         temperature: The policy's sampling temperature.
         seed: The seed for choosing sequences and positions to train on.
         group: A data-parallel process group. Each rank then observes different data, and `update`,
@@ -123,7 +119,7 @@ class OnlineDraft:
 
     def __init__(
         self,
-        draft: Draft,
+        draft: BaseDraft,
         target: TargetWeights,
         settings: OnlineSettings | None = None,
         *,
@@ -131,16 +127,17 @@ class OnlineDraft:
         topk: int = 1,
         draft_tokens: int | None = None,
         rejection_sampling: bool = False,
+        drafting: Drafting | None = None,
         temperature: float = 1.0,
         seed: int = 0,
         group: Any = None,
     ) -> None:
         if not temperature > 0:
             raise DraftError("`temperature` must be above 0.")
-        drafting = Drafting(steps, topk, draft_tokens, rejection_sampling)
+        drafting = drafting or Drafting(steps, topk, draft_tokens, rule_for(rejection_sampling))
         self.current = draft
         self._settings = settings or OnlineSettings()
-        self._steps = steps
+        self._steps = drafting.steps
         self._trainer = DraftTrainer(
             draft, target, LossConfig(drafting, temperature), seed=seed, group=group
         )
@@ -230,8 +227,8 @@ class OnlineDraft:
             self.current = self._trainer.snapshot(before.version + 1)
         elif candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1):
             self._trainer.return_to(before)
-        return UpdateResult._of(
-            candidate if publish else served,
+        return UpdateResult(
+            **asdict(candidate if publish else served),
             updates=len(losses) - dropped,
             dropped=dropped,
             published=publish,
@@ -261,7 +258,7 @@ class OnlineDraft:
             or not self._replicas.all(bool(until) or is_funded)
             or not self._replicas.any(bool(recent or older))
         ):
-            return UpdateResult._of(served)
+            return UpdateResult(**asdict(served))
         self._update_vocabulary(latest_counts)
         losses = self._train(recent, older, until or (lambda: budget.left_s <= scoring_s))
         candidate = self._trainer.score(held_out)

@@ -9,15 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draft.capture.hf import TargetWeights
-from draft.eagle3.checkpoint import Draft
-from draft.eagle3.loss import Objective
-from draft.eagle3.model import Eagle3
-from draft.eagle3.replay import Replay
-from draft.eagle3.unroll import LossConfig
+from draft.accept import RULES
+from draft.base import BaseDraft, Objective, TargetWeights
+from draft.drafting import LossConfig
 from draft.features import Features
 from draft.training.replicas import Replicas
-from specroll_core.model_config import HEAD
 from specroll_core.vocab import VocabMap
 
 SEQUENCES_PER_UPDATE = 4
@@ -37,11 +33,9 @@ class Score:
     loss: float | None
     """The first step's cross-entropy. None if no token was scored or it is not finite."""
     accept_length: float
-    """`greedy` or `rejection`, whichever is the engines' rule."""
-    greedy: float
-    """The accept length of the draft's likeliest tokens, as a chain or as a tree."""
-    rejection: float
-    """The accept length under rejection sampling."""
+    """The accept length under the engines' rule."""
+    by_rule: dict[str, float]
+    """The accept length under each rule, by its name."""
 
 
 class DraftTrainer:
@@ -52,26 +46,28 @@ class DraftTrainer:
 
     def __init__(
         self,
-        draft: Draft,
+        draft: BaseDraft,
         target: TargetWeights,
         loss_config: LossConfig,
         *,
         seed: int = 0,
         group: Any = None,
     ) -> None:
-        self.config = draft.config
+        self.config, self._type = draft.config, type(draft)
         self.vocab = draft.vocab
         self.replicas = Replicas(group, target.head.device)
         self._target = target
         self._loss_config = loss_config
         self._random = random.Random(seed)
-        self._model = Eagle3.from_weights(
-            draft.config, draft.weights, target.head.device, copy=True
-        )
+        self._model = draft.network(target.head.device, copy=True)
         self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._trained.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
         )
+
+    def _objective(self) -> Objective:
+        """Returns a new one each time, because the target's head changes as it trains."""
+        return self._type.objective(self._model, self.vocab, self._target, self._loss_config)
 
     def choose(self, pool: Sequence[Features], count: int = SEQUENCES_PER_UPDATE) -> list[Features]:
         """Returns up to `count` sequences from `pool`, at random and without replacement."""
@@ -88,8 +84,7 @@ class DraftTrainer:
         Returns the loss. If there is no loss, or it or the gradient is not finite, skips the step
         and returns None.
         """
-        # A new one each time, because the target's head changes as it trains.
-        objective = Objective(self._model, self.vocab, self._target, self._loss_config)
+        objective = self._objective()
         sums = torch.zeros(2, device=self.replicas.device)
         max_anchors = max_anchors or _ANCHORS_PER_SEQUENCE.get(sums.device.type, 512)
         for features in sequences:
@@ -107,62 +102,37 @@ class DraftTrainer:
         self._optimizer.zero_grad()
         return float(loss / weight) if is_finite else None
 
-    def score(self, sequences: Sequence[Features], draft: Draft | None = None) -> Score:
+    def score(self, sequences: Sequence[Features], draft: BaseDraft | None = None) -> Score:
         """Scores `draft`, or else the weights in training. Both get the same anchors."""
-        replay = (
-            Replay.of(draft, self._target, self._loss_config)
-            if draft
-            else Replay(self._model, self.vocab, self._target, self._loss_config)
-        )
+        replay = draft.replay(self._target, self._loss_config) if draft else self._objective()
         sizes = [len(features.anchors) for features in sequences]
         stride = 1 + sum(sizes) // _ANCHORS_PER_SCORE
         is_scored = (torch.arange(sum(sizes)) // _SCORED_RUN % stride == 0).split(sizes)
-        histograms, sums = torch.zeros(2, self._loss_config.drafting.steps + 1), torch.zeros(2)
+        drafting = self._loss_config.drafting
+        histograms, sums = torch.zeros(len(RULES), drafting.steps + 1), torch.zeros(2)
         for features, chosen in zip(sequences, is_scored, strict=False):
             if chosen.any():
-                *by_rule, losses = replay.measure(features, features.anchors[chosen])
-                histograms += torch.tensor(by_rule)
+                measured, losses = replay.measure(features, features.anchors[chosen])
+                histograms += torch.tensor([measured[name] for name in RULES])
                 sums += torch.tensor([float(losses.sum()), len(losses)])
         histograms, (loss, count) = self.replicas.sum(histograms), self.replicas.sum(sums).tolist()
         accepted = histograms @ torch.arange(float(histograms.shape[1]))
-        greedy, rejection = (1 + (accepted / histograms.sum(1)).nan_to_num(0.0)).tolist()
-        return Score(
-            loss / count if count and math.isfinite(loss) else None,
-            rejection if self._loss_config.drafting.rejection_sampling else greedy,
-            greedy,
-            rejection,
-        )
+        lengths = 1 + (accepted / histograms.sum(1)).nan_to_num(0.0)
+        by_rule = dict(zip(RULES, lengths.tolist(), strict=True))
+        mean_loss = loss / count if count and math.isfinite(loss) else None
+        return Score(mean_loss, by_rule[drafting.rule.name], by_rule)
 
-    def snapshot(self, version: int) -> Draft:
-        """Returns a CPU copy of the weights in training, as a `Draft` with `version`."""
+    def snapshot(self, version: int) -> BaseDraft:
+        """Returns a CPU copy of the weights in training, as a draft with `version`."""
         weights = {name: t.to("cpu", copy=True) for name, t in self._model.state_dict().items()}
-        return Draft(self._model.config, weights, self.vocab, version)
+        return self._type(self.config, weights, self.vocab, version)
 
-    @torch.no_grad()
     def remap(self, vocab: VocabMap) -> None:
-        """Switches the head to the vocabulary `vocab`, which must have the same size.
-
-        Tokens that stay keep their rows and Adam moments. New ones start from the target's head.
-        """
-        head, device = self._trained[HEAD], self.replicas.device
-        old_rows = self.vocab.rows_of(vocab.token_ids).to(device)
-        new = old_rows < 0
-        targets = self._target.head[vocab.token_ids.to(device)[new]].float()
-        # The target's rows do not fit a draft with another hidden size.
-        starts = head.mean(0) if self._model.config.has_own_embedding else targets
-        changes = [(head, starts)]
-        if state := self._optimizer.state.get(head):
-            # Adam's bias correction has worn off, so a zero second moment would cause a huge step.
-            changes += [
-                (state["exp_avg"], head.new_zeros(())),
-                (state["exp_avg_sq"], state["exp_avg_sq"].mean(0)),
-            ]
-        for tensor, start in changes:
-            tensor.copy_(tensor[old_rows])
-            tensor[new] = start
+        """Switches to the vocabulary `vocab`, which must have the same size."""
+        self._objective().remap(vocab, self._optimizer)
         self.vocab = vocab
 
-    def return_to(self, draft: Draft) -> None:
+    def return_to(self, draft: BaseDraft) -> None:
         """Resets the weights and the vocabulary to those of `draft`, and clears the optimizer."""
         self._model.load_state_dict(draft.weights)
         self._optimizer.state.clear()

@@ -20,10 +20,11 @@ _LOGIT_COPIES = 5
 
 def working_bytes(spec: EngineSpec, vocab_size: int) -> int:
     """Returns what each rank of an engine needs for CUDA graphs, logits and activations."""
-    requests, speculates = spec.running_requests, bool(spec.draft or spec.mtp)
-    counts = len(step_counts(spec.draft_steps)) if spec.adapts else 1
+    requests, speculates = spec.running_requests, bool(spec.speculation)
+    counts = len(step_counts(spec.drafting.steps)) if spec.adapts else 1
     sizes = len(spec.graph_batch_sizes) or min(requests, _MOST_DEFAULT_GRAPHS)
     graphs = counts * sizes * (3 if speculates else 1)  # to draft, to verify and to extend
-    rows = requests * (spec.verified_tokens if speculates else 1)
-    logits = (_LOGIT_COPIES + spec.rejection_sampling) * rows * vocab_size * 4
+    rows = requests * (spec.drafting.verified_tokens if speculates else 1)
+    copies = _LOGIT_COPIES + 1 if spec.drafting.rule.samples else _LOGIT_COPIES
+    logits = copies * rows * vocab_size * 4
     return _BASE_BYTES + graphs * _GRAPH_BYTES + counts * _WORKSPACE_BYTES + logits

@@ -10,6 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from draft.base import DraftKind
+from draft.drafting import Drafting
+from draft.kinds import DEFAULT
 from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
 
@@ -69,9 +72,11 @@ class EngineSpec:
     model: Path
     draft: Path | None
     device: Device
-    draft_steps: int = 3
+    kind: DraftKind = DEFAULT
+    """If it has weights of its own and there is no `draft`, the engine does not speculate."""
+    drafting: Drafting = field(default_factory=Drafting)
     adaptive_steps: bool = False
-    """Whether each batch size gets its fastest step count, up to `draft_steps`."""
+    """Whether each batch size gets its fastest step count, up to `drafting.steps`."""
     host: str = LOOPBACK
     tensor_parallel: int = 1
     cpu_threads: int | None = None
@@ -80,12 +85,6 @@ class EngineSpec:
     admin_key: str | None = field(default=None, repr=False)
     extra_flags: tuple[str, ...] = ()
     """More SGLang flags. They come last, so they override the defaults."""
-    mtp: bool = False
-    """Whether to speculate with the model's MTP layers, if there is no `draft`."""
-    draft_topk: int = 1
-    draft_tokens: int | None = None
-    """The tokens that a step verifies. By default they are a chain's."""
-    rejection_sampling: bool = False
     nccl_cumem: str | None = None
     """The trainer's `NCCL_CUMEM_ENABLE`. A broadcast fails unless both ends agree on it."""
     max_requests: int = MAX_REQUESTS
@@ -96,14 +95,18 @@ class EngineSpec:
         return _number_in(self.extra_flags, [_REQUESTS_FLAG], self.max_requests)
 
     @property
-    def verified_tokens(self) -> int:
-        return self.draft_tokens or self.draft_steps + 1
+    def speculation(self) -> dict[str, object]:
+        """SGLang's arguments for the draft."""
+        if self.kind.weights == "own" and not self.draft:
+            return {}
+        return self.kind.server_args(self.drafting, self.draft)
 
     @property
     def adapts(self) -> bool:
         """Whether the engine gets specroll's adaptive config. SGLang adapts only chains."""
         is_wanted = self.adaptive_steps and not find_flag(self.extra_flags, _ADAPTIVE_FLAGS)
-        return bool(self.draft and self.draft_topk == 1 and is_wanted)
+        is_possible = self.speculation and self.kind.adapts_steps and self.drafting.topk == 1
+        return bool(is_wanted and is_possible)
 
     @property
     def graph_batch_sizes(self) -> list[int]:
@@ -139,24 +142,15 @@ class EngineSpec:
         switches = ["--sleep-on-idle"]
         if self.seed is not None:
             options["--random-seed"] = self.seed
-        if self.draft is not None:
-            options |= {
-                "--speculative-algorithm": "EAGLE3",
-                "--speculative-draft-model-path": self.draft,
-                "--speculative-draft-model-quantization": "unquant",  # or it follows the target's
-            }
-        elif self.mtp:
-            options["--speculative-algorithm"] = "EAGLE"
-        if self.draft is not None or self.mtp:
-            options |= {
-                "--speculative-num-steps": self.draft_steps,
-                "--speculative-eagle-topk": self.draft_topk,
-                "--speculative-num-draft-tokens": self.verified_tokens,
-            }
-            switches += ["--speculative-use-rejection-sampling"] * self.rejection_sampling
+        for name, value in self.speculation.items():
+            flag = f"--{name.replace('_', '-')}"
+            if value is True:
+                switches.append(flag)
+            else:
+                options[flag] = value
         if self.adapts:
             file = scratch / "steps.json"
-            file.write_text(json.dumps(adaptive_config(self.draft_steps)))
+            file.write_text(json.dumps(adaptive_config(self.drafting.steps)))
             options["--speculative-adaptive-config"] = file
             switches.append("--speculative-adaptive")
         if sizes := self.graph_batch_sizes:

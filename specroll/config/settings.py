@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 import yaml
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Field,
     NonNegativeInt,
@@ -23,7 +24,9 @@ from pydantic import (
 )
 
 from draft import DraftError, OnlineSettings
+from draft.accept import rule_for
 from draft.drafting import Drafting
+from draft.kinds import DEFAULT, KINDS
 from rollout import Prompt, RolloutSettings
 from rollout.data.prompt_files import Prompts, RowKeys
 from rollout.settings import EvaluationSettings
@@ -43,11 +46,19 @@ from specroll_core.model_names import split_revision
 from weight_sync.report import TransportName
 
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-DraftKind = Literal["eagle3", "mtp", "none"]
 EVALUATION_NAME = r"^[\w-]+$"
 
 # The API keys are secrets, which would be written to the run folder and to wandb.
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
+
+
+def _known_kind(name: str) -> str:
+    if name not in KINDS:
+        raise ValueError(f"{name!r} is not one of {', '.join(KINDS)}")
+    return name
+
+
+KindName = Annotated[str, AfterValidator(_known_kind)]
 
 
 class Section(BaseModel, extra="forbid", frozen=True, hide_input_in_errors=True):
@@ -132,9 +143,8 @@ class DraftingSettings(Section, frozen=True):
 
     @property
     def drafting(self) -> Drafting:
-        return Drafting(
-            self.draft_steps, self.draft_topk, self.draft_tokens, self.rejection_sampling
-        )
+        rule = rule_for(self.rejection_sampling)
+        return Drafting(self.draft_steps, self.draft_topk, self.draft_tokens, rule)
 
     @model_validator(mode="after")
     def _reject_impossible_drafting(self) -> Self:
@@ -191,7 +201,7 @@ class SyncSettings(Section, frozen=True):
 class DraftSettings(OnlineSettings, frozen=True):
     """The `draft` section: the starting draft, its distillation and its online training."""
 
-    kind: DraftKind = "eagle3"
+    kind: KindName = DEFAULT.name
     path: str | None = None
     vocab_size: PositiveInt = 32000
     distill_episodes: PositiveInt = 1024
@@ -200,8 +210,8 @@ class DraftSettings(OnlineSettings, frozen=True):
     train_during_rollout: bool = False
 
     @model_validator(mode="after")
-    def _reject_path_of_mtp(self) -> Self:
-        if self.kind == "mtp" and self.path:
+    def _reject_needless_path(self) -> Self:
+        if KINDS[self.kind].weights == "in_target" and self.path:
             raise ValueError("MTP layers come with the model; remove draft.path")
         return self
 

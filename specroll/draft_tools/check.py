@@ -6,9 +6,10 @@ from typing import Any
 from draft.eagle3.checkpoint import draft_from_inspection
 from draft.eagle3.formats.findings import CONVERT, OTHER_DRAFT, Findings, Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
+from draft.eagle3.kind import Eagle3Kind
 from sglang_bridge import versions
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, TOKENIZER_FILES, local_folder
-from specroll.model_support import describe, obstacle_to, obstacle_to_loading, other_kinds
+from specroll.model_support import describe, obstacle_to_loading, other_kinds
 from specroll.storage.run_dir import check_unused, claimed
 from specroll_core.target_folder import TargetFolder
 from specroll_core.weight_files import read_config
@@ -70,7 +71,7 @@ def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -
     target = TargetFolder(local_folder(model, CONFIG_ONLY))
     found = inspect(folder := local_folder(draft, DRAFT_FILES), target)
     findings = found.findings
-    if obstacle := obstacle_to("eagle3", target):
+    if obstacle := Eagle3Kind().obstacle(target):
         findings.fatal(f"{obstacle}, so an engine would die with any draft", other_kinds(target))
     if found.config:
         if algorithm.upper() != "EAGLE3":

@@ -10,10 +10,9 @@ from random import Random
 import torch
 import torch.distributed as dist
 
-from draft import Draft
-from draft.eagle3.config import DraftConfig
-from draft.eagle3.model import require_trainable
-from draft.eagle3.unroll import LossConfig
+from draft.base import TrainedKind
+from draft.drafting import LossConfig
+from draft.kinds import DEFAULT, KINDS
 from draft.training import state
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
@@ -21,7 +20,6 @@ from specroll.config.settings import Config
 from specroll.console import note, progress, silence_transformers
 from specroll.errors import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
-from specroll.model_support import obstacle_to
 from specroll.session.engines import engine_spec, policy_device
 from specroll.session.rpc import Ranks
 from specroll.storage.run_dir import claimed
@@ -79,20 +77,24 @@ def _episodes(
     return episodes
 
 
-def _warn_if_unservable(target: TargetFolder) -> None:
-    if obstacle := obstacle_to("eagle3", target):  # another engine, or a later SGLang, may have it
+def _kind_for(config: Config, target: TargetFolder) -> TrainedKind:
+    """Returns the config's kind of draft, or the default if that is not one to train."""
+    named = KINDS[config.draft.kind]
+    kind = named if isinstance(named, TrainedKind) else DEFAULT
+    if obstacle := kind.obstacle(target):  # another engine, or a later SGLang, may have it
         note(f"Warning: {obstacle}, so it cannot serve this draft.")
+    return kind
 
 
 def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | None) -> None:
     """Writes an untrained draft to `out`, with a vocabulary chosen from any episodes given."""
     model = local_folder(config.model_name)
     target = TargetFolder(model)
-    _warn_if_unservable(target)
-    shape, head = DraftConfig.for_target(target.config, config.draft.vocab_size), target.head
+    kind = _kind_for(config, target)
+    shape, head = kind.shape.for_target(target.config, config.draft.vocab_size), target.head
     with claimed(out):
         episodes = _episodes(config, model, prompts, saved, out)
-        untrained_for(episodes, shape, head, config.seed).save(out)
+        untrained_for(kind, episodes, shape, head, config.seed).save(out)
     print(f"Wrote {out}: an untrained draft with {shape.draft_vocab_size} tokens.")
 
 
@@ -127,13 +129,13 @@ def _train_draft(
 ) -> None:
     silence_transformers()
     model, device = local_folder(config.model_name), policy_device(config)
-    folder = local_folder(name, DRAFT_FILES) if (name := start or config.draft.path) else None
-    given = Draft.load(folder, model) if folder else None
-    _warn_if_unservable(stored := TargetFolder(model))
-    shape = (
-        given.config if given else DraftConfig.for_target(stored.config, config.draft.vocab_size)
-    )
-    require_trainable(shape)
+    stored, start = TargetFolder(model), start or config.draft.path
+    kind = _kind_for(config, stored)
+    folder = local_folder(start, DRAFT_FILES) if start else None
+    given = kind.draft.load(folder, model) if folder else None
+    if given:
+        given.require_trainable()
+    shape = given.config if given else kind.shape.for_target(stored.config, config.draft.vocab_size)
     shape.captured_layers(stored.depth)
     episodes = ranks.run_on_rank0(lambda: _episodes(config, model, prompts, saved, out))
 
@@ -143,7 +145,7 @@ def _train_draft(
     target, group = packer.target, dist.group.WORLD if ranks.size > 1 else None
     loss_config = LossConfig(config.engine.drafting, config.rollout.temperature)
     distiller = Distiller(config, target, packer, loss_config, group)
-    draft = given or untrained_for(episodes, shape, target.head, config.seed)
+    draft = given or untrained_for(kind, episodes, shape, target.head, config.seed)
     trainer = distiller.trainer_for(draft)
     if folder and state.load(folder, draft.version, trainer.load_state):
         note("Training goes on with the saved optimizer.")

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 
+from draft.accept import RULES
 from draft.training.online import UpdateResult
 from rollout.metrics import Metrics
 from specroll.console import note
 from specroll.monitor.alarms import Alarm, tolerating
 from specroll.monitor.episodes import EpisodeRow, varied
-from specroll.monitor.trends import GREEDY_KEY, REJECTION_KEY
 from specroll.monitor.wandb import WandbLogger
 from specroll.storage.run_dir import RunFolder
 
@@ -69,8 +69,7 @@ def draft_update_metrics(
         note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
     return {
         "draft/loss": result.loss,
-        GREEDY_KEY: result.greedy_accept_length,
-        REJECTION_KEY: result.rejection_accept_length,
+        **{f"draft/accept_length_{name}": result.by_rule.get(name) for name in RULES},
         "draft/lag": lag,
         CAPTURED_KEY: captured,
         "draft/vocab_coverage": coverage,

@@ -17,7 +17,7 @@ from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import write_config
 from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.run import describe
-from specroll.slime.settings import has_eagle3, has_engines
+from specroll.slime.settings import has_engines, trained_kind_in
 
 _RESUME = "Resume: --num-rollout is 1 higher, and there is no --check-weight-update-equal."
 
@@ -33,7 +33,7 @@ def prepare(plan: Plan, folder: Path) -> Shrinker:
         tiny_model.write_model(real, shrinker.config, shrinker.model)
         if shrinker.quantised:
             tiny_model.write_quantised(shrinker.model, shrinker.quantised)
-        if has_eagle3(plan.command.namespace()) and not plan.new_draft:
+        if trained_kind_in(plan.command.namespace()) and not plan.new_draft:
             tiny_model.write_draft(shrinker.model, shrinker.draft, shrinker.draft_dtype)
         plan.write_engine_files()
     write_config(plan.command, folder)

@@ -15,7 +15,7 @@ from specroll.rehearsal.cpu.trainer import PACKED_TOKENS
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import read_as_slime_does
 from specroll.slime.launch.plan import ADAPTIVE_CONFIG, ALGORITHM, DRAFT, Plan
-from specroll.slime.settings import KEY, has_eagle3
+from specroll.slime.settings import KEY, trained_kind_in
 from specroll_core.model_config import dtype_of
 from specroll_core.weight_files import read_config
 
@@ -137,14 +137,14 @@ class Shrinker:
             self.real_dtype = "float16"
         self.draft_dtype: str | None = None
         """The dtype of the real run's own EAGLE3 draft, if it has one."""
-        if has_eagle3(command.namespace()) and not plan.new_draft:
+        if trained_kind_in(command.namespace()) and not plan.new_draft:
             self.draft_dtype = dtype_of(read_config(Path(command.get(DRAFT)))) or "float32"
 
     def _stand_in_for_model(self) -> None:
         command = self._command
         _remove(command, _OF_OTHER_FAMILIES)
         _set(command, _STAND_IN_FLAGS)
-        if command.get(ALGORITHM) and not has_eagle3(command.namespace()):
+        if command.get(ALGORITHM) and not trained_kind_in(command.namespace()):
             command.set(ALGORITHM, "EAGLE3")
             self._plan.section("draft")["time_share"] = 0
             self._plan.frozen_because = "it stands in for your model's own"
@@ -318,7 +318,7 @@ class Shrinker:
     def shrink(self) -> None:
         plan, because = self._plan, self.changes.because
         self._shrink_model()
-        if has_eagle3(self._command.namespace()):
+        if trained_kind_in(self._command.namespace()):
             with because(f"Draft: a tiny {'untrained ' * bool(plan.new_draft)}one for that model."):
                 self._shrink_draft()
         self._move_to_cpu()

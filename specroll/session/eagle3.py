@@ -1,17 +1,17 @@
 """Distils and trains a session's EAGLE3 draft, on every rank."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from draft import Draft, Features, OnlineDraft, VocabMap
-from draft.drafting import Drafting
+from draft.base import BaseDraft
+from draft.drafting import Drafting, LossConfig
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.model import require_trainable
-from draft.eagle3.unroll import LossConfig
+from draft.kinds import DEFAULT
 from draft.training.online import UpdateResult
 from rollout import Trajectory
 from rollout.metrics import Metrics
@@ -83,17 +83,17 @@ class Eagle3Worker:
         self.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
 
     @property
-    def draft(self) -> Draft:
+    def draft(self) -> BaseDraft:
         """The current draft on ranks that train it, and the starting draft on the others."""
         return self._online.current if self._online else self._draft
 
-    def _train_from(self, draft: Draft) -> OnlineDraft:
+    def _train_from(self, draft: BaseDraft) -> OnlineDraft:
         config = self._config
         return OnlineDraft(
             draft,
             self.policy.target,
             config.draft,
-            **asdict(self._drafting),
+            drafting=self._drafting,
             seed=config.seed,
             temperature=config.rollout.temperature,
             group=self.policy.replicas,
@@ -137,7 +137,9 @@ class Eagle3Worker:
         config = self._config
         loss_config = LossConfig(self._drafting, config.rollout.temperature)
         distiller = Distiller(config, policy.target, policy.packer, loss_config, policy.replicas)
-        untrained = untrained_for(episodes, self.draft.config, policy.target.head, config.seed)
+        untrained = untrained_for(
+            DEFAULT, episodes, self.draft.config, policy.target.head, config.seed
+        )
         trainer = distiller.trainer_for(untrained)
         distiller.run(episodes, trainer)
         self._online = self._train_from(trainer.snapshot(self.draft.version + 1))

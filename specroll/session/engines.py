@@ -11,7 +11,9 @@ from pathlib import Path
 
 import ray
 
+from draft.base import DraftKind
 from draft.drafting import Drafting
+from draft.kinds import DEFAULT, KINDS
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
@@ -29,7 +31,7 @@ from sglang_bridge.launch.spec import (
 )
 from sglang_bridge.router import engines_behind
 from specroll.asyncio_utils import run_sync
-from specroll.config.settings import Config, DraftKind
+from specroll.config.settings import Config
 from specroll.console import note, progress
 from specroll.errors import ConfigError
 from specroll.session.placement import Placement, TrainerGpu, local_gpus, place
@@ -69,7 +71,7 @@ def engine_spec(
     draft: Path | None,
     key: str | None,
     *,
-    mtp: bool = False,
+    kind: DraftKind = DEFAULT,
     placement: Placement | None = None,
 ) -> EngineSpec:
     """Returns the launch specification of an engine for `config`."""
@@ -86,12 +88,9 @@ def engine_spec(
     return EngineSpec(
         model=model,
         draft=draft,
-        mtp=mtp,
         device=device,
-        draft_steps=engine.draft_steps,
-        draft_topk=engine.draft_topk,
-        draft_tokens=engine.drafting.verified_tokens,
-        rejection_sampling=engine.rejection_sampling,
+        kind=kind,
+        drafting=engine.drafting,
         adaptive_steps=engine.adaptive_steps,
         tensor_parallel=engine.tensor_parallel,
         seed=config.seed,
@@ -137,7 +136,7 @@ class SessionEngines:
         # Any other draft is left to the engine, and only monitored.
         return "mtp" if draft.weights == "in_target" else "none", Drafting(draft.steps)
 
-    def drafting(self, kind: DraftKind) -> Drafting | None:
+    def drafting(self, kind: str) -> Drafting | None:
         """Returns how the engines draft. All must do so alike, and with this kind of draft."""
         found = {url: run_sync(self._speculation(url)) for url in self.urls}
         drafting = found[self.urls[0]][1]
@@ -234,9 +233,9 @@ def open_engines(
 
     It also starts Ray, if engines or rollout workers need it.
     """
-    engine, kind, placement = config.engine, config.draft.kind, Placement()
-    draft = run.draft if kind == "eagle3" else None
-    spec_for = partial(engine_spec, config, model, draft, key, mtp=kind == "mtp")
+    engine, kind, placement = config.engine, KINDS[config.draft.kind], Placement()
+    draft = run.draft if kind.weights == "own" else None
+    spec_for = partial(engine_spec, config, model, draft, key, kind=kind)
     with ExitStack() as running:
         if urls is None:
             placement = _placement(config, spec_for(), trainer)

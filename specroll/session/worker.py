@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from draft import Draft
+from draft.base import BaseDraft
 from draft.capture.hf import is_sharded
 from draft.drafting import Drafting
 from rollout import Trajectory
@@ -63,7 +63,7 @@ class TrainerWorker:
         self._batches: WeakSet[Batch] = WeakSet()
 
     @property
-    def draft(self) -> Draft | None:
+    def draft(self) -> BaseDraft | None:
         return self.eagle3.draft if self.eagle3 else None
 
     def gpu(self) -> TrainerGpu | None:

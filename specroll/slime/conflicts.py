@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
+from draft.kinds import trained_kind
 from sglang_bridge.draft_algorithm import algorithm_for
 from sglang_bridge.lossy_flags import lossy_flag
 from specroll.errors import ConfigError
@@ -19,9 +20,9 @@ from specroll.slime.settings import (
     SlimeSettings,
     constrains,
     flag,
-    has_eagle3,
     has_engines,
     parse_settings,
+    trained_kind_in,
     trains_draft,
     uses,
 )
@@ -74,9 +75,10 @@ def obstacle_to_trainer_hooks(args: Namespace) -> str | None:
 
 def _speculation_conflicts(args: Namespace) -> Iterator[str]:
     draft = getattr(args, "sglang_speculative_draft_model_path", None)
-    if not has_eagle3(args) and draft and algorithm_for(draft) == "EAGLE3":
-        yield "This draft needs --sglang-speculative-algorithm EAGLE3"
-    if has_eagle3(args) and not draft:
+    wanted = algorithm_for(draft) if draft else None
+    if wanted and trained_kind(wanted) != trained_kind_in(args):
+        yield f"This draft needs --sglang-speculative-algorithm {wanted}"
+    if trained_kind_in(args) and not draft:
         yield "Add --sglang-speculative-draft-model-path, with external engines too"
 
 
@@ -137,7 +139,7 @@ def _deployment_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[
     if exceeds_one("pp_size"):
         yield "No engine with --sglang-pp-size can be verified. Remove it, and run more engines"
     if not is_disaggregated(args):
-        if has_eagle3(args) and (obstacle := unreachable_ranks(args)):
+        if trained_kind_in(args) and (obstacle := unreachable_ranks(args)):
             yield f"An EAGLE3 draft cannot be synced with {obstacle}"
         return
     if constrains(args, settings):

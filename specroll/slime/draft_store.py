@@ -4,15 +4,23 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from draft import Draft, OnlineDraft
+from draft import OnlineDraft
+from draft.base import BaseDraft
 from specroll.hub import DRAFT_FILES, local_folder
+from specroll.slime.settings import trained_kind_in
 from specroll_core.atomic import atomic_folder
 
 
-def launch_draft(args: Namespace) -> Draft:
+def load_draft(args: Namespace, folder: Path, model: Path | None = None) -> BaseDraft:
+    kind = trained_kind_in(args)
+    assert kind
+    return kind.draft.load(folder, model)
+
+
+def launch_draft(args: Namespace) -> BaseDraft:
     """Loads the draft that slime launches its engines with."""
     folder = local_folder(args.sglang_speculative_draft_model_path, DRAFT_FILES)
-    return Draft.load(folder, local_folder(args.hf_checkpoint))
+    return load_draft(args, folder, local_folder(args.hf_checkpoint))
 
 
 def _checkpoint_iteration(args: Namespace) -> int | None:

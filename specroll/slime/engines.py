@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from draft import Draft
+from draft.base import BaseDraft
 from sglang_bridge import router
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
@@ -28,7 +28,7 @@ from weight_sync.verify import unpushed_drift
 class _Pushed:
     """A draft, and the summary of its digests on each engine that was verified to hold it."""
 
-    draft: Draft
+    draft: BaseDraft
     held: dict[str, str | None]
 
 
@@ -164,7 +164,7 @@ class SlimeEngines:
             url: one.summaries.get("draft") for url, one in replies.items() if not one.unverified
         }
 
-    async def _push(self, urls: list[str], draft: Draft) -> Sequence[EngineReport]:
+    async def _push(self, urls: list[str], draft: BaseDraft) -> Sequence[EngineReport]:
         """Syncs the draft. Since that flushes an old cache, one that is kept needs a reason."""
         held = self._pushed.held if self._pushed and self._pushed.draft is draft else {}
         if held.keys() == set(urls) and await self._held_drafts(urls) == held:
@@ -204,7 +204,9 @@ class SlimeEngines:
                 await router.remove_worker(self._router, report.url)
                 self._deregistered.add(report.url)
 
-    async def reconcile(self, rollout_id: int | None, draft: Draft | None) -> list[EngineReport]:
+    async def reconcile(
+        self, rollout_id: int | None, draft: BaseDraft | None
+    ) -> list[EngineReport]:
         """Syncs the draft, compares the engines' targets, and returns a report per engine.
 
         If `draft` is None, nothing is pushed. `rollout_id` is None for an evaluation.

@@ -37,7 +37,7 @@ from specroll.slime.settings import (
     TRAIN_STEP,
     SlimeSettings,
     constrains,
-    has_eagle3,
+    trained_kind_in,
     trains_draft,
     uses,
 )
@@ -110,7 +110,8 @@ class RolloutHooks:
         self._finished_at: float | None = None
         samples.label_evaluation_sets(args)
         urls = run_sync(self.engines.discover())
-        self._pushes_drafts = has_eagle3(args) and not self.engines.is_disaggregated
+        kind = trained_kind_in(args)
+        self._pushes_drafts = bool(kind) and not self.engines.is_disaggregated
         self._check_engines(urls)
         failures: list[Alarm] = []
         run = None
@@ -123,7 +124,7 @@ class RolloutHooks:
             lambda: self._rollout_id,
             expect=None,
             check_grammars=constrains(args, settings),
-            algorithm="EAGLE3" if has_eagle3(args) else None,
+            algorithm=kind.draft.algorithm if kind else None,
         )
         self._monitor.announce(failures)
         if not self.engines.is_disaggregated:  # such an engine cannot answer a request by itself
@@ -132,7 +133,7 @@ class RolloutHooks:
 
     def _check_engines(self, urls: list[str]) -> None:
         """Raises `ConfigError` if an EAGLE3 run has an engine that cannot take a draft push."""
-        for url in urls if has_eagle3(self.args) else ():
+        for url in urls if trained_kind_in(self.args) else ():
             try:
                 handshake = run_sync(self.engines.quick_client(url).handshake())
             except MissingPluginError as error:

@@ -6,10 +6,12 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from draft import OnlineSettings
+from draft.base import TrainedKind
+from draft.kinds import MTP, trained_kind
 from rollout import RolloutSettings
 from specroll.config.settings import (
     DraftingSettings,
-    DraftKind,
+    KindName,
     MonitorSettings,
     Section,
     validated,
@@ -46,7 +48,7 @@ _SET_BY_SLIME = {
 class SlimeDraftSettings(OnlineSettings, frozen=True):
     """The `specroll.draft` section: the starting draft and its online training."""
 
-    kind: DraftKind | None = None
+    kind: KindName | None = None
     """By default it follows from slime's flags."""
     path: str | None = None
     vocab_size: PositiveInt = 32000
@@ -122,15 +124,16 @@ def uses(args: Namespace, hook: str) -> bool:
     return bool(path == HOOKS[hook] or (hook == ROLLOUT and path == FULLY_ASYNC_ROLLOUT))
 
 
-def has_eagle3(args: Namespace) -> bool:
-    return str(getattr(args, "sglang_speculative_algorithm", None)).upper() == "EAGLE3"
+def trained_kind_in(args: Namespace) -> TrainedKind | None:
+    """Returns the kind of the engines' draft, if it is one that specroll trains and pushes."""
+    return trained_kind(getattr(args, "sglang_speculative_algorithm", None))
 
 
 def has_mtp(args: Namespace) -> bool:
     """Returns whether the engines speculate with the model's own MTP layers."""
     algorithm = str(getattr(args, "sglang_speculative_algorithm", None)).upper()
     draft = getattr(args, "sglang_speculative_draft_model_path", None)
-    return algorithm in ("EAGLE", "NEXTN") and draft in (None, getattr(args, "hf_checkpoint", None))
+    return algorithm in MTP.algorithms and draft in (None, getattr(args, "hf_checkpoint", None))
 
 
 def has_engines(args: Namespace) -> bool:
@@ -139,7 +142,7 @@ def has_engines(args: Namespace) -> bool:
 
 
 def trains_draft(args: Namespace, settings: SlimeSettings) -> bool:
-    return has_eagle3(args) and uses(args, TRAIN_STEP) and settings.draft.time_share > 0
+    return bool(trained_kind_in(args) and uses(args, TRAIN_STEP) and settings.draft.time_share > 0)
 
 
 def constrains(args: Namespace, settings: SlimeSettings) -> bool:

@@ -14,9 +14,8 @@ import numpy
 import torch.distributed as dist
 import xxhash
 
-from draft import Draft
+from draft.base import BaseDraft, DraftShape
 from draft.drafting import Drafting
-from draft.eagle3.config import DraftConfig
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
@@ -77,7 +76,7 @@ class TargetStatus:
 
 @dataclass(frozen=True)
 class PublishedDraft:
-    draft: Draft
+    draft: BaseDraft
     data_rollout_id: int | None = None
     """The latest rollout that it was trained on, or None for the draft that a run starts from."""
 
@@ -142,7 +141,7 @@ def _unpickled(value: bytes | None) -> Any:
     return value and pickle.loads(value)
 
 
-def publish_draft(draft: Draft, data_rollout_id: int | None = None) -> None:
+def publish_draft(draft: BaseDraft, data_rollout_id: int | None = None) -> None:
     """Stores a draft for the rollout manager, unless this job has published a newer one.
 
     A resubmitted job goes back to its checkpoint's draft, whatever the failed one published.
@@ -158,9 +157,9 @@ def newest_draft(known: int | None = None) -> PublishedDraft | None:
     return newest
 
 
-def draft_config() -> DraftConfig | None:
+def draft_config() -> DraftShape | None:
     """Returns the newest draft's config, without transferring its weights."""
-    config: DraftConfig | None = _unpickled(call("get", "draft_config"))
+    config: DraftShape | None = _unpickled(call("get", "draft_config"))
     return config
 
 

@@ -7,16 +7,15 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from draft import Draft, Features, MegatronTarget, OnlineDraft
+from draft import Features, MegatronTarget, OnlineDraft
 from draft.capture.megatron import SequenceStates
 from draft.drafting import Drafting
-from draft.eagle3.model import require_trainable
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.weights.tensors import dtype_named
 from specroll.console import note
@@ -42,8 +41,8 @@ def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
     """Publishes the resumed draft, or else the engines' launch draft, if the draft is trained."""
     if trains_draft(args, settings) and dist.get_rank() == 0:
         folder = draft_store.resume_folder(args)
-        draft = Draft.load(folder) if folder else draft_store.launch_draft(args)
-        require_trainable(draft.config)
+        draft = draft_store.load_draft(args, folder) if folder else draft_store.launch_draft(args)
+        draft.require_trainable()
         shared_store.publish_draft(draft)
 
 
@@ -62,7 +61,7 @@ class _DraftLearner:
             draft,
             target,
             settings.draft,
-            **asdict(drafting),
+            drafting=drafting,
             temperature=args.rollout_temperature,
             group=target.group,
         )

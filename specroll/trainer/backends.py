@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from draft import DraftError, Features, MegatronTarget
-from draft.capture.hf import HuggingFaceTarget, TargetWeights, is_sharded
-from draft.eagle3.config import DraftConfig
+from draft.base import DraftShape, TargetWeights
+from draft.capture.hf import HuggingFaceTarget, is_sharded
 from rollout import Trajectory
 from specroll.config.settings import Config
 from specroll.errors import ConfigError
@@ -115,7 +115,7 @@ class HuggingFacePolicy(PlainPolicy):
     learns = True
     packer: HuggingFacePacker
 
-    def __init__(self, policy: nn.Module, draft: DraftConfig, config: Config) -> None:
+    def __init__(self, policy: nn.Module, draft: DraftShape, config: Config) -> None:
         super().__init__(policy, draft.vocab_size, config)
         self.target = self.packer.target
         self._layers = self.target.layers_for(draft)
@@ -145,7 +145,7 @@ class HuggingFacePolicy(PlainPolicy):
 class MegatronPolicy(PlainPolicy):
     """The `Policy` for the chunks of a megatron-core `GPTModel`."""
 
-    def __init__(self, chunks: Sequence[nn.Module], draft: DraftConfig, config: Config) -> None:
+    def __init__(self, chunks: Sequence[nn.Module], draft: DraftShape, config: Config) -> None:
         super().__init__(chunks, draft.vocab_size, config)
         self.target = MegatronTarget(chunks, draft)
         self.learns = self.target.is_leader

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draft import Draft, DraftError, Features, TokenMasks
+from draft.base import BaseDraft, DraftShape, TrainedKind
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
-from draft.eagle3.config import DraftConfig
-from draft.eagle3.unroll import LossConfig
+from draft.drafting import LossConfig
+from draft.features import Features
 from draft.training.distill import choose_vocabulary, learning_rates
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
@@ -20,6 +20,8 @@ from specroll.config.settings import Config
 from specroll.console import note, progress
 from specroll.trainer.packing import HuggingFacePacker
 from specroll_core.attention import without_cudnn
+from specroll_core.errors import DraftError
+from specroll_core.masks import TokenMasks
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,12 +73,12 @@ def read_features(
 
 
 def untrained_for(
-    episodes: Sequence[DistillSample], shape: DraftConfig, head: Tensor, seed: int
-) -> Draft:
+    kind: TrainedKind, episodes: Sequence[DistillSample], shape: DraftShape, head: Tensor, seed: int
+) -> BaseDraft:
     """Returns an untrained draft whose vocabulary has the commonest tokens of `episodes`."""
     sequences = ((torch.tensor(episode.tokens), episode.sampled) for episode in episodes)
     vocab = choose_vocabulary(sequences, shape.draft_vocab_size, shape.vocab_size)
-    return Draft.untrained(shape, vocab, head, seed)
+    return kind.draft.untrained(shape, vocab, head, seed)
 
 
 class Distiller:
@@ -110,7 +112,7 @@ class Distiller:
                 self.losses.append(trainer.update(trainer.choose(self.pool), rate))
                 advance()
 
-    def trainer_for(self, draft: Draft) -> DraftTrainer:
+    def trainer_for(self, draft: BaseDraft) -> DraftTrainer:
         seed = self._config.seed
         return DraftTrainer(draft, self._target, self._loss_config, seed=seed, group=self._group)
 

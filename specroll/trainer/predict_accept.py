@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from draft import Draft, Features
-from draft.capture.hf import TargetWeights
-from draft.drafting import Drafting
-from draft.eagle3.replay import Replay
-from draft.eagle3.unroll import LossConfig
+from draft.accept import GREEDY, RULES
+from draft.base import BaseDraft, TargetWeights
+from draft.drafting import Drafting, LossConfig
+from draft.features import Features
+from draft.kinds import trained_kind
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import Handshake
 from specroll.trainer.distill import DistillSample
@@ -28,17 +28,17 @@ def probe_episodes(
 
 
 def drafting_of(engine: Handshake) -> Drafting | None:
-    """Returns how an engine runs its EAGLE3 draft, or None if it has none."""
+    """Returns how an engine runs its draft, or None if it has none of a kind that is trained."""
     draft = engine.draft
-    if draft is None or draft.algorithm != Draft.algorithm:
+    if draft is None or not trained_kind(draft.algorithm):
         return None
-    return Drafting(draft.steps, draft.topk, draft.tokens, draft.rule == "rejection")
+    return Drafting(draft.steps, draft.topk, draft.tokens, RULES[draft.rule])
 
 
 def predicted_counts(
     sequences: Sequence[Features],
     target: TargetWeights,
-    draft: Draft,
+    draft: BaseDraft,
     drafting: Drafting,
     temperature: float = 0,
 ) -> AcceptCounts:
@@ -47,8 +47,8 @@ def predicted_counts(
     They were sampled at `temperature`. At 0, as in the probe, every draft is greedy.
     """
     if not temperature:
-        drafting = replace(drafting, rejection_sampling=False)
-    replay = Replay.of(draft, target, LossConfig(drafting, temperature or 1.0))
+        drafting = replace(drafting, rule=GREEDY)
+    replay = draft.replay(target, LossConfig(drafting, temperature or 1.0))
     drafted = [features for features in sequences if len(features.anchors)]
     verify_steps = round(sum(sum(replay.accept_histogram(f, f.anchors)) for f in drafted))
     # Each anchor stands for a token that a verify step emitted.

@@ -108,7 +108,7 @@ def train_for(weak, target, traffic, clock, monkeypatch):
     def run(rounds, *, served=2.0, gain=0.0, step_s=100, rollout_s=60):
         def score(trainer, sequences, draft=None):
             length = served if draft else served * (1 + gain * (clock.now - started))
-            return Score(1.0, length, length, length)
+            return Score(1.0, length, {})
 
         monkeypatch.setattr(DraftTrainer, "score", score)
         spent = []

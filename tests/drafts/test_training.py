@@ -11,12 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from draft import Draft, Features, TokenMasks, VocabMap
 from draft.capture.hf import HuggingFaceTarget
-from draft.drafting import Drafting
+from draft.drafting import Drafting, LossConfig
 from draft.eagle3 import model, unroll
-from draft.eagle3.loss import Objective
+from draft.eagle3.loss import Eagle3Objective
 from draft.eagle3.model import Branches, Eagle3
-from draft.eagle3.replay import Replay
-from draft.eagle3.unroll import LossConfig
 from draft.features import FeatureBuffer
 from draft.training.trainer import DraftTrainer
 from sglang_bridge.counts import AcceptCounts
@@ -86,7 +84,7 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
         trainer = DraftTrainer(draft, target, LOSS_CONFIG)
         for _ in range(30):
             trainer.update([features], 5e-3)
-        replay = Replay.of(trainer.snapshot(1), target, LOSS_CONFIG)
+        replay = trainer.snapshot(1).replay(target, LOSS_CONFIG)
         return replay.accept_histogram(features, features.anchors[:8])
 
     masked = replace(free, masks=TokenMasks(only_forced, torch.arange(len(only_forced))))
@@ -96,7 +94,7 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
 
 def gradients_on(draft, target, features, loss_config=LOSS_CONFIG):
     model = Eagle3.from_weights(draft.config, draft.weights, target.head.device, copy=True)
-    loss, weight = Objective(model, draft.vocab, target, loss_config).backward(
+    loss, weight = Eagle3Objective(model, draft.vocab, target, loss_config).backward(
         features, features.anchors
     )
     return loss / weight, {name: p.grad / weight for name, p in model.named_parameters()}

@@ -8,7 +8,6 @@ import torch
 
 from draft import Features, TokenMasks
 from draft.capture.hf import HuggingFaceTarget
-from draft.eagle3.replay import Replay
 from draft.features import FeatureBuffer, Window
 from draft.windows import WindowChooser, window_rows
 from tests.support.tiny import LOSS_CONFIG, features_of
@@ -74,11 +73,11 @@ def test_the_draft_sees_a_window_at_its_true_positions(qwen3):
     tokens[20:] = draft.vocab.token_ids[:20]
     whole, replay = (
         features_of(target, (2, 4, 5), tokens, 21),
-        Replay.of(draft, target, LOSS_CONFIG),
+        draft.replay(target, LOSS_CONFIG),
     )
 
     def losses(positions):
-        return replay.measure(replace(whole, positions=positions), whole.anchors)[2]
+        return replay.measure(replace(whole, positions=positions), whole.anchors)[1]
 
     rows = torch.arange(40)
     # Rotary attention depends on distances alone, so only a gap may change it.

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import ray
 
+from draft.drafting import Drafting
 from sglang_bridge.launch.gpu_memory import working_bytes
 from sglang_bridge.launch.ray_instance import ray_instance
 from sglang_bridge.launch.spec import MEMORY_SAVER_FLAG, EngineSpec
@@ -61,7 +62,7 @@ def gpu_spec(**fields):
 
 
 def test_the_recipes_memory_is_as_the_manual_says():
-    spec = gpu_spec(draft_steps=7)
+    spec = gpu_spec(drafting=Drafting(7))
     assert 6 * 3 * len(spec.graph_batch_sizes) == 324
     assert round(working_bytes(spec, 151_936) / GB, 1) == 15.4
     fewer = replace(spec, extra_flags=("--max-running-requests=20",))

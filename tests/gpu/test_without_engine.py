@@ -14,10 +14,9 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from draft import Draft, OnlineDraft, OnlineSettings, TokenMasks, VocabMap
 from draft.capture.hf import HuggingFaceTarget
-from draft.drafting import Drafting
+from draft.drafting import Drafting, LossConfig
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.model import _Attention
-from draft.eagle3.unroll import LossConfig
 from draft.training.trainer import DraftTrainer
 from draft.windows import WindowChooser
 from sglang_bridge.protocol import JoinGroup

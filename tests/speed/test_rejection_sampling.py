@@ -51,7 +51,7 @@ def test_a_strong_draft_gains_from_it_as_the_trainer_predicts(speaker, start_eng
         features += [features_of(target, layers, [5, *reply.tokens]) for reply in replies]
     score = DraftTrainer(draft, target, language.SAMPLED).score(features)
     assert measured["rejection"] > 2 * measured["greedy"]
-    predicted = {"greedy": score.greedy, "rejection": score.rejection}
+    predicted = score.by_rule
     assert measured == pytest.approx(predicted, rel=0.1)
 
 

@@ -9,11 +9,13 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
+from draft.kinds import MTP
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import NoAnswerError
 from sglang_bridge.launch.process import EngineProcess, spawn_server
 from sglang_bridge.launch.spec import EngineSpec
 from sglang_bridge.probe import Probe, reading
+from specroll.config.settings import DraftingSettings
 from tests.support import needs
 from tests.support.forking import ForkedServer
 from tests.support.stock_client import StockClient
@@ -24,12 +26,19 @@ ADMIN_KEY = "key-for-these-tests"
 
 
 class Engine:
-    """`setup` is called in the engine's process before SGLang starts."""
+    """`setup` is called in the engine's process before SGLang starts.
 
-    def __init__(self, tiny, log, *, plugin=True, setup=None, port=0, **spec):
+    `spec` has fields of `EngineSpec`, and settings of the `engine` section that say how to draft.
+    """
+
+    def __init__(self, tiny, log, *, plugin=True, setup=None, port=0, mtp=False, **spec):
         needs.require("engine")
         started = time.monotonic()
         spec = {"model": tiny.model, "draft": tiny.draft, "device": "cpu", "seed": 0} | spec
+        drafting = {name: spec.pop(name) for name in DraftingSettings.model_fields if name in spec}
+        spec = {"drafting": DraftingSettings(**drafting).drafting} | spec
+        if mtp:
+            spec["kind"] = MTP
         self.spec = EngineSpec(**{"admin_key": ADMIN_KEY} | spec)
         self.tiny = tiny
         self.log = log

@@ -3,15 +3,15 @@
 import torch
 
 from draft import Draft
+from draft.accept import REJECTION
 from draft.capture.hf import HuggingFaceTarget
-from draft.drafting import Drafting
+from draft.drafting import Drafting, LossConfig
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.unroll import LossConfig
 from draft.training.distill import choose_vocabulary, learning_rates
 from draft.training.trainer import DraftTrainer
 from tests.support.tiny import Tiny, features_of, new_model
 
-SAMPLED = LossConfig(Drafting(rejection_sampling=True), temperature=1.0)
+SAMPLED = LossConfig(Drafting(rule=REJECTION), temperature=1.0)
 
 
 def build(folder):

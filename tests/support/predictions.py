@@ -3,15 +3,14 @@
 import torch
 
 from draft.capture.hf import HuggingFaceTarget
-from draft.eagle3.replay import Replay
-from draft.eagle3.unroll import LossConfig
+from draft.drafting import LossConfig
 from tests.support.tiny import features_of
 
 
 def predicted_histogram(tiny, draft, drafting, prompts, replies, new_tokens):
     """The engine stops at `new_tokens`. Its last step is exact only if `replies` go on beyond."""
     target = HuggingFaceTarget(tiny.load())
-    replay, histograms = Replay.of(draft, target, LossConfig(drafting, 1.0)), []
+    replay, histograms = draft.replay(target, LossConfig(drafting, 1.0)), []
     for prompt, reply in zip(prompts, replies, strict=True):
         features = features_of(target, target.layers_for(draft.config), prompt + reply, len(prompt))
         histograms.append(replay.accept_histogram(features, features.anchors[: new_tokens - 1]))

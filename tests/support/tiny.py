@@ -15,9 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from draft import Draft, VocabMap
 from draft.capture.hf import HuggingFaceTarget
-from draft.drafting import Drafting
+from draft.drafting import Drafting, LossConfig
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.unroll import LossConfig
 from draft.training.trainer import DraftTrainer
 from specroll_core.atomic import atomic_folder
 from specroll_core.masks import TokenMasks

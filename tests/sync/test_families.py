@@ -6,7 +6,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
-from sglang_bridge.model_support import is_native
+from specroll_core.sglang_models import is_native
 from tests.support import patches
 from tests.support.engines import sync
 from tests.support.families import FAMILIES, checkpoint, model_of, tensors_of

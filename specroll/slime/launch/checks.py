@@ -20,7 +20,7 @@ from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
 from specroll.slime.hiding import hidden
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
 from specroll.slime.launch.sglang_limits import obstacle_to_splitting, reproducibility_flag
-from specroll.slime.settings import KEY, flag, has_eagle3, has_engines
+from specroll.slime.settings import KEY, flag, has_engines, trained_kind_in
 from specroll.task import tools_named
 from specroll.user_code import optional_function
 
@@ -97,12 +97,12 @@ def check(plan: Plan) -> bool:
             "--fully-async chooses miles' rollout. Remove it, or your own rollout function."
         )
     plugins = os.environ.get("SGLANG_PLUGINS")
-    if has_eagle3(args) and plugins and KEY not in map(str.strip, plugins.split(",")):
+    if trained_kind_in(args) and plugins and KEY not in map(str.strip, plugins.split(",")):
         raise ConfigError(f"Add {KEY} to SGLANG_PLUGINS, or slime's first push kills the engines.")
     with redirect_stdout(sys.stderr):
         if plan.settings.shapes_turns:
             _check_tools(plan)
-        if not has_eagle3(args):
+        if not trained_kind_in(args):
             return True
         _check_other_models(plan)
         return bool(plan.new_draft) or _check_given_draft(plan)

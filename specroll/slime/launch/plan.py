@@ -14,11 +14,12 @@ import torch
 from draft import Draft, DraftError, VocabMap
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.inspection import inspect
+from draft.kinds import DEFAULT
 from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from specroll.config.settings import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
-from specroll.model_support import obstacle_to, obstacle_to_loading, refuse_own_code, require_kind
+from specroll.model_support import obstacle_to_loading, refuse_own_code, require_kind
 from specroll.slime.conflicts import (
     check_deployment,
     obstacle_to_trainer_hooks,
@@ -38,10 +39,10 @@ from specroll.slime.settings import (
     KEY,
     SlimeSettings,
     flag,
-    has_eagle3,
     has_engines,
     has_mtp,
     parse_settings,
+    trained_kind_in,
 )
 from specroll_core.atomic import atomic_folder
 from specroll_core.target_folder import TargetFolder
@@ -185,7 +186,7 @@ def _obstacle_to_reading_head(target: TargetFolder) -> str | None:
 
 
 def _why_no_draft_can_be_learnt(plan: Plan) -> str | None:
-    if reason := obstacle_to("eagle3", plan.target()) or plan.frozen_because:
+    if reason := DEFAULT.obstacle(plan.target()) or plan.frozen_because:
         return reason
     try:
         config = plan.untrained_config()
@@ -305,7 +306,7 @@ def _plan_speculation(plan: Plan) -> None:
     if kind in ("mtp", "none"):
         _plan_without_eagle3(plan, kind)
         return
-    if (algorithm := command.get(ALGORITHM)) and not has_eagle3(command.namespace()):
+    if (algorithm := command.get(ALGORITHM)) and not trained_kind_in(command.namespace()):
         if path := plan.settings.draft.path:
             raise disagreement("draft.path", f"the EAGLE3 draft {path}", ALGORITHM, algorithm)
         if kind:

@@ -7,7 +7,7 @@ from specroll.slime.deployment import is_disaggregated
 from specroll.slime.draft_store import is_ever_saved
 from specroll.slime.hiding import hidden_tool
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, STEPS, Plan
-from specroll.slime.settings import KEY, has_eagle3, has_engines, has_mtp
+from specroll.slime.settings import KEY, has_engines, has_mtp, trained_kind_in
 
 _NO_TRAINER = "--debug-rollout-only starts no trainer"
 
@@ -16,7 +16,7 @@ def why_draft_is_not_trained(plan: Plan) -> str | None:
     command = plan.command
     if not command.get(ALGORITHM):
         return "the run has no draft"
-    if not has_eagle3(command.namespace()):
+    if not trained_kind_in(command.namespace()):
         return f"the run speculates with {command.get(ALGORITHM)}, and specroll trains only EAGLE3"
     return _NO_TRAINER if command.get("debug_rollout_only") else plan.frozen_because
 
@@ -51,8 +51,9 @@ def _draft(plan: Plan) -> str:
     if has_mtp(args):
         return "MTP layers, which slime neither loads nor trains. They are checked for any change"
     if reason := why_draft_is_not_trained(plan):
-        is_pushed = has_eagle3(args) and not is_disaggregated(args)
-        return f"only monitored{' and restored' * is_pushed}, because {reason}"
+        if trained_kind_in(args) and not is_disaggregated(args):
+            return f"only monitored and restored, because {reason}"
+        return f"only monitored, because {reason}"
     return f"trained online, from {'an untrained one' if plan.new_draft else command.get(DRAFT)}"
 
 
@@ -115,7 +116,7 @@ def summary(plan: Plan) -> list[str]:
         f"Draft: {_draft(plan)}.",
         f"Target: {f'not verified, because {reason}' if reason else verified}.",
     ]
-    if has_eagle3(plan.command.namespace()):
+    if trained_kind_in(plan.command.namespace()):
         lines.append(f"Speculation: {_steps(plan)}.")
     if not has_mtp(plan.command.namespace()) and (advice := _mtp_advice(plan)):
         lines.append(f"MTP: {advice}.")

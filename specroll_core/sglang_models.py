@@ -7,7 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 _FALLBACK = "TransformersForCausalLM"
-_EAGLE3_METHODS = ("get_embed_and_head", "set_eagle3_layers_to_capture")
 
 
 @cache
@@ -48,10 +47,11 @@ def is_native(architecture: str) -> bool:
 
 
 @cache
-def lacks_eagle3(architecture: str) -> bool:
-    """Returns whether the installed SGLang would die if it gave this class an EAGLE3 draft."""
+def lacks_methods(architecture: str, *methods: str) -> bool:
+    """Returns whether the class that the installed SGLang would serve lacks one of `methods`."""
     name = architecture if is_native(architecture) else _FALLBACK
-    if (file := _file_of(name)) is None:
+    file = _file_of(name)
+    if file is None:
         return False
     source = _source_of(name, file)
-    return "__getattr__" not in source and not all(method in source for method in _EAGLE3_METHODS)
+    return "__getattr__" not in source and not all(method in source for method in methods)

@@ -1,0 +1,1 @@
+"""The MTP layers that some models bring, as their draft."""
