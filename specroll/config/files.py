@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,17 @@ def _parse_yaml(text: bytes | str, origin: object, kind: Any, key: str = "") -> 
         raise ConfigError(f"{origin} is not valid YAML: {error}") from None
 
 
+def _absolute_command(reference: str, folder: Path) -> str:
+    try:
+        words = shlex.split(reference.removeprefix(MCP_PREFIX))
+    except ValueError:
+        return reference  # starting the server reports a bad command
+    for index, word in enumerate(words):
+        if os.path.isfile(folder / word):
+            words[index] = os.path.abspath(folder / word)
+    return MCP_PREFIX + shlex.join(words)
+
+
 def absolute_paths(value: Any, folder: Path) -> Any:
     """Makes paths absolute, relative to `folder`.
 
@@ -35,18 +45,14 @@ def absolute_paths(value: Any, folder: Path) -> Any:
         return [absolute_paths(item, folder) for item in value]
     if isinstance(value, dict):
         return {name: absolute_paths(item, folder) for name, item in value.items()}
-    if isinstance(value, str) and value.startswith(MCP_PREFIX):
-        with suppress(ValueError):  # starting the server reports a bad command
-            words = shlex.split(value.removeprefix(MCP_PREFIX))
-            files = (
-                w if not os.path.isfile(folder / w) else os.path.abspath(folder / w) for w in words
-            )
-            return MCP_PREFIX + shlex.join(files)
-    elif isinstance(value, str) and value:
-        path = folder / os.path.expanduser(value)
-        name = split_slice(str(path))[0]
-        if os.path.exists(name) or os.path.isfile(name.rpartition(":")[0]):
-            return os.path.abspath(path)
+    if not isinstance(value, str) or not value:
+        return value
+    if value.startswith(MCP_PREFIX):
+        return _absolute_command(value, folder)
+    path = folder / os.path.expanduser(value)
+    name = split_slice(str(path))[0]
+    if os.path.exists(name) or os.path.isfile(name.rpartition(":")[0]):
+        return os.path.abspath(path)
     return value
 
 

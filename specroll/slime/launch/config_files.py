@@ -10,7 +10,7 @@ import yaml
 
 from sglang_bridge.secrets import HIDDEN
 from specroll.config import yaml_text
-from specroll.config.files import MCP_PREFIX, absolute_paths, read_yaml
+from specroll.config.files import absolute_paths, read_yaml
 from specroll.errors import ConfigError
 from specroll.slime.hiding import hidden_tool
 from specroll.slime.launch.command import SlimeCommand
@@ -55,20 +55,9 @@ def read_as_slime_does(source: Path | str) -> dict[str, Any]:
     return content or {}
 
 
-def _located(name: str, config: Path) -> str:
-    """Returns an absolute path for a file beside the config, or else in the working directory.
-
-    A name that is neither, such as a hub name, is returned as it is.
-    """
-    candidates = (folder / Path(name).expanduser() for folder in (config.parent, Path()))
-    return next((str(path.resolve()) for path in candidates if path.exists()), name)
-
-
-def _located_function(reference: str, config: Path) -> str:
-    if reference.startswith(MCP_PREFIX):
-        return str(absolute_paths(absolute_paths(reference, config.parent), Path()))
-    source, _, name = reference.rpartition(":")
-    return f"{_located(source, config)}:{name}" if source.endswith(".py") else reference
+def _located(value: Any, config: Path) -> Any:
+    """Makes paths absolute: relative to the config, or else to the working directory."""
+    return absolute_paths(absolute_paths(value, config.parent.resolve()), Path())
 
 
 def read_settings(config: Path) -> dict[str, Any]:
@@ -77,15 +66,12 @@ def read_settings(config: Path) -> dict[str, Any]:
     if document and KEY not in document:
         raise ConfigError(f"{config} has no key `{KEY}`. Put specroll's settings under it.")
     raw = parse_settings(document.get(KEY)).model_dump(mode="json", exclude_unset=True)
-    for section, key in ((raw, "model"), (raw.get("draft", {}), "path")):
-        if section.get(key):
-            section[key] = _located(section[key], config)
+    for key in raw.keys() & {"model", "tools", "converter", "environment"}:
+        raw[key] = _located(raw[key], config)
+    if "path" in raw.get("draft", {}):
+        raw["draft"]["path"] = _located(raw["draft"]["path"], config)
     if raw.get("out"):
         raw["out"] = str(Path(raw["out"]).expanduser().resolve())
-    for index, tool in enumerate(raw.get("tools", ())):
-        raw["tools"][index] = _located_function(tool, config)
-    for key in filter(raw.get, ("converter", "environment")):
-        raw[key] = _located_function(raw[key], config)
     return raw
 
 
