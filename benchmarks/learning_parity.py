@@ -11,6 +11,7 @@ import argparse
 import sys
 import tempfile
 from contextlib import closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def says_the_rare_word(episode):
 
 def reward_curve(config, url, out):
     task = Task.load(config)
-    task = Task(task.prompts, task.tools, says_the_rare_word)
+    task = replace(task, reward=says_the_rare_word)
     learner, rewards = Learner(config, task.prompts), []
     parts = {"policy": learner.policy, "tools": task.tools, "reward": task.reward}
     with (

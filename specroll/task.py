@@ -5,7 +5,7 @@ import inspect
 from argparse import ArgumentParser
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -33,12 +33,10 @@ def tools_named(references: Iterable[str]) -> list[Callable[..., Any]]:
     """Returns the functions and the MCP servers' tools that a `tools` setting names."""
     tools: list[Callable[..., Any]] = []
     for reference in references:
-        is_server = reference.startswith(MCP_PREFIX)
-        tools += (
-            mcp_tools(reference.removeprefix(MCP_PREFIX))
-            if is_server
-            else [load_function(reference)]
-        )
+        if reference.startswith(MCP_PREFIX):
+            tools += mcp_tools(reference.removeprefix(MCP_PREFIX))
+        else:
+            tools.append(load_function(reference))
     return tools
 
 
@@ -133,7 +131,8 @@ def load_tools(file: Path) -> list[Callable[..., Any]]:
         and not name.startswith("_")
         and name != "reward"
     ]
-    if not (tools := list(getattr(module, "TOOLS", public_functions))):
+    tools = list(getattr(module, "TOOLS", public_functions))
+    if not tools:
         raise ConfigError(f"{file} has no tools. Define a typed function with a docstring in it.")
     return tools
 
@@ -161,9 +160,9 @@ class Task:
     prompts: list[Prompt]
     tools: list[Callable[..., Any]]
     reward: Callable[..., Any] | None
-    environment: Callable[..., Any] | None = None
-    group_reward: Callable[..., Any] | None = None
-    held_out: dict[str, list[Prompt]] = field(default_factory=dict)
+    environment: Callable[..., Any] | None
+    group_reward: Callable[..., Any] | None
+    held_out: dict[str, list[Prompt]]
 
     @property
     def functions(self) -> dict[str, Any]:
