@@ -3,9 +3,7 @@
 Each command imports what it needs only when it runs, which keeps `--help` quick.
 """
 
-import os
 import time
-from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +12,15 @@ import typer
 from specroll.cli import draft as draft_commands
 from specroll.cli import slime as slime_commands
 from specroll.cli.errors import reporting_errors
-from specroll.cli.help import FOLDER_OR_HUB_NAME, PlainCommand
-from specroll.console import note, stage
+from specroll.cli.options import (
+    ConfigFile,
+    PlainCommand,
+    RunFolder,
+    draft_option,
+    model_option,
+    set_option,
+)
+from specroll.console import stage
 
 QUICKSTART = Path(__file__).parents[1] / "quickstart" / "config.yaml"
 
@@ -51,28 +56,9 @@ def _describe(
 
 @app.command(cls=PlainCommand)
 def train(
-    config: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="[CONFIG]",
-            help="Read the settings from this YAML file. Without one, the quickstart runs.",
-        ),
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="Write the run to this folder. The default is a new folder in runs/.",
-        ),
-    ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Override a setting, such as steps=3. You can repeat this option.",
-        ),
-    ] = None,
+    config: ConfigFile = None,
+    out: RunFolder = None,
+    overrides: Annotated[list[str] | None, set_option("steps=3")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Resume the run in --out, if there is one.")
     ] = False,
@@ -86,57 +72,21 @@ def train(
     In the settings model and draft.path, give a folder or a hub name; name@revision also works.
     """
     with reporting_errors(), stage("Training"):
-        from specroll.cli.resume import resumed_config
+        from specroll.cli.train import resumed_config, run_training
         from specroll.config.settings import load_config
-        from specroll.storage.run_dir import check_unused
-        from specroll.task import Task, unlabelled
 
         if resume:
             settings = resumed_config(out, config, QUICKSTART, overrides or ())
         else:
             settings = load_config(config or QUICKSTART, overrides or ())
-        settings.require_exact_sampling()
-        task = Task.load(settings)
-        if out and not resume:
-            check_unused(out)
-        if dry_run:
-            task.check(settings)
-            print(settings.to_yaml(), end="")
-            return
-        if problem := unlabelled(task.prompts):
-            note(f"Warning: {problem}")
-
-        from specroll import grpo
-        from specroll.console import silence_transformers
-
-        silence_transformers()
-        grpo.train(settings, task, out, resume=resume)
+        run_training(settings, out, resume=resume, dry_run=dry_run)
 
 
 @app.command(cls=PlainCommand)
 def bench(
-    config: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="[CONFIG]",
-            help="Read the settings from this YAML file. The default is the quickstart's.",
-        ),
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR",
-            help="Write results and logs to this folder. The default is a new folder in runs/.",
-        ),
-    ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Override a setting, such as draft.path=my-draft. You can repeat this option.",
-        ),
-    ] = None,
+    config: ConfigFile = None,
+    out: RunFolder = None,
+    overrides: Annotated[list[str] | None, set_option("draft.path=my-draft")] = None,
     batch_sizes: Annotated[
         list[int] | None,
         typer.Option(
@@ -179,9 +129,7 @@ def bench(
 
 @app.command(cls=PlainCommand)
 def serve(
-    model: Annotated[
-        str, typer.Option(metavar="MODEL", help=f"Serve this model. {FOLDER_OR_HUB_NAME}")
-    ],
+    model: Annotated[str, model_option("Serve this model.")],
     port: Annotated[
         int,
         typer.Option(
@@ -191,12 +139,7 @@ def serve(
             help="Listen on this port of 127.0.0.1. Port 0 picks a free one.",
         ),
     ],
-    draft: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DRAFT", help=f"Speculate with this EAGLE3 draft. {FOLDER_OR_HUB_NAME}"
-        ),
-    ] = None,
+    draft: Annotated[str | None, draft_option("Speculate with this EAGLE3 draft.")] = None,
     sglang_flags: Annotated[
         list[str] | None,
         typer.Argument(
@@ -209,50 +152,19 @@ def serve(
     The engine uses a GPU if there is one, and runs until Ctrl-C or SIGTERM.
     """
     with reporting_errors():
-        from sglang_bridge.launch import spec as specs
-        from sglang_bridge.launch.process import EngineProcess
-        from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
-        from specroll import ConfigError
-        from specroll.hub import DRAFT_FILES, local_folder
+        from specroll.cli.serve import serve_engine
 
-        flags = tuple(sglang_flags or ())
-        if flag := specs.find_flag(flags, specs.LAUNCHER_FLAGS):
-            raise ConfigError(f"{flag} is specroll's to set. Remove it from the SGLang flags.")
-        if problem := lossy_flag(flags) or lossy_variable(os.environ):
-            raise ConfigError(f"{problem}.")
-        spec = specs.EngineSpec(
-            model=local_folder(model),
-            draft=local_folder(draft, DRAFT_FILES) if draft else None,
-            device=specs.default_device(),
-            tensor_parallel=specs.tensor_parallel_in(flags),
-            extra_flags=flags,
-        )
-        if draft:
-            from specroll.model_support import require_kind
-
-            require_kind("eagle3", spec.model)
-        # An interrupt is the normal way to stop a server, so it is not a failure.
-        with suppress(KeyboardInterrupt), closing(EngineProcess(spec, None, port)) as engine:
-            print("ready", engine.wait_until_ready(), flush=True)
-            while True:
-                time.sleep(0.5)
-                engine.check_alive()
+        serve_engine(model, draft, port, tuple(sglang_flags or ()))
 
 
-@app.command("push", cls=PlainCommand)
-def push_command(
+@app.command(cls=PlainCommand)
+def push(
     urls: Annotated[
         list[str],
         typer.Argument(metavar="URL...", help="Push to these engines. Do not give a router."),
     ],
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help=f"Push this target model. {FOLDER_OR_HUB_NAME}"),
-    ] = None,
-    draft: Annotated[
-        str | None,
-        typer.Option(metavar="DRAFT", help=f"Push this EAGLE3 draft. {FOLDER_OR_HUB_NAME}"),
-    ] = None,
+    model: Annotated[str | None, model_option("Push this target model.")] = None,
+    draft: Annotated[str | None, draft_option("Push this EAGLE3 draft.")] = None,
 ) -> None:
     """Load a model or a draft into running engines and verify it.
 
@@ -265,14 +177,10 @@ def push_command(
             raise typer.Exit(1)
 
 
-@app.command("rollout", cls=PlainCommand)
-def rollout_command(
+@app.command(cls=PlainCommand)
+def rollout(
     model: Annotated[
-        str,
-        typer.Option(
-            metavar="MODEL",
-            help=f"Use the tokenizer of this model, which the engines serve. {FOLDER_OR_HUB_NAME}",
-        ),
+        str, model_option("Use the tokenizer of this model, which the engines serve.")
     ],
     prompts: Annotated[
         str,
@@ -299,15 +207,7 @@ def rollout_command(
         Path | None,
         typer.Option(metavar="FILE.jsonl", help="Write one line per episode to this new file."),
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Override a setting, such as rollout.tool_choice=required. "
-            "You can repeat this option.",
-        ),
-    ] = None,
+    overrides: Annotated[list[str] | None, set_option("rollout.tool_choice=required")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the prompts as they were read, and stop.")
     ] = False,
@@ -325,25 +225,17 @@ def rollout_command(
             raise typer.Exit(1)
 
 
-@app.command("doctor", cls=PlainCommand)
-def doctor_command(
+@app.command(cls=PlainCommand)
+def doctor(
     urls: Annotated[
         list[str],
         typer.Argument(metavar="URL...", help="Check these engines, or those behind a router."),
     ],
     model: Annotated[
-        str | None,
-        typer.Option(
-            metavar="MODEL",
-            help=f"Compare the engines with this target model. {FOLDER_OR_HUB_NAME}",
-        ),
+        str | None, model_option("Compare the engines with this target model.")
     ] = None,
     draft: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DRAFT",
-            help=f"Compare the engines with this EAGLE3 draft. {FOLDER_OR_HUB_NAME}",
-        ),
+        str | None, draft_option("Compare the engines with this EAGLE3 draft.")
     ] = None,
     repair: Annotated[
         bool, typer.Option("--repair", help="Push --model and --draft to the engines that differ.")
@@ -384,18 +276,9 @@ def workspace(
 ) -> None:
     """Save a view of specroll's metrics to a wandb project."""
     with reporting_errors():
-        from specroll import ConfigError
-        from specroll.monitor.wandb_workspace import workspace as view
+        from specroll.monitor.wandb_workspace import save_workspace
 
-        entity, _, name = project.partition("/")
-        if not (entity and name):
-            raise ConfigError(f"Write {project} as ENTITY/PROJECT, as in the project's URL.")
-        try:
-            print(view(entity, name).save().url)
-        except ImportError:
-            raise ConfigError("This needs `pip install wandb-workspaces`.") from None
-        except Exception as error:  # the client passes on its HTTP library's errors too
-            raise OSError(f"wandb did not save the view ({error}). Check `wandb login`.") from None
+        print(save_workspace(project))
 
 
 def main() -> None:

@@ -9,16 +9,19 @@ from typing import Annotated
 import typer
 
 from specroll.cli.errors import reporting_errors
-from specroll.cli.help import FOLDER_OR_HUB_NAME, PlainCommand
+from specroll.cli.options import (
+    FOLDER_OR_HUB_NAME,
+    PlainCommand,
+    draft_option,
+    model_option,
+    set_option,
+)
 from specroll.console import stage
 
 SUMMARY = "Create, distil or convert an EAGLE3 draft."
 app = typer.Typer(rich_markup_mode=None, no_args_is_help=True, help=SUMMARY)
 
-Model = Annotated[
-    str,
-    typer.Option(metavar="MODEL", help=f"Use this model as the target. {FOLDER_OR_HUB_NAME}"),
-]
+Model = Annotated[str, model_option("Use this model as the target.")]
 Out = Annotated[
     Path, typer.Option(metavar="DIR", help="Write the draft to this new or empty folder.")
 ]
@@ -32,22 +35,12 @@ Trajectories = Annotated[
         help="Read saved episodes from a JSONL file, a folder of such files, or a run folder.",
     ),
 ]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Override a setting, such as draft.vocab_size=8192. You can repeat this option.",
-    ),
-]
+Overrides = Annotated[list[str] | None, set_option("draft.vocab_size=8192")]
 
 
 def check(
     model: Model,
-    draft: Annotated[
-        str | None,
-        typer.Option(metavar="DRAFT", help=f"Check this EAGLE3 draft. {FOLDER_OR_HUB_NAME}"),
-    ] = None,
+    draft: Annotated[str | None, draft_option("Check this EAGLE3 draft.")] = None,
     algorithm: Annotated[
         str,
         typer.Option(
@@ -117,11 +110,7 @@ def train(
     prompts: Prompts = None,
     trajectories: Trajectories = None,
     draft: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DRAFT",
-            help=f"Continue training this draft instead of a new one. {FOLDER_OR_HUB_NAME}",
-        ),
+        str | None, draft_option("Continue training this draft instead of a new one.")
     ] = None,
     overrides: Overrides = None,
 ) -> None:
@@ -136,5 +125,6 @@ def train(
         from specroll.session.engines import policy_device
         from specroll.trainer.fsdp import torchrun_group
 
-        with torchrun_group(policy_device(config := config_for(model, overrides or ()))):
+        config = config_for(model, overrides or ())
+        with torchrun_group(policy_device(config)):
             train_draft(config, out, prompts, trajectories, draft)

@@ -105,11 +105,14 @@ def roll_out(
     dry_run: bool,
 ) -> bool:
     """Runs the episodes, writes them to `out`, and returns whether none failed."""
-    tools = [*tools_named(config.task.tools), *(load_tools(tool_file) if tool_file else ())]
+    tools = tools_named(config.task.tools)
+    if tool_file:
+        tools += load_tools(tool_file)
     make_tools(tools)
     reward = optional_function(config.task.reward)
     prompts = config.data.read(prompt_file, labels_optional=reward is None)
-    reward = reward or (reward_in(tool_file) if tool_file else None)
+    if tool_file and not reward:
+        reward = reward_in(tool_file)
     if dry_run:
         check_rollouts(config, prompts, tools, is_scored=reward is not None)
         print("\n".join(map(_as_json, prompts)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from rollout.metrics import STEP_KEY
+from specroll.errors import ConfigError
 
 _PLOTS: dict[str, dict[str, str | list[str]]] = {
     "Speculation": {
@@ -72,3 +73,16 @@ def workspace(entity: str, project: str) -> Any:
         settings=settings,
         auto_generate_panels=True,  # for the user's own metrics
     )
+
+
+def save_workspace(project: str) -> str:
+    """Adds the view to the project `ENTITY/PROJECT`, and returns its URL."""
+    entity, _, name = project.partition("/")
+    if not (entity and name):
+        raise ConfigError(f"Write {project} as ENTITY/PROJECT, as in the project's URL.")
+    try:
+        return str(workspace(entity, name).save().url)
+    except ImportError:
+        raise ConfigError("This needs `pip install wandb-workspaces`.") from None
+    except Exception as error:  # the client passes on its HTTP library's errors too
+        raise OSError(f"wandb did not save the view ({error}). Check `wandb login`.") from None

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from sglang_bridge.client import EngineClient
-from specroll.cli import app
+from specroll.cli import app, serve
+from tests.support import published
 from tests.support.runs import SPECROLL, metric_keys, read_lines, wandb_history, write_config
 
 
@@ -121,19 +122,51 @@ def test_ctrl_c_while_an_engine_starts_leaves_nothing_behind(qwen3, tmp_path, le
 
 
 @pytest.mark.own_engine
-def test_serve_runs_until_sigterm(qwen3, leftovers):
+def test_serve_repairs_its_draft_and_runs_until_sigterm(qwen3, leftovers, tmp_path, monkeypatch):
+    config, tensors = published.parts(qwen3)
+    ids = tensors["t2d"].nonzero()[:, 0]  # which SGLang would read as offsets
+    draft = published.write(tmp_path / "draft", config, tensors | {"d2t": ids})
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     flags = ["--", "--weight-version", "mine", "--tp", "2"]
     server = start(
-        *("serve", "--model", qwen3.model, "--draft", qwen3.draft, "--port", 0, *flags), stderr=None
+        *("serve", "--model", qwen3.model, "--draft", draft, "--port", 0, *flags), stderr=None
     )
+    greedy = {"max_new_tokens": 16, "temperature": 0}
     word, url = server.stdout.readline().split()
-    reply = asyncio.run(EngineClient(url).generate(qwen3.prompts()[0], max_new_tokens=16))
+    reply = asyncio.run(EngineClient(url).generate(qwen3.prompts()[0], **greedy))
     assert (word, reply.weight_version) == ("ready", "mine")
-    assert reply.counts.verify_steps > 0
+    assert reply.counts.accept_length > 2
+    (copy,) = tmp_path.glob("specroll-draft-*")
 
     server.terminate()
     assert server.wait() == 0
     assert not leftovers.remaining()
+    assert not copy.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_refused"),
+    [
+        ([], True),
+        (["--speculative-algorithm", "eagle3"], True),
+        (["--speculative-algorithm", "STANDALONE"], False),
+        (["--speculative-algo=EAGLE"], False),
+    ],
+)
+def test_serve_checks_a_draft_unless_it_is_of_another_algorithm(
+    qwen3, monkeypatch, flags, is_refused
+):
+    def interrupted_start(spec, *_):
+        served.append(spec.draft)
+        raise KeyboardInterrupt
+
+    served, model = [], str(qwen3.model)
+    monkeypatch.setattr(serve, "EngineProcess", interrupted_start)
+    result = CliRunner().invoke(
+        app, ["serve", "--model", model, "--draft", model, "--port", "0", "--", *flags]
+    )
+    assert (result.exit_code, served) == ((2, []) if is_refused else (0, [qwen3.model]))
+    assert ("Cannot use the draft" in result.stderr) == is_refused
 
 
 def test_serve_refuses_a_flag_that_would_hide_the_engine():

@@ -1,10 +1,39 @@
-"""The layout of `--help`, and the help texts that several commands share."""
+"""The options that several commands share, and the layout of `--help`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
+import typer
 from typer.core import TyperArgument, TyperCommand
 
 FOLDER_OR_HUB_NAME = "Give a folder or a hub name; name@revision also works."
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[CONFIG]",
+        help="Read the settings from this YAML file. The default is the quickstart's.",
+    ),
+]
+RunFolder = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="Write the run to this folder. The default is a new folder in runs/."
+    ),
+]
+
+
+def model_option(use: str) -> Any:
+    return typer.Option(metavar="MODEL", help=f"{use} {FOLDER_OR_HUB_NAME}")
+
+
+def draft_option(use: str) -> Any:
+    return typer.Option(metavar="DRAFT", help=f"{use} {FOLDER_OR_HUB_NAME}")
+
+
+def set_option(example: str) -> Any:
+    text = f"Override a setting, such as {example}. You can repeat this option."
+    return typer.Option("--set", metavar="KEY=VALUE", help=text)
 
 
 class PlainCommand(TyperCommand):
