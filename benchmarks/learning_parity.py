@@ -1,6 +1,6 @@
 """Does speculation change what a run learns?
 
-    python -m benchmarks.learning_parity [--plot docs/learning-parity.png]
+    python -m benchmarks.learning_parity [--plot FILE]
 
 A tiny model is taught to use a rare word, over many seeds, on an engine with speculation and on
 one without. Exits with 1 unless both learn, and the two curves' means are within 3 standard errors
