@@ -1,12 +1,12 @@
-"""Runs one episode in this process: samples each turn, and lets its environment respond."""
+"""Plays one episode: samples each turn, and lets its tools or its environment respond."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from rollout.environment import (
     EnvironmentFailure,
     RunningEnvironment,
 )
-from rollout.errors import ConstraintError, RewardError, TaskError
+from rollout.errors import RewardError, TaskError
 from rollout.grammar.calls import Call
 from rollout.grammar.constraint import Grammars
 from rollout.grammar.turn import TurnRules
@@ -31,14 +31,11 @@ from rollout.rewards import GroupReward, Reward
 from rollout.sampler import Sampler, SamplingOptions, no_room
 from rollout.settings import RolloutSettings
 from rollout.slots import CallSlots
-from rollout.tools.tool import Tool, ToolCall, make_tools, tools_for_prompt
+from rollout.tools import Tool, ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
 from sglang_bridge.client import resolve_api_key
 from sglang_bridge.engine_status import ServerInfo
-from sglang_bridge.errors import EngineError
 from sglang_bridge.secrets import masked
-
-_EPISODE_ERRORS = (EngineError, ConstraintError, TaskError, EnvironmentFailure, RewardError)
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,10 @@ class AgentLoopConfig:
     model: str | Path
     settings: RolloutSettings
     tools: Sequence[Callable[..., Any]]
-    reward: Reward | None = None
-    admin_key: str | None = field(default=None, repr=False)
     environment: EnvironmentFactory | None = None
+    reward: Reward | None = None
     group_reward: GroupReward | None = None
+    admin_key: str | None = field(default=None, repr=False)
     api_key: str | None = field(default_factory=resolve_api_key, repr=False)
 
 
@@ -68,7 +65,7 @@ class OpenEpisode:
 
 
 class AgentLoop:
-    """Runs the episodes of one model and one task."""
+    """Plays the episodes of one model and one task."""
 
     def __init__(self, config: AgentLoopConfig) -> None:
         self.config = config
@@ -78,8 +75,11 @@ class AgentLoop:
             config.model, settings.chat_template_kwargs, settings.reasoning_markers
         )
         self._forms = TurnForms(self.chat, settings)
-        self.grammars = Grammars(self.chat)
-        self._sampler = Sampler(self.chat, self.grammars, settings)
+        self._grammars = Grammars(self.chat)
+        self._sampler = Sampler(self.chat, self._grammars, settings)
+        self._slots = CallSlots(
+            "tool_concurrency", settings.tool_concurrency, settings.tool_timeout_s
+        )
         self._rules = lru_cache(1024)(self._make_rules)
         self._require_tool_results = cache(self.chat.require_tool_results)
         if self._tools and not config.environment:  # otherwise each episode may bring its own
@@ -87,7 +87,7 @@ class AgentLoop:
 
     def _make_rules(self, definitions_json: str) -> TurnRules:
         tools = map(Tool, json.loads(definitions_json))
-        return TurnRules(self._forms, self.grammars, {tool.name: tool for tool in tools})
+        return TurnRules(self._forms, self._grammars, {tool.name: tool for tool in tools})
 
     def _rules_for(self, tools: Mapping[str, Tool]) -> TurnRules:
         """Returns the turn rules, which all episodes with the same definitions share."""
@@ -148,13 +148,14 @@ class AgentLoop:
                     episode.fail(error)
         return group
 
-    async def _open(self, episode: Trajectory, closing: AsyncExitStack) -> OpenEpisode:
+    async def open(self, episode: Trajectory, closing: AsyncExitStack) -> OpenEpisode:
+        """Gives an episode a new environment, which `closing` closes even if this raises."""
         factory = self.config.environment or Environment
         environment = RunningEnvironment(factory, self._settings.environment_timeout_s)
         closing.push_async_callback(environment.close)
         opening = await environment.reset(episode.prompt)
-        rules = self._rules_for(tools := self._tools_for(episode.prompt, environment.tools))
-        return OpenEpisode(episode, environment, tools, rules, opening)
+        tools = self._tools_for(episode.prompt, environment.tools)
+        return OpenEpisode(episode, environment, tools, self._rules_for(tools), opening)
 
     def _tokenise_prompt(self, opened: OpenEpisode, engine: ServerInfo) -> None:
         """Gives an episode its first tokens if it has none. Raises `TaskError` if too many."""
@@ -164,84 +165,71 @@ class AgentLoop:
         if not 0 < len(episode.tokens) < context:
             raise no_room(len(episode.tokens), context)
 
-    @asynccontextmanager
-    async def opened(self, episode: Trajectory) -> AsyncIterator[OpenEpisode | None]:
-        """Gives an episode a new environment for the block. It yields None if the episode fails."""
-        async with AsyncExitStack() as closing:
-            try:
-                opened = None if episode.error else await self._open(episode, closing)
-            except _EPISODE_ERRORS as error:
-                opened = None
-                episode.fail(error)
-            yield opened
-
     async def check(self, prompt: Prompt, engine: ServerInfo) -> None:
         """Raises `TaskError` for whatever would fail this prompt's episodes on such an engine."""
         (episode,) = self.start(prompt, 1)
-        async with self.opened(episode) as opened:
-            if opened is None:
-                raise TaskError(str(episode.error))
+        if episode.error:
+            raise episode.error
+        async with AsyncExitStack() as closing:
+            try:
+                opened = await self.open(episode, closing)
+            except (TaskError, EnvironmentFailure) as error:
+                raise TaskError(masked(str(error))) from None
         self._tokenise_prompt(opened, engine)
         opened.rules.compile_all(engine, self.chat.reasoning_after(episode.tokens))
 
-    async def _call(
-        self, tools: Mapping[str, Tool], call: Call | None, slots: CallSlots
-    ) -> ToolCall:
+    async def _call(self, tools: Mapping[str, Tool], call: Call | None) -> ToolCall:
         if call is None:
             return ToolCall(result="Error: the call is malformed")
         name, arguments, _ = call
         if name not in tools:  # the model skipped the reasoning that a parser waits for
             return ToolCall(name, arguments, f"Error: the tools are {', '.join(tools)}")
-        async with slots:
+        async with self._slots:
             return await tools[name].call(
                 arguments, self._settings.tool_timeout_s, self._settings.max_tool_output_chars
             )
 
     async def _calls(
-        self, tools: Mapping[str, Tool], calls: Sequence[Call | None], slots: CallSlots
+        self, tools: Mapping[str, Tool], calls: Sequence[Call | None]
     ) -> list[ToolCall]:
         """Runs a turn's calls in order. Only adjacent ones to `concurrent_tools` run at once."""
         done: list[ToolCall] = []
         names = self._settings.concurrent_tools
         for is_concurrent, adjacent in groupby(calls, lambda call: call and call[0] in names):
             if is_concurrent:
-                done += await asyncio.gather(*(self._call(tools, one, slots) for one in adjacent))
+                done += await asyncio.gather(*(self._call(tools, one) for one in adjacent))
             else:
-                done += [await self._call(tools, one, slots) for one in adjacent]
+                done += [await self._call(tools, one) for one in adjacent]
         return done
 
     async def _tool_turn(
-        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: CallSlots, room: int
+        self, opened: OpenEpisode, calls: Sequence[Call | None], room: int
     ) -> tuple[list[Message], list[int]] | None:
         """Runs a turn's calls. It returns their messages and tokens, unless the episode is over."""
         episode = opened.episode
-        done = await self._calls(opened.tools, calls, slots)
+        done = await self._calls(opened.tools, calls)
         episode.tool_calls += done
         if opened.environment.is_done or any(call.result is None for call in done):
             return None  # or nothing implements a tool
         results = [(call.name or "", call.result or "") for call in done]
         ids = [call.id if call else None for call in calls]
-        return (
-            [{"role": "tool", "name": name, "content": output} for name, output in results],
-            self.chat.tool_results(
-                results, opened.rules.definitions, after=episode.tokens[-1], ids=ids, limit=room
-            ),
-        )
+        definitions, after = opened.rules.definitions, episode.tokens[-1]
+        tokens = self.chat.tool_results(results, definitions, after=after, ids=ids, limit=room)
+        return [{"role": "tool", "name": name, "content": text} for name, text in results], tokens
 
     async def _user_turn(
         self, opened: OpenEpisode, room: int
     ) -> tuple[list[Message], list[int]] | None:
         """Returns the environment's next messages and their tokens, unless the episode is over."""
         episode, environment = opened.episode, opened.environment
-        if not (messages := await environment.step(episode)) or environment.is_done:
+        messages = await environment.step(episode)
+        if not messages or environment.is_done:
             return None
         messages = self._observed(messages, room)
         definitions, after = opened.rules.definitions, episode.tokens[-1]
         return messages, self.chat.next_messages(messages, definitions, after=after, limit=room)
 
-    async def _respond(
-        self, opened: OpenEpisode, calls: Sequence[Call | None], slots: CallSlots, room: int
-    ) -> bool:
+    async def _respond(self, opened: OpenEpisode, calls: Sequence[Call | None], room: int) -> bool:
         """Appends the response to a turn, and returns whether the episode goes on.
 
         An error here may follow from what the model wrote. Leaving out just those episodes would
@@ -250,7 +238,7 @@ class AgentLoop:
         episode, started = opened.episode, time.monotonic()
         try:
             if calls:
-                response = await self._tool_turn(opened, calls, slots, room)
+                response = await self._tool_turn(opened, calls, room)
             else:
                 response = await self._user_turn(opened, room)
         except TooLongError:
@@ -269,63 +257,45 @@ class AgentLoop:
             episode.status = Status.COMPLETED
             return False
         messages, tokens = response
-        if len(tokens) >= room or len(episode.turns) == self._settings.max_turns:
+        if len(tokens) >= room or len(episode.turns) >= self._settings.max_turns:
             return False
         episode.messages += messages
         episode.add_given(tokens)
         return True
 
-    async def _run_turns(
-        self,
-        opened: OpenEpisode,
-        lease: EngineLease,
-        tool_slots: CallSlots,
-        options: SamplingOptions,
-    ) -> None:
+    async def take_turn(
+        self, episode: Trajectory, rules: TurnRules, lease: EngineLease, options: SamplingOptions
+    ) -> Sequence[Call | None] | None:
+        """Samples the model's next turn, appends it to `episode`, and returns its calls.
+
+        It returns None if the turn did not finish, for lack of tokens or because it was stopped.
+        """
+        state = rules.turn_state(len(episode.turns), episode.tokens)
+        turn = await self._sampler.turn(lease, episode, rules, state, options)
+        if not (turn and turn.tokens):
+            return None
+        episode.add_sampled(turn)
+        is_finished = self._sampler.is_finished(turn.tokens, options)
+        text = self.chat.text_of_turn(turn.tokens, is_finished=is_finished)
+        episode.messages.append({"role": "assistant", "content": text})
+        episode.answer, calls = rules.read(state, text)
+        had_to_call = bool(calls) or state.choice not in ("auto", "none")
+        stopped_in_a_call = None in calls and turn.tokens[-1] not in self.chat.stop_tokens
+        if stopped_in_a_call or not is_finished:
+            calls = []
+        if had_to_call and not calls:
+            episode.tool_calls.append(ToolCall())
+        return calls if is_finished else None
+
+    async def play(self, opened: OpenEpisode, lease: EngineLease, options: SamplingOptions) -> None:
         """Alternates the model and its environment until the episode ends or is told to stop."""
-        episode, rules = opened.episode, opened.rules
+        episode = opened.episode
         if not episode.tokens:
             self._tokenise_prompt(opened, await lease.server_info())
-        for number in range(len(episode.turns), self._settings.max_turns):
-            turn_state = rules.turn_state(number, episode.tokens)
-            turn = await self._sampler.turn(
-                lease, episode, partial(rules.constraint, turn_state), options
-            )
-            if not (turn and turn.tokens):
-                return
-            episode.add_sampled(turn)
-            finished = self._sampler.is_finished(turn.tokens, options)
-            text = self.chat.text_of_turn(turn.tokens, is_finished=finished)
-            episode.messages.append({"role": "assistant", "content": text})
-            episode.answer, calls = rules.read(turn_state, text)
-            is_cut = not finished or (
-                None in calls and turn.tokens[-1] not in self.chat.stop_tokens
-            )
-            if (is_cut and calls) or not (calls or turn_state.choice in ("auto", "none")):
-                episode.tool_calls.append(ToolCall())
-            if not finished:
+        while True:
+            calls = await self.take_turn(episode, opened.rules, lease, options)
+            if calls is None:
                 return
             room = self._sampler.remaining_tokens(episode, options, await lease.server_info())
-            if not await self._respond(opened, () if is_cut else calls, tool_slots, room):
+            if not await self._respond(opened, calls, room):
                 return
-
-    async def run_episode(
-        self,
-        opened: OpenEpisode,
-        lease: EngineLease,
-        tool_slots: CallSlots,
-        options: SamplingOptions,
-    ) -> None:
-        """Runs or resumes an episode in place, until it ends or `options.should_stop` is true.
-
-        An engine, grammar, task or environment error marks the episode as failed and is not raised.
-        The lease is always released. The episode is not scored.
-        """
-        episode = opened.episode
-        try:
-            await self._run_turns(opened, lease, tool_slots, options)
-        except _EPISODE_ERRORS as error:
-            episode.fail(error)
-        finally:
-            lease.release()
-        episode.response = self.chat.decode(episode.tokens[len(episode.prompt_tokens) :])

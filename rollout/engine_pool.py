@@ -4,12 +4,12 @@ import asyncio
 import resource
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import aiohttp
 
+from rollout.settings import RolloutSettings
 from sglang_bridge.client import EngineClient
 from sglang_bridge.engine_status import ServerInfo, server_info
 from sglang_bridge.errors import EngineError, EngineStoppedError
@@ -55,9 +55,8 @@ class PooledEngine:
         """Returns whether the specroll plugin answers the handshake, cached like `info`."""
         if self._has_plugin is None:
             try:
-                self._has_plugin = bool(
-                    await self.client.with_timeout(_QUERY_TIMEOUT_S).handshake()
-                )
+                await self.client.with_timeout(_QUERY_TIMEOUT_S).handshake()
+                self._has_plugin = True
             except EngineError:
                 self._has_plugin = False
         return self._has_plugin
@@ -69,11 +68,9 @@ class PooledEngine:
         """
         self.fault = fault
         if sent_at >= self.backoff_until:
-            backoff_s = min(
-                _FIRST_BACKOFF_S * 2 ** min(self.consecutive_failures, 16), _MAX_BACKOFF_S
-            )
+            backoff_s = _FIRST_BACKOFF_S * 2 ** min(self.consecutive_failures, 16)
             self.consecutive_failures += 1
-            self.backoff_until = time.monotonic() + backoff_s
+            self.backoff_until = time.monotonic() + min(backoff_s, _MAX_BACKOFF_S)
             self._info = self._has_plugin = None  # it may restart with other settings
 
 
@@ -83,6 +80,11 @@ class EnginePool:
     def __init__(self, engines: Sequence[PooledEngine], max_failures: int) -> None:
         self.engines = engines
         self._max_failures = max_failures
+        self._groups: dict[Hashable, list[EngineLease]] = {}
+
+    def lease(self, group: Hashable, group_size: int) -> "EngineLease":
+        """Returns a lease for an episode that comes by itself, and names its group."""
+        return EngineLease(self, self._groups.setdefault(group, []), group_size)
 
     async def choose(
         self, preferred: PooledEngine | None, slack: int, avoid: Collection[PooledEngine]
@@ -104,14 +106,11 @@ class EnginePool:
             candidates = [engine for engine in running if engine not in avoid] or running
             if available := [engine for engine in candidates if engine.backoff_until <= now]:
                 # After a fault, an engine is tried with one episode at a time.
-                eligible = [
-                    engine
-                    for engine in available
-                    if not (engine.consecutive_failures and engine.load)
-                ]
+                eligible = [one for one in available if not (one.consecutive_failures and one.load)]
                 least = min(eligible or available, key=lambda engine: engine.load)
-                stays = preferred and preferred in eligible and preferred.load < least.load + slack
-                return preferred if preferred and stays else least
+                if preferred and preferred in eligible and preferred.load < least.load + slack:
+                    return preferred
+                return least
             await asyncio.sleep(min(engine.backoff_until for engine in candidates) - now)
 
 
@@ -176,31 +175,42 @@ class EngineLease:
             self._engine = None
 
 
-def _allow_many_sockets() -> None:
-    """Raises the soft limit on open files to the hard limit.
+class Connections:
+    """One event loop's HTTP session, and the pool of the latest rollout that uses it.
 
-    Each request in flight holds a socket, and the usual soft limit is 1,024 files.
+    The episodes of an earlier rollout may go on with their own pool.
     """
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
+    def __init__(
+        self, settings: RolloutSettings, admin_key: str | None, api_key: str | None
+    ) -> None:
+        # Each request in flight holds a socket, and the usual soft limit is 1,024 files.
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        self._settings, self._admin_key, self._api_key = settings, admin_key, api_key
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+        self._session = aiohttp.ClientSession(connector=connector)
+        self._opening = asyncio.Lock()
+        self._latest: dict[int, EnginePool] = {}
 
-@asynccontextmanager
-async def open_pool(
-    urls: Sequence[str], keys: tuple[str | None, str | None], timeout_s: float, retries: int
-) -> AsyncIterator[EnginePool]:
-    """Yields a pool of the engines at `urls`, which share one HTTP session.
+    def _engine(self, url: str) -> PooledEngine:
+        timeout_s = self._settings.request_timeout_s
+        return PooledEngine(
+            EngineClient(url, self._admin_key, timeout_s, self._session, self._api_key)
+        )
 
-    A router is replaced by its workers. They get requests directly, because the router would drop
-    the grammar. `keys` are the engines' admin key and API key.
-    """
-    _allow_many_sockets()
-    admin_key, api_key = keys
-    found = await engines_behind(urls)
-    connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-    async with aiohttp.ClientSession(connector=connector) as session:
-        clients = (EngineClient(url, admin_key, timeout_s, session, api_key) for url in found)
-        engines = list(map(PooledEngine, clients))
-        # One episode can cause at most `retries + 1` failures. Allow one more, so that a single
-        # bad prompt cannot mark the engines as dead.
-        yield EnginePool(engines, max_failures=retries + 2)
+    async def pool(self, urls: Sequence[str], rollout: int = 0) -> EnginePool:
+        """Returns the pool of a rollout, which is made of `urls` when it is first asked for.
+
+        A router is replaced by its workers, because it would drop the grammar.
+        """
+        async with self._opening:
+            if rollout not in self._latest:
+                engines = list(map(self._engine, await engines_behind(urls)))
+                # One episode can cause at most `retries + 1` failures. Allow one more, so that a
+                # single bad prompt cannot mark the engines as dead.
+                self._latest = {rollout: EnginePool(engines, self._settings.retries + 2)}
+            return self._latest[rollout]
+
+    async def aclose(self) -> None:
+        await self._session.close()

@@ -134,8 +134,7 @@ class RunningEnvironment:
         try:
             if not isinstance(reply, str | list | tuple) or not reply:
                 raise ValueError(f"it is {reply!r:.80}")
-            text = isinstance(reply, str)
-            return [*checked_messages([{"role": "user", "content": reply}] if text else reply)]
+            return [*checked_messages(reply)]
         except ValueError as error:
             raise EnvironmentFailure(
                 f"{type(self._own).__name__}.{name} must return text, a list of messages or None, "

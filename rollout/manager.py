@@ -2,16 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.agent_loop import AgentLoopConfig
 from rollout.data.prompt_files import Prompts, RowKeys
 from rollout.environment import EnvironmentFactory
-from rollout.errors import RewardError, TaskError, first_error_alone
-from rollout.groups import OnGroup, RolloutRequest, run_groups
+from rollout.errors import TaskError, first_error_alone
 from rollout.rewards import GroupReward, Reward
+from rollout.runner import EpisodeRunner, OnGroup, RolloutRequest
 from rollout.settings import RolloutSettings
 from rollout.task_checks import check_functions
 from rollout.trajectory import Trajectory
@@ -26,8 +25,9 @@ def _versions_from(first: str | None, max_staleness: int) -> list[str] | None:
     """Returns the weight versions that a rollout which begins under `first` may meet."""
     if first is None:
         return None
-    later = range(int(first) + 1, int(first) + max_staleness + 1) if first.isdecimal() else ()
-    return [first, *map(str, later)]
+    if not first.isdecimal():
+        return [first]
+    return [first, *(str(int(first) + age) for age in range(1, max_staleness + 1))]
 
 
 class RolloutManager:
@@ -69,9 +69,9 @@ class RolloutManager:
             raise TaskError("Each episode needs a new `environment`, so give its class.")
         check_functions(reward, environment, group_reward)
         config = AgentLoopConfig(
-            model, self._settings, list(tools), reward, key, environment, group_reward
+            model, self._settings, list(tools), environment, reward, group_reward, key
         )
-        self._agent_loop = AgentLoop(config)  # with workers too, so that bad input is refused here
+        self._runner = EpisodeRunner(config)  # with workers too, so that bad input is refused here
         self._workers = Workers(config) if self._settings.workers else None
 
     async def stream(
@@ -110,22 +110,15 @@ class RolloutManager:
         samples = samples_per_prompt or self._settings.samples_per_prompt
         versions = _versions_from(weight_version, self._settings.max_staleness)
         request = RolloutRequest(urls, samples, versions, self._settings.episodes_per_engine)
-        run = self._workers.run_groups if self._workers else partial(run_groups, self._agent_loop)
-        reward_error: RewardError | None = None
-
-        def pass_on(index: int, group: list[Trajectory]) -> None:
-            nonlocal reward_error
-            errors = (episode.error for episode in group if isinstance(episode.error, RewardError))
-            reward_error = reward_error or next(errors, None)
-            on_group(index, group)
-
-        if given := RowKeys().given(prompts):
-            if self._check_engines:
-                await require_exact_engines(urls, self._admin_key)
-            with first_error_alone():
-                await run(request, list(enumerate(given)), pass_on)
-        if reward_error and self._settings.on_reward_error == "raise":
-            raise reward_error
+        if not (given := RowKeys().given(prompts)):
+            return
+        if self._check_engines:
+            await require_exact_engines(urls, self._admin_key)
+        runner = self._workers or self._runner
+        with first_error_alone():
+            error = await runner.run_groups(request, list(enumerate(given)), on_group)
+        if error:
+            raise error
 
     async def rollout(
         self,

@@ -56,7 +56,9 @@ class Scorer:
 
     def __init__(self, settings: RolloutSettings) -> None:
         self._settings = settings
-        self._threads = CallSlots.for_rewards(settings)
+        self._threads = CallSlots(
+            "reward_concurrency", settings.reward_concurrency, settings.reward_timeout_s
+        )
 
     async def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
         async with nullcontext() if inspect.iscoroutinefunction(function) else self._threads:

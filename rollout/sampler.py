@@ -13,7 +13,8 @@ import xxhash
 from rollout.chat.chat_template import ChatTemplate
 from rollout.engine_pool import EngineLease, PooledEngine
 from rollout.errors import ConstraintError, TaskError
-from rollout.grammar.constraint import Constraint, Grammars
+from rollout.grammar.constraint import Grammars
+from rollout.grammar.turn import TurnRules, TurnState
 from rollout.settings import RolloutSettings
 from rollout.trajectory import Routing, Trajectory, Turn
 from sglang_bridge.engine_status import ServerInfo
@@ -135,7 +136,8 @@ class Sampler:
         """Sends one request that continues `turn`, checks the reply, and appends it to `turn`."""
         url, allowed = engine.client.url, options.weight_versions
         parameters = {**NEUTRAL_SAMPLING, **options.sampling}
-        parameters |= turn.constraint.request if turn.constraint else {}
+        if turn.constraint:
+            parameters |= turn.constraint.request
         if (seed := parameters["sampling_seed"]) is not None:
             parameters["sampling_seed"] = derived_seed(seed, len(episode.turns))
         elif (await engine.info()).is_deterministic:
@@ -156,7 +158,8 @@ class Sampler:
             **parameters,
         )
         reply = self._trimmed(reply, turn, remaining_tokens, options)
-        if allowed and (others := {used for used, _ in reply.versions}.difference(allowed)):
+        others = {used for used, _ in reply.versions}.difference(allowed or ())
+        if allowed and others:
             raise EngineError(
                 f"{url} sampled from the weights {min(others)!r}, where "
                 f"{' or '.join(map(repr, allowed))} were synced. It was restarted, or something "
@@ -193,7 +196,8 @@ class Sampler:
         self,
         lease: EngineLease,
         episode: Trajectory,
-        constraint_for: Callable[[ServerInfo], Constraint | None],
+        rules: TurnRules,
+        state: TurnState,
         options: SamplingOptions,
     ) -> Turn | None:
         """Samples the next turn of `episode`, which is empty if no more tokens fit.
@@ -213,11 +217,10 @@ class Sampler:
             sent_at = time.monotonic()
             try:
                 lease.info = info = await engine.info()
-                constraint = constraint_for(info)
+                constraint = rules.constraint(state, info)
                 # Only the plugin can resume a grammar in mid-turn. Otherwise the turn starts over.
-                if constraint != turn.constraint or (
-                    constraint and turn.tokens and not await engine.has_plugin()
-                ):
+                must_restart = constraint and turn.tokens and not await engine.has_plugin()
+                if must_restart or constraint != turn.constraint:
                     turn = Turn(constraint)
                 remaining_tokens = self.remaining_tokens(episode, options, info) - len(turn.tokens)
                 if remaining_tokens <= 0:
@@ -232,9 +235,10 @@ class Sampler:
                     return turn
                 if len(turn.tokens) > longest:
                     longest, idle_aborts = len(turn.tokens), 0
-                elif (idle_aborts := idle_aborts + 1) > _MAX_IDLE_ABORTS:
+                elif idle_aborts == _MAX_IDLE_ABORTS:
                     raise EngineError(f"{engine.client.url} aborts every request. See its log.")
                 else:
+                    idle_aborts += 1
                     await asyncio.sleep(_IDLE_ABORT_WAIT_S)
             except EngineRefusalError:
                 raise  # any engine would refuse it

@@ -16,7 +16,7 @@ from pydantic import (
 from rollout.chat.call_formats import FORMATS, CallFormat
 from rollout.data.prompts import checked_messages
 from rollout.grammar.schema.json_values import json_form
-from rollout.tools.schemas import check_schema, standardised
+from rollout.grammar.schema.validation import check_schema, standardised
 
 
 class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):

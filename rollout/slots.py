@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from rollout.errors import RolloutError
-from rollout.settings import RolloutSettings
 
 _MIN_GRACE_S = 10.0
 
@@ -112,14 +111,6 @@ class CallSlots:
             f"An earlier call has hung, and rollout.{setting}: 1 lets no other run beside it. "
             "Give the function a time limit of its own, or raise that setting."
         )
-
-    @classmethod
-    def for_tools(cls, settings: RolloutSettings) -> "CallSlots":
-        return cls("tool_concurrency", settings.tool_concurrency, settings.tool_timeout_s)
-
-    @classmethod
-    def for_rewards(cls, settings: RolloutSettings) -> "CallSlots":
-        return cls("reward_concurrency", settings.reward_concurrency, settings.reward_timeout_s)
 
     async def __aenter__(self) -> None:
         _held.set(await self._slots.acquire())

@@ -1,4 +1,4 @@
-"""Runs agent loops as Ray actors, for when one process cannot keep up with the engines."""
+"""Runs episodes in Ray actors, for when one process cannot keep up with the engines."""
 
 import asyncio
 import sys
@@ -14,10 +14,10 @@ from ray import cloudpickle
 from ray.exceptions import ActorUnschedulableError, ObjectLostError, RayActorError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollout.agent_loop import AgentLoop, AgentLoopConfig
+from rollout.agent_loop import AgentLoopConfig
 from rollout.data.prompts import Prompt
-from rollout.errors import RolloutError, TaskError, first_error_alone
-from rollout.groups import OnGroup, RolloutRequest, run_groups
+from rollout.errors import RewardError, RolloutError, TaskError, first_error_alone
+from rollout.runner import EpisodeRunner, OnGroup, RolloutRequest, fatal_error
 from rollout.trajectory import Trajectory
 
 _RESTARTS_PER_ROLLOUT = 2
@@ -25,21 +25,21 @@ _CLEAN_UP_DEADLINE_S = 60.0
 
 
 class _Worker:
-    """The Ray actor, which builds its `AgentLoop` on first use."""
+    """The Ray actor, which builds its `EpisodeRunner` on first use."""
 
     def __init__(self, config: bytes) -> None:
         self._config = config
-        self._agent_loop: AgentLoop | None = None
-        self._running: set[asyncio.Task[None]] = set()
+        self._runner: EpisodeRunner | None = None
+        self._running: set[asyncio.Task[Any]] = set()
 
     async def run_groups(
         self, request: RolloutRequest, prompts: dict[int, Prompt]
     ) -> AsyncIterator[tuple[int, list[Trajectory]]]:
         """Runs `prompts`, and yields each one's index and group as it finishes."""
-        self._agent_loop = self._agent_loop or AgentLoop(cloudpickle.loads(self._config))
+        self._runner = self._runner or EpisodeRunner(cloudpickle.loads(self._config))
         done: asyncio.Queue[tuple[int, list[Trajectory]] | None] = asyncio.Queue()
         running = asyncio.create_task(
-            run_groups(self._agent_loop, request, prompts.items(), lambda *g: done.put_nowait(g))
+            self._runner.run_groups(request, prompts.items(), lambda *g: done.put_nowait(g))
         )
         self._running.add(running)
         running.add_done_callback(self._running.discard)
@@ -61,9 +61,8 @@ class _Worker:
 
 def _pickled(config: AgentLoopConfig) -> bytes:
     """Pickles `config`, including the code of tools and rewards that a worker cannot import."""
-    for given in filter(
-        None, (*config.tools, config.reward, config.environment, config.group_reward)
-    ):
+    functions = (*config.tools, config.reward, config.environment, config.group_reward)
+    for given in filter(None, functions):
         function = given.func if isinstance(given, partial) else given
         module = sys.modules.get(getattr(function, "__module__", ""))
         if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
@@ -92,25 +91,28 @@ class Workers:
     """A pool of Ray actors that divide a rollout's prompts. Each starts on first use."""
 
     def __init__(self, config: AgentLoopConfig) -> None:
-        self._config = _pickled(config)
+        self._config, self._settings = _pickled(config), config.settings
         self._actors: list[Any] = [None] * config.settings.workers
 
     async def _run_shard(
         self, worker: int, request: RolloutRequest, shard: dict[int, Prompt], on_group: OnGroup
-    ) -> None:
+    ) -> RewardError | None:
         """Runs `shard` on one actor. If that dies, a new one runs the unfinished groups."""
+        fatal = None
         for _ in range(_RESTARTS_PER_ROLLOUT + 1):
             if self._actors[worker] is None:
                 host = _host_for(worker, request.urls)
                 actor = ray.remote(_Worker).options(num_cpus=0, scheduling_strategy=host)
                 self._actors[worker] = actor.remote(self._config)
-            stream = (used := self._actors[worker]).run_groups.remote(request, shard)
+            used = self._actors[worker]
+            stream = used.run_groups.remote(request, shard)
             try:
                 async for reference in stream:
                     index, group = await reference
                     del shard[index]
+                    fatal = fatal or fatal_error(group, self._settings)
                     on_group(index, group)
-                return
+                return fatal
             except (RayActorError, ActorUnschedulableError, ObjectLostError):  # it or its host died
                 if self._actors[worker] is used:  # or another rollout has replaced it
                     self._actors[worker] = None
@@ -125,24 +127,27 @@ class Workers:
 
     async def run_groups(
         self, request: RolloutRequest, prompts: Sequence[tuple[int, Prompt]], on_group: OnGroup
-    ) -> None:
-        """Does what `groups.run_groups` does, with the prompts divided among the actors."""
+    ) -> RewardError | None:
+        """Does what `EpisodeRunner.run_groups` does, with the prompts divided among the actors."""
         if not ray.is_initialized():
             raise RolloutError("rollout.workers needs Ray. Call `ray.init` first, or set it to 0.")
         count = min(len(self._actors), len(prompts))
         # A worker's share is the same in every rollout, so that those which overlap draw on one.
         share = max(1, request.episodes_per_engine // len(self._actors))
         request = replace(request, episodes_per_engine=share)
+        shards = []
         async with asyncio.TaskGroup() as tasks:
             for worker in range(count):
                 shard = dict(prompts[worker::count])
-                tasks.create_task(self._run_shard(worker, request, shard, on_group))
+                shards.append(tasks.create_task(self._run_shard(worker, request, shard, on_group)))
+        return next((task.result() for task in shards if task.result()), None)
 
     def close(self) -> None:
         """Lets the actors close their environments, and kills them. A rollout starts new ones."""
-        if actors := list(filter(None, self._actors)) if ray.is_initialized() else []:
+        actors = list(filter(None, self._actors))
+        if actors and ray.is_initialized():
             stops = [actor.stop.remote() for actor in actors]
             ray.wait(stops, num_returns=len(stops), timeout=_CLEAN_UP_DEADLINE_S)
-        for actor in actors:
-            ray.kill(actor)
+            for actor in actors:
+                ray.kill(actor)
         self._actors = [None] * len(self._actors)

@@ -21,7 +21,7 @@ from transformers import GenerationConfig
 from rollout.chat.call_formats import Markers, markers_in
 from rollout.chat.model_files import read_text_config, read_tokenizer
 from rollout.chat.text_encoder import TextEncoder, any_of, escaped
-from rollout.data.prompts import Message
+from rollout.data.prompts import Message, with_arguments
 from rollout.errors import TaskError
 from specroll_core.model_names import split_revision
 
@@ -69,28 +69,21 @@ def calling(calls: Iterable[tuple[str, Any, str | None]]) -> dict[str, Any]:
     return {"role": "assistant", "content": "", "tool_calls": listed}
 
 
-def _has_calls(message: Message) -> bool:
-    return bool(message.get("tool_calls"))
-
-
 def _result(call: Mapping[str, Any], output: str) -> Message:
     name = call["function"]["name"]
     return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": output}
 
 
+def _as_json(arguments: Any) -> Any:
+    is_object = isinstance(arguments, Mapping)
+    return json.dumps(arguments, ensure_ascii=False) if is_object else arguments
+
+
 def _restyled(message: Message, no_content: bool, as_text: bool) -> Message:
     """Some templates write calls only if the content is None, or need arguments as JSON text."""
-
-    def rewritten(call: Any) -> Any:
-        if not isinstance(call, Mapping):
-            return call
-        if "function" in call:
-            return {**call, "function": rewritten(call["function"])}
-        if not isinstance(call.get("arguments"), Mapping):
-            return call
-        return {**call, "arguments": json.dumps(call["arguments"], ensure_ascii=False)}
-
-    calls = list(map(rewritten, message["tool_calls"])) if as_text else message["tool_calls"]
+    calls = message["tool_calls"]
+    if as_text:
+        calls = [with_arguments(call, _as_json) for call in calls]
     content = message["content"] or (None if no_content else "")
     return {**message, "content": content, "tool_calls": calls}
 
@@ -169,7 +162,7 @@ class ChatTemplate:
     ) -> str:
         """Returns the template's text. Raises `TaskError` if it refuses the messages."""
         messages = [
-            _restyled(one, *self._call_style) if _has_calls(one) else one for one in messages
+            _restyled(one, *self._call_style) if one.get("tool_calls") else one for one in messages
         ]
         options = {"tools": list(tools) or None, "add_generation_prompt": opens_a_turn}
         return self._apply(messages, options)

@@ -18,8 +18,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from rollout.data.prompts import checked_tool
 from rollout.errors import TaskError
+from rollout.tools.definitions import checked_tool
 from sglang_bridge.secrets import masked
 
 _log = logging.getLogger(__name__)

@@ -17,8 +17,8 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic_core import SchemaError, to_jsonable_python
 
 from rollout.errors import TaskError
+from rollout.grammar.schema.validation import violations
 from rollout.tools.mcp import TIMEOUT_S, McpTool
-from rollout.tools.schemas import violations
 from rollout.user_calls import call_user
 from sglang_bridge.secrets import masked
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Coroutine, Sequence
 from typing import Any
 
 from rollout import Prompt, Trajectory
-from rollout.groups import OnGroup
+from rollout.runner import OnGroup
 from sglang_bridge.errors import EngineError
 from specroll.asyncio_utils import EventLoopThread, Job
 from specroll.console import progress

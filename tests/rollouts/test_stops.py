@@ -1,12 +1,13 @@
 """Stop strings and stop tokens of the user's, in episodes with tools."""
 
 import asyncio
+from contextlib import aclosing
 
 import pytest
 
 from rollout import RolloutSettings, Status
-from rollout.agent_loop import AgentLoop, AgentLoopConfig
-from rollout.engine_pool import EngineLease, open_pool
+from rollout.agent_loop import AgentLoopConfig
+from rollout.runner import EpisodeRunner
 from rollout.sampler import SamplingOptions
 from tests.support import task
 from tests.support.engines import ADMIN_KEY
@@ -17,22 +18,21 @@ pytestmark = pytest.mark.contract
 
 
 def run_episode(engine, **sampling):
-    settings = RolloutSettings(**ROLLOUT | {"max_reasoning_chars": None})  # for slime's xgrammar
-    config = AgentLoopConfig(engine.tiny.model, settings, [task.add], None, None)
-    loop, options = AgentLoop(config), SamplingOptions({"temperature": 1.0, **sampling}, 128)
-    (episode,) = loop.start(PROMPTS[0], 1)
+    unlimited = {"max_reasoning_chars": None}  # for slime's xgrammar
+    settings = RolloutSettings(**ROLLOUT | unlimited, retries=0)
+    config = AgentLoopConfig(engine.tiny.model, settings, [task.add], admin_key=ADMIN_KEY)
+    runner, options = EpisodeRunner(config), SamplingOptions({"temperature": 1.0, **sampling}, 128)
+    (episode,) = runner.loop.start(PROMPTS[0], 1)
 
     async def run():
-        async with (
-            open_pool([engine.url], (ADMIN_KEY, None), 60, 0) as pool,
-            loop.opened(episode) as opened,
-        ):
-            await loop.run_episode(opened, EngineLease(pool, [], 1), asyncio.Semaphore(), options)
+        async with aclosing(runner.connect()) as connections:
+            pool = await connections.pool([engine.url])
+            await runner.run(episode, pool.lease(0, 1), options)
 
     asyncio.run(run())
     assert episode.error is None
     assert log_prob_gaps(engine.tiny.load(), episode)[0].max() < 1e-3
-    return episode, loop.chat
+    return episode, runner.loop.chat
 
 
 def test_a_call_that_ends_at_a_stop_string_is_run_and_its_turn_closed(engine):

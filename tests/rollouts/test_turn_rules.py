@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field
 from rollout import RolloutError, TaskError
 from rollout.grammar.calls import Call
 from rollout.grammar.cursor import allows
-from rollout.tools.schemas import violations
-from rollout.tools.tool import make_tools
+from rollout.grammar.schema.validation import violations
+from rollout.tools import make_tools
 from sglang_bridge.engine_status import ServerInfo
 from tests.support.grammars import Rules
 from tests.support.task import Digit, add

@@ -13,7 +13,7 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
-from rollout.tools.schemas import validator_for
+from rollout.grammar.schema.validation import validator_for
 
 Schemas = tuple[Any, ...]
 """Schemas that all apply to one value."""
