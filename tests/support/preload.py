@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that each engine forked from it starts in seconds."""
 
+import gc
 import os
 from importlib import import_module
 
@@ -16,8 +17,11 @@ import_module("sglang_bridge.cpu.kernels").install()
 for name in (
     "sglang.launch_server",
     "sglang.srt.entrypoints.http_server",
+    "sglang.srt.entrypoints.openai.serving_responses",
     "sglang.srt.managers.scheduler",
     "sglang.srt.models.registry",
     "sglang.srt.speculative.eagle_worker_v2",
+    "specroll.session.session",  # for the trainer ranks, which are forked from here too
 ):
     import_module(name)
+gc.freeze()  # or each collection in a fork would walk over all of that, and copy its pages
