@@ -201,12 +201,6 @@ class EngineClient:
             with_supports: Whether to fetch `Generation.supports`, and log-probs among those. It
                 needs a finite `top_k`.
             **sampling: SGLang's `sampling_params`.
-
-        Returns:
-            The sampled token ids, with their log-probs and accept counts.
-
-        Raises:
-            EngineError: The request failed, or the reply is malformed.
         """
         body = {
             **({"text": prompt} if isinstance(prompt, str) else {"input_ids": list(prompt)}),
@@ -259,9 +253,6 @@ class EngineClient:
         """Checks that the engine runs a working, compatible plugin.
 
         Call this first: SGLang only logs a plugin that fails to load, and carries on without it.
-
-        Returns:
-            The plugin's description of the engine.
 
         Raises:
             MissingPluginError: The engine runs without the plugin.

@@ -65,7 +65,10 @@ class ServerInfo(BaseModel, frozen=True):
 
     @cached_property
     def traits(self) -> versions.Traits:
-        return versions.of_engine(self.url, self.version, self.specroll_traits)
+        """The traits that the plugin lists, or else those that its version implies."""
+        release = versions.require_supported(self.url, self.version)
+        implied = versions.traits_where(lambda mark: mark.is_due(release))
+        return implied.model_copy(update=self.specroll_traits)
 
     @property
     def dp_ranks(self) -> int:

@@ -3,13 +3,13 @@
 Forks carry later features under earlier numbers, so each trait is looked for in the source.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from packaging.version import InvalidVersion, Version
 from pydantic import BaseModel
@@ -175,18 +175,3 @@ def require_supported(url: str, reported: str) -> Version:
             f"{TESTED} there."
         )
     return release
-
-
-def of_engine(url: str, reported: str, listed: Mapping[str, Any] | None = None) -> Traits:
-    """Returns the traits of an engine's SGLang.
-
-    Args:
-        url: The engine's URL, for the error message.
-        reported: The engine's version string, which decides if the plugin lists no traits.
-        listed: The `INFO_KEY` field of the engine's `/server_info`, if it has one.
-
-    Raises:
-        EngineError: The version is older than `MINIMUM`, or cannot be parsed.
-    """
-    release = require_supported(url, reported)
-    return traits_where(lambda mark: mark.is_due(release)).model_copy(update=listed)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -91,26 +90,20 @@ class ExternalUpdate:
         A rank that never reaches the load still joins the collective that the load begins with, so
         that no other rank waits for it.
         """
+        global _active
+        _active, self._model.module.load_weights = self, self.load_weights
         try:
-            with self._intercepting_loads():
-                reply = original(manager, request)
+            reply = original(manager, request)
         except Exception as error:
             if not self._has_synced_ranks:  # other ranks may have got as far as the load
                 ranks.raise_if_any_failed(ranks.describe(error))
             raise
-        if not self._has_synced_ranks:
-            ranks.raise_if_any_failed(None if reply.success else reply.message)
-        return reply
-
-    @contextmanager
-    def _intercepting_loads(self) -> Iterator[None]:
-        global _active
-        _active, self._model.module.load_weights = self, self.load_weights
-        try:
-            yield
         finally:
             _active = None
             del self._model.module.load_weights
+        if not self._has_synced_ranks:
+            ranks.raise_if_any_failed(None if reply.success else reply.message)
+        return reply
 
 
 _active: ExternalUpdate | None = None

@@ -39,13 +39,6 @@ def _to_target(original: Hook, manager: Any, request: Any) -> Any:
     return reply
 
 
-def _from_tensor(original: Hook, manager: Any, request: Any) -> Any:
-    """Handles a tensor update, which is either specroll's push or another client's."""
-    if request.load_format == LOAD_FORMAT:
-        return update.update_weights(original, manager, request)
-    return _validated(original, manager, request)
-
-
 def _validated(original: Hook, manager: Any, request: Any) -> Any:
     """Validates and loads another client's update, into the target unless it selects the draft."""
     if versions.installed().has_update_sessions and request.selector == "draft":
@@ -80,21 +73,23 @@ def _on_continue_generation(original: Hook, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
+def _route(handle: Hook, failure: Callable[..., Any], *, takes_pushes: bool = False) -> Hook:
     """Makes a hook that runs `handle`, and turns its errors into replies of type `failure`.
 
-    Unless a draft has weights of its own, other clients' updates go straight to SGLang.
+    Unless a draft has weights of its own, other clients' updates go straight to SGLang. The route
+    that `takes_pushes` also carries specroll's.
     """
 
     def hook(original: Hook, manager: Any, request: Any) -> Any:
         scans.on_write()
-        is_specroll_push = handle is _from_tensor and request.load_format == LOAD_FORMAT
-        if not is_specroll_push:
-            original = partial(prefix_cache.watching, original)
-            if not speculation.has_own_draft():
-                return original(manager, request)
+        is_specroll_push = takes_pushes and request.load_format == LOAD_FORMAT
+        watched = partial(prefix_cache.watching, original)
+        if not (is_specroll_push or speculation.has_own_draft()):
+            return watched(manager, request)
         try:
-            return handle(original, manager, request)
+            if is_specroll_push:
+                return update.update_weights(original, manager, request)
+            return handle(watched, manager, request)
         except ranks.Refusal as refusal:
             return failure(success=False, message=ranks.said_once(f"Push refused: {refusal}."))
         except Exception as error:  # whatever escapes a handler kills the engine
@@ -106,7 +101,7 @@ def _route(handle: Hook, failure: Callable[..., Any]) -> Hook:
 HOOKS: dict[str, Hook] = {
     "managers.scheduler.Scheduler.continue_generation": _on_continue_generation,
     f"{MANAGER}.update_weights_from_tensor": _route(
-        _from_tensor, io_struct.UpdateWeightsFromTensorReqOutput
+        _validated, io_struct.UpdateWeightsFromTensorReqOutput, takes_pushes=True
     ),
     f"{MANAGER}.update_weights_from_distributed": _route(
         _validated, io_struct.UpdateWeightsFromDistributedReqOutput

@@ -1,11 +1,11 @@
 """Loads specroll's pushes into a paused engine, and verifies them by digest."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from sglang.srt.managers import io_struct
@@ -46,26 +46,16 @@ def _require_success(reply: Any) -> None:
         raise ranks.Refusal(reply.message)
 
 
-@contextmanager
-def _emptied(owner: Any, queue: str) -> Iterator[None]:
-    """Replaces the list attribute `queue` of `owner` with an empty list during the block."""
-    kept = getattr(owner, queue)
-    setattr(owner, queue, [])
-    try:
-        yield
-    finally:
-        setattr(owner, queue, kept)
-
-
 def _flush_cache(manager: Any) -> None:
     """Flushes the prefix cache, with queued requests hidden.
 
     They hold nothing in the cache, but SGLang would refuse to flush because of them.
     """
+    scheduler = manager.scheduler
     with ExitStack() as set_aside:
-        set_aside.enter_context(_emptied(manager.scheduler.grammar_manager, "grammar_queue"))
+        set_aside.enter_context(patch.object(scheduler.grammar_manager, "grammar_queue", []))
         if not versions.installed().flushes_while_paused:
-            set_aside.enter_context(_emptied(manager.scheduler, "waiting_queue"))
+            set_aside.enter_context(patch.object(scheduler, "waiting_queue", []))
         flushed = manager.flush_cache(empty_cache=False)
     ranks.raise_if_any_failed(
         None if flushed else "the cache cannot be flushed, as the engine is not paused"

@@ -54,7 +54,9 @@ def eagle_pair(folder):
 def start(start_engine, tmp_path):
     def start(algorithm, **options):
         pair = {"STANDALONE": standalone_pair, "EAGLE": eagle_pair}[algorithm](tmp_path)
-        return start_engine(pair, extra_flags=("--speculative-algorithm", algorithm), **options)
+        # With a prefix cache, a draft's accept length depends on the order in which prompts come.
+        flags = ("--speculative-algorithm", algorithm, "--disable-radix-cache")
+        return start_engine(pair, extra_flags=flags, **options)
 
     return start
 
@@ -159,10 +161,43 @@ def test_a_session_without_a_draft_of_its_own_monitors_the_engines(start, tmp_pa
     with Session(config, policy=engine.tiny.load(), tools=[task.add], **options) as session:
         session.rollout([question(1, 2)])
         row = session.sync()
-        assert (row["spec/probe_accept_length"] > 1.5, row["health/open_alarms"]) == (True, 0)
+        assert row["spec/probe_accept_length"] > 1.5
         assert {"spec/accept_length", "spec/accept_rate_pos/3"} <= row.keys()
         lose_the_draft(engine)
         assert session.sync()["sync/verified_engines"] == 1
-    (event,) = read_lines(tmp_path / "run" / "events.jsonl")
-    assert (event["name"], event["repaired"]) == ("draft-lost", False)
+    events = read_lines(tmp_path / "run" / "events.jsonl")
+    # An untrained policy samples at random, which no draft suits.
+    (event,) = (one for one in events if one["name"] != "draft-unsuited")
+    assert (event["name"], event["step"], event["repaired"]) == ("draft-lost", 1, False)
     assert "restart the engine" in event["evidence"]
+
+
+TRUNK, NEXTN = "model.layers.0.mlp.down_proj.weight", "model.layers.61.eh_proj.weight"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "path", "names", "is_in_target"),
+    [
+        ("TargetNextN", "target", [TRUNK, NEXTN], True),
+        ("TargetDSpark", "target", [TRUNK, NEXTN], True),
+        ("TargetMTP", "copy", [NEXTN], True),
+        ("TargetMTP", "fuller", [TRUNK, NEXTN, "mtp.fc.weight"], True),
+        ("TargetNextN", "exported", [TRUNK, "model.layers.0.eh_proj.weight"], False),
+        ("Target", "target", [TRUNK, NEXTN], False),
+        ("DraftOfTomorrow", "draft", [TRUNK], False),
+    ],
+)
+def test_a_draft_has_its_own_weights_unless_they_are_in_the_targets_checkpoint(
+    monkeypatch, architecture, path, names, is_in_target
+):
+    from sglang_bridge.plugin import first_load, speculation
+
+    classes = {name: type(name, (SimpleNamespace,), {}) for name in ("Target", architecture)}
+
+    def runner(architecture, path, names):
+        config = SimpleNamespace(model_path=path)
+        return SimpleNamespace(model=classes[architecture](names=set(names)), model_config=config)
+
+    monkeypatch.setattr(first_load, "recorded_names", lambda model: model.names)
+    draft, target = runner(architecture, path, names), runner("Target", "target", [TRUNK, NEXTN])
+    assert speculation._is_in_target(draft, target) == is_in_target

@@ -27,9 +27,9 @@ class Source(Protocol):
     """A model's weights, readable as a stream of named tensors."""
 
     device: torch.device
-    repeatable: bool
+    repeatable: bool = True
     """Whether it can be read twice: once to be checked, and again to be sent."""
-    collective: bool
+    collective: bool = False
     """Whether all ranks must read it together. Rank 0 then gets the tensors."""
 
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
@@ -37,6 +37,7 @@ class Source(Protocol):
 
     def signature(self) -> str | None:
         """Returns `sharded_signature` if a pass has to gather shards, and otherwise None."""
+        return None
 
 
 def sharded_signature(local: Tensors) -> str | None:

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightConverter, revert_weight_conve
 from sglang_bridge.protocol import TargetModelInfo
 from specroll_core.adapters import adapted_modules, merged
 from weight_sync.errors import SourceError
-from weight_sync.sources.base import Named, sharded_signature
+from weight_sync.sources.base import Named, Source, sharded_signature
 from weight_sync.sources.hf_names import unwrapped_name
 from weight_sync.sources.tensors import validate_named_tensor
 
@@ -58,10 +58,8 @@ def _forget_quantisation(model: Any) -> None:
     model._weight_conversions = kept
 
 
-class ModuleSource:
+class ModuleSource(Source):
     """A source that reads a module's state dict, and gathers FSDP2 shards a block at a time."""
-
-    repeatable = True
 
     def __init__(self, module: nn.Module) -> None:
         if any(isinstance(part, FullyShardedDataParallel) for part in module.modules()):

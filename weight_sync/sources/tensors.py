@@ -11,7 +11,7 @@ from sglang_bridge.protocol import TargetModelInfo
 from sglang_bridge.weights.tensors import Tensors
 from specroll_core.weight_files import map_files, weight_files
 from weight_sync.errors import SourceError
-from weight_sync.sources.base import Named
+from weight_sync.sources.base import Named, Source
 
 _EMPTY = "The target has no tensors. If it is an iterator, make a new one for each sync."
 
@@ -44,11 +44,8 @@ def validate_named_tensor(item: object) -> Named:
     raise SourceError(f"Expected pairs of a name and a tensor, not {item!r:.80}.")
 
 
-class TensorSource:
+class TensorSource(Source):
     """A source over named tensors that all exist at once, so it can be read repeatedly."""
-
-    repeatable = True
-    collective = False
 
     def __init__(self, items: Iterable[object]) -> None:
         self._named = [validate_named_tensor(item) for item in items]
@@ -59,15 +56,11 @@ class TensorSource:
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         return iter(self._named)
 
-    def signature(self) -> None:
-        return None
 
-
-class IteratorSource:
+class IteratorSource(Source):
     """A source over an iterator of named tensors, which can be read only once."""
 
     repeatable = False
-    collective = False
 
     def __init__(self, items: Iterable[object]) -> None:
         named = map(validate_named_tensor, items)
@@ -79,6 +72,3 @@ class IteratorSource:
     def tensors(self, served: TargetModelInfo) -> Iterator[Named]:
         # Copied, because an iterator may refill one buffer while a bucket still refers to it.
         return ((name, tensor.clone()) for name, tensor in self._named)
-
-    def signature(self) -> None:
-        return None
