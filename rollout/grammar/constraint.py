@@ -63,12 +63,11 @@ class Grammars:
         self._masks: dict[bytes, bytes] = {}
 
     def _library(self, backend: Backend, stop_tokens: tuple[int, ...]) -> _Library:
+        key = (backend, stop_tokens)
         with self._loading:
-            if (key := (backend, stop_tokens)) not in self._libraries:
+            if key not in self._libraries:
                 kind = XGrammar if backend == "xgrammar" else LlGuidance
-                self._libraries[key] = kind(
-                    self._chat.tokenizer, self._chat.vocab_size, stop_tokens
-                )
+                self._libraries[key] = kind(self._chat.tokenizer, self.vocab_size, stop_tokens)
             return self._libraries[key]
 
     def constraint(
@@ -93,12 +92,9 @@ class Grammars:
 
     def cursor(self, constraint: Constraint) -> Cursor:
         """Returns a new cursor at the start of a turn under `constraint`."""
-        matcher = self._library(constraint.backend, constraint.stop_tokens).matcher(
-            constraint.grammar
-        )
-        return Cursor(
-            matcher, constraint.marker, constraint.barred, constraint.stop_tokens, self.vocab_size
-        )
+        stops = constraint.stop_tokens
+        matcher = self._library(constraint.backend, stops).matcher(constraint.grammar)
+        return Cursor(matcher, constraint.marker, constraint.barred, stops, self.vocab_size)
 
     def _shared(self, mask: bytes) -> bytes:
         """Returns the cached copy of `mask`.
@@ -126,7 +122,12 @@ class Grammars:
             return [self._everything] * len(tokens)
         cursor = self.cursor(constraint)
         cursor.commit(earlier)
-        masks = list(map(self._shared, cursor.window(tokens[:-1])))
+        masks = [self._shared(cursor.mask())]
+        for token in tokens[:-1]:
+            cursor.advance(token)
+            mask = cursor.mask()
+            # Free text repeats one mask, and comparing it is quicker than hashing it.
+            masks.append(masks[-1] if mask == masks[-1] else self._shared(mask))
         for position, (mask, token) in enumerate(zip(masks, tokens, strict=True), len(earlier)):
             if not allows(mask, token):
                 raise ConstraintError(f"token {position} of a turn breaks the grammar")

@@ -3,8 +3,8 @@
 A mask is a bitmask in bytes: bit b of byte n stands for token 8 n + b.
 """
 
+import math
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 from rollout.errors import RolloutError
@@ -19,18 +19,15 @@ class Matcher(Protocol):
     def accept(self, token: int) -> bool:
         """Advances past `token` if it is allowed, and returns whether it was."""
 
-    def rolled_back(self) -> AbstractContextManager[None]:
-        """Returns a context manager that undoes the tokens accepted inside it."""
 
-
-def mask_of(tokens: Iterable[int], vocab_size: int) -> bytes:
-    """Returns the mask that allows only `tokens`, padded to whole 32-bit words."""
-    return sum(1 << token for token in set(tokens)).to_bytes(-(-vocab_size // 32) * 4, "little")
+def mask_bytes(vocab_size: int) -> int:
+    """Returns the length of a mask, which is padded to whole 32-bit words."""
+    return 4 * math.ceil(vocab_size / 32)
 
 
 def everything(vocab_size: int) -> bytes:
     """Returns the mask that allows every token."""
-    return b"\xff" * (-(-vocab_size // 32) * 4)
+    return b"\xff" * mask_bytes(vocab_size)
 
 
 def allows(mask: bytes, token: int) -> bool:
@@ -77,45 +74,30 @@ class Cursor:
     def _is_reasoning(self) -> bool:
         return not self._follows(self._marker)
 
-    def _mask(self) -> bytes:
+    def mask(self) -> bytes:
+        """Returns the mask of the tokens that may come next."""
         if self._is_reasoning:
             return self._not_barred if self._follows(self._barred[:-1]) else self._everything
         if self._ended:
-            return mask_of(self._stop_tokens, self._vocab_size)
+            stops = sum(1 << token for token in set(self._stop_tokens))
+            return stops.to_bytes(len(self._everything), "little")
         return self._matcher.mask()
 
-    def _advance(self, token: int) -> bool:
+    def advance(self, token: int) -> bool:
+        """Advances past `token` if it is allowed, and returns whether it was."""
+        if not 0 <= token < self._vocab_size:
+            return False
         if self._is_reasoning:
-            if allowed := allows(self._mask(), token):
+            if allowed := allows(self.mask(), token):
                 self._recent = (*self._recent, token)[-len(self._marker + self._barred) :]
             return allowed
         if token in self._stop_tokens:  # the libraries disagree on what may follow one
-            self._ended = allows(self._mask(), token)
+            self._ended = allows(self.mask(), token)
             return self._ended
         return not self._ended and self._matcher.accept(token)
-
-    def window(self, drafts: Sequence[int]) -> list[bytes]:
-        """Returns a mask for each draft token, and one for the token after them.
-
-        The cursor stays where it is. Padding (-1) and tokens that are not allowed are skipped, so
-        the next position gets the same mask.
-        """
-        before = (self._recent, self._ended)
-        masks = [self._mask()]
-        with self._matcher.rolled_back():
-            for token in drafts:
-                if 0 <= token < self._vocab_size and allows(masks[-1], token):
-                    self._advance(token)
-                    mask = self._mask()
-                    # Long runs of free text share one object, and not a copy for each token.
-                    masks.append(masks[-1] if mask == masks[-1] else mask)
-                else:
-                    masks.append(masks[-1])
-        self._recent, self._ended = before
-        return masks
 
     def commit(self, tokens: Iterable[int]) -> None:
         """Advances past `tokens`. Raises `RolloutError` at the first that is not allowed."""
         for token in tokens:
-            if not (0 <= token < self._vocab_size and self._advance(token)):
+            if not self.advance(token):
                 raise RolloutError(f"The grammar does not allow token {token} here.")

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
 from llguidance.hf import from_tokenizer
 
+from rollout.grammar.cursor import mask_bytes
 from rollout.grammar.nodes import (
     Chars,
     Form,
@@ -85,8 +85,10 @@ class _Lark:
         )
 
     def _text(self, excludes: Sequence[str], pattern: str = ".*") -> str:
-        banned = " | ".join(json.dumps(one, ensure_ascii=False) for one in excludes)
-        body = f"/(?s:{pattern})/" + f" & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)" * bool(excludes)
+        body = f"/(?s:{pattern})/"
+        if excludes:
+            banned = " | ".join(json.dumps(one, ensure_ascii=False) for one in excludes)
+            body += f" & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)"
         return self._define("TEXT", body)
 
     def _ending(self, end: str, text: str) -> str:
@@ -104,17 +106,15 @@ class _Lark:
         # A lexer state for each character would soon be too many, so the parser counts chunks.
         # They exclude nothing but special tokens, since that too takes states.
         whole, shorter, option = f".{{{_CHUNK_CHARS}}}", f".{{0,{_CHUNK_CHARS - 1}}}", ""
-        if spelled := self._pieces(end)[
-            0
-        ]:  # a chunk runs on a little, so as not to cut that in two
+        spelled = self._pieces(end)[0]
+        if spelled:  # a chunk runs on a little, so as not to cut that in two
             inside = _regex("".join(sorted(set(spelled))))
             shorter += f"[{inside}]*"
             whole, option = f".{{{_CHUNK_CHARS - 1}}}[{inside}]*[^{inside}]", "[lazy]"
         chunk = self._define("chunk", self._text((), whole), option)
         count, rest = divmod(max_chars, _CHUNK_CHARS)
-        early, late = (
-            self._ending(end, self._text((), one)) for one in (shorter, f".{{0,{rest}}}")
-        )
+        early = self._ending(end, self._text((), shorter))
+        late = self._ending(end, self._text((), f".{{0,{rest}}}"))
         return f"({chunk}{{0,{count - 1}}} {early} | {chunk}{{{count},{count}}} {late})"
 
     def expression(self, form: Form) -> str:
@@ -154,22 +154,16 @@ class _Lark:
 class _Matcher:
     """The `Matcher` protocol, implemented with llguidance."""
 
-    def __init__(self, matcher: LLMatcher, mask_bytes: int) -> None:
+    def __init__(self, matcher: LLMatcher, size: int) -> None:
         self._matcher = matcher
-        self._mask_bytes = mask_bytes
+        self._size = size
 
     def mask(self) -> bytes:
-        return self._matcher.compute_bitmask()[: self._mask_bytes]
+        return self._matcher.compute_bitmask()[: self._size]
 
     def accept(self, token: int) -> bool:
         # Consuming a token that is not allowed would leave the matcher in a permanent error state.
         return self._matcher.try_consume_tokens([token]) == 1
-
-    @contextmanager
-    def rolled_back(self) -> Iterator[None]:
-        before = self._matcher.deep_copy()
-        yield
-        self._matcher = before
 
 
 class LlGuidance:
@@ -179,7 +173,7 @@ class LlGuidance:
         # Only newer llguidance versions take a list, and only engines with those use several.
         stops = list(stop_tokens) if len(stop_tokens) > 1 else stop_tokens[0]
         self._tokenizer = from_tokenizer(tokenizer, vocab_size, stops)
-        self._mask_bytes = -(-vocab_size // 32) * 4
+        self._mask_bytes = mask_bytes(vocab_size)
         self._special = {
             text: token
             for text, token in tokenizer.get_added_vocab().items()

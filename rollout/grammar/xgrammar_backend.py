@@ -1,8 +1,7 @@
 """Writes grammar nodes as structural tags, and matches them as SGLang's xgrammar backend does."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import xgrammar
@@ -69,23 +68,13 @@ class _Matcher:
         self._matcher = xgrammar.GrammarMatcher(compiled)
         self._tensor = xgrammar.allocate_token_bitmask(1, vocab_size)
         self._array = self._tensor.numpy()
-        self._accepted = 0
 
     def mask(self) -> bytes:
         self._matcher.fill_next_token_bitmask(self._tensor)
         return bytes(self._array.data)
 
     def accept(self, token: int) -> bool:
-        accepted = bool(self._matcher.accept_token(token))
-        self._accepted += accepted
-        return accepted
-
-    @contextmanager
-    def rolled_back(self) -> Iterator[None]:
-        before = self._accepted
-        yield
-        self._matcher.rollback(self._accepted - before)
-        self._accepted = before
+        return bool(self._matcher.accept_token(token))
 
 
 class XGrammar:

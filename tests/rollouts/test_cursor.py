@@ -45,6 +45,15 @@ class Case:
         cursor.commit(committed)
         return cursor
 
+    def masks(self, tokens, after=()):
+        """The mask before each token and after the last. One that is not allowed moves nothing."""
+        cursor = self.cursor(*after)
+        masks = [cursor.mask()]
+        for token in tokens:
+            assert cursor.advance(token) == allows(masks[-1], token)
+            masks.append(cursor.mask())
+        return masks
+
     def sets(self, masks):
         return [{token for token in self.all if allows(mask, token)} for mask in masks]
 
@@ -83,7 +92,7 @@ def case(chat, backend):
 
 def test_positions_after_the_marker_are_constrained_and_the_marker_is_not(case):
     so, brace = case.chat.encode("so"), case.chat.encode('{"')
-    masks = case.cursor().window(so + case.marker + brace)
+    masks = case.masks(so + case.marker + brace)
     reasoning = len(so + case.marker)
     assert case.sets(masks[:reasoning]) == [case.all] * reasoning
     assert {text[0] for text in case.texts(masks[reasoning])} == {"{"}
@@ -96,52 +105,32 @@ def test_reasoning_may_hold_all_of_what_is_barred_but_its_last_token(case, barre
     *start, last = barred
     cursor, narrowed = case.cursor(), case.all - {last}
     elsewhere = case.all if start else narrowed
-    masks = case.sets(cursor.window([40, *start, last, 40]))
+    masks = case.sets(case.masks([40, *start, last, 40]))
     assert masks[1:] == [elsewhere] * len(start) + [narrowed, narrowed, elsewhere]
     with pytest.raises(RolloutError, match="does not allow"):
         cursor.commit(barred)
     cursor.commit(case.marker)
-    assert {text[0] for text in case.texts(*cursor.window([]))} == {"{"}
+    assert {text[0] for text in case.texts(cursor.mask())} == {"{"}
 
 
-def test_padding_leaves_the_bonus_row_constrained(case):
-    masks = case.cursor().window([*case.marker, -1, -1])
-    assert len(masks) == len(case.marker) + 3
-    assert masks[-1] == masks[-3] == case.cursor(*case.marker).window([])[0]
-    assert set() < case.sets(masks)[-1] < case.all
-
-
-def test_a_rejected_draft_is_tolerated_and_the_window_is_rolled_back(case):
-    cursor, start = case.cursor(), case.cursor(*case.marker).window([])[0]
-    first = min(case.sets([start])[0])
-    drafts = [*case.marker, *case.chat.encode("x"), first]
-    masks = cursor.window(drafts)
-    assert masks[-2] == start
-    assert {text[0] for text in case.texts(masks[-1])} in ({'"'}, {"a"})
-    assert cursor.window(drafts) == masks
-    assert case.sets(cursor.window([])) == [case.all]
-
-
-def test_a_grammar_may_end_in_mid_window(case):
+def test_only_a_stop_token_follows_the_end_of_a_grammar(case):
     *said, last = case.marker + case.chat.encode('{"a": 1}')
-    cursor = case.cursor(*said)
-    masks = cursor.window([last, STOP, 40, STOP])
+    masks = case.masks([last, STOP, 40, STOP], after=said)
     assert case.sets(masks[1:]) == [{STOP}] * 4
-    assert cursor.window([last, STOP, 40, STOP]) == masks
 
 
 def test_only_what_follows_the_marker_is_committed(case):
-    thought, start = case.chat.encode('{"a": 1} '), case.cursor(*case.marker).window([])
+    thought, start = case.chat.encode('{"a": 1} '), case.cursor(*case.marker).mask()
     cursor = case.cursor(*thought)
     cursor.commit(thought + case.marker)
-    assert cursor.window([]) == start
+    assert cursor.mask() == start
     with pytest.raises(RolloutError, match="does not allow"):
         cursor.commit(case.chat.encode("x"))
 
 
 @pytest.mark.parametrize("reasoning", [True, False])
-def test_windows_equal_the_oracle(chat, backend, reasoning):
-    case, rng, slots, ends = Case(chat, backend, reasoning), random.Random(0), set(), 0
+def test_masks_equal_the_oracle(chat, backend, reasoning):
+    case, rng, ends = Case(chat, backend, reasoning), random.Random(0), 0
 
     def propose(history):
         allowed, luck = case.oracle(history), rng.random()
@@ -157,22 +146,14 @@ def test_windows_equal_the_oracle(chat, backend, reasoning):
 
     for _ in range(60):
         cursor, history = case.cursor(), []
-        for _ in range(10):
-            drafts, taken, expected = [], list(history), [case.oracle(history)]
-            for slot in range(rng.choice([0, 1, 3, 5, 5])):
-                drafts.append(propose(taken))
-                taken += [drafts[-1]] * (drafts[-1] in expected[-1])
-                expected.append(case.oracle(taken))
-                slots |= {slot} if expected[-2] == case.all != expected[-1] else set()
-            masks = cursor.window(drafts)
-            assert case.sets(masks) == expected, (history, drafts)
-            assert cursor.window(drafts) == masks
-            kept = taken[len(history) : rng.randint(len(history), len(taken))]
-            cursor.commit(kept)
-            history += kept
+        for _ in range(30):
+            allowed, token = case.oracle(history), propose(history)
+            assert case.sets([cursor.mask()]) == [allowed], history
+            assert cursor.advance(token) == (token in allowed)
+            if token in allowed:
+                history.append(token)
         ends += case.oracle(history) == {STOP}
     assert ends
-    assert slots == (set(range(5)) if reasoning else set())
 
 
 def test_the_audit_refuses_a_forbidden_token_and_a_forced_one_that_was_uncertain(case):

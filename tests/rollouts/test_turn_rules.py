@@ -120,7 +120,7 @@ def test_whatever_a_required_turn_allows_is_a_valid_call(rules, style):
     for _ in range(15):
         cursor, tokens = turn.grammars.cursor(turn.constraint), []
         while tokens[-1:] != [2]:
-            (mask,) = cursor.window([])
+            mask = cursor.mask()
             tokens.append(rng.choice([t for t in range(turn.chat.vocab_size) if allows(mask, t)]))
             cursor.commit(tokens[-1:])
         calls = turn.rules.read(turn.turn_state, turn.chat.decode(tokens[:-1]))[1]

@@ -45,14 +45,14 @@ class Rules:
         """By the longest allowed token each time: llguidance allows only some tokenisations."""
         cursor, rest = self.grammars.cursor(self.constraint), text.encode()
         while rest:
-            (mask,) = cursor.window([])
+            mask = cursor.mask()
             starts = (t for t, piece in enumerate(self.pieces) if piece and rest.startswith(piece))
             if not (fits := [token for token in starts if allows(mask, token)]):
                 return False
             token = max(fits, key=lambda token: len(self.pieces[token]))
             cursor.commit([token])
             rest = rest.removeprefix(self.pieces[token])
-        return allows(cursor.window([])[0], end)
+        return allows(cursor.mask(), end)
 
     def sample(self, random, limit=300):
         """Returns a random text that the grammar allows, or None if it does not end in time."""
@@ -61,7 +61,7 @@ class Rules:
             t for t, piece in enumerate(self.pieces) if piece in (b'"', b"]", b"}", b",", b"\n")
         ]
         while len(tokens) < limit:
-            (mask,) = cursor.window([])
+            mask = cursor.mask()
             if allows(mask, 2):
                 return self.chat.decode(tokens)
             allowed = [token for token in range(self.chat.vocab_size) if allows(mask, token)]
