@@ -3,7 +3,7 @@
 import json
 import traceback
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -66,8 +66,9 @@ class Turn:
     def extend(self, reply: Generation, masks: list[bytes], engine: str, turn_start: int) -> None:
         """Appends a reply and its masks. `turn_start` is this turn's offset in the response."""
         offset, start = turn_start + len(self.tokens), 0
-        for version, stop in reply.versions:
-            if (stop := min(stop, len(reply.tokens))) > start:
+        for version, end in reply.versions:
+            stop = min(end, len(reply.tokens))
+            if stop > start:
                 self.spans.append(Span(offset + start, offset + stop, version, engine))
                 start = stop
         self.tokens += reply.tokens
@@ -98,10 +99,13 @@ class Trajectory:
     """The episode's own copy of the prompt that it started from."""
     tokens: list[int]
     """The token ids of the prompt, followed by those of the response."""
+    _: KW_ONLY
     loss_mask: list[int] = field(default_factory=list)
     """For each response token, 1 if the policy sampled it, and otherwise 0."""
     rollout_log_probs: list[float] = field(default_factory=list)
     """The engine's log-prob of each response token, after the grammar's mask. 0 if not sampled."""
+    messages: list[Message] = field(default_factory=list, repr=False)
+    """The conversation without the preamble. The model's turns are its raw text, calls included."""
     tool_calls: list[ToolCall] = field(default_factory=list)
     """The calls of all turns, in order."""
     response: str = ""
@@ -112,6 +116,8 @@ class Trajectory:
     """How the episode ended."""
     reward: float | None = None
     """The score. None if the episode failed, or if there is no reward function."""
+    scores: dict[str, float] = field(default_factory=dict)
+    """The named scores that the reward returned besides `reward`."""
     error: Exception | None = None
     """The reason why the episode failed, if it did."""
     faults: list[tuple[str, Exception]] = field(default_factory=list, repr=False)
@@ -122,10 +128,6 @@ class Trajectory:
     """The partial turn to resume from, if the episode was told to stop."""
     tool_s: float = 0.0
     """The seconds spent waiting for tools and the environment."""
-    scores: dict[str, float] = field(default_factory=dict)
-    """The named scores that the reward returned besides `reward`."""
-    messages: list[Message] = field(default_factory=list, repr=False)
-    """The conversation without the preamble. The model's turns are its raw text, calls included."""
 
     @property
     def label(self) -> Any:
@@ -180,7 +182,8 @@ class Trajectory:
             error: The reason. Secrets in its text are masked, and a cause that has any is dropped.
         """
         error.args = tuple(masked(part) if isinstance(part, str) else part for part in error.args)
-        if masked(printed := "".join(traceback.format_exception(error))) != printed:
+        printed = "".join(traceback.format_exception(error))
+        if masked(printed) != printed:
             error.__cause__ = error.__context__ = None
         self.status, self.error, self.reward = Status.FAILED, error.with_traceback(None), None
 

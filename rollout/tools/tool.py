@@ -8,7 +8,7 @@ import inspect
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import lru_cache, partial
 from types import MethodType
 from typing import Annotated, Any, get_type_hints
@@ -38,9 +38,10 @@ class ToolCall:
     """The arguments as parsed from the model's text, before validation."""
     result: str | None = None
     """The tool's output or an error message. None if the call was cut off or has no function."""
+    _: KW_ONLY
     valid: bool = False
     """Whether the call named a tool and met its schema. A valid call can still raise."""
-    failed: bool = field(default=False, compare=False)
+    failed: bool = False
     """Whether a tool answered with an error: bad arguments, an exception or a timeout."""
     seconds: float | None = field(default=None, compare=False)
     """How long the call took. None unless it named a tool that has a function."""
@@ -146,7 +147,7 @@ class Tool:
         if not (problems or isinstance(arguments, dict)):
             problems = ["the arguments are not an object"]
         if problems or self.signature is None:
-            return {} if problems else arguments, problems
+            return arguments, problems
         try:
             checked = vars(self.signature.model_validate(arguments))
         except ValidationError as error:
@@ -171,7 +172,9 @@ class Tool:
         seconds = time.monotonic() - started if self.function else None
         variables = self.function.command.given if isinstance(self.function, McpTool) else None
         result = _shown(value, max_chars, variables)
-        return ToolCall(self.name, arguments, result, not problems, failed, seconds)
+        return ToolCall(
+            self.name, arguments, result, valid=not problems, failed=failed, seconds=seconds
+        )
 
 
 @lru_cache(1024)
@@ -185,8 +188,9 @@ def make_tools(
     """Builds a tool from each function, and returns them by unique name, after any `others`."""
     tools = dict(others or {})
     for tool in map(Tool.of, functions):
-        if tools.setdefault(tool.name, tool) is not tool:
+        if tool.name in tools:
             raise TaskError(f"Two tools are named {tool.name}. Rename one.")
+        tools[tool.name] = tool
     return tools
 
 

@@ -42,7 +42,7 @@ def test_the_quickstart_loads_and_survives_being_saved_elsewhere(tmp_path):
     ],
 )
 def test_the_quickstart_rewards_the_last_number(answer, status, reward):
-    episode = Trajectory(Prompt("?", "36"), "", [], answer=answer, status=status)
+    episode = Trajectory(Prompt("?", "36"), [], answer=answer, status=status)
     assert Task.load(load_config(QUICKSTART)).reward(episode) == reward
 
 
