@@ -80,28 +80,36 @@ class EnvironmentFailure(RolloutError):  # noqa: N818, since `EnvironmentError` 
     """A user's environment raised, hung or returned something that cannot be used."""
 
 
+def new_environment(factory: EnvironmentFactory) -> Environment:
+    try:
+        made = factory()
+    except Exception as error:  # it is the user's code
+        raise EnvironmentFailure(
+            f"Creating the environment failed with {described(error)}. It gets no arguments, "
+            "and the prompt goes to `reset`."
+        ) from error
+    require_environment(type(made))
+    return made
+
+
+def require_environment(kind: type) -> None:
+    if not issubclass(kind, Environment):
+        raise TaskError(f"`environment` must make an `Environment`, not a {kind.__name__}.")
+
+
+def overridden(environment: Environment, name: str) -> Callable[..., Any] | None:
+    """Returns a method if the user has overridden it. The others need no thread."""
+    method: Callable[..., Any] = getattr(environment, name)
+    return None if getattr(method, "__func__", None) is getattr(Environment, name) else method
+
+
 class RunningEnvironment:
     """Calls one environment's methods within a time limit, and names what goes wrong."""
 
     def __init__(self, factory: EnvironmentFactory, timeout_s: float) -> None:
-        try:
-            self._own = own = factory()
-        except Exception as error:  # it is the user's code
-            raise EnvironmentFailure(
-                f"Creating the environment failed with {described(error)}. It gets no arguments, "
-                "and the prompt goes to `reset`."
-            ) from error
-        if not isinstance(own, Environment):
-            raise TaskError(
-                f"`environment` must make an `Environment`, not a {type(own).__name__}."
-            )
+        self._own = new_environment(factory)
         self._timeout_s = timeout_s
         self._resetting: asyncio.Future[Any] | None = None
-
-    def _method(self, name: str) -> Callable[..., Any] | None:
-        """Returns a method if the user has overridden it. The others need no thread."""
-        method: Callable[..., Any] = getattr(self._own, name)
-        return None if getattr(method, "__func__", None) is getattr(Environment, name) else method
 
     @property
     def tools(self) -> Sequence[Callable[..., Any]]:
@@ -113,7 +121,7 @@ class RunningEnvironment:
 
     @property
     def reward(self) -> Callable[[Trajectory], Any] | None:
-        return self._method("reward")
+        return overridden(self._own, "reward")
 
     async def _within_limit(self, name: str, call: Awaitable[Any]) -> Any:
         timer, where = asyncio.timeout(self._timeout_s), f"{type(self._own).__name__}.{name}"
@@ -129,7 +137,8 @@ class RunningEnvironment:
             raise EnvironmentFailure(f"{where} failed with {described(error)}.") from error
 
     async def _messages(self, name: str, call: Awaitable[Any]) -> list[Message] | None:
-        if (reply := await self._within_limit(name, call)) is None:
+        reply = await self._within_limit(name, call)
+        if reply is None:
             return None
         try:
             if not isinstance(reply, str | list | tuple) or not reply:
@@ -142,13 +151,13 @@ class RunningEnvironment:
             ) from None
 
     async def reset(self, prompt: Prompt) -> list[Message] | None:
-        if not (method := self._method("reset")):
+        if not (method := overridden(self._own, "reset")):
             return None
         self._resetting = asyncio.ensure_future(call_user(partial(method, prompt)))
         return await self._messages("reset", asyncio.shield(self._resetting))
 
     async def step(self, episode: Trajectory) -> list[Message] | None:
-        if not (method := self._method("step")):
+        if not (method := overridden(self._own, "step")):
             return None
         return await self._messages("step", call_user(partial(method, episode)))
 
@@ -157,14 +166,14 @@ class RunningEnvironment:
             await asyncio.wait([self._resetting], timeout=_RESET_GRACE_S)
             self._resetting.cancel()
         try:
-            if method := self._method("close"):
+            if method := overridden(self._own, "close"):
                 await self._within_limit("close", call_user(method))
         except EnvironmentFailure as error:  # the episode itself is sound
             _log.warning("%s", masked(str(error)))
 
     async def close(self) -> None:
         """Closes the environment. A cancellation takes effect only after that."""
-        if not (self._resetting or self._method("close")):
+        if not (self._resetting or overridden(self._own, "close")):
             return
         closing, cancellation = asyncio.ensure_future(self._close()), None
         while not closing.done():

@@ -3,11 +3,12 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+from rollout.data.columns import is_column
 from rollout.environment import Score
 from rollout.errors import RewardError
 from rollout.settings import RolloutSettings
@@ -18,8 +19,6 @@ from sglang_bridge.secrets import masked
 
 Reward = Callable[[Trajectory], Score | Awaitable[Score]]
 GroupReward = Callable[[list[Trajectory]], Sequence[Score] | Awaitable[Sequence[Score]]]
-
-_NOT_LISTS = (Mapping, Set, str, bytes, bytearray)
 
 
 def _shown(value: Any) -> str:
@@ -61,8 +60,10 @@ class Scorer:
         )
 
     async def _call(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        async with nullcontext() if inspect.iscoroutinefunction(function) else self._threads:
-            timer = asyncio.timeout(limit := self._settings.reward_timeout_s)
+        limit = self._settings.reward_timeout_s
+        slot = nullcontext() if inspect.iscoroutinefunction(function) else self._threads
+        async with slot:
+            timer = asyncio.timeout(limit)
             try:
                 async with timer:
                     return await call_user(partial(function, argument))
@@ -95,12 +96,12 @@ class Scorer:
 
     async def score_group(self, group: Sequence[Trajectory], reward: GroupReward | None) -> None:
         """Replaces the rewards of the episodes that have not failed, and adds to their scores."""
-        if not (reward and (sound := [episode for episode in group if episode.error is None])):
+        sound = [episode for episode in group if episode.error is None]
+        if not (reward and sound):
             return
         try:
             outcomes = await self._call(reward, list(sound))
-            is_list = hasattr(outcomes, "__len__") and getattr(outcomes, "ndim", None) != 0
-            if not is_list or isinstance(outcomes, _NOT_LISTS) or len(outcomes) != len(sound):
+            if not is_column(outcomes) or len(outcomes) != len(sound):
                 raise RewardError(
                     f"must return a list of {len(sound)} rewards, not {_shown(outcomes)}"
                 )

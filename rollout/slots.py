@@ -116,9 +116,10 @@ class CallSlots:
         _held.set(await self._slots.acquire())
 
     async def __aexit__(self, *_: object) -> None:
-        if not (slot := _held.get()):
-            return
+        slot = _held.get()
         _held.set(None)
+        if slot is None:  # the garbage collector is closing the block, in another context
+            return
         if slot.thread is None or slot.thread.done():
             slot.release()
             return

@@ -9,7 +9,13 @@ from functools import partial
 from types import CodeType
 from typing import Any
 
-from rollout.environment import Environment
+from rollout.environment import (
+    Environment,
+    EnvironmentFailure,
+    new_environment,
+    overridden,
+    require_environment,
+)
 from rollout.errors import TaskError
 
 _METHODS = {"reset": ["prompt"], "step": ["episode"], "reward": ["episode"], "close": []}
@@ -23,7 +29,14 @@ def _mismatch(function: Any, arguments: list[str]) -> str | None:
         return "it yields, and must return"
     try:
         # A decorator may supply arguments, so only its own signature counts.
-        inspect.signature(function, follow_wrapped=False).bind(*arguments)
+        signature = inspect.signature(function, follow_wrapped=False)
+        takes_columns = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
+        if takes_columns and "completions" in signature.parameters:
+            return (
+                "it takes `completions`, as in TRL. Here a text is `episode.answer`, and the row's "
+                "columns are in `episode.label` and `episode.prompt.metadata`"
+            )
+        signature.bind(*arguments)
     except TypeError as error:
         return f"its signature does not fit ({error})"
     except ValueError:  # a compiled function may have no signature
@@ -32,9 +45,11 @@ def _mismatch(function: Any, arguments: list[str]) -> str | None:
 
 
 def _check_call(what: str, function: Any, arguments: list[str]) -> None:
+    if function is None:
+        return
     if problem := _mismatch(function, arguments):
-        names = ", ".join(arguments)
-        raise TaskError(f"{what} is called with ({names}), but {problem}. Change it to take that.")
+        call = f"({', '.join(arguments)})"
+        raise TaskError(f"{what} is called with {call}, but {problem}. Change it to take {call}.")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -48,6 +63,7 @@ def _unused_methods(kind: type) -> dict[str, Any]:
     members = {name: one for base in reversed(kind.__mro__) for name, one in vars(base).items()}
     used = set(_METHODS)
     for member in (one for base in kind.__mro__ for one in vars(base).values()):
+        # A property holds its function in `fget`, and a cached one or a partial in `func`.
         function = inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
         if inspect.isfunction(function):
             used.update(_names_in(function.__code__))
@@ -59,8 +75,7 @@ def _unused_methods(kind: type) -> dict[str, Any]:
 
 
 def _check_class(kind: type, *, uses_reward: bool) -> None:
-    if not issubclass(kind, Environment):
-        raise TaskError(f"`environment` must make an `Environment`, not a {kind.__name__}.")
+    require_environment(kind)
     unused = _unused_methods(kind)
     for name, arguments in _METHODS.items():
         method, arguments = inspect.getattr_static(kind, name), ["self", *arguments]
@@ -85,13 +100,9 @@ def _class_of(factory: Any) -> type | None:
 
 def check_functions(reward: Any, environment: Any, group_reward: Any) -> None:
     """Raises `TaskError` for a wrong signature or a misspelt method. It runs none of them."""
-    for what, function, arguments in (
-        ("The reward function", reward, ["episode"]),
-        ("The group's reward function", group_reward, ["episodes"]),
-        ("`environment`", environment, []),
-    ):
-        if function is not None:
-            _check_call(what, function, arguments)
+    _check_call("The reward function", reward, ["episode"])
+    _check_call("The group's reward function", group_reward, ["episodes"])
+    _check_call("`environment`", environment, [])
     if kind := _class_of(environment):
         _check_class(kind, uses_reward=reward is None)
 
@@ -102,11 +113,11 @@ def _environment_reward(factory: Any) -> Any:
     if kind and issubclass(kind, Environment) and kind.reward is not Environment.reward:
         return kind.reward
     try:
-        made = factory()
-    except Exception as error:  # it is the user's code
-        raise TaskError(f"Creating the environment failed with {error!r}.") from error
+        made = new_environment(factory)
+    except EnvironmentFailure as error:
+        raise TaskError(str(error)) from error.__cause__
     _check_class(type(made), uses_reward=True)
-    if getattr(made.reward, "__func__", None) is Environment.reward:
+    if not overridden(made, "reward"):
         raise TaskError(
             f"Nothing gives rewards. Give {type(made).__name__} a method `reward(self, episode)`, "
             "or give a reward function."
@@ -128,7 +139,6 @@ def check_returns(function: Callable[..., Any]) -> None:
         definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, TypeError, SyntaxError):  # there is no source to read
         return
-    if function.__name__ != "<lambda>" and not any(
-        isinstance(node, ast.Return) and node.value for node in ast.walk(definition)
-    ):
+    returns = any(isinstance(node, ast.Return) and node.value for node in ast.walk(definition))
+    if not returns and function.__name__ != "<lambda>":
         raise TaskError(f"{function.__qualname__} returns nothing. Make it return the reward.")

@@ -4,7 +4,7 @@ A dict of columns comes in two layouts. In a slice of a dataset, a column has on
 torch's `default_collate` also turns nested values inside out, so that rows run along the leaves.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from rollout.errors import TaskError
@@ -21,9 +21,11 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if type(value) in (list, tuple) else value
 
 
-def _is_column(value: Any) -> bool:
-    is_single = isinstance(value, str | bytes | Mapping) or getattr(value, "ndim", None) == 0
-    return hasattr(value, "__len__") and not is_single
+def is_column(value: Any) -> bool:
+    """Returns whether `value` is a list of any library, which holds its items in order."""
+    if isinstance(value, str | bytes | bytearray | Mapping | Set):
+        return False
+    return hasattr(value, "__len__") and getattr(value, "ndim", None) != 0
 
 
 def _first_in(value: Any) -> Any:
@@ -36,26 +38,26 @@ def _collated_roles(column: Any) -> Any:
     """Returns each row's first role if `column` holds collated messages, or else None."""
     message = _first_in(column)
     roles = message.get("role") if isinstance(message, Mapping) else None
-    return roles if _is_column(roles) else None
+    return roles if is_column(roles) else None
 
 
 def _size(column: Any, key: str) -> int:
     """Returns the number of prompts in a column. `key` is their place in a nested one."""
     if isinstance(column, Mapping):
-        outer, _, inner = key.partition(".")
-        if key not in column and outer not in column:
+        outer, _, inner = (key, "", "") if key in column else key.partition(".")
+        if outer not in column:
             raise TaskError(f"no {key!r} among the keys {list(column)}. Add it, or set input_key")
-        return _size(column[key], "") if key in column else _size(column[outer], inner)
+        return _size(column[outer], inner)
     if roles := _collated_roles(column):
         return len(roles)
     is_chat = not key and isinstance(column, list) and any(isinstance(m, Mapping) for m in column)
-    if is_chat or not _is_column(column):
+    if is_chat or not is_column(column):
         raise TaskError("one row, and not columns. Put it in a list")
     return len(column)
 
 
 def _as_listed(column: Any, size: int) -> list[Any] | None:
-    return list(map(_plain, column)) if _is_column(column) and len(column) == size else None
+    return list(map(_plain, column)) if is_column(column) and len(column) == size else None
 
 
 def _as_collated(value: Any, size: int) -> list[Any] | None:
@@ -63,13 +65,11 @@ def _as_collated(value: Any, size: int) -> list[Any] | None:
     if not isinstance(value, Mapping | list | tuple):
         return _as_listed(value, size) if hasattr(value, "tolist") else None
     items = list(value.values() if isinstance(value, Mapping) else value)
-    if _is_column(value) and items and isinstance(items[0], str | bytes):
+    if is_column(value) and items and isinstance(items[0], str | bytes):
         return _as_listed(value, size)
-    parts = []
-    for item in items:
-        if (part := _as_collated(item, size)) is None:
-            return None
-        parts.append(part)
+    parts: list[Any] = [_as_collated(item, size) for item in items]
+    if None in parts:
+        return None
     rows = [[part[index] for part in parts] for index in range(size)]
     if isinstance(value, Mapping):
         return [dict(zip(value, row, strict=True)) for row in rows]
@@ -112,6 +112,6 @@ def rows_in(given: Any, input_key: str | None) -> Iterable[Any]:
         given = given.to_pylist()
     elif hasattr(given, "itertuples"):  # pandas', which would yield its column names
         given = given.to_dict("records")
-    if isinstance(given, str | bytes) or not (isinstance(given, Iterable) or _is_column(given)):
+    if isinstance(given, str | bytes) or not (isinstance(given, Iterable) or is_column(given)):
         raise TaskError("not a list of prompts. Put this one in a list")
     return map(_plain, given)

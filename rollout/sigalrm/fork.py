@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -57,10 +57,12 @@ class MovableCall:
         if not is_stateless(self._function):
             return False
         from_child, to_parent = Pipe(duplex=False)
-        with cores.free:
+        with ExitStack() as core:
+            core.enter_context(cores.free)
             sys.stdout.flush()  # or the fork would print the same text again
             parent, child = os.getpid(), os.fork()
             if not child:
+                core.pop_all()  # a thread that the fork lacks may hold the semaphore's lock
                 self._to_parent = to_parent
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
                 if os.getppid() != parent:
@@ -93,7 +95,8 @@ def _send_and_exit(to_parent: Connection, outcome: tuple[Any, BaseException | No
         with suppress(OSError):
             sys.stdout.flush()
         try:
-            cloudpickle.loads(message := cloudpickle.dumps(outcome))
+            message = cloudpickle.dumps(outcome)
+            cloudpickle.loads(message)  # an error may pickle, and yet fail to load
         except Exception as error:
             message = cloudpickle.dumps((None, RuntimeError(repr(outcome[1] or error))))
         to_parent.send_bytes(message)

@@ -30,7 +30,8 @@ class _Pickler(cloudpickle.CloudPickler):
 
 
 def dumps(value: Any) -> bytes:
-    _Pickler(buffer := io.BytesIO()).dump(value)  # type: ignore[no-untyped-call]
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)  # type: ignore[no-untyped-call]
     return buffer.getvalue()
 
 

@@ -50,7 +50,8 @@ _taking = threading.Lock()
 def _take_worker() -> _Worker:
     with _taking:
         while _idle:
-            if (worker := _idle.pop()).process.poll() is None:
+            worker = _idle.pop()
+            if worker.process.poll() is None:
                 return worker
     return _Worker()
 
@@ -100,5 +101,6 @@ def _timeout(timeout_seconds: int | None = 10) -> Callable[..., Any]:
 def take_over() -> None:
     """Sends math-verify's later steps to the workers, if it has been imported."""
     for name in _USERS_OF_TIMEOUT:
-        if hasattr(module := sys.modules.get(name), "timeout"):
+        module = sys.modules.get(name)
+        if hasattr(module, "timeout"):
             vars(module)["timeout"] = _timeout

@@ -45,8 +45,9 @@ def _sleep(seconds: float, /) -> None:
     """Sleeps in naps on a thread with a timer, which can interrupt it only between them."""
     if _own_timer():
         end = time.monotonic() + seconds
-        while (seconds := min(seconds, max(0.0, end - time.monotonic()))) > _NAP_S:
+        while seconds > _NAP_S:
             _real_sleep(_NAP_S)
+            seconds = max(0.0, end - time.monotonic())
     _real_sleep(seconds)
 
 

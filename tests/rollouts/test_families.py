@@ -14,7 +14,6 @@ from rollout.tools import make_tools
 from tests.support import task
 from tests.support.episodes import PROMPTS, flat, log_prob_gaps, manager_for
 from tests.support.grammars import BACKENDS, Rules
-from tests.support.runs import ROLLOUT
 from tests.support.templates import FAMILIES, JSON, NAME, Family
 from tests.support.tiny import CHAT_TEMPLATE
 
@@ -171,11 +170,11 @@ def test_an_engine_ends_a_turn_with_the_templates_token(qwen3, start_engine, tmp
         change = {"eos_token": "<|pad|>"} if "tokenizer" in file else {"eos_token_id": 0}
         (base.model / file).write_text(json.dumps(fields | change))
     engine = start_engine(base)
-    manager = manager_for(base.model, max_reasoning_chars=None)  # which the oldest xgrammar lacks
+    # Without reasoning, which may run on, the grammar bounds the first turn whatever is sampled.
+    manager = manager_for(base.model, reasoning="none", max_reasoning_chars=None)
     episodes = flat(asyncio.run(manager.rollout([engine.url], PROMPTS)))
     turns = [episode.turns[0].tokens for episode in episodes]
     assert not any(2 in tokens[:-1] for tokens in turns)
-    # Reasoning without a limit now and then runs on until the response is cut off.
-    assert {tokens[-1] for tokens in turns if len(tokens) < ROLLOUT["max_response_tokens"]} == {2}
+    assert {tokens[-1] for tokens in turns} == {2}
     assert sum(episode.status is Status.COMPLETED for episode in episodes) > 9
     assert max(log_prob_gaps(qwen3.load(), episode)[0].max() for episode in episodes) < 1e-3

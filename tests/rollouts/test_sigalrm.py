@@ -18,6 +18,8 @@ from math_verify import math_metric, parse, verify
 from rollout.sigalrm import cores, math_worker
 from rollout.user_calls import call_user
 from tests.rollouts.test_rewards import scored
+from tests.support.scripted_engine import ScriptedEngine
+from tests.support.tiny import MARKERS
 
 TOWER = "$9^{9^{9^9}}$"
 TABLE = [1]
@@ -53,6 +55,18 @@ def test_math_verify_works_in_any_function_and_leaves_it_its_state():
     metric = partial(math_metric(), ["1/2"], ["It is 0.5"])
     _, both, (score, _) = off_main(counts, awaited, metric)
     assert (seen, both, score) == ([True], (True, False), 1)
+
+
+def test_math_verify_works_in_a_tool(make_chat):
+    def check(answer: str) -> bool:
+        """Checks an answer."""
+        return is_half(answer)
+
+    call = '<tool_call>\n{{"name": "check", "arguments": {{"answer": "{}"}}}}\n</tool_call>'.format
+    calls = f"{call('$0.5$')}\n{call('$3$')}"
+    engine = ScriptedEngine(make_chat(MARKERS), lambda text: "Done." if calls in text else calls)
+    for episode in engine.play(tools=[check]):
+        assert [made.result for made in episode.tool_calls] == ["true", "false"]
 
 
 def test_answers_that_hang_math_verify_hold_up_no_others():

@@ -44,6 +44,10 @@ class Game(Environment):
     ("reward", "factory", "group_reward", "reason"),
     [
         (as_in_trl, None, None, r"called with \(episode\), .* 'answers'"),
+        (lambda completions, **kwargs: [1], None, None, r"TRL.*`episode.answer`.*take \(episode\)"),
+        (lambda prompts, completions, **kwargs: [1], None, None, "as in TRL"),
+        (None, None, lambda completions, **kwargs: [1], r"TRL.*take \(episodes\)"),
+        (None, environment(reward=lambda self, completions, **_: 1), None, "as in TRL"),
         (lambda: 1, None, None, "too many"),
         (yields, None, None, "it yields"),
         ("task.py:score", None, None, "not a function"),
