@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
@@ -66,9 +66,12 @@ class EpisodeRunner:
         self._config, self._settings = config, config.settings
         self._scorer = Scorer(config.settings)
 
-    def connect(self) -> Connections:
-        """Returns new connections for the running event loop."""
-        return Connections(self._settings, self._config.admin_key, self._config.api_key)
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Connections]:
+        """Yields connections for the running event loop, which closes any that are dropped."""
+        config = self._config
+        async with aclosing(Connections(self._settings, config.admin_key, config.api_key)) as own:
+            yield own
 
     async def run(
         self,
@@ -124,7 +127,7 @@ class EpisodeRunner:
         After a `fatal_error`, it only finishes the groups that have begun, and returns that error.
         """
         rollout = _Rollout(SamplingOptions.of(self._settings, request.weight_versions), on_group)
-        async with aclosing(self.connect()) as connections:
+        async with self.connect() as connections:
             pool = await connections.pool(request.urls)
             fleet = frozenset(engine.client.url for engine in pool.engines)
             slots = Slots.shared(fleet, request.episodes_per_engine * len(pool.engines))

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property
-from itertools import product, starmap, takewhile, zip_longest
-from operator import eq
+from itertools import product, zip_longest
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,7 @@ _QUESTION = {"role": "user", "content": "-"}
 
 _REPLY = uuid.uuid4().hex
 """Stands in for the assistant's turn. It is random, so that no tool's output can contain it."""
+_ANSWER = {"role": "assistant", "content": _REPLY}
 
 
 class Reasoning(Enum):
@@ -122,7 +123,7 @@ class ChatTemplate:
         self.stop_tokens = stops | _as_set(self.tokenizer.eos_token_id)
         self._options = dict(options or {})
         self.encoder = TextEncoder(self.tokenizer)
-        self._added, self._any_added = self.encoder.added, self.encoder.any_added
+        self._any_added = self.encoder.any_added
         self.answer_end, self.call_end = self._turn_ends()
         """The tokens with which the template ends an answer and calls, if it has such."""
         self.turn_ends = {end for end in (self.answer_end, self.call_end) if end is not None}
@@ -167,38 +168,33 @@ class ChatTemplate:
         options = {"tools": list(tools) or None, "add_generation_prompt": opens_a_turn}
         return self._apply(messages, options)
 
+    def _added_in(self, text: str) -> list[int]:
+        return [self.encoder.added[token] for token in self._any_added.findall(text)]
+
     def _closing_tokens(self, reply: Message, following: Message) -> tuple[list[int], list[int]]:
         """Returns the added tokens after a reply's text: its own, and the next message's."""
         with suppress(TaskError):
-            closing, later = (
-                self.render([_QUESTION, reply, *more], [TRIAL_TOOL], opens_a_turn=False)
-                for more in ([], [following])
-            )
+            closing = self.render([_QUESTION, reply], [TRIAL_TOOL], opens_a_turn=False)
+            later = self.render([_QUESTION, reply, following], [TRIAL_TOOL], opens_a_turn=False)
             if _REPLY in closing and _REPLY in later:
                 closing, later = closing.rpartition(_REPLY)[2], later.rpartition(_REPLY)[2]
-                own, others = (
-                    [self._added[text] for text in self._any_added.findall(part)]
-                    for part in (closing, later.removeprefix(closing))
-                )
-                return own, others
+                return self._added_in(closing), self._added_in(later.removeprefix(closing))
         return [], []
 
     def _turn_ends(self) -> tuple[int | None, int | None]:
         """Returns the tokens that end an answer and calls. Known stop tokens come first."""
-
-        def first(*lists: list[int]) -> int | None:
-            return next((token for tokens in lists for token in tokens), None)
-
-        own, others = self._closing_tokens({"role": "assistant", "content": _REPLY}, _QUESTION)
-        known = [token for token in own + others[:1] if token in self.stop_tokens]
+        own, others = self._closing_tokens(_ANSWER, _QUESTION)
         # Some templates, such as GLM's, have only the header of the next message.
-        answer_end, is_header = first(known, own[-1:], others), not own
-        if answer_end is None:
+        self._ends_with_header = not own
+        if not (own or others):
             return None, None
+        known = [token for token in own + others[:1] if token in self.stop_tokens]
+        answer_end = (known or own[-1:] or others)[0]
         call = calling([("trial_7391", {"text": _REPLY}, None)])
         own, others = self._closing_tokens(call, _result(call["tool_calls"][0], "-"))
         known = [token for token in own + others[:1] if token in {*self.stop_tokens, answer_end}]
-        return answer_end, first(known, others if is_header else own[-1:], [answer_end])
+        written = others if self._ends_with_header else own[-1:]
+        return answer_end, (known or written or [answer_end])[0]
 
     def encode(self, text: str) -> list[int]:
         return self.encoder.encode(text)
@@ -281,16 +277,20 @@ class ChatTemplate:
         """Returns what the template writes after the calls in `message`, from its stop token on."""
         results = [_result(*pair) for pair in zip(message["tool_calls"], outputs, strict=True)]
         with suppress(TaskError):  # it may take only one call, or none
-            if _REPLY in (text := self.render([_QUESTION, message, *results], tools)):
+            text = self.render([_QUESTION, message, *results], tools)
+            if _REPLY in text:
                 suffix = text.rpartition(_REPLY)[2]
                 closing = self.render([_QUESTION, message], tools, opens_a_turn=False)
-                pairs = zip(suffix, closing.rpartition(_REPLY)[2], strict=False)
-                end = len(list(takewhile(bool, starmap(eq, pairs))))
+                end = len(commonprefix([suffix, closing.rpartition(_REPLY)[2]]))  # noqa: RUF071
                 stop = self._any_stop.search(suffix)
-                is_own = stop and not suffix[end : stop.start()].strip()  # and not a result's
-                return suffix[stop.start() if stop and is_own else end :]
-        reply = {"role": "assistant", "content": _REPLY}
-        suffix = self.render([_QUESTION, reply, *results], tools).partition(_REPLY)[2]
+                if stop and not suffix[end : stop.start()].strip():  # it is not a result's
+                    end = stop.start()
+                return suffix[end:]
+        return self._after_answer(results, tools)
+
+    def _after_answer(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> str:
+        """Returns what the template writes after an answer that `messages` follow."""
+        suffix = self.render([_QUESTION, _ANSWER, *messages], tools).partition(_REPLY)[2]
         return suffix.lstrip() if self._any_stop.match(suffix.lstrip()) else suffix
 
     def tool_results(
@@ -330,21 +330,14 @@ class ChatTemplate:
         limit: int | None = None,
     ) -> list[int]:
         """Does what `tool_results` does, for any messages that follow a turn without calls."""
-        reply = {"role": "assistant", "content": _REPLY}
         self.require_room(messages, limit)
         texts, tools = escaped(messages, self._any_added), escaped(tools, self._any_control)
-        suffix = self.render([_QUESTION, reply, *texts], tools).partition(_REPLY)[2]
-        if self._any_stop.match(suffix.lstrip()):
-            suffix = suffix.lstrip()
+        suffix = self._after_answer(texts, tools)
         if not suffix:
             raise TaskError("The model's chat template drops earlier turns. Use one that has them.")
         # Where a turn ends with the next one's header, as GLM's does, no other end can stand in.
         is_closed = after in self.stop_tokens and not self._ends_with_header
         return self._continuation(suffix, after, limit, is_closed=is_closed)
-
-    @cached_property
-    def _ends_with_header(self) -> bool:
-        return not self._closing_tokens({"role": "assistant", "content": _REPLY}, _QUESTION)[0]
 
     def _continuation(
         self, suffix: str, after: int | None, limit: int | None, *, is_closed: bool

@@ -51,9 +51,14 @@ def _written(chat: ChatTemplate, reply: Message) -> tuple[str, bool]:
     return whole.rpartition(_QUESTION)[2], False
 
 
+def _leading_space(text: str) -> str:
+    return text.removesuffix(text.lstrip())
+
+
 def spacing_of(chat: ChatTemplate) -> Spacing:
     """Collects the white space of answers and calls, with and without reasoning."""
     leads, gaps = {""}, set()
+    after_reasoning = re.compile(rf"{_THOUGHT}\s*{re.escape(chat.markers.end)}(\s*)")
     for reply in (
         {"role": "assistant", "content": _ANSWER},
         calling([(_TOOL.name, _ARGUMENTS[0], None)]),
@@ -61,10 +66,9 @@ def spacing_of(chat: ChatTemplate) -> Spacing:
         for thought in ({}, {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}):
             with suppress(TaskError):
                 text, is_continued = _written(chat, {**reply, **thought})
-                leads.add(text[: len(text) - len(text.lstrip())] if is_continued else "")
-                gaps.update(
-                    re.findall(rf"(?s){_THOUGHT}\s*{re.escape(chat.markers.end)}(\s*)", text)
-                )
+                if is_continued:
+                    leads.add(_leading_space(text))
+                gaps.update(after_reasoning.findall(text))
     if not gaps and chat.markers.end in chat.source:  # it drops reasoning, and so shows nothing
         gaps = {"", "\n", _USUAL_GAP}
     return Spacing(tuple(sorted(leads)), tuple(sorted(gaps or {_USUAL_GAP})))
@@ -97,9 +101,7 @@ def _fitted(chat: ChatTemplate, name: str, call_format: CallFormat) -> CallSynta
             checked = fitted if first_spelling.startswith(fitted.trigger) else _from_trigger(fitted)
             form = calls_form(checked, [_TOOL], parallel=True, with_trigger=False)
             if not (fitted.separator or "").strip(" \n,") and matches(form, written):
-                return CallSyntax(
-                    name, fitted, rest[: len(rest) - len(rest.lstrip())] * bool(rest.strip())
-                )
+                return CallSyntax(name, fitted, _leading_space(rest) if rest.strip() else "")
     return None
 
 
@@ -112,10 +114,11 @@ def _from_trigger(call_format: CallFormat) -> CallFormat:
 def _described(text: str) -> str | None:
     """Returns the format whose markers a prompt shows the model, if there is one."""
     shown = [name for name, one in FORMATS.items() if one.trigger in text and name != "llama3"]
-    tagged = [
-        n for n in shown if (tag := FORMATS[n].argument) and tag.split("$")[0].strip() in text
-    ]
-    return next(iter(tagged or [name for name in shown if not FORMATS[name].argument]), None)
+    for name in shown:
+        argument = FORMATS[name].argument
+        if argument and argument.split("$")[0].strip() in text:
+            return name
+    return next((name for name in shown if not FORMATS[name].argument), None)
 
 
 def _detected(chat: ChatTemplate) -> CallSyntax:
@@ -149,6 +152,5 @@ def call_syntax(chat: ChatTemplate, chosen: str | CallFormat) -> CallSyntax:
     if chosen == "auto":
         return _detected(chat)
     name, call_format = (chosen, FORMATS[chosen]) if isinstance(chosen, str) else ("custom", chosen)
-    return _fitted(chat, name, call_format) or CallSyntax(
-        name, call_format, evidence="as it was set"
-    )
+    fitted = _fitted(chat, name, call_format)
+    return fitted or CallSyntax(name, call_format, evidence="as it was set")

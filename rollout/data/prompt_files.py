@@ -67,14 +67,14 @@ def _parse_if_text(value: Any, key: str, example: str) -> Any:
         raise TaskError(f"{key!r} is text, but {error}. Write it like {example}") from None
 
 
-def _at(row: Any, key: str | None) -> Any:
-    """Returns a row's value, or `_ABSENT`. A key such as `a.b` may lead into nested objects."""
+def _at(row: Any, key: str | None, default: Any = _ABSENT) -> Any:
+    """Returns a row's value, or `default`. A key such as `a.b` may lead into nested objects."""
     if key is None or not isinstance(row, dict):
-        return _ABSENT
-    if key in row:
-        return row[key]
+        return default
+    if key in row or "." not in key:
+        return row.get(key, default)
     outer, _, inner = key.partition(".")
-    return _at(_parse_if_text(row.get(outer), outer, "an object"), inner) if inner else _ABSENT
+    return _at(_parse_if_text(row.get(outer), outer, "an object"), inner, default)
 
 
 def _missing(row: dict[str, Any], key: str, option: str) -> str:
@@ -86,7 +86,8 @@ def _missing(row: dict[str, Any], key: str, option: str) -> str:
 
 def _unpadded(tool: Any) -> Any:
     """A dataset pads a tool with a null for each key of the others, which spoils its schema."""
-    if not isinstance(tool, dict) or (bare := without_nulls(tool)) == tool:
+    bare = without_nulls(tool)
+    if not isinstance(tool, dict) or bare == tool:
         return tool
     try:
         return checked_tool(tool)
@@ -152,27 +153,24 @@ class RowKeys:
     def _prompt(self, row: Any) -> Prompt:
         if not isinstance(row, dict):
             raise TaskError("not a JSON object. Write one JSON object per line")
-        keys = (
-            source := self.input or default_input_key(row),
-            self.label,
-            self.metadata,
-            self.tools,
-        )
-        values = [_at(row, key) for key in keys]
-        if values[0] is _ABSENT:
+        source = self.input or default_input_key(row)
+        content = _at(row, source)
+        if content is _ABSENT:
             raise TaskError(_missing(row, source, "input_key"))
-        content = values[0]
-        label, metadata, tools = (None if one is _ABSENT else one for one in values[1:])
         if isinstance(content, list) and len(content) == 1 and isinstance(content[0], list):
             content = content[0]  # BFCL has a list of turns, each a list of messages
-        metadata = _parse_if_text(metadata, self.metadata, '{"stars": 0}')
-        metadata = {} if metadata in (None, []) else metadata
+        metadata = _parse_if_text(_at(row, self.metadata, None), self.metadata, '{"stars": 0}')
+        if metadata in (None, []):
+            metadata = {}
         if isinstance(metadata, dict):
+            keys = (source, self.label, self.metadata, self.tools)
             metadata = {key: value for key, value in row.items() if key not in keys} | metadata
-        tools = _parse_if_text(tools, self.tools, '["calculator"]')
-        tools = [tools] if isinstance(tools, dict) and tools else tools
-        tools = list(map(_unpadded, tools)) if isinstance(tools, list) else tools
-        return Prompt(content, _label(label), metadata, tools)
+        tools = _parse_if_text(_at(row, self.tools, None), self.tools, '["calculator"]')
+        if isinstance(tools, dict) and tools:
+            tools = [tools]
+        if isinstance(tools, list):
+            tools = list(map(_unpadded, tools))
+        return Prompt(content, _label(_at(row, self.label, None)), metadata, tools)
 
 
 def read_prompts(

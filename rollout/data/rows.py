@@ -85,8 +85,9 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
 
 def decode_json(text: str) -> Any:
     """Returns the JSON value that `text` is, or raises `TaskError` with the reason."""
+    text = text.strip()
     try:
-        value, end = _decode(text := text.strip(), 0)
+        value, end = _decode(text, 0)
     except json.JSONDecodeError as error:
         raise TaskError(f"not JSON ({error.msg})") from None
     if end < len(text):
@@ -129,6 +130,12 @@ class _JsonStream:
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
+    def _skip(self, mark: str) -> bool:
+        if self._peek() != mark:
+            return False
+        self._at += 1
+        return True
+
     def _malformed(self, error: json.JSONDecodeError, before: str) -> TaskError:
         """Describes an error in the present row, and moves to its line. `before` leads up to it."""
         rest = error.doc[error.pos :]
@@ -156,14 +163,15 @@ class _JsonStream:
                 return value
 
     def rows(self) -> Rows:
-        if in_array := self._peek() == "[":
-            self._at += 1
-        while (first := self._peek()) and not (in_array and first == "]"):
+        if not self._skip("["):
+            while self._peek():
+                yield f"line {self.line}", self._value()
+            return
+        while not self._skip("]"):
+            if not self._peek():
+                raise TaskError("the file ends before the `]` of its array. Copy it again")
             yield f"line {self.line}", self._value()
-            self._at += in_array and self._peek() == ","
-        if in_array and not first:
-            raise TaskError("the file ends before the `]` of its array. Copy it again")
-        self._at += in_array
+            self._skip(",")
         if self._peek():
             raise TaskError(
                 "more follows a JSON array. Write one array, or one JSON object per line"

@@ -38,10 +38,9 @@ def _one_call(
 
     def filled(text: str, name: str) -> Form:
         fields = {"name": Lexeme(name), "id": id_form}
-        pieces = enumerate(PLACEHOLDER.split(text))
-        return (
-            tuple(fields[piece] if index % 2 else piece for index, piece in pieces if piece) or ""
-        )
+        pieces: list[Any] = PLACEHOLDER.split(text)
+        pieces[1::2] = [fields[field] for field in pieces[1::2]]
+        return tuple(filter(None, pieces)) or ""
 
     halves = [(before + one.removeprefix(skipped)).split("$arguments") for one in call_format.call]
     heads, tails = zip(*halves, strict=True)
@@ -57,10 +56,8 @@ def calls_form(
     """Returns the grammar of a turn's calls. Without `with_trigger`, it begins after that text."""
     arguments = {tool.name: _arguments(call_format, tool) for tool in tools}
     skipped, opening = "" if with_trigger else call_format.trigger, call_format.opening
-    first = _one_call(
-        call_format, arguments, skipped.removeprefix(opening) if skipped.startswith(opening) else ""
-    )
-    parts = [opening[len(skipped) :], first]
+    skipped_in_call = skipped.removeprefix(opening) if skipped.startswith(opening) else ""
+    parts = [opening[len(skipped) :], _one_call(call_format, arguments, skipped_in_call)]
     if parallel and call_format.separator is not None:
         # As one text with the call's start, which llguidance can then tell from the closing.
         parts.append(Repeated(_one_call(call_format, arguments, before=call_format.separator)))
@@ -71,12 +68,10 @@ def calls_form(
 def _lenient(text: str, id_pattern: str = "") -> re.Pattern[str]:
     """Returns a pattern for a format's text, which takes any spacing."""
     fields = {"name": r"(?P<name>[\w.-]+)", "id": f"(?P<id>{id_pattern})"}
-    return re.compile(
-        "".join(
-            fields[piece] if index % 2 else r"\s*".join(map(re.escape, re.split(r"\s+", piece)))
-            for index, piece in enumerate(PLACEHOLDER.split(text))
-        )
-    )
+    pieces = PLACEHOLDER.split(text)
+    pieces[::2] = [r"\s*".join(map(re.escape, re.split(r"\s+", piece))) for piece in pieces[::2]]
+    pieces[1::2] = [fields[field] for field in pieces[1::2]]
+    return re.compile("".join(pieces))
 
 
 def _read(
@@ -113,7 +108,8 @@ def read_calls(
 ) -> list[tuple[Call | None, int, int]]:
     """Returns each call in `text`, with its start and end. A bad one is None, and the last."""
     trigger, opening = call_format.trigger, call_format.opening
-    first = [(whole := opening + one)[whole.index(trigger) :] for one in call_format.call]
+    wholes = [opening + one for one in call_format.call]
+    first = [whole[whole.index(trigger) :] for whole in wholes]
     later = [f"{call_format.separator} {one}" for one in call_format.call]
     has_more = bool(opening or call_format.closing) and call_format.separator is not None
     found: list[tuple[Call | None, int, int]] = []

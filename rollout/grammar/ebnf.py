@@ -7,7 +7,7 @@ tried at every step. So within a lexeme each rule ends by calling the rest, and 
 import json
 
 from rollout.grammar.nodes import Chars, Form, Lexeme, Maybe, OneOf, Repeated, Rule, Rules
-from rollout.grammar.schema.strings import ANY, Ranges, without
+from rollout.grammar.schema.strings import ANY, Ranges, class_members, without
 
 _MAX_UNROLLED = 128  # each takes a pass over the vocabulary to compile
 
@@ -21,19 +21,23 @@ def _character(code: int) -> str:
 def _aligned(low: int, high: int) -> list[tuple[int, int]]:
     """Splits a range into products of ranges of UTF-8 bytes, which xgrammar gets right."""
     cuts = [0x7F, 0x7FF, 0xFFFF]
-    for tail in (0x3F, 0xFFF, 0x3FFFF) if high > 0x7F else ():
-        if low | tail != high | tail:
-            cuts += [low | tail] * bool(low & tail) + [(high & ~tail) - 1] * (high & tail != tail)
+    for tail in (0x3F, 0xFFF, 0x3FFFF):
+        if high <= 0x7F or low | tail == high | tail:
+            continue
+        if low & tail:
+            cuts.append(low | tail)
+        if high & tail != tail:
+            cuts.append((high & ~tail) - 1)
     cut = next((cut for cut in cuts if low <= cut < high), None)
     return [(low, high)] if cut is None else _aligned(low, cut) + _aligned(cut + 1, high)
 
 
 def _class(ranges: Ranges) -> str:
     others = without(ANY, ranges)
-    is_negated = bool(others) and others[-1][1] < 0x80
-    listed = others if is_negated else [part for pair in ranges for part in _aligned(*pair)]
-    ends = (map(_character, dict.fromkeys(pair)) for pair in listed)
-    return f"[{'^' * is_negated}{''.join(map('-'.join, ends))}]"
+    if others and others[-1][1] < 0x80:
+        return f"[^{class_members(others, _character)}]"
+    aligned = [part for pair in ranges for part in _aligned(*pair)]
+    return f"[{class_members(aligned, _character)}]"
 
 
 def _size(form: Form) -> int:
@@ -59,7 +63,8 @@ class _Writer:
         return body if body in self.rules else self._define(body)
 
     def _define(self, body: str = "") -> str:
-        self.rules[name := f"w{len(self.rules)}"] = body
+        name = f"w{len(self.rules)}"
+        self.rules[name] = body
         return name
 
     def _shared(self, form: Form) -> str:
@@ -94,7 +99,8 @@ class _Writer:
                 rest = self._named(rest)
                 return " | ".join(self._before(option, rest) for option in options)
             case Maybe(inner):
-                return f"{(rest := self._named(rest))} | {self._before(inner, rest)}"
+                rest = self._named(rest)
+                return f"{rest} | {self._before(inner, rest)}"
             case Repeated(_, least, most) if (most or least) > 1 and _size(form) > _MAX_UNROLLED:
                 return self._long(form, rest)
             case Repeated(inner, least, most):

@@ -23,6 +23,7 @@ from rollout.grammar.nodes import (
     Token,
     Until,
 )
+from rollout.grammar.schema.strings import class_members
 
 _EXACT_CHARS = 1024
 _CHUNK_CHARS = 256
@@ -42,8 +43,7 @@ def _regex(form: Form) -> str:
         case Chars(ranges, escapes) if escapes:
             return _regex(OneOf((Chars(ranges), escapes)))
         case Chars(ranges):
-            ends = (map(_character, dict.fromkeys(pair)) for pair in ranges)
-            return f"[{''.join(map('-'.join, ends))}]"
+            return f"[{class_members(ranges, _character)}]"
         case OneOf(options):
             return f"({'|'.join(map(_regex, options))})"
         case Maybe(inner):

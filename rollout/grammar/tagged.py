@@ -29,6 +29,12 @@ def _parsed(text: str) -> Any:
     return _NOTHING
 
 
+def _is_container(shape: Shape | Constant) -> bool:
+    if isinstance(shape, Constant):
+        return isinstance(shape.value, list | dict)
+    return shape.type in ("object", "array")
+
+
 class TaggedArguments:
     """The arguments of one tool, in a format that has an `argument`."""
 
@@ -71,10 +77,7 @@ class TaggedArguments:
                 return Until(self._end)
             else:
                 words.append(text)
-            is_container = isinstance(getattr(shape, "value", None), list | dict) or (
-                isinstance(shape, Shape) and shape.type in ("object", "array")
-            )
-            if is_container and self._format.python_values:
+            if self._format.python_values and _is_container(shape):
                 return Until(self._end)
         if forms := list(filter(None, typed)):
             words.append(values.grammar(any_of(forms)))
@@ -96,12 +99,12 @@ class TaggedArguments:
 
     def form(self) -> Form:
         """Returns the grammar of all arguments."""
-        forms = [form for shape in self._alternatives if (form := self._form(shape)) is not None]
-        return any_of(forms)
+        return any_of(form for form in map(self._form, self._alternatives) if form is not None)
 
     def _typed(self, name: str, text: str) -> Any:
         members = [shape.member(name) for shape in self._alternatives]
-        if (value := _parsed(text)) is _NOTHING or isinstance(value, str):
+        value = _parsed(text)
+        if value is _NOTHING or isinstance(value, str):
             return text
         for candidate in (value, text):
             if any(self._shapes.allows(schemas, candidate) for schemas in members):

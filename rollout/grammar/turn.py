@@ -64,12 +64,7 @@ def check_tool_choice(settings: RolloutSettings, tools: Collection[str]) -> None
 class TurnRules:
     """Builds the constraint of each turn and parses its text, for one set of tools."""
 
-    def __init__(
-        self,
-        forms: TurnForms,
-        grammars: Grammars,
-        tools: Mapping[str, Tool],
-    ) -> None:
+    def __init__(self, forms: TurnForms, grammars: Grammars, tools: Mapping[str, Tool]) -> None:
         chat, settings = forms.chat, forms.settings
         check_tool_choice(settings, tools)
         self._syntax = forms.syntax if tools else None

@@ -59,11 +59,8 @@ class TurnForms:
             parallel=is_open and self.settings.parallel_calls,
             with_trigger=with_trigger,
         )
-        return (
-            calls,
-            any_of(["", self.syntax.tail]),
-            "" if end is None or end in stops else Token(end),
-        )
+        ending = "" if end is None or end in stops else Token(end)
+        return calls, any_of(["", self.syntax.tail]), ending
 
     def _body(self, tools: Mapping[str, Tool], choice: str, stops: Collection[int]) -> Form:
         """Returns the grammar for what follows the reasoning: calls, an answer or either."""
@@ -72,12 +69,12 @@ class TurnForms:
         trigger = self.syntax.format.trigger if tools else ""
         may_mix = schema is None and not markers.answer  # text, and then calls
         if may_mix and choice == "auto":
-            return FreeText(
-                excludes, trigger, self._calls(tools, choice, stops, with_trigger=False)
-            )
+            rest = self._calls(tools, choice, stops, with_trigger=False)
+            return FreeText(excludes, trigger, rest)
         text = FreeText((*excludes, trigger) if trigger and may_mix else excludes)
         answer = text if schema is None else json_form(schema)
-        answer = (markers.answer, answer) if markers.answer else answer
+        if markers.answer:
+            answer = (markers.answer, answer)
         if choice == "none":
             return answer
         aside = Maybe((markers.aside, Until(markers.end))) if markers.aside else ""
@@ -97,16 +94,16 @@ class TurnForms:
         other_ends = sorted(self.chat.turn_ends.difference(stops))
         ended = (body, any_of(["", *map(Token, other_ends)]))
         direct = ended if isinstance(body, FreeText) else (any_of(spacing.lead), ended)
-        reasoned = (any_of(spacing.gap), ended)
-        if reasoning is Reasoning.CLOSED or (
-            reasoning is Reasoning.ABSENT and settings.reasoning == "none"
-        ):
+        gap = any_of(spacing.gap)
+        may_not_reason = reasoning is Reasoning.ABSENT and settings.reasoning == "none"
+        if may_not_reason or reasoning is Reasoning.CLOSED:
             return TurnForm(direct)
         if settings.boundary == "parser":
-            return TurnForm(reasoned, after_marker=True)
+            return TurnForm((gap, ended), after_marker=True)
         barred = [self.chat.decode([token]) for token in other_ends]
-        barred += [self.syntax.format.trigger] if tools and not markers.answer else []
-        thought = (Until(markers.end, tuple(barred), settings.max_reasoning_chars), reasoned[0])
+        if tools and not markers.answer:
+            barred.append(self.syntax.format.trigger)
+        thought = (Until(markers.end, tuple(barred), settings.max_reasoning_chars), gap)
         if reasoning is Reasoning.OPEN:
             return TurnForm((thought, ended))
         block = (any_of(lead + markers.start for lead in spacing.lead), thought)

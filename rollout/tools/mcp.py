@@ -97,7 +97,7 @@ class _Connection:
         # Calls that were slow together count once, and one that was merely dropped does not count.
         if sent > self._last_timeout and now - sent > timeout_s / 2:
             self._timeouts, self._last_timeout = self._timeouts + 1, now
-        if (probe := self._probe) is None or probe[0].done():
+        if self._probe is None or self._probe[0].done():
             with suppress(RuntimeError):  # it has been replaced already
                 self._probe = self.probe(), max(now, sent + timeout_s) + timeout_s / 2
 
@@ -227,9 +227,8 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         # Only its program is named, since its arguments may hold a key.
-        program = "".join(
-            command.split()[:1] if isinstance(command, str) else map(str, command[:1])
-        )
+        given = command.split() if isinstance(command, str) else command
+        program = str(given[0]) if given else ""
         failure = f"{program.partition('=')[0]!r} did not list its tools ({error!r})"
         raise TaskError(
             f"The MCP server {masked(failure, variables=env)}. Check the command, and its output "

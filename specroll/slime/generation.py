@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 from argparse import Namespace
+from contextlib import AsyncExitStack
 from typing import Any
 
 from rollout import Prompt, Status, Trajectory
@@ -52,6 +53,7 @@ class EpisodeGenerator:
         self._runners: dict[tuple[str, int | None], EpisodeRunner] = {}
         # A fully asynchronous rollout has an event loop of its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
+        self._open = AsyncExitStack()
         self._failures_in_a_row = 0
 
     def _setting(self, sample: Any, name: str) -> Any:
@@ -82,7 +84,7 @@ class EpisodeGenerator:
         """Returns a lease on the engines that served when the latest rollout began."""
         event_loop, hooks = asyncio.get_running_loop(), self._hooks
         if event_loop not in self._connections:
-            self._connections[event_loop] = runner.connect()
+            self._connections[event_loop] = await self._open.enter_async_context(runner.connect())
         pool = await self._connections[event_loop].pool(hooks.engines.serving, hooks.rollouts)
         return pool.lease(sample.group_index, self._args.n_samples_per_prompt)
 

@@ -33,10 +33,8 @@ def _top_p_data(reply: Generation) -> dict[str, str]:
 
 def _meta_info(reply: Generation) -> dict[str, Any]:
     """Returns a reply's `meta_info` under the key names that any of the frameworks reads."""
-    proposed, ends = (
-        reply.meta.get("spec_num_proposed_drafts", 0),
-        [end for _, end in reply.versions],
-    )
+    proposed = reply.meta.get("spec_num_proposed_drafts", 0)
+    ends = [end for _, end in reply.versions]
     spans = [
         {"version": version, "start": start, "end": min(end, len(reply.tokens))}
         for (version, end), start in zip(reply.versions, [0, *ends], strict=False)
@@ -45,10 +43,10 @@ def _meta_info(reply: Generation) -> dict[str, Any]:
         "finish_reason": {"type": "abort"},
         "completion_tokens": len(reply.tokens),
         "spec_verify_ct": reply.counts.verify_steps,
-        **dict.fromkeys(
-            ("spec_accept_token_num", "spec_num_correct_drafts"), reply.counts.accepted
-        ),
-        **dict.fromkeys(("spec_draft_token_num", "spec_num_proposed_drafts"), proposed),
+        "spec_accept_token_num": reply.counts.accepted,
+        "spec_num_correct_drafts": reply.counts.accepted,
+        "spec_draft_token_num": proposed,
+        "spec_num_proposed_drafts": proposed,
         "weight_versions": spans,
         **{key: reply.meta.get(key, 0) for key in ("cached_tokens", "prompt_tokens")},
         **_top_p_data(reply),

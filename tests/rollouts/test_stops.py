@@ -1,7 +1,6 @@
 """Stop strings and stop tokens of the user's, in episodes with tools."""
 
 import asyncio
-from contextlib import aclosing
 
 import pytest
 
@@ -25,7 +24,7 @@ def run_episode(engine, **sampling):
     (episode,) = runner.loop.start(PROMPTS[0], 1)
 
     async def run():
-        async with aclosing(runner.connect()) as connections:
+        async with runner.connect() as connections:
             pool = await connections.pool([engine.url])
             await runner.run(episode, pool.lease(0, 1), options)
 

@@ -53,6 +53,7 @@ def test_math_verify_scores_slimes_samples(qwen3, environment):
             )
             generator = EpisodeGenerator(args, hooks)
             samples = [types.Sample(prompt="Halve 1.", label=label) for label in ("$1/2$", "$3$")]
-            return [(await generator.generate(sample, {})).reward for sample in samples]
+            async with generator._open:
+                return [(await generator.generate(sample, {})).reward for sample in samples]
 
     assert import_module("slime.utils.async_utils").run(rewards()) == [1, 0]

@@ -36,12 +36,14 @@ class JsonValues:
 
     def __init__(self, shapes: Shapes, *, compact: bool = False) -> None:
         self._shapes = shapes
-        self._comma, self._colon = ((mark, Maybe(" ")) if compact else f"{mark} " for mark in ",:")
+        self._comma: Form = (",", Maybe(" ")) if compact else ", "
+        self._colon: Form = (":", Maybe(" ")) if compact else ": "
         self._rules: dict[str, Form] = {}
         self._known: dict[str, Rule | None] = {}
 
     def _define(self, form: Form = "") -> Rule:
-        self._rules[name := f"r{len(self._rules)}"] = form
+        name = f"r{len(self._rules)}"
+        self._rules[name] = form
         return Rule(name)
 
     def grammar(self, root: Form) -> Rules:
@@ -50,9 +52,10 @@ class JsonValues:
 
     def value(self, schemas: Schemas) -> Form | None:
         """Returns the values that meet all `schemas`, or None if there are none."""
-        if (key := key_of(schemas)) not in self._known:
+        key = key_of(schemas)
+        if key not in self._known:
             self._known[key] = rule = self._define()  # first, since a schema may refer to itself
-            forms = [form for shape in self._shapes.of(schemas) if (form := self.of(shape))]
+            forms = list(filter(None, map(self.of, self._shapes.of(schemas))))
             self._rules[rule.name] = any_of(forms) or "null"
             if not forms:
                 self._known[key] = None
@@ -64,7 +67,8 @@ class JsonValues:
             return self._constant(shape.value)
         if shape.type in ("integer", "number"):
             write = numbers.integers if shape.type == "integer" else numbers.decimals
-            return (form := write(*shape.bounds)) and Lexeme(form)
+            form = write(*shape.bounds)
+            return Lexeme(form) if form else None
         if shape.type == "string":
             return _string(shape)
         return self._object(shape) if shape.type == "object" else self._array(shape)

@@ -31,10 +31,11 @@ def _between(low: str, high: str) -> Form:
 
 def _naturals(low: int, high: float) -> Form:
     widest = len(str(low if high == math.inf else int(high)))
-    options = [
-        _between(str(max(low, 10 ** (width - 1) * (width > 1))), str(int(min(high, 10**width - 1))))
-        for width in range(len(str(low)), widest + 1)
-    ]
+    options = []
+    least = low
+    for width in range(len(str(low)), widest + 1):
+        options.append(_between(str(least), str(int(min(high, 10**width - 1)))))
+        least = 10**width
     if high == math.inf:
         options.append((_digits(1, 9), Repeated(_DIGIT, widest)))
     return any_of(options)
@@ -53,8 +54,12 @@ def integers(low: float, high: float) -> Form | None:
     if low > high:
         return None
     low, high = _clamped(low, high)
-    positive = [_naturals(int(max(low, 0)), high)] if high >= 0 else []
-    return any_of([*positive, *([("-", _naturals(int(max(-high, 1)), -low))] if low < 0 else [])])
+    options: list[Form] = []
+    if high >= 0:
+        options.append(_naturals(int(max(low, 0)), high))
+    if low < 0:
+        options.append(("-", _naturals(int(max(-high, 1)), -low)))
+    return any_of(options)
 
 
 def decimals(low: float, high: float) -> Form | None:

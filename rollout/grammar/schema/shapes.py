@@ -8,7 +8,6 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import islice
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +18,7 @@ Schemas = tuple[Any, ...]
 """Schemas that all apply to one value."""
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_CONSTANTS = {"boolean": (True, False), "null": (None,)}
 _MAX_ALTERNATIVES = 256
 
 
@@ -66,20 +66,21 @@ class Shape:
 
     def member(self, name: str | None) -> Schemas:
         """Returns the schemas of an object's value. None stands for any key that is not known."""
-        return tuple(
-            part["properties"][name]
-            if name in part.get("properties", ())
-            else part.get("additionalProperties", True)
-            for part in self.parts
-            if name in part.get("properties", ()) or "patternProperties" not in part
-        )
+        schemas = []
+        for part in self.parts:
+            if name in part.get("properties", ()):
+                schemas.append(part["properties"][name])
+            elif "patternProperties" not in part:
+                schemas.append(part.get("additionalProperties", True))
+        return tuple(schemas)
 
     def item(self, index: int) -> Schemas:
         """Returns the schemas of an array's item."""
-        return tuple(
-            (part.get("prefixItems", [])[index:] or [part.get("items", True)])[0]
-            for part in self.parts
-        )
+        schemas = []
+        for part in self.parts:
+            prefix = part.get("prefixItems", ())
+            schemas.append(prefix[index] if index < len(prefix) else part.get("items", True))
+        return tuple(schemas)
 
 
 class Shapes:
@@ -95,13 +96,14 @@ class Shapes:
     def _target(self, reference: str) -> Any:
         if reference != "#" and not reference.startswith("#/"):
             return True
-        steps = [unquote(s).replace("~1", "/").replace("~0", "~") for s in reference.split("/")[1:]]
+        target: Any = self._root
         try:
-            return reduce(
-                lambda at, s: at[int(s) if isinstance(at, list) else s], steps, self._root
-            )
+            for step in reference.split("/")[1:]:
+                key = unquote(step).replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
         except (LookupError, ValueError, TypeError):
             return True
+        return target
 
     def _conjunctions(
         self, pending: Schemas, parts: tuple[Any, ...], *, branches: bool
@@ -118,10 +120,8 @@ class Shapes:
             yield from self._conjunctions(rest, parts, branches=branches)
         elif schema is not False and schema.get("not") not in (True, {}):
             more = [self._target(schema["$ref"])] if "$ref" in schema else []
-            more += [
-                *schema.get("allOf", ()),
-                *(schema[k] for k in ("anyOf", "oneOf") if k in schema),
-            ]
+            more += schema.get("allOf", ())
+            more += [schema[key] for key in ("anyOf", "oneOf") if key in schema]
             yield from self._conjunctions((*more, *rest), (*parts, schema), branches=branches)
 
     def _of_parts(self, parts: Sequence[Mapping[str, Any]]) -> Iterator[Shape | Constant]:
@@ -133,13 +133,16 @@ class Shapes:
         types = set(_TYPES)
         for named in (part["type"] for part in parts if "type" in part):
             given = {named} if isinstance(named, str) else set(named)
-            types &= given | ({"integer"} if "number" in given else set())
-        for kind in _TYPES:
-            if kind in types and not (kind == "integer" and "number" in types):
-                if kind in ("boolean", "null"):
-                    yield from map(Constant, (True, False) if kind == "boolean" else (None,))
-                else:
-                    yield Shape(kind, parts)
+            if "number" in given:
+                given.add("integer")
+            types &= given
+        if "number" in types:
+            types.discard("integer")
+        for kind in sorted(types, key=_TYPES.index):
+            if kind in _CONSTANTS:
+                yield from map(Constant, _CONSTANTS[kind])
+            else:
+                yield Shape(kind, parts)
 
     def of(self, schemas: Schemas) -> list[Shape | Constant]:
         """Returns alternatives that together cover every value that meets all `schemas`."""

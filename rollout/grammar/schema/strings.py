@@ -38,6 +38,11 @@ def without(ranges: Ranges, removed: Iterable[tuple[int, int]]) -> Ranges:
     return tuple(sorted(kept))
 
 
+def class_members(ranges: Iterable[tuple[int, int]], spell: Callable[[int], str]) -> str:
+    """Returns what stands between the brackets of a class, such as `a-z_`."""
+    return "".join(spell(a) if a == b else f"{spell(a)}-{spell(b)}" for a, b in ranges)
+
+
 def _has(ranges: Ranges, code: int) -> bool:
     return any(low <= code <= high for low, high in ranges)
 
@@ -112,14 +117,15 @@ def _item(operation: Any, value: Any, spell: Spelling) -> Form:
         case "MAX_REPEAT" | "MIN_REPEAT":
             least, most, inner = value
             return repeated(_sequence(inner, spell), least, most)
-    if not (members := without(_members(str(operation), value), [_SURROGATES])):
+    members = without(_members(str(operation), value), [_SURROGATES])
+    if not members:
         raise InexpressibleError
     return spell(members)
 
 
 def _sequence(items: Any, spell: Spelling) -> Form:
-    parts = tuple(part for item in items if (part := _item(item[0], item[1], spell)) != "")
-    return parts or ""
+    parts = (_item(operation, value, spell) for operation, value in items)
+    return tuple(part for part in parts if part != "") or ""
 
 
 def repeated(form: Form, least: int, most: int | None) -> Form:

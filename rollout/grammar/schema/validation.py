@@ -56,6 +56,17 @@ def _with_standard_type(schema: dict[str, Any]) -> None:
         del schema["type"]
 
 
+def _with_standard_required(schema: dict[str, Any]) -> None:
+    """An old draft marks each required property, where its object now lists them."""
+    if isinstance(schema.get("required"), bool):  # a property's own, which its object has taken
+        del schema["required"]
+    properties, listed = schema.get("properties"), schema.get("required", [])
+    if isinstance(properties, Mapping) and isinstance(listed, list):
+        for name, one in properties.items():
+            if isinstance(one, Mapping) and one.get("required") is True and name not in listed:
+                schema["required"] = listed = [*listed, name]
+
+
 def standardised(given: Any) -> Any:
     """Returns a schema with other ecosystems' type names and older drafts' keywords replaced."""
     if not isinstance(given, Mapping):
@@ -63,23 +74,12 @@ def standardised(given: Any) -> Any:
     schema = dict(given)
     _with_standard_type(schema)
     if isinstance(schema.get("items"), list):
-        schema["prefixItems"], schema["items"] = (
-            schema["items"],
-            schema.pop("additionalItems", True),
-        )
+        schema["prefixItems"] = schema["items"]
+        schema["items"] = schema.pop("additionalItems", True)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(schema.get(exclusive), bool) and schema.pop(exclusive) and bound in schema:
             schema[exclusive] = schema.pop(bound)
-    if isinstance(properties := schema.get("properties"), Mapping):
-        marked = [
-            n for n, p in properties.items() if isinstance(p, Mapping) and p.get("required") is True
-        ]
-        if marked and isinstance(listed := schema.get("required", []), list | bool):
-            schema["required"] = list(
-                dict.fromkeys([*(listed if isinstance(listed, list) else ()), *marked])
-            )
-    if isinstance(schema.get("required"), bool):  # a property's own, which its object has taken
-        del schema["required"]
+    _with_standard_required(schema)
     for key, value in schema.items():
         if key in _HOLD_A_SCHEMA:
             schema[key] = standardised(value)
