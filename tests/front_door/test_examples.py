@@ -1,5 +1,6 @@
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,12 +9,16 @@ import torch
 import yaml
 
 from specroll import Session, load_config
+from specroll.config.files import read_yaml
+from specroll.slime.launch.config_files import read_settings
+from specroll.task import tools_named
 from tests.support import task
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines, write_config
 from tests.support.trainers import on_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+CONFIGS = EXAMPLES.parent / "configs"
 
 
 @pytest.fixture
@@ -46,6 +51,34 @@ def assert_trained(folder):
         )
         assert row["train/logprob_gap"] < 1e-4
         assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 1
+
+
+def test_every_example_is_run_here_or_imported_by_one_that_is():
+    files = [f for f in EXAMPLES.rglob("[!_]*.*") if "__pycache__" not in f.parts]
+    run_here = [f for f in files if f'{f.name}"' in Path(__file__).read_text()]
+    sources = "".join(file.read_text() for file in run_here)
+    assert [f.name for f in files if f not in run_here and f"from {f.stem} " not in sources] == []
+
+
+@pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.name)
+def test_a_shipped_config_loads_with_its_tools(file):
+    if "specroll" in read_yaml(file):
+        tools = read_settings(file).get("tools", ())
+    else:
+        tools = load_config(file).task.tools
+    assert len(tools_named(tools)) == len(tools)
+
+
+@pytest.mark.parametrize("mode", ["colocated", "disaggregated", "tools"])
+def test_the_slime_example_puts_slime_run_into_a_launch_script(tmp_path, mode):
+    """tests/slime/test_real_slime.py gives it slime's own script."""
+    (scripts := tmp_path / "scripts").mkdir()
+    (scripts / "run-qwen3-4B.sh").write_text("submit -- python3 train.py Qwen3-4B --colocate\n")
+    subprocess.run([EXAMPLES / "slime/run-qwen3-8b.sh", tmp_path, mode], check=True)
+    written = (scripts / "run-qwen3-8B-specroll.sh").read_text()
+    found = re.match(r"submit -- specroll slime-run (\S+) -- python3 train.py Qwen3-8B", written)
+    assert ("tools" in read_settings(Path(found[1]))) == (mode == "tools")
+    assert ("--colocate" in written) == (mode != "disaggregated")
 
 
 def test_the_hugging_face_example(qwen3, shared_engine, config):
