@@ -11,8 +11,11 @@ import pytest
 import torch
 
 from sglang_bridge.adaptive_steps import AdaptiveStepPolicy, adaptive_config
+from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
+from sglang_bridge.protocol import DecodeStats
+from specroll.monitor.trends import SpeedupWatch
 from specroll.session.orchestrator import Orchestrator
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines
@@ -152,20 +155,35 @@ def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, 
 def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
     qwen3, start_engine, join, monkeypatch
 ):
-    engine, paces, distill = start_engine(qwen3, adaptive_steps=True), [], Orchestrator._distill
+    """The engine's clock is rewritten: the placeholder halves its speed, a draft doubles it."""
+    engine, placeholders_s = start_engine(qwen3, adaptive_steps=True), []
+    distill, handshake = Orchestrator._distill, EngineClient.handshake
 
-    def noting_the_pace(*args):
+    def noting_the_clock(*args):
         distill(*args)
-        paces.append(engine.handshake().decode_stats)
+        placeholders_s.append(asyncio.run(handshake(engine.client)).decode_stats.spent_s)
 
-    monkeypatch.setattr(Orchestrator, "_distill", noting_the_pace)
+    async def rewritten(client):
+        reply = await handshake(client)
+        spent_s = reply.decode_stats.spent_s
+        slow_s = min([spent_s, *placeholders_s])
+        plain_s = slow_s / 2 + (spent_s - slow_s) * 2
+        # So long that the rest of the rollout, which no draft speeds up, does not count.
+        stats = DecodeStats(speedups={}, spent_s=1e6 * spent_s, plain_s=1e6 * plain_s)
+        return reply.model_copy(update={"decode_stats": stats})
+
+    monkeypatch.setattr(Orchestrator, "_distill", noting_the_clock)
+    monkeypatch.setattr(EngineClient, "handshake", rewritten)
     with join(engine, "draft.path=null") as session:
         session.rollout(PROMPTS)
         row = session.sync()
-    (before,), after = paces, engine.handshake().decode_stats
-    assert before.spent_s > 0
-    spent_s = after.spent_s - before.spent_s
-    saved_s = after.plain_s - before.plain_s - spent_s
-    estimate = 1 + saved_s / max(spent_s, row["time/rollout_s"])
-    # The estimate times only the sampling, which ends a moment before the rollout does.
-    assert row["spec/estimated_speedup"] == pytest.approx(estimate, rel=0.02)
+    assert placeholders_s[0] > 0
+    assert row["spec/estimated_speedup"] == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("rollout_s", "speedup"), [(10, 3), (20, 2), (40, 1.5)])
+def test_the_estimate_is_of_the_whole_rollout(rollout_s, speedup):
+    """Decoding took 10 s in place of 30, so without a draft the rollout would be 20 s longer."""
+    stats = DecodeStats(speedups={}, spent_s=10, plain_s=30)
+    engine = SimpleNamespace(instance="one", decode_stats=stats)
+    assert SpeedupWatch().observe([engine], rollout_s) == (speedup, [])

@@ -1,11 +1,15 @@
 """Draft trees: the engine's output, the grammar, the prediction and the monitor."""
 
+import asyncio
+
 import pytest
 
 from draft.drafting import Drafting
+from rollout import RolloutManager
+from rollout.settings import EvaluationSettings
 from sglang_bridge.counts import AcceptCounts
-from tests.support import patches
-from tests.support.episodes import PROMPTS, flat, log_prob_gaps, play
+from tests.support import patches, task
+from tests.support.episodes import PROMPTS, flat, log_prob_gaps
 from tests.support.predictions import predicted_histogram
 from tests.support.runs import ROLLOUT
 from tests.support.sampling import sampling_p_value
@@ -43,14 +47,15 @@ def test_the_trainer_predicts_every_verify_step_of_a_tree(qwen3, tree):
 
 
 @pytest.mark.contract
-def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree):
-    policy = qwen3.load()
-    episodes = flat(play(tree, max_reasoning_chars=None))  # which the oldest xgrammar lacks
-    for episode in episodes:
-        if len(episode.turns[0].tokens) < ROLLOUT["max_response_tokens"]:
-            assert [call.valid for call in episode.tool_calls] == [True]
-        assert log_prob_gaps(policy, episode)[0].max() < 1e-3
-    assert sum(len(episode.tool_calls) for episode in episodes) > 9
+@pytest.mark.parametrize("is_greedy", [True, False])
+def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree, is_greedy):
+    """Sampled reasoning may never end, and the oldest xgrammar cannot cut it short."""
+    options = {"temperature": 0} if is_greedy else {"reasoning": "none"}
+    settings = EvaluationSettings(**ROLLOUT | {"max_reasoning_chars": None} | options)
+    manager = RolloutManager(qwen3.model, settings, reward=task.reward, tools=[task.add])
+    episodes, policy = flat(asyncio.run(manager.rollout([tree.url], PROMPTS))), qwen3.load()
+    assert [[call.valid for call in episode.tool_calls] for episode in episodes] == [[True]] * 12
+    assert max(log_prob_gaps(policy, episode)[0].max() for episode in episodes) < 1e-3
 
 
 def test_a_session_trains_for_a_tree_and_expects_its_accept_length(qwen3, tree, join):
