@@ -60,7 +60,8 @@ def logging_to(file: Path) -> Iterator[None]:
 def _print_progress_until(finished: threading.Event) -> None:
     while not finished.wait(_LINE_EVERY_S):
         for innermost in _stages[-1:]:
-            (_log if innermost.has_bar else note)(str(innermost))
+            show = _log if innermost.has_bar else note
+            show(str(innermost))
 
 
 @contextmanager

@@ -19,7 +19,7 @@ MAX_SIZE = 2**21
 """The most characters and values in a document, with its aliases written out."""
 
 _TAG = "tag:yaml.org,2002:"
-_TEXT_KEYWORDS = ("title", "description", "pattern", "format", "required", "$ref", "$comment")
+_TEXT_KEYWORDS = ("pattern", "format", "required", "$ref", "$comment")
 _VALUE_KEYWORDS = ("enum", "const", "default", "examples")
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _NAMING_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
@@ -53,17 +53,23 @@ def _children(node: Node) -> list[Node]:
     return list(node.value) if isinstance(node, SequenceNode) else []
 
 
+def _refuse_repeated_keys(node: MappingNode) -> None:
+    """PyYAML would silently keep the last."""
+    seen = set()
+    for key in (key for key, _ in node.value if isinstance(key, ScalarNode)):
+        if key.value in seen:
+            raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+        seen.add(key.value)
+
+
 def _check(node: Node, sizes: dict[int, int]) -> int:
-    """Returns a node's size. It refuses a repeated key, which PyYAML would silently overwrite."""
+    """Returns a node's size, and refuses one that is too large or repeats a key."""
     if id(node) not in sizes:
         sizes[id(node)] = MAX_SIZE + 1  # if it contains itself
         own = len(node.value) if isinstance(node, ScalarNode) else 0
         sizes[id(node)] = 1 + own + sum(_check(child, sizes) for child in _children(node))
-        seen = set()
-        for key in _children(node)[::2] if isinstance(node, MappingNode) else ():
-            if isinstance(key, ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
-            seen.add(key.value if isinstance(key, ScalarNode) else None)
+        if isinstance(node, MappingNode):
+            _refuse_repeated_keys(node)
     if sizes[id(node)] > MAX_SIZE:
         raise ValueError(f"with its aliases written out, it has over {MAX_SIZE:,} characters")
     return sizes[id(node)]
@@ -72,9 +78,8 @@ def _check(node: Node, sizes: dict[int, int]) -> int:
 def _scalars(node: Node) -> list[ScalarNode]:
     """Returns the unquoted scalars in a node, other than null."""
     if isinstance(node, ScalarNode):
-        return (
-            [node] if node.style is None and node.tag not in (_TAG + "null", _TAG + "merge") else []
-        )
+        is_plain = node.style is None and node.tag not in (_TAG + "null", _TAG + "merge")
+        return [node] if is_plain else []
     return [scalar for child in _children(node) for scalar in _scalars(child)]
 
 
@@ -103,19 +108,21 @@ def _retag_schema(node: Node) -> None:
     named = [value for key, value in node.value if key.value == "type"]
     types = {str(one.value) for value in named for one in _children(value) or [value]}
     for key, value in node.value:
-        if (
-            key.value in _TEXT_KEYWORDS and value.tag != _TAG + "bool"
-        ) or key.value in _TEXT_KEYWORDS[:2]:
+        is_text = key.value in _TEXT_KEYWORDS and value.tag != _TAG + "bool"
+        if is_text or key.value in ("title", "description"):
             _keep_as_text(value)
-        elif key.value in _VALUE_KEYWORDS or key.value in _NUMBER_KEYWORDS:
-            _retag_values(value, types if key.value in _VALUE_KEYWORDS else {"number", "boolean"})
+        elif key.value in _VALUE_KEYWORDS:
+            _retag_values(value, types)
+        elif key.value in _NUMBER_KEYWORDS:
+            _retag_values(value, {"number", "boolean"})
         elif key.value in _NAMING_KEYWORDS and isinstance(value, MappingNode):
             for name, schema in value.value:
                 _keep_as_text(name)
                 _retag_schema(schema)
         elif key.value == "type":  # where `null` is the name of a type
             for one in _children(value) or [value]:
-                one.tag = _TAG + "str" if isinstance(one, ScalarNode) else one.tag
+                if isinstance(one, ScalarNode):
+                    one.tag = _TAG + "str"
         else:
             _retag_schema(value)
 

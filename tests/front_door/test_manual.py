@@ -168,10 +168,8 @@ def test_the_api_reference_has_every_public_name(package):
 def names_in(value):
     """Those of a function's parameters and of its result's fields, or those in a class."""
     if inspect.isfunction(value):
-        names, result = (
-            set(inspect.signature(value).parameters),
-            value.__annotations__.get("return"),
-        )
+        names = set(inspect.signature(value).parameters)
+        result = value.__annotations__.get("return")
         if dataclasses.is_dataclass(result):
             names |= {*vars(result), *inspect.get_annotations(result)}
         return names

@@ -1,4 +1,4 @@
-"""A program that was written against a release keeps working."""
+"""What the manual promises to those who upgrade."""
 
 import asyncio
 
