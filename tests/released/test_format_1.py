@@ -1,11 +1,13 @@
 """A run folder that release 0.1 wrote opens whole, and resumes."""
 
+import json
 import shutil
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -13,6 +15,7 @@ from draft import Draft, OnlineDraft
 from draft.capture.hf import HuggingFaceTarget
 from specroll import Session, grpo, load_config
 from specroll.cli import app
+from specroll.storage import checkpoints
 from specroll.trainer.dataset import read_episodes
 from tests.support.runs import read_lines, wandb_history
 from tests.support.tiny import Tiny
@@ -45,6 +48,26 @@ def test_its_config_draft_optimizer_episodes_and_report_open(run):
     assert [episode.masks.allow_everything for episode in episodes] == [False] * 4
     assert CliRunner().invoke(app, ["report", str(run)]).exit_code == 0
     assert "What is" in (run / "report.html").read_text()
+
+
+def test_a_later_config_and_checkpoint_open_with_all_their_values(run):
+    shutil.copytree(STORED.with_name("format-1-later"), run, dirs_exist_ok=True)
+    shutil.copytree(run / "draft", run.parent / "draft")
+    config = run / "config.yaml"
+    config.write_text(config.read_text().replace(f"{WRITTEN_IN}-later", str(run.parent)))
+
+    result = CliRunner().invoke(app, ["train", "--resume", "--out", str(run), "--dry-run"])
+
+    assert result.exit_code == 0, result.output
+    now = yaml.safe_load(result.stdout)
+    for name, stored in yaml.safe_load(config.read_text()).items():
+        if isinstance(stored, dict):
+            assert stored.items() <= now[name].items()
+        else:
+            assert stored == now[name]
+    checkpoint = checkpoints.latest(run / "checkpoints")
+    stored = json.loads((checkpoint.path / "checkpoint.json").read_text())
+    assert stored.items() <= checkpoint.manifest.model_dump(mode="json").items()
 
 
 @pytest.mark.essential
