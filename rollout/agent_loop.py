@@ -106,11 +106,7 @@ class AgentLoop:
         return [{**message, "content": masked(message["content"])} for message in messages]
 
     def _tokens(
-        self,
-        episode: Trajectory,
-        rules: TurnRules,
-        limit: int,
-        opening: Sequence[Message] | None = None,
+        self, episode: Trajectory, rules: TurnRules, limit: int, opening: Sequence[Message] | None
     ) -> list[int]:
         """Returns the tokens of the episode's prompt, or none if it is far beyond `limit`.
 
@@ -140,7 +136,8 @@ class AgentLoop:
         group = [Trajectory(own, [], messages=[*own.messages]) for own in copies]
         if not self.config.environment:
             try:
-                tokens = self._tokens(group[0], self._rules_for(self._tools_for(prompt)), limit=0)
+                rules = self._rules_for(self._tools_for(prompt))
+                tokens = self._tokens(group[0], rules, limit=0, opening=None)
                 for episode in group:
                     episode.tokens += tokens
             except TaskError as error:

@@ -116,9 +116,9 @@ class RolloutManager:
             await require_exact_engines(urls, self._admin_key)
         runner = self._workers or self._runner
         with first_error_alone():
-            error = await runner.run_groups(request, list(enumerate(given)), on_group)
-        if error:
-            raise error
+            fatal = await runner.run_groups(request, list(enumerate(given)), on_group)
+        if fatal:
+            raise fatal
 
     async def rollout(
         self,

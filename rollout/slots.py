@@ -117,9 +117,9 @@ class CallSlots:
 
     async def __aexit__(self, *_: object) -> None:
         slot = _held.get()
-        _held.set(None)
         if slot is None:  # the garbage collector is closing the block, in another context
             return
+        _held.set(None)
         if slot.thread is None or slot.thread.done():
             slot.release()
             return

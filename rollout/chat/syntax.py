@@ -26,8 +26,8 @@ _USUAL_GAP = "\n\n"
 class Spacing:
     """The white space that a model may write at each joint of a turn."""
 
-    lead: tuple[str, ...] = ("",)
-    gap: tuple[str, ...] = (_USUAL_GAP,)
+    lead: tuple[str, ...]
+    gap: tuple[str, ...]
     """After reasoning."""
 
 

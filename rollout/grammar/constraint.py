@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from threading import Lock
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from rollout.chat.chat_template import ChatTemplate
 from rollout.errors import ConstraintError, TaskError
-from rollout.grammar.cursor import Cursor, Matcher, allows, everything
+from rollout.grammar.cursor import Cursor, allows, everything
 from rollout.grammar.llguidance_backend import LlGuidance
 from rollout.grammar.nodes import Form
 from rollout.grammar.xgrammar_backend import XGrammar
 
 Backend = Literal["xgrammar", "llguidance"]
+_Library = XGrammar | LlGuidance
 
 _SHARED_MASK_BYTES = 256 * 2**20
 # A token that is the only one allowed has probability 1, whatever the dtype.
@@ -39,16 +40,6 @@ class Constraint:
         """The keyword arguments that apply this constraint in `EngineClient.sample`."""
         field = "structural_tag" if self.backend == "xgrammar" else "ebnf"
         return {field: self.grammar, "require_reasoning": bool(self.marker)}
-
-
-class _Library(Protocol):
-    """The interface to a grammar backend: xgrammar or llguidance."""
-
-    def write(self, form: Form) -> str:
-        """Returns `form` as the text of a grammar for this backend."""
-
-    def matcher(self, grammar: str) -> Matcher:
-        """Compiles `grammar`, and returns a new matcher at its start."""
 
 
 class Grammars:

@@ -16,6 +16,8 @@ from ray import cloudpickle
 from rollout.sigalrm import cores
 from rollout.sigalrm.state import is_stateless
 
+_Outcome = tuple[Any, BaseException | None]
+
 _PR_SET_PDEATHSIG = 1
 _POLL_S = 0.1
 
@@ -33,12 +35,12 @@ class MovableCall:
     def __init__(self, function: Callable[[], Any]) -> None:
         self._function = function
         self._to_parent: Connection | None = None
-        self._outcome: tuple[Any, BaseException | None] | None = None
+        self._outcome: _Outcome | None = None
         self.is_abandoned = False
 
     def __call__(self) -> Any:
         _thread.call = self
-        outcome: tuple[Any, BaseException | None]
+        outcome: _Outcome
         try:
             outcome = self._function(), None
         except BaseException as raised:
@@ -75,11 +77,11 @@ class MovableCall:
             self._outcome = self._receive(from_child, child)
         raise _Moved
 
-    def _receive(self, from_child: Connection, child: int) -> tuple[Any, BaseException | None]:
+    def _receive(self, from_child: Connection, child: int) -> _Outcome:
         try:
             while not self.is_abandoned:
                 if from_child.poll(_POLL_S):
-                    outcome: tuple[Any, BaseException | None] = from_child.recv()
+                    outcome: _Outcome = from_child.recv()
                     return outcome
         except EOFError:
             pass
@@ -89,7 +91,7 @@ class MovableCall:
         return None, RuntimeError(f"The process that ran it ended with status {status}.")
 
 
-def _send_and_exit(to_parent: Connection, outcome: tuple[Any, BaseException | None]) -> NoReturn:
+def _send_and_exit(to_parent: Connection, outcome: _Outcome) -> NoReturn:
     try:
         signal.alarm(0)
         with suppress(OSError):

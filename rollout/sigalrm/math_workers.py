@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing import Pipe
 from typing import Any
@@ -44,12 +44,11 @@ class _Worker:
 
 
 _idle: list[_Worker] = []
-_taking = threading.Lock()
 
 
 def _take_worker() -> _Worker:
-    with _taking:
-        while _idle:
+    with suppress(IndexError):  # none is idle
+        while True:
             worker = _idle.pop()
             if worker.process.poll() is None:
                 return worker
