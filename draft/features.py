@@ -93,21 +93,6 @@ class Features:
         states = (tensor for tensor in (self.aux, self.final) if tensor.numel())
         return all(torch.stack(tensor.aminmax()).isfinite().all() for tensor in states)
 
-    def first(self, length: int) -> "Features":
-        """Copies the start of the sequence.
-
-        Args:
-            length: The number of tokens to keep.
-
-        Returns:
-            The features of those tokens, which share no memory with these.
-        """
-        kept = (self.sampled < length).nonzero()[:, 0]
-        tokens, aux = self.tokens[:length].clone(), self.aux[:length].clone()
-        sampled, final, masks = self.sampled[kept], self.final[kept], self.masks.take(kept)
-        positions = None if self.positions is None else self.positions[:length].clone()
-        return Features(tokens, aux, sampled, final, masks, self.logit_transform, positions)
-
     @property
     def _true_positions(self) -> Tensor:
         return torch.arange(len(self.tokens)) if self.positions is None else self.positions
@@ -135,7 +120,8 @@ class FeatureBuffer:
         if len(self.items) <= 2 * ENOUGH_SEQUENCES:
             at, longest = max(enumerate(self.items), key=lambda pair: len(pair[1].tokens))
             size = max(MIN_WINDOW, len(longest.tokens) // 2)
-            if size < len(longest.tokens) and len((shorter := longest._window(size)).anchors):
+            shorter = longest._window(size) if size < len(longest.tokens) else None
+            if shorter and len(shorter.anchors):
                 self._bytes += shorter.nbytes - longest.nbytes
                 self.items[at] = shorter
                 return

@@ -19,3 +19,9 @@ def trained_kind(algorithm: str | None) -> TrainedKind | None:
         if isinstance(kind, TrainedKind) and str(algorithm).upper() in kind.algorithms:
             return kind
     return None
+
+
+def kind_to_train(name: str | None) -> TrainedKind:
+    """Returns the kind with this name if it is trained, and otherwise the default."""
+    kind = KINDS.get(name or DEFAULT.name)
+    return kind if isinstance(kind, TrainedKind) else DEFAULT

@@ -48,7 +48,7 @@ class WindowChooser(Generic[Key]):
         self.kept: dict[Key, Tensor] = {}
         """The positions that are kept of each sequence, in the order of the offers."""
         self._room = self._size = max_tokens
-        self._whole_limit = max_tokens // 3 * one_whole
+        self._whole_limit = max_tokens // 3 if one_whole else 0
         self._is_random = bool(sequences)
         if sequences:
             share = (max_tokens - self._whole_limit) // min(sequences, ENOUGH_SEQUENCES)

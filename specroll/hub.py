@@ -63,17 +63,7 @@ def local_folder(name: str, files: tuple[str, ...] = MODEL_FILES) -> Path:
 
 
 def pinned(name: str) -> str:
-    """Resolves a hub name to the commit that it points to now.
-
-    Args:
-        name: A folder, or a hub name with an optional `@revision`.
-
-    Returns:
-        `name@commit` for a hub name. A folder's name is returned as it is.
-
-    Raises:
-        ConfigError: The model's `config.json` cannot be downloaded.
-    """
+    """Returns `name@commit` for a hub name, as it points now, and a folder's name as it is."""
     repo, revision = split_revision(name)
     if is_commit(revision) or Path(name).expanduser().is_dir():
         return name

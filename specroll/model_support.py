@@ -62,11 +62,10 @@ def served_dtype(target: TargetFolder) -> str:
 
 def unproved_part(target: TargetFolder) -> str | None:
     """Returns what of a model cannot be compared with a trainer's, as far as its config shows."""
-    quantisation = target.config.get("quantization_config") or {}
-    method = quantisation.get("quant_method")
-    if not quantisation or (method == "fp8" and quantisation.get("weight_block_size")):
+    quantisation = target.config.get("quantization_config")
+    if not quantisation or target.is_block_fp8:
         return None
-    return f"its {method} tensors, which SGLang repacks after loading"
+    return f"its {quantisation.get('quant_method')} tensors, which SGLang repacks after loading"
 
 
 def _support(kind: DraftKind, target: TargetFolder) -> str:
@@ -98,9 +97,10 @@ def describe(folder: Path) -> Iterator[str]:
         yield f"{kind.title} (draft.kind: {kind.name}): {_support(kind, target)}"
     yield f"Tool calls: {_call_format(folder)}"
     part = unproved_part(target)
-    is_fp8 = not part and target.config.get("quantization_config")
+    verified = f"all but {part}" if part else "every tensor"
+    if target.is_block_fp8:
+        verified += ", after quantising the policy to block FP8"
     yield (
-        f"Verification: {f'all but {part}' if part else 'every tensor'}"
-        f"{', after quantising the policy to block FP8' if is_fp8 else ''}. A sync names any "
-        "tensor that this engine's loader or kernels transform."
+        f"Verification: {verified}. A sync names any tensor that this engine's loader or kernels "
+        "transform."
     )

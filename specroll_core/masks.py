@@ -27,14 +27,7 @@ class TokenMasks:
 
     @classmethod
     def from_bytes(cls, masks: Sequence[bytes]) -> "TokenMasks":
-        """Builds masks from raw bitmasks.
-
-        Args:
-            masks: A little-endian bitmask per position, all of the same number of 32-bit words.
-
-        Returns:
-            The masks, with each distinct set stored once.
-        """
+        """Builds masks from a little-endian bitmask per position, all of as many 32-bit words."""
         sets: dict[bytes, int] = {}
         rows = torch.tensor([sets.setdefault(mask, len(sets)) for mask in masks], dtype=torch.long)
         if not sets:
@@ -44,28 +37,13 @@ class TokenMasks:
 
     @classmethod
     def unconstrained(cls, positions: int, vocab_size: int = 1) -> "TokenMasks":
-        """Builds masks that allow every token.
-
-        Args:
-            positions: The number of positions.
-            vocab_size: The size of the vocabulary. It matters only if the result goes to `concat`.
-
-        Returns:
-            Masks whose positions all share one full set.
-        """
+        """Builds masks that allow every token. `vocab_size` matters only to `concat`."""
         everything = torch.full((1, -(-vocab_size // 32)), -1, dtype=torch.int32)
         return cls(everything, torch.zeros(positions, dtype=torch.long))
 
     @classmethod
     def concat(cls, masks: Sequence["TokenMasks"]) -> "TokenMasks":
-        """Concatenates masks along their positions.
-
-        Args:
-            masks: At least one `TokenMasks`, all with bitmasks of the same width.
-
-        Returns:
-            The masks of all positions, in order.
-        """
+        """Concatenates the positions of one or more masks, whose bitmasks have the same width."""
         rows, offset = [], 0
         for part in masks:
             rows.append(part.rows + offset)
@@ -73,14 +51,7 @@ class TokenMasks:
         return cls(torch.cat([part.bitmasks for part in masks]), torch.cat(rows))
 
     def take(self, positions: Tensor) -> "TokenMasks":
-        """Selects some of the positions.
-
-        Args:
-            positions: The indices of the positions to keep.
-
-        Returns:
-            Their masks, without the sets that only other positions use.
-        """
+        """Returns the masks at these indices, without the sets that only other positions use."""
         sets, rows = self.rows[positions.cpu()].unique(return_inverse=True)
         return TokenMasks(self.bitmasks[sets], rows)
 
@@ -90,14 +61,7 @@ class TokenMasks:
         return bool((self.bitmasks == -1).all())
 
     def allowed(self, token_ids: Tensor) -> Tensor:
-        """Looks up whether each of `token_ids` is allowed at each position.
-
-        Args:
-            token_ids: A vector of token ids.
-
-        Returns:
-            bool [positions, len(token_ids)], on the device of `token_ids`.
-        """
+        """Returns bool [positions, len(token_ids)], on the device of `token_ids`."""
         if self.allow_everything:
             shape = (len(self.rows), len(token_ids))
             return torch.ones((), dtype=torch.bool, device=token_ids.device).expand(shape)

@@ -56,8 +56,9 @@ class TargetFolder:
         return not self.has_weights and any(self._folder.glob("pytorch_model*.bin"))
 
     @property
-    def declares_mtp(self) -> bool:
-        return any(map(self.config.get, _MTP_KEYS))
+    def is_block_fp8(self) -> bool:
+        method = self.config.get("quantization_config") or {}
+        return bool(method.get("quant_method") == "fp8" and method.get("weight_block_size"))
 
     @property
     def has_mtp(self) -> bool:
@@ -66,7 +67,7 @@ class TargetFolder:
         `save_pretrained` drops them from a checkpoint, and leaves the config as it was.
         """
         if not self.has_weights:
-            return self.declares_mtp
+            return any(map(self.config.get, _MTP_KEYS))
         return any(re.search(r"mtp|nextn|\.eh_proj\.", name) for name in self._tensors())
 
     def _tensors(self) -> dict[str, Tensor]:

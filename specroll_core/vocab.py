@@ -35,59 +35,27 @@ class VocabMap:
 
     @classmethod
     def from_d2t(cls, d2t: Tensor, target_size: int) -> "VocabMap":
-        """Builds the map from a checkpoint's `d2t` tensor.
-
-        Args:
-            d2t: The offsets, such that target id = draft id + d2t[draft id].
-            target_size: The size of the target's vocabulary.
-
-        Returns:
-            The map.
-
-        Raises:
-            DraftError: The offsets do not give distinct tokens of the target.
-        """
+        """Builds the map from a checkpoint's offsets: target id = draft id + d2t[draft id]."""
         return cls(d2t.cpu() + torch.arange(d2t.numel()), target_size)
 
     @classmethod
     def most_frequent(cls, counts: Tensor, size: int) -> "VocabMap":
-        """Builds a map of the most frequent tokens.
+        """Builds an ascending map of the `size` target tokens with the highest `counts`.
 
         Ties go to low ids, which a BPE vocabulary gives to its commonest tokens.
-
-        Args:
-            counts: The count of each token in the target's vocabulary.
-            size: The number of tokens to keep.
-
-        Returns:
-            The map, in ascending order of token id.
         """
         ranked = counts.argsort(descending=True, stable=True)
         return cls(ranked[:size].sort().values, len(counts))
 
     def reselected(self, counts: Tensor) -> "VocabMap":
-        """Selects the most frequent tokens again. Ties go to tokens that are already in the map.
-
-        Args:
-            counts: The count of each token in the target's vocabulary.
-
-        Returns:
-            A new map of the same size, in ascending order of token id.
-        """
+        """Selects the most frequent tokens again. Ties go to tokens that are already in the map."""
         counts = counts.cpu()
         members_first = self.t2d.int().argsort(descending=True, stable=True)
         ranked = members_first[counts[members_first].argsort(descending=True, stable=True)]
         return VocabMap(ranked[: len(self)].sort().values, self.target_size)
 
     def rows_of(self, token_ids: Tensor) -> Tensor:
-        """Maps target tokens to rows of the draft's head.
-
-        Args:
-            token_ids: Ids in the target's vocabulary.
-
-        Returns:
-            The row of each token, or -1 if it is not in the map.
-        """
+        """Returns the row of the draft's head for each target token, or -1 if it has none."""
         rows = torch.full((self.target_size,), -1)
         rows[self.token_ids] = torch.arange(len(self))
         return rows.to(token_ids.device)[token_ids]
@@ -106,12 +74,5 @@ class VocabMap:
         return torch.zeros(self.target_size, dtype=torch.bool).index_fill_(0, self.token_ids, True)
 
     def coverage(self, tokens: Tensor) -> float:
-        """Measures how much of a text the draft's vocabulary covers.
-
-        Args:
-            tokens: Ids in the target's vocabulary.
-
-        Returns:
-            The share of `tokens` that the draft can propose, from 0 to 1.
-        """
+        """Returns the share of these target `tokens` that the draft can propose."""
         return float(self.t2d[tokens.cpu()].float().mean())

@@ -196,11 +196,9 @@ class MegatronTarget:
             if self.is_leader:
                 self.embedding = self.head = embedding
         if not first.share_embeddings_and_output_weights:
-            head = (
-                self._all_gather(last.output_layer.weight, self._tp)[rows]
-                if last.post_process
-                else None
-            )
+            head = None
+            if last.post_process:
+                head = self._all_gather(last.output_layer.weight, self._tp)[rows]
             head = self._to_leader(head, last_stage, (self._vocab_size, self._config.hidden_size))
             if head is not None:
                 self.head = head
@@ -210,10 +208,11 @@ class MegatronTarget:
         found = {}
         for call, (local, boundaries) in enumerate(recorder.micro_batches):
             tokens = self._all_gather(local, self._cp).cpu()
-            for index, rows in enumerate(
-                rows_of_sequences(len(tokens), boundaries, self._cp.size())
-            ):
-                for column in range(tokens.shape[1]) if self.is_leader else ():
+            if not self.is_leader:
+                continue
+            sequences = rows_of_sequences(len(tokens), boundaries, self._cp.size())
+            for index, rows in enumerate(sequences):
+                for column in range(tokens.shape[1]):
                     found[SequenceId(call, column, index)] = tokens[rows, column]
         return found
 
@@ -230,6 +229,7 @@ class MegatronTarget:
                 state[is_local.nonzero()[:, 0]] = held[key].to(state)
                 for group in (self._tp, self._cp) if config.sequence_parallel else (self._cp,):
                     dist.all_reduce(state, group=group)
-            if (state := self._to_leader(state, stage_of[key], shape)) is not None:
+            state = self._to_leader(state, stage_of[key], shape)
+            if state is not None:
                 states.append(state.cpu())
         return states

@@ -14,6 +14,7 @@ from draft.eagle3.formats.findings import Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
 from draft.eagle3.loss import Eagle3Objective
 from draft.eagle3.model import Eagle3, require_trainable
+from draft.eagle3.rope import Rope
 from specroll_core.atomic import atomic_file
 from specroll_core.errors import DraftError
 from specroll_core.model_config import HEAD
@@ -57,18 +58,9 @@ class Draft(BaseDraft):
     def untrained(
         cls, config: DraftConfig, vocab: VocabMap, target_head: Tensor, seed: int = 0
     ) -> "Draft":
-        """Creates a draft with random weights, and a head copied from the target's rows.
+        """Creates random weights, and leaves the global random state unchanged.
 
-        The head is random too if the draft's hidden size differs from the target's.
-
-        Args:
-            config: The architecture.
-            vocab: The vocabulary map.
-            target_head: The target's output matrix, [vocabulary, hidden].
-            seed: The seed of the weights. The global random state is left unchanged.
-
-        Returns:
-            The draft, at version 0.
+        The head is copied from the target's rows, unless their hidden sizes differ.
         """
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             torch.default_generator.manual_seed(seed)
@@ -78,11 +70,7 @@ class Draft(BaseDraft):
         return cls(config, weights, vocab)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Collects all the tensors that an engine holds of this draft.
-
-        Returns:
-            The weights by name, with the vocabulary map as `d2t`.
-        """
+        """Returns the weights by name, with the vocabulary map as `d2t`."""
         return {**self.weights, "d2t": self.vocab.d2t}
 
     def save(self, folder: str | Path) -> None:
@@ -132,7 +120,13 @@ class Draft(BaseDraft):
         require_trainable(self.config)
 
     def network(self, device: torch.device, *, copy: bool) -> Eagle3:
-        return Eagle3.from_weights(self.config, self.weights, device, copy=copy)
+        self.require_trainable()
+        with torch.device("meta"):
+            model = Eagle3(self.config)
+        placed = {name: t.to(device, torch.float32, copy=copy) for name, t in self.weights.items()}
+        model.load_state_dict(placed, assign=True)
+        model.rope = Rope(self.config, device)
+        return model
 
 
 def draft_from_inspection(found: Inspection, folder: Path, target: TargetFolder | None) -> Draft:

@@ -5,7 +5,6 @@ token t + 1 + j and predicts the next. It sees the *context* up to t, which is b
 target's hidden states, and the earlier steps from the same anchor.
 """
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -189,19 +188,6 @@ class Eagle3(nn.Module):
         """Returns the shape of each tensor in the state dict, without allocating any."""
         with torch.device("meta"):
             return {name: tuple(t.shape) for name, t in Eagle3(config).state_dict().items()}
-
-    @classmethod
-    def from_weights(
-        cls, config: DraftConfig, weights: Mapping[str, Tensor], device: torch.device, *, copy: bool
-    ) -> "Eagle3":
-        """Builds a float32 network on `device`. Without `copy`, it may share `weights`' memory."""
-        require_trainable(config)
-        with torch.device("meta"):
-            model = cls(config)
-        placed = {name: t.to(device, torch.float32, copy=copy) for name, t in weights.items()}
-        model.load_state_dict(placed, assign=True)
-        model.rope = Rope(config, device)
-        return model
 
     def context(self, aux: Tensor, next_embeddings: Tensor, positions: Tensor) -> Context:
         """Builds the context from the aux hidden states and the next tokens' embeddings.

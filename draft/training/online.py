@@ -171,13 +171,9 @@ class OnlineDraft:
         self._unobserved += tokens.cpu().bincount(minlength=len(self._counts))
 
     def remember(self, features: Iterable[Features]) -> None:
-        """Adds sequences on which `current` was already trained to the buffer.
+        """Adds sequences on which `current` was already trained. Call it before `observe`.
 
-        Call it before `observe`. They are then used for training only, because they are no fair
-        test of the draft.
-
-        Args:
-            features: The sequences.
+        They are used for training only, because they are no fair test of the draft.
         """
         for item in features:
             self._buffer.add(item)
@@ -192,10 +188,8 @@ class OnlineDraft:
     def _update_vocabulary(self, latest_counts: Tensor) -> None:
         """Selects the vocabulary again if its coverage is low and a new one covers more."""
         vocab = self._trainer.vocab
-        if (
-            latest_counts[vocab.token_ids].sum()
-            >= self._settings.min_coverage * latest_counts.sum()
-        ):
+        covered = latest_counts[vocab.token_ids].sum()
+        if covered >= self._settings.min_coverage * latest_counts.sum():
             return
         better = vocab.reselected(self._counts)
         gain = self._counts[better.token_ids].sum() - self._counts[vocab.token_ids].sum()

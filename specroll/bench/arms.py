@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from draft.kinds import kind_to_train
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import find_flag
@@ -66,11 +67,12 @@ def open_arms(
     config = with_overrides(config, wandb={"mode": "disabled"}, rollout={"workers": 0})
     # `time_share` is a share of wall time, of which the other arms take about half.
     shares = {FROZEN: 0.0, ONLINE: config.draft.time_share / 2}
+    kind = kind_to_train(config.draft.kind)
     arms: dict[str, Arm] = {}
     with ExitStack() as running:
         for name in ARMS:
             drafting = config if name == ONLINE else with_overrides(config, engine=_STOCK)
-            spec = engine_spec(drafting, local_folder(config.model_name), draft, key)
+            spec = engine_spec(drafting, local_folder(config.model_name), draft, key, kind=kind)
             memory = ("--mem-fraction-static", f"{_GPU_FRACTIONS[name]:.3f}")
             divides_gpu = spec.device == "cuda" and not find_flag(config.engine.flags, memory[:1])
             spec = replace(
@@ -85,7 +87,7 @@ def open_arms(
                 arms[name] = PlainSession(config, policy, task, url)
                 continue
             arm_config = with_overrides(
-                config, draft={"kind": "eagle3", "path": str(draft), "time_share": shares[name]}
+                config, draft={"kind": kind.name, "path": str(draft), "time_share": shares[name]}
             )
             arms[name] = running.enter_context(
                 Session(arm_config, policy=policy, **task.functions, engines=[url], out=out / name)

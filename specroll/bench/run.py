@@ -80,11 +80,12 @@ def _iterate(arms: Mapping[str, Arm], learner: Learner, number: int) -> dict[str
         learner.step()
 
     train_s = _timed(train)[1] - batch._capture_s
+    capture_s = dict.fromkeys(ARMS, batch._capture_s) | {NONE: 0.0}
     return {
         name: {
             "rollout": seconds * batch.sampled_tokens / max(1, own.sampled_tokens),
             "train": train_s,
-            "upkeep": _timed(arms[name].sync)[1] + (name != NONE) * batch._capture_s,
+            "upkeep": _timed(arms[name].sync)[1] + capture_s[name],
         }
         for name, (own, seconds) in rollouts.items()
     }
@@ -144,7 +145,8 @@ def _measure(config: Config, task: Task, plan: Plan, out: Path) -> Results:
     if config.draft.path:
         draft = local_folder(config.draft.path, DRAFT_FILES)
     else:
-        train_draft(config, draft := out / "draft", prompts=for_draft, saved=None, start=None)
+        draft = out / "draft"
+        train_draft(config, draft, prompts=for_draft, saved=None, start=None)
     learner, key = Learner(config, for_policy), admin_key(config, launching=True)
     episodes = config.data.prompts_per_step * config.rollout.samples_per_prompt
     results = Results(

@@ -155,11 +155,11 @@ class DraftingSettings(Section, frozen=True):
         return self
 
     def require_sglang_support(self) -> None:
-        """Raises `ConfigError` if the installed SGLang cannot run an EAGLE3 draft this way."""
+        """Raises `ConfigError` if the installed SGLang cannot run a separate draft this way."""
         if self.rejection_sampling and not versions.installed().samples_reduced_drafts:
             raise ConfigError(
-                "engine.rejection_sampling needs SGLang 1.0.1 for an EAGLE3 draft. Install that "
-                "version, or turn the setting off."
+                "engine.rejection_sampling needs SGLang 1.0.1 for a draft with a vocabulary of "
+                "its own. Install that version, or turn the setting off."
             )
 
 

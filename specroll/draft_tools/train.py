@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from draft.base import TrainedKind
 from draft.drafting import LossConfig
-from draft.kinds import DEFAULT, KINDS
+from draft.kinds import kind_to_train
 from draft.training import state
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
@@ -78,9 +78,8 @@ def _episodes(
 
 
 def _kind_for(config: Config, target: TargetFolder) -> TrainedKind:
-    """Returns the config's kind of draft, or the default if that is not one to train."""
-    named = KINDS[config.draft.kind]
-    kind = named if isinstance(named, TrainedKind) else DEFAULT
+    """Returns the kind of draft to make, and warns if SGLang cannot serve it."""
+    kind = kind_to_train(config.draft.kind)
     if obstacle := kind.obstacle(target):  # another engine, or a later SGLang, may have it
         note(f"Warning: {obstacle}, so it cannot serve this draft.")
     return kind

@@ -23,7 +23,9 @@ def _values(command: SlimeCommand) -> dict[str, Any]:
 
 
 def _spelt(name: str, value: Any) -> str:
-    values = value if isinstance(value, list) else [] if value is True else [value]
+    if value is True:
+        return name
+    values = value if isinstance(value, list) else [value]
     return shlex.join([name, *map(str, values)])
 
 

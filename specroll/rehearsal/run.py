@@ -19,6 +19,7 @@ from specroll.slime.launch.plan import Plan
 from specroll.slime.launch.run import describe
 from specroll.slime.settings import has_engines, trained_kind_in
 
+_WEIGHTS = ("model", "model-fp8", "draft", "checkpoints", "pushes", "pulled", "snapshots")
 _RESUME = "Resume: --num-rollout is 1 higher, and there is no --check-weight-update-equal."
 
 
@@ -34,7 +35,7 @@ def prepare(plan: Plan, folder: Path) -> Shrinker:
         if shrinker.quantised:
             tiny_model.write_quantised(shrinker.model, shrinker.quantised)
         if trained_kind_in(plan.command.namespace()) and not plan.new_draft:
-            tiny_model.write_draft(shrinker.model, shrinker.draft, shrinker.draft_dtype)
+            tiny_model.write_draft(plan.kind, shrinker.model, shrinker.draft, shrinker.draft_dtype)
         plan.write_engine_files()
     write_config(plan.command, folder)
     return shrinker
@@ -88,15 +89,7 @@ def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
         print(f"Its commands, logs and metrics go to {folder}.", flush=True)
         findings = _launch_twice(plan, runner, shrinker, folder)
     finally:
-        for weights in (
-            "model",
-            "model-fp8",
-            "draft",
-            "checkpoints",
-            "pushes",
-            "pulled",
-            "snapshots",
-        ):
+        for weights in _WEIGHTS:
             shutil.rmtree(folder / weights, ignore_errors=True)
     findings += verdict.alarms(shrinker.runs)
     has_passed = all(finding.is_good for finding in findings)

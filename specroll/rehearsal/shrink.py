@@ -125,9 +125,7 @@ class Shrinker:
         self.model, self.draft = folder / "model", folder / "draft"
         self.checkpoints, self.runs = folder / "checkpoints", folder / "runs"
         self.config = tiny_model.tiny_config(plan.target())
-        quantisation = plan.target().config.get("quantization_config") or {}
-        is_fp8 = quantisation.get("quant_method") == "fp8" and quantisation.get("weight_block_size")
-        self.quantised = folder / "model-fp8" if is_fp8 else None
+        self.quantised = folder / "model-fp8" if plan.target().is_block_fp8 else None
         """The folder for the model in block FP8, if the engines are to serve that."""
         self.changes = Changes(plan.command)
         command = plan.command
@@ -136,7 +134,7 @@ class Shrinker:
         if command.get("fp16"):
             self.real_dtype = "float16"
         self.draft_dtype: str | None = None
-        """The dtype of the real run's own EAGLE3 draft, if it has one."""
+        """The dtype of the real run's own draft, if it has one."""
         if trained_kind_in(command.namespace()) and not plan.new_draft:
             self.draft_dtype = dtype_of(read_config(Path(command.get(DRAFT)))) or "float32"
 
@@ -145,14 +143,15 @@ class Shrinker:
         _remove(command, _OF_OTHER_FAMILIES)
         _set(command, _STAND_IN_FLAGS)
         if command.get(ALGORITHM) and not trained_kind_in(command.namespace()):
-            command.set(ALGORITHM, "EAGLE3")
+            command.set(ALGORITHM, self._plan.kind.draft.algorithm)
             self._plan.section("draft")["time_share"] = 0
             self._plan.frozen_because = "it stands in for your model's own"
 
     def _shrink_model(self) -> None:
         command, family = self._command, self._plan.target().config.get("model_type")
         reason = f"Model: a tiny random {self.config['model_type']} model, with your tokenizer."
-        if is_stand_in := family != self.config["model_type"]:
+        is_stand_in = family != self.config["model_type"]
+        if is_stand_in:
             reason += (
                 f" A {family} model cannot be rehearsed, so your model's flags and conversion are "
                 "not tried."
@@ -216,18 +215,16 @@ class Shrinker:
     def _move_to_cpu(self) -> None:
         command, size = self._command, self._plan.settings.rehearsal
         has_dp = command.get("sglang_enable_dp_attention") and command.get("sglang_dp_size", 1) > 1
-        with self.changes.because(
-            f"Layout: {size.trainer_ranks} trainer rank{'s' * (size.trainer_ranks > 1)} and "
-            f"{size.engines} engine{'s' * (size.engines > 1)}"
-            f"{' with 2 ranks of DP attention' * bool(has_dp)}."
-        ):
+        ranks = "1 trainer rank" if size.trainer_ranks == 1 else "2 trainer ranks"
+        engines = "1 engine" if size.engines == 1 else f"{size.engines} engines"
+        each = " with 2 ranks of DP attention" if has_dp else ""
+        with self.changes.because(f"Layout: {ranks} and {engines}{each}."):
             self._shrink_layout(2 if has_dp else 1)
         with self.changes.because("Device: the CPU, without what only a GPU can do."):
             _remove(command, _NEEDING_GPUS)
-            if command.get("update_weight_transport") == "p2p":
-                command.remove("update_weight_transport")
-            if command.get("update_weight_transfer_mode") == "p2p":
-                command.remove("update_weight_transfer_mode")
+            for name in ("update_weight_transport", "update_weight_transfer_mode"):
+                if command.get(name) == "p2p":
+                    command.remove(name)
             _set(command, _CPU_FLAGS)
 
     def _shrink_evaluation(self, response_tokens: int) -> None:
@@ -238,7 +235,8 @@ class Shrinker:
             command.set("eval_prompt_data", sets)
         if file := command.get("eval_config"):
             content = _shrunk_evaluation(read_as_slime_does(file), response_tokens)
-            (copy := self._folder / "eval.yaml").write_text(yaml.safe_dump(content))
+            copy = self._folder / "eval.yaml"
+            copy.write_text(yaml.safe_dump(content))
             command.set("eval_config", copy)
         if command.get("eval_interval"):
             sizes = {
@@ -319,7 +317,8 @@ class Shrinker:
         plan, because = self._plan, self.changes.because
         self._shrink_model()
         if trained_kind_in(self._command.namespace()):
-            with because(f"Draft: a tiny {'untrained ' * bool(plan.new_draft)}one for that model."):
+            tiny = "a tiny untrained one" if plan.new_draft else "a tiny one"
+            with because(f"Draft: {tiny} for that model."):
                 self._shrink_draft()
         self._move_to_cpu()
         tokens = _RESPONSE_TOKENS_WITH_TOOLS if plan.settings.shapes_turns else _RESPONSE_TOKENS

@@ -15,8 +15,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from draft import Draft, VocabMap
-from draft.eagle3.config import DraftConfig
+from draft import VocabMap
+from draft.base import TrainedKind
 from specroll.hub import TOKENIZER_FILES
 from specroll_core.target_folder import TargetFolder
 from specroll_core.weight_files import read_config
@@ -137,13 +137,15 @@ def write_quantised(model: Path, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-def write_draft(model: Path, folder: Path, dtype: str | None) -> None:
+def write_draft(kind: TrainedKind, model: Path, folder: Path, dtype: str | None) -> None:
     """Writes a draft that passes the tiny model's hidden state on, and so mostly guesses right."""
     target = TargetFolder(model)
-    config = DraftConfig.for_target(target.config, DRAFT_VOCAB_SIZE)
-    config = config.model_copy(update={"dtype": dtype or config.dtype})
+    config = kind.shape.for_target(target.config, DRAFT_VOCAB_SIZE)
+    if dtype:
+        config = config.model_copy(update={"dtype": dtype})
     vocab = VocabMap.most_frequent(target.head[:, 0], config.draft_vocab_size)
-    draft = Draft.untrained(config, vocab, target.head)
+    draft = kind.draft.untrained(config, vocab, target.head)
     weights = {n: t / 10 if n.endswith("proj.weight") else t for n, t in draft.weights.items()}
-    weights["fc.weight"] = torch.eye(*weights["fc.weight"].shape)
+    if "fc.weight" in weights:
+        weights["fc.weight"] = torch.eye(*weights["fc.weight"].shape)
     replace(draft, weights=weights).save(folder)

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from draft import Draft
 from draft.training import state as training_state
 from specroll.monitor.alarms import ADVICE
 from specroll.rehearsal.cause import cause_in
@@ -53,10 +52,10 @@ def _optimizer_steps(folder: Path, version: int) -> int:
     return max((int(n) for name, n in state.items() if name.startswith("step.")), default=0)
 
 
-def _draft(rows: list[dict[str, Any]], checkpoints: Path) -> Iterator[Finding]:
+def _draft(plan: Plan, rows: list[dict[str, Any]], checkpoints: Path) -> Iterator[Finding]:
     *before, resumed = rows
     folders = list(checkpoints.glob(f"specroll/*_{len(before) - 1:07d}"))
-    saved = [Draft.load(folder).version for folder in folders]
+    saved = [plan.kind.draft.load(folder).version for folder in folders]
     # The last round is in no row, since the draft's metrics are logged an iteration late.
     logged = sum(row.get("draft/updates", 0) for row in before)
     updates = max([logged, *map(_optimizer_steps, folders, saved)])
@@ -90,7 +89,7 @@ def findings(plan: Plan, runs: Path, checkpoints: Path) -> Iterator[Finding]:
             bool(lengths), f"The tiny draft's accept length: {', '.join(lengths) or 'none'}."
         )
     if not why_draft_is_not_trained(plan):
-        yield from _draft(rows, checkpoints)
+        yield from _draft(plan, rows, checkpoints)
     if failed := sum(row["rollout/failed_episodes"] for row in rows):
         yield Finding(False, f"{failed} episodes failed. The log says why.")
     if plan.settings.tools:

@@ -13,7 +13,7 @@ import ray
 
 from draft.base import DraftKind
 from draft.drafting import Drafting
-from draft.kinds import DEFAULT, KINDS
+from draft.kinds import DEFAULT, KINDS, MTP, NONE, trained_kind
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.engine_status import server_info
@@ -45,11 +45,6 @@ from weight_sync import WeightSync
 _MEMORY_FLAG = "--mem-fraction-static"
 _OFFLOAD_FLAGS = (MEMORY_SAVER_FLAG, "--enable-weights-cpu-backup")
 _FEWEST_REQUESTS = 16
-_NEEDS = {
-    "eagle3": ("an EAGLE3 draft", " --draft DRAFT"),
-    "mtp": ("MTP layers", " -- --speculative-algorithm EAGLE"),
-    "none": ("no draft", ""),
-}
 
 
 def engine_device(config: Config) -> Device:
@@ -110,6 +105,14 @@ def admin_key(config: Config, launching: bool) -> str | None:
     return secrets.token_hex() if launching and needed else None
 
 
+def _serving(kind: DraftKind) -> str:
+    """Returns the command that starts an engine with this kind of draft."""
+    command = "specroll serve --draft DRAFT" if kind.weights == "own" else "specroll serve"
+    if kind in (DEFAULT, NONE):
+        return command
+    return f"{command} -- --speculative-algorithm {kind.algorithms[0]}"
+
+
 class SessionEngines:
     """The SGLang engines of one `Session`.
 
@@ -128,13 +131,13 @@ class SessionEngines:
     async def _speculation(self, url: str) -> tuple[str, Drafting | None]:
         """Returns an engine's kind of draft, and how it drafts."""
         handshake = await self.client(url).handshake()
-        if drafting := drafting_of(handshake):
-            return "eagle3", drafting
         draft = handshake.draft
         if draft is None:
-            return "none", None
+            return NONE.name, None
+        if kind := trained_kind(draft.algorithm):
+            return kind.name, drafting_of(handshake)
         # Any other draft is left to the engine, and only monitored.
-        return "mtp" if draft.weights == "in_target" else "none", Drafting(draft.steps)
+        return MTP.name if draft.weights == MTP.weights else NONE.name, Drafting(draft.steps)
 
     def drafting(self, kind: str) -> Drafting | None:
         """Returns how the engines draft. All must do so alike, and with this kind of draft."""
@@ -142,8 +145,8 @@ class SessionEngines:
         drafting = found[self.urls[0]][1]
         if set(found.values()) != {(kind, drafting)}:
             raise EngineError(
-                f"All engines need {_NEEDS[kind][0]} and the same speculation flags, but they have "
-                f"{found}. Start them with `specroll serve{_NEEDS[kind][1]}`, or set draft.kind."
+                f"All engines need a draft of the kind {kind} and the same speculation flags, but "
+                f"they have {found}. Start them with `{_serving(KINDS[kind])}`, or set draft.kind."
             )
         return drafting
 

@@ -47,7 +47,7 @@ def _given(args: Namespace, names: Iterable[str]) -> list[str]:
 
 
 def obstacles_to_training(args: Namespace) -> list[str]:
-    """Returns slime's flags that keep an EAGLE3 draft from being trained."""
+    """Returns slime's flags that keep a draft from being trained."""
     return _given(args, _UNSUPPORTED_WITH_TRAINING)
 
 
@@ -140,7 +140,7 @@ def _deployment_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[
         yield "No engine with --sglang-pp-size can be verified. Remove it, and run more engines"
     if not is_disaggregated(args):
         if trained_kind_in(args) and (obstacle := unreachable_ranks(args)):
-            yield f"An EAGLE3 draft cannot be synced with {obstacle}"
+            yield f"A draft cannot be synced with {obstacle}"
         return
     if constrains(args, settings):
         yield (

@@ -14,7 +14,7 @@ from draft.capture.hf import HuggingFaceTarget
 from draft.drafting import Drafting, LossConfig
 from draft.eagle3 import model, unroll
 from draft.eagle3.loss import Eagle3Objective
-from draft.eagle3.model import Branches, Eagle3
+from draft.eagle3.model import Branches
 from draft.features import FeatureBuffer
 from draft.training.trainer import DraftTrainer
 from sglang_bridge.counts import AcceptCounts
@@ -93,7 +93,7 @@ def test_the_draft_learns_what_the_grammar_forces(qwen3):
 
 
 def gradients_on(draft, target, features, loss_config=LOSS_CONFIG):
-    model = Eagle3.from_weights(draft.config, draft.weights, target.head.device, copy=True)
+    model = draft.network(target.head.device, copy=True)
     loss, weight = Eagle3Objective(model, draft.vocab, target, loss_config).backward(
         features, features.anchors
     )
@@ -107,7 +107,7 @@ def test_the_teacher_is_the_policy_at_its_temperature(qwen3):
     features = features_of(target, LAYERS, tokens)
     loss, gradients = gradients_on(draft, target, features, LossConfig(Drafting(1), 0.6))
 
-    model = Eagle3.from_weights(draft.config, draft.weights, torch.device("cpu"), copy=True)
+    model = draft.network(torch.device("cpu"), copy=True)
     anchors, read = torch.arange(len(tokens) - 2), target.embedding[tokens[1:-1]]
     _, states = model(Branches.at(model.context(features.aux[:-2], read, anchors), anchors), read)
     logits = target.model(tokens[None]).logits[0, 1:-1, draft.vocab.token_ids].detach()

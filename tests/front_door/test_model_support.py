@@ -139,5 +139,5 @@ def test_a_session_without_a_draft_is_verified_monitored_and_resumed(
     assert (event["name"], event["repaired"]) == ("target-corrupted", True)
     with Session(config, **options, resume=True) as session:
         assert (session.load(lambda folder: None), session.step) == (True, 1)
-    with pytest.raises(EngineError, match="need an EAGLE3 draft"):
+    with pytest.raises(EngineError, match=r"need a draft of the kind eagle3 .* --draft DRAFT`"):
         Session(write_config(tmp_path, qwen3), **options | {"out": tmp_path / "other"})

@@ -44,20 +44,6 @@ class Inspection:
     """Whether the target's head or embedding is needed to load or to check this draft."""
 
 
-def _is_eagle3(tensors: dict[str, Tensor], findings: Findings) -> bool:
-    """Returns whether the tensors are an EAGLE3 draft's, and adds a fatal finding if not.
-
-    The config's `architectures` is not used, because many published drafts have it wrong.
-    """
-    eagle3_names = {"d2t", "midlayer.hidden_norm.weight"} & tensors.keys()
-    if not eagle3_names:
-        findings.fatal(
-            "Its tensors are not those of an EAGLE3 draft: it has no hidden_norm",
-            "Give an EAGLE3 draft; a language model or an older EAGLE draft is another network.",
-        )
-    return bool(eagle3_names)
-
-
 def _vocab_size(tensors: dict[str, Tensor], fields: dict[str, Any], findings: Findings) -> Any:
     """Returns the target's vocabulary size, from the tensors or else from the config."""
     for name in ("t2d", EMBEDDING):
@@ -160,7 +146,12 @@ def _inspect(
 ) -> Inspection:
     findings = Findings()
     tensors = layouts.common_names(stored, findings)
-    if not _is_eagle3(tensors, findings):
+    # The config's `architectures` is not used, because many published drafts have it wrong.
+    if not {"d2t", "midlayer.hidden_norm.weight"} & tensors.keys():
+        findings.fatal(
+            "Its tensors are not those of an EAGLE3 draft: it has no hidden_norm",
+            "Give an EAGLE3 draft; a language model or an older EAGLE draft is another network.",
+        )
         return Inspection(findings)
     declared = layouts.declared(raw, target.depth if target else None, findings)
     fields = sizes.measured(tensors, declared, findings)

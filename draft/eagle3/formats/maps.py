@@ -58,22 +58,16 @@ def token_ids(
     if t2d_ids is not None and t2d_ids.equal(d2t.sort().values):
         findings.repairable(absolute)
         return d2t
-    faults = []
+    known_faults = len(findings.items)
     if _looks_absolute(d2t, target_size):
-        faults.append((absolute, "Subtract `torch.arange(len(d2t))` from it."))
+        findings.fatal(absolute, "Subtract `torch.arange(len(d2t))` from it.")
     if outside := int(((ids < 0) | (ids >= target_size)).sum()):
-        faults.append(
-            (
-                f"d2t leads {outside} ids out of the range of the target's {target_size}",
-                f"It must hold offsets: {_RULE}.",
-            )
-        )
+        problem = f"d2t leads {outside} ids out of the range of the target's {target_size}"
+        findings.fatal(problem, f"It must hold offsets: {_RULE}.")
     if repeats := size - len(ids.unique()):
-        faults.append((f"d2t has {repeats} duplicate target tokens", _EXPORT_AGAIN))
+        findings.fatal(f"d2t has {repeats} duplicate target tokens", _EXPORT_AGAIN)
     if t2d_ids is not None and not d2t.any() and len(t2d_ids) == target_size:
-        faults.append(("d2t and t2d were never set: all zeros and all ones", _EXPORT_AGAIN))
+        findings.fatal("d2t and t2d were never set: all zeros and all ones", _EXPORT_AGAIN)
     elif t2d_ids is not None:
-        faults.append(("d2t and t2d name different tokens, so one of them is stale", _EXPORT_AGAIN))
-    for problem, fix in faults:
-        findings.fatal(problem, fix)
-    return None if faults else ids
+        findings.fatal("d2t and t2d name different tokens, so one of them is stale", _EXPORT_AGAIN)
+    return ids if len(findings.items) == known_faults else None

@@ -59,12 +59,8 @@ def _heads(tensors: dict[str, Tensor], claims: dict[str, Any]) -> dict[str, Any]
     keys = _most_common_size("key_rows", tensors, kv_heads * size)
     counts_fit = queries % heads == 0 and queries * kv_heads == keys * heads
     for candidate in (queries // heads if counts_fit else size, queries // heads):
-        if (
-            candidate
-            and queries % candidate == keys % candidate == 0
-            and keys
-            and queries % keys == 0
-        ):
+        divides_both = candidate and queries % candidate == keys % candidate == 0
+        if divides_both and keys and queries % keys == 0:
             return {
                 "num_attention_heads": queries // candidate,
                 "num_key_value_heads": keys // candidate,
@@ -109,7 +105,8 @@ def measured(
     later = {int(found[1]) for name in tensors if (found := re.match(r"layers\.(\d{1,2})\.", name))}
     sizes["num_hidden_layers"] = 1 + len(later)
     aux_count = len(claims.get("aux_layers") or range(3))
-    if (aux_width := _most_common_size("aux_width", tensors, None)) and aux_width % aux_count == 0:
+    aux_width = _most_common_size("aux_width", tensors, None)
+    if aux_width and aux_width % aux_count == 0:
         sizes["target_hidden_size"] = aux_width // aux_count
     if "num_aux_hidden_states" in claims:
         sizes["num_aux_hidden_states"] = aux_count

@@ -8,7 +8,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
-from draft.eagle3.formats.inspection import inspect
+from draft.kinds import DEFAULT
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.task_checks import check_functions
 from sglang_bridge.lossy_flags import lossy_variable
@@ -20,7 +20,7 @@ from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
 from specroll.slime.hiding import hidden
 from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
 from specroll.slime.launch.sglang_limits import obstacle_to_splitting, reproducibility_flag
-from specroll.slime.settings import KEY, flag, has_engines, trained_kind_in
+from specroll.slime.settings import KEY, flag, has_engines, has_mtp, trained_kind_in
 from specroll.task import tools_named
 from specroll.user_code import optional_function
 
@@ -62,10 +62,11 @@ def _check_other_models(plan: Plan) -> None:
 
 def _check_given_draft(plan: Plan) -> bool:
     args, folder = plan.command.namespace(), plan.command.get(DRAFT)
-    context = plan.command.get("sglang_context_length")
-    if not check_pair(args.hf_checkpoint, folder, "EAGLE3", context):
+    algorithm, context = plan.command.get(ALGORITHM), plan.command.get("sglang_context_length")
+    # `specroll check` knows only this kind's published layouts. Others are checked as they load.
+    if plan.kind is DEFAULT and not check_pair(args.hf_checkpoint, folder, algorithm, context):
         return False
-    config = inspect(Path(folder), None).config
+    config = plan.kind.draft.shape_in(Path(folder))
     if config and (obstacle := obstacle_to_splitting(args, config)):
         raise ConfigError(
             f"No engine can start, because {obstacle}. Change --rollout-num-gpus-per-engine, or "
@@ -96,8 +97,11 @@ def check(plan: Plan) -> bool:
         raise ConfigError(
             "--fully-async chooses miles' rollout. Remove it, or your own rollout function."
         )
-    plugins = os.environ.get("SGLANG_PLUGINS")
-    if trained_kind_in(args) and plugins and KEY not in map(str.strip, plugins.split(",")):
+    plugins, has_own_draft = (
+        os.environ.get("SGLANG_PLUGINS"),
+        command.get(DRAFT) and not has_mtp(args),
+    )
+    if has_own_draft and plugins and KEY not in map(str.strip, plugins.split(",")):
         raise ConfigError(f"Add {KEY} to SGLANG_PLUGINS, or slime's first push kills the engines.")
     with redirect_stdout(sys.stderr):
         if plan.settings.shapes_turns:

@@ -5,7 +5,6 @@ from specroll.slime.conflicts import obstacle_to_trainer_hooks
 from specroll.slime.framework import PLAIN_ROLLOUT, keeps_old_cache
 from specroll.slime.launch import miles
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.launch.flags import hooks_for
 from specroll.slime.settings import (
     FULLY_ASYNC_ROLLOUT,
     GENERATE,
@@ -39,8 +38,10 @@ def disagreement(setting: str, ours: object, name: str, theirs: object) -> Confi
 def _wanted(command: SlimeCommand, settings: SlimeSettings, *, is_miles: bool) -> dict[str, str]:
     """Returns specroll's function for each flag that it needs."""
     args = command.namespace()
-    wanted = {hook: HOOKS[hook] for hook in hooks_for(settings)}
-    if uses(args, GENERATE):
+    wanted = {hook: HOOKS[hook] for hook in (ROLLOUT, INIT, TRAIN_STEP)}
+    if settings.shapes_turns:
+        wanted[GENERATE] = HOOKS[GENERATE]
+    if settings.shapes_turns or uses(args, GENERATE):
         wanted[LOG_PROB] = HOOKS[LOG_PROB]
     if obstacle_to_trainer_hooks(args):
         del wanted[INIT], wanted[TRAIN_STEP]

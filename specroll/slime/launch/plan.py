@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 
-from draft import Draft, DraftError, VocabMap
-from draft.eagle3.config import DraftConfig
-from draft.eagle3.formats.inspection import inspect
-from draft.kinds import DEFAULT
+from draft import DraftError
+from draft.base import DraftKind, DraftShape, TrainedKind
+from draft.kinds import DEFAULT, KINDS, MTP, NONE, kind_to_train
 from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
 from specroll.config.settings import DraftSettings
 from specroll.errors import ConfigError
 from specroll.hub import CONFIG_ONLY, DRAFT_FILES, local_folder
-from specroll.model_support import obstacle_to_loading, refuse_own_code, require_kind
+from specroll.model_support import obstacle_to_loading, refuse_own_code, require_kind, served_dtype
 from specroll.slime.conflicts import (
     check_deployment,
     obstacle_to_trainer_hooks,
@@ -32,7 +31,6 @@ from specroll.slime.draft_store import resume_folder
 from specroll.slime.launch import sglang_limits
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.config_files import cache_folder, fingerprint, merge_configs
-from specroll.slime.launch.flags import DTYPE, engine_flags
 from specroll.slime.launch.hook_flags import chain_hooks, disagreement
 from specroll.slime.launch.miles import is_miles
 from specroll.slime.settings import (
@@ -44,6 +42,7 @@ from specroll.slime.settings import (
     parse_settings,
     trained_kind_in,
 )
+from specroll.trainer.distill import untrained_for
 from specroll_core.atomic import atomic_folder
 from specroll_core.target_folder import TargetFolder
 
@@ -57,6 +56,7 @@ _GRAPH_LIMITS = (
     "sglang_max_running_requests",
 )
 _DRAFT_BACKEND = "sglang_speculative_draft_attention_backend"
+_DTYPE, _PARSER = "sglang_dtype", "sglang_reasoning_parser"
 
 
 @dataclass
@@ -65,10 +65,12 @@ class Plan:
 
     command: SlimeCommand
     is_miles: bool = False
+    kind: TrainedKind = DEFAULT
+    """The kind of the draft with weights of its own, if the run has one."""
     notes: list[str] = field(default_factory=list)
     """What became of the user's own flags, each as a sentence."""
     frozen_because: str | None = None
-    """Why an EAGLE3 draft is not trained, if it is not."""
+    """Why such a draft is not trained, if it is not."""
     without_draft_because: str = f"{KEY}.draft.kind is none"
     """Why the engines do not speculate, if they do not."""
     new_draft: Path | None = None
@@ -76,7 +78,7 @@ class Plan:
     steps_file: Path | None = None
     """The file for the engines' choice of draft steps, if specroll is to write it."""
     fixed_steps_because: str | None = None
-    """Why engines with an EAGLE3 draft always draft the same number of tokens, if they do."""
+    """Why engines with such a draft always draft the same number of tokens, if they do."""
     default_out: Path | None = None
     """The folder that specroll chose for metrics and events, if the run names none."""
     has_inline_config: bool = False
@@ -95,7 +97,9 @@ class Plan:
     def shared_folder(self) -> Path | None:
         """The folder for files that every node must see, or None if the run names none."""
         save, out = self.command.get("save"), not self.default_out and self.settings.out
-        return Path(save, "specroll").resolve() if save else Path(out) if out else None
+        if save:
+            return Path(save, "specroll").resolve()
+        return Path(out) if out else None
 
     def target(self) -> TargetFolder:
         return TargetFolder(local_folder(self.command.get("hf_checkpoint"), CONFIG_ONLY))
@@ -104,21 +108,19 @@ class Plan:
         """Returns the folder of the draft that the trainer will resume, if it will."""
         return resume_folder(Namespace(**{"load": None} | vars(self.command.namespace())))
 
-    def untrained_config(self) -> DraftConfig:
+    def untrained_config(self) -> DraftShape:
         """Returns the config of the untrained draft. A resumed draft must fit in its place."""
-        if (saved := self.resumed_draft()) and (config := inspect(saved, None).config):
+        saved = self.resumed_draft()
+        if saved and (config := self.kind.draft.shape_in(saved)):
             return config
-        return DraftConfig.for_target(self.target().config, self.settings.draft.vocab_size)
+        return self.kind.shape.for_target(self.target().config, self.settings.draft.vocab_size)
 
     def write_engine_files(self) -> None:
         """Writes the files that the engines start from. A resumed run finds its draft there."""
         if self.new_draft and not self.new_draft.exists():
             target = TargetFolder(local_folder(self.command.get("hf_checkpoint")))
-            config = self.untrained_config()
-            vocab = VocabMap.most_frequent(torch.zeros(config.vocab_size), config.draft_vocab_size)
-            self.new_draft.parent.mkdir(parents=True, exist_ok=True)
             with atomic_folder(self.new_draft) as partial:
-                Draft.untrained(config, vocab, target.head).save(partial)
+                untrained_for(self.kind, [], self.untrained_config(), target.head, 0).save(partial)
         if self.steps_file:
             self.steps_file.parent.mkdir(parents=True, exist_ok=True)
             self.steps_file.write_text(json.dumps(adaptive_config(self.command.get(STEPS))))
@@ -139,7 +141,7 @@ def _choose_model(plan: Plan) -> None:
 
 
 def _given_draft(plan: Plan) -> Path | None:
-    """Returns the folder of the EAGLE3 draft that the config or the command names."""
+    """Returns the folder of the draft that the config or the command names."""
     ours, theirs = plan.settings.draft.path, plan.command.get(DRAFT)
     folders = {local_folder(name, DRAFT_FILES) for name in (ours, theirs) if name}
     if len(folders) > 1:
@@ -180,13 +182,12 @@ def _obstacle_to_reading_head(target: TargetFolder) -> str | None:
         dtype = target.head.dtype if target.has_weights else torch.float32
     except DraftError as error:
         return f"the model's head is not found ({str(error).rstrip('.')})"
-    return (
-        None if dtype.is_floating_point and dtype.itemsize > 1 else "the model's head is quantised"
-    )
+    is_plain = dtype.is_floating_point and dtype.itemsize > 1
+    return None if is_plain else "the model's head is quantised"
 
 
 def _why_no_draft_can_be_learnt(plan: Plan) -> str | None:
-    if reason := DEFAULT.obstacle(plan.target()) or plan.frozen_because:
+    if reason := plan.kind.obstacle(plan.target()) or plan.frozen_because:
         return reason
     try:
         config = plan.untrained_config()
@@ -222,8 +223,8 @@ def _plan_untrained_draft(plan: Plan) -> Path:
     return plan.new_draft
 
 
-def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
-    """Adds SGLang's flags for an EAGLE3 draft or MTP layers, where the command lacks them."""
+def _add_engine_flags(plan: Plan, kind: DraftKind, draft: Path | None) -> None:
+    """Adds SGLang's flags for a kind of draft, where the command lacks them."""
     command, engine = plan.command, plan.settings.engine
     from_command = {
         "draft_steps": STEPS,
@@ -238,13 +239,21 @@ def _add_engine_flags(plan: Plan, draft: Path | None) -> None:
         if setting in engine.model_fields_set and theirs not in (None, ours):
             raise disagreement(f"engine.{setting}", ours, name, theirs)
         plan.section("engine")[setting] = theirs or ours
-    has_graph_sizes = any(name.startswith("sglang_cuda_graph") for name in command.names())
-    if draft and command.get(DTYPE) == "auto":
-        command.remove(DTYPE)
-    for name, value in engine_flags(plan.settings, command.get("hf_checkpoint"), draft).items():
-        is_theirs = name in command.names() or ("cuda_graph" in name and has_graph_sizes)
-        if name == DRAFT or not is_theirs:
-            command.set(name, value)
+    engine = plan.settings.engine
+    args = kind.server_args(engine.drafting, draft)
+    args["max_running_requests"] = engine.max_running_requests
+    if not any(name.startswith("sglang_cuda_graph") for name in command.names()):
+        # A larger batch than this would run without a CUDA graph.
+        args["cuda_graph_max_bs_decode"] = engine.max_running_requests
+    for name, value in args.items():
+        ours = f"sglang_{name}"
+        if ours == DRAFT or ours not in command.names():  # their draft may be a hub name
+            command.set(ours, value)
+    if draft:
+        engine.require_sglang_support()
+    if draft and command.get(_DTYPE, "auto") == "auto":
+        # Left to SGLang, target and draft each get a dtype of their own, and the engine dies.
+        command.set(_DTYPE, served_dtype(plan.target()))
     if draft and sglang_limits.needs_own_attention_backend(command.namespace(), plan.target()):
         command.set(_DRAFT_BACKEND, command.get(_DRAFT_BACKEND, "triton"))  # which all GPUs run
 
@@ -255,7 +264,8 @@ def _why_steps_are_fixed(plan: Plan) -> str | None:
     reproducible = sglang_limits.reproducibility_flag(args)
     reasons = {
         f"SGLang cannot adapt their number under {obstacle}": obstacle,
-        "SGLang cannot adapt a tree": plan.command.get(_TOPK) > 1,
+        "SGLang cannot adapt a tree": plan.command.get(_TOPK, 1) > 1,
+        f"SGLang cannot adapt a {plan.kind.title}": not plan.kind.adapts_steps,
         "SGLang cannot adapt their number with LoRA": trains_adapters(args),
     }
     if not plan.command.get(ADAPTIVE):
@@ -288,27 +298,26 @@ def _plan_adaptive_steps(plan: Plan) -> None:
         _thin_out_graphs(command)
 
 
-def _plan_without_eagle3(plan: Plan, kind: str) -> None:
+def _plan_without_own_draft(plan: Plan, kind: DraftKind) -> None:
     command, algorithm = plan.command, plan.command.get(ALGORITHM)
-    if algorithm and not (kind == "mtp" and has_mtp(command.namespace())):
-        raise disagreement("draft.kind", kind, ALGORITHM, algorithm)
-    plan.section("draft")["kind"] = kind
-    if kind == "none":
-        for name, value in engine_flags(plan.settings, None, None).items():
-            command.set(name, command.get(name, value))
-    elif not algorithm:
-        require_kind(kind, local_folder(command.get("hf_checkpoint"), CONFIG_ONLY))
-        _add_engine_flags(plan, None)
+    if algorithm and not (kind is MTP and has_mtp(command.namespace())):
+        raise disagreement("draft.kind", kind.name, ALGORITHM, algorithm)
+    plan.section("draft")["kind"] = kind.name
+    if kind.algorithms and not algorithm:
+        require_kind(kind.name, local_folder(command.get("hf_checkpoint"), CONFIG_ONLY))
+        _add_engine_flags(plan, kind, None)
 
 
 def _plan_speculation(plan: Plan) -> None:
     command, kind = plan.command, plan.settings.draft.kind
-    if kind in ("mtp", "none"):
-        _plan_without_eagle3(plan, kind)
+    if kind and not isinstance(KINDS[kind], TrainedKind):
+        _plan_without_own_draft(plan, KINDS[kind])
         return
-    if (algorithm := command.get(ALGORITHM)) and not trained_kind_in(command.namespace()):
+    algorithm, theirs = command.get(ALGORITHM), trained_kind_in(command.namespace())
+    plan.kind = theirs if theirs and not kind else kind_to_train(kind)
+    if algorithm and theirs is not plan.kind:
         if path := plan.settings.draft.path:
-            raise disagreement("draft.path", f"the EAGLE3 draft {path}", ALGORITHM, algorithm)
+            raise disagreement("draft.path", f"the {plan.kind.title} {path}", ALGORITHM, algorithm)
         if kind:
             raise disagreement("draft.kind", kind, ALGORITHM, algorithm)
         return
@@ -326,17 +335,17 @@ def _plan_speculation(plan: Plan) -> None:
                 f"{KEY}.draft.path to one, or {KEY}.draft.kind to none."
             )
         plan.without_draft_because = f"it has none and cannot learn one: {reason}"
-        _plan_without_eagle3(plan, "none")
+        _plan_without_own_draft(plan, NONE)
         return
     is_wanted = draft or kind or algorithm or plan.resumed_draft()
     if not is_wanted and (harm := _harm_of_an_untrained_draft(plan)):
         plan.without_draft_because = (
-            f"{harm}. Set {KEY}.draft.path to a trained draft, or {KEY}.draft.kind to eagle3 to "
-            "learn one anyway"
+            f"{harm}. Set {KEY}.draft.path to a trained draft, or {KEY}.draft.kind to "
+            f"{plan.kind.name} to learn one anyway"
         )
-        _plan_without_eagle3(plan, "none")
+        _plan_without_own_draft(plan, NONE)
         return
-    _add_engine_flags(plan, draft or _plan_untrained_draft(plan))
+    _add_engine_flags(plan, plan.kind, draft or _plan_untrained_draft(plan))
     _plan_adaptive_steps(plan)
     if plan.settings.draft.untrained:  # the default rate is for a draft that is good already
         plan.section("draft").setdefault("learning_rate", DraftSettings().distill_learning_rate)
@@ -358,6 +367,8 @@ def make_plan(config: Path, words: Sequence[str]) -> Plan:
     if has_engines(plan.command.namespace()):
         plan.notes += chain_hooks(command, plan.settings, is_miles=plan.is_miles)
         _plan_speculation(plan)
+        if plan.settings.rollout.boundary == "parser":
+            command.set(_PARSER, command.get(_PARSER, "qwen3"))
         _choose_metrics_folder(plan)
         args = plan.command.namespace()
         check_deployment(args, settings_in(args))

@@ -1,9 +1,9 @@
-"""What SGLang can do with an EAGLE3 draft under the flags of a slime command."""
+"""What SGLang can do with a draft under the flags of a slime command."""
 
 import re
 from argparse import Namespace
 
-from draft.eagle3.config import DraftConfig
+from draft.base import DraftShape
 from specroll.slime.deployment import ServerGroup, policy_model
 from specroll.slime.settings import flag
 from specroll_core.target_folder import TargetFolder
@@ -58,7 +58,7 @@ def reproducibility_flag(args: Namespace) -> str | None:
     return _set_for_any_engine(args, "enable_deterministic_inference")
 
 
-def obstacle_to_splitting(args: Namespace, draft: DraftConfig) -> str | None:
+def obstacle_to_splitting(args: Namespace, draft: DraftShape) -> str | None:
     """Returns why an engine's GPUs cannot share the draft. Under DP attention, fewer of them do."""
     model = policy_model(args)
     usual = model.num_gpus_per_engine or vars(args).get("rollout_num_gpus_per_engine") or 1

@@ -6,7 +6,7 @@ from specroll.slime.conflicts import obstacle_to_trainer_hooks, unreachable_rank
 from specroll.slime.deployment import is_disaggregated
 from specroll.slime.draft_store import is_ever_saved
 from specroll.slime.hiding import hidden_tool
-from specroll.slime.launch.plan import ALGORITHM, DRAFT, STEPS, Plan
+from specroll.slime.launch.plan import ALGORITHM, DRAFT, Plan
 from specroll.slime.settings import KEY, has_engines, has_mtp, trained_kind_in
 
 _NO_TRAINER = "--debug-rollout-only starts no trainer"
@@ -17,7 +17,7 @@ def why_draft_is_not_trained(plan: Plan) -> str | None:
     if not command.get(ALGORITHM):
         return "the run has no draft"
     if not trained_kind_in(command.namespace()):
-        return f"the run speculates with {command.get(ALGORITHM)}, and specroll trains only EAGLE3"
+        return f"the run speculates with {command.get(ALGORITHM)}, which specroll does not train"
     return _NO_TRAINER if command.get("debug_rollout_only") else plan.frozen_because
 
 
@@ -53,6 +53,8 @@ def _draft(plan: Plan) -> str:
     if reason := why_draft_is_not_trained(plan):
         if trained_kind_in(args) and not is_disaggregated(args):
             return f"only monitored and restored, because {reason}"
+        if command.get(DRAFT) and not is_disaggregated(args):
+            return f"only guarded and checked for any change, because {reason}"
         return f"only monitored, because {reason}"
     return f"trained online, from {'an untrained one' if plan.new_draft else command.get(DRAFT)}"
 
@@ -62,9 +64,10 @@ def _steps(plan: Plan) -> str:
         return "the engines draft only as many tokens as pay, or none"
     if not plan.fixed_steps_because:
         return "the engines adapt the number of draft steps, as your own flags say"
+    steps = plan.settings.engine.draft_steps
     cost = " Until the draft has learnt, that slows rollouts down." if plan.new_draft else ""
     return (
-        f"always {plan.command.get(STEPS)} draft steps, because {plan.fixed_steps_because}.{cost} "
+        f"always {steps} draft steps, because {plan.fixed_steps_because}.{cost} "
         "No speed-up is measured, so no alarm says if the draft costs more than it saves"
     )
 
@@ -112,10 +115,11 @@ def summary(plan: Plan) -> list[str]:
             f"will say. If it does not, set {KEY}.converter"
         )
     lines = [
-        *(["Framework: miles. What is said of slime holds for it."] if plan.is_miles else []),
         f"Draft: {_draft(plan)}.",
         f"Target: {f'not verified, because {reason}' if reason else verified}.",
     ]
+    if plan.is_miles:
+        lines.insert(0, "Framework: miles. What is said of slime holds for it.")
     if trained_kind_in(plan.command.namespace()):
         lines.append(f"Speculation: {_steps(plan)}.")
     if not has_mtp(plan.command.namespace()) and (advice := _mtp_advice(plan)):
