@@ -73,20 +73,15 @@ class DraftTrainer:
         """Returns up to `count` sequences from `pool`, at random and without replacement."""
         return self._random.sample(pool, min(len(pool), count))
 
-    def update(
-        self,
-        sequences: Sequence[Features],
-        learning_rate: float,
-        max_anchors: int | None = None,
-    ) -> float | None:
-        """Takes one optimizer step on up to `max_anchors` anchors of each sequence.
+    def update(self, sequences: Sequence[Features], learning_rate: float) -> float | None:
+        """Takes one optimizer step on some anchors of each sequence.
 
         Returns the loss. If there is no loss, or it or the gradient is not finite, skips the step
         and returns None.
         """
         objective = self._objective()
         sums = torch.zeros(2, device=self.replicas.device)
-        max_anchors = max_anchors or _ANCHORS_PER_SEQUENCE.get(sums.device.type, 512)
+        max_anchors = _ANCHORS_PER_SEQUENCE.get(sums.device.type, 512)
         for features in sequences:
             if anchors := features.anchors.tolist():
                 chosen = self._random.sample(anchors, min(len(anchors), max_anchors))

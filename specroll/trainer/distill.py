@@ -13,7 +13,6 @@ from draft.base import BaseDraft, DraftShape, TrainedKind
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
 from draft.drafting import LossConfig
 from draft.features import Features
-from draft.training.distill import choose_vocabulary, learning_rates
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
 from specroll.config.settings import Config
@@ -22,6 +21,9 @@ from specroll.trainer.packing import HuggingFacePacker
 from specroll_core.attention import without_cudnn
 from specroll_core.errors import DraftError
 from specroll_core.masks import TokenMasks
+from specroll_core.vocab import VocabMap
+
+_WARMUP_SHARE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +78,21 @@ def untrained_for(
     kind: TrainedKind, episodes: Sequence[DistillSample], shape: DraftShape, head: Tensor, seed: int
 ) -> BaseDraft:
     """Returns an untrained draft whose vocabulary has the commonest tokens of `episodes`."""
-    sequences = ((torch.tensor(episode.tokens), episode.sampled) for episode in episodes)
-    vocab = choose_vocabulary(sequences, shape.draft_vocab_size, shape.vocab_size)
+    counts = torch.zeros(shape.vocab_size, dtype=torch.long)
+    seen = torch.zeros(shape.vocab_size, dtype=torch.bool)
+    for episode in episodes:
+        tokens = torch.tensor(episode.tokens)
+        counts += tokens[episode.sampled].bincount(minlength=shape.vocab_size)
+        seen[tokens] = True
+    # Policies copy from their prompts, so those tokens rank next.
+    vocab = VocabMap.most_frequent(2 * counts + seen, shape.draft_vocab_size)
     return kind.draft.untrained(shape, vocab, head, seed)
+
+
+def learning_rates(peak: float, updates: int) -> list[float]:
+    """Returns the learning rate of each update: a linear warm-up to `peak`, then a linear decay."""
+    shares = ((index + 0.5) / updates for index in range(updates))
+    return [peak * min(x / _WARMUP_SHARE, (1 - x) / (1 - _WARMUP_SHARE)) for x in shares]
 
 
 class Distiller:

@@ -16,7 +16,7 @@ from draft.eagle3 import model, unroll
 from draft.eagle3.loss import Eagle3Objective
 from draft.eagle3.model import Branches
 from draft.features import FeatureBuffer
-from draft.training.trainer import DraftTrainer
+from draft.training.trainer import _ANCHORS_PER_SEQUENCE, DraftTrainer
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from tests.support.engines import sync
@@ -179,7 +179,8 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-def test_a_16k_response_trains_without_a_square_or_a_full_vocabulary(qwen3):
+def test_a_16k_response_trains_without_a_square_or_a_full_vocabulary(qwen3, monkeypatch):
+    monkeypatch.setitem(_ANCHORS_PER_SEQUENCE, "cpu", 1024)
     length, vocab_size, small = 16_384, 151_936, qwen3.load_draft()
     matrix = torch.randn(vocab_size, 64, generator=torch.Generator().manual_seed(0))
     config = small.config.model_copy(update={"vocab_size": vocab_size})
@@ -187,9 +188,9 @@ def test_a_16k_response_trains_without_a_square_or_a_full_vocabulary(qwen3):
     trainer = DraftTrainer(draft, SimpleNamespace(embedding=matrix, head=matrix), LOSS_CONFIG)
     features = random_features(length, draft.vocab)
     with LargestTensor() as largest:
-        first = trainer.update([features], 1e-3, max_anchors=1024)
+        first = trainer.update([features], 1e-3)
     assert length < largest.elements < length**2 / 25
-    assert trainer.update([features], 1e-3, max_anchors=1024) < first
+    assert trainer.update([features], 1e-3) < first
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -2,13 +2,13 @@
 
 import torch
 
-from draft import Draft
 from draft.accept import REJECTION
 from draft.capture.hf import HuggingFaceTarget
 from draft.drafting import Drafting, LossConfig
 from draft.eagle3.config import DraftConfig
-from draft.training.distill import choose_vocabulary, learning_rates
+from draft.kinds import DEFAULT
 from draft.training.trainer import DraftTrainer
+from specroll.trainer.distill import DistillSample, learning_rates, untrained_for
 from tests.support.tiny import Tiny, features_of, new_model
 
 SAMPLED = LossConfig(Drafting(rule=REJECTION), temperature=1.0)
@@ -22,8 +22,10 @@ def build(folder):
     texts = model.generate(torch.randint(3, 333, (96, 1)), **sampling)
     target, config = HuggingFaceTarget(model), DraftConfig.for_target(model.config.to_dict(), 320)
     pool = [features_of(target, target.layers_for(config), text) for text in texts]
-    vocab = choose_vocabulary(((f.tokens, f.sampled) for f in pool), 320, 333)
-    trainer = DraftTrainer(Draft.untrained(config, vocab, target.head), target, SAMPLED)
+    episodes = [DistillSample(f.tokens.tolist(), f.sampled, f.masks) for f in pool]
+    trainer = DraftTrainer(
+        untrained_for(DEFAULT, episodes, config, target.head, 0), target, SAMPLED
+    )
     for rate in learning_rates(1e-2, 200):
         trainer.update(trainer.choose(pool), rate)
     trainer.snapshot(1).save(folder / "draft")
