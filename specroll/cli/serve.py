@@ -7,7 +7,8 @@ from argparse import ArgumentParser
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
-from draft import Draft
+from draft.base import TrainedKind
+from draft.kinds import DEFAULT, trained_kind
 from sglang_bridge.launch import spec as specs
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.reaper import ProcessReaper
@@ -17,18 +18,18 @@ from specroll.hub import DRAFT_FILES, local_folder
 from specroll.model_support import require_kind
 
 
-def _is_eagle3(flags: tuple[str, ...]) -> bool:
+def _algorithm_in(flags: tuple[str, ...]) -> str:
     parser = ArgumentParser(prog="SGLANG_FLAGS", add_help=False)
-    parser.add_argument("--speculative-algorithm", default="EAGLE3")
-    return str(parser.parse_known_args(flags)[0].speculative_algorithm).upper() == "EAGLE3"
+    parser.add_argument("--speculative-algorithm", default=DEFAULT.algorithms[0])
+    return str(parser.parse_known_args(flags)[0].speculative_algorithm)
 
 
-def _repaired_copy(draft: Path, model: Path, running: ExitStack) -> Path:
-    """Writes an EAGLE3 draft as SGLang needs it, into a folder that lasts as long as `running`."""
-    require_kind("eagle3", model)
+def _repaired_copy(kind: TrainedKind, draft: Path, model: Path, running: ExitStack) -> Path:
+    """Writes a draft as SGLang needs it, into a folder that lasts as long as `running`."""
+    require_kind(kind.name, model)
     folder = Path(tempfile.mkdtemp(prefix="specroll-draft-"))
     running.enter_context(closing(ProcessReaper(folders=[folder])))
-    Draft.load(draft, model).save(folder)
+    kind.draft.load(draft, model).save(folder)
     return folder
 
 
@@ -40,13 +41,15 @@ def serve_engine(model: str, draft: str | None, port: int, flags: tuple[str, ...
         raise ConfigError(f"{problem}.")
     model_folder = local_folder(model)
     draft_folder = local_folder(draft, DRAFT_FILES) if draft else None
+    kind = trained_kind(_algorithm_in(flags))
     # An interrupt is the normal way to stop a server, so it is not a failure.
     with suppress(KeyboardInterrupt), ExitStack() as running:
-        if draft_folder and _is_eagle3(flags):
-            draft_folder = _repaired_copy(draft_folder, model_folder, running)
+        if draft_folder and kind:
+            draft_folder = _repaired_copy(kind, draft_folder, model_folder, running)
         spec = specs.EngineSpec(
             model=model_folder,
             draft=draft_folder,
+            kind=kind or DEFAULT,
             device=specs.default_device(),
             tensor_parallel=specs.tensor_parallel_in(flags),
             extra_flags=flags,
