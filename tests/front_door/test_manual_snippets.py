@@ -210,6 +210,7 @@ def update_from_megatron(block, tiny):
 
     chunks = megatron.build(tiny.load().config, tp=1, pp=1, adapt=megatron_training.adapt)
     megatron.randomise(chunks)
+    torch.manual_seed(0)
     data = [[torch.randint(333, (16,)) for _ in range(4)] for _ in range(4)]
     names = run(
         block,
@@ -224,7 +225,7 @@ def update_from_megatron(block, tiny):
 
 @runs("api.md", "MegatronTarget(")
 def test_a_draft_learns_from_megatron(block, qwen3):
-    assert on_ranks(1, update_from_megatron, block, qwen3) == [(16, 1)]
+    assert on_ranks(1, update_from_megatron, block, qwen3) == [(16, qwen3.load_draft().version + 1)]
 
 
 def test_the_tutorial_runs_as_written(engine, tmp_path, monkeypatch):

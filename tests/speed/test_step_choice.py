@@ -165,6 +165,8 @@ def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
 
     async def rewritten(client):
         reply = await handshake(client)
+        if reply.decode_stats is None:  # until the engine's first step
+            return reply
         spent_s = reply.decode_stats.spent_s
         slow_s = min([spent_s, *placeholders_s])
         plain_s = slow_s / 2 + (spent_s - slow_s) * 2
