@@ -111,7 +111,7 @@ def train_draft(
     """
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
-    ranks: Ranks[None] = Ranks()
+    ranks = Ranks()
     with ExitStack() as held:
         # Before any long work, which would be lost if the folder could not be made.
         ranks.run_on_rank0(lambda: held.enter_context(claimed(out)))
@@ -124,7 +124,7 @@ def _train_draft(
     prompts: Path | list[Prompt] | None,
     saved: Path | None,
     start: str | None,
-    ranks: Ranks[None],
+    ranks: Ranks,
 ) -> None:
     silence_transformers()
     model, device = local_folder(config.model_name), policy_device(config)

@@ -1,18 +1,13 @@
 """Collects evidence from running engines: their settings and their results on the probe."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sglang_bridge.client import EngineClient
-from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.engine_status import engine_status
 from sglang_bridge.errors import EngineError, EngineRefusalError, NotFiniteError
 from sglang_bridge.generation import Generation
 from sglang_bridge.probe import Probe, reading
 from specroll.monitor.diagnose import EngineHealth
-
-Expect = Callable[[Sequence[Sequence[int]], Sequence[Sequence[int]]], AcceptCounts]
-"""A function that predicts accept counts from the probe's prompts and an engine's replies."""
 
 _ONE_TOKEN = Probe([range(8)], new_tokens=1)
 """Shows whether the target's log-probs are finite, where there is no draft to measure."""
@@ -57,19 +52,3 @@ async def examine(
     health.probe = reading(replies)
     health.greedy_is_not_argmax = any(reply.passed_over_best for reply in replies)
     return [reply.tokens for reply in replies]
-
-
-def add_expectations(
-    fleet: Sequence[EngineHealth], probe: Probe, replies: Sequence[list[list[int]]], expect: Expect
-) -> None:
-    """Sets each engine's `expected` counts from its replies to the probe.
-
-    Engines mostly give the same replies, so each distinct set is predicted only once.
-    """
-    known: dict[str, AcceptCounts] = {}
-    for health, engine_replies in zip(fleet, replies, strict=True):
-        if engine_replies:
-            key = str(engine_replies)
-            if key not in known:
-                known[key] = expect(probe.token_prompts, engine_replies)
-            health.expected = known[key]

@@ -13,7 +13,7 @@ from sglang_bridge.protocol import Handshake
 from specroll.asyncio_utils import run_sync
 from specroll.config.settings import MonitorSettings
 from specroll.monitor.alarms import ADVICE, Alarm
-from specroll.monitor.collect import Expect, add_expectations, examine
+from specroll.monitor.collect import examine
 from specroll.monitor.diagnose import (
     MIN_TOLERANCE,
     EngineHealth,
@@ -37,13 +37,11 @@ class FleetCheck:
         settings: MonitorSettings,
         client_for: Callable[[str], EngineClient],
         *,
-        expect: Expect | None,
         check_grammars: bool,
         algorithm: str | None,
     ) -> None:
         self._settings = settings
         self._client_for = client_for
-        self._expect = expect
         self._check_grammars = check_grammars
         self._algorithm = algorithm
         self._probe: Probe | None = None
@@ -159,37 +157,38 @@ class FleetCheck:
         }
         return replies
 
-    def check(
-        self, reports: Sequence[EngineReport], traffic: Traffic, *, probes: bool, may_defer: bool
-    ) -> list[Alarm]:
-        """Examines the engines of a sync that has just ended, and returns their alarms.
-
-        With `may_defer`, and if nothing seems wrong, the trainer's prediction of the probe is left
-        to `finish_check`.
-        """
+    def examine(self, reports: Sequence[EngineReport], traffic: Traffic, *, probes: bool) -> None:
+        """Gathers the evidence on the engines of a sync that has just ended."""
         engines = [self._evidence(report, traffic) for report in reports]
-        fleet = [health for _, health in engines]
-        replies = run_sync(self._examine(engines, self._probe if probes else None))
-        self._latest, self._waiting_replies = list(zip(reports, fleet, strict=True)), replies
-        if not (may_defer and self._tolerance) or any(
-            alarm.name not in ADVICE for alarm in diagnose(fleet, self._tolerance)
-        ):
-            self._predict_probe()
-        return diagnose(fleet, self._tolerance or MIN_TOLERANCE)
+        self._waiting_replies = run_sync(self._examine(engines, self._probe if probes else None))
+        self._latest = list(zip(reports, (health for _, health in engines), strict=True))
 
-    def _predict_probe(self) -> None:
+    def unpredicted(self) -> list[tuple[Sequence[Sequence[int]], list[list[int]]]]:
+        """Returns the probe's prompts with each distinct set of replies. Most engines agree."""
+        distinct = {str(replies): replies for replies in self._waiting_replies if replies}
+        return [(self._probe.token_prompts, one) for one in distinct.values() if self._probe]
+
+    @property
+    def can_defer(self) -> bool:
+        """Whether nothing seems wrong, so that the probe's prediction can wait."""
+        is_calibrated = bool(self._tolerance and self.unpredicted())
+        return is_calibrated and all(alarm.name in ADVICE for alarm in self.alarms())
+
+    def settle(self, expected: Sequence[AcceptCounts]) -> None:
+        """Takes the counts that the trainer predicts for `unpredicted`, or none if it cannot."""
         fleet = [health for _, health in self._latest]
-        replies, self._waiting_replies = self._waiting_replies, []
-        if self._probe and self._expect and any(replies):
-            add_expectations(fleet, self._probe, replies, self._expect)
+        if expected:
+            known = dict(zip((str(one) for _, one in self.unpredicted()), expected, strict=True))
+            for health, replies in zip(fleet, self._waiting_replies, strict=True):
+                health.expected = known.get(str(replies))
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)
+        self._waiting_replies = []
         self._judged = {health.engine: health for health in fleet}
 
-    def finish_check(self) -> list[Alarm]:
-        """Judges the probe that `check` deferred. Policy and draft must not have changed since."""
-        if not self._waiting_replies:
-            return []
-        self._predict_probe()
+    def alarms(self) -> list[Alarm]:
+        return diagnose([health for _, health in self._latest], self._tolerance or MIN_TOLERANCE)
+
+    def probe_alarms(self) -> list[Alarm]:
         return probe_alarms(list(self._judged.values()), self._tolerance or MIN_TOLERANCE)
 
     def handshakes(self) -> list[Handshake]:

@@ -13,7 +13,6 @@ from specroll.console import note
 from specroll.errors import HealthError
 from specroll.monitor.alarms import ADVICE, FLEET, Alarm, AlarmLog, tolerating
 from specroll.monitor.collapse import COLLAPSED_KEY, RewardWatch
-from specroll.monitor.collect import Expect
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.failures import FailureWatch
 from specroll.monitor.fleet import FleetCheck
@@ -34,8 +33,8 @@ class RowWatch(Protocol):
 class Monitor:
     """Checks the engines and the policy, raises alarms, and logs each iteration's metrics.
 
-    A loop calls `after_training` with the trainer's numbers, `after_sync` whenever it has synced
-    the engines, and `end_step` once an iteration. `step` returns the current iteration.
+    A loop calls `after_training` with the trainer's numbers, `examine_engines` and `judge_engines`
+    whenever it has synced the engines, and `end_step` once an iteration.
     """
 
     def __init__(
@@ -43,21 +42,16 @@ class Monitor:
         settings: MonitorSettings,
         client_for: Callable[[str], EngineClient],
         logger: RunLogger,
-        step: Callable[[], int],
         *,
-        expect: Expect | None,
         check_grammars: bool,
         algorithm: str | None,
     ) -> None:
         self._settings = settings
         self._logger = logger
-        self._step = step
+        self.step = 0
+        """The iteration under which alarms are logged, which the loop sets."""
         self.fleet = FleetCheck(
-            settings,
-            client_for,
-            expect=expect,
-            check_grammars=check_grammars,
-            algorithm=algorithm,
+            settings, client_for, check_grammars=check_grammars, algorithm=algorithm
         )
         self.policy = PolicyWatch(settings.max_logprob_gap)
         self.rewards = RewardWatch()
@@ -82,7 +76,7 @@ class Monitor:
         news = self._alarm_log.new_alarms(alarms)
         for alarm in alarms:
             if alarm in news or alarm.repaired:
-                self._logger.event(self._step(), alarm, alarm in news)
+                self._logger.event(self.step, alarm, alarm in news)
         self._alarms += alarms
         self._new_alarm_count += len(news)
         self._unrepaired += [a for a in alarms if not (a.repaired or a.name in ADVICE)]
@@ -97,26 +91,25 @@ class Monitor:
         self.announce(self.policy.observe(reading.gap, reading.grad_norm, precision))
         self._gap = reading.gap
 
-    def after_sync(
-        self,
-        reports: Sequence[EngineReport],
-        traffic: Traffic | None = None,
-        *,
-        may_defer: bool = False,
-    ) -> None:
-        """Examines the engines, from the reports of a sync that has repaired what it could.
-
-        With `may_defer`, the probe may be judged only in `finish_check`.
-        """
-        if not reports:
-            return
+    def examine_engines(self, reports: Sequence[EngineReport], traffic: Traffic | None) -> None:
+        """Probes the engines, from the reports of a sync that has repaired what it could."""
         probes = not (traffic and self.policy.is_suspect)  # or else the probe says nothing
-        alarms = self.fleet.check(reports, traffic or Traffic(), probes=probes, may_defer=may_defer)
+        self.fleet.examine(reports, traffic or Traffic(), probes=probes)
         self.policy.is_not_finite_on_engines = self.fleet.policy_is_not_finite
-        self.announce(alarms)
 
-    def finish_check(self) -> None:
-        self.announce(self.fleet.finish_check())
+    def judge_engines(self, expected: Sequence[AcceptCounts] | None = ()) -> None:
+        """Raises the alarms of that examination.
+
+        `expected` is what a trainer predicts for `fleet.unpredicted`. None leaves it to
+        `judge_probe`.
+        """
+        if expected is not None:
+            self.fleet.settle(expected)
+        self.announce(self.fleet.alarms())
+
+    def judge_probe(self, expected: Sequence[AcceptCounts]) -> None:
+        self.fleet.settle(expected)
+        self.announce(self.fleet.probe_alarms())
 
     def enforce(self) -> None:
         """Raises `HealthError` if an alarm since the last call is to stop the run.

@@ -1,33 +1,38 @@
-"""Samples a rollout in the background, and again the groups that it lost when an engine died."""
+"""Samples a session's rollouts in the background, and keeps track of those that are under way."""
 
 import time
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from rollout import Prompt, Trajectory
-from rollout.runner import OnGroup
+from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings, Trajectory
+from rollout.task_checks import reward_functions
 from sglang_bridge.errors import EngineError
 from specroll.asyncio_utils import EventLoopThread, Job
 from specroll.console import progress
+from specroll.session.iteration import Groups
 
-_MAX_RECOVERIES = 2
-"""The most recoveries in one rollout. It is limited because a prompt may be killing the engine."""
 _PROGRESS_EVERY_S = 0.2
-
-RollOut = Callable[[Sequence[str], list[Prompt], OnGroup], Coroutine[Any, Any, object]]
-Recover = Callable[["Rollout"], Sequence[str] | None]
-"""Returns the engines on which to try a rollout again, or None if nothing has changed for them."""
 
 
 class Rollout:
-    """A group for each prompt, sampled from the weights of `version` or later ones."""
+    """A group for each prompt, sampled from the weights of `version` or later ones.
+
+    An attempt is a `start` and a `wait`. If an engine dies, another attempt samples what was lost.
+    """
 
     def __init__(
-        self, loop: EventLoopThread, prompts: list[Prompt], version: int, roll_out: RollOut
+        self,
+        loop: EventLoopThread,
+        manager: RolloutManager,
+        prompts: list[Prompt],
+        version: int,
+        samples: int | None,
     ) -> None:
-        self._loop, self._prompts, self._roll_out = loop, prompts, roll_out
+        self._loop, self._manager, self._prompts, self._samples = loop, manager, prompts, samples
         self.version = version
-        self.groups: list[list[Trajectory]] = [[] for _ in prompts]
+        self.groups: Groups = [[] for _ in prompts]
+        """The groups that have finished, even after an error or Ctrl-C. The others are empty."""
         self.seconds = 0.0
         """How long the sampling took, whether or not anyone waited for it."""
         self.is_claimed = False
@@ -36,8 +41,14 @@ class Rollout:
         """Whether an engine has restarted or left service since the latest attempt began."""
         self._urls: Sequence[str] = ()
         self._job: Job[EngineError | None]
+        self._error: EngineError | None = None
 
-    def _lost(self) -> list[int]:
+    @property
+    def episodes(self) -> list[Trajectory]:
+        return [episode for group in self.groups for episode in group]
+
+    @property
+    def lost(self) -> list[int]:
         """A group that lost an episode counts in full: its survivors are biased to short ones."""
         return [
             index
@@ -48,27 +59,32 @@ class Rollout:
     @property
     def suspects(self) -> set[str]:
         """The engines that have had faults."""
-        return {url for group in self.groups for episode in group for url, _ in episode.faults}
+        return {url for episode in self.episodes for url, _ in episode.faults}
+
+    async def _attempt(self) -> EngineError | None:
+        started, lost = time.perf_counter(), self.lost
+
+        def keep(number: int, group: list[Trajectory]) -> None:
+            self.groups[lost[number]] = group
+
+        try:
+            await self._manager.rollout(
+                self._urls,
+                [self._prompts[index] for index in lost],
+                samples_per_prompt=self._samples,
+                weight_version=str(self.version),
+                on_group=keep,
+            )
+        except EngineError as error:
+            return error
+        finally:
+            self.seconds += time.perf_counter() - started
+        return None
 
     def start(self, urls: Sequence[str]) -> None:
         """Begins to sample the groups that are missing or lost."""
-        pending = self._lost()
-
-        def keep(number: int, group: list[Trajectory]) -> None:
-            self.groups[pending[number]] = group
-
-        async def attempt() -> EngineError | None:
-            started = time.perf_counter()
-            try:
-                await self._roll_out(urls, [self._prompts[index] for index in pending], keep)
-            except EngineError as error:
-                return error
-            finally:
-                self.seconds += time.perf_counter() - started
-            return None
-
         self._urls, self.met_a_restart = urls, False
-        self._job = self._loop.start(attempt)
+        self._job = self._loop.start(self._attempt)
 
     def confine_to(self, serving: Collection[str]) -> None:
         """Ends the attempt if it uses another engine, which may be paused and never answer."""
@@ -80,28 +96,92 @@ class Rollout:
         """Ends the attempt, and waits until its environments are closed."""
         self._job.cancel()
 
-    def _attempt_error(self, title: str) -> EngineError | None:
+    def wait(self, title: str) -> None:
+        """Waits until the attempt has ended. An engine's error is left to `result`."""
         with progress(title, len(self.groups)) as advance:
             shown = 0
             while not self._job.ends_within(_PROGRESS_EVERY_S):
-                advance((done := sum(map(bool, self.groups))) - shown)
+                done = sum(map(bool, self.groups))
+                advance(done - shown)
                 shown = done
         if self._job.was_cancelled:
-            return EngineError("An engine left service during the rollout.")
-        return self._job.result()
+            self._error = EngineError("An engine left service during the rollout.")
+        else:
+            self._error = self._job.result()
 
-    def wait(self, title: str, recover: Recover) -> list[list[Trajectory]]:
-        """Returns the groups. Any error, and Ctrl-C, leave those that did finish in `groups`."""
-        try:
-            error = self._attempt_error(title)
-            for _ in range(_MAX_RECOVERIES):
-                if not (self._lost() and (urls := recover(self))):
-                    break
-                self.start(urls)
-                error = self._attempt_error(title)
-        finally:
-            self.cancel()
-        groups = self.groups
-        if error and not (all(groups) and any(not e.error for group in groups for e in group)):
-            raise error
-        return groups
+    def result(self) -> Groups:
+        """Returns the groups, or raises the last attempt's error if they are of no use."""
+        is_usable = all(self.groups) and any(not episode.error for episode in self.episodes)
+        if self._error and not is_usable:
+            raise self._error
+        return self.groups
+
+
+class Rollouts:
+    """Holds the rollout managers, one for each distinct set of settings, and their event loop.
+
+    `task` has the task's functions, as keyword arguments of `RolloutManager`.
+    """
+
+    def __init__(
+        self, settings: RolloutSettings, model: Path, task: Mapping[str, Any], admin_key: str | None
+    ) -> None:
+        reward_functions(task["reward"], task["environment"], task["group_reward"])
+        self._settings, self._model = settings, model
+        # The monitor checks the engines, as `monitor.on_alarm` says.
+        self._arguments = {**task, "admin_key": admin_key, "check_engines": False}
+        self._managers: dict[str, RolloutManager] = {}
+        self._manager(settings)  # refuses a bad task before any engine starts
+        self._loop = EventLoopThread()
+        self.pending: list[Rollout] = []
+        """The rollouts that have begun and have not been collected, oldest first."""
+
+    def _manager(self, settings: RolloutSettings) -> RolloutManager:
+        key = repr(settings)
+        if key not in self._managers:
+            self._managers[key] = RolloutManager(self._model, settings, **self._arguments)
+        return self._managers[key]
+
+    def start(
+        self,
+        urls: Sequence[str],
+        prompts: list[Prompt],
+        version: int,
+        settings: RolloutSettings | None = None,
+        samples: int | None = None,
+    ) -> Rollout:
+        """Begins a rollout, which stays in `pending` until `end`."""
+        manager = self._manager(settings or self._settings)
+        rollout = Rollout(self._loop, manager, prompts, version, samples)
+        rollout.start(urls)
+        self.pending.append(rollout)
+        return rollout
+
+    def oldest_unclaimed(self) -> Rollout:
+        for rollout in self.pending:
+            if not rollout.is_claimed:
+                return rollout
+        raise RolloutError("No rollout is under way. Call `submit` before `next_batch`.")
+
+    def end(self, rollout: Rollout) -> None:
+        rollout.cancel()
+        self.pending = [other for other in self.pending if other is not rollout]
+
+    def check_staleness(self, version: int) -> None:
+        """Raises `RolloutError` if a sync to `version` would make a pending rollout too old."""
+        oldest = min((rollout.version for rollout in self.pending), default=version)
+        limit = self._settings.max_staleness
+        if version - oldest > limit:
+            raise RolloutError(
+                f"A rollout that began in step {oldest} is still to be collected, and this sync "
+                f"would make its tokens {version - oldest} weight versions old. Wait for its batch "
+                f"first, or raise rollout.max_staleness from {limit}. Nothing was synced."
+            )
+
+    def close(self) -> None:
+        """Cancels what is under way, and ends the Ray workers and the event loop."""
+        while self.pending:
+            self.pending.pop().cancel()
+        for manager in self._managers.values():
+            manager.close()
+        self._loop.close()

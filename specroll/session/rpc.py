@@ -3,8 +3,9 @@
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
@@ -13,7 +14,6 @@ from weight_sync import SourceError, SyncError
 from weight_sync.distributed import broadcast_from_rank0
 
 T = TypeVar("T")
-Worker = TypeVar("Worker")
 Arguments = ParamSpec("Arguments")
 
 # The other ranks wait here for whole rollouts, which may exceed the trainer's own timeout.
@@ -28,18 +28,29 @@ def _picklable(error: BaseException) -> BaseException:
     return RuntimeError(f"A rank failed with {error!r}.")
 
 
-class Ranks(Generic[Worker]):
-    """The trainer's ranks, linked by a separate gloo group. A single process needs no group."""
+@dataclass(frozen=True)
+class _Call:
+    owner: type
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    gathers: bool
 
-    worker: Worker
-    """This rank's object, whose methods `collective_rpc` calls."""
+
+class Ranks:
+    """The trainer's ranks, linked by a separate gloo group. A single process needs no group."""
 
     def __init__(self) -> None:
         self.size = dist.get_world_size() if dist.is_initialized() else 1
         self.is_first = self.size == 1 or dist.get_rank() == 0
-        self._group: Any = (
-            dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
-        )
+        self._group: Any = None
+        if self.size > 1:
+            self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+        self._workers: dict[type, object] = {}
+
+    def register(self, worker: object) -> None:
+        """Has `worker` answer, on this rank, the calls that rank 0 makes to one of its type."""
+        self._workers[type(worker)] = worker
 
     def _broadcast(self, message: Any = None) -> Any:
         return broadcast_from_rank0(message, self._group) if self.size > 1 else message
@@ -51,30 +62,32 @@ class Ranks(Generic[Worker]):
             dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def _announce(self, method: Any, args: Any, kwargs: Any, *, gathers: bool) -> None:
+        self._broadcast(_Call(type(method.__self__), method.__name__, args, kwargs, gathers))
+
     def collective_rpc(
-        self,
-        method: Callable[Concatenate[Worker, Arguments], T],
-        /,
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
+        self, method: Callable[Arguments, T], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> T:
-        """Calls `method` on every rank's worker, and returns rank 0's result.
+        """Calls a worker's `method` on every rank that has such a worker. Returns rank 0's result.
 
         Only rank 0 calls this, inside `run_on_rank0`, where the other ranks wait for such calls.
         """
-        self._broadcast((method, (args, kwargs, False)))
-        return method(self.worker, *args, **kwargs)
+        self._announce(method, args, kwargs, gathers=False)
+        return method(*args, **kwargs)
 
     def gather_rpc(
-        self,
-        method: Callable[Concatenate[Worker, Arguments], T],
-        /,
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
+        self, method: Callable[Arguments, T], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> list[T]:
-        """Does what `collective_rpc` does, and returns every rank's result. None may raise."""
-        self._broadcast((method, (args, kwargs, True)))
-        return self.gather(method(self.worker, *args, **kwargs))
+        """Returns every rank's result. All must have the worker, and none may raise."""
+        self._announce(method, args, kwargs, gathers=True)
+        return self.gather(method(*args, **kwargs))
+
+    def _serve(self, call: _Call) -> None:
+        if call.owner in self._workers:
+            with suppress(SyncError, SourceError, DraftError):  # rank 0 gets the same error
+                value = getattr(self._workers[call.owner], call.method)(*call.args, **call.kwargs)
+                if call.gathers:
+                    self.gather(value)
 
     def run_on_all_ranks(self, work: Callable[[], object]) -> None:
         """Runs `work` on every rank, and raises any rank's error on all. All must call this."""
@@ -96,17 +109,13 @@ class Ranks(Generic[Worker]):
             try:
                 result = work()
             except BaseException as error:
-                self._broadcast((None, (None, _picklable(error))))
+                self._broadcast((None, _picklable(error)))
                 raise
-            self._broadcast((None, (result, None)))
+            self._broadcast((result, None))
             return result
-        while (message := self._broadcast())[0] is not None:
-            with suppress(SyncError, SourceError, DraftError):  # rank 0 gets the same error
-                method, (args, kwargs, gathers) = message
-                value = method(self.worker, *args, **kwargs)
-                if gathers:
-                    self.gather(value)
-        outcome: tuple[T, BaseException | None] = message[1]
-        if outcome[1]:
-            raise outcome[1]
-        return outcome[0]
+        while isinstance(message := self._broadcast(), _Call):
+            self._serve(message)
+        result, failure = message
+        if failure:
+            raise failure
+        return result

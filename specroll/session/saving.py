@@ -28,11 +28,12 @@ class Saver:
         self,
         config: Config,
         run: RunFolder,
-        ranks: Ranks[TrainerWorker],
+        ranks: Ranks,
+        trainer: TrainerWorker,
         monitor: Monitor,
         step: int,
     ) -> None:
-        self._run, self._ranks, self._monitor = run, ranks, monitor
+        self._run, self._ranks, self._trainer, self._monitor = run, ranks, trainer, monitor
         self._retention = Retention(
             run.checkpoints, config.checkpoint.keep, step - 1, config.rollout.max_staleness
         )
@@ -62,7 +63,7 @@ class Saver:
     @contextmanager
     def checkpointing(self, step: int) -> Iterator[Path]:
         """Yields a new checkpoint's folder with the draft in it, and completes it afterwards."""
-        eagle3 = self._ranks.worker.eagle3
+        eagle3 = self._trainer.eagle3
         manifest = Manifest(
             step=step,
             has_draft=bool(eagle3 and not eagle3.needs_distilling),
@@ -70,7 +71,7 @@ class Saver:
             probe=self._monitor.fleet.frozen_probe,
         )
         with checkpoints.writing(self._run.checkpoints, manifest) as folder:
-            self._ranks.collective_rpc(TrainerWorker.save, folder / "draft")
+            self._ranks.collective_rpc(self._trainer.save, folder / "draft")
             yield folder
         self._saved_step = step
         if self._stopped(step).exists():
@@ -90,10 +91,10 @@ class Saver:
         folder = self._stopped(step)
         try:
             with atomic_folder(folder) as partial:
-                for problem in self._ranks.gather_rpc(TrainerWorker.save_weights, partial):
+                for problem in self._ranks.gather_rpc(self._trainer.save_weights, partial):
                     if problem:
                         raise OSError(problem)
-            self._ranks.collective_rpc(TrainerWorker.save, self._run.draft)
+            self._ranks.collective_rpc(self._trainer.save, self._run.draft)
         except OSError as error:  # it must not hide the alarm
             note(f"Warning: saving the run before it stops has failed: {error}.")
             return

@@ -87,7 +87,7 @@ class Session:
         given = config if isinstance(config, Config) else load_config(config)
         if resume and out is None:
             raise ConfigError("`resume` needs `out`, the folder of the run.")
-        self._ranks: Ranks[TrainerWorker] = Ranks()
+        self._ranks = Ranks()
         models = self._ranks.run_on_rank0(lambda: resolve_revisions(given, out if resume else None))
         self.config = with_models(given, *models)
         if urls is None:
@@ -96,7 +96,8 @@ class Session:
         self._checkpoint_to_load = checkpoint = self._ranks.run_on_rank0(
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
-        self._trainer = self._ranks.worker = TrainerWorker(self.config, policy, checkpoint)
+        self._trainer = TrainerWorker(self.config, policy, checkpoint)
+        self._ranks.register(self._trainer)
         self.step = checkpoint.manifest.step if checkpoint else 0
         self._is_closed = self._has_seen_lone_episodes = False
 

@@ -121,9 +121,9 @@ class Rollouts:
         data_source: Any,
         *,
         evaluation: bool,
-        weight_version: Callable[[], int | None] = lambda: None,
+        weight_version: int | None = None,
     ) -> Any:
-        """Returns the output of a rollout. `weight_version` gives that of the engines' target."""
+        """Returns the output of a rollout. `weight_version` is that of the engines' target."""
         args = self.args
         function = load(rollout_function(args, self._chain, evaluation=evaluation))
         is_class: bool = inspect.isclass(function)
@@ -135,7 +135,7 @@ class Rollouts:
         request = (
             types.RolloutFnEvalInput(rollout_id)
             if evaluation
-            else types.RolloutFnTrainInput(rollout_id, weight_version=weight_version())
+            else types.RolloutFnTrainInput(rollout_id, weight_version=weight_version)
         )
         caller = module(args, "rollout.inference_rollout.compatibility")
         return caller.call_rollout_function(self._objects[function], request)

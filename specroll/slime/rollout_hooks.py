@@ -121,8 +121,6 @@ class RolloutHooks:
             settings.monitor,
             self.engines.client,
             RunLogger(run, WandbLogger(WandbSettings(), None, {}), host_logs_rows=True),
-            lambda: self._rollout_id,
-            expect=None,
             check_grammars=constrains(args, settings),
             algorithm=kind.draft.algorithm if kind else None,
         )
@@ -197,7 +195,8 @@ class RolloutHooks:
 
     def prepare(self, rollout_id: int, *, evaluation: bool = False) -> None:
         """Syncs the newest draft into the engines and checks them, before a rollout."""
-        started, self._rollout_id = time.perf_counter(), rollout_id
+        started = time.perf_counter()
+        self._rollout_id = self._monitor.step = rollout_id
         if self._first_rollout_id is None and not evaluation:
             self._first_rollout_id = rollout_id
         self._talk_to_trainer()  # at once, since an asynchronous trainer is starting too
@@ -209,7 +208,8 @@ class RolloutHooks:
         reports = run_sync(self.engines.reconcile(None if evaluation else rollout_id, draft))
         self._talk_to_trainer()
         self._monitor.announce(self._targets.alarms + self._mtp.alarms)
-        self._monitor.after_sync(reports, self._traffic({}))
+        self._monitor.examine_engines(reports, self._traffic({}))
+        self._monitor.judge_engines()
         if not self.engines.serving:
             raise EngineError(
                 "\n".join(["No engine can serve.", *(str(r.problem) for r in reports)])
@@ -227,11 +227,11 @@ class RolloutHooks:
     def run(self, rollout_id: int, data_source: Any, *, evaluation: bool) -> Any:
         """Calls the user's rollout function, or the framework's own."""
         self._data_source = data_source
+        version = None
+        if framework.is_miles(self.args) and not evaluation:
+            version = run_sync(self.engines.weight_version())
         return self.functions.run(
-            rollout_id,
-            data_source,
-            evaluation=evaluation,
-            weight_version=lambda: run_sync(self.engines.weight_version()),
+            rollout_id, data_source, evaluation=evaluation, weight_version=version
         )
 
     def _traffic(self, counts: dict[str, AcceptCounts], rollout_s: float = 0.0) -> Traffic:
