@@ -28,7 +28,7 @@ FIXES = WEIGHT_FAULTS | {
     "off-policy. With --colocate, --update-weight-transport disk needs --release-train. Otherwise "
     "run slime with --check-weight-update-equal.",
     "engines-disagree": "Give --model and --draft, to see which is right.",
-    "wrong-algorithm": "Restart it with --speculative-algorithm EAGLE3.",
+    "wrong-algorithm": "Restart it with the draft's --speculative-algorithm.",
     "plugin-missing": "Install this specroll beside SGLang, add it to SGLANG_PLUGINS if that is "
     "set, and restart the engine.",
     "lossy-acceptance": "It changes what is sampled. Set --speculative-accept-threshold-single "
@@ -42,7 +42,7 @@ FIXES = WEIGHT_FAULTS | {
     "draft-not-running": "Restart the engine from this draft's config.json: its aux layers or "
     "RoPE may differ.",
     "bad-engine": "Restart it with the flags, the draft folder and the SGLang of the others.",
-    "draft-accepts-nothing": "It is dead or out of its domain. For an EAGLE3 draft, `specroll "
+    "draft-accepts-nothing": "It is dead or out of its domain. For a trained draft, `specroll "
     "doctor URL --model MODEL --draft DRAFT` tells which. For MTP layers, check that the "
     "checkpoints of both the engine and the trainer have them.",
     "draft-unsuited": "Train the draft on this traffic: raise draft.time_share, or run `specroll "

@@ -1,18 +1,14 @@
 """Logs a run's metrics and alarms: first to its folder, then to wandb and the terminal."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from draft.accept import RULES
-from draft.training.online import UpdateResult
 from rollout.metrics import Metrics
 from specroll.console import note
 from specroll.monitor.alarms import Alarm, tolerating
 from specroll.monitor.episodes import EpisodeRow, varied
 from specroll.monitor.wandb import WandbLogger
 from specroll.storage.run_dir import RunFolder
-
-CAPTURED_KEY = "draft/captured_tokens"
 
 
 class RunLogger:
@@ -45,36 +41,17 @@ class RunLogger:
         row: Mapping[str, float],
         engines: Mapping[str, Metrics],
         episodes: Iterable[EpisodeRow],
-        on_failure: Callable[[Alarm], object] | None = None,
-    ) -> None:
+    ) -> list[Alarm]:
         """Logs an iteration's metrics, with tables of its engines and of a few episodes.
 
-        An error goes to `on_failure`, or else only to the terminal and to wandb.
+        It returns an alarm for each part that could not be written.
         """
-        on_failure = on_failure or self._tell
-        with tolerating("metrics.jsonl", on_failure):
+        failures: list[Alarm] = []
+        with tolerating("metrics.jsonl", failures.append):
             if self._run:
                 self._run.log_metrics({k: v if math.isfinite(v) else None for k, v in row.items()})
         tables = {"tables/engines": [{"engine": url, **one} for url, one in engines.items()]}
-        with tolerating("the table of episodes", on_failure):
+        with tolerating("the table of episodes", failures.append):
             tables["tables/episodes"] = [one.as_columns() for one in varied(list(episodes))]
         self._tracker.log(row, tables, axes_only=self._host_logs_rows)
-
-
-def draft_update_metrics(
-    result: UpdateResult, coverage: float | None, lag: int | None, captured: int | None
-) -> Metrics:
-    """Returns the `draft/` metrics of an online update, and warns if it dropped anything."""
-    if result.dropped:
-        note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
-    return {
-        "draft/loss": result.loss,
-        **{f"draft/accept_length_{name}": result.by_rule.get(name) for name in RULES},
-        "draft/lag": lag,
-        CAPTURED_KEY: captured,
-        "draft/vocab_coverage": coverage,
-        "draft/updates": result.updates,
-        "draft/dropped": result.dropped,
-        "draft/remapped_tokens": result.remapped_tokens,
-        "draft/train_s": result.seconds,
-    }
+        return failures

@@ -16,10 +16,11 @@ from specroll.monitor.collapse import COLLAPSED_KEY, RewardWatch
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.failures import FailureWatch
 from specroll.monitor.fleet import FleetCheck
-from specroll.monitor.logger import CAPTURED_KEY, RunLogger
+from specroll.monitor.logger import RunLogger
 from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, DivergedError, PolicyReading, PolicyWatch
 from specroll.monitor.traffic import Traffic
 from specroll.monitor.trends import RuleWatch, SpeedupWatch, TrafficWatch
+from specroll.trainer.draft_learner import CAPTURED_KEY
 from weight_sync import EngineReport
 
 
@@ -148,10 +149,10 @@ class Monitor:
         for watch in self._row_watches:
             with self.tolerating(type(watch).__name__):
                 self.announce(watch.observe(row))
-        drafts = (engine.draft for engine in self.fleet.handshakes() if engine.draft)
-        uses_rejection = any(draft.rule == "rejection" for draft in drafts)
-        with self.tolerating("the advice on rejection sampling"):
-            if advice := self._rules.observe(dict(row), uses_rejection=uses_rejection):
+        rules = [engine.draft.rule for engine in self.fleet.handshakes() if engine.draft]
+        with self.tolerating("the advice on the rule of acceptance"):
+            advice = self._rules.observe(row, rules[0]) if rules else None
+            if advice:
                 note(advice)
         if row.get(CAPTURED_KEY) == 0:
             evidence = "the trainer kept the hidden states of no sampled token"
@@ -206,7 +207,7 @@ class Monitor:
                 summary |= {f"engine/{number}/{key}": value for key, value in metrics.items()}
         row = measured_only(summary | self._health_metrics()) | own
         row |= {key: value for key, value in (extra or {}).items() if key not in row}
-        self._logger.iteration(row, engines, episodes, lambda alarm: self.announce([alarm]))
+        self.announce(self._logger.iteration(row, engines, episodes))
         self._alarm_log.end_iteration()
         has_wrong_samples = any(alarm.means_wrong_samples for alarm in self._alarms)
         self._last_samples_were_wrong = has_wrong_samples or self.policy.gross_gaps > 0

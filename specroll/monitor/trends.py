@@ -2,13 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import median
 
-from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import DecodeStats, Handshake
 from specroll.monitor.alarms import FLEET, Alarm
+from specroll.trainer.draft_learner import RULE_KEYS
 
 _MIN_STEPS = 200
 """Iterations are pooled until they have this many verify steps."""
@@ -18,7 +18,10 @@ _SMOOTHING = 0.3
 _STANDARD_ERRORS = 3
 _IDLE_SPEEDUP, _PAYING_SPEEDUP = 1.05, 1.15
 _RULE_ROUNDS, _BETTER_RULE = 3, 1.1
-GREEDY_KEY, REJECTION_KEY = "draft/accept_length_greedy", "draft/accept_length_rejection"
+_ADVICE_BY_RULE = {
+    "greedy": "Turning engine.rejection_sampling off {gain}.",
+    "rejection": "Turning engine.rejection_sampling on {gain}. It needs SGLang 1.0.1, and top-k 1.",
+}
 
 
 class TrafficWatch:
@@ -114,12 +117,8 @@ class SpeedupWatch:
         """
         now = _decode_stats(engines)
         before, self._before = [self._before[i] for i in now if i in self._before], now
-        spent_s = sum(stats.spent_s for stats in now.values()) - sum(
-            stats.spent_s for stats in before
-        )
-        plain_s = sum(stats.plain_s for stats in now.values()) - sum(
-            stats.plain_s for stats in before
-        )
+        spent_s = sum(one.spent_s for one in now.values()) - sum(one.spent_s for one in before)
+        plain_s = sum(one.plain_s for one in now.values()) - sum(one.plain_s for one in before)
         speedup = plain_s / spent_s if spent_s > 0 else None
         if speedup and speedup < _IDLE_SPEEDUP:
             evidence = f"decoding is about {speedup:.2f} times as fast as without a draft"
@@ -132,26 +131,27 @@ class SpeedupWatch:
 
 
 class RuleWatch:
-    """Gives advice once, when the trainer predicts longer drafts under the other acceptance rule.
+    """Gives advice once, when the trainer predicts longer drafts under another acceptance rule.
 
     It is no alarm, because it holds for many healthy runs.
     """
 
     def __init__(self) -> None:
-        self._lengths: deque[tuple[float, float]] = deque(maxlen=_RULE_ROUNDS)
+        self._rounds: deque[Mapping[str, float]] = deque(maxlen=_RULE_ROUNDS)
         self._has_advised = False
 
-    def observe(self, metrics: Metrics, *, uses_rejection: bool) -> str | None:
-        """Reads the trainer's predictions, and returns the advice if it is due."""
-        if (greedy := metrics.get(GREEDY_KEY)) and (rejection := metrics.get(REJECTION_KEY)):
-            self._lengths.append((rejection, greedy) if uses_rejection else (greedy, rejection))
-        if self._has_advised or len(self._lengths) < _RULE_ROUNDS:
+    def observe(self, row: Mapping[str, float], rule: str) -> str | None:
+        """Reads the trainer's predictions, and returns any advice for engines with this rule."""
+        if all(row.get(key) for key in RULE_KEYS.values()):
+            self._rounds.append(row)
+        if self._has_advised or len(self._rounds) < _RULE_ROUNDS:
             return None
-        ours, other = map(median, zip(*self._lengths, strict=True))
-        if other <= _BETTER_RULE * ours:
+        lengths = {name: median(r[key] for r in self._rounds) for name, key in RULE_KEYS.items()}
+        best = max(_ADVICE_BY_RULE, key=lengths.__getitem__)
+        if lengths[best] <= _BETTER_RULE * lengths[rule]:
             return None
         self._has_advised = True
-        gain = f"would raise the accept length from {ours:.2f} to about {other:.2f}"
-        if uses_rejection:
-            return f"Turning engine.rejection_sampling off {gain}."
-        return f"Turning engine.rejection_sampling on {gain}. It needs SGLang 1.0.1, and top-k 1."
+        gain = (
+            f"would raise the accept length from {lengths[rule]:.2f} to about {lengths[best]:.2f}"
+        )
+        return _ADVICE_BY_RULE[best].format(gain=gain)

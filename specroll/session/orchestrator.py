@@ -11,8 +11,6 @@ from random import Random
 from threading import RLock
 from typing import Any
 
-import torch
-
 from rollout import Prompt, RolloutError, TaskError, Trajectory
 from rollout.metrics import STEP_KEY, Metrics, measured_only
 from specroll.asyncio_utils import run_sync, worker_thread
@@ -39,6 +37,7 @@ from specroll.storage.checkpoints import Checkpoint
 from specroll.storage.run_dir import RunFolder
 from specroll.storage.untied import engine_model
 from specroll.trainer.distill import DistillSample
+from specroll.trainer.draft_learner import CAPTURED_KEY, DraftLearner, sampled_tokens
 from specroll.trainer.gaps import rescored_gap
 
 _MAX_RECOVERIES = 2
@@ -48,7 +47,7 @@ _MAX_RECOVERIES = 2
 class Orchestrator:
     """Owns the engines, the run folder and the monitor, and runs the phases of each iteration.
 
-    It reaches the policy and the draft on all ranks through `TrainerWorker`.
+    It reaches the other ranks' `TrainerWorker` and `DraftLearner` through `Ranks`.
     """
 
     def __init__(
@@ -65,7 +64,7 @@ class Orchestrator:
         gpus: Sequence[TrainerGpu],
     ) -> None:
         self._config, self._ranks, self._trainer = config, ranks, trainer
-        model = local_folder(config.model_name)
+        self._learner, model = trainer.learner, local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
         self._rollouts = Rollouts(config.rollout, model, task, key)
         self._labels_are_optional = task["reward"] is None
@@ -97,6 +96,7 @@ class Orchestrator:
             resources.callback(self.engines.wake)  # engines that were joined outlive the session
             resources.callback(self._rollouts.close)
             drafting = self.engines.drafting(config.draft.kind)
+            self._draft_steps = drafting.steps if drafting else 0
             ranks.collective_rpc(trainer.start, self.engines.urls, key, drafting)
             resources.callback(trainer.weights.close)
             self._logger = RunLogger(run, tracker)
@@ -142,12 +142,14 @@ class Orchestrator:
         self._failed = failed
         # Once the disk is full, every later write fails too, and would hide the first error.
         with self._resources, suppress(OSError) if failed else nullcontext():
-            if last := measured_only(self._iteration.evaluation_metrics()):  # no sync will log it
-                self._logger.iteration({STEP_KEY: self.step, **last}, {}, [])
+            last = measured_only(self._iteration.evaluation_metrics())
+            row = {STEP_KEY: self.step, **last}
+            if last:  # no sync will log it
+                self._monitor.announce(self._logger.iteration(row, {}, []))
             if self._has_begun:  # a resume that could not load must leave the checkpoints alone
-                self._saver.close(self.step, {STEP_KEY: self.step, **last}, failed=failed)
+                self._saver.close(self.step, row, failed=failed)
             if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
-                self._ranks.collective_rpc(self._trainer.save, self.run.draft)
+                self._saver.save_draft(self.run.draft)
 
     def checkpointing(self) -> AbstractContextManager[Path]:
         return self._saver.checkpointing(self.step)
@@ -173,7 +175,7 @@ class Orchestrator:
         """Verifies the engines, distils a draft if needed, and begins to sample."""
         with self._lock:
             self._verify_before_rollout()
-            if (eagle3 := self._trainer.eagle3) and eagle3.needs_distilling:
+            if self._learner and self._learner.is_placeholder:
                 with self._iteration.timing("draft"):
                     self._distill(prompts)
             return self._rollouts.start(self._syncer.serving, prompts, self.step)
@@ -185,8 +187,8 @@ class Orchestrator:
             rollout.is_claimed = True
         since = time.perf_counter()
         try:
-            if self._works_during_rollout:
-                self._wait_and_train(rollout)
+            if self._learner and self._works_during_rollout:
+                self._wait_and_train(rollout, self._learner)
             else:
                 self._wait("Rolling out", rollout)
             groups = rollout.result()
@@ -254,25 +256,29 @@ class Orchestrator:
             with monitor.tolerating("the episodes' metrics"):
                 measured = iteration.metrics() | measured
             episodes = map(EpisodeRow.of, iteration.episodes)
-            row = monitor.end_step(traffic, trainer.steps, measured, episodes, extra)
+            row = monitor.end_step(traffic, self._draft_steps, measured, episodes, extra)
             self._iteration, monitor.step = Iteration(version), version
             self._saver.end_step(iteration.step, row, was_sound=was_sound)
             self._enforce()
             return row
 
     def _train_draft(self) -> Metrics:
-        iteration, trainer = self._iteration, self._trainer
-        sampled = [e.tokens[at] for e in iteration.episodes for at in e.sampled_positions]
-        metrics = self._ranks.collective_rpc(
-            trainer.update, torch.tensor(sampled), iteration.step, iteration.sampling_s
-        )
-        return metrics | {"sync/draft_version": trainer.draft.version if trainer.draft else None}
+        iteration, learner = self._iteration, self._learner
+        if learner is None:
+            return {}
+        step, sampled = iteration.step, sampled_tokens(iteration.episodes)
+        metrics = self._ranks.collective_rpc(learner.update, sampled, step, iteration.sampling_s)
+        if not (self._trainer.has_captured and self._config.draft.time_share):
+            del metrics[CAPTURED_KEY]  # the draft is meant to be frozen
+        if learner.data_step is not None:
+            metrics["draft/lag"] = step - learner.data_step
+        return metrics | {"sync/draft_version": learner.draft.version}
 
     def _stale_gap(self) -> float | None:
         """Measures the log-prob gap where no token of the batch is of the current weights."""
         if not self._syncer.serving or self.engines.may_be_asleep:
             return None
-        scores = list(chain(*self._ranks.gather_rpc(self._trainer.stale_scores)))
+        scores = list(chain(*self._ranks.gather_rpc(self._trainer.meter.stale_scores)))
         engines = list(map(self.engines.client, self._syncer.serving))
         return run_sync(rescored_gap(engines, scores)) if scores else None
 
@@ -307,19 +313,19 @@ class Orchestrator:
             self._syncer.check(reports)
         self._enforce()
 
-    def _use_idle_ranks(self) -> None:
+    def _use_idle_ranks(self, learner: DraftLearner) -> None:
         self._syncer.finish_check()  # first, while the draft is the one that was probed
-        self._ranks.collective_rpc(self._trainer.train_during_rollout, self.step)
+        self._ranks.collective_rpc(learner.train_during_rollout, self.step)
 
-    def _wait_and_train(self, rollout: Rollout) -> None:
+    def _wait_and_train(self, rollout: Rollout, learner: DraftLearner) -> None:
         """Waits for a rollout, while another thread judges the probe and trains the draft."""
-        self._trainer.rollout_ended.clear()
+        learner.rollout_ended.clear()
         with worker_thread() as thread:
-            training = thread.submit(self._use_idle_ranks)
+            training = thread.submit(self._use_idle_ranks, learner)
             try:
                 self._wait("Rolling out", rollout, training)
             finally:
-                self._trainer.rollout_ended.set()
+                learner.rollout_ended.set()
             training.result()
 
     def _wait(self, title: str, rollout: Rollout, training: Future[None] | None = None) -> None:
@@ -332,8 +338,8 @@ class Orchestrator:
                 with self._lock:
                     self._syncer.require_serving()
                     if self._syncer.restart_dead(rollout.suspects):
-                        if training:  # the push needs the ranks
-                            self._trainer.rollout_ended.set()
+                        if training and self._learner:  # the push needs the ranks
+                            self._learner.rollout_ended.set()
                             training.result()
                         self._syncer.check(self._syncer.push(self.step))
                     if not rollout.met_a_restart:

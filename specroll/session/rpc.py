@@ -48,9 +48,9 @@ class Ranks:
             self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
         self._workers: dict[type, object] = {}
 
-    def register(self, worker: object) -> None:
-        """Has `worker` answer, on this rank, the calls that rank 0 makes to one of its type."""
-        self._workers[type(worker)] = worker
+    def register(self, *workers: object) -> None:
+        """Has each worker answer, on this rank, the calls that rank 0 makes to one of its type."""
+        self._workers = {type(worker): worker for worker in workers}
 
     def _broadcast(self, message: Any = None) -> Any:
         return broadcast_from_rank0(message, self._group) if self.size > 1 else message

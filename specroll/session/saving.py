@@ -57,21 +57,25 @@ class Saver:
         if was_sound:
             self._retention.prune(sound_step=step)
 
+    def save_draft(self, folder: Path) -> None:
+        if self._trainer.learner:
+            self._ranks.collective_rpc(self._trainer.learner.save, folder)
+
     def _stopped(self, step: int) -> Path:
         return self._run.path / "stopped" / f"{step:06d}"
 
     @contextmanager
     def checkpointing(self, step: int) -> Iterator[Path]:
         """Yields a new checkpoint's folder with the draft in it, and completes it afterwards."""
-        eagle3 = self._trainer.eagle3
+        learner = self._trainer.learner
         manifest = Manifest(
             step=step,
-            has_draft=bool(eagle3 and not eagle3.needs_distilling),
-            draft_data_step=eagle3.data_step if eagle3 else None,
+            has_draft=bool(learner and not learner.is_placeholder),
+            draft_data_step=learner.data_step if learner else None,
             probe=self._monitor.fleet.frozen_probe,
         )
         with checkpoints.writing(self._run.checkpoints, manifest) as folder:
-            self._ranks.collective_rpc(self._trainer.save, folder / "draft")
+            self.save_draft(folder / "draft")
             yield folder
         self._saved_step = step
         if self._stopped(step).exists():
@@ -94,7 +98,7 @@ class Saver:
                 for problem in self._ranks.gather_rpc(self._trainer.save_weights, partial):
                     if problem:
                         raise OSError(problem)
-            self._ranks.collective_rpc(self._trainer.save, self._run.draft)
+            self.save_draft(self._run.draft)
         except OSError as error:  # it must not hide the alarm
             note(f"Warning: saving the run before it stops has failed: {error}.")
             return

@@ -97,7 +97,7 @@ class Session:
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
         self._trainer = TrainerWorker(self.config, policy, checkpoint)
-        self._ranks.register(self._trainer)
+        self._ranks.register(self._trainer, self._trainer.learner, self._trainer.meter)
         self.step = checkpoint.manifest.step if checkpoint else 0
         self._is_closed = self._has_seen_lone_episodes = False
 

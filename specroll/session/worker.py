@@ -3,39 +3,60 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from threading import Event
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from draft.base import BaseDraft
-from draft.capture.hf import is_sharded
-from draft.drafting import Drafting
+from draft.base import BaseDraft, TrainedKind
+from draft.capture.hf import HuggingFaceTarget, is_sharded
+from draft.drafting import Drafting, LossConfig
+from draft.kinds import KINDS
 from rollout import Trajectory
-from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.host_memory import trim_heap
 from specroll.asyncio_utils import run_sync
 from specroll.config.settings import Config
-from specroll.hub import local_folder
+from specroll.errors import ConfigError
+from specroll.hub import DRAFT_FILES, local_folder
 from specroll.session import engines
-from specroll.session.eagle3 import Eagle3Worker
 from specroll.session.placement import TrainerGpu
 from specroll.storage.checkpoints import Checkpoint
-from specroll.trainer.backends import PlainPolicy, Policy
+from specroll.trainer.backends import (
+    HuggingFacePolicy,
+    MegatronPolicy,
+    PlainPolicy,
+    megatron_chunks,
+)
 from specroll.trainer.batch import Batch
-from specroll.trainer.distill import DistillSample
+from specroll.trainer.distill import Distiller, DistillSample, untrained_for
+from specroll.trainer.draft_learner import DraftLearner
 from specroll.trainer.dropout import turn_off_dropout
-from specroll.trainer.gaps import GapMeter, StaleScores
+from specroll.trainer.gaps import GapMeter
 from specroll.trainer.packing import without_ddp
+from specroll.trainer.predict_accept import predicted_counts, probe_episodes
 from specroll_core.target_folder import TargetFolder
 from weight_sync import EngineReport
 
 
+def _placeholder(
+    kind: TrainedKind, config: Config, policy: nn.Module | Sequence[nn.Module]
+) -> BaseDraft:
+    """Returns an untrained draft to start engines with, since they cannot add a draft later."""
+    if isinstance(policy, Sequence) or megatron_chunks(policy):
+        raise ConfigError(
+            "A session distils a draft only from a Hugging Face policy. Make one with "
+            "`specroll draft train`, and set draft.path."
+        )
+    # Use the checkpoint's config, because the trainer's dtype may differ from the engines'.
+    target = TargetFolder(local_folder(config.model_name))
+    shape = kind.shape.for_target(target.config, config.draft.vocab_size)
+    return untrained_for(kind, [], shape, HuggingFaceTarget(without_ddp(policy)).head, config.seed)
+
+
 class TrainerWorker:
-    """Holds one rank's share of the policy and of any EAGLE3 draft, and pushes them.
+    """Holds one rank's share of the policy and of any trained draft, and pushes them.
 
     All ranks must call each method together.
     """
@@ -46,25 +67,63 @@ class TrainerWorker:
         policy: nn.Module | Sequence[nn.Module],
         checkpoint: Checkpoint | None = None,
     ) -> None:
-        self._config = config
-        self.rollout_ended = Event()
-        self._model = model = local_folder(config.model_name)
+        self._config, self._kind = config, KINDS[config.draft.kind]
+        self._model = local_folder(config.model_name)
         turn_off_dropout(policy if isinstance(policy, Sequence) else [policy])
-        is_eagle3 = config.draft.kind == "eagle3"
-        self.eagle3 = Eagle3Worker(config, policy, checkpoint) if is_eagle3 else None
-        self.policy: Policy | PlainPolicy = (
-            self.eagle3.policy
-            if self.eagle3
-            else PlainPolicy(policy, TargetFolder(model).vocab_size, config)
-        )
+        self._starting_draft: BaseDraft | None = None
+        self.learner: DraftLearner | None = None
+        """Only ranks that train a replica of the draft have one, and rank 0 is among them."""
+        self.has_captured = False
+        """Whether the script has ever called `capture`. If not, the draft is meant to be frozen."""
+        self.policy: PlainPolicy
+        if isinstance(self._kind, TrainedKind):
+            self.policy = self._set_up_draft(self._kind, policy, checkpoint)
+        else:
+            self.policy = PlainPolicy(policy, TargetFolder(self._model).vocab_size, config)
         source = self.policy.source
         self._modules = nn.ModuleList(source if isinstance(source, Sequence) else [source])
         self.meter = GapMeter(self._modules)
         self._batches: WeakSet[Batch] = WeakSet()
 
+    def _set_up_draft(
+        self,
+        kind: TrainedKind,
+        model: nn.Module | Sequence[nn.Module],
+        checkpoint: Checkpoint | None,
+    ) -> PlainPolicy:
+        """Loads the draft, and returns the policy in the form that it can learn from."""
+        config, chunks = self._config, megatron_chunks(model)
+        folder = checkpoint.draft if checkpoint else None
+        if config.draft.path and not folder:
+            folder = local_folder(config.draft.path, DRAFT_FILES)
+        draft = (
+            kind.draft.load(folder, self._model) if folder else _placeholder(kind, config, model)
+        )
+        draft.require_trainable()
+        self._starting_draft = draft
+        policy: HuggingFacePolicy | MegatronPolicy
+        if isinstance(model, nn.Module) and not chunks:
+            policy = HuggingFacePolicy(model, draft.config, config)
+        else:
+            policy = MegatronPolicy(chunks, draft.config, config)
+        if policy.learns:
+            self.learner = DraftLearner(
+                draft,
+                policy.target,
+                config.draft,
+                temperature=config.rollout.temperature,
+                group=policy.replicas,
+                folder=folder,
+                seed=config.seed,
+            )
+            self.learner.is_placeholder = folder is None
+            self.learner.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
+        return policy
+
     @property
     def draft(self) -> BaseDraft | None:
-        return self.eagle3.draft if self.eagle3 else None
+        """The current draft on ranks that train it, and the starting draft on the others."""
+        return self.learner.draft if self.learner else self._starting_draft
 
     def gpu(self) -> TrainerGpu | None:
         """Describes this rank's GPU, if the policy is on one."""
@@ -74,15 +133,14 @@ class TrainerWorker:
 
     def start(self, urls: Sequence[str], key: str | None, drafting: Drafting | None) -> None:
         """Sets up weight sync and online draft training, once the engines are running."""
-        self.steps = drafting.steps if drafting else 0
         self.weights = engines.weight_sync(self._config, urls, key)
-        if self.eagle3 and drafting:
-            self.eagle3.start(drafting)
+        if self.learner and drafting:
+            self.learner.start(drafting)
 
     def push(self, urls: Sequence[str], version: int) -> list[EngineReport]:
         """Syncs the policy and the current draft into the engines, and returns their reports."""
         self.weights.set_engines(urls)
-        mtp = self._model if self._config.draft.kind == "mtp" else None
+        mtp = self._model if self._kind.weights == "in_target" else None
         reports = run_sync(
             self.weights.sync(target=self.policy.source, draft=self.draft, version=version, mtp=mtp)
         )
@@ -113,13 +171,10 @@ class TrainerWorker:
             if not self.meter.is_listening:  # or an outer block sees to this batch too
                 self.meter.is_listening = True
                 capturing.callback(setattr, self.meter, "is_listening", False)
-                if self.eagle3:
-                    self.eagle3.has_captured |= bool(batch.total_groups)
-                    capturing.enter_context(self.eagle3.policy.capture(batch, self.eagle3))
+                self.has_captured |= bool(batch.total_groups)
+                if isinstance(self.policy, HuggingFacePolicy | MegatronPolicy):
+                    capturing.enter_context(self.policy.capture(batch, self.learner))
             yield
-
-    def stale_scores(self) -> list[StaleScores]:
-        return self.meter.stale_scores()
 
     @property
     def is_float32(self) -> bool:
@@ -129,25 +184,28 @@ class TrainerWorker:
     def expect(
         self, prompts: Sequence[Sequence[int]], replies: Sequence[Sequence[int]]
     ) -> AcceptCounts:
-        """Predicts the accept counts for an engine's replies to the probe, for an EAGLE3 draft."""
-        return self.eagle3.expect(prompts, replies) if self.eagle3 else AcceptCounts()
+        """Predicts the accept counts for an engine's replies to the probe."""
+        policy, learner = self.policy, self.learner
+        assert isinstance(policy, HuggingFacePolicy | MegatronPolicy)
+        features = policy.features(probe_episodes(prompts, replies))
+        if not (learner and features):
+            return AcceptCounts()
+        return predicted_counts(features, policy.target, learner.draft, learner.drafting)
 
     def distill(self, episodes: Sequence[DistillSample], step: int) -> None:
-        assert self.eagle3
-        self.eagle3.distill(episodes, step)
-
-    def train_during_rollout(self, step: int) -> None:
-        """Trains any EAGLE3 draft until rank 0's `rollout_ended` is set."""
-        if self.eagle3:
-            self.eagle3.train_until(self.rollout_ended.is_set, step)
-
-    def update(self, sampled: Tensor, step: int, rollout_s: float) -> Metrics:
-        """Trains any EAGLE3 draft, and returns the `draft/` metrics."""
-        return self.eagle3.update(sampled, step, rollout_s) if self.eagle3 else {}
-
-    def save(self, folder: Path) -> None:
-        if self.eagle3:
-            self.eagle3.save(folder)
+        """Replaces the placeholder with a draft that is distilled from `episodes`."""
+        config, kind, policy, learner = self._config, self._kind, self.policy, self.learner
+        assert learner
+        assert isinstance(kind, TrainedKind)
+        assert isinstance(policy, HuggingFacePolicy)
+        loss_config = LossConfig(learner.drafting, config.rollout.temperature)
+        distiller = Distiller(config, policy.target, policy.packer, loss_config, policy.replicas)
+        shape, version = learner.draft.config, learner.draft.version + 1
+        trainer = distiller.trainer_for(
+            untrained_for(kind, episodes, shape, policy.target.head, config.seed)
+        )
+        distiller.run(episodes, trainer)
+        learner.replace_placeholder(trainer.snapshot(version), distiller.pool, step)
 
     def save_weights(self, folder: Path) -> str | None:
         """Writes this rank's state of the policy, less frozen parameters, or says why it cannot."""

@@ -4,10 +4,12 @@ from argparse import Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from draft import OnlineDraft
+import torch.distributed as dist
+
 from draft.base import BaseDraft
 from specroll.hub import DRAFT_FILES, local_folder
 from specroll.slime.settings import trained_kind_in
+from specroll.trainer.draft_learner import DraftLearner
 from specroll_core.atomic import atomic_folder
 
 
@@ -59,9 +61,9 @@ def is_saved_after(args: Namespace, rollout_id: int) -> bool:
     return any((rollout_id + 1) % period == 0 for period in (args.save_interval, max(1, epoch)))
 
 
-def save_draft(args: Namespace, rollout_id: int, online: OnlineDraft, *, is_first: bool) -> None:
+def save_draft(args: Namespace, rollout_id: int, learner: DraftLearner) -> None:
     """Saves the draft and its optimizer atomically. All replicas of the draft must call this."""
     folder = Path(args.save, "specroll", f"draft_{rollout_id:07d}")
     # Only the first replica writes. An existing folder of this name is from an abandoned attempt.
-    with atomic_folder(folder) if is_first else nullcontext(folder) as partial:
-        online.save(partial)
+    with atomic_folder(folder) if dist.get_rank() == 0 else nullcontext(folder) as partial:
+        learner.save(partial)

@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from draft.base import TrainedKind
 from rollout.metrics import STEP_KEY, Metrics
 from rollout.sigalrm.signals import allow_in_threads
 from sglang_bridge.counts import AcceptCounts
@@ -112,7 +113,8 @@ class RolloutHooks:
         urls = run_sync(self.engines.discover())
         kind = trained_kind_in(args)
         self._pushes_drafts = bool(kind) and not self.engines.is_disaggregated
-        self._check_engines(urls)
+        if kind:
+            self._check_engines(urls, kind)
         failures: list[Alarm] = []
         run = None
         with tolerating("the run folder", failures.append):
@@ -129,20 +131,21 @@ class RolloutHooks:
             prompts = run_sync(general_prompts(self.engines.quick_client(urls[0])))
             self._monitor.fleet.freeze_probe(prompts, {}, provisional=True)
 
-    def _check_engines(self, urls: list[str]) -> None:
-        """Raises `ConfigError` if an EAGLE3 run has an engine that cannot take a draft push."""
-        for url in urls if trained_kind_in(self.args) else ():
+    def _check_engines(self, urls: list[str], kind: TrainedKind) -> None:
+        """Raises `ConfigError` if an engine cannot take a push of this kind of draft."""
+        for url in urls:
             try:
                 handshake = run_sync(self.engines.quick_client(url).handshake())
             except MissingPluginError as error:
                 raise ConfigError(str(error)) from None
-            if self._pushes_drafts and not (
-                handshake.draft and handshake.draft.algorithm == "EAGLE3"
-            ):
+            if not self._pushes_drafts:
+                continue
+            if not (handshake.draft and handshake.draft.algorithm in kind.algorithms):
                 raise ConfigError(
-                    f"{url} has no EAGLE3 draft. Start it with --speculative-algorithm EAGLE3."
+                    f"{url} has no {kind.title}. Start it with --speculative-algorithm "
+                    f"{kind.draft.algorithm}."
                 )
-            if self._pushes_drafts and not handshake.reaches_all_ranks:
+            if not handshake.reaches_all_ranks:
                 raise ConfigError(
                     f"Some ranks of {url} cannot be reached. Use DP attention or more engines, in "
                     "place of --sglang-dp-size alone or --sglang-pp-size."

@@ -91,7 +91,7 @@ class FleetInfo:
     drafting: Drafting | None
     mtp_layouts: Sequence[str] = ()
     draft_dtype: str | None = None
-    """The dtype in which all engines hold an EAGLE3 draft, if there is one."""
+    """The dtype in which all engines hold a pushed draft, if there is one."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from draft import Features, MegatronTarget, OnlineDraft
+from draft import Features, MegatronTarget
 from draft.capture.megatron import SequenceStates
 from draft.drafting import Drafting
 from sglang_bridge.counts import AcceptCounts
@@ -21,7 +22,6 @@ from sglang_bridge.weights.tensors import dtype_named
 from specroll.console import note
 from specroll.errors import HealthError
 from specroll.monitor.alarms import tolerating
-from specroll.monitor.logger import draft_update_metrics
 from specroll.slime import draft_store, shared_store, stopping
 from specroll.slime.conflicts import has_other_layout
 from specroll.slime.gap_hook import GapHook
@@ -29,6 +29,7 @@ from specroll.slime.logit_masks import sampled_under
 from specroll.slime.settings import SlimeSettings, trains_draft
 from specroll.slime.shared_store import FleetInfo, SampleMetadata, TargetStatus, TrainerReport
 from specroll.slime.trainer_digests import TrainerDigests
+from specroll.trainer.draft_learner import CAPTURED_KEY, DraftLearner
 from specroll.trainer.dropout import turn_off_dropout
 from specroll.trainer.predict_accept import predicted_counts
 
@@ -46,54 +47,39 @@ def publish_starting_draft(args: Namespace, settings: SlimeSettings) -> None:
         shared_store.publish_draft(draft)
 
 
-class _DraftLearner:
-    """Trains the draft, on the leading rank of each data-parallel replica."""
+def _fit_to_learn_from(sequences: Sequence[Tensor], is_cleared: bool) -> dict[int, SampleMetadata]:
+    """Returns their metadata, by index. A suspect sample is fit once its target `is_cleared`."""
+    metadata = shared_store.metadata_for(map(shared_store.key_of, sequences))
+    return {
+        index: known
+        for index, known in enumerate(metadata)
+        if known and known.spans and (is_cleared or not known.is_suspect)
+    }
+
+
+class _DraftExchange:
+    """Feeds slime's samples to a `DraftLearner`, and publishes its drafts for the engines.
+
+    The leading rank of each data-parallel replica has one.
+    """
 
     def __init__(
         self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, fleet: FleetInfo
     ) -> None:
         newest = shared_store.newest_draft()
         assert newest
-        draft, drafting = newest.draft, fleet.drafting or Drafting()
+        self._args, self._target = args, target
         self._served_dtype = dtype_named(fleet.draft_dtype or "float32")
-        self._args, self._target, self._drafting = args, target, drafting
-        self._online = OnlineDraft(
-            draft,
+        self._published = deque([newest.draft], maxlen=_DRAFTS_KEPT)
+        self.learner = DraftLearner(
+            newest.draft,
             target,
             settings.draft,
-            drafting=drafting,
             temperature=args.rollout_temperature,
             group=target.group,
+            folder=draft_store.resume_folder(args),
         )
-        if folder := draft_store.resume_folder(args):
-            self._online.resume(folder)
-        self._published = deque([draft], maxlen=_DRAFTS_KEPT)
-
-    def _features(
-        self, sequences: Sequence[SequenceStates], is_cleared: bool
-    ) -> list[tuple[Features, SampleMetadata]]:
-        """Returns the features and metadata of each captured sequence that is fit to train on."""
-        metadata = shared_store.metadata_for(
-            shared_store.key_of(states.tokens) for states in sequences
-        )
-        return [
-            (
-                states.features(
-                    *sampled_under(self._args.hf_checkpoint, states.tokens, known.spans)
-                ),
-                known,
-            )
-            for states, known in zip(sequences, metadata, strict=True)
-            if known and known.spans and (is_cleared or not known.is_suspect)
-        ]
-
-    def _count_skipped(self, is_cleared: bool) -> None:
-        """Counts the sampled tokens of the sequences that were not captured, for the vocabulary."""
-        skipped = self._target.skipped
-        metadata = shared_store.metadata_for(map(shared_store.key_of, skipped))
-        for tokens, known in zip(skipped, metadata, strict=True):
-            for span in known.spans if known and (is_cleared or not known.is_suspect) else ():
-                self._online.count(tokens[span.start : span.stop])
+        self.learner.start(fleet.drafting or Drafting())
 
     def _compare(
         self, seen: list[tuple[Features, SampleMetadata]], trainer_report: TrainerReport
@@ -106,12 +92,11 @@ class _DraftLearner:
 
         Under adaptive steps only the first draft token's fate is predicted, which every step has.
         """
-        steps_vary = bool(getattr(self._args, "sglang_speculative_adaptive", False))
-        drafting = (
-            replace(self._drafting, steps=1, draft_tokens=None) if steps_vary else self._drafting
-        )
-        trainer_report.is_first_draft_only = steps_vary
-        for draft in self._published:
+        drafting = self.learner.drafting
+        if getattr(self._args, "sglang_speculative_adaptive", False):
+            drafting = replace(drafting, steps=1, draft_tokens=None)
+            trainer_report.is_first_draft_only = True
+        for draft in reversed(self._published):
             comparable = [
                 (features, known.verify_steps)
                 for features, known in seen
@@ -129,6 +114,7 @@ class _DraftLearner:
                 steps = sum(n for _, n in comparable)
                 trainer_report.expected = expected
                 trainer_report.measured = AcceptCounts(steps, max(0, tokens - steps))
+                return
 
     def learn(
         self,
@@ -137,28 +123,33 @@ class _DraftLearner:
         trainer_report: TrainerReport,
     ) -> None:
         """Trains the draft on the last iteration's sequences, and publishes any new version."""
-        is_cleared = trainer_report.rollout_id - 1 in status.matched_rollouts
-        seen, is_first = self._features(sequences, is_cleared), dist.get_rank() == 0
+        data_step, is_first = trainer_report.rollout_id - 1, dist.get_rank() == 0
+        is_cleared, skipped = data_step in status.matched_rollouts, self._target.skipped
+        seen = []
+        for index, known in _fit_to_learn_from([s.tokens for s in sequences], is_cleared).items():
+            states = sequences[index]
+            positions, masks = sampled_under(self._args.hf_checkpoint, states.tokens, known.spans)
+            seen.append((states.features(positions, masks), known))
         if is_first:
             with tolerating("the expected accept length", trainer_report.alarms.append):
                 self._compare(seen, trainer_report)
-        sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
-        coverage = self._online.current.vocab.coverage(sampled) if len(sampled) else None
-        self._online.observe(features for features, _ in seen)
-        self._count_skipped(is_cleared)
-        result = self._online.update(rollout_s=seen[-1][1].rollout_s if seen else None)
-        if result.published and is_first:
-            draft = self._online.current
-            weights = {name: t.to(self._served_dtype) for name, t in draft.weights.items()}
-            self._published.append(served := replace(draft, weights=weights))
-            shared_store.publish_draft(served, trainer_report.rollout_id - 1)
-        # Suspect samples are left out on purpose, and have an alarm of their own.
-        captured = len(sampled) if seen or is_cleared or not sequences else None
-        trainer_report.metrics |= draft_update_metrics(result, coverage, None, captured)
 
-    def save(self, rollout_id: int) -> None:
-        """Saves the draft beside slime's checkpoint of this iteration."""
-        draft_store.save_draft(self._args, rollout_id, self._online, is_first=dist.get_rank() == 0)
+        self.learner.keep([features for features, _ in seen])
+        for index, known in _fit_to_learn_from(skipped, is_cleared).items():
+            for span in known.spans:
+                self.learner.skip(skipped[index][span.start : span.stop])
+        sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
+        rollout_s = seen[-1][1].rollout_s if seen else None
+        trainer_report.metrics = self.learner.update(sampled, data_step, rollout_s)
+        if sequences and not (seen or is_cleared):
+            # Suspect samples are left out on purpose, and have an alarm of their own.
+            trainer_report.metrics[CAPTURED_KEY] = None
+
+        draft = self.learner.draft
+        if is_first and draft.version != self._published[-1].version:
+            weights = {name: t.to(self._served_dtype) for name, t in draft.weights.items()}
+            self._published.append(replace(draft, weights=weights))
+            shared_store.publish_draft(self._published[-1], data_step)
 
 
 class TrainHooks:
@@ -179,7 +170,7 @@ class TrainHooks:
         self._scheduled_steps: int | None = None
         self._first_step = ExitStack()
         self._target: MegatronTarget | None = None
-        self._learner: _DraftLearner | None = None
+        self._drafts: _DraftExchange | None = None
         self._capture = ExitStack()
         self._captured: list[SequenceStates] | None = None
         self._digests = TrainerDigests(args, settings, model)
@@ -200,7 +191,7 @@ class TrainHooks:
         assert config
         target = MegatronTarget(self._model, config)
         if target.is_leader:
-            self._learner = _DraftLearner(self._args, self._settings, target, fleet)
+            self._drafts = _DraftExchange(self._args, self._settings, target, fleet)
         return target
 
     def _skip(self, report: TrainerReport, *, has_heard: bool) -> None:
@@ -220,8 +211,8 @@ class TrainHooks:
             stopping.save_policy(
                 self._args, iteration, self._model, self._optimizer, self._scheduler
             )
-            if self._learner:
-                self._learner.save(iteration)
+            if self._drafts:
+                draft_store.save_draft(self._args, iteration, self._drafts.learner)
         raise HealthError(f"{reason} Iteration {iteration} is saved, for --load {folder}.")
 
     def _has_skipped_its_steps(self) -> bool:
@@ -255,11 +246,11 @@ class TrainHooks:
             return
         if trains_draft(self._args, self._settings):
             self._target = self._target or self._start_learning(fleet)
-        if self._learner:
+        if self._drafts:
             if self._captured is not None and status.is_trusted:
-                self._learner.learn(self._captured, status, trainer_report)
+                self._drafts.learn(self._captured, status, trainer_report)
             if draft_store.is_saved_after(self._args, rollout_id):
-                self._learner.save(rollout_id)
+                draft_store.save_draft(self._args, rollout_id, self._drafts.learner)
         self._compare(fleet, status, trainer_report)
         if dist.get_rank() == 0:
             shared_store.report(trainer_report)

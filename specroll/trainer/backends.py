@@ -1,8 +1,8 @@
 """Gives a session one interface to Hugging Face and Megatron policies."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, Protocol
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -10,52 +10,17 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from draft import DraftError, Features, MegatronTarget
-from draft.base import DraftShape, TargetWeights
-from draft.capture.hf import HuggingFaceTarget, is_sharded
-from rollout import Trajectory
+from draft.base import DraftShape
+from draft.capture.hf import is_sharded
 from specroll.config.settings import Config
 from specroll.errors import ConfigError
 from specroll.trainer.batch import Batch
 from specroll.trainer.capture import Capture
 from specroll.trainer.distill import DistillSample, inference, read_features
+from specroll.trainer.draft_learner import DraftLearner, sampled_tokens
 from specroll.trainer.packing import BatchPacker, HuggingFacePacker, MegatronPacker, without_ddp
 from specroll_core.megatron_utils import context_group, data_group, forward_only
 from weight_sync.sources.megatron import is_megatron
-
-
-class Keeper(Protocol):
-    """Takes what a capture finds."""
-
-    def keep(self, features: list[Features]) -> None: ...
-
-    def skip(self, episodes: Iterable[Trajectory]) -> None:
-        """Takes the episodes whose hidden states there was no room for."""
-
-
-class Policy(Protocol):
-    """The interface through which a session uses the trainer's model."""
-
-    source: Any
-    """The model in the form that `WeightSync.sync` takes as its target."""
-    learns: bool
-    """Whether this rank trains a replica of the draft."""
-    replicas: Any
-    """The data-parallel group, or None."""
-
-    @property
-    def packer(self) -> BatchPacker: ...
-
-    @property
-    def target(self) -> TargetWeights: ...
-
-    def capture(self, batch: Batch, keeper: Keeper) -> AbstractContextManager[None]:
-        """Passes the features of the block's forward passes over batches to `keeper`."""
-
-    def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
-        """Runs a separate forward pass over `episodes`, and returns their features on rank 0.
-
-        All ranks must call this.
-        """
 
 
 def _nothing_captured() -> RuntimeError:
@@ -63,11 +28,6 @@ def _nothing_captured() -> RuntimeError:
         "Nothing was captured, so the draft cannot learn. Inside `capture`, call "
         "`policy(**part.inputs)` for the parts of `batch.split(n)`."
     )
-
-
-def unwrapped_hugging_face(policy: nn.Module) -> HuggingFaceTarget:
-    """Returns a Hugging Face policy as a draft's target, without any DDP wrapper."""
-    return HuggingFaceTarget(without_ddp(policy))
 
 
 def _is_data_parallel(policy: Any) -> bool:
@@ -83,11 +43,15 @@ class PlainPolicy:
     """A Hugging Face model, under DDP, FSDP2 or neither, or Megatron chunks, with no capture."""
 
     packer: BatchPacker
+    replicas: Any
+    """The data-parallel group, or None."""
 
     def __init__(
         self, policy: nn.Module | Sequence[nn.Module], vocab_size: int, config: Config
     ) -> None:
-        self.source: Any = (chunks := megatron_chunks(policy)) or policy
+        chunks = megatron_chunks(policy)
+        self.source: Any = chunks or policy
+        """The model in the form that `WeightSync.sync` takes as its target."""
         if chunks:
             if context_group().size() > 1 or config.train.share_prefixes:
                 raise ConfigError(
@@ -110,9 +74,10 @@ class PlainPolicy:
 
 
 class HuggingFacePolicy(PlainPolicy):
-    """The `Policy` for a Hugging Face model, plain or under DDP or FSDP2."""
+    """A Hugging Face model that a draft learns from."""
 
     learns = True
+    """Whether this rank trains a replica of the draft."""
     packer: HuggingFacePacker
 
     def __init__(self, policy: nn.Module, draft: DraftShape, config: Config) -> None:
@@ -124,16 +89,19 @@ class HuggingFacePolicy(PlainPolicy):
         self._max_tokens = config.draft.capture_bytes // token_bytes
 
     @contextmanager
-    def capture(self, batch: Batch, keeper: Keeper) -> Iterator[None]:
+    def capture(self, batch: Batch, learner: DraftLearner | None) -> Iterator[None]:
+        """Passes the features of the block's forward passes over batches to `learner`."""
+        assert learner
         self.target.gather_weights()
-        capture = Capture(batch, self.target, self._max_tokens, keeper.keep)
+        capture = Capture(batch, self.target, self._max_tokens, learner.keep)
         with self.target.capture(self._layers, capture):
             yield
         if batch.groups and not capture.saw_a_part:
             raise _nothing_captured()
-        keeper.skip(capture.without_room())
+        learner.skip(sampled_tokens(capture.without_room()))
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
+        """Runs a pass over `episodes` on all ranks, and returns their features on rank 0."""
         is_first = not self.replicas or dist.get_rank() == 0
         if not (is_first or self.target.is_sharded):
             return []
@@ -143,7 +111,7 @@ class HuggingFacePolicy(PlainPolicy):
 
 
 class MegatronPolicy(PlainPolicy):
-    """The `Policy` for the chunks of a megatron-core `GPTModel`."""
+    """The chunks of a megatron-core `GPTModel`, with the methods of `HuggingFacePolicy`."""
 
     def __init__(self, chunks: Sequence[nn.Module], draft: DraftShape, config: Config) -> None:
         super().__init__(chunks, draft.vocab_size, config)
@@ -152,20 +120,23 @@ class MegatronPolicy(PlainPolicy):
         self._max_bytes = config.draft.capture_bytes
 
     @contextmanager
-    def capture(self, batch: Batch, keeper: Keeper) -> Iterator[None]:
+    def capture(self, batch: Batch, learner: DraftLearner | None) -> Iterator[None]:
         capture = self.target.capture(self._max_bytes, sequences=len(batch.trajectories))
         with capture as sequences:
             yield
-        if self.learns and batch.groups and not sequences:
+        if learner is None:
+            return
+        if batch.groups and not sequences:
             raise _nothing_captured()
         unseen = {episode for related in batch._related for episode in related.trajectories}
         for states in sequences:
             tokens = states.tokens.tolist()
-            if found := next((e for e in unseen if e.tokens == tokens[: len(e.tokens)]), None):
+            found = next((e for e in unseen if e.tokens == tokens[: len(e.tokens)]), None)
+            if found:
                 unseen.remove(found)
                 episode = DistillSample.of(found)
-                keeper.keep([states.features(episode.sampled, episode.masks)])
-        keeper.skip(unseen.intersection(batch.trajectories))
+                learner.keep([states.features(episode.sampled, episode.masks)])
+        learner.skip(sampled_tokens(unseen.intersection(batch.trajectories)))
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         packed = self.packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from draft import Draft, DraftError
 from sglang_bridge.counts import AcceptCounts
 from specroll import ConfigError, EngineError, Prompt
-from specroll.session import eagle3
+from specroll.session import worker
 from tests.support.runs import metric_keys, read_lines, wandb_history
 from tests.support.tiny import new_model, question
 
@@ -72,7 +72,7 @@ def test_a_probe_that_is_judged_during_the_rollout_still_alarms(qwen3, engine, j
             session.rollout(PROMPTS)
             session.sync()
         # As if the engine ran another draft than the one that the trainer replays.
-        monkeypatch.setattr(eagle3, "predicted_counts", lambda *_: AcceptCounts(1, 99))
+        monkeypatch.setattr(worker, "predicted_counts", lambda *_: AcceptCounts(1, 99))
         assert session.sync()["health/alarms"] == 0
         session.rollout(PROMPTS)
         assert session.sync()["health/alarms"] == 1

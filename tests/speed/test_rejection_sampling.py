@@ -7,7 +7,7 @@ import pytest
 from draft.capture.hf import HuggingFaceTarget
 from draft.training.trainer import DraftTrainer
 from sglang_bridge.counts import AcceptCounts
-from specroll.monitor.trends import GREEDY_KEY, REJECTION_KEY, RuleWatch
+from specroll.monitor.trends import RuleWatch
 from tests.support import language, patches
 from tests.support.episodes import PROMPTS, log_prob_gaps
 from tests.support.sampling import sampling_p_value
@@ -67,21 +67,24 @@ def test_a_session_uses_it_under_a_grammar_with_adaptive_steps(qwen3, start_engi
         row = session.sync()
     assert max(log_prob_gaps(policy, episode)[0].max() for episode in batch.trajectories) < 1e-3
     assert (row["tools/valid_call_rate"], row["sync/verified_engines"]) == (1, 1)
-    assert row[REJECTION_KEY] > 2
+    assert row["draft/accept_length_rejection"] > 2
 
 
 @pytest.mark.parametrize(
-    ("uses_rejection", "greedy", "rejection", "words"),
+    ("rule", "greedy", "rejection", "words"),
     [
-        (False, 1.5, 2.0, "on would raise the accept length from 1.50 to about 2.00"),
-        (True, 2.0, 1.5, "off would raise the accept length from 1.50 to about 2.00"),
-        (True, 1.5, 2.0, None),
-        (False, 1.5, 1.6, None),
+        ("greedy", 1.5, 2.0, "on would raise the accept length from 1.50 to about 2.00"),
+        ("rejection", 2.0, 1.5, "off would raise the accept length from 1.50 to about 2.00"),
+        ("rejection", 1.5, 2.0, None),
+        ("greedy", 1.5, 1.6, None),
     ],
 )
-def test_a_run_says_when_the_other_rule_is_better(uses_rejection, greedy, rejection, words):
-    watch, metrics = RuleWatch(), {GREEDY_KEY: greedy, REJECTION_KEY: rejection}
-    said = [watch.observe(metrics, uses_rejection=uses_rejection) for _ in range(5)]
+def test_a_run_says_when_the_other_rule_is_better(rule, greedy, rejection, words):
+    watch, metrics = (
+        RuleWatch(),
+        {"draft/accept_length_greedy": greedy, "draft/accept_length_rejection": rejection},
+    )
+    said = [watch.observe(metrics, rule) for _ in range(5)]
     advice = said.pop(2)
     assert said == [None] * 4
     assert words in advice if words else advice is None

@@ -1,0 +1,121 @@
+"""Trains a run's draft, of whatever kind, in a session and under slime alike."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draft.accept import RULES
+from draft.base import BaseDraft, TargetWeights
+from draft.drafting import Drafting
+from draft.features import Features
+from draft.training.online import OnlineDraft, OnlineSettings, UpdateResult
+from rollout import Trajectory
+from rollout.metrics import Metrics
+from specroll.console import note
+
+CAPTURED_KEY = "draft/captured_tokens"
+RULE_KEYS = {name: f"draft/accept_length_{name}" for name in RULES}
+
+
+def sampled_tokens(episodes: Iterable[Trajectory]) -> Tensor:
+    ids = [episode.tokens[at] for episode in episodes for at in episode.sampled_positions]
+    return torch.tensor(ids, dtype=torch.long)
+
+
+class DraftLearner:
+    """One replica of the draft in training. `folder` may hold the optimizer to go on with.
+
+    The replicas in `group` must call each method together, except for `keep` and `skip`.
+    """
+
+    def __init__(
+        self,
+        draft: BaseDraft,
+        target: TargetWeights,
+        settings: OnlineSettings,
+        *,
+        temperature: float,
+        group: Any,
+        folder: Path | None,
+        seed: int = 0,
+    ) -> None:
+        self.draft, self._target, self._settings = draft, target, settings
+        self._temperature, self._group, self._folder, self._seed = temperature, group, folder, seed
+        self.data_step: int | None = None
+        """The iteration whose data last updated the draft."""
+        self.is_placeholder = False
+        """Whether the draft only stands in for one that is still to be distilled."""
+        self.rollout_ended = Event()
+        self._captured_tokens = 0
+        self._early_result: UpdateResult | None = None
+
+    def start(self, drafting: Drafting) -> None:
+        """Sets up training, for engines that draft this way."""
+        self.drafting = drafting
+        self._online = OnlineDraft(
+            self.draft,
+            self._target,
+            self._settings,
+            drafting=drafting,
+            temperature=self._temperature,
+            seed=self._seed,
+            group=self._group,
+        )
+        if self._folder and self._online.resume(self._folder):
+            note("The draft's training goes on with its saved optimizer.")
+
+    def replace_placeholder(self, draft: BaseDraft, seen: Iterable[Features], step: int) -> None:
+        """Starts anew from a draft that was distilled in iteration `step`, on `seen`."""
+        self.draft, self.data_step, self.is_placeholder = draft, step, False
+        self.start(self.drafting)
+        self._online.remember(seen)
+
+    def keep(self, features: Sequence[Features]) -> None:
+        """Adds captured features to the training buffer."""
+        self._online.observe(features)
+        self._captured_tokens += sum(len(item.sampled) for item in features)
+
+    def skip(self, sampled: Tensor) -> None:
+        """Counts sampled tokens that were not captured, for the draft's vocabulary."""
+        self._online.count(sampled)
+
+    def _adopt(self, result: UpdateResult, data_step: int) -> UpdateResult:
+        if result.published:
+            self.draft, self.data_step = self._online.current, data_step
+        return result
+
+    def train_during_rollout(self, step: int) -> None:
+        """Trains on the data from before iteration `step`, until any replica's `rollout_ended`."""
+        if not self._early_result:
+            result = self._online.update(until=self.rollout_ended.is_set)
+            self._early_result = self._adopt(result, step - 1)
+
+    def update(self, sampled: Tensor, step: int, rollout_s: float | None) -> Metrics:
+        """Trains the draft, unless it did so during the rollout, and returns the `draft/` metrics.
+
+        `sampled` holds the token ids that iteration `step` sampled, for the vocabulary's coverage.
+        """
+        coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
+        result = self._early_result or self._adopt(self._online.update(rollout_s=rollout_s), step)
+        captured, self._captured_tokens, self._early_result = self._captured_tokens, 0, None
+        if result.dropped:
+            note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
+        return {
+            "draft/loss": result.loss,
+            **{key: result.by_rule.get(name) for name, key in RULE_KEYS.items()},
+            CAPTURED_KEY: captured,
+            "draft/vocab_coverage": coverage,
+            "draft/updates": result.updates,
+            "draft/dropped": result.dropped,
+            "draft/remapped_tokens": result.remapped_tokens,
+            "draft/train_s": result.seconds,
+        }
+
+    def save(self, folder: Path) -> None:
+        """Saves the draft and its optimizer, unless the draft is a placeholder."""
+        if not self.is_placeholder:
+            self._online.save(folder)
