@@ -10,10 +10,13 @@ from urllib.parse import urlsplit
 import ray
 from ray._private import ray_constants
 
-from rollout import Prompt
+from rollout import Prompt, RolloutManager, RolloutSettings
+from specroll.config.settings import evaluation_settings
 from specroll.slime.samples import METADATA_KEY
 from specroll.slime.settings import HOOKS, ROLLOUT
-from tests.support.episodes import FREE, flat, manager_for
+from tests.support import task
+from tests.support.episodes import FREE, flat
+from tests.support.runs import ROLLOUT as TASK_SETTINGS
 from tests.support.tiny import question
 
 TRAINING = {"max_updates": 4, "time_share": 1000, "good_acceptance": 1, "learning_rate": 3e-4}
@@ -81,12 +84,12 @@ def engine_url(args):
 
 
 def roll_out(args, rollout_id, data_source, evaluation=False):
-    manager = manager_for(
-        args.hf_checkpoint,
-        samples_per_prompt=2,
-        max_response_tokens=args.rollout_max_response_len,
-        **FREE,
-    )
+    changes = {"samples_per_prompt": 2, "max_response_tokens": args.rollout_max_response_len}
+    changes["temperature"] = (
+        0 if getattr(args, "replies_are_greedy", False) else 1
+    )  # both give log-probs at 1
+    settings = evaluation_settings(RolloutSettings(**TASK_SETTINGS | FREE), changes)
+    manager = RolloutManager(args.hf_checkpoint, settings, reward=task.reward, tools=[task.add])
     prompts = [Prompt(question(rollout_id % 10, n), "") for n in range(args.rollout_batch_size)]
     groups = asyncio.run(manager.rollout([engine_url(args)], prompts))
     if evaluation:

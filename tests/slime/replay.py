@@ -5,9 +5,11 @@ The first rank plays slime's driver and rollout manager too.
 
 import shutil
 import uuid
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import ray
 import torch
@@ -18,7 +20,6 @@ from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_regi
 from safetensors.torch import save_file
 from torch.nn.functional import pad
 
-from draft.training import schedule
 from draft.training.trainer import DraftTrainer
 from examples.megatron_on_cpu import load_weights
 from sglang_bridge.client import EngineClient
@@ -40,11 +41,23 @@ def build(tiny, **layout):
     return model
 
 
-def publish_every_round():
-    """One episode is held out, so chance would decide. A tie is published, and never rests."""
+def let_sound_drafts_tie():
+    """One episode is held out, so a token would decide between two sound drafts.
+
+    A tie is published, and a ruined draft still loses.
+    """
     score = DraftTrainer.score
-    DraftTrainer.score = lambda *arguments: replace(score(*arguments), accept_length=2.0)
-    schedule.Payback.allows = lambda *_: True
+
+    def capped(*arguments):
+        real = score(*arguments)
+        return replace(real, accept_length=min(real.accept_length, 1.5))
+
+    DraftTrainer.score = capped
+
+
+def ruining_the_draft():
+    update = DraftTrainer.update
+    return mock.patch.object(DraftTrainer, "update", lambda self, data, _: update(self, data, 1.0))
 
 
 def shared(value):
@@ -90,7 +103,7 @@ class Run:
             EngineClient(f"http://127.0.0.1:{args.sglang_router_port}", ADMIN_KEY), 1
         )
         self.model = build(tiny, **layout)
-        publish_every_round()
+        let_sound_drafts_tie()
         hooks.init(args)
         dist.barrier()
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=2e-5)
@@ -115,6 +128,8 @@ class Run:
         self.gaps.append(float((new.detach() - engines).abs().max()))
         (-new.sum()).backward()
         for name, parameter in self.model.named_parameters():
+            if not parameter.requires_grad:
+                continue
             if "q_layernorm" in name or "k_layernorm" in name:
                 dist.all_reduce(
                     parameter.grad, group=parallel_state.get_tensor_model_parallel_group()
@@ -147,13 +162,17 @@ class Run:
             self.engine.post("resume_memory_occupation", {"tags": ["kv_cache", "cuda_graph"]})
 
 
-def train(cluster, tiny, args, layout, modes):
+def train(cluster, tiny, args, layout, modes, ruined_round=None):
     """As slime's train.py, with each iteration's push in the mode that `modes` gives it."""
     join_ray(*cluster)
     run = Run(tiny, args, layout)
+    # The prediction is made a step after the rollout, and a newer embedding could turn a near tie.
+    run.model.embedding.requires_grad_(False)
     run.update_weights(modes[0])
     for rollout_id, mode in enumerate(modes):
-        run.train(rollout_id, run.rollout(rollout_id))
+        samples = run.rollout(rollout_id)
+        with ruining_the_draft() if rollout_id == ruined_round else nullcontext():
+            run.train(rollout_id, samples)
         run.update_weights(mode)
         if run.is_first and rollout_id == 3:
             hooks.generate_rollout(args, rollout_id, None, evaluation=True)

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 from importlib import import_module
 from statistics import fmean, median
 
@@ -6,12 +7,13 @@ import pytest
 
 from draft import Draft
 from specroll.slime.settings import HOOKS
-from tests.slime.launch import make_args
+from tests.slime import launch
 from tests.support.runs import read_lines
 from tests.support.trainers import on_ranks
 
 pytestmark = pytest.mark.contract
 
+make_args = partial(launch.make_args, replies_are_greedy=True)  # so every run has the same episodes
 MODES = ["colocated", "broadcast", "disk", "delta", "colocated"]
 RELEASED_KEYS = """draft/dropped draft/lag draft/loss draft/remapped_tokens draft/train_s
 draft/updates draft/vocab_coverage health/alarms health/repairs rollout/failed_episodes
@@ -38,7 +40,7 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     engine = shared_engine(qwen3)
     flags = {"save": str(tmp_path), "save_interval": 3, "num_rollout": len(MODES)}
     args = make_args(qwen3, engine.url, HOOKS, {"verify_target_every": 3}, **flags)
-    (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES)
+    (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES, 3)
 
     assert (events(tmp_path), max(gaps) < 1e-3) == ([], True)
     assert set(RELEASED_KEYS.split()) <= set(rows[-1])
@@ -47,16 +49,16 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert {(row["sync/agreeing_engines"], row["mine"]) for row in rows} == {(1, 1)}
     assert [row.get("sync/verified_engines") for row in rows] == [None, 1, None, None, 1]
     assert [row.get("sync/target_verified_at") for row in rows] == [None, 0, 0, 0, 3]
-    assert [row.get("draft/lag") for row in rows] == [None, None, 2, 2, 2]
+    assert [row.get("draft/lag") for row in rows] == [None, None, 2, 2, 3]
     assert fmean(row["spec/accept_length"] for row in rows) > 2
-    # The prediction reads an embedding that is one step newer, which may turn a near tie.
-    ratios = [r["spec/expected_accept_length"] / r["spec/compared_accept_length"] for r in rows[2:]]
-    assert median(abs(ratio - 1) for ratio in ratios) < 1e-6
-    assert ratios == pytest.approx([1] * 3, abs=0.05)  # one verify step in 30
+    for row in rows[2:]:
+        assert row["spec/expected_accept_length"] == row["spec/compared_accept_length"]
     saved = sorted(tmp_path.glob("specroll/draft_*"))
     assert [folder.name for folder in saved] == ["draft_0000002", "draft_0000004"]
-    assert Draft.load(saved[0]).version == rows[3]["sync/draft_version"]
-    assert [row["sync/draft_version"] for row in rows] == [1, 1, 2, 3, 4]
+    # The round of iteration 3 ruins the draft, which is not published. The next round recovers.
+    assert [row["draft/updates"] for row in rows[2:]] == [4, 4, 4]
+    assert [row["sync/draft_version"] for row in rows] == [1, 1, 2, 3, 3]
+    assert [Draft.load(folder).version for folder in saved] == [3, 4]
 
 
 def test_a_resubmitted_job_goes_on_training_the_draft_and_verifying_the_target(
