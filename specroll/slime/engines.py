@@ -1,9 +1,10 @@
 """Keeps the draft in sync on the engines behind slime's router."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from draft.base import BaseDraft
 from sglang_bridge import router
@@ -11,7 +12,7 @@ from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role, WeightDigests
-from sglang_bridge.weights.digest import MAP_TENSOR
+from sglang_bridge.weights.digest import MAP_TENSOR, Drift
 from specroll.errors import HealthError
 from specroll.slime.digest_history import EngineWeights
 from specroll.slime.mtp_check import MtpCheck
@@ -22,6 +23,8 @@ from weight_sync import EngineReport, SyncError, Verdict, WeightSync
 from weight_sync.report import describe_opaque
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S
 from weight_sync.verify import unpushed_drift
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,20 @@ def _only_dtype(drafts: Iterable[Layout]) -> str | None:
     distinct = {layout.id: layout for layout in drafts}.values()
     dtypes = {s.dtype for layout in distinct for s in layout.shards if s.name != MAP_TENSOR}
     return dtypes.pop() if len(dtypes) == 1 else None
+
+
+def _with_target(report: EngineReport, layout: Layout, drift: Drift | None) -> EngineReport:
+    """Adds to a report how the engine's target compares with the other engines'."""
+    if drift:
+        problem = "its target differs from that of most engines, until slime's next push"
+        drifts = (*report.drifts, drift)
+        return replace(
+            report, verdict=Verdict.WRONG, problem=problem, drifts=drifts, restarted=False
+        )
+    if report.verdict is Verdict.VERIFIED and layout.opaque:
+        problem = f"in its target, {describe_opaque([layout])}, except among engines"
+        return replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
+    return report
 
 
 class SlimeEngines:
@@ -93,14 +110,16 @@ class SlimeEngines:
         self._known = listed | self._deregistered
         return sorted(self._known)
 
+    async def _ask_each(
+        self, urls: Sequence[str], ask: Callable[[EngineClient], Awaitable[T]]
+    ) -> dict[str, T]:
+        """Returns the reply of each engine that answers, by URL."""
+        asked = (ask(self.quick_client(url)) for url in urls)
+        replies = zip(urls, await asyncio.gather(*asked, return_exceptions=True), strict=True)
+        return {url: reply for url, reply in replies if not isinstance(reply, BaseException)}
+
     async def handshakes(self, urls: Sequence[str]) -> dict[str, Handshake]:
-        """Returns the handshake of each engine that answers, by URL."""
-        found = await asyncio.gather(
-            *(self.quick_client(u).handshake() for u in urls), return_exceptions=True
-        )
-        return {
-            url: one for url, one in zip(urls, found, strict=True) if isinstance(one, Handshake)
-        }
+        return await self._ask_each(urls, EngineClient.handshake)
 
     async def _digests(
         self, handshakes: dict[str, Handshake], roles: list[Role]
@@ -149,17 +168,13 @@ class SlimeEngines:
             return replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
         return replace(report, had_stale_cache=True)
 
-    async def _ask_each(self, urls: Sequence[str], roles: list[Role]) -> dict[str, WeightDigests]:
-        asked = (self.quick_client(url).weight_digests(roles, brief=True) for url in urls)
-        replies = zip(urls, await asyncio.gather(*asked, return_exceptions=True), strict=True)
-        return {url: reply for url, reply in replies if isinstance(reply, WeightDigests)}
-
     async def has_old_cache(self) -> bool:
         """Returns whether some engine's prefix cache has outlasted a push of slime's."""
-        return any(one.stale_cache for one in (await self._ask_each(self.serving, [])).values())
+        replies = await self._ask_each(self.serving, lambda one: one.weight_digests([], brief=True))
+        return any(reply.stale_cache for reply in replies.values())
 
     async def _held_drafts(self, urls: Sequence[str]) -> dict[str, str | None]:
-        replies = await self._ask_each(urls, ["draft"])
+        replies = await self._ask_each(urls, lambda one: one.weight_digests(["draft"], brief=True))
         return {
             url: one.summaries.get("draft") for url, one in replies.items() if not one.unverified
         }
@@ -240,24 +255,11 @@ class SlimeEngines:
         agreeing = {url: target for url, target in targets.items() if url not in mismatches}
         self._target_check.observe_engines(rollout_id, agreeing)
         for index, report in enumerate(reports):
-            if draft is None and (url := report.url) in digests:
-                reports[index] = report = await self._without_push(
-                    url, digests[url], handshakes[url]
-                )
-            if drift := mismatches.get(report.url):
-                problem = "its target differs from that of most engines, until slime's next push"
-                drifts = (*report.drifts, drift)
-                reports[index] = replace(
-                    report, verdict=Verdict.WRONG, problem=problem, drifts=drifts, restarted=False
-                )
-            elif (
-                report.verdict is Verdict.VERIFIED
-                and report.url in targets
-                and targets[report.url][0].opaque
-            ):
-                opaque = describe_opaque([targets[report.url][0]])
-                problem = f"in its target, {opaque}, except among engines"
-                reports[index] = replace(report, verdict=Verdict.UNVERIFIABLE, problem=problem)
+            url = report.url
+            if draft is None and url in digests:
+                reports[index] = await self._without_push(url, digests[url], handshakes[url])
+            if url in targets:
+                reports[index] = _with_target(reports[index], targets[url][0], mismatches.get(url))
         self.serving = [report.url for report in reports if report.serving]
         if self.serving and not self.is_disaggregated:  # only slime can register such an engine
             await self._update_router(reports)
@@ -275,8 +277,6 @@ class SlimeEngines:
 
     async def weight_version(self) -> int | None:
         """Returns the newest numbered weight version among the serving engines, if one has any."""
-        replies = await asyncio.gather(
-            *(self.quick_client(u).get("model_info") for u in self.serving), return_exceptions=True
-        )
-        versions = [str(one.get("weight_version")) for one in replies if isinstance(one, dict)]
+        replies = await self._ask_each(self.serving, lambda one: one.get("model_info"))
+        versions = [str(reply.get("weight_version")) for reply in replies.values()]
         return max((int(version) for version in versions if version.isdecimal()), default=None)

@@ -42,7 +42,7 @@ class GapCheck:
         self._first: tuple[int, int] | None = None
         """The job's first rollout, and the engines' version in it."""
         self._batches: dict[int, _Batch] = {}
-        shared_store.take_trainer_log_probs()  # which are a failed job's
+        shared_store.LOG_PROBS.take_all()  # which are a failed job's
 
     def _version(self) -> int:
         return run_sync(self._engines.weight_version()) or 0
@@ -84,7 +84,7 @@ class GapCheck:
         batch.log_probs = own or None
         self._batches[rollout_id] = batch
         positions = {key: excerpt.positions for key, excerpt in batch.excerpts.items()}
-        shared_store.request_log_probs(GapRequest(rollout_id, positions, is_raw))
+        shared_store.gap_request(rollout_id).put(GapRequest(rollout_id, positions, is_raw))
         self.rescore()
 
     def rescore(self) -> None:
@@ -108,7 +108,7 @@ class GapCheck:
     def take(self, rollout_id: int) -> float | None:
         """Returns the mean gap of the batches that the trainer has scored since the last call."""
         scored: dict[int, dict[tuple[bytes, int], float]] = {}
-        for batch_id, log_probs in shared_store.take_trainer_log_probs():
+        for batch_id, log_probs in shared_store.LOG_PROBS.take_all():
             scored.setdefault(batch_id, {}).update(log_probs)
         gaps = []
         for batch_id in scored.keys() & self._batches.keys():

@@ -1,7 +1,7 @@
 """Applies the engine's grammar masks to a Megatron model's logits, in every pass of slime's."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
@@ -33,14 +33,36 @@ _ROWS_PER_CHUNK = 512
 _masked: WeakSet[Any] = WeakSet()
 
 
-def all_tokens(own_tokens: Tensor) -> Tensor:
-    """Returns the tokens of all context-parallel ranks, joined in rank order."""
-    local, group = own_tokens.contiguous(), context_group()
-    shards = [torch.empty_like(local) for _ in range(group.size())]
-    if len(shards) == 1:
-        return local.cpu()
-    dist.all_gather(shards, local, group=group)
-    return torch.cat(shards).cpu()
+class LogitRow:
+    """A rank's logits for one row of a micro-batch: packed sequences, or a padded one."""
+
+    def __init__(self, own_tokens: Tensor, boundaries: Tensor | None, logits: Tensor) -> None:
+        group, width = context_group(), logits.shape[1]
+        shards = [own_tokens.contiguous()]
+        if group.size() > 1:
+            shards = [torch.empty_like(shards[0]) for _ in range(group.size())]
+            dist.all_gather(shards, own_tokens.contiguous(), group=group)
+        tokens = torch.cat(shards).cpu()
+        self._layout = rows_of_sequences(len(tokens), boundaries, group.size())
+        self._first_row = group.rank() * len(logits)
+        self.sequences = [tokens[rows] for rows in self._layout]
+        """The whole sequences, of which other context-parallel ranks score a part."""
+        self.logits = logits
+        self.token_ids = torch.arange(width, device=logits.device) + vocabulary_shard() * width
+        """The token of each column."""
+
+    def scoring(self, sequence: int, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns which of a sequence's positions this rank scores, and their rows in `logits`."""
+        rows = self._layout[sequence][positions - 1] - self._first_row
+        own = ((rows >= 0) & (rows < len(self.logits))).nonzero()[:, 0]
+        return own, rows[own].to(self.logits.device)
+
+
+def logit_rows(kwargs: Any, output: Tensor) -> Iterator[LogitRow]:
+    """Takes a forward hook's arguments. Writing to the logits bypasses autograd."""
+    boundaries = boundaries_of(kwargs.get("packed_seq_params"))
+    for own_tokens, logits in zip(kwargs["input_ids"], output.data, strict=True):
+        yield LogitRow(own_tokens, boundaries, logits)
 
 
 class _Replayed:
@@ -78,29 +100,15 @@ _replayed = _Replayed()
 
 def _mask(model: str, chunk: Any, args: Any, kwargs: Any, output: Tensor) -> None:
     """Masks, in place, the logits that score constrained tokens. This is a forward hook."""
-    boundaries = boundaries_of(kwargs.get("packed_seq_params"))
-    # This bypasses autograd, which is safe: a logit with probability 0 already has gradient 0.
-    for own_tokens, logits in zip(kwargs["input_ids"], output.data, strict=True):
-        _mask_row(model, all_tokens(own_tokens), boundaries, logits)
-
-
-def _mask_row(model: str, tokens: Tensor, boundaries: Tensor | None, logits: Tensor) -> None:
-    """Masks one row of a micro-batch: packed sequences, or with no `boundaries` a padded one."""
-    group = context_group()
-    layout = rows_of_sequences(len(tokens), boundaries, group.size())
-    token_ids = (
-        torch.arange(logits.shape[1], device=logits.device) + vocabulary_shard() * logits.shape[1]
-    )
-    is_padding = token_ids >= grammars_of(model).vocab_size
-    replayed = _replayed.of(model, [tokens[rows] for rows in layout])
-    for rows, (positions, masks) in zip(layout, replayed, strict=True):
-        scoring = rows[positions - 1] - group.rank() * len(logits)
-        own = ((scoring >= 0) & (scoring < len(logits))).nonzero()[:, 0]
-        for indices in own.split(_ROWS_PER_CHUNK) if len(own) else ():
-            at = scoring[indices].to(logits.device)
-            logits[at] = logits[at].masked_fill_(
-                ~masks.take(indices).allowed(token_ids) | is_padding, FILL
-            )
+    # Bypassing autograd is safe: a logit with probability 0 already has gradient 0.
+    for row in logit_rows(kwargs, output):
+        is_padding = row.token_ids >= grammars_of(model).vocab_size
+        for sequence, (positions, masks) in enumerate(_replayed.of(model, row.sequences)):
+            own, rows = row.scoring(sequence, positions)
+            for start in range(0, len(own), _ROWS_PER_CHUNK):
+                some = slice(start, start + _ROWS_PER_CHUNK)
+                is_masked = ~masks.take(own[some]).allowed(row.token_ids) | is_padding
+                row.logits[rows[some]] = row.logits[rows[some]].masked_fill_(is_masked, FILL)
 
 
 def mask_logits(

@@ -166,7 +166,7 @@ class RolloutHooks:
             note("The run stops before its next train step, once the trainer has saved it.")
             with self._monitor.tolerating("the position in the prompts"):
                 stopping.save_position(self.args, self._data_source, self._rollout_id)
-            shared_store.request_stop(str(error))
+            shared_store.STOPS.add(str(error))
 
     def _check_policy(self, finished: list[Any]) -> None:
         """Judges the trainer's latest numbers, and asks it for this batch's."""
@@ -191,7 +191,7 @@ class RolloutHooks:
         served, newer = self._served, None
         is_trained = self._trainer and trains_draft(self.args, self.settings)
         if is_trained and not (served and (self._targets.alarms or self._waits_for_a_flush())):
-            newer = shared_store.newest_draft(served.draft.version if served else None)
+            newer = shared_store.DRAFT.get(served.draft.version if served else None)
         self._served = newer or served or PublishedDraft(launch_draft(self.args))
         if self._served is not served:
             self._served_since = self._rollout_id

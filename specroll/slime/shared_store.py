@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy
 import torch.distributed as dist
@@ -27,6 +27,7 @@ from weight_sync.distributed import broadcast_from_rank0
 # The trainer reads a rollout's metadata one iteration late, and an asynchronous run is one ahead.
 ROLLOUTS_KEPT = 4
 
+T = TypeVar("T")
 LayoutDigests = Mapping[str, list[str]]
 """The digests that engines should report, by the id of their layout."""
 
@@ -141,39 +142,63 @@ def _unpickled(value: bytes | None) -> Any:
     return value and pickle.loads(value)
 
 
+class Slot(Generic[T]):
+    """A value in the store. A value with a version replaces only one with a lower version."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def put(self, value: T, version: int | None = None) -> None:
+        call("put", self.name, pickle.dumps(value), version)
+
+    def get(self, known_version: int | None = None) -> T | None:
+        """Returns the value, or None if there is none or it has `known_version`."""
+        value: T | None = _unpickled(call("get", self.name, known_version))
+        return value
+
+
+class Queue(Generic[T]):
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def add(self, value: T) -> None:
+        call("append", self._name, pickle.dumps(value))
+
+    def take_all(self) -> list[T]:
+        return list(map(pickle.loads, call("drain", self._name)))
+
+
+DRAFT = Slot[PublishedDraft]("draft")
+DRAFT_SHAPE = Slot[DraftShape]("draft_config")
+"""That of `DRAFT`, for the ranks that need no weights."""
+FLEET = Slot[FleetInfo | None]("fleet")
+"""It is None if no engine has the plugin."""
+TARGET_STATUS = Slot[TargetStatus]("target_status")
+REPORTS = Queue[TrainerReport]("trainer_reports")
+LOG_PROBS = Queue[tuple[int, dict[tuple[bytes, int], float]]]("log_probs")
+"""Some of the log-probs that a rollout's `GapRequest` asks for, by sample key and position."""
+STOPS = Queue[str]("stops")
+
+
+def gap_request(rollout_id: int) -> Slot[GapRequest]:
+    return Slot(f"gap_request-{rollout_id % ROLLOUTS_KEPT}")
+
+
 def publish_draft(draft: BaseDraft, data_rollout_id: int | None = None) -> None:
     """Stores a draft for the rollout manager, unless this job has published a newer one.
 
     A resubmitted job goes back to its checkpoint's draft, whatever the failed one published.
     """
-    call("take_over", job_id(), ["draft", "draft_config"])
-    call("put", "draft", pickle.dumps(PublishedDraft(draft, data_rollout_id)), draft.version)
-    call("put", "draft_config", pickle.dumps(draft.config), draft.version)
-
-
-def newest_draft(known: int | None = None) -> PublishedDraft | None:
-    """Returns the newest draft, or None if there is none or its version is `known`."""
-    newest: PublishedDraft | None = _unpickled(call("get", "draft", known))
-    return newest
-
-
-def draft_config() -> DraftShape | None:
-    """Returns the newest draft's config, without transferring its weights."""
-    config: DraftShape | None = _unpickled(call("get", "draft_config"))
-    return config
+    call("take_over", job_id(), [DRAFT.name, DRAFT_SHAPE.name])
+    DRAFT.put(PublishedDraft(draft, data_rollout_id), draft.version)
+    DRAFT_SHAPE.put(draft.config, draft.version)
 
 
 def publish_fleet(fleet: FleetInfo | None, layouts: Mapping[str, Layout]) -> None:
     """Stores the description of the engines, and any of its `layouts` that are new."""
     for key in call("missing", [*fleet.layouts, *fleet.mtp_layouts] if fleet else []):
         call("put", key, layouts[key].model_dump_json().encode())
-    call("put", "fleet", pickle.dumps(fleet))
-
-
-def fleet() -> FleetInfo | None:
-    """Returns the description of the engines, or None if none has the plugin."""
-    described: FleetInfo | None = _unpickled(call("get", "fleet"))
-    return described
+    FLEET.put(fleet)
 
 
 @cache
@@ -182,48 +207,20 @@ def layout(key: str) -> Layout:
     return Layout.model_validate_json(call("get", key))
 
 
-def publish_target_status(status: TargetStatus) -> None:
-    call("put", "target_status", pickle.dumps(status))
-
-
-def target_status() -> TargetStatus | None:
-    """Returns the status, or None if the rollout hook has yet to reach this store."""
-    status: TargetStatus | None = _unpickled(call("get", "target_status"))
-    return status
-
-
-def request_log_probs(request: GapRequest) -> None:
-    call("put", f"gap_request-{request.rollout_id % ROLLOUTS_KEPT}", pickle.dumps(request))
-
-
-def report_log_probs(rollout_id: int, log_probs: dict[tuple[bytes, int], float]) -> None:
-    """Queues some of the requested log-probs, by sample key and position."""
-    call("append", "log_probs", pickle.dumps((rollout_id, log_probs)))
-
-
-def take_trainer_log_probs() -> list[tuple[int, dict[tuple[bytes, int], float]]]:
-    return list(map(_unpickled, call("drain", "log_probs")))
-
-
-def request_stop(reason: str) -> None:
-    call("append", "stops", reason.encode())
-
-
-def _briefing(rollout_id: int) -> Briefing:
-    request = _unpickled(call("get", f"gap_request-{rollout_id % ROLLOUTS_KEPT}"))
-    if request and request.rollout_id != rollout_id:
-        request = None
-    stops = call("drain", "stops")
-    return Briefing(fleet(), target_status(), request, stops[0].decode() if stops else None)
-
-
 def briefing(rollout_id: int) -> Briefing:
     """Every trainer rank calls this, and only the first asks.
 
     So all get the same, although an asynchronous rollout may change it.
     """
-    found: Briefing = broadcast_from_rank0(_briefing(rollout_id) if dist.get_rank() == 0 else None)
-    return found
+    found = None
+    if dist.get_rank() == 0:
+        request = gap_request(rollout_id).get()
+        if request and request.rollout_id != rollout_id:
+            request = None
+        stop = next(iter(STOPS.take_all()), None)
+        found = Briefing(FLEET.get(), TARGET_STATUS.get(), request, stop)
+    shared: Briefing = broadcast_from_rank0(found)
+    return shared
 
 
 def add_metadata(metadata: dict[bytes, SampleMetadata], replayed: int) -> None:
@@ -238,13 +235,3 @@ def add_metadata(metadata: dict[bytes, SampleMetadata], replayed: int) -> None:
 def metadata_for(keys: Iterable[bytes]) -> list[SampleMetadata | None]:
     """Returns the metadata for each key, or None where there is none."""
     return list(map(_unpickled, call("look_up", list(keys))))
-
-
-def report(trainer_report: TrainerReport) -> None:
-    """Queues a report for the rollout manager."""
-    call("append", "trainer_reports", pickle.dumps(trainer_report))
-
-
-def take_trainer_reports() -> list[TrainerReport]:
-    """Removes the queued reports and returns them."""
-    return list(map(_unpickled, call("drain", "trainer_reports")))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from specroll.slime import framework
-from specroll.slime.draft_store import is_ever_saved, is_saved_after
+from specroll.slime.draft_store import is_ever_saved, is_saved_after, save_draft
+from specroll.trainer.draft_learner import DraftLearner
 
 
 def needs_saving_after(args: Namespace, rollout_id: int) -> bool:
@@ -24,7 +25,7 @@ def needs_saving_after(args: Namespace, rollout_id: int) -> bool:
 
 
 @contextmanager
-def saving_aside(args: Namespace) -> Iterator[Path]:
+def _saving_aside(args: Namespace) -> Iterator[Path]:
     """Makes slime's and Megatron's saves in the block go to a folder of their own, at once."""
     given = args.save, getattr(args, "async_save", False)
     folder = Path(args.save, "specroll", "stopped")
@@ -38,22 +39,23 @@ def saving_aside(args: Namespace) -> Iterator[Path]:
 def save_position(args: Namespace, data_source: Any, rollout_id: int) -> None:
     """Saves the position in the prompts, for each iteration that the trainer may save."""
     if hasattr(data_source, "save") and not framework.outlives_trainer(args):
-        with saving_aside(args):
+        with _saving_aside(args):
             for iteration in range(max(0, rollout_id - 2), rollout_id + 1):
                 data_source.save(iteration)
 
 
-def finish_earlier_save(args: Namespace) -> None:
+def save_trainer(
+    args: Namespace, iteration: int, state: Sequence[Any], learner: DraftLearner | None
+) -> Path:
+    """Saves the draft and `state`: model, optimizer and scheduler. All ranks must call this."""
     if getattr(args, "async_save", False):
         from megatron.training.async_utils import maybe_finalize_async_save
 
         maybe_finalize_async_save(blocking=True)
-
-
-def save_policy(
-    args: Namespace, iteration: int, model: Sequence[Any], optimizer: Any, scheduler: Any
-) -> None:
-    """Writes a Megatron checkpoint. All ranks must call this."""
     write = framework.checkpoint_writer(args)
     assert write
-    write(iteration, model, optimizer, scheduler, num_floating_point_operations_so_far=0)
+    with _saving_aside(args) as folder:
+        write(iteration, *state, num_floating_point_operations_so_far=0)
+        if learner:
+            save_draft(args, iteration, learner)
+    return folder

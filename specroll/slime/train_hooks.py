@@ -66,7 +66,7 @@ class _DraftExchange:
     def __init__(
         self, args: Namespace, settings: SlimeSettings, target: MegatronTarget, fleet: FleetInfo
     ) -> None:
-        newest = shared_store.newest_draft()
+        newest = shared_store.DRAFT.get()
         assert newest
         self._args, self._target = args, target
         self._served_dtype = dtype_named(fleet.draft_dtype or "float32")
@@ -187,7 +187,7 @@ class TrainHooks:
         report.cannot_compare = "target" in self._digests.failed
 
     def _start_learning(self, fleet: FleetInfo) -> MegatronTarget:
-        config = shared_store.draft_config()
+        config = shared_store.DRAFT_SHAPE.get()
         assert config
         target = MegatronTarget(self._model, config)
         if target.is_leader:
@@ -197,22 +197,16 @@ class TrainHooks:
     def _skip(self, report: TrainerReport, *, has_heard: bool) -> None:
         self._captured = None
         if dist.get_rank() == 0:
-            reason = (
-                "no engine has answered through specroll's plugin"
-                if has_heard
-                else "the rollout hook has sent nothing, which it does with the next new rollout"
-            )
+            reason = "the rollout hook has sent nothing, which it does with the next new rollout"
+            if has_heard:
+                reason = "no engine has answered through specroll's plugin"
             note(f"Iteration {report.rollout_id} trains no draft and verifies no target: {reason}.")
-            shared_store.report(report)
+            shared_store.REPORTS.add(report)
 
     def _save_and_stop(self, reason: str, iteration: int) -> None:
-        stopping.finish_earlier_save(self._args)
-        with stopping.saving_aside(self._args) as folder:
-            stopping.save_policy(
-                self._args, iteration, self._model, self._optimizer, self._scheduler
-            )
-            if self._drafts:
-                draft_store.save_draft(self._args, iteration, self._drafts.learner)
+        state = (self._model, self._optimizer, self._scheduler)
+        learner = self._drafts.learner if self._drafts else None
+        folder = stopping.save_trainer(self._args, iteration, state, learner)
         raise HealthError(f"{reason} Iteration {iteration} is saved, for --load {folder}.")
 
     def _has_skipped_its_steps(self) -> bool:
@@ -229,7 +223,7 @@ class TrainHooks:
         """Trains on the last iteration's features, sends a report, and starts the next capture."""
         self.end_first_step()
         self._capture.close()  # the ranks now gather the last iteration's hidden states
-        if dist.get_rank() == 0 and not (self._target or shared_store.draft_config()):
+        if dist.get_rank() == 0 and not (self._target or shared_store.DRAFT_SHAPE.get()):
             publish_starting_draft(self._args, self._settings)  # the store has been replaced
         briefing = shared_store.briefing(rollout_id)
         fleet, status = briefing.fleet, briefing.status
@@ -253,7 +247,7 @@ class TrainHooks:
                 draft_store.save_draft(self._args, rollout_id, self._drafts.learner)
         self._compare(fleet, status, trainer_report)
         if dist.get_rank() == 0:
-            shared_store.report(trainer_report)
+            shared_store.REPORTS.add(trainer_report)
         if briefing.gap_request and not has_other_layout(self._args):
             temperature, vocab_size = self._args.rollout_temperature, fleet.served.vocab_size
             hook = GapHook(briefing.gap_request, temperature, vocab_size)

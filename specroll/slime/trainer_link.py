@@ -31,7 +31,7 @@ class TrainerLink:
         self._metrics: Metrics = {}
         self._first_drafts: dict[int, AcceptCounts] = {}
         self._heard_at: int = getattr(args, "num_critic_only_steps", None) or 0
-        shared_store.take_trainer_reports()  # which are on weights that a failed job has lost
+        shared_store.REPORTS.take_all()  # which are on weights that a failed job has lost
 
     def observe_traffic(self, rollout_id: int, live: AcceptCounts) -> None:
         self._first_drafts[rollout_id] = live.first_drafts()
@@ -86,11 +86,11 @@ class TrainerLink:
 
     def exchange(self, rollout_id: int, first: int | None) -> list[Alarm]:
         """Takes the new reports, and returns their alarms. `first` is this job's first rollout."""
-        arrived = [self._without_replays(r, first) for r in shared_store.take_trainer_reports()]
+        arrived = [self._without_replays(r, first) for r in shared_store.REPORTS.take_all()]
         self._targets.observe_trainer(arrived)
         self._mtp.observe_trainer(arrived)
         status = TargetStatus(self._targets.is_trusted, first or 0, self._targets.matched_rollouts)
-        shared_store.publish_target_status(status)
+        shared_store.TARGET_STATUS.put(status)
         alarms = [alarm for report in arrived for alarm in self._read(report)]
         self._heard_at = max(self._heard_at, rollout_id if arrived else first or 0)
         if first is not None and rollout_id - self._heard_at >= _SILENT_ROLLOUTS:

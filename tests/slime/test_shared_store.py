@@ -45,7 +45,7 @@ def router(cluster, monkeypatch):
 def leave_a_report(address, args):
     join_ray(address, uuid.uuid4().hex)
     store_actor.join(args)
-    shared_store.report(TrainerReport(7))
+    shared_store.REPORTS.add(TrainerReport(7))
 
 
 def test_a_store_outlives_its_job_and_belongs_to_one_run(cluster, router):
@@ -53,10 +53,10 @@ def test_a_store_outlives_its_job_and_belongs_to_one_run(cluster, router):
     on_ranks(1, leave_a_report, cluster[0], args)
     with socket.create_server(("127.0.0.1", 0)) as other:
         store_actor.join(Namespace(**vars(args) | {"sglang_router_port": other.getsockname()[1]}))
-        assert shared_store.take_trainer_reports() == []
+        assert shared_store.REPORTS.take_all() == []
         ray.kill(store_actor._actor(store_actor._router))
     store_actor.join(args)
-    assert shared_store.take_trainer_reports() == [TrainerReport(7)]
+    assert shared_store.REPORTS.take_all() == [TrainerReport(7)]
 
 
 def test_a_store_ends_some_time_after_its_router(router, monkeypatch):
@@ -89,7 +89,7 @@ def test_a_store_that_hangs_is_named(router, monkeypatch):
     monkeypatch.setattr(store_actor, "_DEADLINE_S", 0.2)
     store_actor._actor(store_actor._router).__ray_call__.remote(lambda store: time.sleep(60))
     with pytest.raises(HealthError, match="MemoryStore, did not answer"):
-        shared_store.fleet()
+        shared_store.FLEET.get()
 
 
 def new_link(**flags):
@@ -102,7 +102,7 @@ def test_a_silent_trainer_raises_an_alarm_until_it_reports(router, critic_steps,
     link = new_link(num_critic_only_steps=critic_steps)
     alarms = {step: [alarm.name for alarm in link.exchange(step, 10)] for step in range(10, 19)}
     assert alarms == {k: ["trainer-silent"] * (k >= first_alarm) for k in range(10, 19)}
-    shared_store.report(TrainerReport(18))
+    shared_store.REPORTS.add(TrainerReport(18))
     assert link.exchange(19, 10) == []
 
 
@@ -110,7 +110,9 @@ def test_a_silent_trainer_raises_an_alarm_until_it_reports(router, critic_steps,
 def test_under_adaptive_steps_a_draft_far_below_its_prediction_is_named(router, histogram, alarms):
     link = new_link()
     link.observe_traffic(0, AcceptCounts.binned(histogram))
-    shared_store.report(TrainerReport(1, expected=AcceptCounts(100, 70), is_first_draft_only=True))
+    shared_store.REPORTS.add(
+        TrainerReport(1, expected=AcceptCounts(100, 70), is_first_draft_only=True)
+    )
     assert [alarm.name for alarm in link.exchange(2, 0)] == ["draft-not-running"] * alarms
 
 
