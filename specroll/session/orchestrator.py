@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain, cycle, islice
 from pathlib import Path
 from random import Random
@@ -110,8 +110,8 @@ class Orchestrator:
                 algorithm=trainer.draft.algorithm if trainer.draft else None,
             )
             self._monitor.step = self.step
-            self._syncer = Syncer(self.engines, ranks, trainer, self._rollouts, self._monitor, run)
-            self._saver = Saver(config, run, ranks, trainer, self._monitor, self.step)
+            self.syncer = Syncer(self.engines, ranks, trainer, self._rollouts, self._monitor, run)
+            self.saver = Saver(config, run, ranks, trainer, self._monitor, self.step)
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
                 self._monitor.fleet.restore_probe(checkpoint.manifest.probe)
             else:
@@ -126,7 +126,7 @@ class Orchestrator:
     def begin(self) -> None:
         """Makes the first sync and health check, and starts the clock of the first iteration."""
         with stage("Syncing"):
-            self._syncer.check(self._syncer.push(self.step))
+            self.syncer.check(self.syncer.push(self.step))
         self._monitor.enforce()
         self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # its timings exclude start-up
@@ -147,12 +147,9 @@ class Orchestrator:
             if last:  # no sync will log it
                 self._monitor.announce(self._logger.iteration(row, {}, []))
             if self._has_begun:  # a resume that could not load must leave the checkpoints alone
-                self._saver.close(self.step, row, failed=failed)
+                self.saver.close(self.step, row, failed=failed)
             if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
-                self._saver.save_draft(self.run.draft)
-
-    def checkpointing(self) -> AbstractContextManager[Path]:
-        return self._saver.checkpointing(self.step)
+                self.saver.save_draft(self.run.draft)
 
     def _enforce(self) -> None:
         """Raises `HealthError` for an alarm that stops the run, and first saves a sound policy."""
@@ -160,16 +157,13 @@ class Orchestrator:
             self._monitor.enforce()
         except HealthError as error:
             if not isinstance(error, DivergedError):
-                self._saver.save_at_stop(self.step)
+                self.saver.save_at_stop(self.step)
             raise
 
     def sleep(self) -> None:
         if self._rollouts.pending:  # SGLang would die of it
             raise RolloutError("Engines cannot sleep during a rollout. Wait for its batch first.")
         self.engines.sleep(self._trainer.weights.serving)
-
-    def wake(self) -> None:
-        self._syncer.wake()
 
     def submit(self, prompts: list[Prompt]) -> Rollout:
         """Verifies the engines, distils a draft if needed, and begins to sample."""
@@ -178,7 +172,7 @@ class Orchestrator:
             if self._learner and self._learner.is_placeholder:
                 with self._iteration.timing("draft"):
                     self._distill(prompts)
-            return self._rollouts.start(self._syncer.serving, prompts, self.step)
+            return self._rollouts.start(self.syncer.serving, prompts, self.step)
 
     def collect(self, prompts: list[Prompt] | None = None) -> Groups:
         """Returns the groups of a new rollout of `prompts`, or else of the oldest one under way."""
@@ -222,7 +216,7 @@ class Orchestrator:
         with self._lock:
             self._verify_before_rollout()
             with self._iteration.timing("eval"), self._monitor.ignoring_traffic():
-                rollout = self._rollouts.start(self._syncer.serving, prompts, self.step, settings)
+                rollout = self._rollouts.start(self.syncer.serving, prompts, self.step, settings)
                 try:
                     self._wait("Evaluating", rollout)
                     groups = rollout.result()
@@ -230,16 +224,15 @@ class Orchestrator:
                     self.run.log_trajectories(self.step, rollout.episodes, name)
             return measured_only(self._iteration.add_evaluation(name, groups))
 
-    def sync(self, extra: Mapping[str, float], logprob_gap: float | None) -> dict[str, float]:
+    def sync(self, extra: Mapping[str, float]) -> dict[str, float]:
         """Trains the draft, pushes both models, checks the engines, and returns the logged row."""
         with self._lock:
             iteration, trainer, monitor = self._iteration, self._trainer, self._monitor
             version, traffic = self.step + 1, iteration.traffic()
             self._rollouts.check_staleness(version)
 
-            if logprob_gap is None:
-                with iteration.timing("checks"):
-                    logprob_gap = self._stale_gap()
+            with iteration.timing("checks"):
+                logprob_gap = self._logprob_gap()
             grad_norm = extra.get(GRAD_NORM_KEY)
             monitor.after_training(PolicyReading(logprob_gap, grad_norm, trainer.is_float32))
             was_sound = monitor.policy_is_sound
@@ -248,9 +241,9 @@ class Orchestrator:
                 measured = self._train_draft()
             with progress("Syncing"):
                 with iteration.timing("sync"):
-                    reports = self._syncer.push(version)
+                    reports = self.syncer.push(version)
                 with iteration.timing("checks"):
-                    self._syncer.check(reports, traffic, may_defer=self._works_during_rollout)
+                    self.syncer.check(reports, traffic, may_defer=self._works_during_rollout)
 
             measured |= {STEP_KEY: iteration.step, "sync/target_version": version}
             with monitor.tolerating("the episodes' metrics"):
@@ -258,7 +251,8 @@ class Orchestrator:
             episodes = map(EpisodeRow.of, iteration.episodes)
             row = monitor.end_step(traffic, self._draft_steps, measured, episodes, extra)
             self._iteration, monitor.step = Iteration(version), version
-            self._saver.end_step(iteration.step, row, was_sound=was_sound)
+            self._ranks.collective_rpc(trainer.meter.clear)
+            self.saver.end_step(iteration.step, row, was_sound=was_sound)
             self._enforce()
             return row
 
@@ -274,12 +268,15 @@ class Orchestrator:
             metrics["draft/lag"] = step - learner.data_step
         return metrics | {"sync/draft_version": learner.draft.version}
 
-    def _stale_gap(self) -> float | None:
-        """Measures the log-prob gap where no token of the batch is of the current weights."""
-        if not self._syncer.serving or self.engines.may_be_asleep:
+    def _logprob_gap(self) -> float | None:
+        """Returns the gap. If no token is of the current weights, engines score some anew."""
+        totals, counts = zip(*self._ranks.gather_rpc(self._trainer.meter.totals), strict=True)
+        if sum(counts):
+            return float(sum(totals) / sum(counts))
+        if not self.syncer.serving or self.engines.may_be_asleep:
             return None
         scores = list(chain(*self._ranks.gather_rpc(self._trainer.meter.stale_scores)))
-        engines = list(map(self.engines.client, self._syncer.serving))
+        engines = list(map(self.engines.client, self.syncer.serving))
         return run_sync(rescored_gap(engines, scores)) if scores else None
 
     def _freeze_probe(self, episodes: Sequence[Trajectory]) -> None:
@@ -296,25 +293,25 @@ class Orchestrator:
 
     def _verify_before_rollout(self) -> None:
         """Repairs any engine that has changed since the last sync, before it samples anything."""
-        self._syncer.require_serving()
+        self.syncer.require_serving()
         if self._monitor.policy.is_not_finite_on_engines:  # sampling might kill a GPU engine
             raise DivergedError(
                 "The policy has diverged: its log-probs are not finite. Resume from the last sound "
                 "checkpoint with a lower learning rate, or load sound weights and call `sync`."
             )
         with self._iteration.timing("sync"):
-            self.wake()
+            self.syncer.wake()
         with self._iteration.timing("checks"):
             if run_sync(self._trainer.weights.is_intact()):
                 return
         with stage("Repairing engines"), self._iteration.timing("sync"):
-            reports = self._syncer.push(self.step)
+            reports = self.syncer.push(self.step)
         with self._iteration.timing("checks"):
-            self._syncer.check(reports)
+            self.syncer.check(reports)
         self._enforce()
 
     def _use_idle_ranks(self, learner: DraftLearner) -> None:
-        self._syncer.finish_check()  # first, while the draft is the one that was probed
+        self.syncer.finish_check()  # first, while the draft is the one that was probed
         self._ranks.collective_rpc(learner.train_during_rollout, self.step)
 
     def _wait_and_train(self, rollout: Rollout, learner: DraftLearner) -> None:
@@ -336,15 +333,15 @@ class Orchestrator:
                 if not rollout.lost:
                     break
                 with self._lock:
-                    self._syncer.require_serving()
-                    if self._syncer.restart_dead(rollout.suspects):
+                    self.syncer.require_serving()
+                    if self.syncer.restart_dead(rollout.suspects):
                         if training and self._learner:  # the push needs the ranks
                             self._learner.rollout_ended.set()
                             training.result()
-                        self._syncer.check(self._syncer.push(self.step))
+                        self.syncer.check(self.syncer.push(self.step))
                     if not rollout.met_a_restart:
                         break
-                    rollout.start(self._syncer.serving)
+                    rollout.start(self.syncer.serving)
                 rollout.wait(title)
         finally:
             self._rollouts.end(rollout)
@@ -356,10 +353,10 @@ class Orchestrator:
             prompts = data.read(data.prompts, labels_optional=self._labels_are_optional)
             Random(self._config.seed).shuffle(prompts)
         chosen = list(islice(cycle(prompts), count))
-        rollout = self._rollouts.start(self._syncer.serving, chosen, self.step, samples=1)
+        rollout = self._rollouts.start(self.syncer.serving, chosen, self.step, samples=1)
         self._wait("Sampling for the draft", rollout)
         episodes = [DistillSample.of(one) for (one,) in rollout.result() if not one.error]
         note("No draft was given, so one is distilled from the policy's own episodes.")
         self._ranks.collective_rpc(self._trainer.distill, episodes, self.step)
-        self._syncer.check(self._syncer.push(self.step))
+        self.syncer.check(self.syncer.push(self.step))
         self._monitor.restart_speedup()

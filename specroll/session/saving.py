@@ -77,8 +77,9 @@ class Saver:
         with checkpoints.writing(self._run.checkpoints, manifest) as folder:
             self.save_draft(folder / "draft")
             yield folder
-        self._saved_step = step
-        if self._stopped(step).exists():
+        # Weights that an earlier attempt stopped with are others, and stay.
+        was_saved_at_stop, self._saved_step = self._saved_step == step, step
+        if was_saved_at_stop and self._stopped(step).exists():
             shutil.rmtree(self._stopped(step))
             with suppress(OSError):
                 self._stopped(step).parent.rmdir()

@@ -199,11 +199,11 @@ class Session:
         return self._batch(lambda: self._orchestrator.collect())
 
     def _checked(self, prompts: Prompts, method: str) -> list[Prompt]:
-        given = self.config.data.as_prompts(prompts)
-        replicas = self._trainer.policy.replicas
+        given, replicas = self.config.data.as_prompts(prompts), self._trainer.policy.replicas
+        size = replicas.size() if replicas else 1
         if method == "evaluate" and not given:
             raise TaskError("`evaluate` needs a prompt.")
-        if method != "evaluate" and len(given) < (size := replicas.size() if replicas else 1):
+        if method != "evaluate" and len(given) < size:
             raise TaskError(f"`{method}` needs a prompt for each data-parallel rank: {size}.")
         return given
 
@@ -278,15 +278,7 @@ class Session:
                 Nothing has changed then.
         """
         extra = {key: float(value) for key, value in (metrics or {}).items()}
-        meter, step = self._trainer.meter, self.step
-        total, count = map(sum, zip(*self._ranks.gather(meter.totals()), strict=True))
-        try:
-            return self._run_on_rank0(
-                lambda: self._orchestrator.sync(extra, total / count if count else None)
-            )
-        finally:
-            if self.step != step:
-                meter.clear()
+        return self._run_on_rank0(lambda: self._orchestrator.sync(extra))
 
     def sleep(self) -> None:
         """Frees the engines' memory for the trainer. `sync` and `rollout` wake them.
@@ -299,7 +291,7 @@ class Session:
 
     def wake(self) -> None:
         """Makes sleeping engines take their GPU memory back."""
-        self._run_on_rank0(lambda: self._orchestrator.wake())
+        self._run_on_rank0(lambda: self._orchestrator.syncer.wake())
 
     def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
         """Writes a checkpoint atomically. Call it at most once after each `sync`.
@@ -320,7 +312,7 @@ class Session:
         """
         with stage("Saving a checkpoint"), ExitStack() as writing:
             folder = self._run_on_rank0(
-                lambda: writing.enter_context(self._orchestrator.checkpointing())
+                lambda: writing.enter_context(self._orchestrator.saver.checkpointing(self.step))
             )
             self._ranks.run_on_all_ranks(lambda: write(folder))
             policy = integrity.policy_digests(self.config, self._trainer.policy.source)
@@ -343,7 +335,8 @@ class Session:
             EngineError: The restored policy could not be synced.
             HealthError: An alarm stops the run: by default, one that means wrong samples.
         """
-        if (checkpoint := self._checkpoint_to_load) is None:
+        checkpoint = self._checkpoint_to_load
+        if checkpoint is None:
             return False
         self._ranks.run_on_all_ranks(lambda: read(checkpoint.path))
         policy = integrity.policy_digests(self.config, self._trainer.policy.source)

@@ -48,6 +48,15 @@ def test_a_run_that_is_set_to_warn_goes_on_with_a_lossy_engine(engine, join):
     assert alarm_names(session.out) == ["lossy-acceptance"]
 
 
+def test_a_checkpoint_keeps_the_weights_that_an_earlier_attempt_stopped_with(engine, join):
+    with join(engine) as session:
+        earlier = session.out / "stopped" / "000001"
+        earlier.mkdir(parents=True)
+        session.sync()
+        assert session.save().name == earlier.name
+    assert earlier.exists()
+
+
 def script_that_never_saves(tiny, client, config, out):
     model = tiny.load()
     policy = DistributedDataParallel(model)
