@@ -121,11 +121,8 @@ class Alarm:
 
     @property
     def fix(self) -> str:
-        return (
-            FIXES[self.name].replace(_PUSH, "It is repaired.")
-            if self.repaired
-            else FIXES[self.name]
-        )
+        fix = FIXES[self.name]
+        return fix.replace(_PUSH, "It is repaired.") if self.repaired else fix
 
     def as_record(self) -> dict[str, str | bool]:
         """Returns the fields and the fix, for `events.jsonl` and `specroll doctor --json`."""

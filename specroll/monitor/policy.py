@@ -81,19 +81,18 @@ class PolicyWatch:
         bad_gap, bad_norm = (not math.isfinite(value or 0) for value in (gap, grad_norm))
         self._bad_steps = self._bad_steps + 1 if bad_gap or bad_norm else 0
         self._trainer_has_diverged = bad_gap or self._bad_steps >= _SKIPPED_STEPS
+        if bad_gap:
+            return [Alarm("policy-diverged", FLEET, "the policy's log-probs are not finite")]
         if self._trainer_has_diverged:
-            evidence = (
-                "the policy's log-probs are not finite"
-                if bad_gap
-                else f"the gradient has not been finite for {self._bad_steps} iterations"
-            )
+            evidence = f"the gradient has not been finite for {self._bad_steps} iterations"
             return [Alarm("policy-diverged", FLEET, evidence)]
         return [] if gap is None else self._observe_gap(gap, precision)
 
     def _observe_gap(self, gap: float, precision: Precision) -> list[Alarm]:
         gross = max(precision.gross_gap, _GROSS_MARGIN * (self._max_gap or 0))
         self.gross_gaps = self.gross_gaps + 1 if gap > gross else 0
-        if gap > (limit := self._limit(precision)):
+        limit = self._limit(precision)
+        if gap > limit:
             evidence = f"the log-prob gap is {gap:.2g}, where rounding explains at most {limit:.2g}"
             lasts = self.gross_gaps >= _LASTING_READINGS
             if lasts:

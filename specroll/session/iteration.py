@@ -63,7 +63,8 @@ class Iteration:
 
     def add_evaluation(self, name: str, groups: Groups) -> Metrics:
         """Adds episodes to an evaluation, and returns the metrics of these alone."""
-        self._evaluations.setdefault(name, []).extend(outcomes := _outcomes(groups))
+        outcomes = _outcomes(groups)
+        self._evaluations.setdefault(name, []).extend(outcomes)
         return outcome_metrics(outcomes, f"eval/{name}")
 
     def evaluation_metrics(self) -> Metrics:

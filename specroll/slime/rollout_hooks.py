@@ -54,8 +54,9 @@ _LONGEST_WAIT = 10
 
 
 def _new_run_folder(args: Namespace, settings: SlimeSettings) -> RunFolder | None:
-    if not (parent := settings.out or (args.save and Path(args.save, "specroll", "runs"))):
+    if not (settings.out or args.save):
         return None
+    parent = settings.out or Path(args.save, "specroll", "runs")
     name = time.strftime("%Y%m%d-%H%M%S")
     paths = (Path(parent, f"{name}-{n}" if n else name) for n in count())
     shown = settings.model_copy(update={"tools": tuple(map(hidden_tool, settings.tools))})
@@ -188,12 +189,16 @@ class RolloutHooks:
 
     def _choose_draft(self) -> None:
         """Takes the trainer's newest draft, unless the engines' target differs from its own."""
-        served, newer = self._served, None
-        is_trained = self._trainer and trains_draft(self.args, self.settings)
-        if is_trained and not (served and (self._targets.alarms or self._waits_for_a_flush())):
-            newer = shared_store.DRAFT.get(served.draft.version if served else None)
-        self._served = newer or served or PublishedDraft(launch_draft(self.args))
-        if self._served is not served:
+        if self._trainer and trains_draft(self.args, self.settings):
+            newer = None
+            if self._served is None:
+                newer = shared_store.DRAFT.get()
+            elif not (self._targets.alarms or self._waits_for_a_flush()):
+                newer = shared_store.DRAFT.get(self._served.draft.version)
+            if newer:
+                self._served, self._served_since = newer, self._rollout_id
+        if self._served is None:
+            self._served = PublishedDraft(launch_draft(self.args))
             self._served_since = self._rollout_id
 
     def prepare(self, rollout_id: int, *, evaluation: bool = False) -> None:
@@ -361,7 +366,8 @@ class RolloutHooks:
         if rollout_id == self._first_rollout_id:
             self._warn_of_unused_tools(finished)
         counts = self._live_counts(finished)
-        self._targets.observe_traffic(rollout_id, live := AcceptCounts.total(counts.values()))
+        live = AcceptCounts.total(counts.values())
+        self._targets.observe_traffic(rollout_id, live)
         self._talk_to_trainer()
         self._monitor.announce(self._targets.alarms + self._mtp.alarms)
         if self._trainer:

@@ -78,11 +78,8 @@ def remove(checkpoint: Path) -> None:
 def _write_error(folder: Path, error: Exception) -> OSError:
     is_full = shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or "No space" in str(error)
     reason = "the disk is full. Free some space" if is_full else f"{error!r}. Fix that"
-    last = (
-        f"{complete[-1]} is complete"
-        if (complete := complete_checkpoints(folder))
-        else "There is no earlier one"
-    )
+    complete = complete_checkpoints(folder)
+    last = f"{complete[-1]} is complete" if complete else "There is no earlier one"
     return OSError(f"Cannot write a checkpoint in {folder}: {reason}, and resume. {last}.")
 
 

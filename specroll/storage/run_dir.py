@@ -100,11 +100,14 @@ class RunFolder:
         except BlockingIOError:
             raise ConfigError(f"The run in {self.path} is still going. End it first.") from None
         self._lock.seek(0)
-        if not (text := self._lock.read()):
-            self._lock.write(text := json.dumps({"format": FORMAT, "id": secrets.token_hex(8)}))
+        text = self._lock.read()
+        if not text:
+            text = json.dumps({"format": FORMAT, "id": secrets.token_hex(8)})
+            self._lock.write(text)
             self._lock.flush()
         with suppress(ValueError, LookupError, TypeError):
-            if (identity := json.loads(text))["format"] == FORMAT:
+            identity = json.loads(text)
+            if identity["format"] == FORMAT:
                 return str(identity["id"])
         raise ConfigError(
             f"{self.path / _IDENTITY} is not of format {FORMAT}. Upgrade specroll if a newer one "

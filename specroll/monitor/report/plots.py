@@ -146,7 +146,8 @@ def _svg(draw: Callable[[Any], None]) -> bytes | None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.25)
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
     return image.getvalue()
 
 
