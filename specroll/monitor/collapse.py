@@ -69,6 +69,8 @@ class _Series:
     def _is_low(self, reading: _Reading) -> bool:
         """A reward has no fixed zero, so the iteration's worst episode stands for it."""
         level = _mean(self._best)
+        if math.isclose(reading.mean, level):  # the mean of equal rewards may round upwards
+            return False
         fall, spread = level - reading.mean, _episode_std(self._best)
         share = _RECOVERED if self.evidence else _LOW
         is_near_the_worst = reading.mean - reading.lowest <= share * (level - reading.lowest)

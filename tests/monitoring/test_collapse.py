@@ -36,6 +36,11 @@ def test_a_collapse_is_named_on_any_scale_until_it_ends(wrong, right):
     assert alarm_steps(rows) == [14, 15, 16]
 
 
+@pytest.mark.parametrize("reward", [0.1, 0.4, 0.7, -0.4])
+def test_a_constant_reward_does_not_collapse_by_rounding(reward):
+    assert alarm_steps([row(step, [[reward] * 2] * 2) for step in range(30)]) == []
+
+
 def test_a_slow_collapse_is_named_and_a_setback_is_not():
     falling = [0.6] * 10 + [0.6 * (1 - step / 50) for step in range(51)]
     assert 45 < alarm_steps(sampled(falling, 0, 32, 8))[0] < 55
