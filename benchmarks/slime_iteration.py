@@ -122,8 +122,8 @@ def _stub_engines(deployment):
 
 
 def _iterate(deployment, engines, targets, rollout_id):
-    targets.observe_trainer(shared_store.take_trainer_reports())
-    shared_store.publish_target_status(TargetStatus(True, 0))
+    targets.observe_trainer(shared_store.REPORTS.take_all())
+    shared_store.TARGET_STATUS.put(TargetStatus(True, 0))
     reports = asyncio.run(engines.reconcile(rollout_id, None))
     assert [report.verdict for report in reports] == ["verified"] * deployment.engines
     shared_store.publish_fleet(engines.fleet, engines.layouts)
@@ -132,7 +132,7 @@ def _iterate(deployment, engines, targets, rollout_id):
     sent = pickle.dumps(shared_store.briefing(rollout_id))
     for _ in range(1, deployment.trainer_ranks):
         pickle.loads(sent)
-    shared_store.report(TrainerReport(rollout_id))
+    shared_store.REPORTS.add(TrainerReport(rollout_id))
 
 
 def seconds_per_iteration(deployment):

@@ -8,7 +8,7 @@ from statistics import median
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.protocol import DecodeStats, Handshake
 from specroll.monitor.alarms import FLEET, Alarm
-from specroll.trainer.draft_learner import RULE_KEYS
+from specroll.trainer.draft_learner import RULE_KEY
 
 _MIN_STEPS = 200
 """Iterations are pooled until they have this many verify steps."""
@@ -142,11 +142,12 @@ class RuleWatch:
 
     def observe(self, row: Mapping[str, float], rule: str) -> str | None:
         """Reads the trainer's predictions, and returns any advice for engines with this rule."""
-        if all(row.get(key) for key in RULE_KEYS.values()):
+        keys = {name: RULE_KEY.format(name) for name in (rule, *_ADVICE_BY_RULE)}
+        if all(map(row.get, keys.values())):
             self._rounds.append(row)
         if self._has_advised or len(self._rounds) < _RULE_ROUNDS:
             return None
-        lengths = {name: median(r[key] for r in self._rounds) for name, key in RULE_KEYS.items()}
+        lengths = {name: median(r[key] for r in self._rounds) for name, key in keys.items()}
         best = max(_ADVICE_BY_RULE, key=lengths.__getitem__)
         if lengths[best] <= _BETTER_RULE * lengths[rule]:
             return None

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draft.accept import RULES
 from draft.base import BaseDraft, TargetWeights
 from draft.drafting import Drafting
 from draft.features import Features
@@ -18,7 +17,7 @@ from rollout.metrics import Metrics
 from specroll.console import note
 
 CAPTURED_KEY = "draft/captured_tokens"
-RULE_KEYS = {name: f"draft/accept_length_{name}" for name in RULES}
+RULE_KEY = "draft/accept_length_{}"
 
 
 def sampled_tokens(episodes: Iterable[Trajectory]) -> Tensor:
@@ -106,7 +105,7 @@ class DraftLearner:
             note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
         return {
             "draft/loss": result.loss,
-            **{key: result.by_rule.get(name) for name, key in RULE_KEYS.items()},
+            **{RULE_KEY.format(name): length for name, length in result.by_rule.items()},
             CAPTURED_KEY: captured,
             "draft/vocab_coverage": coverage,
             "draft/updates": result.updates,

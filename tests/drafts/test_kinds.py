@@ -20,12 +20,12 @@ from draft.kinds import KINDS
 from specroll import ConfigError
 from specroll.config.settings import config_for
 from specroll.model_support import describe
-from specroll.monitor.logger import draft_update_metrics
 from specroll.session.engines import engine_spec
 from specroll.slime.launch import checks
 from specroll.slime.launch.plan import DRAFT, make_plan
 from specroll.slime.launch.summary import summary
 from specroll.trainer.distill import untrained_for
+from specroll.trainer.draft_learner import DraftLearner
 from tests.support.tiny import conversations, features_of, make_tokenizer
 
 BLOCK = 3
@@ -196,9 +196,9 @@ def test_a_new_rule_gives_flags_and_a_metric(qwen3, target, monkeypatch):
     drafting, draft = Drafting(rule=RULES["switched"]), qwen3.load_draft()
     assert KINDS["mtp"].server_args(drafting, None)["speculative_switched"] is True
 
-    learner = OnlineDraft(
-        draft, target, OnlineSettings(time_share=1e9, good_acceptance=0.1), drafting=drafting
-    )
-    learner.observe(traffic_for(draft, target))
-    metrics = draft_update_metrics(learner.update(), None, None, None)
+    settings = OnlineSettings(time_share=1e9, good_acceptance=0.1)
+    learner = DraftLearner(draft, target, settings, temperature=1.0, group=None, folder=None)
+    learner.start(drafting)
+    learner.keep(traffic_for(draft, target))
+    metrics = learner.update(torch.zeros(0), 0, None)
     assert metrics["draft/accept_length_switched"] == metrics["draft/accept_length_greedy"] > 1.5
