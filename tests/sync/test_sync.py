@@ -138,7 +138,7 @@ def test_a_model_of_another_shape_is_refused_and_the_engine_goes_on(engine):
 
 def test_an_engine_without_a_draft_takes_a_target_but_no_draft(qwen3, shared_engine):
     engine, policy = shared_engine(qwen3, draft=None), perturb(qwen3.load())
-    with pytest.raises(SyncError, match="has no draft apart from its target"):
+    with pytest.raises(SyncError, match="has no draft that this one can replace"):
         sync(engine, draft=qwen3.load_draft())
     sync(engine, target=policy, version=1)
     engine.assert_serves(policy, "1")

@@ -22,7 +22,7 @@ from weight_sync.transports.cuda_ipc import GpuBuffer
 from weight_sync.transports.file import Staging
 from weight_sync.verify import Expectation, OpaqueDigests, ReplicaMismatch
 
-NO_OWN_DRAFT = "has no draft apart from its target. Restart it with one of this kind and shape."
+NO_OWN_DRAFT = "has no draft that this one can replace. Restart it with one of this kind and shape."
 _HISTORY = 256
 _CPU = torch.device("cpu")
 

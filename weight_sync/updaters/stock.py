@@ -15,7 +15,8 @@ import psutil
 import torch
 from huggingface_hub import snapshot_download
 
-from draft import Draft, DraftError
+from draft import DraftError
+from draft.kinds import trained_kind
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
 from sglang_bridge.engine_status import ServerInfo, server_info
@@ -114,7 +115,8 @@ class StockEngine:
         It raises `EngineError` if the engine takes no draft updates, or if the draft's folder may
         have changed since the engine started.
         """
-        if not self.info.has_own_draft:
+        kind = trained_kind(self.info.speculative_algorithm)
+        if kind is None:
             raise EngineError(f"{self.info.url} {NO_OWN_DRAFT}")
         if not self.info.traits.has_update_sessions:
             raise self.refusal("this SGLang cannot address its draft alone")
@@ -122,7 +124,7 @@ class StockEngine:
         with suppress(OSError, DraftError):
             # A process's start time is known to about a second.
             if started and all(file.stat().st_ctime < started + 1 for file in folder.iterdir()):
-                return Draft.load(folder).tensors()
+                return kind.draft.load(folder).tensors()
         raise self.refusal(
             f"its vocabulary map is unknown: that takes an engine on this host, and {folder} "
             "unchanged since it started"
@@ -143,7 +145,7 @@ class StockUpdater(Updater):
         layouts: dict[Role, Layout] = {"target": target} if "target" in roles else {}
         if "draft" in roles:
             draft = stock.draft()
-            layouts["draft"], self._d2t = shapes_only(draft), draft[MAP_TENSOR]
+            layouts["draft"], self._d2t = shapes_only(draft), draft.get(MAP_TENSOR)
         super().__init__(engine, layouts)
         self._stock = stock
         self._sender: Sender | None = None
@@ -154,7 +156,7 @@ class StockUpdater(Updater):
     async def check(self, role: Role, bucket: Tensors, peak_of: Mapping[str, float]) -> None:
         await super().check(role, bucket, peak_of)
         d2t = bucket.get(MAP_TENSOR) if role == "draft" else None
-        if d2t is not None and not torch.equal(d2t.cpu(), self._d2t):
+        if d2t is not None and self._d2t is not None and not torch.equal(d2t.cpu(), self._d2t):
             raise self._stock.refusal("it would ignore this draft's new vocabulary map")
 
     async def connect(self, context: TransferContext) -> None:
