@@ -7,6 +7,8 @@ SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode
 FAST := not (engine or soak or root or gpu or slime or miles)
 STANDARD := essential or not (own_engine or soak or root or gpu or slime or miles)
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
+# Under ARGS, one part of a tier may select no test, for which pytest exits with 5.
+MAY_BE_EMPTY := || test $$? = 5
 BIN := .venv/bin
 # The older ones cannot be imported beside the newer ones' transformers.
 OLDER_WHEELS := 0.5.15.post1 0.5.16 0.5.17 0.5.18 0.5.19 0.5.20 0.5.21
@@ -14,12 +16,6 @@ NEWER_WHEELS := 0.5.22 0.5.23 1.0.1
 LATER := tests/slime/test_later_rehearsals.py
 NO_SKIPS := --allowed-skips=/dev/null
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
-
-# Most tests run side by side, and then those that must be alone. Either part may select none.
-define in-two-parts
-OMP_NUM_THREADS=1 $(1)/pytest -m "($(2)) and not alone" $(PARALLEL) $(ARGS) || test $$? = 5
-$(1)/pytest -m "($(2)) and alone" $(ARGS) || test $$? = 5
-endef
 
 .PHONY: demo test-fast test test-contract test-extended test-compat test-wheels test-slime
 .PHONY: test-miles test-install test-gpu lint install
@@ -31,10 +27,12 @@ test-fast: install  ## All that needs no engine. ARGS goes to pytest, here and b
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(FAST)" $(PARALLEL) $(ARGS)
 
 test: install  ## Also the tests on shared engines, and the essential ones.
-	$(call in-two-parts,$(BIN),$(STANDARD))
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "($(STANDARD)) and not alone" $(PARALLEL) $(ARGS) $(MAY_BE_EMPTY)
+	$(BIN)/pytest -m "($(STANDARD)) and alone" $(ARGS) $(MAY_BE_EMPTY)
 
 test-contract: install-slime  ## The essential part of the contract, on slime 0.4.0's SGLang.
-	$(call in-two-parts,.venv-slime/bin,contract and (essential or not engine))
+	OMP_NUM_THREADS=1 .venv-slime/bin/pytest -m "contract and (essential or not engine)" \
+		$(PARALLEL) $(ARGS)
 
 test-extended: install  ## All that `make test` leaves out, and the whole contract on each SGLang.
 	$(BIN)/pytest -m "not ($(STANDARD) or slime or miles)" $(ARGS)
