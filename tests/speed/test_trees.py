@@ -46,12 +46,20 @@ def test_the_trainer_predicts_every_verify_step_of_a_tree(qwen3, tree):
     assert predicted < 0.95 * as_chain
 
 
-@pytest.mark.contract
-@pytest.mark.parametrize("is_greedy", [True, False])
-def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree, is_greedy):
-    """Sampled reasoning may never end, and the oldest xgrammar cannot cut it short."""
-    options = {"temperature": 0} if is_greedy else {"reasoning": "none"}
-    settings = EvaluationSettings(**ROLLOUT | {"max_reasoning_chars": None} | options)
+# Sampled reasoning may never end, and the oldest xgrammar cannot cut it short.
+UNLIMITED = {"max_reasoning_chars": None}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        pytest.param({}, id="sampled reasoning"),
+        pytest.param(UNLIMITED | {"temperature": 0}, id="greedy", marks=pytest.mark.contract),
+        pytest.param(UNLIMITED | {"reasoning": "none"}, id="sampled", marks=pytest.mark.contract),
+    ],
+)
+def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree, options):
+    settings = EvaluationSettings(**ROLLOUT | options)
     manager = RolloutManager(qwen3.model, settings, reward=task.reward, tools=[task.add])
     episodes, policy = flat(asyncio.run(manager.rollout([tree.url], PROMPTS))), qwen3.load()
     assert [[call.valid for call in episode.tool_calls] for episode in episodes] == [[True]] * 12
