@@ -13,8 +13,8 @@ from draft.eagle3.config import DraftConfig
 from draft.eagle3.formats.findings import Severity
 from draft.eagle3.formats.inspection import Inspection, inspect
 from draft.eagle3.loss import Eagle3Objective
-from draft.eagle3.model import Eagle3, require_trainable
-from draft.eagle3.rope import Rope
+from draft.eagle3.model import Eagle3
+from draft.eagle3.rope import SCALINGS, Rope
 from specroll_core.atomic import atomic_file
 from specroll_core.errors import DraftError
 from specroll_core.model_config import HEAD
@@ -117,7 +117,14 @@ class Draft(BaseDraft):
         return inspect(folder, None).config
 
     def require_trainable(self) -> None:
-        require_trainable(self.config)
+        has_several = self.config.num_hidden_layers > 1
+        rope = (self.config.rope_scaling or {}).get("rope_type")
+        if has_several or rope not in (None, *SCALINGS):
+            part = "several layers" if has_several else f"{rope} RoPE"
+            raise DraftError(
+                f"A draft with {part} can be served and pushed, but not trained. Use another, or "
+                "make one with `specroll draft train`."
+            )
 
     def network(self, device: torch.device, *, copy: bool) -> Eagle3:
         self.require_trainable()

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from draft.eagle3.config import DraftConfig
-from draft.eagle3.rope import SCALINGS, Rope
+from draft.eagle3.rope import Rope
 from specroll_core.attention import without_cudnn
-from specroll_core.errors import DraftError
 
 
 class Context(NamedTuple):
@@ -129,17 +128,6 @@ class _Layer(nn.Module):
     def join(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
         """Normalises the embeddings and hidden states, and concatenates them for attention."""
         return torch.cat([self.input_layernorm(embeddings), self.hidden_norm(hidden)], -1)
-
-
-def require_trainable(config: DraftConfig) -> None:
-    """Raises `DraftError` if the draft has several layers or an unsupported RoPE scaling."""
-    rope = (config.rope_scaling or {}).get("rope_type")
-    if config.num_hidden_layers > 1 or rope not in (None, *SCALINGS):
-        kind = "several layers" if config.num_hidden_layers > 1 else f"{rope} RoPE"
-        raise DraftError(
-            f"A draft with {kind} can be served and pushed, but not trained. Use another, or make "
-            "one with `specroll draft train`."
-        )
 
 
 class Eagle3(nn.Module):

@@ -14,6 +14,7 @@ from draft.base import TrainedKind
 from draft.drafting import LossConfig
 from draft.kinds import kind_to_train
 from draft.training import state
+from draft.training.trainer import DraftTrainer
 from rollout import Prompt, RolloutManager
 from sglang_bridge.launch.process import EngineProcess
 from specroll.config.settings import Config
@@ -30,6 +31,8 @@ from specroll.trainer.distill import Distiller, DistillSample, untrained_for
 from specroll.trainer.packing import HuggingFacePacker
 from specroll.user_code import optional_function
 from specroll_core.target_folder import TargetFolder
+
+_Prompts = Path | list[Prompt] | None
 
 
 def _sample_episodes(
@@ -65,10 +68,11 @@ def _sample_episodes(
 
 
 def _episodes(
-    config: Config, model: Path, prompts: Path | list[Prompt] | None, saved: Path | None, out: Path
+    config: Config, model: Path, prompts: _Prompts, saved: Path | None, out: Path
 ) -> list[DistillSample]:
     """Returns the saved and the newly sampled episodes, shuffled together."""
-    prompts = prompts or (Path(config.data.prompts) if config.data.prompts and not saved else None)
+    if config.data.prompts and not (prompts or saved):
+        prompts = Path(config.data.prompts)
     episodes = read_episodes(saved, model, TargetFolder(model).vocab_size) if saved else []
     if isinstance(prompts, Path):
         prompts = config.data.read(prompts, labels_optional=True)
@@ -98,11 +102,7 @@ def init_draft(config: Config, out: Path, prompts: Path | None, saved: Path | No
 
 
 def train_draft(
-    config: Config,
-    out: Path,
-    prompts: Path | list[Prompt] | None,
-    saved: Path | None,
-    start: str | None,
+    config: Config, out: Path, prompts: _Prompts, saved: Path | None, start: str | None
 ) -> None:
     """Distils a draft from sampled or saved episodes, and writes it to `out`.
 
@@ -115,20 +115,20 @@ def train_draft(
     with ExitStack() as held:
         # Before any long work, which would be lost if the folder could not be made.
         ranks.run_on_rank0(lambda: held.enter_context(claimed(out)))
-        _train_draft(config, out, prompts, saved, start, ranks)
+        _train_draft(config, out, prompts, saved, start or config.draft.path, ranks)
 
 
 def _train_draft(
     config: Config,
     out: Path,
-    prompts: Path | list[Prompt] | None,
+    prompts: _Prompts,
     saved: Path | None,
     start: str | None,
     ranks: Ranks,
 ) -> None:
     silence_transformers()
     model, device = local_folder(config.model_name), policy_device(config)
-    stored, start = TargetFolder(model), start or config.draft.path
+    stored = TargetFolder(model)
     kind = _kind_for(config, stored)
     folder = local_folder(start, DRAFT_FILES) if start else None
     given = kind.draft.load(folder, model) if folder else None
@@ -143,24 +143,22 @@ def _train_draft(
     packer = HuggingFacePacker(policy, config.train.share_prefixes)
     target, group = packer.target, dist.group.WORLD if ranks.size > 1 else None
     loss_config = LossConfig(config.engine.drafting, config.rollout.temperature)
-    distiller = Distiller(config, target, packer, loss_config, group)
     draft = given or untrained_for(kind, episodes, shape, target.head, config.seed)
-    trainer = distiller.trainer_for(draft)
+    trainer = DraftTrainer(draft, target, loss_config, seed=config.seed, group=group)
+    distiller = Distiller(config, packer, trainer)
     if folder and state.load(folder, draft.version, trainer.load_state):
         note("Training goes on with the saved optimizer.")
     held_out_count = min(64, len(episodes) // 16)
     held_out, training = episodes[:held_out_count], episodes[held_out_count:]
     try:
-        distiller.run(training, trainer)
+        distiller.run(training)
     finally:
         # Keep the updates so far, even after an error or Ctrl-C.
         if ranks.is_first and any(loss is not None for loss in distiller.losses):
             trainer.snapshot(draft.version + 1).save(out)
             state.save(out, draft.version + 1, trainer.state())
     summary = f"Wrote {out}: {len(distiller.losses)} updates on {len(training)} episodes."
-    features = [
-        f for one in distiller.share_of(held_out) for f in distiller.features([one], trainer)
-    ]
+    features = [f for one in distiller.share_of(held_out) for f in distiller.features([one])]
     if trainer.replicas.any(bool(features)):
         accept_length = trainer.score(features).accept_length
         summary += f" Accept length on {len(held_out)} held-out episodes: {accept_length:.2f}."

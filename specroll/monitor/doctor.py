@@ -154,7 +154,7 @@ class Doctor:
                 episodes = probe_episodes(check.probe.token_prompts, check.replies)
                 packer = HuggingFacePacker(target.model, False)
                 layers = target.layers_for(self._draft.config)
-                features = read_features(target, packer, layers, episodes)
+                features = read_features(packer, layers, episodes)
                 health.expected = predicted_counts(features, target, self._draft, drafting)
 
     async def examine(self) -> HealthReport:

@@ -13,6 +13,7 @@ from draft.base import BaseDraft, TrainedKind
 from draft.capture.hf import HuggingFaceTarget, is_sharded
 from draft.drafting import Drafting, LossConfig
 from draft.kinds import KINDS
+from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.host_memory import trim_heap
@@ -199,12 +200,13 @@ class TrainerWorker:
         assert isinstance(kind, TrainedKind)
         assert isinstance(policy, HuggingFacePolicy)
         loss_config = LossConfig(learner.drafting, config.rollout.temperature)
-        distiller = Distiller(config, policy.target, policy.packer, loss_config, policy.replicas)
         shape, version = learner.draft.config, learner.draft.version + 1
-        trainer = distiller.trainer_for(
-            untrained_for(kind, episodes, shape, policy.target.head, config.seed)
+        untrained = untrained_for(kind, episodes, shape, policy.target.head, config.seed)
+        trainer = DraftTrainer(
+            untrained, policy.target, loss_config, seed=config.seed, group=policy.replicas
         )
-        distiller.run(episodes, trainer)
+        distiller = Distiller(config, policy.packer, trainer)
+        distiller.run(episodes)
         learner.replace_placeholder(trainer.snapshot(version), distiller.pool, step)
 
     def save_weights(self, folder: Path) -> str | None:

@@ -105,7 +105,7 @@ class HuggingFacePolicy(PlainPolicy):
         is_first = not self.replicas or dist.get_rank() == 0
         if not (is_first or self.target.is_sharded):
             return []
-        found = read_features(self.target, self.packer, self._layers, episodes)
+        found = read_features(self.packer, self._layers, episodes)
         self.target.gather_weights()
         return found if is_first else []
 

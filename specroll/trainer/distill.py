@@ -4,14 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from draft.base import BaseDraft, DraftShape, TrainedKind
-from draft.capture.hf import ForwardPass, HuggingFaceTarget
-from draft.drafting import LossConfig
+from draft.capture.hf import ForwardPass
 from draft.features import Features
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
@@ -59,12 +57,10 @@ def inference(model: nn.Module) -> Iterator[None]:
 
 
 def read_features(
-    target: HuggingFaceTarget,
-    packer: HuggingFacePacker,
-    layers: Sequence[int],
-    episodes: Sequence[DistillSample],
+    packer: HuggingFacePacker, layers: Sequence[int], episodes: Sequence[DistillSample]
 ) -> list[Features]:
     """Runs the target on `episodes` in one forward pass, and returns the features of each."""
+    target = packer.target
     packed = packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])
     passes: list[ForwardPass] = []
     inputs = packed.inputs | {"logits_to_keep": 1}  # the teacher needs no logits
@@ -99,52 +95,40 @@ class Distiller:
     """Trains a draft offline on a fixed set of episodes.
 
     Features are read one bufferful at a time, and each bufferful gets its share of the updates.
-    The ranks of a `group` divide the episodes among them, and must make the same calls.
+    The trainer's ranks divide the episodes among them, and must make the same calls.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        target: HuggingFaceTarget,
-        packer: HuggingFacePacker,
-        loss_config: LossConfig,
-        group: Any = None,
-    ) -> None:
-        self._group = group
+    def __init__(self, config: Config, packer: HuggingFacePacker, trainer: DraftTrainer) -> None:
         self._config = config
-        self._target = target
         self._packer = packer
-        self._loss_config = loss_config
+        self._trainer = trainer
         self.pool: list[Features] = []
         self.losses: list[float | None] = []
 
-    def _train(self, trainer: DraftTrainer, rates: list[float], share: float) -> None:
-        has_data = trainer.replicas.any(bool(self.pool))
+    def _train(self, rates: list[float], share: float) -> None:
+        has_data = self._trainer.replicas.any(bool(self.pool))
         due = rates[len(self.losses) : round(share * len(rates))] if has_data else []
         with progress("Distilling", len(due)) as advance:
             for rate in due:
-                self.losses.append(trainer.update(trainer.choose(self.pool), rate))
+                self.losses.append(self._trainer.update(self._trainer.choose(self.pool), rate))
                 advance()
-
-    def trainer_for(self, draft: BaseDraft) -> DraftTrainer:
-        seed = self._config.seed
-        return DraftTrainer(draft, self._target, self._loss_config, seed=seed, group=self._group)
 
     def share_of(self, episodes: Sequence[DistillSample]) -> Sequence[DistillSample]:
         """Returns this rank's episodes. A few repeat, so that all ranks make as many passes."""
-        if self._group is None:
+        group = self._trainer.replicas.group
+        if group is None:
             return episodes
-        size = self._group.size()
+        size = group.size()
         even = list(islice(cycle(episodes), -(-len(episodes) // size) * size))
-        return even[self._group.rank() :: size]
+        return even[group.rank() :: size]
 
-    def features(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> list[Features]:
+    def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         """Returns the features of those `episodes` that have a position to draft from."""
-        layers = self._target.layers_for(trainer.config)
-        found = read_features(self._target, self._packer, layers, episodes)
+        layers = self._packer.target.layers_for(self._trainer.config)
+        found = read_features(self._packer, layers, episodes)
         return [item for item in found if len(item.anchors)]
 
-    def run(self, episodes: Sequence[DistillSample], trainer: DraftTrainer) -> None:
+    def run(self, episodes: Sequence[DistillSample]) -> None:
         """Makes `draft.distill_updates` updates, and raises if none of them was finite."""
         settings = self._config.draft
         rates = learning_rates(settings.distill_learning_rate, settings.distill_updates)
@@ -157,14 +141,14 @@ class Distiller:
             self.pool = []
             with progress("Reading hidden states", len(parts)) as advance:
                 advance(done)
-                while done < len(parts) and trainer.replicas.all(
+                while done < len(parts) and self._trainer.replicas.all(
                     sum(item.nbytes for item in self.pool) < settings.buffer_mb * 2**20
                 ):
-                    self.pool += self.features(parts[done], trainer)
+                    self.pool += self.features(parts[done])
                     done += 1
                     advance()
-            self._target.gather_weights()
-            self._train(trainer, rates, done / len(parts))
+            self._packer.target.gather_weights()
+            self._train(rates, done / len(parts))
         if not self.losses:
             raise DraftError("No turn had two tokens to distil from. Raise max_response_tokens.")
         if (dropped := self.losses.count(None)) == len(self.losses):

@@ -19,11 +19,6 @@ def describe(plan: Plan) -> list[str]:
     return [*summary(plan), *(f"Warning: {warning}" for warning in warnings(plan))]
 
 
-def require_program(plan: Plan) -> None:
-    if not shutil.which(program := plan.command.words()[0]):
-        raise ConfigError(f"The command's program, {hidden(program)}, is not found. Check PATH.")
-
-
 def show(plan: Plan) -> None:
     """Prints what the run gets, and its command. It writes only to specroll's cache folder."""
     file = write_config(plan.command, cache_folder())
@@ -33,7 +28,9 @@ def show(plan: Plan) -> None:
 
 def start(plan: Plan, environment: Mapping[str, str]) -> NoReturn:
     """Replaces this process with the command, so that it gets the signals and sets the status."""
-    require_program(plan)
+    program = plan.command.words()[0]
+    if not shutil.which(program):
+        raise ConfigError(f"The command's program, {hidden(program)}, is not found. Check PATH.")
     for line in describe(plan):
         note(f"specroll: {line}")
     with stage("Writing the engines' files"):
