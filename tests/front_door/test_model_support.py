@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from draft import Draft, DraftError
 from draft.capture.hf import HuggingFaceTarget
-from draft.eagle3.unroll import Chains, Unroller
+from draft.eagle3.unroll import Chains
 from sglang_bridge.errors import EngineError
 from specroll import ConfigError, Session, load_config
 from specroll.cli import app
@@ -81,7 +81,7 @@ def test_the_teacher_is_the_policys_own_distribution(qwen3, family, options):
     target, tokens = HuggingFaceTarget(policy), torch.arange(5, 17)
     features = features_of(target, target.layers_for(draft.config), tokens)
     chains = Chains(read=None, wanted=None, sampled=torch.arange(11))
-    teacher, _ = Unroller.of(draft, target, LOSS_CONFIG)._teacher(features, chains)
+    teacher, _ = draft.replay(target, LOSS_CONFIG)._teacher(features, chains)
     with torch.no_grad():
         own = policy(tokens[None]).logits[0, :-1, draft.vocab.token_ids].softmax(-1)
     torch.testing.assert_close(teacher, own, atol=1e-5, rtol=1e-3)
