@@ -40,16 +40,13 @@ def _download(name: str, files: tuple[str, ...]) -> Path:
 
 @cache
 def local_folder(name: str, files: tuple[str, ...] = MODEL_FILES) -> Path:
-    """Returns the folder of a model or draft, and downloads it first if it is on the hub.
+    """Returns the absolute folder of a model or draft, which it downloads if it is on the hub.
 
     SGLang gets folders only, because given a hub name it retries each optional file that is absent.
 
     Args:
         name: A folder, or a hub name with an optional `@revision`.
         files: Patterns of the files to download.
-
-    Returns:
-        The absolute path of the folder.
 
     Raises:
         ConfigError: It cannot be downloaded, or has no `config.json`.
@@ -86,17 +83,10 @@ def _from_tensors(folder: Path, tensors: dict[str, Any], dtype: Any, may_run_cod
 
 
 def load_model(folder: Path, dtype: Any, *, may_run_code: bool = False) -> Any:
-    """Loads a Hugging Face causal language model onto the CPU.
+    """Loads a Hugging Face checkpoint onto the CPU, as `AutoModelForCausalLM` builds it.
 
-    Weights in FP8 or INT8 are multiplied by their scales, so the model is a plain one.
-
-    Args:
-        folder: The checkpoint folder.
-        dtype: The torch dtype to load the weights in.
-        may_run_code: Whether to run Python code that comes with the model.
-
-    Returns:
-        The model, as `AutoModelForCausalLM` builds it.
+    Weights in FP8 or INT8 are multiplied by their scales, so the model is a plain one. With
+    `may_run_code`, Python code that comes with the model is run.
 
     Raises:
         ConfigError: The folder holds no such model, or one that needs its own code.

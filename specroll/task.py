@@ -146,16 +146,7 @@ def reward_in(file: Path) -> Callable[..., float] | None:
 
 @dataclass(frozen=True)
 class Task:
-    """The prompts and the functions of a run.
-
-    Attributes:
-        prompts: The prompts that `data.prompts` names.
-        tools: The functions that the model may call.
-        reward: The function that scores a finished trajectory, unless the next two do.
-        environment: What makes each episode's `Environment`, if there is one.
-        group_reward: The function that scores a whole group, if there is one.
-        held_out: The prompts that `eval.prompts` names, by name.
-    """
+    """The prompts of a run, and its functions, which are as in `Session`."""
 
     prompts: list[Prompt]
     tools: list[Callable[..., Any]]
@@ -163,6 +154,7 @@ class Task:
     environment: Callable[..., Any] | None
     group_reward: Callable[..., Any] | None
     held_out: dict[str, list[Prompt]]
+    """The prompts that `eval.prompts` names, by name."""
 
     @property
     def functions(self) -> dict[str, Any]:
@@ -172,13 +164,7 @@ class Task:
 
     @classmethod
     def load(cls, config: Config) -> "Task":
-        """Reads the prompts, and imports the functions.
-
-        Args:
-            config: The config whose `data` and `task` sections name them.
-
-        Returns:
-            The loaded task.
+        """Reads the prompts, and imports the functions, that the config names.
 
         Raises:
             ConfigError: `data.prompts` is not set, nothing gives a reward, or a function cannot be

@@ -77,10 +77,7 @@ class Draft(BaseDraft):
         """Writes `config.json` and `model.safetensors`, which stock SGLang can load.
 
         Each file is replaced atomically. The weights, map and version are in the same file, so they
-        always match.
-
-        Args:
-            folder: The destination, which is created if necessary.
+        always match. `folder` is created if necessary.
 
         Raises:
             OSError: A file cannot be written.
@@ -94,16 +91,13 @@ class Draft(BaseDraft):
 
     @classmethod
     def load(cls, folder: str | Path, model: str | Path | None = None) -> "Draft":
-        """Reads a draft in any published layout, and repairs faults that have one clear fix.
+        """Copies a draft in any published layout into memory, and repairs what has one clear fix.
 
         Args:
             folder: The draft's folder.
             model: The target's folder. If given, the draft is checked against the target. It takes
                 the target's dtype, its context length if that is longer, and its head if the draft
                 has none.
-
-        Returns:
-            The draft, with its tensors copied into memory.
 
         Raises:
             DraftError: A folder cannot be read, the draft has a fault that cannot be repaired, or

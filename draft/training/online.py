@@ -151,11 +151,7 @@ class OnlineDraft:
         self._not_finite = 0
 
     def observe(self, features: Iterable[Features]) -> None:
-        """Adds new sequences to the buffer, for the next `update` to train and score on.
-
-        Args:
-            features: The sequences. Those that are not finite are dropped and counted.
-        """
+        """Buffers new sequences for the next `update`. Any not finite are dropped and counted."""
         for item in features:
             if item.is_finite:
                 self._fresh += self._buffer.add(item)
@@ -163,11 +159,7 @@ class OnlineDraft:
                 self._not_finite += 1
 
     def count(self, tokens: Tensor) -> None:
-        """Counts the sampled tokens of sequences that are not observed, for the vocabulary.
-
-        Args:
-            tokens: Their ids.
-        """
+        """Counts the sampled token ids of sequences that are not observed, for the vocabulary."""
         self._unobserved += tokens.cpu().bincount(minlength=len(self._counts))
 
     def remember(self, features: Iterable[Features]) -> None:
@@ -275,9 +267,6 @@ class OnlineDraft:
                 default, all the time since the last round.
             until: For a round on idle hardware, which costs nothing: a function that returns true
                 once the round should end. It replaces the time budget.
-
-        Returns:
-            The held-out loss and accept length, and what the round changed.
         """
         items = list(self._buffer.items)
         first_fresh = max(0, len(items) - self._fresh)
@@ -303,10 +292,8 @@ class OnlineDraft:
     def save(self, folder: str | Path) -> None:
         """Saves `current`, and the weights in training with their optimizer state.
 
-        Only the first rank writes, and the others wait for it.
-
-        Args:
-            folder: The destination, which stock SGLang can then load as a draft.
+        Only the first rank writes, and the others wait for it. Stock SGLang can then load `folder`
+        as a draft.
 
         Raises:
             OSError: A file cannot be written.
@@ -320,10 +307,7 @@ class OnlineDraft:
             self._replicas.all(True)  # a barrier, so that no rank reads it before it is written
 
     def resume(self, folder: str | Path) -> bool:
-        """Restores the training state that was saved with `current`.
-
-        Args:
-            folder: A folder that `save` wrote, from which the draft was loaded.
+        """Restores the training state that `save` wrote to the folder that `current` came from.
 
         Returns:
             Whether the folder has a training state for this version of the draft.

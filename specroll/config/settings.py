@@ -278,17 +278,6 @@ class Config(Section, frozen=True):
             revision is then in `revision`.
         steps: The number of iterations that `specroll train` runs.
         seed: The seed for prompt order, draft training and the engines.
-        data: The prompt file and how to read it.
-        task: The tools, the rewards and the environment.
-        eval: The held-out prompts of `specroll train`.
-        engine: How SGLang engines are launched.
-        sync: How weights are sent to the engines.
-        rollout: How episodes are sampled.
-        draft: The starting draft and its training.
-        train: The policy's learning rate and micro-batches.
-        checkpoint: How often checkpoints are written, and how many are kept.
-        monitor: The probe, and whether an alarm stops the run.
-        wandb: Where metrics are logged.
     """
 
     model: str
@@ -387,16 +376,13 @@ def evaluation_settings(training: RolloutSettings, changes: dict[str, Any]) -> E
 
 
 def load_config(path: str | Path, overrides: Iterable[str] = ()) -> Config:
-    """Reads a config from a YAML file, and applies overrides to it.
+    """Reads a config from a YAML file, applies overrides to it, and validates it.
 
     Args:
         path: The YAML file. Paths in it are relative to it, and its `base` key may name another
             file to start from.
         overrides: Settings in the form `a.b=value`. Each value is YAML, and paths are relative to
             the working directory.
-
-    Returns:
-        The validated config.
 
     Raises:
         ConfigError: A file cannot be read, or a setting is unknown, repeated or invalid.

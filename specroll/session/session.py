@@ -226,8 +226,7 @@ class Session:
         They are saved under `evaluations/<name>/`, and their metrics join the iteration's row.
 
         Args:
-            prompts: Texts, `Prompt`s, rows with the config's `data` keys, or a dict of columns such
-                as a `DataLoader` yields. With several ranks, only those of rank 0 are used.
+            prompts: As in `rollout`.
             name: The evaluation's name. Calls with one name in one iteration are logged together.
             **rollout_settings: The `rollout` settings that differ from the config's. With
                 `temperature=0` it is greedy, and has one episode per prompt by default.
@@ -246,13 +245,10 @@ class Session:
 
     @contextmanager
     def capture(self, batch: Batch) -> Iterator[None]:
-        """Collects the draft's training features from the policy's forward passes in this block.
+        """Collects the draft's features from this block's forward passes over `batch.split`.
 
         It also measures `train/logprob_gap`, until the first optimizer step. Passes over the
         session's other batches count too, and those with adapters switched off do not.
-
-        Args:
-            batch: The batch whose parts, from `batch.split`, the policy runs on in the block.
 
         Raises:
             RuntimeError: The batch is not empty, and the block ran no forward pass over a part.
@@ -261,14 +257,11 @@ class Session:
             yield
 
     def sync(self, metrics: Mapping[str, float] | None = None) -> dict[str, float]:
-        """Ends the iteration: trains the draft, pushes policy and draft, verifies them and logs.
+        """Ends the iteration: trains the draft, pushes, verifies, and returns the logged row.
 
         Args:
             metrics: More metrics to log. A key that specroll logs itself is ignored. Give
                 `train/grad_norm` to have a diverged policy noticed by it.
-
-        Returns:
-            All the metrics that were logged for the iteration.
 
         Raises:
             EngineError: The sync failed. `rollout` is refused until a later one succeeds.
@@ -294,16 +287,13 @@ class Session:
         self._run_on_rank0(lambda: self._orchestrator.syncer.wake())
 
     def save(self, write: Callable[[Path], object] = lambda folder: None) -> Path:
-        """Writes a checkpoint atomically. Call it at most once after each `sync`.
+        """Writes a checkpoint atomically, and returns its folder. Call it at most once per `sync`.
 
         It has the digests of its files and of the policy, which a resume must match.
 
         Args:
             write: A function that every rank calls with the checkpoint's temporary folder. It adds
                 the trainer's state: policy, optimizer and position in the data.
-
-        Returns:
-            The folder of the finished checkpoint.
 
         Raises:
             ConfigError: This step has a checkpoint already.

@@ -1,7 +1,7 @@
 """The hook functions that slime's flags name.
 
 slime calls them in its rollout manager and in its train actors. Each process keeps its state in
-this module's globals.
+this module's globals. Their arguments are slime's, and `args` holds its parsed flags.
 """
 
 import asyncio
@@ -78,12 +78,6 @@ def generate_rollout(
     Give this to slime as `--rollout-function-path`. The rollout itself is run by the function in
     `specroll.chain`, which is slime's own by default. A run without engines calls only that.
 
-    Args:
-        args: slime's parsed flags.
-        rollout_id: The number of the iteration.
-        data_source: slime's source of prompts, which is passed on.
-        evaluation: Whether this is an evaluation.
-
     Returns:
         The rollout function's output. Outside an evaluation, specroll's metrics are added to it.
 
@@ -106,14 +100,9 @@ generate_rollout_fully_async = generate_rollout
 
 
 async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]) -> Any:
-    """Runs one sample as an episode with constrained tool calls.
+    """Starts or continues one of slime's samples, as an episode with constrained tool calls.
 
     Give this to slime as `--custom-generate-function-path`, or await it in your own function.
-
-    Args:
-        args: slime's parsed flags.
-        sample: The slime `Sample` to start or continue.
-        sampling_params: slime's sampling parameters.
 
     Returns:
         The same sample, with the episode's tokens, log-probs and status. A failed episode is left
@@ -132,9 +121,6 @@ def init(args: Namespace) -> None:
 
     Give this to slime as `--custom-megatron-init-path`.
 
-    Args:
-        args: slime's parsed flags.
-
     Raises:
         ConfigError: The settings cannot work with slime's flags.
         DraftError: The draft cannot be loaded or trained.
@@ -151,11 +137,6 @@ def before_log_prob(args: Namespace, model: Sequence[Any], store_prefix: str) ->
     """Makes the actor apply the grammar's masks to its logits, as the engines did.
 
     Give this to slime as `--custom-megatron-before-log-prob-hook-path`.
-
-    Args:
-        args: slime's parsed flags.
-        model: The chunks of the Megatron model.
-        store_prefix: slime's prefix for the log-probs, which is passed on to the chained hook.
 
     Raises:
         ConfigError: The settings cannot work with slime's flags.
@@ -177,14 +158,6 @@ def before_train_step(
     """Trains, publishes and saves the draft, before the first step of each iteration.
 
     Give this to slime as `--custom-megatron-before-train-step-hook-path`.
-
-    Args:
-        args: slime's parsed flags.
-        rollout_id: The number of the iteration.
-        step_id: The number of the optimizer step within the iteration.
-        model: The chunks of the Megatron model.
-        optimizer: The policy's optimizer, which is passed on to the chained hook.
-        opt_param_scheduler: Its scheduler, which is passed on too.
 
     Raises:
         ConfigError: The settings cannot work with slime's flags.

@@ -94,13 +94,10 @@ class Batch:
         return len(self._sound)
 
     def filter(self, keep: Callable[[list[Trajectory]], object]) -> "Batch":
-        """Selects groups. Every rank judges all ranks' groups, and they are shared out anew.
+        """Returns a new batch of the groups to `keep`. It may be empty, and has none `failed`.
 
-        Args:
-            keep: Says whether to keep a group. It must say the same on every rank.
-
-        Returns:
-            A new batch, which may be empty, and has no failed episodes.
+        Every rank judges all ranks' groups, so `keep` must say the same on each. They are then
+        shared out anew.
         """
         return self._with([group for group in self._sound if keep(group)])
 

@@ -84,16 +84,10 @@ class Part:
         return torch.tensor(versions).repeat_interleave(lengths).to(self._tokens.device)
 
     def log_probs(self, logits: Tensor) -> Tensor:
-        """Computes the policy's log-probs of the sampled tokens.
+        """Returns the sampled tokens' log-probs, with gradients, from the logits for `inputs`.
 
         It uses the engine's temperature, grammar masks, top-p and top-k, without which they would
         not match `rollout_log_probs`.
-
-        Args:
-            logits: The policy's logits for this part's `inputs`.
-
-        Returns:
-            One log-prob per sampled token, with gradients.
 
         Raises:
             ValueError: The shape of `logits` does not match this part.
@@ -101,13 +95,9 @@ class Part:
         return self._noting_gaps(partial(self._from_logits, logits))
 
     def entropy(self, logits: Tensor) -> Tensor:
-        """Computes the entropy of the distribution that `log_probs` uses, in nats.
+        """Returns each sampled token's entropy in nats, under the distribution of `log_probs`.
 
-        Args:
-            logits: The policy's logits for this part's `inputs`.
-
-        Returns:
-            One entropy per sampled token, with gradients. A token that a grammar forces has 0.
+        It has gradients, and is 0 for a token that a grammar forces.
 
         Raises:
             ValueError: The shape of `logits` does not match this part.
@@ -117,14 +107,12 @@ class Part:
     def log_probs_from_hidden(self, hidden: Tensor, head: Tensor) -> Tensor:
         """Computes what `log_probs` does, without ever holding all the logits.
 
-        Any scale or soft cap that the policy applies to its logits is applied here too.
+        Any scale or soft cap that the policy applies to its logits is applied here too. Both
+        arguments get gradients.
 
         Args:
             hidden: [batch, tokens, hidden], the final hidden states for this part's `inputs`.
             head: [vocabulary, hidden], the policy's whole output matrix.
-
-        Returns:
-            One log-prob per sampled token, with gradients for `hidden` and `head`.
 
         Raises:
             ValueError: The shape of `hidden` does not match this part or `head`.
@@ -153,10 +141,7 @@ class Part:
 
         Args:
             policy: The session's policy, or another model with its tokenizer, such as a reference.
-            with_entropy: Whether to return each token's entropy too.
-
-        Returns:
-            One log-prob per sampled token, with gradients, or a pair of those and the entropies.
+            with_entropy: Whether to return a pair of the log-probs and each token's entropy.
 
         Raises:
             TypeError: The policy is a Megatron model.
