@@ -151,7 +151,7 @@ class AgentLoop:
         environment = RunningEnvironment(factory, self._settings.environment_timeout_s)
         closing.push_async_callback(environment.close)
         opening = await environment.reset(episode.prompt)
-        tools = self._tools_for(episode.prompt, environment.tools)
+        tools = self._tools_for(episode.prompt, environment.own.tools)
         return OpenEpisode(episode, environment, tools, self._rules_for(tools), opening)
 
     def _tokenise_prompt(self, opened: OpenEpisode, engine: ServerInfo) -> None:
@@ -206,7 +206,7 @@ class AgentLoop:
         episode = opened.episode
         done = await self._calls(opened.tools, calls)
         episode.tool_calls += done
-        if opened.environment.is_done or any(call.result is None for call in done):
+        if opened.environment.own.done or any(call.result is None for call in done):
             return None  # or nothing implements a tool
         results = [(call.name or "", call.result or "") for call in done]
         ids = [call.id if call else None for call in calls]
@@ -220,7 +220,7 @@ class AgentLoop:
         """Returns the environment's next messages and their tokens, unless the episode is over."""
         episode, environment = opened.episode, opened.environment
         messages = await environment.step(episode)
-        if not messages or environment.is_done:
+        if not messages or environment.own.done:
             return None
         messages = self._observed(messages, room)
         definitions, after = opened.rules.definitions, episode.tokens[-1]

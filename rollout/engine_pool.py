@@ -39,11 +39,6 @@ class PooledEngine:
     _info: asyncio.Task[ServerInfo] | None = field(default=None, repr=False)
     _has_plugin: bool | None = None
 
-    @property
-    def has_stopped(self) -> bool:
-        """Whether it has stopped without exiting. Each further try would take as long to fail."""
-        return isinstance(self.fault, EngineStoppedError)
-
     async def info(self) -> ServerInfo:
         """Returns the engine's server info, which is cached until the next failure."""
         self._info = self._info or asyncio.create_task(
@@ -96,7 +91,8 @@ class EnginePool:
         engine has failed `max_failures` times in a row.
         """
         while True:
-            running = [engine for engine in self.engines if not engine.has_stopped]
+            # If one has stopped without exiting, each further try would take as long to fail.
+            running = [one for one in self.engines if not isinstance(one.fault, EngineStoppedError)]
             if all(engine.consecutive_failures >= self._max_failures for engine in running):
                 raise EngineError(
                     "Every engine keeps failing. Check their logs. "
@@ -189,14 +185,14 @@ class Connections:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         self._settings, self._admin_key, self._api_key = settings, admin_key, api_key
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
-        self._session = aiohttp.ClientSession(connector=connector)
+        self.session = aiohttp.ClientSession(connector=connector)
         self._opening = asyncio.Lock()
         self._latest: dict[int, EnginePool] = {}
 
     def _engine(self, url: str) -> PooledEngine:
         timeout_s = self._settings.request_timeout_s
         return PooledEngine(
-            EngineClient(url, self._admin_key, timeout_s, self._session, self._api_key)
+            EngineClient(url, self._admin_key, timeout_s, self.session, self._api_key)
         )
 
     async def pool(self, urls: Sequence[str], rollout: int = 0) -> EnginePool:
@@ -211,6 +207,3 @@ class Connections:
                 # single bad prompt cannot mark the engines as dead.
                 self._latest = {rollout: EnginePool(engines, self._settings.retries + 2)}
             return self._latest[rollout]
-
-    async def aclose(self) -> None:
-        await self._session.close()

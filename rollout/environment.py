@@ -107,24 +107,12 @@ class RunningEnvironment:
     """Calls one environment's methods within a time limit, and names what goes wrong."""
 
     def __init__(self, factory: EnvironmentFactory, timeout_s: float) -> None:
-        self._own = new_environment(factory)
+        self.own = new_environment(factory)
         self._timeout_s = timeout_s
         self._resetting: asyncio.Future[Any] | None = None
 
-    @property
-    def tools(self) -> Sequence[Callable[..., Any]]:
-        return self._own.tools
-
-    @property
-    def is_done(self) -> bool:
-        return bool(self._own.done)
-
-    @property
-    def reward(self) -> Callable[[Trajectory], Any] | None:
-        return overridden(self._own, "reward")
-
     async def _within_limit(self, name: str, call: Awaitable[Any]) -> Any:
-        timer, where = asyncio.timeout(self._timeout_s), f"{type(self._own).__name__}.{name}"
+        timer, where = asyncio.timeout(self._timeout_s), f"{type(self.own).__name__}.{name}"
         try:
             async with timer:
                 return await call
@@ -146,18 +134,18 @@ class RunningEnvironment:
             return [*checked_messages(reply)]
         except ValueError as error:
             raise EnvironmentFailure(
-                f"{type(self._own).__name__}.{name} must return text, a list of messages or None, "
+                f"{type(self.own).__name__}.{name} must return text, a list of messages or None, "
                 f"but {error}."
             ) from None
 
     async def reset(self, prompt: Prompt) -> list[Message] | None:
-        if not (method := overridden(self._own, "reset")):
+        if not (method := overridden(self.own, "reset")):
             return None
         self._resetting = asyncio.ensure_future(call_user(partial(method, prompt)))
         return await self._messages("reset", asyncio.shield(self._resetting))
 
     async def step(self, episode: Trajectory) -> list[Message] | None:
-        if not (method := overridden(self._own, "step")):
+        if not (method := overridden(self.own, "step")):
             return None
         return await self._messages("step", call_user(partial(method, episode)))
 
@@ -166,14 +154,14 @@ class RunningEnvironment:
             await asyncio.wait([self._resetting], timeout=_RESET_GRACE_S)
             self._resetting.cancel()
         try:
-            if method := overridden(self._own, "close"):
+            if method := overridden(self.own, "close"):
                 await self._within_limit("close", call_user(method))
         except EnvironmentFailure as error:  # the episode itself is sound
             _log.warning("%s", masked(str(error)))
 
     async def close(self) -> None:
         """Closes the environment. A cancellation takes effect only after that."""
-        if not (self._resetting or overridden(self._own, "close")):
+        if not (self._resetting or overridden(self.own, "close")):
             return
         closing, cancellation = asyncio.ensure_future(self._close()), None
         while not closing.done():

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.data.prompts import Prompt
 from rollout.engine_pool import Connections, EngineLease
-from rollout.environment import EnvironmentFailure
+from rollout.environment import EnvironmentFailure, overridden
 from rollout.errors import ConstraintError, RewardError, TaskError
 from rollout.rewards import Scorer
 from rollout.sampler import SamplingOptions
@@ -69,9 +69,9 @@ class EpisodeRunner:
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connections]:
         """Yields connections for the running event loop, which closes any that are dropped."""
-        config = self._config
-        async with aclosing(Connections(self._settings, config.admin_key, config.api_key)) as own:
-            yield own
+        connections = Connections(self._settings, self._config.admin_key, self._config.api_key)
+        async with connections.session:
+            yield connections
 
     async def run(
         self,
@@ -98,7 +98,8 @@ class EpisodeRunner:
             if slot and not self._config.environment:  # which may hold a sandbox until it is closed
                 slot.release()
             if not (episode.error or episode.unfinished):
-                await self._scorer.score(episode, self._config.reward or opened.environment.reward)
+                reward = self._config.reward or overridden(opened.environment.own, "reward")
+                await self._scorer.score(episode, reward)
 
     async def _run_member(
         self, rollout: _Rollout, group: _Group, episode: Trajectory, lease: EngineLease, slot: Slot

@@ -69,11 +69,6 @@ class SamplingOptions:
         limit = settings.max_response_tokens
         return cls(sampling, limit, weight_versions, keeps_supports=settings.needs_supports)
 
-    @property
-    def stop_strings(self) -> Sequence[str]:
-        stop = self.sampling.get("stop") or ()
-        return [stop] if isinstance(stop, str) else stop
-
 
 class Sampler:
     """Samples the model's turns within the token limits, and checks them against their grammar."""
@@ -98,8 +93,10 @@ class Sampler:
         return self._chat.stop_tokens.union(options.sampling.get("stop_token_ids") or ())
 
     def _has_stop_string(self, tokens: Sequence[int], options: SamplingOptions) -> bool:
-        text = self._chat.decode(tokens) if options.stop_strings else ""
-        return any(stop in text for stop in options.stop_strings)
+        if not (stops := options.sampling.get("stop")):
+            return False
+        text = self._chat.decode(tokens)
+        return stops in text if isinstance(stops, str) else any(stop in text for stop in stops)
 
     def is_finished(self, tokens: Sequence[int], options: SamplingOptions) -> bool:
         """Returns whether a turn's tokens end with a stop token, or hold a stop string."""
