@@ -100,7 +100,7 @@ def test_what_generate_functions_take_as_their_context_is_kept(slime_command, tm
 
 def in_a_rehearsal(code, **variables):
     """Runs code in a process with a rehearsal's patches."""
-    install = "from specroll.rehearsal.cpu import install; install('sitecustomize.py')"
+    install = "from specroll.rehearsal.cpu.startup import install; install('sitecustomize.py')"
     words = [sys.executable, "-c", f"{install}\nif True:{code}"]
     return subprocess.run(words, capture_output=True, text=True, env=os.environ | variables)
 
