@@ -111,11 +111,10 @@ class Sampling:
         """Yields each block's token ids, its logits, and where those are forbidden, if at all."""
         device, masks = self.tokens.device, self.masks
         words = max(1, _BLOCK_ELEMENTS.get(device.type, 2**24) // max(1, len(self.tokens)) // _WORD)
-        forbidden = (
-            _outside_supports(masks, device)
-            if isinstance(masks, Supports)
-            else _outside_masks(masks, self.vocab_size, device)
-        )
+        if isinstance(masks, Supports):
+            forbidden = _outside_supports(masks, device)
+        else:
+            forbidden = _outside_masks(masks, self.vocab_size, device)
         for start in range(0, self.vocab_size, words * _WORD):
             ids = slice(start, min(start + words * _WORD, self.vocab_size))
             yield ids, self.transform.apply_(scores(ids)), forbidden(ids)

@@ -73,15 +73,9 @@ class TokenMasks:
     def log_probs(self, logits: Tensor, tokens: Tensor, temperature: float = 1.0) -> Tensor:
         """Computes each token's log-prob among the tokens that were allowed at its position.
 
-        The backward pass keeps nothing of the logits' size but `logits` itself.
-
-        Args:
-            logits: [positions, vocabulary], the logits from which each token was sampled.
-            tokens: [positions], the sampled token ids.
-            temperature: The sampling temperature, by which the logits are divided.
-
-        Returns:
-            float32 [positions], differentiable with respect to `logits`.
+        The backward pass keeps nothing of the logits' size but `logits` itself. `logits` is
+        [positions, vocabulary], and is divided by `temperature`. The result is float32, with
+        gradients.
 
         Raises:
             ValueError: There is not exactly one token and one row of logits for each mask.

@@ -18,10 +18,8 @@ def context_length(raw: dict[str, Any]) -> int:
     """Returns the context length that SGLang derives from a Hugging Face config."""
     scaling = rope_of(raw)[1] or {}
     is_scaled_already = "original_max_position_embeddings" in scaling
-    return int(
-        raw.get("max_position_embeddings", 2048)
-        * (1 if is_scaled_already else scaling.get("factor", 1))
-    )
+    factor = 1 if is_scaled_already else scaling.get("factor", 1)
+    return int(raw.get("max_position_embeddings", 2048) * factor)
 
 
 def dtype_of(raw: dict[str, Any]) -> Any:

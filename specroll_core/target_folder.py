@@ -31,10 +31,8 @@ class TargetFolder:
             outer = read_config(folder)
             inner = outer.get("text_config") or {}
             given = {key: value for key, value in inner.items() if value is not None}
-            self.config: dict[str, Any] = inner | outer | given
-            self.config = {
-                new: outer[k] for k, new in _SYNONYMS.items() if k in outer
-            } | self.config
+            renamed = {new: outer[old] for old, new in _SYNONYMS.items() if old in outer}
+            self.config: dict[str, Any] = renamed | inner | outer | given
             self.vocab_size = int(self.config["vocab_size"])
             self.hidden_size = int(self.config["hidden_size"])
             self.depth = int(self.config["num_hidden_layers"])

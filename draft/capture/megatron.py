@@ -36,12 +36,11 @@ class SequenceStates:
     def features(self, sampled: Tensor, masks: TokenMasks | None = None) -> Features:
         """Builds the features of this sequence, up to its last sampled token.
 
+        They have no padding, and those of a window have only the sampled tokens in it.
+
         Args:
             sampled: The ascending positions of the tokens that the policy sampled.
             masks: The grammar's mask at each of those positions. None allows every token.
-
-        Returns:
-            The features, without padding. Those of a window have only the sampled tokens in it.
         """
         masks = masks or TokenMasks.unconstrained(len(sampled))
         tokens, positions = self.tokens[: int(sampled[-1]) + 1 if len(sampled) else 0], None

@@ -69,7 +69,8 @@ def check_model(model: str) -> None:
 def check_pair(model: str, draft: str, algorithm: str, max_length: int | None) -> bool:
     """Checks a target and a draft, prints the findings, and returns whether they work unchanged."""
     target = TargetFolder(local_folder(model, CONFIG_ONLY))
-    found = inspect(folder := local_folder(draft, DRAFT_FILES), target)
+    folder = local_folder(draft, DRAFT_FILES)
+    found = inspect(folder, target)
     findings = found.findings
     if obstacle := Eagle3Kind().obstacle(target):
         findings.fatal(f"{obstacle}, so an engine would die with any draft", other_kinds(target))

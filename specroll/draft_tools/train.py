@@ -76,7 +76,8 @@ def _episodes(
     episodes = read_episodes(saved, model, TargetFolder(model).vocab_size) if saved else []
     if isinstance(prompts, Path):
         prompts = config.data.read(prompts, labels_optional=True)
-    episodes += _sample_episodes(config, model, prompts, out) if prompts else []
+    if prompts:
+        episodes += _sample_episodes(config, model, prompts, out)
     Random(config.seed).shuffle(episodes)
     return episodes
 

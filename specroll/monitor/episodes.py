@@ -10,10 +10,10 @@ from rollout import Trajectory
 _SHOWN = 8
 
 
-def _as_messages(content: Any, role: str) -> list[tuple[str, str]]:
+def _as_messages(content: Any) -> list[tuple[str, str]]:
     if isinstance(content, list | tuple) and all(isinstance(one, Mapping) for one in content):
         return [(str(one.get("role")), str(one.get("content"))) for one in content]
-    return [(role, str(content))]
+    return [("user", str(content))]
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ class EpisodeRow:
     def conversation(self) -> list[tuple[str, str]]:
         """Each message's role and text."""
         if self.messages:
-            return _as_messages(self.messages, "user")
-        return [*_as_messages(self.prompt, "user"), ("assistant", self.response)]
+            return _as_messages(self.messages)
+        return [*_as_messages(self.prompt), ("assistant", self.response)]
 
     @property
     def question(self) -> str:
         """The user's last words before the episode, which a system message would hide."""
-        asked = [text for role, text in _as_messages(self.prompt, "user") if role == "user"]
+        asked = [text for role, text in _as_messages(self.prompt) if role == "user"]
         return asked[-1] if asked else self.conversation[0][1]
 
     def as_columns(self) -> dict[str, Any]:

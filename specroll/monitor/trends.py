@@ -50,11 +50,11 @@ class TrafficWatch:
             self._level = level + _SMOOTHING * (drafts - level)
             self._best = max(self._best, self._level)
             if drafts < max(_USELESS_DRAFTS, _FALLEN * self._best):
-                evidence = f"the live accept length{scope} is {1 + drafts:.2f}, " + (
-                    f"and has been {1 + self._best:.2f}"
-                    if drafts < _FALLEN * self._best
-                    else "so hardly any draft token is accepted"
-                )
+                evidence = f"the live accept length{scope} is {1 + drafts:.2f}, "
+                if drafts < _FALLEN * self._best:
+                    evidence += f"and has been {1 + self._best:.2f}"
+                else:
+                    evidence += "so hardly any draft token is accepted"
                 if is_verified:
                     evidence += ". Nothing failed to load: the draft's digests and probe are right"
                 self._alarm = Alarm("draft-unsuited", FLEET, evidence)

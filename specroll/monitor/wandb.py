@@ -136,8 +136,9 @@ class WandbLogger:
                 len(rows),
                 self._last_known_step,
             )
-        for row in rows if self._owns_run else ():
-            self.log({key: math.nan if v is None else v for key, v in row.items()}, {})
+        if self._owns_run:
+            for row in rows:
+                self.log({key: math.nan if v is None else v for key, v in row.items()}, {})
         self._logged = 0
 
     def log(

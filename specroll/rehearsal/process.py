@@ -113,7 +113,8 @@ class CpuRunner:
         """Returns the command's exit status, or None if it had to be ended at the deadline."""
         # Ray's sockets need a short path.
         scratch = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
-        _write_site(site := scratch / "site")
+        site = scratch / "site"
+        _write_site(site)
         path = os.pathsep.join(filter(None, [str(site), self._environment.get("PYTHONPATH")]))
         own = {"PYTHONPATH": path, RAY_FOLDER_VARIABLE: str(scratch), "TMPDIR": str(scratch)}
         own[REAL_DTYPE_VARIABLE] = real_dtype

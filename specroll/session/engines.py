@@ -72,12 +72,18 @@ def engine_spec(
     """Returns the launch specification of an engine for `config`."""
     config.require_exact_sampling()
     engine, device = config.engine, engine_device(config)
-    gpu_flags = _OFFLOAD_FLAGS if engine.offload else ()
     placement = placement or Placement()
-    memory = (_MEMORY_FLAG, f"{placement.mem_fraction:.3f}") if placement.mem_fraction else ()
-    # On a GPU, each request that an engine could run takes memory from the start.
-    in_flight = config.rollout.episodes_per_engine + config.monitor.probe_prompts
-    requests = min(in_flight, MAX_REQUESTS) if device == "cuda" else MAX_REQUESTS
+    gpu_flags: list[str] = []
+    requests, nccl_cumem = MAX_REQUESTS, None
+    if device == "cuda":
+        if engine.offload:
+            gpu_flags += _OFFLOAD_FLAGS
+        if placement.mem_fraction:
+            gpu_flags += [_MEMORY_FLAG, f"{placement.mem_fraction:.3f}"]
+        # On a GPU, each request that an engine could run takes memory from the start.
+        requests = min(requests, config.rollout.episodes_per_engine + config.monitor.probe_prompts)
+        # NCCL's own default is on, and SGLang's is off.
+        nccl_cumem = os.environ.get("NCCL_CUMEM_ENABLE", "1")
     if draft:
         engine.require_sglang_support()
     return EngineSpec(
@@ -90,9 +96,8 @@ def engine_spec(
         tensor_parallel=engine.tensor_parallel,
         seed=config.seed,
         admin_key=key,
-        extra_flags=(gpu_flags + memory if device == "cuda" else ()) + config.engine_flags,
-        # NCCL's own default is on, and SGLang's is off.
-        nccl_cumem=os.environ.get("NCCL_CUMEM_ENABLE", "1") if device == "cuda" else None,
+        extra_flags=(*gpu_flags, *config.engine_flags),
+        nccl_cumem=nccl_cumem,
         max_requests=placement.max_requests or requests,
     )
 

@@ -1,9 +1,8 @@
 """`Session`, the interface between a training script and specroll."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from torch import nn
@@ -134,9 +133,7 @@ class Session:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
         elif self._ranks.is_first and not self._is_closed:
@@ -243,8 +240,7 @@ class Session:
             )
         )
 
-    @contextmanager
-    def capture(self, batch: Batch) -> Iterator[None]:
+    def capture(self, batch: Batch) -> AbstractContextManager[None]:
         """Collects the draft's features from this block's forward passes over `batch.split`.
 
         It also measures `train/logprob_gap`, until the first optimizer step. Passes over the
@@ -253,8 +249,7 @@ class Session:
         Raises:
             RuntimeError: The batch is not empty, and the block ran no forward pass over a part.
         """
-        with self._trainer.capture(batch):
-            yield
+        return self._trainer.capture(batch)
 
     def sync(self, metrics: Mapping[str, float] | None = None) -> dict[str, float]:
         """Ends the iteration: trains the draft, pushes, verifies, and returns the logged row.

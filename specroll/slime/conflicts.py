@@ -92,9 +92,8 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
     if trains_draft(args, settings):
         yield from needs("Training the draft", INIT)
         reason = f"Training the draft (unless {KEY}.draft.time_share is 0)"
-        yield from (
-            f"{reason} cannot work with {o}. Remove it" for o in obstacles_to_training(args)
-        )
+        for given in obstacles_to_training(args):
+            yield f"{reason} cannot work with {given}. Remove it"
     if constrains(args, settings) and (obstacle := obstacle_to_trainer_hooks(args)):
         yield f"Tool calls need specroll's trainer hooks, but {obstacle}. Remove that, or the tools"
     elif constrains(args, settings):
@@ -116,8 +115,8 @@ def unreachable_ranks(args: Namespace) -> str | None:
         has_dp = (group.setting(args, "dp_size") or 1) > 1
         if has_dp and not group.setting(args, "enable_dp_attention"):
             return "--sglang-dp-size alone. Add --sglang-enable-dp-attention, or run more engines"
-        if group.setting(args, name := "enable_dp_attention_local_control_broadcast"):
-            return f"{flag(f'sglang_{name}')}. Remove it"
+        if group.setting(args, "enable_dp_attention_local_control_broadcast"):
+            return "--sglang-enable-dp-attention-local-control-broadcast. Remove it"
     return None
 
 
@@ -131,12 +130,9 @@ def _lossy_setting(args: Namespace) -> str | None:
 
 
 def _deployment_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
-    def exceeds_one(name: str) -> bool:
-        return any((g.setting(args, name) or 1) > 1 for g in policy_model(args).engine_groups)
-
     if problem := _lossy_setting(args):
         yield problem
-    if exceeds_one("pp_size"):
+    if any((g.setting(args, "pp_size") or 1) > 1 for g in policy_model(args).engine_groups):
         yield "No engine with --sglang-pp-size can be verified. Remove it, and run more engines"
     if not is_disaggregated(args):
         if trained_kind_in(args) and (obstacle := unreachable_ranks(args)):

@@ -132,11 +132,10 @@ class Rollouts:
         types = module(args, "rollout.base_types")
         if function not in self._objects:
             self._objects[function] = function(types.RolloutFnConstructorInput(args, data_source))
-        request = (
-            types.RolloutFnEvalInput(rollout_id)
-            if evaluation
-            else types.RolloutFnTrainInput(rollout_id, weight_version=weight_version)
-        )
+        if evaluation:
+            request = types.RolloutFnEvalInput(rollout_id)
+        else:
+            request = types.RolloutFnTrainInput(rollout_id, weight_version=weight_version)
         caller = module(args, "rollout.inference_rollout.compatibility")
         return caller.call_rollout_function(self._objects[function], request)
 

@@ -42,8 +42,9 @@ class MemoryStore:
 
     def take_over(self, writer: str, names: Sequence[str]) -> None:
         """Forgets these values if another writer stored them, so that their versions start anew."""
-        for name in names if writer != self._writer else ():
-            self._values.pop(name, None)
+        if writer != self._writer:
+            for name in names:
+                self._values.pop(name, None)
         self._writer = writer
 
     def put(self, name: str, value: bytes, version: int | None = None) -> None:

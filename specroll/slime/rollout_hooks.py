@@ -287,12 +287,8 @@ class RolloutHooks:
         args = self.args
         if not getattr(args, "wandb_always_use_train_step", False):
             return rollout_id
-        return int(
-            rollout_id
-            * args.rollout_batch_size
-            * args.n_samples_per_prompt
-            // args.global_batch_size
-        )
+        sampled = rollout_id * args.rollout_batch_size * args.n_samples_per_prompt
+        return int(sampled // args.global_batch_size)
 
     def _generation_seconds(self) -> float:
         """Returns the time in which the engines generated the rollout that has just ended."""

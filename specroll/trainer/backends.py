@@ -34,9 +34,8 @@ def _is_data_parallel(policy: Any) -> bool:
     """Returns whether the policy is wrapped so that each rank can run it on other episodes."""
     meshes = (p.device_mesh for p in policy.parameters() if isinstance(p, DTensor))
     splits_tensors = any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes)
-    return (
-        is_sharded(policy) or isinstance(policy, DistributedDataParallel)
-    ) and not splits_tensors
+    is_wrapped = is_sharded(policy) or isinstance(policy, DistributedDataParallel)
+    return is_wrapped and not splits_tensors
 
 
 class PlainPolicy:

@@ -79,8 +79,11 @@ def _reason(error: Exception) -> str:
 
 def _with_grammars(record: Any, texts: dict[str, str]) -> Any:
     """Fills in the grammars that a line has only by id, from `texts`, and adds its own to that."""
-    for turn in record.get("grammars") or () if isinstance(record, dict) else ():
-        if isinstance(turn, dict) and isinstance(key := turn.get("id"), str):
+    if not isinstance(record, dict):
+        return record
+    for turn in record.get("grammars") or ():
+        key = turn.get("id") if isinstance(turn, dict) else None
+        if isinstance(key, str):
             if "grammar" not in turn and key not in texts:
                 raise ValueError(f"no earlier line has the grammar {key}. Keep the line that does")
             turn["grammar"] = texts.setdefault(key, turn.get("grammar", ""))

@@ -18,9 +18,8 @@ _STALE_EPISODES = 4
 
 
 def _sample(parameter: Tensor) -> Tensor:
-    flat = (
-        (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach().flatten()
-    )
+    local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+    flat = local.detach().flatten()
     return flat[:: max(1, len(flat) // _WATCHED_ELEMENTS)].to("cpu", copy=True)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -34,15 +34,6 @@ class Packed:
     """Without the vocabulary."""
     vocab_size: int | None = None
     """If the logits are padded beyond it."""
-
-
-class BatchPacker(Protocol):
-    """Packs sequences for one kind of policy model."""
-
-    @property
-    def logit_transform(self) -> LogitTransform: ...
-
-    def pack(self, sequences: Sequence[Sequence[int]], sampled: Sequence[Tensor]) -> Packed: ...
 
 
 def _padded(sequences: Sequence[Sequence[int]], *, with_mask: bool) -> _Layout:
@@ -81,6 +72,10 @@ def _prefix_tree(sequences: Sequence[Sequence[int]], dtype: torch.dtype) -> _Lay
         "attention_mask": bias[None, None],
     }
     return inputs, rows
+
+
+def _scoring_rows(rows: Sequence[Tensor], sampled: Sequence[Tensor]) -> Tensor:
+    return torch.cat([own[at - 1] for own, at in zip(rows, sampled, strict=True)])
 
 
 def without_ddp(model: Any) -> Any:
@@ -137,9 +132,7 @@ class HuggingFacePacker:
         else:
             inputs, rows = _padded(sequences, with_mask=self._needs_padding_mask)
         width = inputs["input_ids"].shape[1]
-        scoring = torch.cat(
-            [sequence_rows[at - 1] for sequence_rows, at in zip(rows, sampled, strict=True)]
-        )
+        scoring = _scoring_rows(rows, sampled)
         inputs["logits_to_keep"], column = (scoring % width).unique(return_inverse=True)
         logit_rows = scoring // width * len(inputs["logits_to_keep"]) + column
         shape = (len(inputs["input_ids"]), len(inputs["logits_to_keep"]))
@@ -170,18 +163,17 @@ class MegatronPacker:
         is_local = any(
             type(part).__name__ == "DotProductAttention" for part in self._chunk.modules()
         )
-        future = (
-            torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
-            if is_local
-            else None
-        )
+        future = None
+        if is_local:
+            future = torch.ones(1, 1, length, length, dtype=torch.bool, device=device).triu(1)
         inputs = {
             "input_ids": input_ids.to(device),
             "position_ids": torch.arange(length, device=device).expand(size, length),
             "attention_mask": future,
             "runtime_gather_output": True,
         }
-        scoring = torch.cat(
-            [sequence_rows[at - 1] for sequence_rows, at in zip(rows, sampled, strict=True)]
-        ).to(device)
+        scoring = _scoring_rows(rows, sampled).to(device)
         return Packed(inputs, rows, scoring, scoring, (size, length), self._vocab_size)
+
+
+BatchPacker = HuggingFacePacker | MegatronPacker

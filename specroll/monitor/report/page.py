@@ -59,9 +59,10 @@ def _folded(events: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     folded = []
     for alike in kinds.values():
         engines = list(dict.fromkeys(str(event.get("engine", "")) for event in alike))
-        more = [f"{len(engines) - _ENGINES_NAMED} more"] * (len(engines) > _ENGINES_NAMED)
-        summary = {"first": alike[0]["step"], "count": len(alike)}
-        folded.append(alike[-1] | summary | {"engines": engines[:_ENGINES_NAMED] + more})
+        if len(engines) > _ENGINES_NAMED:
+            engines[_ENGINES_NAMED:] = [f"{len(engines) - _ENGINES_NAMED} more"]
+        summary = {"first": alike[0]["step"], "count": len(alike), "engines": engines}
+        folded.append(alike[-1] | summary)
     return folded
 
 

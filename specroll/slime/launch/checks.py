@@ -97,10 +97,8 @@ def check(plan: Plan) -> bool:
         raise ConfigError(
             "--fully-async chooses miles' rollout. Remove it, or your own rollout function."
         )
-    plugins, has_own_draft = (
-        os.environ.get("SGLANG_PLUGINS"),
-        command.get(DRAFT) and not has_mtp(args),
-    )
+    plugins = os.environ.get("SGLANG_PLUGINS")
+    has_own_draft = command.get(DRAFT) and not has_mtp(args)
     if has_own_draft and plugins and KEY not in map(str.strip, plugins.split(",")):
         raise ConfigError(f"Add {KEY} to SGLANG_PLUGINS, or slime's first push kills the engines.")
     with redirect_stdout(sys.stderr):
@@ -147,7 +145,8 @@ def warnings(plan: Plan) -> Iterator[str]:
     """Yields what looks wrong from this host, although slime's own hosts may see it otherwise."""
     command, target = plan.command, plan.target()
     for name, key in _SIZE_FLAGS.items():
-        if command.get(name) not in (None, size := target.config.get(key)):
+        size = target.config.get(key)
+        if command.get(name) not in (None, size):
             yield f"{flag(name)} is {command.get(name)}, but the model's config.json has {size}."
     if plan.new_draft and Path(command.get("hf_checkpoint")).is_dir() and not target.has_weights:
         yield "The model's folder has no weights, from which the untrained draft copies its head."

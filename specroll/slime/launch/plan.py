@@ -96,10 +96,11 @@ class Plan:
     @property
     def shared_folder(self) -> Path | None:
         """The folder for files that every node must see, or None if the run names none."""
-        save, out = self.command.get("save"), not self.default_out and self.settings.out
-        if save:
+        if save := self.command.get("save"):
             return Path(save, "specroll").resolve()
-        return Path(out) if out else None
+        if self.settings.out and not self.default_out:
+            return Path(self.settings.out)
+        return None
 
     def target(self) -> TargetFolder:
         return TargetFolder(local_folder(self.command.get("hf_checkpoint"), CONFIG_ONLY))
@@ -131,7 +132,8 @@ def _choose_model(plan: Plan) -> None:
     for name in ("hf_checkpoint", DRAFT):
         if "://" in str(command.get(name)):  # which may hold a key, so it is not repeated
             raise ConfigError(f"{flag(name)} takes a folder or a hub name. Download the address.")
-    if not (given := command.get("hf_checkpoint") or model):
+    given = command.get("hf_checkpoint") or model
+    if not given:
         raise ConfigError(f"Give slime --hf-checkpoint, or set {KEY}.model.")
     if model and os.path.realpath(model) != os.path.realpath(given):
         plan.notes.append(f"The model is that of --hf-checkpoint, and {KEY}.model is not used.")
@@ -249,12 +251,13 @@ def _add_engine_flags(plan: Plan, kind: DraftKind, draft: Path | None) -> None:
         ours = f"sglang_{name}"
         if ours == DRAFT or ours not in command.names():  # their draft may be a hub name
             command.set(ours, value)
-    if draft:
-        engine.require_sglang_support()
-    if draft and command.get(_DTYPE, "auto") == "auto":
+    if not draft:
+        return
+    engine.require_sglang_support()
+    if command.get(_DTYPE, "auto") == "auto":
         # Left to SGLang, target and draft each get a dtype of their own, and the engine dies.
         command.set(_DTYPE, served_dtype(plan.target()))
-    if draft and sglang_limits.needs_own_attention_backend(command.namespace(), plan.target()):
+    if sglang_limits.needs_own_attention_backend(command.namespace(), plan.target()):
         command.set(_DRAFT_BACKEND, command.get(_DRAFT_BACKEND, "triton"))  # which all GPUs run
 
 
@@ -289,13 +292,14 @@ def _thin_out_graphs(command: SlimeCommand) -> None:
 def _plan_adaptive_steps(plan: Plan) -> None:
     command = plan.command
     plan.fixed_steps_because = _why_steps_are_fixed(plan)
-    if not (plan.fixed_steps_because or command.get(ADAPTIVE) or command.get(ADAPTIVE_CONFIG)):
+    if plan.fixed_steps_because:
+        return
+    if not (command.get(ADAPTIVE) or command.get(ADAPTIVE_CONFIG)):
         folder = plan.new_draft.parent if plan.new_draft else _files_folder(plan)
         plan.steps_file = folder / f"adaptive-steps-{command.get(STEPS)}.json"
         command.set(ADAPTIVE_CONFIG, plan.steps_file)
-    if not plan.fixed_steps_because:
-        command.set(ADAPTIVE)
-        _thin_out_graphs(command)
+    command.set(ADAPTIVE)
+    _thin_out_graphs(command)
 
 
 def _plan_without_own_draft(plan: Plan, kind: DraftKind) -> None:

@@ -114,10 +114,9 @@ def summary(plan: Plan) -> list[str]:
             ". That holds only if miles' raw converter knows this model, as the first iteration "
             f"will say. If it does not, set {KEY}.converter"
         )
-    lines = [
-        f"Draft: {_draft(plan)}.",
-        f"Target: {f'not verified, because {reason}' if reason else verified}.",
-    ]
+    if reason:
+        verified = f"not verified, because {reason}"
+    lines = [f"Draft: {_draft(plan)}.", f"Target: {verified}."]
     if plan.is_miles:
         lines.insert(0, "Framework: miles. What is said of slime holds for it.")
     if trained_kind_in(plan.command.namespace()):
