@@ -10,6 +10,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
+from rollout.sigalrm.signals import allow_in_threads
 from specroll.console import note
 from specroll.slime import framework, store_actor
 from specroll.slime.conflicts import settings_in
@@ -87,6 +88,7 @@ def generate_rollout(
         HealthError: Engines hold different targets with no majority, or an alarm stops the run. If
             the trainer has steps to save first, `before_train_step` raises it instead.
     """
+    allow_in_threads()  # slime awaits its own reward functions off the main thread
     chain = settings_in(args).chain
     if not has_engines(args):
         return _without_engines(args, chain).run(rollout_id, data_source, evaluation=evaluation)

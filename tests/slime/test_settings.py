@@ -1,8 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from math_verify import parse, verify
 
 from specroll import ConfigError, load_config
 from specroll.monitor.alarms import tolerating
@@ -16,6 +18,7 @@ from specroll.slime.rollout_hooks import RolloutHooks, warn_of_losses
 from specroll.slime.samples import METADATA_KEY, drop_failed_samples, own_data
 from specroll.slime.settings import GENERATE, HOOKS, INIT, ROLLOUT, TRAIN_STEP
 from tests.slime.launch import make_args
+from tests.support.trainers import on_ranks
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 URL = "http://127.0.0.1:1"
@@ -82,6 +85,18 @@ def test_without_engines_the_hooks_only_call_the_users(mode):
     hooks.before_log_prob(args, actor, "")
     hooks.before_train_step(args, 0, 0, actor, None, None)
     assert calls == [(), (0, "data"), (actor, ""), (0, 0, actor, None, None)]
+
+
+def scoring_rollout(*_, **__):
+    """Scores in another thread, as slime's rollout does with a `--custom-rm-path`."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: verify(parse("$1/2$"), parse("$0.5$"))).result()
+
+
+def test_math_verify_works_in_slimes_own_reward_function():
+    chain = {"rollout_function": f"{__name__}.scoring_rollout"}
+    args = SimpleNamespace(specroll={"chain": chain}, **HOOKS, debug_train_only=True)
+    assert on_ranks(1, hooks.generate_rollout, args, 0, "data") == [True]  # in a new process
 
 
 @pytest.mark.parametrize(("epochs", "saved"), [(None, [3, 6]), (3, [1, 3, 5, 6])])
