@@ -35,10 +35,7 @@ class Environment:
     done: bool = False
 
     def reset(self, prompt: Prompt) -> Reply | Awaitable[Reply]:
-        """Prepares the episode.
-
-        Args:
-            prompt: The episode's own copy of its prompt, with the label and metadata.
+        """Prepares the episode, from its own copy of its prompt, with the label and metadata.
 
         Returns:
             The user's text or the messages to begin with, or None for the prompt's own.
@@ -46,10 +43,7 @@ class Environment:
         return None
 
     def step(self, episode: Trajectory) -> Reply | Awaitable[Reply]:
-        """Responds to a turn in which the model called no tool.
-
-        Args:
-            episode: The episode so far. Its `answer` is the text of that turn.
+        """Responds to a turn in which the model called no tool. Its text is `episode.answer`.
 
         Returns:
             The user's next text or messages, or None to end the episode. An error, a timeout or
@@ -58,10 +52,7 @@ class Environment:
         return None
 
     def reward(self, episode: Trajectory) -> Score | Awaitable[Score] | None:
-        """Scores the finished episode, unless a `reward` function was given.
-
-        Args:
-            episode: The episode, which may have been truncated.
+        """Scores the finished or truncated episode, unless a `reward` function was given.
 
         Returns:
             A number, or a dict with the key `reward` and any named scores.

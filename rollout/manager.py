@@ -129,24 +129,13 @@ class RolloutManager:
         weight_version: str | None = None,
         on_group: OnGroup = lambda index, group: None,
     ) -> list[list[Trajectory]]:
-        """Runs a group of episodes for each prompt, and returns all groups.
-
-        Args:
-            urls: The URLs of engines or routers.
-            prompts: Texts, `Prompt`s, rows or a dict of columns.
-            samples_per_prompt: The size of a group, in place of the one in the settings.
-            weight_version: The version that every reply must have, or the first of
-                `max_staleness + 1` numbered ones. Another counts as an engine failure.
-            on_group: Called with a prompt's index and its episodes, as each group finishes.
+        """Does what `stream` does, with the same arguments and errors, and returns all groups.
 
         Returns:
             The groups, in the order of `prompts`. An episode that failed is kept, with the status
             `FAILED` and an `error`.
 
         Raises:
-            TaskError: As in `stream`.
-            EngineError: As in `stream`.
-            RolloutError: As in `stream`.
             Exception: Every episode failed. The first one's `error` is raised, which is an
                 `EngineError`, a `RolloutError` or a `TaskError`.
         """

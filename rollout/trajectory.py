@@ -11,7 +11,7 @@ import xxhash
 
 from rollout.data.prompts import Message, Prompt
 from rollout.grammar.constraint import Constraint
-from rollout.tools import ToolCall
+from rollout.tools.tool import ToolCall
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.generation import Generation
 from sglang_bridge.secrets import masked
@@ -178,8 +178,7 @@ class Trajectory:
     def fail(self, error: Exception) -> None:
         """Marks the episode as failed, so that it has no reward and is not trained on.
 
-        Args:
-            error: The reason. Secrets in its text are masked, and a cause that has any is dropped.
+        Secrets in the text of `error` are masked, and a cause that has any is dropped.
         """
         error.args = tuple(masked(part) if isinstance(part, str) else part for part in error.args)
         printed = "".join(traceback.format_exception(error))
@@ -188,35 +187,24 @@ class Trajectory:
         self.status, self.error, self.reward = Status.FAILED, error.with_traceback(None), None
 
     def add_sampled(self, turn: Turn) -> None:
-        """Appends a turn that the policy sampled, with a loss mask of 1.
-
-        Args:
-            turn: The turn, with its tokens and log-probs.
-        """
+        """Appends a turn that the policy sampled, with a loss mask of 1."""
         self.turns.append(turn)
         self.tokens += turn.tokens
         self.loss_mask += [1] * len(turn.tokens)
         self.rollout_log_probs += turn.log_probs
 
     def add_given(self, tokens: list[int]) -> None:
-        """Appends tokens that the policy did not sample, with a loss mask of 0.
-
-        Args:
-            tokens: The token ids, such as those of tool results.
-        """
+        """Appends tokens that were not sampled, such as tool results, with a loss mask of 0."""
         self.tokens += tokens
         self.loss_mask += [0] * len(tokens)
         self.rollout_log_probs += [0.0] * len(tokens)
 
     def to_json(self, written: set[str] | None = None) -> str:
-        """Serialises the episode.
+        """Returns one line of JSON, as stored in a run's `trajectories/` folder.
 
         Args:
             written: The ids of the grammars that earlier lines of the same file hold. Those are
                 left out, and any others are added to this set.
-
-        Returns:
-            One line of JSON, as stored in a run's `trajectories/` folder.
         """
         record = {
             "prompt": self.prompt.content,

@@ -39,16 +39,10 @@ class Probe:
         return [prompt for prompt in self.prompts if not isinstance(prompt, str)]
 
     async def run(self, engine: EngineClient, **options: Any) -> list[Generation]:
-        """Decodes all prompts concurrently on one engine.
+        """Decodes all prompts concurrently on one engine, and returns the replies in order.
 
         The number of draft steps is pinned, so that runs on an adaptive engine are comparable.
-
-        Args:
-            engine: The engine to probe.
-            **options: Further keyword arguments of `EngineClient.generate`.
-
-        Returns:
-            One generation for each prompt, in order.
+        `options` go to `EngineClient.generate`.
 
         Raises:
             EngineError: A request failed or was aborted.
@@ -59,16 +53,10 @@ class Probe:
 
 
 def reading(replies: Sequence[Generation]) -> AcceptCounts:
-    """Adds up a probe's accept counts, in a form that the trainer can predict.
+    """Adds up the verify steps and accepted drafts of `Probe.run`, as a trainer predicts them.
 
     Draft tokens that a last verify step accepts beyond the reply's end cannot be predicted, so they
     are left out.
-
-    Args:
-        replies: The result of `Probe.run`.
-
-    Returns:
-        The total verify steps and accepted draft tokens, with no histogram.
     """
     total = AcceptCounts.total(reply.counts for reply in replies)
     # The prefill gives one token, and so does each step without drafts.

@@ -150,11 +150,9 @@ def installed_package() -> Path:
 
 @cache
 def installed() -> Traits:
-    """Finds the traits of the SGLang that is installed in this environment.
+    """Returns the traits that the source of the installed SGLang shows.
 
-    Returns:
-        The traits that its source shows. Those that its version implies count too, since a later
-        release may move the code.
+    Those that its version implies count too, since a later release may move the code.
 
     Raises:
         importlib.metadata.PackageNotFoundError: SGLang is not installed.

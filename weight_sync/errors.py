@@ -13,8 +13,7 @@ class SourceError(ValueError):
 class SyncError(EngineError):
     """A sync left no engine in service, or stopped because the weights are not finite.
 
-    Attributes:
-        reports: One report for each engine, if the engines are the cause. Otherwise it is empty.
+    `reports` has one for each engine if the engines are the cause, and is otherwise empty.
     """
 
     def __init__(self, message: str, reports: Sequence[EngineReport] = ()) -> None:

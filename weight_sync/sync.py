@@ -14,9 +14,9 @@ from weight_sync import distributed
 from weight_sync.delta import DeltaEncoder
 from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
-from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import PushedDraft, Source
 from weight_sync.sources.megatron import Converter
+from weight_sync.sources.opening import Target, open_source
 from weight_sync.sources.tensors import TensorSource
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
 from weight_sync.updaters.base import EngineState, TransferContext
@@ -81,8 +81,7 @@ class WeightSync:
     def set_engines(self, urls: Sequence[str]) -> None:
         """Replaces the set of engines, and keeps what was verified about those that stay.
 
-        Args:
-            urls: The base URLs of all engines. A new one serves only after its first sync.
+        A new one serves only after its first sync.
 
         Raises:
             ValueError: The list is empty, or a URL is invalid.

@@ -70,15 +70,12 @@ class Transaction:
         )
         client = engine.client.with_timeout(timeout_s)
         engine.unresponsive = False
+        roles = self._request.sources
         try:
             try:
-                return await PluginUpdater.open(
-                    engine, await client.handshake(), self._request.sources
-                )
+                return await PluginUpdater.open(engine, await client.handshake(), roles)
             except MissingPluginError:
-                return StockUpdater(
-                    engine, await StockEngine.inspect(client), self._request.sources
-                )
+                return StockUpdater(engine, await StockEngine.inspect(client), roles)
         except EngineError as error:
             self._fail(engine, error)
             return None
@@ -139,9 +136,8 @@ class Transaction:
             self._expected[role] = Expectation(role, self._layouts(role))
         with self._buckets(role, check=check, send=bool(to)) as items:
             # A user's iterator may depend on its thread.
-            async with aclosing(
-                read_ahead(items, source.device if source.repeatable else None)
-            ) as ahead:
+            device = source.device if source.repeatable else None
+            async with aclosing(read_ahead(items, device)) as ahead:
                 async for bucket in ahead:
                     if check:
                         step = methodcaller("check", role, bucket.tensors, bucket.peaks)

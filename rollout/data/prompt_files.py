@@ -14,7 +14,7 @@ from rollout.data.columns import default_input_key, rows_in
 from rollout.data.prompts import Prompt
 from rollout.data.rows import Rows, decode_json, read_rows, without_nulls
 from rollout.errors import TaskError
-from rollout.tools import checked_tool
+from rollout.tools.definitions import checked_tool
 
 Prompts = Iterable[Prompt | str | Mapping[str, Any]] | Mapping[str, Any]
 """Prompts, texts or rows, or else a dict of columns."""
@@ -182,7 +182,7 @@ def read_prompts(
     tool_key: str = "tools",
     labels_optional: bool = False,
 ) -> list[Prompt]:
-    """Reads the prompts in a JSONL, JSON array or parquet file, which may be compressed.
+    """Reads in order the prompts in a JSONL, JSON array or parquet file, compressed or not.
 
     A key may name a nested value, as `reward_model.ground_truth` does. A row's other columns join
     its metadata.
@@ -194,9 +194,6 @@ def read_prompts(
         metadata_key: The key of a row's metadata: an object, or its JSON text.
         tool_key: The key of a row's tools: a list of names or definitions, or its JSON text.
         labels_optional: Whether the file may have no labels at all. It can never have only some.
-
-    Returns:
-        The selected prompts, in the file's order.
 
     Raises:
         TaskError: The file cannot be read, is too large or has a bad row, or no row is selected.

@@ -201,7 +201,7 @@ def _offered(server: _Command, tool: dict[str, Any]) -> McpTool:
 
 
 def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None) -> list[McpTool]:
-    """Starts an MCP server, and returns its tools, to be given as `tools` like any function.
+    """Starts an MCP server, and returns its tools in its order, to be given as `tools`.
 
     The server is shared by all episodes of a process, and ends with that process.
 
@@ -209,9 +209,6 @@ def mcp_tools(command: str | Sequence[str], env: Mapping[str, str] | None = None
         command: The server's command line, as text or as words. No shell runs it, but `${NAME}`
             stands for an environment variable.
         env: Environment variables to add for the server.
-
-    Returns:
-        The tools, in the server's order.
 
     Raises:
         TaskError: The `mcp` package is missing, or the server does not start or list its tools.

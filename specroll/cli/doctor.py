@@ -25,7 +25,8 @@ def _summary(health: EngineHealth, alarms: Sequence[Alarm]) -> dict[str, Any]:
     if status := health.status:
         info, plugin = status.info, status.plugin
         absent = "missing" if isinstance(plugin, MissingPluginError) else f"unknown: {plugin}"
-        is_on = info.speculative_algorithm and not (health.probe and not health.probe.verify_steps)
+        never_drafted = health.probe and not health.probe.verify_steps
+        is_on = info.speculative_algorithm and not never_drafted
         summary |= {
             "sglang": info.version,
             "plugin": "live" if status.handshake else absent,
@@ -46,9 +47,8 @@ def _table(summary: dict[str, Any]) -> Table:
     table.columns[1].overflow = "fold"
     for key, value in summary.items():
         if key not in ("url", "findings") and value is not None:
-            table.add_row(
-                key.replace("_", " "), f"{value:.2f}" if isinstance(value, float) else str(value)
-            )
+            text = f"{value:.2f}" if isinstance(value, float) else str(value)
+            table.add_row(key.replace("_", " "), text)
     for finding in summary["findings"]:
         table.add_section()
         style = "green" if finding["repaired"] else "red"

@@ -117,10 +117,8 @@ class EpisodeGenerator:
         self._failures_in_a_row += 1
         if self._failures_in_a_row == 1:
             note(f"An episode failed, and is left out of the loss: {episode.error}")
-        if (
-            self._failures_in_a_row
-            >= self._args.rollout_batch_size * self._args.n_samples_per_prompt
-        ):
+        batch_size = self._args.rollout_batch_size * self._args.n_samples_per_prompt
+        if self._failures_in_a_row >= batch_size:
             raise episode.error
 
     def _options(self, sample: Any, sampling: dict[str, Any]) -> SamplingOptions:

@@ -10,7 +10,7 @@ import pytest
 
 from rollout import CallFormat, RolloutSettings, Status, TaskError
 from rollout.chat.chat_template import calling
-from rollout.tools import make_tools
+from rollout.tools.tool import make_tools
 from tests.support import task
 from tests.support.episodes import PROMPTS, flat, log_prob_gaps, manager_for
 from tests.support.grammars import BACKENDS, Rules

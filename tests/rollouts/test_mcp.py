@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from rollout import TaskError, mcp_tools
-from rollout.tools import make_tools, mcp
+from rollout.tools import mcp
+from rollout.tools.tool import make_tools
 from specroll import load_config
 from specroll.task import Task
 from tests.support import mcp_server

@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from rollout import Prompt
 from rollout.grammar.calls import Call
-from rollout.tools import tools_for_prompt
+from rollout.tools.tool import tools_for_prompt
 from tests.support.grammars import BACKENDS, Rules
 
 pytestmark = [pytest.mark.contract, pytest.mark.parametrize("backend", BACKENDS)]

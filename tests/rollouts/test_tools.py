@@ -8,7 +8,7 @@ import pytest
 from pydantic import AfterValidator, Field
 
 from rollout import TaskError, ToolCall
-from rollout.tools import Tool, make_tools, tools_for_prompt
+from rollout.tools.tool import Tool, make_tools, tools_for_prompt
 from tests.support.task import add
 
 

@@ -13,7 +13,7 @@ from rollout import RolloutError, TaskError
 from rollout.grammar.calls import Call
 from rollout.grammar.cursor import allows
 from rollout.grammar.schema.validation import violations
-from rollout.tools import make_tools
+from rollout.tools.tool import make_tools
 from sglang_bridge.engine_status import ServerInfo
 from tests.support.grammars import Rules
 from tests.support.task import Digit, add

@@ -61,16 +61,16 @@ def _fuse_experts(tensors: Iterable[Named], wanted: Shapes) -> Iterator[Named]:
     for name, tensor in tensors:
         found = None if name in wanted else _ONE_EXPERT.fullmatch(name)
         kind = "down_proj" if found and found[3] == "down" else "gate_up_proj"
-        if not (found and (shape := wanted.get(fused := f"{found[1]}.{kind}"))):
+        fused = f"{found[1]}.{kind}" if found else ""
+        shape = wanted.get(fused)
+        if not (found and shape):
             yield name, tensor
             continue
         waiting[fused][int(found[2]), found[3]] = tensor
         if len(waiting[fused]) == shape[0] * len(_PARTS[kind]):
             parts = waiting.pop(fused)
-            yield (
-                fused,
-                torch.cat([parts[key] for key in sorted(parts)]).unflatten(0, (shape[0], -1)),
-            )
+            rows = torch.cat([parts[key] for key in sorted(parts)])
+            yield fused, rows.unflatten(0, (shape[0], -1))
 
 
 def adapt_to_sglang(

@@ -82,12 +82,10 @@ def _shard_of(name: str, tensor: Any) -> _Shard:
     is_split = getattr(tensor, "tensor_model_parallel", False)
     if not is_split or getattr(tensor, "parallel_mode", None) == "duplicated":
         return _Shard(name, 0, 0, 1, tuple(tensor.shape), tensor.dtype)
-    is_expert = ".experts." in name
-    group = (
-        state.get_expert_tensor_parallel_group()
-        if is_expert
-        else state.get_tensor_model_parallel_group()
-    )
+    if ".experts." in name:
+        group = state.get_expert_tensor_parallel_group()
+    else:
+        group = state.get_tensor_model_parallel_group()
     dim = 1 if "linear_fc2.weight" in name else tensor.partition_dim  # grouped experts say 0
     return _Shard(name, dim, group.rank(), group.size(), tuple(tensor.shape), tensor.dtype)
 
