@@ -103,10 +103,7 @@ class RolloutManager:
             RolloutError: Ray workers cannot run, or a reward failed and `on_reward_error` is
                 `raise`. The groups that had begun by then are finished and passed on first.
         """
-        try:
-            urls = distinct_urls(urls)
-        except ValueError as error:
-            raise TaskError(str(error)) from None
+        urls = distinct_urls(urls, TaskError)
         samples = samples_per_prompt or self._settings.samples_per_prompt
         versions = _versions_from(weight_version, self._settings.max_staleness)
         request = RolloutRequest(urls, samples, versions, self._settings.episodes_per_engine)

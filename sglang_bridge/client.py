@@ -54,24 +54,22 @@ def resolve_api_key() -> str | None:
     return os.environ.get(protocol.API_KEY_VARIABLE) or None
 
 
-def distinct_urls(urls: Sequence[str]) -> list[str]:
+def distinct_urls(urls: Sequence[str], error: type[ValueError] = ValueError) -> list[str]:
     """Validates engine URLs, and returns them without duplicates.
 
-    Raises `ValueError` for an empty list, a malformed URL, or a URL with credentials.
+    Raises `error` for an empty list, a malformed URL, or a URL with credentials.
     """
     if isinstance(urls, str) or not urls:
-        raise ValueError("Give a list of engine URLs.")
+        raise error("Give a list of engine URLs.")
     for url in urls:
         # A URL goes into logs, trajectories and wandb.
         if re.search("[@?#;]", url) or secret_in(url):
-            raise ValueError(
-                f"A URL must hold no password or query. Set {protocol.ADMIN_KEY_VARIABLE}."
-            )
+            raise error(f"A URL must hold no password or query. Set {protocol.ADMIN_KEY_VARIABLE}.")
         with suppress(ValueError):
             parts = urlsplit(url)
             if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
                 continue
-        raise ValueError(f"{url} is not a URL. Write it like http://127.0.0.1:30000.")
+        raise error(f"{url} is not a URL. Write it like http://127.0.0.1:30000.")
     return list({url.rstrip("/"): url for url in urls}.values())
 
 
@@ -122,9 +120,9 @@ class EngineClient:
         return replace(self, deadline_s=min(deadline_s, self.deadline_s))
 
     async def _send(
-        self, method: str, address: str, body: Any, deadline_s: float, key: str | None
+        self, method: str, address: str, body: Any, key: str | None
     ) -> tuple[aiohttp.ClientResponse, str]:
-        timeout = aiohttp.ClientTimeout(total=deadline_s)
+        timeout = aiohttp.ClientTimeout(total=self.deadline_s)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         send = self.session.request if self.session else aiohttp.request
         try:
@@ -134,20 +132,20 @@ class EngineClient:
             ):
                 return response, await response.text(errors="replace")
         except TimeoutError:
-            raise NoAnswerError(f"{address} did not answer within {deadline_s:g} s.") from None
+            raise NoAnswerError(f"{address} did not answer within {timeout.total:g} s.") from None
         except aiohttp.ClientError as error:
             raise NoAnswerError(
                 f"{address} did not answer ({error}). Check that the engine runs, and its log."
             ) from None
 
-    async def _call(self, method: str, route: str, body: Any, deadline_s: float) -> Any:
+    async def _call(self, method: str, route: str, body: Any = None) -> Any:
         address = f"{self.url.rstrip('/')}/{route}"
         # Which routes take which key differs between versions, so the likelier one goes first.
         keys = [key for key in (self.admin_key, self.api_key) if key]
         if route == "generate":
             keys.reverse()
         for key in dict.fromkeys(keys) or [None]:
-            response, text = await self._send(method, address, body, deadline_s, key)
+            response, text = await self._send(method, address, body, key)
             if response.status not in (401, 403):
                 break
         else:
@@ -166,15 +164,15 @@ class EngineClient:
         except ValueError:
             raise EngineError(f"{address} is no SGLang engine: it answered {text!r:.80}.") from None
 
-    async def post(self, route: str, body: Any, deadline_s: float | None = None) -> Any:
+    async def post(self, route: str, body: Any) -> Any:
         """Sends `body` to `route`, which has no leading slash, and returns the parsed reply."""
-        return await self._call("POST", route, body, deadline_s or self.deadline_s)
+        return await self._call("POST", route, body)
 
     async def delete(self, route: str) -> Any:
-        return await self._call("DELETE", route, None, self.deadline_s)
+        return await self._call("DELETE", route)
 
     async def get(self, route: str) -> Any:
-        return await self._call("GET", route, None, self.deadline_s)
+        return await self._call("GET", route)
 
     async def sample(
         self,

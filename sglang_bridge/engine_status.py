@@ -7,13 +7,13 @@ import json
 import logging
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from sglang_bridge import versions
 from sglang_bridge.client import EngineClient
-from sglang_bridge.draft_algorithm import algorithm_for
 from sglang_bridge.errors import EngineError, EngineRefusalError, MissingRouteError, NoAnswerError
 from sglang_bridge.generation import PROBE_SAMPLING
 from sglang_bridge.protocol import Handshake
@@ -169,6 +169,18 @@ async def _ignores_grammars(engine: EngineClient, info: ServerInfo) -> bool:
     except EngineRefusalError:
         return False  # a refusal is not a silent failure
     return bool(reply["text"].strip() != _FORCED_TEXT)
+
+
+def algorithm_for(draft: str) -> str | None:
+    """Returns the one algorithm under which the draft at this path works, if that is known.
+
+    It goes by the draft's config if this host can read it, and otherwise by its name.
+    """
+    try:
+        name = str(json.loads(Path(draft, "config.json").read_bytes())["architectures"])
+    except (OSError, ValueError, LookupError, TypeError):
+        name = Path(draft).name
+    return "EAGLE3" if "eagle3" in name.lower() else None
 
 
 async def engine_status(engine: EngineClient, *, check_grammars: bool) -> EngineStatus:

@@ -60,10 +60,7 @@ def run_doctor(
     urls: Sequence[str], model: str | None, draft: str | None, *, repair: bool, as_json: bool
 ) -> bool:
     """Diagnoses the engines, prints the findings, and returns whether none is left unrepaired."""
-    try:
-        urls = distinct_urls(urls)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    urls = distinct_urls(urls, ConfigError)
     if repair and not (model or draft):
         raise ConfigError("--repair needs the right weights. Give --model, --draft or both.")
     target = local_folder(model) if model else None

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from draft import Draft
+from sglang_bridge.client import distinct_urls
 from specroll import ConfigError
 from specroll.hub import DRAFT_FILES, local_folder
 from weight_sync import EngineReport, SyncError, WeightSync
@@ -28,10 +29,7 @@ def push_checkpoints(urls: Sequence[str], model: str | None, draft: str | None) 
     """Pushes the checkpoints, prints a verdict per engine, and returns whether none failed."""
     if model is None and draft is None:
         raise ConfigError("There is nothing to push. Give --model, --draft or both.")
-    try:
-        weights = WeightSync(urls)
-    except ValueError as error:
-        raise ConfigError(str(error)) from None
+    weights = WeightSync(distinct_urls(urls, ConfigError))
     target = local_folder(model) if model is not None else None
     loaded = Draft.load(local_folder(draft, DRAFT_FILES), target) if draft is not None else None
     logging.getLogger("weight_sync").setLevel(logging.ERROR)  # the verdicts repeat its warnings

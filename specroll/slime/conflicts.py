@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator
 
 from draft.kinds import trained_kind
-from sglang_bridge.draft_algorithm import algorithm_for
+from sglang_bridge.engine_status import algorithm_for
 from sglang_bridge.lossy_flags import lossy_flag
 from specroll.errors import ConfigError
 from specroll.slime.deployment import is_disaggregated, policy_model

@@ -68,7 +68,7 @@ def test_a_call_to_a_silent_server_has_a_deadline():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = EngineClient(f"http://127.0.0.1:{silent.getsockname()[1]}")
         with pytest.raises(EngineError, match="did not answer within"):
-            asyncio.run(client.post("flush_cache", {}, deadline_s=0.2))
+            asyncio.run(client.with_timeout(0.2).post("flush_cache", {}))
 
 
 @pytest.mark.contract

@@ -113,7 +113,7 @@ class Engine:
     def assert_serves_nothing(self):
         body = {"input_ids": [1], "sampling_params": {"max_new_tokens": 1}}
         with pytest.raises(NoAnswerError, match="did not answer within"):
-            asyncio.run(self.client.post("generate", body, deadline_s=2))
+            asyncio.run(self.client.with_timeout(2).post("generate", body))
 
 
 def sync(*engines, target=None, draft=None, version=None, **options):
