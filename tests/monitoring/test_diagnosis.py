@@ -72,4 +72,5 @@ def test_an_unsuited_draft_is_said_to_have_fallen_only_if_it_has(before, reason)
 
 
 def test_the_manual_explains_every_alarm():
-    assert [name for name in FIXES if f"\n| `{name}` |" not in MANUAL.read_text()] == []
+    first_cells = "".join(re.findall(r"(?m)^\| (`[^|]*)\|", MANUAL.read_text()))
+    assert [name for name in FIXES if f"`{name}`" not in first_cells] == []

@@ -1,14 +1,17 @@
 import asyncio
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from queue import Queue
 from signal import alarm
 
 import psutil
@@ -69,15 +72,28 @@ def test_math_verify_works_in_a_tool(make_chat):
         assert [made.result for made in episode.tool_calls] == ["true", "false"]
 
 
+def end_busy_workers():
+    """Ends each worker that is in a timed step, as its watchdog would."""
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess, FileNotFoundError):
+            caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{child.pid}/status").read_text())[1]
+            has_alarm = int(caught, 16) & 2 ** (signal.SIGALRM - 1)
+            if has_alarm and math_worker.__file__ in child.cmdline():
+                child.kill()
+
+
 def test_answers_that_hang_math_verify_hold_up_no_others():
-    ended = []
-
-    def judge(answer, seconds):
-        ended.append(verify(parse("$1$"), parse(answer), timeout_seconds=seconds))
-
-    off_main(*[partial(judge, TOWER, 6)] * min(cores.COUNT, 2), partial(judge, "$1$", 5))
-    assert ended[0]
-    assert not any(ended[1:])
+    """The hung ones take every core, and would outlast the test if it did not end their workers."""
+    judge, sound = partial(verify, parse("$1$"), timeout_seconds=3600), Queue()
+    hangs = [partial(judge, parse(TOWER))] * min(cores.COUNT, 2)
+    with ThreadPoolExecutor(1) as thread:
+        hung = thread.submit(off_main, *hangs, lambda: sound.put(judge(parse("$1$"))))
+        try:
+            assert (sound.get(timeout=300), hung.done()) == (True, False)
+        finally:
+            while not wait([hung], timeout=0.2).done:
+                end_busy_workers()
+    assert not any(hung.result())
 
 
 @pytest.mark.parametrize(
