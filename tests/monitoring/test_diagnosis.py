@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from sglang_bridge.counts import AcceptCounts
