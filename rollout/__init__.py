@@ -7,8 +7,7 @@ from rollout.environment import Environment
 from rollout.errors import RolloutError, TaskError
 from rollout.manager import RolloutManager
 from rollout.settings import RolloutSettings
-from rollout.tools.mcp import mcp_tools
-from rollout.tools.tool import ToolCall
+from rollout.tools import ToolCall, mcp_tools
 from rollout.trajectory import Status, Trajectory
 
 __all__ = [

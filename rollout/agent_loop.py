@@ -31,7 +31,7 @@ from rollout.rewards import GroupReward, Reward
 from rollout.sampler import Sampler, SamplingOptions, no_room
 from rollout.settings import RolloutSettings
 from rollout.slots import CallSlots
-from rollout.tools.tool import Tool, ToolCall, make_tools, tools_for_prompt
+from rollout.tools import Tool, ToolCall, make_tools, tools_for_prompt
 from rollout.trajectory import Status, Trajectory
 from sglang_bridge.client import resolve_api_key
 from sglang_bridge.engine_status import ServerInfo

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean, pstdev
 
 from rollout.errors import ConstraintError
-from rollout.tools.tool import ToolCall
+from rollout.tools import ToolCall
 from rollout.trajectory import Status, Trajectory
 from sglang_bridge.counts import AcceptCounts
 

@@ -11,7 +11,7 @@ import xxhash
 
 from rollout.data.prompts import Message, Prompt
 from rollout.grammar.constraint import Constraint
-from rollout.tools.tool import ToolCall
+from rollout.tools import ToolCall
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.generation import Generation
 from sglang_bridge.secrets import masked

@@ -15,7 +15,7 @@ from rollout import Prompt, RolloutSettings, TaskError, mcp_tools
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.grammar.turn import check_tool_choice
 from rollout.task_checks import check_functions, check_returns, reward_functions
-from rollout.tools.tool import make_tools, tools_for_prompt
+from rollout.tools import make_tools, tools_for_prompt
 from sglang_bridge.engine_status import ServerInfo
 from specroll.asyncio_utils import run_sync
 from specroll.config.files import MCP_PREFIX

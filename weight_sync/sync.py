@@ -14,9 +14,9 @@ from weight_sync import distributed
 from weight_sync.delta import DeltaEncoder
 from weight_sync.errors import SyncError
 from weight_sync.report import EngineReport, TransportName
+from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import PushedDraft, Source
 from weight_sync.sources.megatron import Converter
-from weight_sync.sources.opening import Target, open_source
 from weight_sync.sources.tensors import TensorSource
 from weight_sync.transaction import HANDSHAKE_TIMEOUT_S, SyncRequest, Transaction
 from weight_sync.updaters.base import EngineState, TransferContext

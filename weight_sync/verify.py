@@ -11,9 +11,9 @@ from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, left_out, peaks
 from weight_sync.distributed import is_follower
 from weight_sync.errors import SourceError, SyncError
+from weight_sync.sources import Target, open_source
 from weight_sync.sources.base import PushedDraft, Source, buckets
 from weight_sync.sources.hf_names import adapt_to_sglang
-from weight_sync.sources.opening import Target, open_source
 
 T = TypeVar("T")
 

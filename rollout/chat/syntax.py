@@ -11,7 +11,7 @@ from rollout.data.prompts import Message
 from rollout.errors import TaskError
 from rollout.grammar.calls import calls_form, read_calls
 from rollout.grammar.xgrammar_backend import matches
-from rollout.tools.tool import Tool
+from rollout.tools import Tool
 
 _QUESTION, _THOUGHT, _ANSWER = "Question 7391", "Thought 7391", "Answer 7391"
 _TOOL = Tool(TRIAL_TOOL)

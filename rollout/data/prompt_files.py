@@ -14,7 +14,7 @@ from rollout.data.columns import default_input_key, rows_in
 from rollout.data.prompts import Prompt
 from rollout.data.rows import Rows, decode_json, read_rows, without_nulls
 from rollout.errors import TaskError
-from rollout.tools.definitions import checked_tool
+from rollout.tools import checked_tool
 
 Prompts = Iterable[Prompt | str | Mapping[str, Any]] | Mapping[str, Any]
 """Prompts, texts or rows, or else a dict of columns."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from rollout.errors import TaskError
-from rollout.tools.definitions import checked_tool, object_if_text
+from rollout.tools import checked_tool, object_if_text
 
 Message = Mapping[str, Any]
 

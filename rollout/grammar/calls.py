@@ -12,7 +12,7 @@ from rollout.grammar.nodes import Chars, Form, Lexeme, Repeated, any_of
 from rollout.grammar.schema import strings
 from rollout.grammar.schema.json_values import json_form
 from rollout.grammar.tagged import TaggedArguments
-from rollout.tools.tool import Tool
+from rollout.tools import Tool
 
 
 class Call(NamedTuple):

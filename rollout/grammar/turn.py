@@ -16,7 +16,7 @@ from rollout.grammar.schema.json_values import json_form
 from rollout.grammar.schema.validation import violations
 from rollout.grammar.turn_forms import TurnForms
 from rollout.settings import RolloutSettings
-from rollout.tools.tool import Tool
+from rollout.tools import Tool
 from sglang_bridge.engine_status import ServerInfo
 from sglang_bridge.versions import Traits
 

@@ -11,7 +11,7 @@ from rollout.grammar.calls import calls_form
 from rollout.grammar.nodes import Form, FreeText, Maybe, Token, Until, any_of
 from rollout.grammar.schema.json_values import json_form
 from rollout.settings import RolloutSettings
-from rollout.tools.tool import Tool
+from rollout.tools import Tool
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import IO
 
 from rollout import Prompt, RolloutManager, Status, Trajectory
 from rollout.errors import RewardError
-from rollout.tools.tool import make_tools
+from rollout.tools import make_tools
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.launch.ray_instance import ray_instance
 from specroll.asyncio_utils import run_sync

@@ -21,8 +21,8 @@ from specroll.errors import ConfigError
 from specroll.hub import local_folder
 from specroll.user_code import optional_function
 from specroll_core.target_folder import TargetFolder
+from weight_sync.sources import Target, open_source
 from weight_sync.sources.hf import ModuleSource
-from weight_sync.sources.opening import Target, open_source
 
 _FILE = "digests.json"
 _PIECE_BYTES = 2**24

@@ -8,7 +8,7 @@ from draft.eagle3.config import DraftConfig
 from sglang_bridge.protocol import TargetModelInfo
 from tests.support.tiny import new_model
 from tests.support.trainers import on_ranks
-from weight_sync.sources.opening import open_source
+from weight_sync.sources import open_source
 
 RECOMPUTE = {
     "recompute_granularity": "full",

@@ -13,7 +13,7 @@ from tests.support.families import checkpoint, model_of
 from tests.support.tiny import Tiny
 from tests.support.trainers import on_ranks
 from weight_sync import SourceError, Verdict
-from weight_sync.sources.opening import open_source
+from weight_sync.sources import open_source
 
 KINDS = {
     "plain": {"target_modules": "all-linear"},

@@ -31,7 +31,7 @@ from tests.slime.launch import join_ray
 from tests.support import megatron, megatron_training
 from tests.support.engines import ADMIN_KEY
 from tests.support.stock_client import StockClient
-from weight_sync.sources.opening import open_source
+from weight_sync.sources import open_source
 
 
 def build(tiny, **layout):

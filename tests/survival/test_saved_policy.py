@@ -26,8 +26,8 @@ from tests.support.families import (
 from tests.support.tiny import Tiny, perturb
 from tests.support.trainers import on_ranks
 from weight_sync import Verdict
+from weight_sync.sources import open_source
 from weight_sync.sources.fp8 import quantise as quantise_one
-from weight_sync.sources.opening import open_source
 from weight_sync.sources.tensors import read_folder
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK] * 2}
