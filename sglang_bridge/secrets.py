@@ -26,7 +26,8 @@ _INNOCENT_NAME = re.compile(
     r"|foreign|partition|cache|public|idempotency)_keys?$"
     r"|(^|_)(bos|eos|eod|pad|unk|sep|cls|mask|stop|start|end|special|think|image|per|max|first|last"
     r"|next|page|pagination|continuation)_?token(_id)?$"
-    r"|_(file|path|dir|name|env|var|type|mode|method|helper|length|stdin)$|^(old)?pwd$|^no_"
+    r"|_(file|path|dir|name|env|var|type|mode|method|helper|length|stdin|region|namespace)$"
+    r"|^(old)?pwd$|^no_"
 )
 
 _REFERENCE = r"\$\{?[A-Z_][A-Z0-9_]*+\}?"
@@ -36,7 +37,7 @@ _HARMLESS = re.compile(
     r"|[\w~./-]+\.(json|pem|key|txt|ya?ml)"
 )
 # Such a value occurs in innocent text too.
-_WORD = re.compile(r".{0,5}|[A-Za-z]{0,8}|\d{0,8}", re.DOTALL)
+_WORD = re.compile(r".{0,5}|[A-Za-z]{0,8}|\d{0,8}|placeholder|not.needed", re.DOTALL)
 _PLACEHOLDER = re.compile(r"(?i)(your|my|insert|api|access)[a-z_-]*(key|token|password|here)|x+")
 _RANDOM = re.compile(r"(?=.*\d).{7}|.*[A-Za-z]{16}")
 
@@ -52,8 +53,8 @@ _IN_ANY_TEXT = [
         r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<value>[\w/-]{30,}+)",
         r"://[\w.%+-]{0,256}+:(?P<value>[^\s/?\"'<>{}$]{1,256})@",
         r"://(?P<value>\w{20,256}+)@",
-        r"(?i:bearer |(?:authorization|api[-_]?key|-token|-key)\\?[\"']?: ?\\?[\"']?"
-        r"(?:basic |token )?)(?=[\w+/.~-]{0,64}?\d|[A-Za-z]{16})"
+        r"(?i:bearer |(?:authorization|api[-_]?key|-token|-key(?<!cache-key)(?<!primary-key))"
+        r"\\?[\"']?: ?\\?[\"']?(?:basic |token )?)(?=[\w+/.~-]{0,64}?\d|[A-Za-z]{16})"
         r"(?P<value>[\w+/.~-]{16,}+=*+)",
     )
 ]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from sglang_bridge.secrets import masked
+
 FLEET = "all engines"
 """The engine name of an alarm that is about all engines together."""
 _PUSH = "A push restores it: `specroll doctor URL --model MODEL --draft DRAFT --repair`."
@@ -139,8 +141,8 @@ def tolerating(what: str, report: Callable[[Alarm], object]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # they read whatever users' code has put into samples
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        evidence = f"{type(error).__name__}: {error!s:.300} (at {place.filename}:{place.lineno})"
+        text, place = masked(str(error), 300), traceback.extract_tb(error.__traceback__)[-1]
+        evidence = f"{type(error).__name__}: {text} (at {place.filename}:{place.lineno})"
         report(Alarm("metrics-failed", what, evidence))
 
 

@@ -66,9 +66,18 @@ def test_a_well_known_format_is_masked_anywhere(prefix):
         "pip install sk-learn-is-not-its-name task-0123456789abcdefghijklmn hf_hub_download",
         "flags = a&key=b; the bearer of bad news; http://host:8080?mail=me@example.org",
         "api_key: self.settings.openai_api_key",
+        "{cache-key: linux-x86_64-node-18, primary-key: customer_id_2024_orders}",
     ],
 )
 def test_innocent_text_is_unchanged(text):
+    assert masked(text) == text
+
+
+def test_a_variable_that_holds_no_key_changes_no_prose(monkeypatch):
+    variables = {"OPENAI_API_KEY": "placeholder", "LLM_KEY": "not-needed"}
+    variables |= {"SECRET_NAMESPACE": "production", "SECRETS_REGION": "us-east-1"}
+    monkeypatch.setattr(os, "environ", variables)
+    text = "The placeholder is not-needed in production, in us-east-1."
     assert masked(text) == text
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from rollout import Prompt
 from specroll.config.settings import MonitorSettings
+from specroll.monitor.alarms import tolerating
 from specroll.session.iteration import Iteration
 from specroll.storage.run_dir import RunFolder
 from tests.support.runs import read_lines
@@ -54,3 +55,11 @@ def test_a_write_that_fails_midway_leaves_no_half_line(tmp_path):
     run.log_metrics({"rollout/step": 2})
     run.close()
     assert read_lines(tmp_path / "metrics.jsonl") == [{"rollout/step": 0}, {"rollout/step": 2}]
+
+
+def test_the_alarm_of_a_failing_log_holds_no_key(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", key := "k7391x" * 6)
+    alarms = []
+    with tolerating("wandb", alarms.append):
+        raise OSError(f"Refused {key}")
+    assert "Refused HIDDEN" in str(alarms[0])
