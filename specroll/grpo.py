@@ -3,9 +3,11 @@
 import math
 import random
 import re
+import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from types import NoneType
@@ -221,6 +223,8 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
     ) as session:
         if session.load(learner.read):
             note(f"Resumed after step {session.step}.")
+            if session.step % config.eval.every and session.step < config.steps:
+                _evaluate(session, task.held_out)  # a final one may have found this the best
         started, tried, metrics = time.monotonic(), session.step, {}
         try:
             while session.step < config.steps:
@@ -253,7 +257,13 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
             if tried < session.step == learner.steps_begun and (
                 is_shared or not dist.is_initialized()
             ):
-                session.save(learner.write)
+                saved = session.save(learner.write)
+                stopped = session.out / "stopped" / saved.name
+                if fsdp.is_first_rank() and isinstance(sys.exception(), HealthError):
+                    with suppress(OSError):
+                        shutil.rmtree(stopped)
+                        note(f"{saved} replaces the weights that were saved at the stop.")
+                        stopped.parent.rmdir()
     policy = session.out / "checkpoints" / f"{session.step:06d}" / "policy"
     note(f"Done. The run is in {session.out}, and its policy in {policy}.")
 

@@ -90,8 +90,10 @@ class Orchestrator:
             if resume:
                 tracker.catch_up(run.logged_rows())
             served = model if engines else engine_model(model, trainer.policy.source, run.path)
+            # Or a resumed run would sample with the random numbers of its first iterations.
+            seeded = config.model_copy(update={"seed": config.seed + 1000 * self.step})
             self.engines = resources.enter_context(
-                open_engines(config, served, run, key, engines, gpus)
+                open_engines(seeded, served, run, key, engines, gpus)
             )
             resources.callback(self.engines.wake)  # engines that were joined outlive the session
             resources.callback(self._rollouts.close)
@@ -147,7 +149,7 @@ class Orchestrator:
             if last:  # no sync will log it
                 self._monitor.announce(self._logger.iteration(row, {}, []))
             if self._has_begun:  # a resume that could not load must leave the checkpoints alone
-                self.saver.close(self.step, row, failed=failed)
+                self.saver.close(self.step, row)
             if self._ranks.size == 1 or not failed:  # after a failure, other ranks may not answer
                 self.saver.save_draft(self.run.draft)
 

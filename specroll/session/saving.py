@@ -1,8 +1,7 @@
 """Decides what a session saves, and which of its checkpoints it keeps."""
 
-import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from rollout.metrics import measured_only
@@ -38,31 +37,23 @@ class Saver:
             run.checkpoints, config.checkpoint.keep, step - 1, config.rollout.max_staleness
         )
         self._saved_step = step
-        self._has_evaluations = False
         for row in run.logged_rows():
             self._replay(measured_only(row))
 
     def _replay(self, row: Mapping[str, float]) -> None:
         """Takes a row that the monitor has not judged."""
         self._monitor.rewards.observe(row)
-        self._observe(row)
-
-    def _observe(self, row: Mapping[str, float]) -> None:
         self._retention.observe(row, self._monitor.rewards.low_since)
-        self._has_evaluations |= any(key.startswith("eval/") for key in row)
 
     def end_step(self, step: int, row: Mapping[str, float], *, was_sound: bool) -> None:
         """Takes an iteration's row. `was_sound` is the verdict on the policy that it began with."""
-        self._observe(row)
+        self._retention.observe(row, self._monitor.rewards.low_since)
         if was_sound:
             self._retention.prune(sound_step=step)
 
     def save_draft(self, folder: Path) -> None:
         if self._trainer.learner:
             self._ranks.collective_rpc(self._trainer.learner.save, folder)
-
-    def _stopped(self, step: int) -> Path:
-        return self._run.path / "stopped" / f"{step:06d}"
 
     @contextmanager
     def checkpointing(self, step: int) -> Iterator[Path]:
@@ -77,13 +68,7 @@ class Saver:
         with checkpoints.writing(self._run.checkpoints, manifest) as folder:
             self.save_draft(folder / "draft")
             yield folder
-        # Weights that an earlier attempt stopped with are others, and stay.
-        was_saved_at_stop, self._saved_step = self._saved_step == step, step
-        if was_saved_at_stop and self._stopped(step).exists():
-            shutil.rmtree(self._stopped(step))
-            with suppress(OSError):
-                self._stopped(step).parent.rmdir()
-            note(f"The checkpoint of step {step} replaces the weights that were saved at the stop.")
+        self._saved_step = step
         self._retention.prune()
 
     def save_at_stop(self, step: int) -> None:
@@ -93,7 +78,7 @@ class Saver:
         """
         if step == self._saved_step:
             return
-        folder = self._stopped(step)
+        folder = self._run.path / "stopped" / f"{step:06d}"
         try:
             with atomic_folder(folder) as partial:
                 for problem in self._ranks.gather_rpc(self._trainer.save_weights, partial):
@@ -106,15 +91,14 @@ class Saver:
         self._saved_step = step
         note(f"The policy's trained weights are saved in {folder}.")
 
-    def close(self, step: int, last_row: Mapping[str, float], *, failed: bool) -> None:
+    def close(self, step: int, last_row: Mapping[str, float]) -> None:
         """Rotates the checkpoints for the last time. `last_row` has any final evaluation."""
-        if failed and self._monitor.policy.has_diverged:
+        if self._monitor.policy.has_diverged:
             note(self._retention.set_aside_unsound())
             return
         self._replay(last_row)
         if self._monitor.policy_is_sound:
             self._retention.prune(sound_step=step)
-        if self._monitor.rewards.alarms or self._has_evaluations:
-            advice = self._retention.advice()
-            if advice:
-                note(advice)
+        if self._monitor.rewards.alarms or self._retention.held_out:
+            for sentence in self._retention.advice():
+                note(sentence)

@@ -72,7 +72,7 @@ def latest(folder: Path) -> Checkpoint | None:
 
 def remove(checkpoint: Path) -> None:
     """Deletes a checkpoint. It is renamed first, so that a half-deleted one is never resumed."""
-    shutil.rmtree(checkpoint.rename(checkpoint.with_name(_DELETING)))
+    shutil.rmtree(checkpoint.rename(checkpoint.with_name(_DELETING + checkpoint.name)))
 
 
 def _write_error(folder: Path, error: Exception) -> OSError:
@@ -89,8 +89,8 @@ def writing(folder: Path, manifest: Manifest) -> Iterator[Path]:
     final = folder / f"{manifest.step:06d}"
     if final.exists():
         raise ConfigError(f"{final} is there already. Call `save` once after a `sync`.")
-    for leftover in [folder / _DELETING, *folder.glob(f"{PARTIAL}*")]:  # a run has one writer
-        shutil.rmtree(leftover, ignore_errors=True)
+    for leftover in [*folder.glob(f"{_DELETING}*"), *folder.glob(f"{PARTIAL}*")]:
+        shutil.rmtree(leftover, ignore_errors=True)  # a run has one writer
     folder.mkdir(exist_ok=True)
     with ExitStack() as unfinished:
         # Catch inside the stack, to measure free space before the partial folder is removed.

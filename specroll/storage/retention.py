@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 
@@ -24,23 +25,27 @@ class Retention:
         self._folder, self._keep, self._staleness = folder, keep, staleness
         self._sound_step = sound_step
         self._low_since: int | None = None
-        self._held_out_keys: list[str] = []
-        self._held_out: dict[int, float] = {}
+        self._evaluations: defaultdict[str, dict[int, float]] = defaultdict(dict)
         self._smoothed: dict[int, float] = {}
         self._level: float | None = None
 
     def observe(self, row: Mapping[str, float], low_since: int | None) -> None:
         """Takes an iteration's metrics, and the step at which a collapse may have begun."""
         step, self._low_since = int(row[STEP_KEY]), low_since
-        # Always the same evaluations, since a mean of others could not be compared.
-        keys = self._held_out_keys or list(filter(_HELD_OUT_KEY.fullmatch, row))
-        if keys and row.keys() >= set(keys):
-            self._held_out_keys, self._held_out[step] = keys, fmean(row[key] for key in keys)
+        for key in filter(_HELD_OUT_KEY.fullmatch, row):
+            self._evaluations[key][step] = row[key]
         if "rollout/reward" in row:
             reward = row["rollout/reward"]
             level = reward if self._level is None else self._level
             self._level = level + _SMOOTHING * (reward - level)
             self._smoothed[step - self._staleness] = self._level
+
+    @property
+    def held_out(self) -> dict[int, float]:
+        """The mean reward of the most frequent evaluations, by step. Others are not comparable."""
+        most = max(self._evaluations.values(), key=len, default={})
+        alike = [one for one in self._evaluations.values() if one.keys() == most.keys()]
+        return {step: fmean(one[step] for one in alike) for step in most}
 
     def _by_step(self) -> dict[int, Path]:
         return {int(path.name): path for path in complete_checkpoints(self._folder)}
@@ -53,7 +58,7 @@ class Retention:
     @property
     def best(self) -> Path | None:
         """The checkpoint with the highest held-out reward, or else smoothed training reward."""
-        return self._best_by(self._held_out) or self._best_by(self._smoothed)
+        return self._best_by(self.held_out) or self._best_by(self._smoothed)
 
     def _newest_up_to(self, last: int) -> Path | None:
         earlier = [path for step, path in self._by_step().items() if step <= last]
@@ -75,15 +80,13 @@ class Retention:
         for path in old - {self._newest_up_to(self._sound_step), self.best, self.before_collapse}:
             remove(path)
 
-    def advice(self) -> str:
-        """Returns sentences that name the best checkpoint, and the last before a collapse."""
-        sentences = []
+    def advice(self) -> Iterator[str]:
+        """Yields sentences that name the best checkpoint, and the last before a collapse."""
         if self.best:
-            measure = "held-out" if self._best_by(self._held_out) else "smoothed training"
-            sentences.append(f"The checkpoint with the best {measure} reward is {self.best}.")
+            measure = "held-out" if self._best_by(self.held_out) else "smoothed training"
+            yield f"The checkpoint with the best {measure} reward is {self.best}."
         if self.before_collapse:
-            sentences.append(f"The last from before the reward fell is {self.before_collapse}.")
-        return " ".join(sentences)
+            yield f"The last from before the reward fell is {self.before_collapse}."
 
     def set_aside_unsound(self) -> str:
         """Renames the later checkpoints, and returns a sentence on where a resume would begin."""

@@ -205,6 +205,8 @@ def test_train_and_rollout_take_a_whole_recipe(engine, tmp_path, monkeypatch):
     assert max(row["train/logprob_gap"] for row in rows[:3]) < 1e-4
     saved = read_lines(out / "trajectories" / "000002.jsonl")
     assert sorted(line["reward"] for line in saved[:4]) == [0, 1, 2, 3]
+    run("train", "--out", out, "--resume", settings=["steps=4"])
+    assert "eval/sums/reward" in read_lines(out / "metrics.jsonl")[3]  # it may be the best
 
     files = ["--model", engine.tiny.model, "--prompts", prompts, "--out", tmp_path / "own.jsonl"]
     run("rollout", engine.url, *files, settings=[*shared, "rollout.samples_per_prompt=1"])

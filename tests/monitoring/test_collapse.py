@@ -6,6 +6,7 @@ import pytest
 
 from rollout.metrics import Outcome, measured_only, outcome_metrics
 from specroll.monitor.collapse import RewardWatch
+from specroll.storage import checkpoints
 from specroll.storage.retention import Retention
 
 
@@ -104,3 +105,26 @@ def test_the_best_checkpoint_and_the_last_before_a_collapse_stay(tmp_path, optio
 
 def test_a_run_that_improves_keeps_no_more_than_it_did(tmp_path):
     assert kept(tmp_path, [step / 10 for step in range(1, 9)], keep=2) == [7, 8]
+
+
+def test_an_evaluation_that_ran_once_does_not_hide_the_best_by_a_regular_one(tmp_path):
+    retention = Retention(tmp_path, 1, -1)
+    retention.observe({"rollout/step": 0, "eval/baseline/reward": 0.2}, None)
+    for step, held_out in enumerate([0.3, 0.9, 0.4, 0.1], 1):
+        (tmp_path / f"{step:06d}").mkdir()
+        rewards = {"rollout/reward": step, "eval/test/reward": held_out}
+        retention.observe({"rollout/step": step, **rewards}, None)
+        retention.prune(sound_step=step)
+    assert sorted(int(path.name) for path in tmp_path.iterdir()) == [2, 4]
+
+
+def test_a_run_that_was_killed_while_it_deleted_a_checkpoint_can_delete_the_next(tmp_path):
+    for name in ("000001", "000002"):
+        (tmp_path / name / "policy").mkdir(parents=True)
+    with pytest.MonkeyPatch.context() as killed:
+        killed.setattr("shutil.rmtree", lambda folder: None)
+        checkpoints.remove(tmp_path / "000001")
+    checkpoints.remove(tmp_path / "000002")
+    manifest = checkpoints.Manifest(step=3, has_draft=False, draft_data_step=None, probe=None)
+    with checkpoints.writing(tmp_path, manifest):
+        assert len(list(tmp_path.iterdir())) == 1

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from specroll import EngineError, HealthError, Session, grpo, load_config
 from specroll.cli import app
+from specroll.session import orchestrator
 from tests.support import task
 from tests.support.episodes import PROMPTS, play
 from tests.support.runs import read_lines, write_config
@@ -48,13 +49,35 @@ def test_a_run_that_is_set_to_warn_goes_on_with_a_lossy_engine(engine, join):
     assert alarm_names(session.out) == ["lossy-acceptance"]
 
 
-def test_a_checkpoint_keeps_the_weights_that_an_earlier_attempt_stopped_with(engine, join):
+def test_a_checkpoint_without_the_policy_keeps_the_weights_of_the_stop(engine, join):
     with join(engine) as session:
-        earlier = session.out / "stopped" / "000001"
-        earlier.mkdir(parents=True)
+        make_lossy(engine)
+        with pytest.raises(HealthError, match="lossy-acceptance"):
+            session.sync()
+        session.save()
+    assert (session.out / "stopped" / "000001" / "rank0-chunk0.pt").exists()
+
+
+def test_a_script_that_catches_a_divergence_resumes_before_it_with_a_new_seed(
+    engine, join, monkeypatch
+):
+    seeds, open_engines = [], orchestrator.open_engines
+
+    def recording(config, *rest):
+        seeds.append(config.seed)
+        return open_engines(config, *rest)
+
+    monkeypatch.setattr(orchestrator, "open_engines", recording)
+    with join(engine, "draft.time_share=0") as session:
         session.sync()
-        assert session.save().name == earlier.name
-    assert earlier.exists()
+        session.save()
+        session.sync({"train/grad_norm": 1})
+        session.sync({"train/grad_norm": torch.inf})
+        with pytest.raises(HealthError, match="has diverged"):
+            session.sync({"train/grad_norm": torch.inf})
+        session.save()
+    with join(engine, resume=True) as resumed:
+        assert (resumed.out, resumed.step, len(set(seeds))) == (session.out, 1, 2)
 
 
 def script_that_never_saves(tiny, client, config, out):
