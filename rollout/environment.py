@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 from rollout.data.prompts import Message, Prompt, checked_messages
-from rollout.errors import RolloutError, TaskError
+from rollout.errors import RolloutError, TaskError, shown
 from rollout.trajectory import Trajectory
 from rollout.user_calls import call_user, described
-from sglang_bridge.secrets import masked
 
 Score = float | Mapping[str, float]
 Reply = str | Sequence[Message] | None
@@ -121,7 +120,7 @@ class RunningEnvironment:
             return None
         try:
             if not isinstance(reply, str | list | tuple) or not reply:
-                raise ValueError(f"it is {reply!r:.80}")
+                raise ValueError(f"it is {shown(reply)}")
             return [*checked_messages(reply)]
         except ValueError as error:
             raise EnvironmentFailure(
@@ -148,7 +147,7 @@ class RunningEnvironment:
             if method := overridden(self.own, "close"):
                 await self._within_limit("close", call_user(method))
         except EnvironmentFailure as error:  # the episode itself is sound
-            _log.warning("%s", masked(str(error)))
+            _log.warning("%s", error)
 
     async def close(self) -> None:
         """Closes the environment. A cancellation takes effect only after that."""

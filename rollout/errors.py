@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sglang_bridge.secrets import masked
+
 
 class TaskError(ValueError):
     """The prompts, tools or tokenizer cannot be used as given."""
@@ -19,6 +21,11 @@ class ConstraintError(RolloutError):
 
 class RewardError(RolloutError):
     """A reward function raised, hung or returned no finite number."""
+
+
+def shown(value: object) -> str:
+    """Quotes a value for an error. It is masked first, since half a key is not recognized."""
+    return masked(repr(value), 200)
 
 
 @contextmanager

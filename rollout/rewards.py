@@ -10,19 +10,14 @@ from typing import Any
 
 from rollout.data.columns import is_column
 from rollout.environment import Score
-from rollout.errors import RewardError
+from rollout.errors import RewardError, shown
 from rollout.settings import RolloutSettings
 from rollout.slots import CallSlots
 from rollout.trajectory import Trajectory
 from rollout.user_calls import call_user, described
-from sglang_bridge.secrets import masked
 
 Reward = Callable[[Trajectory], Score | Awaitable[Score]]
 GroupReward = Callable[[list[Trajectory]], Sequence[Score] | Awaitable[Sequence[Score]]]
-
-
-def _shown(value: Any) -> str:
-    return masked(repr(value), 200)
 
 
 def _real(value: Any) -> float:
@@ -43,10 +38,10 @@ def _numbers(outcome: Any) -> dict[str, float]:
         numbers = {str(name): _real(value) for name, value in named.items()}
     except (TypeError, ValueError, RuntimeError, OverflowError):
         raise RewardError(
-            f"must return a number or a dict of numbers, not {_shown(outcome)}"
+            f"must return a number or a dict of numbers, not {shown(outcome)}"
         ) from None
     if not all(map(math.isfinite, numbers.values())):
-        raise RewardError(f"must return a finite number, not {_shown(outcome)}")
+        raise RewardError(f"must return a finite number, not {shown(outcome)}")
     return numbers
 
 
@@ -103,7 +98,7 @@ class Scorer:
             outcomes = await self._call(reward, list(sound))
             if not is_column(outcomes) or len(outcomes) != len(sound):
                 raise RewardError(
-                    f"must return a list of {len(sound)} rewards, not {_shown(outcomes)}"
+                    f"must return a list of {len(sound)} rewards, not {shown(outcomes)}"
                 )
             for episode, numbers in zip(sound, list(map(_numbers, outcomes)), strict=True):
                 episode.reward = numbers.pop("reward")

@@ -257,12 +257,11 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
             if tried < session.step == learner.steps_begun and (
                 is_shared or not dist.is_initialized()
             ):
-                saved = session.save(learner.write)
-                stopped = session.out / "stopped" / saved.name
+                stopped = session.out / "stopped" / session.save(learner.write).name
                 if fsdp.is_first_rank() and isinstance(sys.exception(), HealthError):
                     with suppress(OSError):
                         shutil.rmtree(stopped)
-                        note(f"{saved} replaces the weights that were saved at the stop.")
+                        note("The checkpoint replaces the weights that were saved at the stop.")
                         stopped.parent.rmdir()
     policy = session.out / "checkpoints" / f"{session.step:06d}" / "policy"
     note(f"Done. The run is in {session.out}, and its policy in {policy}.")

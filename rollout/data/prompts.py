@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from rollout.errors import TaskError
+from rollout.errors import TaskError, shown
 from rollout.tools import checked_tool, object_if_text
 
 Message = Mapping[str, Any]
@@ -45,9 +45,9 @@ def checked_messages(messages: str | Iterable[object]) -> list[dict[str, Any]]:
         if fields.get("tool_calls") and not content:
             content = ""
         if not (isinstance(role, str) and isinstance(content, str)):
-            raise TaskError(f"a message needs a role and text content, unlike {message!r:.80}")
+            raise TaskError(f"a message needs a role and text content, unlike {shown(message)}")
         if re.search("[\ud800-\udfff]", content):
-            raise TaskError(f"half of a surrogate pair is not valid text, in {content!r:.80}")
+            raise TaskError(f"half of a surrogate pair is not valid text, in {shown(content)}")
         if role.strip().lower() not in _ROLES:  # templates would drop it
             raise TaskError(f"a role is system, user, assistant or tool, not {role!r:.80}")
         if isinstance(calls := fields.get("tool_calls"), list | tuple):

@@ -56,7 +56,7 @@ class MovableCall:
         """Returns True in a fork, and False if the call must stay. The parent raises `_Moved`."""
         if self._outcome:
             raise _Moved
-        if not is_stateless(self._function):
+        if not is_stateless(self._function, seen=set()):
             return False
         from_child, to_parent = Pipe(duplex=False)
         with ExitStack() as core:

@@ -10,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-from functools import cache
 from typing import Any
 
 from rollout.sigalrm import fork, math_workers
@@ -80,14 +79,10 @@ def _signal_from_any_thread(number: int, handler: Any, /) -> Any:
     return previous
 
 
-@cache
-def _install() -> None:
-    # `signal` looks these up on each call, so `from signal import signal` reaches them too.
-    _signal.signal, _signal.getsignal = _signal_from_any_thread, _getsignal
-    _redirect(vars(signal))
-
-
 def allow_in_threads() -> None:
     """Makes SIGALRM work on every thread of this process. The main thread's is unchanged."""
-    _install()
+    if _signal.signal is not _signal_from_any_thread:
+        _redirect(vars(signal))
+        # `signal` looks these up on each call, so `from signal import signal` reaches them too.
+        _signal.getsignal, _signal.signal = _getsignal, _signal_from_any_thread
     math_workers.take_over()

@@ -74,6 +74,14 @@ def test_no_key_leaves_an_environment(chat, monkeypatch, caplog):
         assert key not in "".join(traceback.format_exception(raised.value))
 
 
+@pytest.mark.parametrize("wrap", [dict, lambda reply: [reply]])
+def test_a_wrong_reply_is_not_quoted_with_half_a_key(chat, monkeypatch, wrap):
+    monkeypatch.setenv("SHOP_API_KEY", key := "k7391x" * 40)
+    own = environment(step=lambda *_: wrap({"error": f"Cannot use {key}"}))
+    with pytest.raises(RewardError, match="Cannot use HIDDEN"):
+        ScriptedEngine(chat).play(environment=own)
+
+
 def calling(*names):
     calls = [
         f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>' for name in names

@@ -14,6 +14,7 @@ from pathlib import Path
 from queue import Queue
 from signal import alarm
 
+import numpy
 import psutil
 import pytest
 from math_verify import math_metric, parse, verify
@@ -165,6 +166,27 @@ def test_an_alarm_leaves_a_function_its_state():
 
     *_, last = off_main(holder.step, lambda: seen.append(ends("pass")), counts, awaited)
     assert (holder.outcome, seen, count, last) == ("rang", [1], 1, "rang")
+
+
+class Tally:
+    seen = ()
+
+    @staticmethod
+    def count():
+        Tally.seen += (1,)
+
+
+def test_an_alarm_leaves_a_class_or_a_module_its_state():
+    def draws():
+        ends("pass")
+        return numpy.random.rand()
+
+    def counts():
+        ends("pass")
+        Tally.count()
+
+    first, second, _ = off_main(draws, draws, counts)
+    assert (first != second, Tally.seen) == (True, (1,))
 
 
 def hangs(path, episode):
