@@ -252,9 +252,7 @@ def test_capture_and_draft_training_in_bfloat16():
     with measured("Draft training, with its start-up", updates * 4 * anchors, "anchors"):
         trainer = DraftTrainer(draft, target, LossConfig(Drafting(5), 1.0, torch.bfloat16))
         before = trainer.score(features).loss
-        losses = [
-            trainer.update(features, 1e-4 if ON_GPU else 3e-3, anchors) for _ in range(updates)
-        ]
+        losses = [trainer.update(features, 1e-4 if ON_GPU else 3e-3) for _ in range(updates)]
     assert None not in losses
     assert trainer.score(features).loss < before
     del trainer
