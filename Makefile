@@ -2,13 +2,17 @@ PYTHON ?= python3
 UV_VERSION := 0.13.15
 # Your uv if it is new enough to read the lock file, or else a private one.
 UV := $(shell uv --version 2>/dev/null | { echo uv $(UV_VERSION); cat; } | sort -CV && command -v uv || echo .uv/bin/uv)
-SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' --compile-bytecode
+COMPILE ?= --compile-bytecode
+SYNC := $(UV) sync --frozen --python '>=3.11,<3.13' $(COMPILE)
 # Tests are chosen by what they need; pyproject.toml explains each marker.
 FAST := not (engine or soak or root or gpu or slime or miles)
 STANDARD := essential or not (own_engine or soak or root or gpu or slime or miles)
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 # Under ARGS, one part of a tier may select no test, for which pytest exits with 5.
 MAY_BE_EMPTY := || test $$? = 5
+# Tiers may run at once, in one checkout, but not beside the tests that must be alone.
+SHARED := OMP_NUM_THREADS=1 flock --close --shared Makefile
+ALONE := flock --close --exclusive Makefile
 BIN := .venv/bin
 # The older ones cannot be imported beside the newer ones' transformers.
 OLDER_WHEELS := 0.5.15.post1 0.5.16 0.5.17 0.5.18 0.5.19 0.5.20 0.5.21
@@ -24,15 +28,14 @@ demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
 
 test-fast: install  ## All that needs no engine. ARGS goes to pytest, here and below.
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "$(FAST)" $(PARALLEL) $(ARGS)
+	$(SHARED) $(BIN)/pytest -m "$(FAST)" $(PARALLEL) $(ARGS)
 
 test: install  ## Also the tests on shared engines, and the essential ones.
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m "($(STANDARD)) and not alone" $(PARALLEL) $(ARGS) $(MAY_BE_EMPTY)
-	$(BIN)/pytest -m "($(STANDARD)) and alone" $(ARGS) $(MAY_BE_EMPTY)
+	$(SHARED) $(BIN)/pytest -m "($(STANDARD)) and not alone" $(PARALLEL) $(ARGS) $(MAY_BE_EMPTY)
+	$(ALONE) $(BIN)/pytest -m "($(STANDARD)) and alone" $(ARGS) $(MAY_BE_EMPTY)
 
 test-contract: install-slime  ## The essential part of the contract, on slime 0.4.0's SGLang.
-	OMP_NUM_THREADS=1 .venv-slime/bin/pytest -m "contract and (essential or not engine)" \
-		$(PARALLEL) $(ARGS)
+	$(SHARED) .venv-slime/bin/pytest -m "contract and (essential or not engine)" $(ARGS)
 
 test-extended: install  ## All that `make test` leaves out, and the whole contract on each SGLang.
 	$(BIN)/pytest -m "not ($(STANDARD) or slime or miles)" $(ARGS)

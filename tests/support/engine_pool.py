@@ -1,8 +1,10 @@
 """Engines that tests share, because starting one takes longer than most tests do."""
 
 import asyncio
+import shutil
 from collections import defaultdict
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.support.engines import Engine, sync
 
@@ -11,8 +13,11 @@ _LOSSLESS = {f"speculative_accept_threshold_{kind}": 1.0 for kind in ("single", 
 
 def _restore(engine):
     """Undoes what a test may do to an engine: sleep, pauses, pushes and lowered thresholds."""
-    if released := engine.handshake().released:
-        engine.stock.post("resume_memory_occupation", {"tags": released})
+    handshake = engine.handshake()
+    if handshake.released:
+        engine.stock.post("resume_memory_occupation", {"tags": handshake.released})
+    for staged in Path(handshake.staging_dir).glob("push-*"):  # of a sync that was never closed
+        shutil.rmtree(staged, ignore_errors=True)
     draft = engine.tiny.load_draft() if engine.spec.draft else None
     sync(engine, target=engine.tiny.model, draft=draft, version="default")
     if draft:

@@ -83,10 +83,16 @@ def iterate(session, policy):
     return session.sync()
 
 
+def constant(episode):
+    """With it the best checkpoint is the newest, and not one that sampling has picked."""
+    return 1.0
+
+
 def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, shared_engine, join, tmp_path):
     engine, policy = shared_engine(qwen3), qwen3.load()
     with_new_map(qwen3.load_draft()).save(tmp_path / "draft")
-    with join(engine, f"draft.path={tmp_path}/draft", policy=policy, resume=True) as session:
+    draft = f"draft.path={tmp_path}/draft"
+    with join(engine, draft, policy=policy, reward=constant, resume=True) as session:
         assert not session.load(pytest.fail)
         for _ in range(3):
             row = iterate(session, policy)
@@ -132,7 +138,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
 ):
     engine, settings = shared_engine(qwen3), ("checkpoint.keep=1", "wandb.mode=disabled")
     learner = grpo.Learner(load_config(write_config(tmp_path, qwen3)), PROMPTS)
-    with join(engine, *settings, policy=learner.policy) as session:
+    with join(engine, *settings, policy=learner.policy, reward=constant) as session:
         grpo.iterate(session, learner)
         first = session.save(learner.write)
         before = {path: path.read_bytes() for path in first.rglob("*") if path.is_file()}
