@@ -164,7 +164,6 @@ def test_what_only_resembles_a_secret_is_taken(tmp_path):
                 "required": ["on"],
             },
         ),
-        # As in release 0.1.
         ("rollout.answer_schema", "{additionalProperties: no}", {"additionalProperties": False}),
         ("rollout.chat_template_kwargs", "{enable_thinking: no}", {"enable_thinking": False}),
         ("rollout.parallel_calls", "off", False),

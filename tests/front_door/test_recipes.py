@@ -69,7 +69,7 @@ def test_filtered_and_joined_batches_are_shared_out_anew(monkeypatch):
     for rank in range(2):
         with pytest.raises(ValueError, match="too few groups"):
             Batch(groups, None, 1.0, rank, 2).take(1).split(9)
-    (lone := Batch(groups, None, 1.0)).groups = groups[:2]  # as scripts for release 0.1 filter
+    (lone := Batch(groups, None, 1.0)).groups = groups[:2]  # as a script may filter them
     assert len(lone.split(1)) == 2
 
 
