@@ -22,7 +22,7 @@ NO_SKIPS := --allowed-skips=/dev/null
 CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo --group cuda)
 
 .PHONY: demo test-fast test test-contract test-extended test-compat test-wheels test-slime
-.PHONY: test-miles test-install test-gpu lint install
+.PHONY: test-miles test-trainers test-install test-gpu lint install
 
 demo: install  ## The quickstart. ARGS="--set steps=10" is passed on.
 	$(BIN)/specroll train $(ARGS)
@@ -39,7 +39,13 @@ test-contract: install-slime  ## The essential part of the contract, on slime 0.
 
 test-extended: install  ## All that `make test` leaves out, and the whole contract on each SGLang.
 	$(BIN)/pytest -m "not ($(STANDARD) or slime or miles)" $(ARGS)
-	$(MAKE) test-compat
+	$(MAKE) test-trainers test-compat
+
+# Their pins conflict with ours, so they go beside the environment, with only what they import.
+TRAINERS := speculators specforge hs-connectors datasets multiprocess pandas pydantic-settings yunchang
+test-trainers: install  ## The drafts that the newest speculators and SpecForge save by default.
+	$(UV) pip install --quiet --python .venv --upgrade --no-deps --target .trainers $(TRAINERS)
+	PYTHONPATH=.trainers $(BIN)/pytest tests/drafts/released_trainers.py $(NO_SKIPS)
 
 test-compat: test-wheels contract-oldest contract-slime contract-newest
 

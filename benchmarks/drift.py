@@ -20,9 +20,11 @@ from tests.support.tiny import Tiny
 ITERATIONS, SHOWN = 40, 10
 SETTINGS = [
     f"task.reward={__file__}:reward",
+    f"steps={ITERATIONS}",
     "task.tools=[]",
     "rollout={samples_per_prompt: 4, max_response_tokens: 128}",
-    "draft={}",
+    "draft={lookup: false}",  # like the frozen draft, so that only training differs
+    "engine.rejection_sampling=false",
     "draft.learning_rate=3e-3",
     "train.learning_rate=1e-3",
 ]
@@ -37,7 +39,7 @@ def main():
         tiny = Tiny.cached(work := Path(folder), "qwen3", tied=False)
         config = load_config(write_config(work, tiny), [*SETTINGS, f"draft.path={tiny.draft}"])
         iterations = measure(config, Plan([], 0, ITERATIONS), work / "bench").iterations
-        rows = {arm: read_lines(work / "bench" / arm / "metrics.jsonl")[1:] for arm in ARMS[1:]}
+        rows = {arm: read_lines(work / "bench" / arm / "metrics.jsonl") for arm in ARMS[1:]}
     seconds = {arm: [sum(one[arm].values()) for one in iterations] for arm in ARMS}
     print("| Iterations | Reward | Seconds: none, frozen, online | Accept length: frozen, online |")
     for start in range(0, ITERATIONS, SHOWN):

@@ -27,7 +27,7 @@ from draft.capture.hf import ForwardPass
 from draft.features import FeatureBuffer
 from draft.windows import WindowChooser
 from sglang_bridge.launch.ray_instance import ray_instance
-from sglang_bridge.weights import packing
+from sglang_bridge.weights.packing import StagedFile
 from sglang_bridge.weights.validate import peaks
 from specroll.trainer.batch import Part
 from specroll.trainer.packing import HuggingFacePacker
@@ -72,6 +72,7 @@ def long_episode():
         loss_mask=[1] * RESPONSE,
         rollout_log_probs=[0.0] * RESPONSE,
         masks=TokenMasks(bitmasks, torch.arange(RESPONSE) % 4),
+        supports=[],
     )
 
 
@@ -122,8 +123,8 @@ def checking_rates(folder):
     expert, mapped, rates = torch.randn(MODELS[-1].intermediate, MODELS[-1].hidden), {}, {}
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         experts = dict.fromkeys(map(str, range(128 // dtype.itemsize)), expert.to(dtype))
-        packing.write_file(folder / str(dtype), experts)
-        mapped[dtype], rates[dtype] = packing.map_file(folder / str(dtype)), []
+        StagedFile(folder / str(dtype)).write(experts)
+        mapped[dtype], rates[dtype] = StagedFile(folder / str(dtype)).read(), []
     for _ in range(5):
         for dtype, tensors in mapped.items():
             started = time.perf_counter()

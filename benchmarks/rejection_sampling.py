@@ -2,7 +2,7 @@
 
     python -m benchmarks.rejection_sampling
 
-It needs SGLang 1.0.1. A tiny model speaks a random language, on three engines that take turns.
+A tiny model speaks a random language, on three engines that take turns.
 """
 
 import tempfile
@@ -15,7 +15,11 @@ from sglang_bridge.counts import AcceptCounts
 from tests.support import language
 from tests.support.engines import Engine
 
-ARMS = {"none": {"draft": None}, "greedy": {}, "rejection": {"rejection_sampling": True}}
+ARMS = {
+    "none": {"draft": None},
+    "greedy": {"rejection_sampling": False, "lookup": False},
+    "rejection": {"rejection_sampling": True, "lookup": False},
+}
 ROUNDS, TOKENS = 32, 48
 
 

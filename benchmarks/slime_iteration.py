@@ -80,8 +80,9 @@ def _serve(deployment, listeners, ready):
         simulates_acceptance=False,
     )
     replies = {
-        "handshake": _reply(handshake),
-        "layouts": _reply(Layouts(roles={"target": layout}, ids={"target": layout.id})),
+        ("handshake", False): _reply(handshake),
+        ("layouts", False): _reply(Layouts(roles={"target": layout}, ids={"target": layout.id})),
+        ("layouts", True): _reply(Layouts(roles={}, ids={"target": layout.id})),
     }
     for parity in (0, 1):
         digests = Digests(shards=[os.urandom(8).hex() for _ in layout.shards], opaque={})
@@ -96,8 +97,9 @@ def _serve(deployment, listeners, ready):
 
     async def answer(request):
         query = json.loads((await request.json())["action"].removeprefix(protocol.QUERY_PREFIX))
-        key = (iteration % 2, query["brief"]) if query["ask"] == "digests" else query["ask"]
-        return web.Response(body=replies[key], content_type="application/json")
+        key = iteration % 2 if query["ask"] == "digests" else query["ask"]
+        body = replies[key, query.get("brief", False)]
+        return web.Response(body=body, content_type="application/json")
 
     app = web.Application()
     app.add_routes([web.get("/workers", workers), web.post("/weights_checker", answer)])

@@ -87,7 +87,7 @@ class Sample(NamedTuple):
     stall: float | None = None
     """The longest that a request kept the engine from generating, outside the pause."""
     written: int | None = None
-    """The bytes that the kernel saw this process write, to files and sockets."""
+    """The bytes that were staged, or else that the kernel saw this process write to sockets."""
 
 
 def timed_sync(weights, **models):
@@ -105,6 +105,8 @@ def timed_sync(weights, **models):
     whole = time.perf_counter() - started
     assert {report.verdict for report in reports} == {Verdict.VERIFIED}, reports
     written = psutil.Process().io_counters().write_chars - written
+    if reports[0].transport == "file":  # the kernel does not count writes to a mapping
+        written = reports[0].sent_bytes
     return Sample(max(report.pause_s for report in reports), whole, max(stalls), written)
 
 
@@ -146,13 +148,19 @@ def change(tensors):
         bits[torch.arange(count) * run + torch.randint(run, (count,))] ^= 1
 
 
-def measure(runs, tensors, rounds):
+def after_a_change(tensors, run):
+    def changed_and_run():
+        change(tensors)
+        return run()
+
+    return changed_and_run
+
+
+def measure(runs, rounds):
     """Prints a row for each of `runs`, and returns their medians."""
     results = defaultdict(list)
     for _ in range(1 + rounds):
         for name, run in runs.items():
-            if not name.startswith("memcpy"):
-                change(tensors)
             results[name].append(run())
     medians = {}
     for name, (_, *samples) in results.items():  # the first round warms up
@@ -185,13 +193,20 @@ def one_engine(work, key, scale, rounds):
             runs = slimes_routes(stack, tensors, start(stack, work, None, key))
             runs["specroll, file"] = syncing(stack, ours, models)
             runs["specroll, gloo"] = syncing(stack, ours, models, transport="gloo")
-            full = measure(runs | {"memcpy": memcpy}, tensors, rounds)
-        # Alone, since a delta needs the engine to hold what the same trainer sent last.
-        push = syncing(engine, ours, models, delta=True)
+            runs = {name: after_a_change(tensors, run) for name, run in runs.items()}
+            full = measure(runs | {"memcpy": memcpy}, rounds)
+        # On an engine of its own, since a delta needs it to hold what the same trainer sent last.
+        push = syncing(engine, [start(engine, work, work / "draft", key)], models, delta=True)
         push()
-        sparse = measure({"specroll, delta": push, "memcpy, again": memcpy}, tensors, rounds)
+        # The weights change only before a delta, which would otherwise span two changes.
+        runs = {
+            "specroll, delta": after_a_change(tensors, push),
+            "specroll, file, again": syncing(engine, ours, models),
+            "memcpy, again": memcpy,
+        }
+        delta, later_file, later_copy = measure(runs, rounds).values()
     file, gloo, copy = (full[name] for name in ("specroll, file", "specroll, gloo", "memcpy"))
-    slime, delta = (full["slime, gloo"], full["slime, disk"]), sparse["specroll, delta"]
+    slime = full["slime, gloo"], full["slime, disk"]
     return {
         "Pause, of a memcpy": (file.pause / copy.pause, 2),
         "Pause, of slime's best": (file.pause / min(one.pause for one in slime), 0.7),
@@ -199,7 +214,8 @@ def one_engine(work, key, scale, rounds):
         "Longest stall outside the pause, of a memcpy": (file.stall / copy.pause, 0.5),
         "Whole sync, of slime's best": (file.whole / min(one.whole for one in slime), 1.25),
         "Delta's bytes, of the model": (delta.written / size_of(tensors), 0.1),
-        "Delta's pause, of a memcpy": (delta.pause / sparse["memcpy, again"].pause, 1),
+        "Delta's pause, of a memcpy": (delta.pause / later_copy.pause, 1),
+        "Whole sync with a delta, of one without": (delta.whole / later_file.whole, 1),
     }
 
 
@@ -210,7 +226,8 @@ def four_engines(work, key):
     with ExitStack() as stack:
         engines = [start(stack, work, work / "draft", key, threads=1) for _ in range(4)]
         push = syncing(stack, engines, {"target": tensors}, transport="gloo")
-        (found,) = measure({"specroll, gloo, 4 small engines": push}, tensors, 2).values()
+        runs = {"specroll, gloo, 4 small engines": after_a_change(tensors, push)}
+        (found,) = measure(runs, 2).values()
     return {"Bytes sent to four engines, of the model": (found.written / size_of(tensors), 1.25)}
 
 

@@ -10,7 +10,7 @@ task:
   reward: reasoning.py:reward
 
 engine:
-  draft_steps: 5
+  draft_steps: 7
 
 rollout:
   samples_per_prompt: 4
@@ -25,7 +25,7 @@ draft:
   vocab_size: 4096
   distill_episodes: 360
   distill_updates: 800
-  distill_learning_rate: 1.0e-3
+  distill_learning_rate: 1.5e-3
   learning_rate: 3.0e-4
   buffer_mb: 2048
 

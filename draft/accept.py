@@ -17,42 +17,53 @@ class AcceptRule(ABC):
 
     name: str
     samples: bool = False
-    """Whether the draft samples a chain at the policy's temperature, or else ranks its tokens."""
+    """Whether the draft samples at the policy's temperature, or else ranks its tokens."""
 
     def server_args(self) -> dict[str, object]:
         """Returns SGLang's arguments for it, by their names in Python. A switch is `True`."""
         return {}
 
     @abstractmethod
-    def chances(self, logits: Tensor, policy: Tensor, wanted: Tensor, temperature: float) -> Tensor:
+    def chances(self, proposal: Tensor, policy: Tensor, wanted: Tensor) -> Tensor:
         """Returns the chance that each `wanted` token, which the policy sampled, was drafted.
 
-        The draft's `logits` and the `policy`'s probabilities are [tokens, vocabulary].
+        The draft's `proposal` and the `policy` are probabilities, of [tokens, vocabulary].
+        A result above 1 is a surplus, which block verification spends on the chain's next tokens.
         """
 
 
 class Greedy(AcceptRule):
-    def chances(self, logits: Tensor, policy: Tensor, wanted: Tensor, temperature: float) -> Tensor:
-        return (logits.argmax(-1) == wanted).float()
+    def chances(self, proposal: Tensor, policy: Tensor, wanted: Tensor) -> Tensor:
+        return (proposal.argmax(-1) == wanted).float()
 
 
 class Rejection(AcceptRule):
     def server_args(self) -> dict[str, object]:
         return {"speculative_use_rejection_sampling": True}
 
-    def chances(self, logits: Tensor, policy: Tensor, wanted: Tensor, temperature: float) -> Tensor:
-        proposal = (logits.float() / temperature).softmax(-1)
+    def chances(self, proposal: Tensor, policy: Tensor, wanted: Tensor) -> Tensor:
         draft, target = (probs.gather(1, wanted[:, None])[:, 0] for probs in (proposal, policy))
-        return (draft / target).nan_to_num(0.0).clamp(max=1)
+        return (draft / target).nan_to_num(0.0, posinf=1.0)
 
 
+class Coupled(AcceptRule):
+    """Draft and target each take the argmax of their log-probs plus the same Gumbel noise."""
+
+    def chances(self, proposal: Tensor, policy: Tensor, wanted: Tensor) -> Tensor:
+        draft, target = (probs.gather(1, wanted[:, None]) for probs in (proposal, policy))
+        return (1 / torch.maximum(policy, proposal * (target / draft)).sum(1)).nan_to_num(0.0)
+
+
+COUPLED = Coupled("coupled", samples=True)
 GREEDY, REJECTION = Greedy("greedy"), Rejection("rejection", samples=True)
-RULES: dict[str, AcceptRule] = {rule.name: rule for rule in (GREEDY, REJECTION)}
+RULES: dict[str, AcceptRule] = {rule.name: rule for rule in (GREEDY, REJECTION, COUPLED)}
 
 
-def rule_for(rejection_sampling: bool) -> AcceptRule:
-    """Returns the rule that the user's settings choose."""
-    return REJECTION if rejection_sampling else GREEDY
+def rule_for(rejection_sampling: bool, *, couples: bool = False) -> AcceptRule:
+    """Returns the rule that the user's settings choose. Trees and reproducible engines couple."""
+    if rejection_sampling:
+        return REJECTION
+    return COUPLED if couples else GREEDY
 
 
 def histogram_of(anchors: Tensor, reached: Tensor) -> list[float]:

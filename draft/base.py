@@ -151,6 +151,11 @@ class DraftKind:
         """Returns why engines cannot speculate this way for `target`, if they cannot."""
         return None
 
+    @property
+    def takes_proposals(self) -> bool:
+        """Whether SGLang's EAGLE worker runs it, whose chains the plugin drafts."""
+        return not {"EAGLE", "EAGLE3"}.isdisjoint(self.algorithms)
+
     def server_args(self, drafting: Drafting, folder: Path | None) -> dict[str, object]:
         """Returns SGLang's arguments for it, by their names in Python. A switch is `True`."""
         if not self.algorithms:
@@ -163,8 +168,15 @@ class DraftKind:
             "speculative_num_steps": drafting.steps,
             "speculative_eagle_topk": drafting.topk,
             "speculative_num_draft_tokens": drafting.verified_tokens,
-            **drafting.rule.server_args(),
+            **self.proposal_args(drafting),
         }
+
+    def proposal_args(self, drafting: Drafting) -> dict[str, object]:
+        """Returns those of the arguments that choose the rule, and turn lookup off."""
+        args = drafting.rule.server_args()
+        if self.takes_proposals and drafting.topk == 1 and not drafting.lookup:
+            args["speculative_ngram_max_trie_depth"] = 0  # under EAGLE, only the plugin reads it
+        return args
 
 
 class TrainedKind(DraftKind):

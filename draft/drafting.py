@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from draft.accept import GREEDY, AcceptRule
+from draft.accept import GREEDY, REJECTION, AcceptRule
 from specroll_core.errors import DraftError
 
 
@@ -23,12 +23,18 @@ class Drafting:
     draft_tokens: int | None = None
     """The tokens that a step verifies, with the one that is not drafted. See `verified_tokens`."""
     rule: AcceptRule = GREEDY
+    lookup: bool = False
+    """Whether tokens that followed similar places in the context are mixed into a chain."""
+    blocks: bool = True
+    """Whether rejection sampling judges a chain as a whole, by block verification."""
 
     def __post_init__(self) -> None:
         if self.steps < 1 or self.topk < 1:
             raise DraftError("The draft's steps and top-k must be at least 1.")
-        if self.rule.samples and self.topk > 1:
+        if self.rule == REJECTION and self.topk > 1:
             raise DraftError("Rejection sampling needs a chain. Turn it off, or set top-k to 1.")
+        if self.lookup and self.topk > 1:
+            raise DraftError("Lookup needs a chain. Turn it off, or set top-k to 1.")
         if not self.steps < self.verified_tokens <= self._nodes:
             allowed = f"{self.steps + 1} to {self._nodes}" if self.topk > 1 else self._nodes
             raise DraftError(

@@ -59,6 +59,8 @@ class Features:
     """How the policy's logits follow from `final` times the head."""
     positions: Tensor | None = None
     """int64 [tokens]: where the rows of `aux` were, if they are only a window of their sequence."""
+    history: Tensor | None = None
+    """int64: all the tokens of the sequence that a window was cut from, for lookup."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -84,7 +86,9 @@ class Features:
     @property
     def nbytes(self) -> int:
         """The total size of the tensors, in bytes."""
-        indices = (self.tokens, self.sampled, self.masks.rows, self.masks.bitmasks)
+        indices = [self.tokens, self.sampled, self.masks.rows, self.masks.bitmasks]
+        if self.history is not None:
+            indices.append(self.history)
         return sum(tensor.nbytes for tensor in (self.aux, self.final, *indices))
 
     @property
@@ -97,6 +101,10 @@ class Features:
     def _true_positions(self) -> Tensor:
         return torch.arange(len(self.tokens)) if self.positions is None else self.positions
 
+    @property
+    def _all_tokens(self) -> Tensor:
+        return self.tokens if self.history is None else self.history
+
     def _window(self, size: int) -> "Features":
         """Copies a window of at most `size` tokens."""
         length, first = int(self.sampled[-1]) + 1, int(self.sampled[0])
@@ -104,7 +112,8 @@ class Features:
         tokens, sampled, chosen = Window.of(self.tokens, self.sampled, rows)
         rows, masks = rows[: len(tokens)], self.masks.take(chosen)
         aux, final, positions = self.aux[rows], self.final[chosen], self._true_positions[rows]
-        return Features(tokens, aux, sampled, final, masks, self.logit_transform, positions)
+        transform, history = self.logit_transform, self._all_tokens
+        return Features(tokens, aux, sampled, final, masks, transform, positions, history)
 
 
 class FeatureBuffer:

@@ -25,7 +25,7 @@ parser.add_argument("draft")
 parser.add_argument("--config", default=QUICKSTART)
 args = parser.parse_args()
 
-full_probe = ["monitor.probe_context=2048", "monitor.probe_tokens=32"]
+full_probe = ["monitor.probe_every=1", "monitor.probe_context=2048", "monitor.probe_tokens=32"]
 config = load_config(
     args.config, [f"draft.path={args.draft}", "rollout.episodes_per_engine=1", *full_probe]
 )

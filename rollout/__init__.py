@@ -7,8 +7,9 @@ from rollout.environment import Environment
 from rollout.errors import RolloutError, TaskError
 from rollout.manager import RolloutManager
 from rollout.settings import RolloutSettings
-from rollout.tools import ToolCall, mcp_tools
+from rollout.tools import ToolCall, json_tool, mcp_tools
 from rollout.trajectory import Status, Trajectory
+from rollout.trl import trl_reward
 
 __all__ = [
     "CallFormat",
@@ -21,6 +22,8 @@ __all__ = [
     "TaskError",
     "ToolCall",
     "Trajectory",
+    "json_tool",
     "mcp_tools",
     "read_prompts",
+    "trl_reward",
 ]

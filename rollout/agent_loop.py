@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -17,6 +17,7 @@ from rollout.data.copies import own_copy
 from rollout.data.prompts import Message, Prompt
 from rollout.engine_pool import EngineLease
 from rollout.environment import (
+    Agent,
     Environment,
     EnvironmentFactory,
     EnvironmentFailure,
@@ -50,6 +51,9 @@ class AgentLoopConfig:
     group_reward: GroupReward | None = None
     admin_key: str | None = field(default=None, repr=False)
     api_key: str | None = field(default_factory=resolve_api_key, repr=False)
+    agent: Agent | None = None
+    is_scored_later: bool = False
+    """Whether the caller can score an episode that comes back without a reward."""
 
 
 @dataclass(frozen=True)
@@ -71,29 +75,29 @@ class AgentLoop:
         self.config = config
         self._settings = settings = config.settings
         self._tools = make_tools(config.tools)
-        self.chat = ChatTemplate(
-            config.model, settings.chat_template_kwargs, settings.reasoning_markers
-        )
-        self._forms = TurnForms(self.chat, settings)
-        self._grammars = Grammars(self.chat)
-        self._sampler = Sampler(self.chat, self._grammars, settings)
+        self.chat = ChatTemplate(config.model, settings.chat_template_kwargs, settings.markers)
+        self.forms = TurnForms(self.chat, settings)
+        self.grammars = Grammars(self.chat)
+        self.sampler = Sampler(self.chat, self.grammars, settings)
         self._slots = CallSlots(
             "tool_concurrency", settings.tool_concurrency, settings.tool_timeout_s
         )
         self._rules = lru_cache(1024)(self._make_rules)
-        self._require_tool_results = cache(self.chat.require_tool_results)
-        if self._tools and not config.environment:  # otherwise each episode may bring its own
+        self.require_tool_results = cache(self.chat.require_tool_results)
+        self._is_fixed = not (config.environment or config.agent)
+        """Whether a prompt alone says what an episode's first messages and tools are."""
+        if self._tools and self._is_fixed:
             self._rules_for(self._tools)
 
     def _make_rules(self, definitions_json: str) -> TurnRules:
         tools = map(Tool, json.loads(definitions_json))
-        return TurnRules(self._forms, self._grammars, {tool.name: tool for tool in tools})
+        return TurnRules(self.forms, self.grammars, {tool.name: tool for tool in tools})
 
     def _rules_for(self, tools: Mapping[str, Tool]) -> TurnRules:
         """Returns the turn rules, which all episodes with the same definitions share."""
         rules = self._rules(json.dumps([tool.definition for tool in tools.values()]))
         if any(tool.function for tool in tools.values()):
-            self._require_tool_results()
+            self.require_tool_results()
         return rules
 
     def _tools_for(self, prompt: Prompt, own: Sequence[Callable[..., Any]] = ()) -> dict[str, Tool]:
@@ -121,6 +125,7 @@ class AgentLoop:
                 episode.messages,
                 rules.definitions,
                 preamble=self._settings.preamble,
+                listing=rules.listing,
                 is_observed=bool(opening),
                 limit=limit,
             )
@@ -130,11 +135,11 @@ class AgentLoop:
         """Returns `samples` new episodes for `prompt`, already failed if it cannot be used.
 
         Each has its own copy of the prompt. That is tokenised here, once for all of them, unless an
-        environment may change it, or it is so long that the engine's limit must be known first.
+        environment or agent may change it, or it is so long that the engine's limit must be known.
         """
         copies = [own_copy(prompt) for _ in range(samples)]
         group = [Trajectory(own, [], messages=[*own.messages]) for own in copies]
-        if not self.config.environment:
+        if self._is_fixed:
             try:
                 rules = self._rules_for(self._tools_for(prompt))
                 tokens = self._tokens(group[0], rules, limit=0, opening=None)
@@ -156,7 +161,7 @@ class AgentLoop:
 
     def _tokenise_prompt(self, opened: OpenEpisode, engine: ServerInfo) -> None:
         """Gives an episode its first tokens if it has none. Raises `TaskError` if too many."""
-        episode, context = opened.episode, self._sampler.context(engine)
+        episode, context = opened.episode, self.sampler.context(engine)
         if not episode.tokens:
             episode.tokens = self._tokens(episode, opened.rules, context, opened.opening)
         if not 0 < len(episode.tokens) < context:
@@ -261,18 +266,25 @@ class AgentLoop:
         return True
 
     async def take_turn(
-        self, episode: Trajectory, rules: TurnRules, lease: EngineLease, options: SamplingOptions
-    ) -> Sequence[Call | None] | None:
+        self,
+        episode: Trajectory,
+        rules: TurnRules,
+        lease: EngineLease,
+        options: SamplingOptions,
+        choice: str | None = None,
+    ) -> list[Call | None] | None:
         """Samples the model's next turn, appends it to `episode`, and returns its calls.
 
         It returns None if the turn did not finish, for lack of tokens or because it was stopped.
+        `choice` takes the place of the tool choice that the settings give this turn.
         """
         state = rules.turn_state(len(episode.turns), episode.tokens)
-        turn = await self._sampler.turn(lease, episode, rules, state, options)
+        state = replace(state, choice=choice or state.choice)
+        turn = await self.sampler.turn(lease, episode, rules, state, options)
         if not (turn and turn.tokens):
             return None
         episode.add_sampled(turn)
-        is_finished = self._sampler.is_finished(turn.tokens, options)
+        is_finished = self.sampler.is_finished(turn.tokens, options)
         text = self.chat.text_of_turn(turn.tokens, is_finished=is_finished)
         episode.messages.append({"role": "assistant", "content": text})
         episode.answer, calls = rules.read(state, text)
@@ -293,6 +305,6 @@ class AgentLoop:
             calls = await self.take_turn(episode, opened.rules, lease, options)
             if calls is None:
                 return
-            room = self._sampler.remaining_tokens(episode, options, await lease.server_info())
+            room = self.sampler.remaining_tokens(episode, options, await lease.server_info())
             if not await self._respond(opened, calls, room):
                 return

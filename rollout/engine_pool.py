@@ -129,10 +129,11 @@ class EngineLease:
         if self._engine is None:
             # A group's episodes share a prompt, so prefer the engine that has it in its cache.
             preferred = self._group[-1]._last if self._group else None
-            self._engine = await self._pool.choose(preferred, self._group_size, self._failed_on)
-            self._engine.load += 1
-            self._last, self._rank = self._engine, None
-            self._group.append(self)
+            chosen = await self._pool.choose(preferred, self._group_size, self._failed_on)
+            if self._engine is None:  # or another of an agent's calls has chosen meanwhile
+                self._engine, self._last, self._rank = chosen, chosen, None
+                chosen.load += 1
+                self._group.append(self)
         return self._engine
 
     async def server_info(self) -> ServerInfo:

@@ -26,7 +26,7 @@ class Environment:
     cheap, and acquire resources in `reset`. Each method may be sync or async.
 
     Attributes:
-        tools: Tools besides the shared ones, usually bound methods. It is read after `reset`.
+        tools: Tools besides the shared ones, such as bound methods. It is read after `reset`.
         done: Set it in a tool to end the episode once that turn's calls have returned.
     """
 
@@ -64,6 +64,8 @@ class Environment:
 
 
 EnvironmentFactory = Callable[[], Environment]
+Agent = Callable[[Prompt, str], Score | Awaitable[Score | None] | None]
+"""Plays one episode through an OpenAI client, given its prompt and the client's base URL."""
 
 
 class EnvironmentFailure(RolloutError):  # noqa: N818, since `EnvironmentError` is a builtin

@@ -7,10 +7,11 @@ from typing import Any
 
 from rollout.agent_loop import AgentLoopConfig
 from rollout.data.prompt_files import Prompts, RowKeys
-from rollout.environment import EnvironmentFactory
+from rollout.environment import Agent, EnvironmentFactory
 from rollout.errors import TaskError, first_error_alone
 from rollout.rewards import GroupReward, Reward
 from rollout.runner import EpisodeRunner, OnGroup, RolloutRequest
+from rollout.seeds import derived_seed, random_seed
 from rollout.settings import RolloutSettings
 from rollout.task_checks import check_functions
 from rollout.trajectory import Trajectory
@@ -30,6 +31,15 @@ def _versions_from(first: str | None, max_staleness: int) -> list[str] | None:
     return [first, *(str(int(first) + age) for age in range(1, max_staleness + 1))]
 
 
+def _group_seeds(seed: int | Sequence[int] | None, count: int) -> Sequence[int]:
+    if isinstance(seed, Sequence):
+        if len(seed) != count:
+            raise TaskError(f"There are {len(seed)} seeds for {count} prompts. Give one for each.")
+        return seed
+    seed = random_seed() if seed is None else seed
+    return [derived_seed(seed, index) for index in range(count)]
+
+
 class RolloutManager:
     """Runs and scores groups of episodes on running SGLang engines.
 
@@ -43,6 +53,7 @@ class RolloutManager:
         admin_key: The engines' admin key. By default it is read from `SPECROLL_ADMIN_KEY`.
         environment: A class or function that makes a new `Environment` for each episode.
         group_reward: A function from a group's episodes that did not fail to their final rewards.
+        agent: A function of a prompt and a base URL, which plays an episode with an OpenAI client.
         check_engines: Whether to refuse engines whose speculation changes what they sample.
 
     Raises:
@@ -60,6 +71,7 @@ class RolloutManager:
         admin_key: str | None = None,
         environment: EnvironmentFactory | None = None,
         group_reward: GroupReward | None = None,
+        agent: Agent | None = None,
         check_engines: bool = True,
     ) -> None:
         self._settings = settings or RolloutSettings()
@@ -67,9 +79,9 @@ class RolloutManager:
         self._check_engines = check_engines
         if environment is not None and not callable(environment):
             raise TaskError("Each episode needs a new `environment`, so give its class.")
-        check_functions(reward, environment, group_reward)
+        check_functions(reward, environment, group_reward, agent)
         config = AgentLoopConfig(
-            model, self._settings, list(tools), environment, reward, group_reward, key
+            model, self._settings, list(tools), environment, reward, group_reward, key, agent=agent
         )
         self._runner = EpisodeRunner(config)  # with workers too, so that bad input is refused here
         self._workers = Workers(config) if self._settings.workers else None
@@ -82,6 +94,7 @@ class RolloutManager:
         *,
         samples_per_prompt: int | None = None,
         weight_version: str | None = None,
+        seed: int | Sequence[int] | None = None,
     ) -> None:
         """Runs a group of episodes for each prompt, and passes on each group as it finishes.
 
@@ -95,6 +108,8 @@ class RolloutManager:
             samples_per_prompt: The size of a group, in place of the one in the settings.
             weight_version: The version that every reply must have, or the first of
                 `max_staleness + 1` numbered ones. Another counts as an engine failure.
+            seed: What the episodes' seeds are derived from: one number, or one for each prompt.
+                By default it is random.
 
         Raises:
             TaskError: `urls` is empty or holds an invalid URL, or the prompts cannot be read.
@@ -106,9 +121,10 @@ class RolloutManager:
         urls = distinct_urls(urls, TaskError)
         samples = samples_per_prompt or self._settings.samples_per_prompt
         versions = _versions_from(weight_version, self._settings.max_staleness)
-        request = RolloutRequest(urls, samples, versions, self._settings.episodes_per_engine)
         if not (given := RowKeys().given(prompts)):
             return
+        seeds = _group_seeds(seed, len(given))
+        request = RolloutRequest(urls, samples, versions, self._settings.episodes_per_engine, seeds)
         if self._check_engines:
             await require_exact_engines(urls, self._admin_key)
         runner = self._workers or self._runner
@@ -124,6 +140,7 @@ class RolloutManager:
         *,
         samples_per_prompt: int | None = None,
         weight_version: str | None = None,
+        seed: int | Sequence[int] | None = None,
         on_group: OnGroup = lambda index, group: None,
     ) -> list[list[Trajectory]]:
         """Does what `stream` does, with the same arguments and errors, and returns all groups.
@@ -149,6 +166,7 @@ class RolloutManager:
             keep,
             samples_per_prompt=samples_per_prompt,
             weight_version=weight_version,
+            seed=seed,
         )
         episodes = [episode for group in groups for episode in group]
         if errors := [episode.error for episode in episodes if episode.error]:

@@ -7,10 +7,15 @@ from statistics import fmean, pstdev
 
 from rollout.errors import ConstraintError
 from rollout.tools import ToolCall
-from rollout.trajectory import Status, Trajectory
+from rollout.trajectory import Status, Trajectory, sequences_of
 from sglang_bridge.counts import AcceptCounts
 
 STEP_KEY = "rollout/step"
+# Regular expressions for keys. Their one group is an evaluation's name.
+EVALUATION_PATTERN = "eval/([^/]+)"
+EPISODES_PATTERN = f"(?:rollout|{EVALUATION_PATTERN})"
+HELD_OUT_REWARD_PATTERN = f"{EVALUATION_PATTERN}/reward"
+FAILED_EPISODES_PATTERN = f"{EPISODES_PATTERN}/failed_episodes"
 
 Metrics = dict[str, float | None]
 
@@ -22,7 +27,7 @@ def measured_only(metrics: Metrics) -> dict[str, float]:
 def counts_by_engine(episodes: Iterable[Trajectory]) -> dict[str, AcceptCounts]:
     """Returns the total accept counts of `episodes` for each engine URL."""
     found = defaultdict(list)
-    for turn in (turn for episode in episodes for turn in episode.turns):
+    for turn in (turn for sequence in sequences_of(episodes) for turn in sequence.turns):
         for engine, reply in turn.replies:
             found[engine].append(reply.counts)
     return {engine: AcceptCounts.total(counts) for engine, counts in found.items()}
@@ -63,7 +68,8 @@ class Outcome:
 
     @classmethod
     def of(cls, episode: Trajectory) -> "Outcome":
-        counts = (sum(episode.loss_mask), len(episode.turns))
+        turns = [turn for sequence in episode.sequences for turn in sequence.turns]
+        counts = (sum(len(turn.tokens) for turn in turns), len(turns))
         return cls(episode.status, episode.reward, episode.scores, *counts, episode.tool_calls)
 
 

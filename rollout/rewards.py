@@ -81,13 +81,17 @@ class Scorer:
         for episode in episodes:
             episode.fail(error)
 
-    async def score(self, episode: Trajectory, reward: Reward | None) -> None:
-        if reward and episode.error is None:
+    async def score(self, episode: Trajectory, reward: Reward | None, outcome: Any = None) -> None:
+        """Scores an episode with `reward`, unless its agent has returned an `outcome`."""
+        what = "The reward function" if outcome is None else "The agent"
+        if episode.error is None and (reward or outcome is not None):
             try:
-                episode.scores = _numbers(await self._call(reward, episode))
+                if reward and outcome is None:
+                    outcome = await self._call(reward, episode)
+                episode.scores = _numbers(outcome)
                 episode.reward = episode.scores.pop("reward")
             except RewardError as problem:
-                self._fail([episode], "The reward function", problem)
+                self._fail([episode], what, problem)
 
     async def score_group(self, group: Sequence[Trajectory], reward: GroupReward | None) -> None:
         """Replaces the rewards of the episodes that have not failed, and adds to their scores."""

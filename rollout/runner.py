@@ -8,11 +8,14 @@ from dataclasses import dataclass
 
 from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.data.prompts import Prompt
+from rollout.endpoint.episode import AgentEpisode
+from rollout.endpoint.turns import Endpoint
 from rollout.engine_pool import Connections, EngineLease
 from rollout.environment import EnvironmentFailure, overridden
 from rollout.errors import ConstraintError, RewardError, TaskError
 from rollout.rewards import Scorer
 from rollout.sampler import SamplingOptions
+from rollout.seeds import derived_seed
 from rollout.settings import RolloutSettings
 from rollout.slots import Slot, Slots
 from rollout.trajectory import Trajectory
@@ -34,6 +37,8 @@ class RolloutRequest:
     weight_versions: Collection[str] | None
     """The versions that a reply may have, or None to accept any."""
     episodes_per_engine: int
+    seeds: Sequence[int]
+    """The seed of each prompt's group, at the prompt's index."""
 
 
 @dataclass
@@ -65,6 +70,7 @@ class EpisodeRunner:
         self.loop = AgentLoop(config)
         self._config, self._settings = config, config.settings
         self._scorer = Scorer(config.settings)
+        self._endpoint = Endpoint(self.loop) if config.agent else None
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[Connections]:
@@ -86,20 +92,25 @@ class EpisodeRunner:
         """
         if episode.error:
             return
+        outcome, reward = None, self._config.reward
         async with AsyncExitStack() as closing:
             try:
-                opened = await self.loop.open(episode, closing)
-                await self.loop.play(opened, lease, options)
+                if self._endpoint:
+                    outcome = await AgentEpisode(self._endpoint, episode, lease, options).play()
+                else:
+                    opened = await self.loop.open(episode, closing)
+                    reward = reward or overridden(opened.environment.own, "reward")
+                    await self.loop.play(opened, lease, options)
             except _EPISODE_ERRORS as error:
                 episode.fail(error)
             finally:
                 lease.release()
-            episode.response = self.loop.chat.decode(episode.tokens[len(episode.prompt_tokens) :])
+            for one in episode.sequences:
+                one.response = self.loop.chat.decode(one.tokens[len(one.prompt_tokens) :])
             if slot and not self._config.environment:  # which may hold a sandbox until it is closed
                 slot.release()
             if not (episode.error or episode.unfinished):
-                reward = self._config.reward or overridden(opened.environment.own, "reward")
-                await self._scorer.score(episode, reward)
+                await self._scorer.score(episode, reward, outcome)
 
     async def _run_member(
         self, rollout: _Rollout, group: _Group, episode: Trajectory, lease: EngineLease, slot: Slot
@@ -118,6 +129,9 @@ class EpisodeRunner:
                 "A reward or a step failed, so the rollout ends with the groups under way."
             )
         if is_last:
+            for member in group.episodes:
+                member.group = group.index
+                member.share_outcome()
             rollout.on_group(group.index, group.episodes)
 
     async def run_groups(
@@ -141,7 +155,8 @@ class EpisodeRunner:
                         break
                     group = _Group(index, self.loop.start(prompt, request.samples))
                     peers: list[EngineLease] = []
-                    for episode in group.episodes:
+                    for sample, episode in enumerate(group.episodes):
+                        episode.seed = derived_seed(request.seeds[index], sample)
                         slot = await slots.acquire()
                         lease = EngineLease(pool, peers, request.samples)
                         member = self._run_member(rollout, group, episode, lease, slot)

@@ -1,14 +1,11 @@
 """Samples one turn from the engines: resumes aborts, retries failures and audits each reply."""
 
 import asyncio
-import secrets
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
-
-import xxhash
 
 from rollout.chat.chat_template import ChatTemplate
 from rollout.engine_pool import EngineLease, PooledEngine
@@ -36,18 +33,12 @@ def no_room(tokens: int, context: int) -> TaskError:
     )
 
 
-def derived_seed(seed: int, number: int) -> int:
-    """Returns the seed of one of many episodes or turns. It fits SGLang's int64."""
-    return xxhash.xxh3_64_intdigest(f"{seed}/{number}".encode()) >> 1
-
-
 @dataclass(frozen=True)
 class SamplingOptions:
     """The sampling options that can differ from one episode to the next."""
 
     sampling: Mapping[str, Any]
-    """SGLang's `sampling_params`. Its `stop` and `stop_token_ids` end a turn, and the turns' seeds
-    are derived from any `sampling_seed`."""
+    """SGLang's `sampling_params`. Its `stop` and `stop_token_ids` end a turn."""
     max_response_tokens: int
     weight_versions: Collection[str] | None = None
     """The versions that a reply may have, or None to accept any."""
@@ -135,10 +126,9 @@ class Sampler:
         parameters = {**NEUTRAL_SAMPLING, **options.sampling}
         if turn.constraint:
             parameters |= turn.constraint.request
-        if (seed := parameters["sampling_seed"]) is not None:
-            parameters["sampling_seed"] = derived_seed(seed, len(episode.turns))
-        elif (await engine.info()).is_deterministic:
-            parameters["sampling_seed"] = secrets.randbits(63)  # a user's code may seed `random`
+        # Other engines may sample more slowly from a seed, and would not repeat anyway.
+        if parameters["sampling_seed"] is not None or (await engine.info()).samples_from_seeds:
+            parameters["sampling_seed"] = episode.seed + len(episode.turns)
         if extra := self._chat.extra_stops:
             parameters["stop_token_ids"] = [*(parameters.get("stop_token_ids") or ()), *extra]
         if turn.constraint and turn.tokens:

@@ -18,6 +18,8 @@ from rollout.data.prompts import checked_messages
 from rollout.grammar.schema.json_values import json_form
 from rollout.grammar.schema.validation import check_schema, standardised
 
+_Text = Annotated[str, Field(min_length=1)]
+
 
 class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     """The settings for sampling, tool calls, limits and retries in a rollout.
@@ -34,7 +36,7 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     """Samples from the likeliest tokens that together have this probability."""
     top_k: PositiveInt | None = None
     """Samples from this many of the likeliest tokens. As in SGLang, -1 means all."""
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop: tuple[_Text, ...] = ()
     """Strings that end a turn. The turn keeps the one that ended it."""
     preamble: tuple[dict[str, Any], ...] = ()
     """Messages put before every prompt, such as a system prompt and worked examples."""
@@ -53,6 +55,8 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     """A JSON schema that the answer must follow."""
     reasoning: Literal["auto", "required", "none"] = "auto"
     """Whether the model may, or before a forced call must, open a reasoning block."""
+    reasoning_markers: tuple[_Text, _Text] | None = None
+    """The texts around reasoning. By default they are read from the chat template."""
     boundary: Literal["tag", "parser"] = "tag"
     """What finds the end of reasoning: the grammar itself, or the engine's reasoning parser."""
 
@@ -71,10 +75,10 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
     tool_concurrency: PositiveInt = 64
     """The most tool calls that run at once in a process."""
     environment_timeout_s: PositiveFloat = 600.0
-    """The time limit for each of an environment's `reset`, `step` and `close`."""
+    """The time limit for an environment's methods, and for an agent between two turns."""
 
     on_reward_error: Literal["raise", "fail-episode"] = "raise"
-    """Whether a broken reward or `Environment.step` ends the rollout, or only fails its episode."""
+    """Whether a broken reward, `step` or agent ends the rollout, or only fails its episode."""
     reward_timeout_s: PositiveFloat | None = 600.0
     """The time limit for one call of a reward function. None sets no limit."""
     reward_concurrency: PositiveInt = 64
@@ -102,9 +106,10 @@ class RolloutSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=Fals
         return self.top_p < 1 or self.top_k is not None
 
     @property
-    def reasoning_markers(self) -> tuple[str, str] | None:
-        """The markers around reasoning, if `call_format` names them."""
-        return None if isinstance(self.call_format, str) else self.call_format.reasoning
+    def markers(self) -> tuple[str, str] | None:
+        """The markers around reasoning, if a setting names them."""
+        own = None if isinstance(self.call_format, str) else self.call_format.reasoning
+        return self.reasoning_markers or own
 
     @field_validator("call_format", mode="before")
     @classmethod

@@ -33,8 +33,9 @@ def _mismatch(function: Any, arguments: list[str]) -> str | None:
         takes_columns = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
         if takes_columns and "completions" in signature.parameters:
             return (
-                "it takes `completions`, as in TRL. Here a text is `episode.answer`, and the row's "
-                "columns are in `episode.label` and `episode.prompt.metadata`"
+                "it takes `completions`, as in TRL. `reward=trl_reward(function)` adapts that. "
+                "Here a text is `episode.answer`, and the row's columns are in `episode.label` and "
+                "`episode.prompt.metadata`"
             )
         signature.bind(*arguments)
     except TypeError as error:
@@ -98,11 +99,16 @@ def _class_of(factory: Any) -> type | None:
     return factory if isinstance(factory, type) else None
 
 
-def check_functions(reward: Any, environment: Any, group_reward: Any) -> None:
+def check_functions(reward: Any, environment: Any, group_reward: Any, agent: Any = None) -> None:
     """Raises `TaskError` for a wrong signature or a misspelt method. It runs none of them."""
     _check_call("The reward function", reward, ["episode"])
     _check_call("The group's reward function", group_reward, ["episodes"])
     _check_call("`environment`", environment, [])
+    _check_call("The agent", agent, ["prompt", "base_url"])
+    if agent and environment:
+        raise TaskError(
+            "An agent plays whole episodes, so nothing would use `environment`. Give one."
+        )
     if kind := _class_of(environment):
         _check_class(kind, uses_reward=reward is None)
 
@@ -126,11 +132,13 @@ def _environment_reward(factory: Any) -> Any:
     return made.reward
 
 
-def reward_functions(reward: Any, environment: Any, group_reward: Any) -> list[Callable[..., Any]]:
+def reward_functions(
+    reward: Any, environment: Any, group_reward: Any, agent: Any = None
+) -> list[Callable[..., Any]]:
     """Returns what scores a task for training, or raises `TaskError` if nothing can."""
-    check_functions(reward, environment, group_reward)
+    check_functions(reward, environment, group_reward, agent)
     given = [function for function in (reward, group_reward) if function is not None]
-    return given or [_environment_reward(environment)]
+    return given or [agent or _environment_reward(environment)]
 
 
 def check_returns(function: Callable[..., Any]) -> None:

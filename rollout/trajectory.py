@@ -2,7 +2,7 @@
 
 import json
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
@@ -11,6 +11,7 @@ import xxhash
 
 from rollout.data.prompts import Message, Prompt
 from rollout.grammar.constraint import Constraint
+from rollout.seeds import random_seed
 from rollout.tools import ToolCall
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.generation import Generation
@@ -77,6 +78,10 @@ class Turn:
         self.replies.append((engine, reply))
 
 
+def sequences_of(episodes: Iterable["Trajectory"]) -> list["Trajectory"]:
+    return [sequence for episode in episodes for sequence in episode.sequences]
+
+
 def _stored(constraint: Constraint | None, written: set[str] | None) -> dict[str, Any] | None:
     if constraint is None:
         return None
@@ -128,6 +133,17 @@ class Trajectory:
     """The partial turn to resume from, if the episode was told to stop."""
     tool_s: float = 0.0
     """The seconds spent waiting for tools and the environment."""
+    branches: list["Trajectory"] = field(default_factory=list, repr=False)
+    """An agent's further sequences, one for each history that did not continue an earlier one."""
+    group: int | None = None
+    """The number of its group, which is unique in its rollout, and in its file of a run."""
+    seed: int = field(default_factory=random_seed)
+    """What a reproducible engine samples it from. Each further turn adds 1."""
+
+    @property
+    def sequences(self) -> list["Trajectory"]:
+        """The trajectory itself and its `branches`, which together hold each sampled token once."""
+        return [self, *self.branches]
 
     @property
     def label(self) -> Any:
@@ -186,6 +202,12 @@ class Trajectory:
             error.__cause__ = error.__context__ = None
         self.status, self.error, self.reward = Status.FAILED, error.with_traceback(None), None
 
+    def share_outcome(self) -> None:
+        """Gives the branches what belongs to the whole episode, for a trainer that sees them."""
+        for branch in self.branches:
+            branch.status, branch.reward, branch.scores = self.status, self.reward, self.scores
+            branch.group = self.group
+
     def add_sampled(self, turn: Turn) -> None:
         """Appends a turn that the policy sampled, with a loss mask of 1."""
         self.turns.append(turn)
@@ -199,6 +221,22 @@ class Trajectory:
         self.loss_mask += [0] * len(tokens)
         self.rollout_log_probs += [0.0] * len(tokens)
 
+    def _sequence_record(self, written: set[str] | None) -> dict[str, Any]:
+        record = {
+            "response": self.response,
+            "messages": self.messages,
+            "weight_versions": self.weight_versions,
+            "spans": [asdict(span) for span in self.spans],
+            "grammars": [_stored(turn.constraint, written) for turn in self.turns],
+            "response_length": self.response_length,
+            "tokens": self.tokens,
+            "loss_mask": self.loss_mask,
+            "rollout_log_probs": self.rollout_log_probs,
+        }
+        if supports := self.supports:
+            record["supports"] = list(map(list, supports))
+        return record
+
     def to_json(self, written: set[str] | None = None) -> str:
         """Returns one line of JSON, as stored in a run's `trajectories/` folder.
 
@@ -210,22 +248,16 @@ class Trajectory:
             "prompt": self.prompt.content,
             "label": self.label,
             "metadata": self.prompt.metadata,
-            "response": self.response,
+            "seed": self.seed,
+            "group": self.group,
             "answer": self.answer,
             "status": self.status,
             "error": self.error,
             "reward": self.reward,
             "scores": self.scores,
-            "messages": self.messages,
             "tool_calls": [asdict(call) for call in self.tool_calls],
-            "weight_versions": self.weight_versions,
-            "spans": [asdict(span) for span in self.spans],
-            "grammars": [_stored(turn.constraint, written) for turn in self.turns],
-            "response_length": self.response_length,
-            "tokens": self.tokens,
-            "loss_mask": self.loss_mask,
-            "rollout_log_probs": self.rollout_log_probs,
+            **self._sequence_record(written),
         }
-        if supports := self.supports:
-            record["supports"] = list(map(list, supports))
+        if self.branches:
+            record["branches"] = [branch._sequence_record(written) for branch in self.branches]
         return json.dumps(record, default=str)  # a label can be any object

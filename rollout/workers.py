@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib.machinery import PathFinder
+from itertools import chain
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -62,8 +63,10 @@ class _Worker:
 def _pickled(config: AgentLoopConfig) -> bytes:
     """Pickles `config`, including the code of tools and rewards that a worker cannot import."""
     functions = (*config.tools, config.reward, config.environment, config.group_reward)
-    for given in filter(None, functions):
-        function = given.func if isinstance(given, partial) else given
+    parts = (
+        (f.func, *f.args) if isinstance(f, partial) else [f] for f in (*functions, config.agent)
+    )
+    for function in filter(callable, chain.from_iterable(parts)):
         module = sys.modules.get(getattr(function, "__module__", ""))
         if module and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)  # a worker could not import it

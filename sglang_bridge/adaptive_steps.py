@@ -1,37 +1,42 @@
-"""Chooses how many tokens to draft at each batch size, from measured throughput.
+"""Chooses how many tokens to draft in each decode step, from measured throughput.
 
-A decode step's cost depends on the batch size and on the number of draft steps. It is timed in
-trials: consecutive decode steps that try each count once, so that all see the same contexts. The
-tokens that a step yields depend on the draft alone, so they are counted in every step.
+A step's time has two parts. What drafting adds depends on the batch size and the depth, and is
+timed in rare trials. The rest grows with the contexts, whatever the depth, and is read off the
+latest steps. The tokens that a step yields depend on the draft alone, and are counted in each.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from statistics import median
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
-from sglang_bridge.protocol import DecodeStats
+from sglang_bridge.step_costs import MeasuredCosts, Timing, bucket_of
 
 CONFIG_KEY = "specroll_choose_by_throughput"
-_CANDIDATES = (0, 1, 2, 3, 5, 7, 11, 15, 23)
-"""Each count costs CUDA graphs and trials, and deep ones differ little from their neighbours."""
-_FIRST_GAP, _LAST_GAP = 2, 256
-"""Steps between trials. The gap doubles after each."""
-_REMEMBERED_TRIALS = 7
-_STALL = 2
-"""A step that takes more than this many times its usual cost has waited for something else."""
-_REMEMBERED_DRAFTS, _DRAFTS_KEPT_FOR_A_NEW_DRAFT = 2000, 8
-_NOISE = 0.03
-"""Step counts whose throughput is within this share of the best count as equally fast.
+DEFAULT_DEPTH = 7
+"""The most steps, unless a user says. benchmarks/gpu_rollout.py compares depths and graphs."""
+FIXING_THE_STEPS = ("enable_two_batch_overlap", "enable_pdmux", "enable_multi_layer_eagle")
+"""SGLang's settings under which the depth cannot change."""
+_CANDIDATES = {"cpu": (0, 1, 2, 3, 5, 7, 11, 15, 23), "cuda": (0, 1, 3, 7, 15)}
+"""On a GPU each count takes memory for its graphs, and those in between gain under 1%."""
+_LONGEST_RUN = 16
+"""The most steps between two decisions, at each of which an engine's ranks exchange a message."""
+_EARLY_TRIALS, _LEAST_GAP = 3, 4
+_FIRST_SHARE, _LAST_SHARE, _HALVING_TRIALS = 0.012, 0.005, 16
+"""The share of decoding time that trials may lose. It falls as their results add up."""
+_FADING, _DRAFTS_KEPT_FOR_A_NEW_DRAFT, _PRIOR_DRAFTS = 1 - 1 / 192, 8, 2
+_NEARLY = 0.9
+_LEAST_GAIN = 0.02
+"""The gain in throughput for which a deeper chain is chosen.
 
-The highest of them is chosen, because it measures the most draft positions.
+It mostly speeds up the requests that are easy to guess, and a rollout waits for the others.
 """
 
 
-def step_counts(most_steps: int) -> list[int]:
+def step_counts(most_steps: int, device: str = "cuda") -> list[int]:
     """Returns the numbers of draft steps that an adaptive engine chooses from."""
-    return [*(steps for steps in _CANDIDATES if steps < most_steps), most_steps]
+    return [*(steps for steps in _CANDIDATES[device] if steps < most_steps), most_steps]
 
 
 def graph_batch_sizes(most_requests: int) -> list[int]:
@@ -44,161 +49,191 @@ def graph_batch_sizes(most_requests: int) -> list[int]:
     return [*(size for size in sizes if size < most_requests), most_requests]
 
 
-def adaptive_config(most_steps: int) -> dict[str, Any]:
+def adaptive_config(most_steps: int, device: str = "cuda") -> dict[str, Any]:
     """Returns the JSON content of the file that `--speculative-adaptive-config` names.
 
     SGLang prepares each of the step counts. It ignores `CONFIG_KEY`, which turns on the plugin's
     policy.
     """
-    return {CONFIG_KEY: True, "1": {"candidate_steps": step_counts(most_steps)}}
+    return {CONFIG_KEY: True, "1": {"candidate_steps": step_counts(most_steps, device)}}
 
 
-def bucket_of(batch_size: int) -> int:
-    """Rounds a batch size up to a power of two. Sizes in one bucket share their timings."""
-    return 1 << (batch_size - 1).bit_length()
+class Choice(NamedTuple):
+    """The depth of one decode step."""
+
+    batch_size: int
+    steps: int
+    trial_size: int = 0
+    """If the step is timed for a trial, how many of that trial's steps are."""
 
 
 @dataclass
-class _BucketState:
-    """The trial schedule and the measured step costs of one bucket of batch sizes."""
+class Observed:
+    """What one rank has seen since the last decision."""
 
-    pending: list[tuple[int, bool]] = field(default_factory=list)
-    """The step counts that the current trial has yet to run, and whether each is timed."""
-    ascending: bool = False
-    until_trial: int = 1
-    """Steps left before the next trial. The initial 1 skips the slow first step at a new size."""
-    gap: int = _FIRST_GAP
-    timed: dict[int, float] = field(default_factory=dict)
-    trials: list[dict[int, float]] = field(default_factory=list)
-    costs: dict[int, float] = field(default_factory=dict)
-    plain_share: float = 1.0
-    """The part of a step without drafts that an engine with no draft would also spend."""
+    timings: list[tuple[Timing, int]] = field(default_factory=list)
+    """Each comes with its `Choice.trial_size`."""
+    outcomes: Counter[tuple[int, int]] = field(default_factory=Counter)
+    """The requests' steps, by how many tokens they drafted and how many of them were accepted."""
+    has_new_draft: bool = False
 
 
-def _typical_costs(trials: Sequence[dict[int, float]]) -> dict[int, float]:
-    """Returns the median cost of each step count, in seconds.
+class _Acceptance:
+    """Counts how often each draft position is accepted once it is reached."""
 
-    Costs are normalised within each trial, because contexts and machine load differ between trials.
-    """
-    scales = [median(trial.values()) for trial in trials]
-    costs = {
-        steps: median(scales) * median(t[steps] / s for t, s in zip(trials, scales, strict=True))
-        for steps in trials[0]
-    }
-    # Drafting less is never more work, so a timing that says so caught a stall.
-    return {steps: min(costs[more] for more in costs if more >= steps) for steps in costs}
+    def __init__(self, most_steps: int) -> None:
+        self._offered, self._accepted = [0.0] * most_steps, [0.0] * most_steps
+
+    def count(self, outcomes: Counter[tuple[int, int]]) -> None:
+        for (steps, accepted), requests in outcomes.items():
+            for position in range(min(accepted + 1, steps)):
+                self._offered[position] += requests
+                self._accepted[position] += requests * (position < accepted)
+
+    def fade(self, share: float, most: float) -> None:
+        """Keeps a share of the counts, and at most `most` drafts of each position."""
+        for position, offered in enumerate(self._offered):
+            kept = min(share, most / offered) if offered else 0.0
+            self._offered[position] *= kept
+            self._accepted[position] *= kept
+
+    def tokens(self) -> list[float]:
+        """Returns the tokens that a request gets from a step, by depth."""
+        tokens, reached, rate = [1.0], 1.0, 0.5
+        for offered, accepted in zip(self._offered, self._accepted, strict=True):
+            # A position that is seldom reached is taken to be like the one before.
+            rate = (accepted + _PRIOR_DRAFTS * rate) / (offered + _PRIOR_DRAFTS)
+            reached *= rate
+            tokens.append(tokens[-1] + reached)
+        return tokens
 
 
 class AdaptiveStepPolicy:
-    """Picks the number of draft steps with the best measured throughput for each batch size.
+    """Picks the number of draft steps with the best measured throughput.
 
-    Each rank has an instance. All make the same choices, because `agree` replaces a rank's timings
-    with those of rank 0. `overlaps` says that SGLang's overlap scheduler is on.
+    Each rank has an instance, and all are given the same batch sizes. They make the same choices,
+    because they learn only from what `gather` returns: every rank's value, in rank order.
+    `overlaps` says that SGLang's overlap scheduler is on.
     """
 
     def __init__(
         self,
         candidates: Sequence[int],
-        agree: Callable[[dict[int, float]], dict[int, float]],
+        gather: Callable[[Observed], Sequence[Observed]] | None = None,
         *,
         overlaps: bool = False,
     ) -> None:
-        # With overlap, a step's time includes the launch of the next. So each count runs twice,
-        # and only the first run is timed.
-        self._is_timed = (True, False) if overlaps else (True,)
-        self._candidates = sorted(candidates, reverse=True)
-        self._agree = agree
-        self._buckets: dict[int, _BucketState] = {}
-        self._offered: defaultdict[int, float] = defaultdict(float)
-        self._accepted: defaultdict[int, float] = defaultdict(float)
-        self._spent_s = self._plain_s = 0.0
+        self._candidates = sorted(candidates)
+        self._gather, self._overlaps = gather, overlaps
+        self.costs = MeasuredCosts()
+        self._acceptance = _Acceptance(self._candidates[-1])
+        self._observed = Observed()
+        self._plan: deque[tuple[int, int]] = deque()
+        self._run = Choice(0, 0)
+        """The latest decision that was no trial."""
+        self._run_length, self._is_in_trial = 1, False
+        self._trial: list[Timing] = []
+        self._trials = self._since_trial = 0
+        self._credit_s: defaultdict[int, float] = defaultdict(float)
+        """By bucket, or the cheap trials of small batches would leave none for large ones."""
+        self.nearly_pays = True
+        """Whether drafting is at least nearly as fast as not to, at the latest decision."""
 
-    def choose(self, batch_size: int) -> tuple[int, bool]:
-        """Returns the step count for the next decode step, and whether to time that step."""
-        bucket = self._buckets.setdefault(bucket_of(batch_size), _BucketState())
-        if not (bucket.pending or bucket.until_trial):
-            # In one order only, a shrinking batch would favour one end.
-            bucket.ascending = not bucket.ascending
-            order = sorted(self._candidates, reverse=not bucket.ascending)
-            bucket.pending = [(steps, is_timed) for steps in order for is_timed in self._is_timed]
-            bucket.until_trial = bucket.gap
-            bucket.gap = min(2 * bucket.gap, _LAST_GAP)
-        if bucket.pending:
-            return bucket.pending.pop(0)
-        bucket.until_trial -= 1
-        rates = self._rates(bucket)
-        good_enough = (1 - _NOISE) * max(rates.values(), default=0)
-        return next(n for n in self._candidates if rates.get(n, 0) >= good_enough), False
+    def choose(self, batch_size: int) -> Choice:
+        """Returns the depth of the next decode step."""
+        is_similar = self._run.batch_size < 1.5 * batch_size < 2 * self._run.batch_size
+        if not (self._plan and (is_similar or self._is_in_trial)):
+            self._learn()
+            self._plan = deque(self._decide(batch_size))
+        self._since_trial += 1
+        return Choice(batch_size, *self._plan.popleft())
 
-    def _tokens_per_step(self, steps: int) -> float:
-        tokens = reached = 1.0
-        for position in range(1, steps + 1):
-            # Optimistic where there is little data, so that every position gets tried.
-            reached *= (self._accepted[position] + 1) / (self._offered[position] + 1)
-            tokens += reached
-        return tokens
+    def record(
+        self, choice: Choice, accepted: Iterable[int], seconds: float, draft_s: float = 0.0
+    ) -> None:
+        """Notes a step's time, and each request's number of accepted draft tokens.
 
-    def _rates(self, bucket: _BucketState) -> dict[int, float]:
-        return {n: self._tokens_per_step(n) / cost for n, cost in bucket.costs.items()}
-
-    def _count(self, steps: int, accepted: Sequence[int]) -> None:
+        `draft_s` is the draft's part of `seconds`.
+        """
+        timing = Timing(choice.batch_size, choice.steps, seconds, draft_s)
+        self._observed.timings.append((timing, choice.trial_size))
         for count, requests in Counter(accepted).items():
-            for position in range(1, min(count + 1, steps) + 1):
-                self._offered[position] += requests
-                self._accepted[position] += requests * (position <= count)
-        self._keep_at_most(_REMEMBERED_DRAFTS)  # old counts fade, because the traffic changes
+            self._observed.outcomes[choice.steps, count] += requests
 
-    def _keep_at_most(self, drafts: int) -> None:
-        for position, offered in self._offered.items():
-            share = drafts / max(offered, drafts)
-            self._offered[position] *= share
-            self._accepted[position] *= share
+    def _learn(self) -> None:
+        own, self._observed = self._observed, Observed()
+        ranks = self._gather(own) if self._gather else [own]
+        share = max(_LAST_SHARE, _FIRST_SHARE / (1 + self._trials / _HALVING_TRIALS))
+        kept = 1.0
+        for timing, trial_size in ranks[0].timings:
+            if trial_size:
+                self._trial.append(timing)
+                if len(self._trial) == trial_size:
+                    self.costs.add_trial(self._trial)
+                    self._trial = []
+            self._credit_s[bucket_of(timing.batch_size)] += share * self.costs.add_step(timing)
+            kept *= _FADING  # not a power, whose last digit can differ between the ranks' hosts
+        has_new_draft = any(rank.has_new_draft for rank in ranks)
+        self._acceptance.fade(kept, _DRAFTS_KEPT_FOR_A_NEW_DRAFT if has_new_draft else inf)
+        for rank in ranks:
+            self._acceptance.count(rank.outcomes)
+
+    def _rates(self, batch_size: int) -> dict[int, float]:
+        tokens = self._acceptance.tokens()
+        return {n: tokens[n] / self.costs.seconds(batch_size, n) for n in self._candidates}
+
+    def _decide(self, batch_size: int) -> list[tuple[int, int]]:
+        """Returns the next steps' depths, each with its `Choice.trial_size`."""
+        self._is_in_trial, lowest = False, self._candidates[0]
+        if not self.costs.is_known:
+            best = self._candidates[:3][-1]
+            if self._since_trial > 1 and not self._trial:  # an engine's first step is slow
+                return self._start_trial([best, lowest, self._candidates[:2][-1]])
+            return [(best, 0)]
+        rates = self._rates(batch_size)
+        good_enough = (1 - _LEAST_GAIN) * max(rates.values())
+        best = min(steps for steps, rate in rates.items() if rate >= good_enough)
+        others = [steps for steps in self._candidates if steps not in (best, lowest)]
+        self.nearly_pays = bool(best) or any(rates[n] >= _NEARLY * rates[0] for n in others)
+
+        # Trials alternate between the two neighbours. All have the lowest depth, to compare with.
+        below, above = [n for n in others if n < best][-1:], [n for n in others if n > best][:1]
+        trial = [best, lowest, *((above or below) if self._trials % 2 else (below or above))]
+        lost_s = (1 + self._overlaps) * sum(
+            self.costs.seconds(batch_size, n) * max(0, 1 - rates[n] / rates[best]) for n in trial
+        )
+        is_needed = self._trials < _EARLY_TRIALS or not self.costs.has_tried(batch_size, best)
+        bucket = bucket_of(batch_size)
+        if self._since_trial > len(trial) * (1 + self._overlaps) + _LEAST_GAP and (
+            is_needed or self._credit_s[bucket] >= lost_s
+        ):
+            self._credit_s[bucket] = min(0.0, self._credit_s[bucket] - lost_s)
+            return self._start_trial(trial)
+        is_settled = best == self._run.steps
+        self._run_length = min(2 * self._run_length, _LONGEST_RUN) if is_settled else 1
+        self._run = Choice(batch_size, best)
+        return [(best, 0)] * self._run_length
+
+    def _start_trial(self, depths: list[int]) -> list[tuple[int, int]]:
+        depths = list(dict.fromkeys(depths))
+        self._trials += 1
+        self._is_in_trial, self._since_trial = True, 0
+        if self._trials // 2 % 2:  # in one order only, a shrinking batch would favour one end
+            depths.reverse()
+        # With overlap, a step's time includes the launch of the next, which must then be its like.
+        sizes = (len(depths), 0) if self._overlaps else (len(depths),)
+        return [(steps, size) for steps in depths for size in sizes]
 
     def on_new_draft(self) -> None:
         """Discounts the acceptance counts so far, which describe the previous draft."""
-        self._keep_at_most(_DRAFTS_KEPT_FOR_A_NEW_DRAFT)
+        self._observed.outcomes.clear()
+        self._observed.has_new_draft = True
 
-    def record(
-        self,
-        batch_size: int,
-        steps: int,
-        accepted: Sequence[int],
-        seconds: float,
-        *,
-        is_timed: bool,
-        upkeep_s: float = 0.0,
-    ) -> None:
-        """Records the result of one decode step, and updates the costs when a trial is complete.
-
-        `accepted` has each request's number of accepted draft tokens. `upkeep_s` is the part of
-        `seconds` that filled the draft's cache, which even a step without drafts does.
-        """
-        bucket = self._buckets[bucket_of(batch_size)]
-        self._count(steps, accepted)
-        if is_timed:
-            bucket.timed[steps] = seconds
-            if not steps and upkeep_s < seconds:  # under overlap, the clocks can disagree
-                bucket.plain_share = 1 - upkeep_s / seconds
-        if len(bucket.timed) == len(self._candidates):
-            bucket.trials = [*bucket.trials, self._agree(bucket.timed)][-_REMEMBERED_TRIALS:]
-            bucket.timed = {}
-            bucket.costs = _typical_costs(bucket.trials)
-        if 0 in bucket.costs and accepted:
-            # Trials give only the ratio, since contexts and machine load have changed since.
-            spent_s = min(seconds, _STALL * bucket.costs[steps])
-            plain_step_s = spent_s * bucket.plain_share * bucket.costs[0] / bucket.costs[steps]
-            self._spent_s += spent_s
-            self._plain_s += plain_step_s * (1 + sum(accepted) / len(accepted))
-
-    def decode_stats(self) -> DecodeStats:
-        """Returns the estimated speed-ups and decode times, for the handshake."""
-        rates = {size: self._rates(bucket) for size, bucket in sorted(self._buckets.items())}
-        return DecodeStats(
-            speedups={
-                size: {steps: by_steps[steps] / by_steps[0] for steps in sorted(by_steps)}
-                for size, by_steps in rates.items()
-                if 0 in by_steps
-            },
-            spent_s=self._spent_s,
-            plain_s=self._plain_s,
-        )
+    def speedups(self) -> dict[int, dict[int, float]]:
+        """Returns each depth's throughput relative to depth 0, by bucket of batch sizes."""
+        rates = {size: self._rates(size) for size in self.costs.buckets if self.costs.is_known}
+        return {
+            size: {steps: rate / by_steps[0] for steps, rate in by_steps.items()}
+            for size, by_steps in rates.items()
+            if 0 in by_steps
+        }

@@ -1,5 +1,6 @@
 """The HTTP client for one engine. Every call has a deadline."""
 
+import asyncio
 import base64
 import json
 import os
@@ -40,6 +41,7 @@ CONTROL_DEADLINE_S = 300.0
 _ERROR_BY_STATUS = {400: EngineRefusalError, 404: MissingRouteError}
 # Engines with equal layouts share one object, which is fetched once and is quick to compare.
 _layouts: WeakValueDictionary[str, Layout] = WeakValueDictionary()
+_fetching: WeakValueDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakValueDictionary()
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
@@ -277,13 +279,15 @@ class EngineClient:
 
     async def layouts(self) -> dict[Role, Layout]:
         """Returns which slices of checkpoint tensors the engine's ranks hold, for each model."""
-        known = dict(_layouts)
-        reply = await self._ask(protocol.LayoutsQuery(known=list(known)))
-        known |= _layouts  # another engine's reply may have brought them meanwhile
-        for role, key in reply["ids"].items():
-            if key not in known:
-                known[key] = _layouts[key] = Layout.model_validate(reply["roles"][role])
-        return {role: known[key] for role, key in reply["ids"].items()}
+        ids = (await self.ask(protocol.LayoutsQuery(brief=True), protocol.Layouts)).ids
+        async with _fetching.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+            known = dict(_layouts)
+            if not known.keys() >= set(ids.values()):
+                reply = await self.ask(protocol.LayoutsQuery(known=list(known)), protocol.Layouts)
+                ids, new = reply.ids, {one.id: one for one in reply.roles.values()}
+                known |= new
+                _layouts.update(new)
+        return {role: known[key] for role, key in ids.items()}
 
     async def weight_digests(
         self, roles: Sequence[Role] | None = None, *, brief: bool = False

@@ -6,6 +6,14 @@ from itertools import zip_longest
 from typing import Any
 
 
+def _added(histograms: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    return tuple(map(sum, zip_longest(*histograms, fillvalue=0)))
+
+
+def _less(now: tuple[int, ...], then: tuple[int, ...]) -> tuple[int, ...]:
+    return _added([now, tuple(-count for count in then)])
+
+
 @dataclass(frozen=True)
 class AcceptCounts:
     """The number of verify steps, and of the draft tokens that they accepted."""
@@ -16,12 +24,17 @@ class AcceptCounts:
     """Entry k counts the verify steps that accepted exactly k drafts. It may be missing."""
     idle_steps: int = 0
     """Steps in which adaptive speculation drafted nothing. They do not count as verify steps."""
+    alone: tuple[int, ...] = ()
+    """Under lookup, the histogram of one greedy step of the network alone. It may be missing."""
 
     @classmethod
-    def binned(cls, histogram: Iterable[int], idle_steps: int = 0) -> "AcceptCounts":
+    def binned(
+        cls, histogram: Iterable[int], idle_steps: int = 0, alone: Iterable[int] = ()
+    ) -> "AcceptCounts":
         """Builds counts from a histogram of accepted draft tokens per verify step."""
         bins = tuple(histogram)
-        return cls(sum(bins), sum(k * steps for k, steps in enumerate(bins)), bins, idle_steps)
+        accepted = sum(k * steps for k, steps in enumerate(bins))
+        return cls(sum(bins), accepted, bins, idle_steps, tuple(alone))
 
     @classmethod
     def of_reply(cls, meta: Mapping[str, Any]) -> "AcceptCounts":
@@ -39,14 +52,15 @@ class AcceptCounts:
         return cls(
             sum(c.verify_steps for c in counts),
             sum(c.accepted for c in counts),
-            tuple(map(sum, zip_longest(*(c.histogram for c in counts), fillvalue=0))),
+            _added(c.histogram for c in counts),
             sum(c.idle_steps for c in counts),
+            _added(c.alone for c in counts),
         )
 
     def since(self, earlier: "AcceptCounts") -> "AcceptCounts":
         """Subtracts an earlier reading of the same cumulative histogram."""
-        bins = zip_longest(self.histogram, earlier.histogram, fillvalue=0)
-        return self.binned((now - then for now, then in bins), self.idle_steps - earlier.idle_steps)
+        bins, alone = _less(self.histogram, earlier.histogram), _less(self.alone, earlier.alone)
+        return self.binned(bins, self.idle_steps - earlier.idle_steps, alone)
 
     def first_drafts(self) -> "AcceptCounts":
         """Returns the counts as if each step had drafted only one token.
@@ -55,11 +69,15 @@ class AcceptCounts:
         """
         return self.binned((sum(self.histogram[:1]), sum(self.histogram[1:])))
 
+    def network_first_drafts(self) -> "AcceptCounts":
+        """Returns `first_drafts` without lookup, which would hide a dead network."""
+        return self.binned(self.alone) if any(self.alone) else self.first_drafts()
+
     @property
     def accept_length(self) -> float | None:
         """The mean number of tokens per verify step, or None if there was no verify step.
 
-        Unlike SGLang's figure this leaves out the prefill token, so a dead draft reads 1.0.
+        Unlike SGLang's figure this leaves out the prefill token, so accepting nothing reads 1.0.
         """
         return 1 + self.accepted / self.verify_steps if self.verify_steps else None
 

@@ -62,6 +62,8 @@ class ServerInfo(BaseModel, frozen=True):
     speculative_accept_threshold_single: float = 1.0
     speculative_accept_threshold_acc: float = 1.0
     specroll_traits: dict[str, bool] | None = None
+    specroll_reproducible: bool = False
+    """Whether a request's seed decides its tokens, whatever the draft."""
 
     @cached_property
     def traits(self) -> versions.Traits:
@@ -76,9 +78,14 @@ class ServerInfo(BaseModel, frozen=True):
         return max(self.dp_size, self.attn_dp_size)
 
     @property
-    def is_deterministic(self) -> bool:
-        """Whether it samples from a request's seed, which is 42 for all that bring none."""
-        return self.enable_deterministic_inference or self.rl_on_policy_target is not None
+    def samples_from_seeds(self) -> bool:
+        """Whether requests need seeds. Stock SGLang gives 42 to all that bring none."""
+        is_deterministic = self.enable_deterministic_inference or self.rl_on_policy_target
+        return bool(is_deterministic or self.specroll_reproducible)
+
+    @property
+    def is_float32(self) -> bool:
+        return self.dtype in ("float32", "float")
 
     @property
     def has_own_draft(self) -> bool:

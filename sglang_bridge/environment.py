@@ -1,8 +1,11 @@
-"""Sets environment variables for a while."""
+"""A process's surroundings: its environment variables, and where shared memory is."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+
+SHARED_MEMORY = Path("/dev/shm")
 
 
 @contextmanager

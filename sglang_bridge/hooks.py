@@ -14,16 +14,22 @@ MANAGER = "managers.scheduler_components.weight_updater.SchedulerWeightUpdaterMa
 _registered: set[str] = set()
 
 
-def wrap(hooks: Mapping[str, Hook]) -> None:
+def wrap(hooks: Mapping[str, Hook], *, required: bool = True) -> None:
     """Registers hooks, so that a call of `sglang.srt.<target>` becomes `hook(original, ...)`."""
     for target, hook in hooks.items():
         path = f"sglang.srt.{target}"
         HookRegistry.register(path, hook, HookType.AROUND)
-        _registered.add(path)
+        if required:
+            _registered.add(path)
+
+
+def unapplied(hooks: Mapping[str, Hook]) -> list[str]:
+    """Returns those of these hooks that SGLang could not apply."""
+    return [target for target in hooks if f"sglang.srt.{target}" not in HookRegistry._patched]
 
 
 def failed() -> list[str]:
-    """Returns the specroll hooks that SGLang could not apply.
+    """Returns the required hooks that SGLang could not apply.
 
     SGLang only logs such failures, so clients must ask for them.
     """
@@ -31,5 +37,5 @@ def failed() -> list[str]:
 
 
 def live() -> list[str]:
-    """Returns the specroll hooks that SGLang has applied."""
+    """Returns the required hooks that SGLang has applied."""
     return sorted(_registered & HookRegistry._patched)

@@ -1,12 +1,21 @@
-"""Finds the SGLang flags and variables under which an engine does not sample from its model."""
+"""Finds the SGLang flags and variables that change what an engine samples, or by which rule."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
 _THRESHOLDS = ("speculative-accept-threshold-single", "speculative-accept-threshold-acc")
+_ONE_UNDER_REJECTION = (*_THRESHOLDS, "speculative-eagle-topk", "pp-size", "pipeline-parallel-size")
+_SAMPLING_ALGORITHMS = ("EAGLE", "EAGLE3", "NEXTN")
+_OFF_UNDER_REJECTION = (
+    "enable-deterministic-inference",
+    "enable-multi-layer-eagle",
+    "enable-nvidia-megakernel",
+    "enable-watermark",
+    "rl-on-policy-target",
+)
 _FAKE_ACCEPTANCE = "SGLANG_SIMULATE_ACC_LEN"
 _FAKE_ROUTING = ("SGLANG_SIMULATE_UNIFORM_EXPERTS", "SGLANG_SIMULATE_ROUND_ROBIN_EXPERTS")
 
@@ -33,19 +42,39 @@ def _options_in(file: object) -> list[tuple[str, object]]:
     return []
 
 
-def lossy_flag(flags: Sequence[str], prefix: str = "--") -> str | None:
-    """Returns the problem and its fix, if `flags` change what speculation samples.
+def _value_in(flags: Sequence[str], name: str, prefix: str) -> object:
+    """Returns the word that follows a flag, or None if the flag is not given.
 
     As in SGLang, a flag may be abbreviated or in a `--config` file, and its last value counts.
     """
     options = list(_options(flags, prefix))
     if file := dict(options).get("config"):
         options = _options_in(file) + options
+    return next((value for given, value in reversed(options) if name.startswith(given)), None)
+
+
+def lossy_flag(flags: Sequence[str], prefix: str = "--") -> str | None:
+    """Returns the problem and its fix, if `flags` change what speculation samples."""
     for threshold in _THRESHOLDS:
-        values = [value for name, value in options if threshold.startswith(name)]
-        if values and _number(values[-1], 1) != 1:
-            return f"{prefix}{threshold} {values[-1]} changes what is sampled. Remove it"
+        value = _value_in(flags, threshold, prefix)
+        if _number(value, 1) != 1:
+            return f"{prefix}{threshold} {value} changes what is sampled. Remove it"
     return None
+
+
+def settings_allow_rejection(value_of: Callable[[str], object]) -> bool:
+    """Returns whether every SGLang, on every device, samples by rejection under some settings.
+
+    `value_of` is given a flag's name without its leading dashes.
+    """
+    if str(value_of("speculative-algorithm") or "EAGLE").upper() not in _SAMPLING_ALGORITHMS:
+        return False
+    numbers, switches = map(value_of, _ONE_UNDER_REJECTION), map(value_of, _OFF_UNDER_REJECTION)
+    return all(_number(n, 1) == 1 for n in numbers) and all(s in (None, False) for s in switches)
+
+
+def flags_allow_rejection(flags: Sequence[str]) -> bool:
+    return settings_allow_rejection(lambda name: _value_in(flags, name, "--"))
 
 
 def lossy_variable(environment: Mapping[str, str]) -> str | None:

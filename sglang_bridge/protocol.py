@@ -16,17 +16,19 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-VERSION = 3
+VERSION = 4
 QUERY_PREFIX = "specroll:"
 REFUSED = "Refused by specroll:"
 LOAD_FORMAT = "specroll"
 RESUME_PARAMETER = "specroll_resume"
 """In `custom_params`: how many of the last input tokens the request's grammar has seen already."""
 PIN_PARAMETER = "specroll_pin_steps"
-"""In `custom_params`: draft as many tokens as the engine started with, even if it is adaptive."""
+"""In `custom_params`: draft with the network alone, and as deep as the engine started with."""
 STAGING_DIR_VARIABLE = "SPECROLL_STAGING_DIR"
 ADMIN_KEY_VARIABLE = "SPECROLL_ADMIN_KEY"
 API_KEY_VARIABLE = "SPECROLL_API_KEY"
+REPRODUCIBLE_VARIABLE = "SPECROLL_REPRODUCIBLE"
+"""If it is 1, an engine samples from each request's seed alone, whatever its draft."""
 LIVENESS_ROUTE = "health_specroll"
 """SGLang asks for no key on a route that begins so."""
 
@@ -67,12 +69,12 @@ class Liveness(BaseModel, frozen=True):
 
 
 class DecodeStats(BaseModel, frozen=True):
-    """The throughput estimates of an engine that chooses its number of draft steps adaptively."""
+    """An engine's estimates of what its draft gains."""
 
     speedups: dict[int, dict[int, float]]
-    """Throughput relative to no speculation, by batch size (an upper bound) and step count."""
+    """If it adapts: throughput relative to depth 0, by batch size (an upper bound) and depth."""
     spent_s: float
-    """The decode time since the engine started, without stalls."""
+    """The time since the engine started of decoding, without stalls, and of the draft's prefill."""
     plain_s: float
     """The time that the same tokens would have taken without speculation."""
 
@@ -92,7 +94,15 @@ class DraftInfo(BaseModel, frozen=True):
     tokens: int
     """The tokens that a step verifies at that depth, including the one that is not drafted."""
     rule: str
-    """The name of the acceptance rule: `greedy` or `rejection`."""
+    """The name of the acceptance rule: `greedy`, `rejection` or `coupled`."""
+    adapts: bool = False
+    """Whether the number of steps varies. Under DP attention, SGLang's flags deny that."""
+    lookup: bool = False
+    """Whether lookup is mixed into the draft, for all requests but a probe's."""
+    blocks: bool = False
+    """Whether rejection sampling is by block verification."""
+    fallback: str | None = None
+    """Why the engine drafts as stock SGLang does, if it was asked to do otherwise."""
 
 
 class Handshake(BaseModel):
@@ -118,12 +128,16 @@ class Handshake(BaseModel):
     """None if the engine does not speculate."""
     accept_histogram: list[int]
     """Entry k counts the verify steps since the engine started that accepted k draft tokens."""
+    alone_histogram: list[int] = []
+    """Under lookup, how often the network alone would have had 0 and 1 first tokens accepted."""
     idle_steps: int
     """The steps since the engine started in which adaptive speculation drafted nothing."""
+    drafting_s: float = 0.0
+    """The seconds since then of the decode steps that a better draft would have made fewer."""
     simulates_acceptance: bool
     """Whether `SGLANG_SIMULATE_ACC_LEN` makes the engine fake its accept length."""
     decode_stats: DecodeStats | None
-    """The adaptive step policy's estimates, or None if the engine does not use that policy."""
+    """None unless SGLang's EAGLE worker runs the draft."""
     released: list[str]
     """The tags of the memory that the engine has offloaded, such as `weights`."""
 
@@ -235,6 +249,8 @@ class LayoutsQuery(BaseModel):
     ask: Literal["layouts"] = "layouts"
     known: list[str] = []
     """The ids of the layouts that the client has."""
+    brief: bool = False
+    """Whether to reply with ids alone."""
 
 
 class DigestsQuery(BaseModel):

@@ -61,6 +61,10 @@ class Traits(BaseModel, frozen=True):
     """Whether the resolved speculation flags are in the runtime context, not in `server_args`."""
     masks_on_cpu: Annotated[bool, Mark("0.5.18", "constrained/xgrammar_backend.py", '== "cpu"')]
     """Whether xgrammar's masks can be applied on a CPU."""
+    has_spec_log_probs: Annotated[
+        bool, Mark("0.5.18", "layers/logprob_processor.py", "def compute_spec_logprobs(")
+    ]
+    """Whether a verify step's log-probs come from a function of that name."""
     pads_cpu_batches: Annotated[
         bool, Mark("0.5.19", "model_executor/forward_batch_info.py", "get_cpu_graph_seq_len_fill")
     ]
@@ -81,8 +85,12 @@ class Traits(BaseModel, frozen=True):
     """Whether the cache can be flushed with requests waiting. If not, that kills the engine."""
     has_update_sessions: Annotated[bool, Mark("0.5.21", _UPDATER, "def begin_weight_update(")]
     """Whether weight updates go between a begin and an end call, and select target or draft."""
+    takes_proposals: Annotated[bool, Mark("0.5.21", _EAGLE, "def _verify_uses_greedy(")]
+    """Whether the plugin can draft a chain's tokens, for lookup and for rejection sampling."""
     resolves_settings: Annotated[bool, Mark("0.5.22", "runtime_context.py", "num_dp_ranks")]
     """Whether `dp_size` is read from the runtime context, and leaves out DP attention's ranks."""
+    verifies_blocks: Annotated[bool, Mark("0.5.22", _EAGLE, "use_block_verification")]
+    """Whether a GPU's rejection sampling can judge a chain as a whole."""
     returns_sampling_masks: Annotated[
         bool,
         Mark("0.5.22", "speculative/spec_sampling_mask.py", "validate_spec_sampling_mask_request"),
@@ -106,16 +114,22 @@ class Traits(BaseModel, frozen=True):
         bool, Mark("1.0", "speculative/eagle_post_verify_graphs.py", "EaglePostVerifyGraphs")
     ]
     """Whether the choice of accepted tokens can be replayed from a CUDA graph."""
+    has_megakernel: Annotated[
+        bool, Mark("1.0", "speculative/eagle_megakernel.py", "megakernel_enabled")
+    ]
+    """Whether a flag can put one kernel in the place of a draft's passes."""
+    honours_any_seed: Annotated[
+        bool, Mark("1.0", "sampling/sampling_params_pool.py", "def _any_row_with_seed(")
+    ]
+    """Whether a request's seed counts without deterministic inference."""
     has_schedule_planner: Annotated[
         bool, Mark("1.0", "managers/schedule_policies/planner.py", "def calc_priority(")
     ]
     """Whether the waiting queue's order is returned by a planner, and not sorted in place."""
+    has_pause_state: Annotated[bool, Mark("1.0", "managers/scheduler.py", "pause_state.paused")]
+    """Whether a scheduler keeps its pause in an object, and not in a flag of its own."""
     has_platform_updates: Annotated[bool, Mark("1.0.1", _UPDATER, "def plugin_weight_update(")]
     """Whether a platform's own transport can update weights, through a route of its own."""
-    samples_reduced_drafts: Annotated[
-        bool, Mark("1.0.1", "speculative/eagle_worker_v2.py", "draft_probs_to_target_vocab")
-    ]
-    """Whether rejection sampling works with a draft that has a reduced vocabulary."""
     flags_open_sessions: Annotated[bool, Mark(None, _UPDATER, "_weight_update_in_progress")]
     """Whether an open update session is a flag, as in miles' fork, and not an object."""
     has_post_process_route: Annotated[bool, Mark(None, _UPDATER, "def post_process_weights(")]
@@ -159,6 +173,14 @@ def installed() -> Traits:
     """
     package, release = installed_package(), Version(version("sglang"))
     return traits_where(lambda mark: mark.is_due(release) or mark.is_in(package))
+
+
+def takes_proposals() -> bool:
+    """Returns that trait of the installed SGLang. With none, engines are taken to be recent."""
+    try:
+        return installed().takes_proposals
+    except PackageNotFoundError:
+        return True
 
 
 def require_supported(url: str, reported: str) -> Version:

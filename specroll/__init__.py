@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from rollout import RolloutError as RolloutError
     from rollout import TaskError as TaskError
     from rollout import Trajectory as Trajectory
+    from rollout import json_tool as json_tool
     from rollout import read_prompts as read_prompts
+    from rollout import trl_reward as trl_reward
     from sglang_bridge.errors import EngineError as EngineError
     from specroll.config.settings import Config as Config
     from specroll.config.settings import load_config as load_config

@@ -19,8 +19,10 @@ MODULES = {
     "Session": "specroll.session.session",
     "TaskError": "rollout",
     "Trajectory": "rollout",
+    "json_tool": "rollout",
     "load_config": "specroll.config.settings",
     "read_prompts": "rollout",
+    "trl_reward": "rollout",
 }
 
 

@@ -3,11 +3,9 @@
 import math
 import random
 import re
-import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from types import NoneType
@@ -197,7 +195,8 @@ def iterate(
         _evaluate(session, held_out)
     # A CPU engine shares the host's memory with the trainer, and needs no flag to sleep.
     shares_memory = config.engine.offload or engine_device(config) == "cpu"
-    if shares_memory and not learner.rollouts_under_way:
+    # With staleness, engines sample meanwhile, or must score the last batch for the log-prob gap.
+    if shares_memory and not config.rollout.max_staleness:
         session.sleep()
     with session.capture(batch):
         learner.backward(batch)
@@ -219,7 +218,7 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
     config = with_models(config, *resolve_revisions(config, out if resume else None))
     learner = Learner(config, task.prompts)
     with Session(
-        config, policy=learner.policy, **task.functions, out=out, resume=resume
+        config, policy=learner.policy, **task.functions, out=out, resume=resume, save_at_stop=False
     ) as session:
         if session.load(learner.read):
             note(f"Resumed after step {session.step}.")
@@ -257,12 +256,7 @@ def _train(config: Config, task: Task, out: Path | None, *, resume: bool) -> Non
             if tried < session.step == learner.steps_begun and (
                 is_shared or not dist.is_initialized()
             ):
-                stopped = session.out / "stopped" / session.save(learner.write).name
-                if fsdp.is_first_rank() and isinstance(sys.exception(), HealthError):
-                    with suppress(OSError):
-                        shutil.rmtree(stopped)
-                        note("The checkpoint replaces the weights that were saved at the stop.")
-                        stopped.parent.rmdir()
+                session.save(learner.write)
     policy = session.out / "checkpoints" / f"{session.step:06d}" / "policy"
     note(f"Done. The run is in {session.out}, and its policy in {policy}.")
 

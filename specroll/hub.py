@@ -12,7 +12,8 @@ from specroll.errors import ConfigError
 from specroll_core.model_names import is_commit, split_revision
 
 TOKENIZER_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
-MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors")
+# A model's own code is run only under --trust-remote-code, which finds nothing without it.
+MODEL_FILES = (*TOKENIZER_FILES, "*.safetensors", "*.py")
 DRAFT_FILES = ("*.json", "*.safetensors", "pytorch_model*.bin")
 CONFIG_ONLY = ("config.json",)
 

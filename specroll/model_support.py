@@ -10,7 +10,8 @@ from draft.base import DraftKind, TrainedKind
 from draft.kinds import KINDS
 from rollout import TaskError
 from rollout.chat.chat_template import ChatTemplate
-from rollout.chat.syntax import call_syntax
+from rollout.chat.model_files import has_own_tokenizer
+from rollout.chat.syntax import call_syntax, tool_listing
 from specroll.errors import ConfigError
 from specroll_core.sglang_models import is_native
 from specroll_core.target_folder import TargetFolder
@@ -80,12 +81,21 @@ def _support(kind: DraftKind, target: TargetFolder) -> str:
     return "yes. Give one as draft.path, or a run distils one."
 
 
-def _call_format(folder: Path) -> str:
+def _turns(folder: Path) -> Iterator[str]:
+    """Yields how the model marks reasoning and calls tools."""
     try:
-        syntax = call_syntax(ChatTemplate(folder), "auto")
+        chat = ChatTemplate(folder)
+        yield f"Reasoning: between {chat.markers.start} and {chat.markers.end}, if it has any."
+        syntax = call_syntax(chat, "auto")
+        found = f"the {syntax.name} format, {syntax.evidence}."
+        if listing := tool_listing(chat, syntax).advice:
+            found += f" {listing}"
+        chat.require_tool_results()
+    except TaskError as error:
+        found = f"none. {error}"
     except Exception as error:  # each tokenizer class has errors of its own
-        return f"none. {error}" if isinstance(error, TaskError) else f"unknown ({error!r:.100})."
-    return f"the {syntax.name} format, {syntax.evidence}."
+        found = f"unknown ({error!r:.100})."
+    yield f"Tool calls: {found}"
 
 
 def describe(folder: Path) -> Iterator[str]:
@@ -95,7 +105,12 @@ def describe(folder: Path) -> Iterator[str]:
     yield f"Model: {target.architecture}, served by SGLang's {how}."
     for kind in KINDS.values():
         yield f"{kind.title} (draft.kind: {kind.name}): {_support(kind, target)}"
-    yield f"Tool calls: {_call_format(folder)}"
+    yield from _turns(folder)
+    if has_own_tokenizer(str(folder)):
+        yield (
+            "Tokenizer: specroll reads it without running its code. SGLang runs that code, so add "
+            "--trust-remote-code to engine.flags if you trust it."
+        )
     part = unproved_part(target)
     verified = f"all but {part}" if part else "every tensor"
     if target.is_block_fp8:

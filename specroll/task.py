@@ -91,8 +91,10 @@ def check_rollouts(
         raise TaskError(problem)
     settings, registered = settings or config.rollout, make_tools(tools)
     names = (config.task.reward, config.task.environment, config.task.group_reward)
-    reward, environment, group_reward = map(optional_function, names)
-    check_functions(reward, environment, group_reward)
+    reward, environment, group_reward, agent = map(optional_function, (*names, config.task.agent))
+    check_functions(reward, environment, group_reward, agent)
+    if agent:  # only running it would show its messages and tools
+        prompts, tools = [], []
     for prompt in () if environment else prompts:
         with _naming(prompt):
             own = registered if prompt.tools is None else tools_for_prompt(registered, prompt.tools)
@@ -155,11 +157,12 @@ class Task:
     group_reward: Callable[..., Any] | None
     held_out: dict[str, list[Prompt]]
     """The prompts that `eval.prompts` names, by name."""
+    agent: Callable[..., Any] | None = None
 
     @property
     def functions(self) -> dict[str, Any]:
         """The task's functions, as keyword arguments of `Session` and `RolloutManager`."""
-        names = ("tools", "reward", "environment", "group_reward")
+        names = ("tools", "reward", "environment", "group_reward", "agent")
         return {name: getattr(self, name) for name in names}
 
     @classmethod
@@ -173,24 +176,26 @@ class Task:
                 environment has no reward and nothing else gives one.
         """
         data, task = config.data, config.task
-        scorers = (task.reward, task.environment, task.group_reward)
+        scorers = (task.reward, task.environment, task.group_reward, task.agent)
         if data.prompts is None or not any(scorers):
             raise ConfigError(
                 "Set data.prompts to a file of prompts, and task.reward to a function or "
-                "task.environment to a class."
+                "task.environment to a class, or task.agent to an agent."
             )
         tools = tools_named(task.tools)
         make_tools(tools)  # refuses a bad tool before any model is loaded
         read = partial(data.read, labels_optional=task.reward is None)
         prompts = read(data.prompts)
         held_out = {name: read(source) for name, source in config.eval.prompts.items()}
-        reward, environment, group_reward = map(optional_function, scorers)
-        reward_functions(reward, environment, group_reward)
-        return cls(prompts, tools, reward, environment, group_reward, held_out)
+        reward, environment, group_reward, agent = map(optional_function, scorers)
+        reward_functions(reward, environment, group_reward, agent)
+        return cls(prompts, tools, reward, environment, group_reward, held_out, agent)
 
     def check(self, config: Config) -> None:
         """Raises `TaskError` for the first prompt on which a run with `config` would fail."""
-        for function in reward_functions(self.reward, self.environment, self.group_reward):
+        for function in reward_functions(
+            self.reward, self.environment, self.group_reward, self.agent
+        ):
             check_returns(function)
         check_rollouts(config, self.prompts, self.tools, is_scored=True)
         for prompts in self.held_out.values():

@@ -25,3 +25,10 @@ def context_length(raw: dict[str, Any]) -> int:
 def dtype_of(raw: dict[str, Any]) -> Any:
     """Returns a Hugging Face config's `dtype` or `torch_dtype`, or None if it has neither."""
     return raw.get("dtype") or raw.get("torch_dtype")
+
+
+def window_in(fields: dict[str, Any]) -> Any:
+    """Returns the sliding window that a config turns on. Many have an unused `sliding_window`."""
+    kinds = fields.get("layer_types")
+    is_used = "sliding_attention" in kinds if kinds else fields.get("use_sliding_window")
+    return fields.get("sliding_window") if is_used else None

@@ -82,7 +82,8 @@ def shared_engine(engine_pool):
 
 @pytest.fixture
 def engine(qwen3, shared_engine):
-    return shared_engine(qwen3)
+    """Its episodes depend only on their seeds, so a test cannot meet a rare one by chance."""
+    return shared_engine(qwen3, reproducible=True)
 
 
 @pytest.fixture

@@ -2,9 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sglang_bridge.protocol import Shard
@@ -16,6 +20,8 @@ _MAX_SHARE = 0.5
 """A delta with more than this share of a bucket's bytes is slower to apply than the bucket."""
 _MAX_ELEMENTS = 2**31
 _POSITION_BYTES = 4
+_ELEMENTS_IN_CACHE = 2**21
+_SAMPLES = 2**16
 
 
 @dataclass(frozen=True)
@@ -26,20 +32,58 @@ class Patch:
     base: Mapping[Shard, str]
 
 
+def _changed(new: NDArray[Any], old: NDArray[Any]) -> NDArray[np.intp]:
+    """Returns where two arrays differ. Searching groups of eight first is twice as fast."""
+    differs = np.zeros(-(-len(new) // 8), np.uint64)
+    np.not_equal(new, old, out=differs.view(bool)[: len(new)])
+    groups = np.flatnonzero(differs != 0)
+    inside = np.flatnonzero(differs.take(groups).view(bool))
+    return groups.take(inside >> 3) << 3 | inside & 7
+
+
+def _update_on_host(new: Tensor, old: Tensor) -> tuple[NDArray[np.int32], NDArray[Any]]:
+    """Writes `new` over `old`, and returns the positions and values that changed."""
+    positions, values = [np.empty(0, np.int32)], [new.numpy()[:0]]
+    for start in range(0, len(new), _ELEMENTS_IN_CACHE):
+        ours, theirs = (one.numpy()[start : start + _ELEMENTS_IN_CACHE] for one in (new, old))
+        changed = _changed(ours, theirs)
+        values.append(ours.take(changed))
+        theirs[changed] = values[-1]
+        positions.append(np.add(changed, start, dtype=np.int32, casting="unsafe"))
+    return np.concatenate(positions), np.concatenate(values)
+
+
 class _Copy:
     """Some shards of one dtype, end to end in host memory, as the last sync read them."""
 
-    def __init__(self, shards: list[Shard], flat: Tensor) -> None:
+    def __init__(self, shards: list[Shard], pieces: list[Tensor]) -> None:
         self.digests: dict[Shard, str] = {}
-        self._flat = flat.cpu()
+        self._flat = torch.cat(pieces).cpu()
         self._keys = torch.tensor([shard_key(shard) for shard in shards])
         self._bounds = torch.tensor([0, *(shard.numel for shard in shards)]).cumsum(0)
 
-    def replace(self, flat: Tensor) -> Delta | None:
-        """Takes on new values, and returns what changed, or None if that is too much."""
+    def _is_too_much(self, count: int) -> bool:
+        size = count * (_POSITION_BYTES + self._flat.itemsize)
+        return size > _MAX_SHARE * self._flat.nbytes or len(self._flat) >= _MAX_ELEMENTS
+
+    def replace(self, pieces: list[Tensor]) -> Delta | None:
+        """Takes on each shard's new values, and returns what changed, unless that is too much."""
+        if not pieces[0].is_cpu:
+            return self._replace_from_gpu(torch.cat(pieces))
+        olds, step = self._flat.split([len(one) for one in pieces]), len(self._flat) // _SAMPLES | 1
+        sampled = (new[::step] != old[::step] for new, old in zip(pieces, olds, strict=True))
+        if self._is_too_much(step * sum(int(differs.sum()) for differs in sampled)):
+            torch.cat(pieces, out=self._flat)
+            return None
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # torch's kernels are slower
+            positions, values = zip(*threads.map(_update_on_host, pieces, olds), strict=True)
+        counts = torch.tensor([len(one) for one in positions])
+        joined = (torch.from_numpy(np.concatenate(parts)) for parts in (positions, values))
+        return Delta(torch.stack([self._keys, counts], 1), *joined)
+
+    def _replace_from_gpu(self, flat: Tensor) -> Delta | None:
         differs = flat != self._flat.to(flat.device)
-        size = int(differs.count_nonzero()) * (_POSITION_BYTES + flat.itemsize)
-        if size > _MAX_SHARE * flat.nbytes or len(flat) >= _MAX_ELEMENTS:
+        if self._is_too_much(int(differs.count_nonzero())):
             self._flat.copy_(flat)
             return None
         changed = differs.nonzero()[:, 0]
@@ -73,14 +117,14 @@ class DeltaEncoder:
         base: dict[Shard, str] = {}
         whole: set[str] = set()
         for shards in by_dtype.values():
-            flat = torch.cat([as_integers(s).flatten() for s in loaded_slices(shards, bucket)])
+            pieces = [as_integers(s).flatten() for s in loaded_slices(shards, bucket)]
             copy = self._earlier.pop(tuple(shards), None)
-            if copy and (delta := copy.replace(flat)):
+            if copy and (delta := copy.replace(pieces)):
                 tensors |= delta.tensors(str(len(self._copies)))
                 base |= copy.digests
             else:
                 whole.update(shard.name for shard in shards)
-            self._copies[tuple(shards)] = copy = copy or _Copy(shards, flat)
+            self._copies[tuple(shards)] = copy = copy or _Copy(shards, pieces)
             copy.digests = {shard: digests[shard] for shard in shards}
         # Float32 norms and FP8 scales change throughout, and travel whole beside the deltas.
         return Patch(tensors | {name: bucket[name] for name in whole}, base) if base else None

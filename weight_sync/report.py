@@ -70,6 +70,8 @@ class EngineReport:
     """Whether the verdict covers a draft, which may be MTP layers."""
     sent_bytes: int = 0
     """The bytes of weights and deltas that an engine with the plugin was sent."""
+    overhead_s: float = 0.0
+    """About how long the engine took over digests and the draft, which a bare push is spared."""
 
     @property
     def drifted(self) -> tuple[str, ...]:

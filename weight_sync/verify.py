@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from sglang_bridge.protocol import Digests, Layout, Role, Shard, TargetModelInfo, WeightDigests
-from sglang_bridge.weights.digest import MAP_TENSOR, Drift, digests, loaded_slices
+from sglang_bridge.weights.digest import BESIDE_WEIGHTS, Drift, digests, loaded_slices
 from sglang_bridge.weights.tensors import Tensors
 from sglang_bridge.weights.validate import WeightMismatchError, left_out, peaks
 from weight_sync.distributed import is_follower
@@ -96,7 +96,7 @@ def drift_between(role: Role, layout: Layout, expected: Digests, actual: Digests
     names = _differing(layout, expected.shards, actual.shards)
     names += [name for name, digest in actual.opaque.items() if digest != expected.opaque.get(name)]
     names += [name for name in actual.stale if name not in expected.stale]
-    weights = {*(shard.name for shard in layout.shards), *actual.opaque} - {MAP_TENSOR}
+    weights = {*(shard.name for shard in layout.shards), *actual.opaque} - BESIDE_WEIGHTS
     return Drift(role, tuple(names), weights <= set(names)) if names else None
 
 

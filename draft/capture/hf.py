@@ -43,15 +43,16 @@ class ForwardPass:
 
         `window` has the positions to keep, by default all.
         """
-        tokens = self.input_ids.flatten()[rows].cpu()
+        tokens, history = self.input_ids.flatten()[rows].cpu(), None
         if window is not None and len(window) <= sampled[-1]:
-            tokens, sampled, chosen = Window.of(tokens, sampled, window)
+            history = tokens
+            tokens, sampled, chosen = Window.of(history, sampled, window)
             window, masks = window[: len(tokens)], masks.take(chosen)
             rows = rows[window]
         else:
             window = None
         aux, final = self.aux[rows], self.final[rows[sampled - 1]]
-        return Features(tokens, aux, sampled, final, masks, self.logit_transform, window)
+        return Features(tokens, aux, sampled, final, masks, self.logit_transform, window, history)
 
 
 def _decoder_of(model: Any) -> tuple[nn.Module, nn.ModuleList]:
@@ -212,7 +213,8 @@ class HuggingFaceTarget:
                 return
             final = states.pop("final").flatten(0, 1)
             # With a device map, the layers are on different GPUs.
-            aux = torch.cat([states.pop(at).to(final.device) for at in layers], -1).flatten(0, 1)
+            inputs = [states.pop(at).to(final.device).flatten(0, 1) for at in layers]
+            aux = torch.cat(inputs, -1) if layers else final[:, :0]
             logits = getattr(output, "logits", None)
             if (input_ids := args[0] if args else kwargs.get("input_ids")) is not None:
                 logits = None if logits is None else logits.detach()

@@ -43,12 +43,14 @@ class SequenceStates:
             masks: The grammar's mask at each of those positions. None allows every token.
         """
         masks = masks or TokenMasks.unconstrained(len(sampled))
-        tokens, positions = self.tokens[: int(sampled[-1]) + 1 if len(sampled) else 0], None
+        tokens = self.tokens[: int(sampled[-1]) + 1 if len(sampled) else 0]
+        positions = history = None
         if self.positions is not None:
             tokens, sampled, chosen = Window.of(self.tokens, sampled, self.positions)
             masks, positions = masks.take(chosen), self.positions[: len(tokens)]
+            history = self.tokens
         aux, final = self.aux[: len(tokens)].clone(), self.final[sampled - 1]
-        return Features(tokens, aux, sampled, final, masks, positions=positions)
+        return Features(tokens, aux, sampled, final, masks, positions=positions, history=history)
 
 
 class MegatronTarget:

@@ -18,6 +18,7 @@ from draft.eagle3.rope import SCALINGS, Rope
 from specroll_core.atomic import atomic_file
 from specroll_core.errors import DraftError
 from specroll_core.model_config import HEAD
+from specroll_core.proposal import GATE_TENSOR, default_gate
 from specroll_core.target_folder import TargetFolder
 from specroll_core.vocab import VocabMap
 from specroll_core.weight_files import write_atomically
@@ -33,7 +34,7 @@ class Draft(BaseDraft):
 
     Attributes:
         config: The architecture.
-        weights: The network's tensors, by their names in a checkpoint.
+        weights: The network's tensors, by their names in a checkpoint. The gate may be left out.
         vocab: The target token of each row of the draft's head.
         version: A number that rises each time training publishes a draft.
 
@@ -46,6 +47,8 @@ class Draft(BaseDraft):
     config: DraftConfig
 
     def __post_init__(self) -> None:
+        if GATE_TENSOR not in self.weights:
+            object.__setattr__(self, "weights", {**self.weights, GATE_TENSOR: default_gate()})
         expected = Eagle3.shapes(self.config) | {"d2t": (self.config.draft_vocab_size,)}
         found = {name: tuple(tensor.shape) for name, tensor in self.tensors().items()}
         for name in sorted(expected.keys() | found.keys()):

@@ -1,9 +1,9 @@
 """Defines a draft's config, and writes it as the `config.json` that SGLang reads."""
 
 from math import gcd
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
 
 from draft.base import DraftShape
 from specroll_core.errors import DraftError
@@ -59,6 +59,8 @@ class DraftConfig(DraftShape, frozen=True):
     """Whether the residual stream starts after `hidden_norm`. Serving that takes the plugin."""
     norm_output: bool = False
     """Whether the next draft step reads the hidden state after the final norm."""
+    sliding_window: Annotated[int, Field(gt=1)] | None = None
+    """How many positions each step attends to, its own included. None means all."""
     dtype: str = "bfloat16"
     """The dtype in which SGLang serves the draft by default. It must match the target's."""
     aux_layers: tuple[int, ...] | None = None
@@ -142,6 +144,8 @@ class DraftConfig(DraftShape, frozen=True):
             "hidden_act": "silu",
             "tie_word_embeddings": False,
         }
+        if self.sliding_window:
+            raw["use_sliding_window"] = True
         if self.aux_layers:  # the config names layer outputs, and output k is input k + 1
             raw["eagle_config"] = {AUX_KEY: [layer - 1 for layer in self.aux_layers]}
         return raw

@@ -4,83 +4,87 @@ A chain is trained up to and including the step at which verification would fail
 uses the steps after that, so depth costs only as much as the draft can make use of.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from draft.eagle3.model import Context
 from draft.eagle3.replay import Replay
+from draft.eagle3.unroll import Support, cross_entropies
 from draft.features import Features
 from specroll_core.vocab import VocabMap
 
 STEP_DECAY = 0.8
+CROSS_ENTROPY_WEIGHT = 0.1
+"""Beside the total variation, which gives next to no gradient to a token that the draft misses."""
+NETWORK_WEIGHT = 0.03
+"""Of the network's own cross-entropy. Without it, the network leaves repetitive text wholly to
+lookup, and is then of no use to an engine that has none."""
 _LIKELY = 0.5
-
-
-class _SoftCrossEntropy(torch.autograd.Function):
-    """Computes the sum of cross-entropies against the teacher's probabilities.
-
-    It keeps one tensor of the logits' size for the backward pass, where autograd keeps three.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, teacher: Tensor) -> Tensor:
-        log_probs = logits.log_softmax(-1, torch.float32)
-        loss: Tensor = -torch.linalg.vecdot(teacher, log_probs).sum()
-        ctx.gradient = log_probs.exp_().sub_(teacher).to(logits.dtype)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
-        return ctx.gradient.mul_(scale), None
 
 
 class Eagle3Objective(Replay):
     """Adds training to the replay, which makes it a `draft.base.Objective`."""
 
-    @torch.no_grad()
-    def _is_accepted(self, logits: Tensor, target: Tensor, wanted: Tensor) -> Tensor:
+    def _losses(self, logits: Tensor, proposal: Tensor, teacher: Tensor) -> Tensor:
+        losses = cross_entropies(proposal, teacher)
+        if self._drafting.rule.samples:
+            # The total variation is the chance that a sampled token is rejected.
+            losses = (teacher - proposal).relu().sum(1) + CROSS_ENTROPY_WEIGHT * losses
+        if self._drafting.lookup:
+            alone = cross_entropy(logits.float(), teacher[:, : logits.shape[1]], reduction="none")
+            losses = losses + NETWORK_WEIGHT * alone
+        return losses
+
+    def _is_accepted(self, proposal: Tensor, teacher: Tensor, wanted: Tensor) -> Tensor:
         """Returns whether each step proposes the policy's token, so that its chain goes on."""
-        own = logits.gather(1, wanted[:, None])
-        is_proposed = (logits > own).sum(1) < self._drafting.topk
+        own = proposal.gather(1, wanted[:, None])
+        is_proposed = (proposal > own).sum(1) < self._drafting.topk
         rule = self._drafting.rule
         if not rule.samples:
             return is_proposed
         # A threshold, and not a draw, so that a resumed run repeats.
-        return is_proposed | (rule.chances(logits, target, wanted, self._temperature) > _LIKELY)
+        return is_proposed | (rule.chances(proposal, teacher, wanted) > _LIKELY)
 
-    def _chunk(self, features: Features, context: Context, anchors: Tensor) -> tuple[Tensor, float]:
-        """Returns the weighted loss, and the sum of its weights."""
+    def _chunk(
+        self, features: Features, support: Support, context: Context, anchors: Tensor
+    ) -> Tensor:
+        """Runs the backward pass of the weighted loss, and returns [loss, sum of weights]."""
         chains = self._chains(features, anchors)
-        teacher, teacher_rows = self._teacher(features, chains)
+        teacher, teacher_rows = self._teacher(features, support, chains)
         branches = self._branches(features, context, anchors)
         live = torch.arange(len(anchors), device=self._device)
         goes_on = torch.ones_like(live, dtype=torch.bool)
-        loss, weight = teacher.new_zeros(()), 0.0
+        total, weight, outputs, gradients = teacher.new_zeros(()), 0.0, [], []
         for step, wanted in enumerate(chains.wanted):
             kept = (goes_on & (wanted[live] >= 0)).nonzero()[:, 0]
             if not len(kept):
                 break
             live = live[kept]
-            branches, logits = self._step(branches.take(kept), chains.read[step, live])
+            branches, states = self._step(branches.take(kept), chains.read[step, live])
+            # Each step has its own backward pass through the head, so its distributions are freed.
+            leaf = states.detach().requires_grad_()
+            logits = self._logits(leaf)
+            proposal = self._proposal(logits, support, chains.lengths[step, live])
             target = teacher[teacher_rows[step, live]]
-            loss = loss + STEP_DECAY**step * _SoftCrossEntropy.apply(self._served(logits), target)
-            weight += STEP_DECAY**step * len(live)
-            goes_on = self._is_accepted(logits, target, wanted[live])
-        return loss, weight
+            loss = STEP_DECAY**step * self._losses(logits, proposal, target).sum()
+            loss.backward()
+            outputs.append(states)
+            gradients.append(leaf.grad)
+            total, weight = total + loss.detach(), weight + STEP_DECAY**step * len(live)
+            goes_on = self._is_accepted(proposal.detach(), target, support.column_of[wanted[live]])
+        if outputs:
+            torch.autograd.backward(outputs, gradients)
+        return torch.stack([total, total.new_tensor(weight)])
 
     @torch.enable_grad()
     def backward(self, features: Features, anchors: Tensor) -> Tensor:
         """Runs each chunk's backward pass before the next chunk begins."""
-        context = self._context(features, int(anchors.max()) + 1)
+        context, support = self._context(features, int(anchors.max()) + 1), self._support(features)
         leaves = Context(*(tensor.detach().requires_grad_() for tensor in context))
         sums = torch.zeros(2, device=self._device)
         for chunk in self._chunks(anchors):
-            loss, weight = self._chunk(features, leaves, chunk)
-            if weight:
-                loss.backward()
-                sums += torch.stack([loss.detach(), loss.new_tensor(weight)])
+            sums += self._chunk(features, support, leaves, chunk)
         if leaves.fused.grad is not None:
             torch.autograd.backward(context, [leaf.grad for leaf in leaves])
         return sums

@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from draft.eagle3.config import DraftConfig
 from draft.eagle3.rope import Rope
 from specroll_core.attention import without_cudnn
+from specroll_core.proposal import default_gate
 
 
 class Context(NamedTuple):
@@ -33,6 +34,8 @@ class Branches(NamedTuple):
     keys: Tensor
     values: Tensor
     visible: Tensor
+    key_positions: Tensor | None = None
+    """The position of each key, which only a sliding window needs."""
 
     @classmethod
     def at(cls, context: Context, anchors: Tensor, offset: int = 0) -> "Branches":
@@ -155,6 +158,7 @@ class Eagle3(nn.Module):
         self.layers = nn.ModuleDict({str(i): _Layer(config, reads_embedding=False) for i in later})
         self.norm = nn.RMSNorm(width, config.rms_norm_eps)
         self.lm_head = _linear(width, config.draft_vocab_size)
+        self.lookup_gate = nn.Parameter(default_gate(trusts_network=False))
 
     @torch.no_grad()
     def attend_to_own_token(self) -> "Eagle3":
@@ -198,17 +202,21 @@ class Eagle3(nn.Module):
 
         `embeddings` is [branches, hidden], for the token that each branch reads.
         """
-        layer, (step, anchors, hidden, keys, values, visible) = self.midlayer, branches
+        layer, (step, anchors, hidden, keys, values, visible, places) = self.midlayer, branches
         inputs, positions = layer.join(embeddings, hidden), anchors + step
         if step:  # the first step's key is the context's last
             key, value = layer.self_attn.keys_and_values(inputs, positions, self.rope)
             keys, values = torch.cat([keys, key]), torch.cat([values, value])
             own = torch.eye(len(anchors), dtype=torch.bool, device=anchors.device)
             visible = torch.cat([visible, own], 1)
+        if window := self.config.sliding_window:
+            assert places is not None
+            places = torch.cat([places, positions]) if step else places
+            visible = visible & (places > positions[:, None] - window)
         if self.config.norm_before_residual:
             hidden = inputs[:, self.config.hidden_size :]
         hidden = hidden + layer.self_attn(inputs, positions, self.rope, keys, values, visible)
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         output = self.norm(hidden)
         hidden = output if self.config.norm_output else hidden
-        return Branches(step + 1, anchors, hidden, keys, values, visible), output
+        return Branches(step + 1, anchors, hidden, keys, values, visible, places), output

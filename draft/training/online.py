@@ -18,17 +18,18 @@ from draft.base import BaseDraft, TargetWeights
 from draft.drafting import Drafting, LossConfig
 from draft.features import FeatureBuffer, Features
 from draft.training import state as training_state
-from draft.training.schedule import Payback, TimeBudget
+from draft.training.schedule import DraftUse, Payback, Round, TimeBudget
 from draft.training.trainer import SEQUENCES_PER_UPDATE, DraftTrainer, Score
 from specroll_core.errors import DraftError
 
 _HELD_OUT_SHARE = 0.25
-# A round that trains makes at least this many updates, or scoring would take most of its time.
-_MIN_UPDATES = 4
 _COUNT_DECAY = 0.7
 _MIN_COVERAGE_GAIN = 0.005
 # A candidate that is a little worse is usually noise, and training goes on from it.
 _DIVERGED_SHARE = 0.8
+# The updates over which a new network's learning rate rises to its peak, and then falls.
+_WARM_UP_UPDATES, _NEW_UPDATES = 16, 2000
+_UPDATES_AS_NEW = "updates_as_new"
 
 
 class OnlineSettings(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
@@ -90,10 +91,30 @@ class UpdateResult:
         return self.by_rule.get(REJECTION.name)
 
 
+def _has_diverged(served: Score, candidate: Score) -> bool:
+    return candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1)
+
+
+def _prompt_of(features: Features) -> tuple[int, ...]:
+    return tuple(features.tokens[: features.sampled[0]].tolist())
+
+
+def _split(fresh: list[Features]) -> tuple[list[Features], list[Features]]:
+    """Returns the sequences to train on, and those to hold out, which are the last ones.
+
+    A gain on a prompt that was trained on would not last, so the two share none if they can.
+    """
+    first_held = len(fresh) - math.ceil(len(fresh) * _HELD_OUT_SHARE)
+    recent, held_out = fresh[:first_held], fresh[first_held:]
+    prompts = set(map(_prompt_of, held_out))
+    return [item for item in recent if _prompt_of(item) not in prompts] or recent, held_out
+
+
 class OnlineDraft:
     """Trains a draft on the policy's latest features, within a time budget.
 
     In each iteration, pass the features to `observe`, call `update` once, and serve `current`.
+    If you then call `review`, it prices training better, and says when no features are needed.
 
     Args:
         draft: The draft to start from.
@@ -102,12 +123,15 @@ class OnlineDraft:
         steps: The engines' draft steps.
         topk: The branches that each of those steps keeps. Above 1, the engines draft a tree.
         draft_tokens: The tokens of such a tree that the engines verify.
-        rejection_sampling: Whether the engines use rejection sampling.
-        drafting: Those four as one value, which replaces them.
+        rejection_sampling: Whether the engines use rejection sampling. By default a chain does.
+        lookup: Whether the engines mix lookup into a chain.
+        drafting: Those five as one value, which replaces them.
         temperature: The policy's sampling temperature.
         seed: The seed for choosing sequences and positions to train on.
+        peak_rate: For an untrained draft, the learning rate of its first updates. It falls to that
+            of `settings` as the draft learns.
         group: A data-parallel process group. Each rank then observes different data, and `update`,
-            `save` and `resume` are collective.
+            `review`, `save` and `resume` are collective.
 
     Attributes:
         current: The draft that the engines should serve.
@@ -126,15 +150,19 @@ class OnlineDraft:
         steps: int = 3,
         topk: int = 1,
         draft_tokens: int | None = None,
-        rejection_sampling: bool = False,
+        rejection_sampling: bool | None = None,
+        lookup: bool = True,
         drafting: Drafting | None = None,
         temperature: float = 1.0,
         seed: int = 0,
+        peak_rate: float | None = None,
         group: Any = None,
     ) -> None:
         if not temperature > 0:
             raise DraftError("`temperature` must be above 0.")
-        drafting = drafting or Drafting(steps, topk, draft_tokens, rule_for(rejection_sampling))
+        rejects = topk == 1 if rejection_sampling is None else rejection_sampling
+        rule = rule_for(rejects, couples=topk > 1)
+        drafting = drafting or Drafting(steps, topk, draft_tokens, rule, lookup and topk == 1)
         self.current = draft
         self._settings = settings or OnlineSettings()
         self._steps = drafting.steps
@@ -143,8 +171,13 @@ class OnlineDraft:
         )
         self._replicas = self._trainer.replicas
         self._buffer = FeatureBuffer(self._settings.buffer_mb * 2**20)
-        self._budget = TimeBudget(self._settings.time_share)
-        self._payback = Payback(self._settings.payback_iterations, self._settings.time_share)
+        share = self._settings.time_share
+        self.budget = TimeBudget(share)
+        self._payback = Payback(self._settings.payback_iterations, share, self._steps)
+        self._peak_rate, self._payback.is_new = peak_rate, peak_rate is not None
+        self._updates = 0
+        self._is_due: bool | None = share > 0
+        """Whether the next `update` runs a round. None until the last one has been reviewed."""
         self._counts = torch.zeros(draft.config.vocab_size)
         self._unobserved = torch.zeros_like(self._counts)
         self._fresh = 0
@@ -188,19 +221,27 @@ class OnlineDraft:
         if gain > _MIN_COVERAGE_GAIN * self._counts.sum():
             self._trainer.remap(better)
 
+    def _learning_rate(self) -> float:
+        rate = self._settings.learning_rate
+        if self._peak_rate:
+            rate = max(rate, self._peak_rate * (1 - self._updates / _NEW_UPDATES))
+            rate *= min(1, (self._updates + 1) / _WARM_UP_UPDATES)
+        return rate
+
     def _train(
         self, recent: list[Features], older: list[Features], is_over: Callable[[], bool]
     ) -> list[float | None]:
         """Trains until `is_over` holds on any rank, and returns each update's loss."""
         losses: list[float | None] = []
         while len(losses) < self._settings.max_updates:
-            if len(losses) >= _MIN_UPDATES and self._replicas.any(is_over()):
+            if losses and self._replicas.any(is_over()):
                 break
             # Take at least half from the latest iteration, however much older data there is.
             chosen = self._trainer.choose(recent, SEQUENCES_PER_UPDATE // 2)
             others = [item for item in recent + older if item not in chosen]
             chosen += self._trainer.choose(others, SEQUENCES_PER_UPDATE - len(chosen))
-            losses.append(self._trainer.update(chosen, self._settings.learning_rate))
+            losses.append(self._trainer.update(chosen, self._learning_rate()))
+            self._updates += 1
         return losses
 
     def _select_draft(
@@ -211,7 +252,7 @@ class OnlineDraft:
         publish = dropped < len(losses) and candidate.accept_length >= served.accept_length
         if publish:
             self.current = self._trainer.snapshot(before.version + 1)
-        elif candidate.accept_length - 1 < _DIVERGED_SHARE * (served.accept_length - 1):
+        elif _has_diverged(served, candidate):
             self._trainer.return_to(before)
         return UpdateResult(
             **asdict(candidate if publish else served),
@@ -227,66 +268,75 @@ class OnlineDraft:
         recent: list[Features],
         older: list[Features],
         latest_counts: Tensor,
-        rollout_s: float,
         until: Callable[[], bool] | None,
-    ) -> UpdateResult:
-        """Scores the current draft, and trains it unless it is good enough or that does not pay."""
-        budget, left_s = self._budget, self._budget.left_s
-        has_time = self._settings.time_share > 0 if until else budget.is_open
-        if not (self._replicas.any(bool(held_out)) and self._replicas.all(has_time)):
-            return UpdateResult()
+    ) -> tuple[UpdateResult, Round]:
+        """Scores the current draft, and trains it unless it is good enough."""
+        budget, left_s = self.budget, self.budget.left_s
         served = self._trainer.score(held_out, self.current)
-        scoring_s = left_s - budget.left_s
-        is_good = served.accept_length - 1 >= self._settings.good_acceptance * self._steps
-        is_funded = self._payback.allows(served.accept_length, budget.idle_s, rollout_s)
-        if (
-            is_good
-            or not self._replicas.all(bool(until) or is_funded)
-            or not self._replicas.any(bool(recent or older))
-        ):
-            return UpdateResult(**asdict(served))
+        length, scoring_s = served.accept_length, left_s - budget.left_s
+        is_good = length - 1 >= self._settings.good_acceptance * self._steps
+        if is_good or not self._replicas.any(bool(recent or older)):
+            return UpdateResult(**asdict(served)), Round(length, length, scoring_s)
         self._update_vocabulary(latest_counts)
-        losses = self._train(recent, older, until or (lambda: budget.left_s <= scoring_s))
+        start_s = budget.left_s
+        # At least as long as the two scores, which would otherwise take most of the round.
+        stop_s = start_s - max(2 * scoring_s, min(start_s - scoring_s, self._payback.training_s))
+        losses = self._train(recent, older, until or (lambda: budget.left_s <= stop_s))
+        training_s = start_s - budget.left_s
         candidate = self._trainer.score(held_out)
         result = self._select_draft(served, candidate, losses)
-        if not until:
-            cost_s = left_s - budget.left_s
-            self._payback.record(served.accept_length, candidate.accept_length, cost_s, rollout_s)
-        return result
+        # What has been discarded is no loss for later rounds to make up.
+        reached = length if _has_diverged(served, candidate) else candidate.accept_length
+        return result, Round(length, reached, left_s - budget.left_s - training_s, training_s)
+
+    def review(self, use: DraftUse) -> bool:
+        """Takes an iteration's use of the draft, after its `update`.
+
+        Returns:
+            Whether the next `update` will run a round. If not, it needs no features.
+        """
+        self._payback.settle(use)
+        self._is_due = self._replicas.all(self.budget.is_open and self._payback.is_due)
+        return self._is_due
 
     def update(
         self, *, rollout_s: float | None = None, until: Callable[[], bool] | None = None
     ) -> UpdateResult:
-        """Trains within the time budget, and replaces `current` if the result is no worse.
+        """Runs a round if one is due: trains, and replaces `current` if the result is no worse.
 
         The two are compared on the last quarter of the newly observed sequences, which is held out
         until the next round.
 
         Args:
-            rollout_s: The seconds of the last rollout, which a better draft would shorten. By
-                default, all the time since the last round.
+            rollout_s: Without `review`, the seconds of the last rollout that a better draft would
+                shorten. By default, all the time between rounds.
             until: For a round on idle hardware, which costs nothing: a function that returns true
                 once the round should end. It replaces the time budget.
         """
+        if until:
+            self._is_due = self._settings.time_share > 0
+        elif self._is_due is None:
+            self.review(DraftUse(rollout_s or self.budget.idle_s))
         items = list(self._buffer.items)
         first_fresh = max(0, len(items) - self._fresh)
-        # Hold out the last ones, so that samples of one prompt mostly fall on the same side.
-        first_held = len(items) - math.ceil((len(items) - first_fresh) * _HELD_OUT_SHARE)
-        older = items[:first_fresh]
-        recent = items[first_fresh:first_held]
-        held_out = items[first_held:]
-        with self._budget.spending(is_free=bool(until)):
-            recent_counts, held_out_counts = self._count(recent), self._count(held_out)
-            recent_counts += self._replicas.sum(self._unobserved)
+        older, fresh = items[:first_fresh], items[first_fresh:]
+        recent, held_out = _split(fresh)
+        result = UpdateResult()
+        with self.budget.spending(is_free=bool(until)):
+            self._payback.earn(self.budget.idle_s)
+            counts = self._count(fresh) + self._replicas.sum(self._unobserved)
             self._unobserved.zero_()
-            self._counts = _COUNT_DECAY * self._counts + recent_counts
-            counts, rollout_s = recent_counts + held_out_counts, rollout_s or self._budget.idle_s
-            result = self._run_round(held_out, recent, older, counts, rollout_s, until)
+            held_out_counts = self._count(held_out)
+            self._counts = _COUNT_DECAY * self._counts + counts - held_out_counts
+            if self._is_due and self._replicas.any(bool(held_out)):
+                result, done = self._run_round(held_out, recent, older, counts, until)
+                if not until:
+                    self._payback.record(done)
             self._counts += held_out_counts
             not_finite = int(self._replicas.sum(torch.tensor(self._not_finite)))
-        self._fresh = self._not_finite = 0
+        self._fresh, self._not_finite, self._is_due = 0, 0, None
         return replace(
-            result, dropped=result.dropped + not_finite, seconds=self._budget.last_spent_s
+            result, dropped=result.dropped + not_finite, seconds=self.budget.last_spent_s
         )
 
     def save(self, folder: str | Path) -> None:
@@ -302,6 +352,8 @@ class OnlineDraft:
             if self._replicas.is_first:
                 self.current.save(folder)
                 state = self._trainer.state() | {"counts": self._counts}
+                if self._peak_rate:
+                    state[_UPDATES_AS_NEW] = torch.tensor(self._updates)
                 training_state.save(Path(folder), self.current.version, state)
         finally:
             self._replicas.all(True)  # a barrier, so that no rank reads it before it is written
@@ -320,6 +372,8 @@ class OnlineDraft:
             self._trainer.load_state(state)
             if "counts" in state:  # offline distillation saves none
                 self._counts.copy_(state["counts"])
+            self._updates = int(state.get(_UPDATES_AS_NEW, _NEW_UPDATES))
+            self._payback.is_new &= self._updates < _NEW_UPDATES
 
         found = training_state.load(Path(folder), self.current.version, restore)
         if self._replicas.any(found) != self._replicas.all(found):

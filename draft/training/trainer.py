@@ -14,6 +14,7 @@ from draft.base import BaseDraft, Objective, TargetWeights
 from draft.drafting import LossConfig
 from draft.features import Features
 from draft.training.replicas import Replicas
+from specroll_core.proposal import GATE_TENSOR
 from specroll_core.vocab import VocabMap
 
 SEQUENCES_PER_UPDATE = 4
@@ -23,6 +24,8 @@ _ANCHORS_PER_SEQUENCE = {"cpu": 128, "cuda": 512}
 _ANCHORS_PER_SCORE = 2048
 # Scored anchors come in runs, because each verify step starts where the last one ended.
 _SCORED_RUN = 64
+_GATE_RATE = 20
+"""The gate learns this many times as fast as the network, since its few weights are large."""
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -61,9 +64,11 @@ class DraftTrainer:
         self._random = random.Random(seed)
         self._model = draft.network(target.head.device, copy=True)
         self._trained = {n: p for n, p in self._model.named_parameters() if p.requires_grad}
-        self._optimizer = torch.optim.AdamW(
-            self._trained.values(), betas=(0.9, 0.95), weight_decay=0.0, fused=True
-        )
+        groups = [
+            {"params": [parameter], "scale": _GATE_RATE if name == GATE_TENSOR else 1}
+            for name, parameter in self._trained.items()
+        ]
+        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), weight_decay=0.0, fused=True)
 
     def _objective(self) -> Objective:
         """Returns a new one each time, because the target's head changes as it trains."""
@@ -92,7 +97,8 @@ class DraftTrainer:
             parameter.grad = self.replicas.sum(gradient).div_(weight)
         is_finite = (torch.nn.utils.clip_grad_norm_(self._trained.values(), 1.0) + loss).isfinite()
         if is_finite:
-            self._optimizer.param_groups[0]["lr"] = learning_rate
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate * group["scale"]
             self._optimizer.step()
         self._optimizer.zero_grad()
         return float(loss / weight) if is_finite else None
@@ -145,9 +151,11 @@ class DraftTrainer:
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         """Restores what `state` returned."""
-        self._model.load_state_dict(
-            {name: state[f"weights.{name}"] for name in self._model.state_dict()}
-        )
+        weights = self._model.state_dict()
+        for name in weights:
+            if name != GATE_TENSOR or f"weights.{name}" in state:  # which not every state has
+                weights[name] = state[f"weights.{name}"]
+        self._model.load_state_dict(weights)
         self._optimizer.state.clear()
         for name, parameter in self._trained.items():
             if f"step.{name}" in state:

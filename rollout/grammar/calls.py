@@ -1,6 +1,5 @@
 """Makes the grammar and the parser of a turn's tool calls, from a `CallFormat`."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -8,9 +7,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rollout.chat.call_formats import PLACEHOLDER, CallFormat
+from rollout.grammar.literals import LiteralArguments
+from rollout.grammar.nested import NestedArguments
 from rollout.grammar.nodes import Chars, Form, Lexeme, Repeated, any_of
 from rollout.grammar.schema import strings
-from rollout.grammar.schema.json_values import json_form
 from rollout.grammar.tagged import TaggedArguments
 from rollout.tools import Tool
 
@@ -24,10 +24,13 @@ class Call(NamedTuple):
     """What the chat template needs to tie a result to it, if the format has ids."""
 
 
-def _arguments(call_format: CallFormat, tool: Tool) -> Form:
+def _arguments(
+    call_format: CallFormat, schema: Mapping[str, Any]
+) -> NestedArguments | TaggedArguments | LiteralArguments:
+    """Returns the grammar's maker and the parser of a tool's arguments."""
     if call_format.argument:
-        return TaggedArguments(call_format, tool.parameters).form()
-    return json_form(tool.parameters, compact=call_format.compact, only_objects=True)
+        return (NestedArguments if call_format.item else TaggedArguments)(call_format, schema)
+    return LiteralArguments(call_format, schema)
 
 
 def _one_call(
@@ -37,9 +40,9 @@ def _one_call(
     id_form = Lexeme(strings.matching(f"^(?:{call_format.id_pattern})$", Chars))
 
     def filled(text: str, name: str) -> Form:
-        fields = {"name": Lexeme(name), "id": id_form}
-        pieces: list[Any] = PLACEHOLDER.split(text)
-        pieces[1::2] = [fields[field] for field in pieces[1::2]]
+        # The name is one text with what is around it, which llguidance can tell from a header.
+        pieces: list[Any] = PLACEHOLDER.split(text.replace("$name", name))
+        pieces[1::2] = [id_form for _ in pieces[1::2]]
         return tuple(filter(None, pieces)) or ""
 
     halves = [(before + one.removeprefix(skipped)).split("$arguments") for one in call_format.call]
@@ -54,7 +57,7 @@ def calls_form(
     call_format: CallFormat, tools: Iterable[Tool], *, parallel: bool, with_trigger: bool = True
 ) -> Form:
     """Returns the grammar of a turn's calls. Without `with_trigger`, it begins after that text."""
-    arguments = {tool.name: _arguments(call_format, tool) for tool in tools}
+    arguments = {tool.name: _arguments(call_format, tool.parameters).form() for tool in tools}
     skipped, opening = "" if with_trigger else call_format.trigger, call_format.opening
     skipped_in_call = skipped.removeprefix(opening) if skipped.startswith(opening) else ""
     parts = [opening[len(skipped) :], _one_call(call_format, arguments, skipped_in_call)]
@@ -71,7 +74,8 @@ def _lenient(text: str, id_pattern: str = "") -> re.Pattern[str]:
     pieces = PLACEHOLDER.split(text)
     pieces[::2] = [r"\s*".join(map(re.escape, re.split(r"\s+", piece))) for piece in pieces[::2]]
     pieces[1::2] = [fields[field] for field in pieces[1::2]]
-    return re.compile("".join(pieces))
+    first, name, rest = "".join(pieces).partition(fields["name"])
+    return re.compile(first + name + rest.replace(fields["name"], "(?P=name)"))
 
 
 def _read(
@@ -81,12 +85,9 @@ def _read(
     head, tail = (_lenient(half, call_format.id_pattern) for half in spelling.split("$arguments"))
     if not (opened := head.match(text, start)):
         raise ValueError
-    name, arguments = opened["name"], None
-    if call_format.argument:
-        schema = tools[name].parameters if name in tools else {}
-        arguments, end = TaggedArguments(call_format, schema).read(text, opened.end())
-    else:
-        arguments, end = json.JSONDecoder().raw_decode(text, opened.end())
+    name = opened["name"]
+    schema = tools[name].parameters if name in tools else {}
+    arguments, end = _arguments(call_format, schema).read(text, opened.end())
     if not (closed := tail.match(text, end)):
         raise ValueError
     own_id = (opened.groupdict() | closed.groupdict()).get("id")

@@ -6,10 +6,11 @@ tried at every step. So within a lexeme each rule ends by calling the rest, and 
 
 import json
 
-from rollout.grammar.nodes import Chars, Form, Lexeme, Maybe, OneOf, Repeated, Rule, Rules
-from rollout.grammar.schema.strings import ANY, Ranges, class_members, without
+from rollout.grammar.nodes import Chars, Form, Lexeme, Maybe, OneOf, Repeated, Rule, Rules, Until
+from rollout.grammar.schema.strings import ANY, Ranges, class_members, ranges_of, without
 
 _MAX_UNROLLED = 128  # each takes a pass over the vocabulary to compile
+_LETTERS = ((ord("a"), ord("z")),)
 
 
 def _character(code: int) -> str:
@@ -40,6 +41,12 @@ def _class(ranges: Ranges) -> str:
     return f"[{class_members(aligned, _character)}]"
 
 
+def _some_letters(ranges: Ranges) -> Ranges:
+    """Returns the small letters in `ranges`, unless it has them all."""
+    missing = without(_LETTERS, ranges)
+    return without(_LETTERS, missing) if missing else ()
+
+
 def _size(form: Form) -> int:
     """Returns about how many characters a regular form has, with its counts written out."""
     match form:
@@ -58,9 +65,15 @@ class _Writer:
     def __init__(self) -> None:
         self.rules: dict[str, str] = {}
         self._known: dict[Form, str] = {}
+        self._names: dict[str, str] = {}
+        self._written: dict[tuple[Form, str], str] = {}
+        self._scopes: dict[int, str] = {}
+        self._scope = ""
 
     def _named(self, body: str) -> str:
-        return body if body in self.rules else self._define(body)
+        if body not in self.rules and body not in self._names:
+            self._names[body] = self._define(body)
+        return self._names.get(body, body)
 
     def _define(self, body: str = "") -> str:
         name = f"w{len(self.rules)}"
@@ -69,7 +82,13 @@ class _Writer:
 
     def _shared(self, form: Form) -> str:
         if form not in self._known:
-            body = self._before(form.form, '""') if isinstance(form, Lexeme) else self.write(form)
+            match form:
+                case Lexeme(inner):
+                    body = self._before(inner, '""')
+                case Until(end):
+                    body = self._until(end)
+                case _:
+                    body = self.write(form)
             self._known[form] = self._define(body)
         return self._known[form]
 
@@ -87,6 +106,11 @@ class _Writer:
 
     def _before(self, form: Form, rest: str) -> str:
         """Returns alternatives that match a regular `form`, and then the sequence `rest`."""
+        if (form, rest) not in self._written:  # a copy of a rule takes a pass over the vocabulary
+            self._written[form, rest] = self._alternatives(form, rest)
+        return self._written[form, rest]
+
+    def _alternatives(self, form: Form, rest: str) -> str:
         match form:
             case tuple():
                 for part in reversed([part for part in form if part != ""]):
@@ -94,7 +118,11 @@ class _Writer:
                 return rest
             case Chars(ranges, escapes) if escapes:
                 rest = self._named(rest)
-                return f"{self.write(Chars(ranges))} {rest} | {self._shared(escapes)} {rest}"
+                return f"{self._before(Chars(ranges), rest)} | {self._shared(escapes)} {rest}"
+            case Chars(ranges) if (letters := _some_letters(ranges)) and ranges[-1][1] > 0x7F:
+                # The wide part is then one rule for all the keys that an object leaves out.
+                parts = (Chars(letters), Chars(without(ranges, _LETTERS)))
+                return " | ".join(self._sequence(part, rest) for part in parts)
             case OneOf(options):
                 rest = self._named(rest)
                 return " | ".join(self._before(option, rest) for option in options)
@@ -118,6 +146,29 @@ class _Writer:
         written = self._before(form, rest)
         return written if isinstance(form, str) else self._named(written)
 
+    def _until(self, end: str) -> str:
+        """Writes text up to the first `end`, with a rule for each matched length of it."""
+        states = [*(self._define() for _ in end), '""']
+        for matched, state in enumerate(states[:-1]):
+            moves = {}
+            for char in sorted(set(end)):
+                seen = end[:matched] + char
+                if length := max(n for n in range(len(seen) + 1) if seen.endswith(end[:n])):
+                    moves[char] = states[length]
+            options = [f"{self.write(char)} {following}" for char, following in moves.items()]
+            others = f"{_class(without(ANY, ranges_of(moves)))} {states[0]}"
+            self.rules[state] = " | ".join([others, *options])
+        return states[0]
+
+    def _scoped(self, grammar: Rules) -> str:
+        if id(grammar) not in self._scopes:
+            outer, self._scope = self._scope, f"s{len(self._scopes)}"
+            self._scopes[id(grammar)] = f"{self._scope}root"
+            for name, body in {"root": grammar.root, **grammar.rules}.items():
+                self.rules[self._scope + name] = self.write(body)
+            self._scope = outer
+        return self._scopes[id(grammar)]
+
     def write(self, form: Form) -> str:
         match form:
             case str():
@@ -126,10 +177,12 @@ class _Writer:
                 return " ".join(self.write(part) for part in form if part != "") or '""'
             case Chars(ranges):
                 return _class(ranges)
-            case Lexeme():
+            case Lexeme() | Until():
                 return self._shared(form)
             case Rule(name):
-                return name
+                return self._scope + name
+            case Rules():
+                return self._scoped(form)
             case OneOf(options):
                 return f"({' | '.join(map(self.write, options))})"
             case Maybe(inner):
@@ -139,8 +192,8 @@ class _Writer:
         raise TypeError(form)
 
 
-def ebnf(grammar: Rules) -> str:
-    """Returns the text of a grammar."""
+def ebnf(form: Form) -> str:
+    """Returns the text of a grammar, in which any `Rules` share their lexemes."""
     writer = _Writer()
-    rules = {n: writer.write(body) for n, body in {"root": grammar.root, **grammar.rules}.items()}
-    return "\n".join(f"{name} ::= {body}" for name, body in (rules | writer.rules).items())
+    rules = {"root": writer.write(form)} | writer.rules
+    return "\n".join(f"{name} ::= {body}" for name, body in rules.items())

@@ -60,6 +60,7 @@ class _Lark:
         self._special = special
         self._names: dict[tuple[str, str], str] = {}
         self._scope = 0
+        self._is_in_rules = False
         self.rules: list[str] = []
 
     def _define(self, prefix: str, body: str, option: str = "") -> str:
@@ -117,6 +118,20 @@ class _Lark:
         late = self._ending(end, self._text((), f".{{0,{rest}}}"))
         return f"({chunk}{{0,{count - 1}}} {early} | {chunk}{{{count},{count}}} {late})"
 
+    def _terminal(self, form: Form) -> str:
+        """Returns the inside of a `Lexeme`, from named parts, so that a repeated one counts once.
+
+        llguidance limits the size of a lexer, and the keys of an open object repeat many parts.
+        """
+        match form:
+            case tuple():
+                return " ".join(self._terminal(part) for part in form if part != "")
+            case OneOf(options):
+                return f"({' | '.join(map(self._terminal, options))})"
+            case Maybe(inner):
+                return f"({self._terminal(inner)})?"
+        return self._define("WORD", f"/{_regex(form)}/")
+
     def expression(self, form: Form) -> str:
         match form:
             case str():
@@ -125,6 +140,9 @@ class _Lark:
                 return " ".join(map(self.expression, form))
             case Token(token):
                 return f"<[{token}]>"
+            case Until(end) if self._is_in_rules:
+                # A lazy lexeme that matched `end` alone would hide any other option that starts so.
+                return f"({self._literal(end)} | {self._ending(end, self._text([end], '.+'))})"
             case Until(end, excludes, max_chars):
                 return self._until(end, excludes, max_chars)
             case FreeText(excludes, trigger, then):
@@ -133,15 +151,16 @@ class _Lark:
                 plain = self._text([*excludes, trigger])
                 return f"({plain} | {self._until(trigger, excludes)} {self.expression(then)})"
             case Lexeme(inner):
-                return self._define("WORD", f"/{_regex(inner)}/")
+                return self._define("WORD", self._terminal(inner))
             case Rule(name):
                 return f"s{self._scope}{name}"
             case Rules(root, rules):
-                self._scope += 1
+                self._scope, self._is_in_rules = self._scope + 1, True
                 for name, body in rules.items():
                     line = f"{self.expression(Rule(name))}: {self.expression(body)}"
                     self.rules.append(line)
-                return f"({self.expression(root)})"
+                whole, self._is_in_rules = self.expression(root), False
+                return f"({whole})"
             case OneOf(options):
                 return f"({' | '.join(map(self.expression, options))})"
             case Maybe(inner):

@@ -57,7 +57,10 @@ class Rule:
 
 @dataclass(frozen=True)
 class Rules:
-    """Matches `root`, with rules that may refer to each other. None has free text or a `Token`."""
+    """Matches `root`, with rules that may refer to each other.
+
+    None has a `FreeText` or a `Token`, and an `Until` there has only its `end`.
+    """
 
     root: "Form"
     rules: Mapping[str, "Form"]

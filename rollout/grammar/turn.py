@@ -68,6 +68,7 @@ class TurnRules:
         chat, settings = forms.chat, forms.settings
         check_tool_choice(settings, tools)
         self._syntax = forms.syntax if tools else None
+        self.listing = forms.listing if tools else None
         self.tools = tools
         self.definitions = [tool.definition for tool in tools.values()]
         for name, tool in tools.items():
@@ -145,11 +146,14 @@ class TurnRules:
         markers = self._chat.markers
         if turn_state.reasoning is Reasoning.OPEN or text.lstrip().startswith(markers.start):
             text = text.partition(markers.end)[2].lstrip("\n")
-        if markers.aside and text.startswith(markers.aside):
+        elif markers.skip and text.lstrip().startswith(markers.skip):
+            text = text.partition(markers.skip)[2].lstrip("\n")
+        if markers.aside and text.lstrip().startswith(markers.aside):
             text = text.partition(markers.end)[2]
-        if markers.answer and text.startswith(markers.answer):
-            return text.removeprefix(markers.answer), []
-        is_answer = turn_state.choice == "auto" and self._is_answer(text)
+        answer = text.removesuffix(self._chat.answer_tail)
+        if markers.answer and text.lstrip().startswith(markers.answer):
+            return answer.partition(markers.answer)[2], []
+        is_answer = turn_state.choice == "auto" and self._is_answer(answer)
         if turn_state.choice == "none" or is_answer or not self._syntax:
-            return text, []
-        return text, [call for call, _, _ in read_calls(self._syntax.format, text, self.tools)]
+            return answer, []
+        return answer, [call for call, _, _ in read_calls(self._syntax.format, text, self.tools)]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rollout.chat.chat_template import ChatTemplate, Reasoning
-from rollout.chat.syntax import CallSyntax, Spacing, call_syntax, spacing_of
+from rollout.chat.syntax import CallSyntax, Spacing, call_syntax, spacing_of, tool_listing
+from rollout.chat.tool_listing import ToolListing
 from rollout.errors import TaskError
 from rollout.grammar.calls import calls_form
 from rollout.grammar.nodes import Form, FreeText, Maybe, Token, Until, any_of
@@ -27,7 +28,10 @@ class TurnForms:
     """Makes the grammar nodes of turns, for one model and its settings."""
 
     def __init__(self, chat: ChatTemplate, settings: RolloutSettings) -> None:
-        if chat.markers.answer and settings.boundary == "parser":
+        markers = chat.markers
+        if settings.boundary == "parser" and (
+            markers.answer or markers.skip not in ("", markers.end)
+        ):
             raise TaskError(
                 "This model's reasoning is a message of its own, whose end no engine's parser can "
                 "hand to a grammar. Set rollout.boundary to tag."
@@ -38,6 +42,10 @@ class TurnForms:
     def syntax(self) -> CallSyntax:
         """How the model calls tools. It raises `TaskError` if that is not known."""
         return call_syntax(self.chat, self.settings.call_format)
+
+    @cached_property
+    def listing(self) -> ToolListing:
+        return tool_listing(self.chat, self.syntax)
 
     @cached_property
     def _spacing(self) -> Spacing:
@@ -65,16 +73,18 @@ class TurnForms:
     def _body(self, tools: Mapping[str, Tool], choice: str, stops: Collection[int]) -> Form:
         """Returns the grammar for what follows the reasoning: calls, an answer or either."""
         markers, schema = self.chat.markers, self.settings.answer_schema
-        excludes = (markers.start, markers.end)
+        excludes, tail = (markers.start, markers.end), self.chat.answer_tail
         trigger = self.syntax.format.trigger if tools else ""
         may_mix = schema is None and not markers.answer  # text, and then calls
-        if may_mix and choice == "auto":
-            rest = self._calls(tools, choice, stops, with_trigger=False)
-            return FreeText(excludes, trigger, rest)
         text = FreeText((*excludes, trigger) if trigger and may_mix else excludes)
         answer = text if schema is None else json_form(schema)
-        if markers.answer:
-            answer = (markers.answer, answer)
+        if markers.answer or tail:
+            answer = (markers.answer, answer, any_of(["", tail]))
+        if may_mix and choice == "auto":
+            mixed = FreeText(
+                excludes, trigger, self._calls(tools, choice, stops, with_trigger=False)
+            )
+            return any_of([mixed, answer]) if tail else mixed
         if choice == "none":
             return answer
         aside = Maybe((markers.aside, Until(markers.end))) if markers.aside else ""
@@ -93,11 +103,13 @@ class TurnForms:
         is_free = settings.answer_schema is None and choice in ("auto", "none")
         other_ends = sorted(self.chat.turn_ends.difference(stops))
         ended = (body, any_of(["", *map(Token, other_ends)]))
-        direct = ended if isinstance(body, FreeText) else (any_of(spacing.lead), ended)
+        leads = [""] if isinstance(body, FreeText) else [*spacing.lead]
+        if markers.skip and reasoning is Reasoning.ABSENT:
+            leads.append(markers.skip)
         gap = any_of(spacing.gap)
         may_not_reason = reasoning is Reasoning.ABSENT and settings.reasoning == "none"
         if may_not_reason or reasoning is Reasoning.CLOSED:
-            return TurnForm(direct)
+            return TurnForm((any_of(leads), ended))
         if settings.boundary == "parser":
             return TurnForm((gap, ended), after_marker=True)
         barred = [self.chat.decode([token]) for token in other_ends]
@@ -106,8 +118,9 @@ class TurnForms:
         thought = (Until(markers.end, tuple(barred), settings.max_reasoning_chars), gap)
         if reasoning is Reasoning.OPEN:
             return TurnForm((thought, ended))
-        block = (any_of(lead + markers.start for lead in spacing.lead), thought)
+        # llguidance cannot back out of a text, so the space is split off just as the body's is.
+        joined = any_of(lead + markers.start for lead in spacing.lead)
+        block = ((any_of(spacing.lead), markers.start) if markers.answer else joined, thought)
         if settings.reasoning == "required" and not is_free:
             return TurnForm((block, ended))
-        leads = [""] if isinstance(body, FreeText) else spacing.lead
         return TurnForm((any_of([block, *leads]), ended))

@@ -9,7 +9,7 @@ from xgrammar.structural_tag import AnyTextFormat
 
 from rollout.errors import TaskError
 from rollout.grammar.ebnf import ebnf
-from rollout.grammar.nodes import Form, FreeText, Maybe, OneOf, Repeated, Rules, Token, Until
+from rollout.grammar.nodes import Form, FreeText, Maybe, OneOf, Repeated, Token, Until
 
 _CACHE_BYTES = 512 * 2**20
 
@@ -23,10 +23,21 @@ def _text(excludes: Sequence[str], max_chars: int | None = None) -> dict[str, An
     return text
 
 
+def _is_ebnf(form: Form) -> bool:
+    match form:
+        case tuple(parts) | OneOf(parts):
+            return all(map(_is_ebnf, parts))
+        case Maybe(inner) | Repeated(inner):
+            return _is_ebnf(inner)
+    return not isinstance(form, Token | Until | FreeText)
+
+
 def _format(form: Form) -> dict[str, Any]:
     match form:
         case str():
             return {"type": "const_string", "value": form}
+        case _ if _is_ebnf(form):  # as one grammar, since tools have most of their rules in common
+            return {"type": "grammar", "grammar": ebnf(form)}
         case tuple():
             return {"type": "sequence", "elements": [_format(one) for one in form if one != ""]}
         case Token(token):
@@ -38,15 +49,13 @@ def _format(form: Form) -> dict[str, Any]:
                 return _text(excludes)
             rules = [[trigger, _format(then)]]
             return {"type": "dispatch", "rules": rules, "loop": False, "excludes": list(excludes)}
-        case Rules():
-            return {"type": "grammar", "grammar": ebnf(form)}
         case OneOf(options):
             return {"type": "or", "elements": list(map(_format, options))}
         case Maybe(inner):
             return {"type": "optional", "content": _format(inner)}
         case Repeated(inner, 0, None):
             return {"type": "star", "content": _format(inner)}
-    return _format(Rules(form, {}))
+    raise TypeError(form)
 
 
 def _structural_tag(form: Form) -> str:

@@ -18,6 +18,7 @@ from pydantic_core import SchemaError, to_jsonable_python
 
 from rollout.errors import TaskError
 from rollout.grammar.schema.validation import violations
+from rollout.tools.definitions import checked_tool
 from rollout.tools.mcp import TIMEOUT_S, McpTool
 from rollout.user_calls import call_user
 from sglang_bridge.secrets import masked
@@ -91,6 +92,27 @@ def _shown(text: str, max_chars: int, variables: Mapping[str, str] | None) -> st
     return text.encode(errors="replace").decode()  # a lone surrogate would crash the tokenizer
 
 
+class _SchemaTool(partial[Any]):
+    definition: Mapping[str, Any]
+
+
+def json_tool(definition: Mapping[str, Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a tool that is described by a JSON schema, for wherever a typed function may go.
+
+    Args:
+        definition: Its `name`, `description` and schema, in the form of OpenAI, MCP or Anthropic.
+        handler: A plain or async function, which gets a valid call's arguments by keyword.
+
+    Raises:
+        TaskError: The definition is malformed, or `handler` is no function.
+    """
+    if not callable(handler):
+        raise TaskError(f"A tool's handler is a function, not a {type(handler).__name__}.")
+    tool = _SchemaTool(handler)
+    tool.definition = checked_tool(definition)
+    return tool
+
+
 @dataclass(frozen=True, eq=False)
 class Tool:
     """A tool's definition, and the function that implements it, if any."""
@@ -107,7 +129,11 @@ class Tool:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
         """Builds a tool from a function's name, docstring and type hints."""
-        if isinstance(function, McpTool):
+        if isinstance(function, Mapping):
+            raise TaskError(
+                "A tool's definition needs a handler: `json_tool(definition, handler)`."
+            )
+        if isinstance(function, McpTool | _SchemaTool):
             return cls(function.definition, function, has_own_schema=True)
         if isinstance(function, MethodType):  # each episode's environment has its own
             return replace(_described_method(function.__func__), function=function)
@@ -155,6 +181,10 @@ class Tool:
         except Exception as error:  # a user's validator may raise anything
             return {}, [str(error) or type(error).__name__]
         return {name.removeprefix(_RENAMED): value for name, value in checked.items()}, []
+
+    def unanswered(self, arguments: Any) -> ToolCall:
+        """Returns the record of a call that something else will run."""
+        return ToolCall(self.name, arguments, valid=not self._check(arguments)[1])
 
     async def call(self, arguments: Any, timeout_s: float, max_chars: int) -> ToolCall:
         """Validates `arguments`, runs the function, and returns the call with its result.

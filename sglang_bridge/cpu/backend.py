@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import time
 from typing import Any
 
 import torch
@@ -30,6 +31,19 @@ def _without_nccl(original: Hook, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"use_pynccl": False})
 
 
+def _rest_while_paused(original: Hook, scheduler: Any, requests: list[Any]) -> None:
+    """SGLang spins then, even under `--sleep-on-idle`, on a core that a sync needs."""
+    original(scheduler, requests)
+    has_state = versions.installed().has_pause_state
+    if not requests and (scheduler.pause_state.paused if has_state else scheduler._engine_paused):
+        time.sleep(0.001)
+
+
+def _with_one_cache(original: Hook, *args: Any, **kwargs: Any) -> None:
+    """Layers with a sliding window could get a cache of their own, whose slots our ops lack."""
+    original(*args, **kwargs | {"disable_hybrid_swa_memory": True})
+
+
 def _prepare_cpu_speculation() -> dict[str, Hook]:
     if not versions.installed().has_cpu_speculation:
         from sglang_bridge.cpu import backport
@@ -45,16 +59,20 @@ def register() -> None:
     # Torch would name CUDA, so a request to release memory would kill the engine.
     setattr(torch, "get_device_module", lambda device=None: torch.cpu)  # noqa: B010
     torch.cuda.synchronize = lambda device=None: None  # drafts call it as they share the embedding
-    hooks.wrap(
-        {
-            "entrypoints.engine._set_envs_and_config": _fork_workers,
-            "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
-            **_prepare_cpu_speculation(),
-            **gaps.prepare(),
-            **fp8.prepare(),
-            **linear_attention.HOOKS,
-            **memory.HOOKS,
-            **sampling.HOOKS,
-            **(linear.HOOKS if torch.backends.mkldnn.is_available() else {}),
-        }
-    )
+    own: dict[str, Hook] = {
+        "configs.model_config.ModelConfig.__init__": _with_one_cache,
+        "entrypoints.engine._set_envs_and_config": _fork_workers,
+        "distributed.parallel_state.GroupCoordinator.__init__": _without_nccl,
+        "managers.scheduler.Scheduler.process_input_requests": _rest_while_paused,
+    }
+    for table in (  # one at a time, since two may hook the same function
+        own,
+        _prepare_cpu_speculation(),
+        gaps.prepare(),
+        fp8.prepare(),
+        linear_attention.HOOKS,
+        memory.HOOKS,
+        sampling.HOOKS,
+        linear.HOOKS if torch.backends.mkldnn.is_available() else {},
+    ):
+        hooks.wrap(table)

@@ -53,7 +53,8 @@ def _attend_by_position(
 
     In each, a token sees the cache up to its own position, or in a tree only its ancestors.
     """
-    require_plain(layer.logit_cap, layer.is_cross_attention, layer.sliding_window_size + 1, sinks)
+    require_plain(layer.logit_cap, layer.is_cross_attention, sinks)
+    window = layer.sliding_window_size + 1
     keys = backend.token_to_kv_pool.get_key_buffer(layer.layer_id)
     values = backend.token_to_kv_pool.get_value_buffer(layer.layer_id)
     rows, table = batch.req_pool_indices, backend.req_to_token_pool.req_to_token
@@ -73,7 +74,8 @@ def _attend_by_position(
     else:  # MLA's prefill expands the cache
         keys, values, slots = k, v, back_to_back(lengths)
     queries = q.reshape(len(q), -1, layer.qk_head_dim)[:real]
-    out = extend(queries, keys, values, slots, lengths, counts, layer.scaling, tree).flatten(1)
+    out = extend(queries, keys, values, slots, lengths, counts, layer.scaling, tree, window)
+    out = out.flatten(1)
     return pad(out, (0, 0, 0, len(q) - real))  # as DP attention pads a batch to other ranks' size
 
 

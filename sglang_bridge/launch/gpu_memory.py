@@ -6,6 +6,7 @@ are read from its source, and have not been measured.
 
 from sglang_bridge.adaptive_steps import step_counts
 from sglang_bridge.launch.spec import EngineSpec
+from sglang_bridge.proposer import proposer_bytes
 
 _BASE_BYTES = 3 * 2**30
 """For the CUDA context, a prefill's activations and graphs, and a bucket of pushed weights."""
@@ -25,6 +26,7 @@ def working_bytes(spec: EngineSpec, vocab_size: int) -> int:
     sizes = len(spec.graph_batch_sizes) or min(requests, _MOST_DEFAULT_GRAPHS)
     graphs = counts * sizes * (3 if speculates else 1)  # to draft, to verify and to extend
     rows = requests * (spec.drafting.verified_tokens if speculates else 1)
-    copies = _LOGIT_COPIES + 1 if spec.drafting.rule.samples else _LOGIT_COPIES
-    logits = copies * rows * vocab_size * 4
+    logits = _LOGIT_COPIES * rows * vocab_size * 4
+    if speculates and (spec.drafting.rule.samples or spec.drafting.lookup):
+        logits += proposer_bytes(spec.drafting.steps, requests + 1, vocab_size)
     return _BASE_BYTES + graphs * _GRAPH_BYTES + counts * _WORKSPACE_BYTES + logits

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from sglang_bridge.errors import EngineError
 
 # Under DP attention, SGLang's processes talk to each other this far above the engine's port.
-DERIVED_OFFSETS = range(233, 240)
+_DERIVED_OFFSETS = (13, *range(233, 240))
 _ATTEMPTS = 100
 
 
@@ -32,7 +32,8 @@ def reserve_ports(host: str, port: int) -> tuple[int, ExitStack]:
                     f"Cannot use port {port}: {error.strerror}. Choose another."
                 ) from None
             with suppress(OSError, OverflowError):
-                for offset in DERIVED_OFFSETS if port == 0 else ():
-                    _hold(held, "127.0.0.1", chosen + offset)
+                for offset in _DERIVED_OFFSETS if port == 0 else ():
+                    for address in {host, "127.0.0.1"}:
+                        _hold(held, address, chosen + offset)
                 return chosen, held.pop_all()
     raise EngineError(f"{host} has no range of free ports for an engine. Close other programs.")

@@ -16,9 +16,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
+from sglang_bridge.environment import SHARED_MEMORY
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.ports import reserve_ports
-from sglang_bridge.launch.reaper import SHARED_MEMORY, ProcessReaper
+from sglang_bridge.launch.reaper import ProcessReaper
 from sglang_bridge.launch.spec import EngineSpec
 from sglang_bridge.processes import stopped_process
 
@@ -124,6 +125,8 @@ class EngineProcess:
             message += "\n  ".join([f" The end of {self._log}:", *lines[-12:]])
         if error := _own_error(lines):
             message += ("\n" if self._log else " ") + f"Its error was: {error}"
+        if any("trust_remote_code=True" in line for line in lines):  # as transformers puts it
+            message += "\nIf you trust the model's code, add --trust-remote-code to engine.flags."
         raise EngineError(message)
 
     def wait_until_ready(self) -> str:

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import psutil
 
-SHARED_MEMORY = Path("/dev/shm")
+from sglang_bridge.environment import SHARED_MEMORY
+
 # What SGLang, NCCL, torch and multiprocessing leave behind when killed.
 _LEAKED = ("sglang_loads_", "sgl_shm_", "sem.mp-", "nccl-", "torch_")
 _POLL_S = 1.0

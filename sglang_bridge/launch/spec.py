@@ -14,7 +14,7 @@ from draft.base import DraftKind
 from draft.drafting import Drafting
 from draft.kinds import DEFAULT
 from sglang_bridge.adaptive_steps import adaptive_config, graph_batch_sizes
-from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, STAGING_DIR_VARIABLE
+from sglang_bridge.protocol import ADMIN_KEY_VARIABLE, REPRODUCIBLE_VARIABLE, STAGING_DIR_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 # The launcher has to know these, so extra flags must not change them.
@@ -82,6 +82,8 @@ class EngineSpec:
     cpu_threads: int | None = None
     """Threads for each rank. By default the ranks divide the cores among them."""
     seed: int | None = None
+    reproducible: bool = False
+    """Whether a request's seed decides its tokens, whatever the draft."""
     admin_key: str | None = field(default=None, repr=False)
     extra_flags: tuple[str, ...] = ()
     """More SGLang flags. They come last, so they override the defaults."""
@@ -150,7 +152,7 @@ class EngineSpec:
                 options[flag] = value
         if self.adapts:
             file = scratch / "steps.json"
-            file.write_text(json.dumps(adaptive_config(self.drafting.steps)))
+            file.write_text(json.dumps(adaptive_config(self.drafting.steps, self.device)))
             options["--speculative-adaptive-config"] = file
             switches.append("--speculative-adaptive")
         if sizes := self.graph_batch_sizes:
@@ -193,6 +195,8 @@ class EngineSpec:
         }
         if self.host == LOOPBACK:
             variables["GLOO_SOCKET_IFNAME"] = "lo"
+        if self.reproducible:
+            variables[REPRODUCIBLE_VARIABLE] = "1"
         if self.admin_key:
             variables[ADMIN_KEY_VARIABLE] = self.admin_key
         if self.nccl_cumem:

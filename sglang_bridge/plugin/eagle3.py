@@ -1,4 +1,4 @@
-"""What an EAGLE3 draft has beside its weights: a vocabulary map, and a config that SGLang skips."""
+"""What an EAGLE3 draft has beside its weights: a map, and a gate and settings that SGLang skips."""
 
 from typing import Any
 
@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import first_load
+from sglang_bridge.plugin import first_load, proposals
 from sglang_bridge.plugin.live_model import LiveDraft
 from sglang_bridge.protocol import TensorSpec
-from sglang_bridge.weights.digest import MAP_TENSOR
+from sglang_bridge.weights.digest import BESIDE_WEIGHTS, MAP_TENSOR
 from sglang_bridge.weights.tensors import Tensors, specs_of
+from specroll_core.model_config import window_in
+from specroll_core.proposal import GATE_TENSOR
 from specroll_core.vocab import VocabMap
 
 
 class LiveEagle3(LiveDraft):
-    """An EAGLE3 draft with its vocabulary map."""
+    """An EAGLE3 draft with its vocabulary map and its gate."""
 
     loads_whole = True
 
@@ -36,19 +38,22 @@ class LiveEagle3(LiveDraft):
         return [
             spec.model_copy(update={"name": name})
             for name, spec in named.items()
-            if name != MAP_TENSOR and "t2d" not in name
+            if name not in BESIDE_WEIGHTS and "t2d" not in name
         ]
 
-    def state(self) -> Tensors:
+    def _d2t(self) -> Tensor:
         ids = self._mapped_ids
         if ids is None:
-            return {MAP_TENSOR: torch.zeros(self.module.lm_head.org_vocab_size, dtype=torch.long)}
-        return {MAP_TENSOR: ids - torch.arange(len(ids), device=ids.device)}
+            return torch.zeros(self.module.lm_head.org_vocab_size, dtype=torch.long)
+        return ids - torch.arange(len(ids), device=ids.device)
+
+    def state(self) -> Tensors:
+        return {MAP_TENSOR: self._d2t(), GATE_TENSOR: proposals.gate}
 
     def check(self, tensors: Tensors, *, strict: bool, whole: bool) -> None:
         d2t = self._canonical(tensors).get(MAP_TENSOR)
         if d2t is None and self._mapped_ids is None:
-            tensors = tensors | self.state()
+            tensors = tensors | {MAP_TENSOR: self._d2t()}
         super().check(tensors, strict=strict, whole=whole)
         if d2t is not None:
             if self._mapped_ids is None and d2t.any():
@@ -61,6 +66,8 @@ class LiveEagle3(LiveDraft):
         # SGLang gives the worker the map only at start-up. CUDA graphs hold that tensor's address.
         if self._mapped_ids is not None:
             self._mapped_ids.copy_(self.module.hot_token_id)
+            proposals.on_new_vocabulary()
+        proposals.gate.copy_(self._canonical(tensors).get(GATE_TENSOR, proposals.gate))
 
 
 def _norm_before_residual(layer: Any) -> None:
@@ -72,12 +79,23 @@ def _norm_before_residual(layer: Any) -> None:
     )
 
 
+def _require_window(runner: Any) -> None:
+    """Refuses to run a draft that has a sliding window without one, which only long texts show."""
+    window = window_in(runner.model.config.to_dict())
+    if window and not runner.sliding_window_size:
+        raise RuntimeError(
+            "This draft has a sliding window, beyond which it would accept little. Add "
+            f"--speculative-draft-window-size {window - 1}."
+        )
+
+
 def _at_start(original: Hook, worker: Any) -> None:
     """Completes an EAGLE3 draft, or refuses its weights under another algorithm."""
     model = worker.draft_runner.model
     if worker.speculative_algorithm.is_eagle3():
         if getattr(model.config, "norm_before_residual", False):
             _norm_before_residual(model.model.layers[0])
+        _require_window(worker.draft_runner)
     elif "Eagle3" in type(model).__name__:
         raise RuntimeError(
             "This draft is an EAGLE3 checkpoint, and under any other algorithm it accepts almost "

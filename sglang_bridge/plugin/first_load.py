@@ -1,7 +1,7 @@
 """Watches SGLang load a model at start-up, and changes nothing.
 
-It records the checkpoint's names and shapes, and which parameters are repacked for a kernel after
-they are loaded. A repacked parameter is no longer a slice of the checkpoint.
+It records the checkpoint's names and shapes, a draft's gate, and which parameters are repacked for
+a kernel after they are loaded. A repacked parameter is no longer a slice of the checkpoint.
 """
 
 from collections.abc import Iterator
@@ -18,11 +18,13 @@ from sglang_bridge.hooks import Hook
 from sglang_bridge.protocol import TargetModelInfo, TensorSpec
 from sglang_bridge.weights.digest import digests
 from sglang_bridge.weights.tensors import specs_of
+from specroll_core.proposal import GATE_TENSOR, default_gate
 from specroll_core.weight_files import map_files, weight_files
 
 _HEAD = "lm_head.weight"
 
 _checkpoints: WeakKeyDictionary[nn.Module, list[TensorSpec]] = WeakKeyDictionary()
+_gates: WeakKeyDictionary[nn.Module, Tensor] = WeakKeyDictionary()
 _repacked: WeakKeyDictionary[nn.Module, dict[str, bool]] = WeakKeyDictionary()
 """Each module's repacked parameters, and whether each can still be loaded."""
 
@@ -33,6 +35,8 @@ def _record_checkpoint(
     specs = _checkpoints[model] = []
     for name, tensor in original(loader, config, model, *args, **kwargs):
         specs += specs_of({name: tensor})
+        if name == GATE_TENSOR and tensor.shape == default_gate().shape:
+            _gates[model] = tensor.to("cpu", torch.float32, copy=True)
         yield name, tensor
 
 
@@ -92,6 +96,11 @@ def has_repacked(model: nn.Module) -> bool:
 def recorded_checkpoint(model: nn.Module) -> list[TensorSpec]:
     """Returns the tensors that SGLang's default loader gave a model, if that loaded it."""
     return _checkpoints.get(model, [])
+
+
+def gate_of(model: nn.Module) -> Tensor:
+    """Returns the gate in a draft's checkpoint, which SGLang skips, or else the default."""
+    return _gates.get(model, default_gate())
 
 
 def recorded_names(model: nn.Module) -> set[str]:

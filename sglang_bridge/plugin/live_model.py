@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from sglang_bridge.plugin import first_load, layout, ranks, steps
+from sglang_bridge.plugin import depth, first_load, layout, ranks
 from sglang_bridge.protocol import Digests, TensorSpec
 from sglang_bridge.tracing.memory import Region
 from sglang_bridge.tracing.trace import loaded_names
@@ -183,4 +183,4 @@ class LiveDraft(LiveModel):
 
     def load(self, tensors: Tensors) -> None:
         super().load(tensors)
-        steps.on_new_draft()
+        depth.on_new_draft()

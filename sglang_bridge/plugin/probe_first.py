@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin.steps import is_pinned
+from sglang_bridge.plugin.depth import is_pinned
 
 
 def _probes_first(queue: list[Any]) -> list[Any]:

@@ -12,8 +12,10 @@ from sglang.version import __version__ as sglang_version
 from sglang_bridge import hooks, protocol, versions
 from sglang_bridge.hooks import MANAGER, Hook
 from sglang_bridge.plugin import (
+    coupling,
     first_load,
     models,
+    proposals,
     ranks,
     receiver,
     routes,
@@ -62,7 +64,9 @@ def _handshake(manager: Any) -> Handshake:
         group=receiver.group_name(),
         draft=speculation.info(),
         accept_histogram=histogram,
+        alone_histogram=proposals.alone_histogram(),
         idle_steps=idle_steps,
+        drafting_s=steps.drafting_s(),
         decode_stats=steps.decode_stats(),
         released=sorted(manager.offload_tags),
         simulates_acceptance=envs.SGLANG_SIMULATE_ACC_LEN.get() > 0,
@@ -83,10 +87,10 @@ def _answer(manager: Any, query: Query) -> BaseModel:
     match query:
         case protocol.HandshakeQuery():
             return _handshake(manager)
-        case protocol.LayoutsQuery(known=known):
+        case protocol.LayoutsQuery(known=known, brief=brief):
             layouts = {role: model.validator.layout for role, model in models.of(manager).items()}
             return Layouts(
-                roles={role: one for role, one in layouts.items() if one.id not in known},
+                roles={r: one for r, one in layouts.items() if not (brief or one.id in known)},
                 ids={role: one.id for role, one in layouts.items()},
             )
         case protocol.DigestsQuery():
@@ -122,7 +126,11 @@ def _check_weights(original: Hook, manager: Any, request: Any) -> Any:
 
 def _with_traits(original: Hook, scheduler: Any) -> Any:
     """Lists this SGLang's traits in `/server_info`, since a fork's version would mislead."""
-    return original(scheduler) | {versions.INFO_KEY: versions.installed().model_dump()}
+    traits = versions.installed().model_dump()
+    return original(scheduler) | {
+        versions.INFO_KEY: traits,
+        "specroll_reproducible": coupling.is_on,
+    }
 
 
 HOOKS: dict[str, Hook] = {

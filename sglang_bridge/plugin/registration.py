@@ -5,11 +5,14 @@ def register() -> None:
     """Registers the plugin's hooks with SGLang."""
     from sglang_bridge import hooks
     from sglang_bridge.plugin import (
+        coupling,
+        depth,
         eagle3,
         first_load,
         liveness,
         prefix_cache,
         probe_first,
+        proposals,
         queries,
         resume,
         routes,
@@ -20,6 +23,8 @@ def register() -> None:
     )
 
     updating = (eagle3, first_load, prefix_cache, routes, speculation)
-    decoding = (probe_first, slime_top_p, steps, supports)
+    decoding = (depth, probe_first, proposals, slime_top_p, steps, supports)
     for module in (*updating, *decoding, liveness, queries, resume):
         hooks.wrap(module.HOOKS)
+    for module in (coupling, proposals):
+        hooks.wrap(module.SPARABLE_HOOKS, required=False)

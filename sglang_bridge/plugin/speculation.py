@@ -29,6 +29,13 @@ def info() -> DraftInfo | None:
     return _info
 
 
+def amend(**changes: object) -> None:
+    """Records what the engine does otherwise than SGLang's flags say."""
+    global _info
+    assert _info
+    _info = _info.model_copy(update=changes)
+
+
 def has_own_draft() -> bool:
     """Returns whether the engine has a draft that the target's pushes must not reach."""
     return len(runners) > len(in_target)
@@ -78,6 +85,7 @@ def _record_speculation(original: Hook, scheduler: Any) -> None:
         steps=steps,
         topk=flags.speculative_eagle_topk or 1,
         tokens=flags.speculative_num_draft_tokens or steps + 1,
+        adapts=getattr(scheduler.draft_worker, "adaptive_controller", None) is not None,
         rule="rejection" if flags.speculative_use_rejection_sampling else "greedy",
     )
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from sglang_bridge.plugin import ranks
 from sglang_bridge.plugin.live_model import LiveModel
 from sglang_bridge.protocol import STAGING_DIR_VARIABLE, Role, StagedFiles
-from sglang_bridge.weights import delta, packing
+from sglang_bridge.weights import delta
+from sglang_bridge.weights.packing import StagedFile
 from sglang_bridge.weights.tensors import Tensors
 
 _POLL_S = 0.5
@@ -30,9 +31,11 @@ def inside_staging_dir(path: str) -> Path:
 class _StagedModel:
     """One model's staged files, which a thread maps, validates and keeps open."""
 
-    def __init__(self, request: StagedFiles) -> None:
+    def __init__(self, request: StagedFiles, earlier: "_StagedModel | None") -> None:
         self.request = request
+        self.files: dict[Path, StagedFile] = dict(earlier.files) if earlier else {}
         self.validated = threading.Event()
+        self.is_spent = False
         self.problem: str | None = None
         self.tensors: Tensors | None = None
 
@@ -40,10 +43,15 @@ class _StagedModel:
         threading.Thread(target=self._open_and_keep, args=(model,), daemon=True).start()
 
     def _open(self, model: LiveModel) -> Tensors:
-        mapped = [packing.map_file(inside_staging_dir(file)) for file in self.request.files]
-        tensors = {name: tensor for found in mapped for name, tensor in found.items()}
-        # A target's push leaves out what the engine holds. Checking also pages the files in.
-        model.check(delta.separate(tensors)[0], strict=True, whole=self.request.role == "draft")
+        paths = map(inside_staging_dir, self.request.files)
+        self.files = {path: self.files.get(path) or StagedFile(path) for path in paths}
+        tensors = {name: t for file in self.files.values() for name, t in file.read().items()}
+        named, is_draft = delta.separate(tensors)[0], self.request.role == "draft"
+        if is_draft or any(file.is_newly_mapped for file in self.files.values()):
+            # A target's push leaves out what the engine holds. Checking also pages the files in.
+            model.check(named, strict=True, whole=is_draft)
+        else:  # the trainer has read the values, and the digests cover them
+            model.validator.check(named, {}, strict=True)
         return tensors
 
     def _open_and_keep(self, model: LiveModel) -> None:
@@ -54,9 +62,9 @@ class _StagedModel:
         self.validated.set()
         # Unmapping takes time, so it happens here and not in the pause. A trainer that dies has
         # its files deleted, and their memory is freed only once they are unmapped.
-        while self.tensors and _staged.get(self.request.role) is self and self._files_exist():
+        while not self.problem and _staged.get(self.request.role) is self and self._files_exist():
             time.sleep(_POLL_S)
-        self.tensors = None
+        self.tensors, self.files = None, {}
 
     def _files_exist(self) -> bool:
         return all(map(os.path.exists, self.request.files))
@@ -70,8 +78,9 @@ def is_ready(request: StagedFiles, model: LiveModel) -> bool:
 
     It raises `Refusal` if they must not be loaded.
     """
-    if request.role not in _staged or _staged[request.role].request != request:
-        _staged[request.role] = _StagedModel(request)
+    earlier = _staged.get(request.role)
+    if earlier is None or earlier.request != request or earlier.is_spent:
+        _staged[request.role] = _StagedModel(request, earlier)
         _staged[request.role].start(model)
     staged = _staged[request.role]
     if not all(ranks.gather(staged.validated.is_set())):
@@ -80,9 +89,12 @@ def is_ready(request: StagedFiles, model: LiveModel) -> bool:
     return True
 
 
-def release() -> None:
-    """Lets go of all staged files, at the end of a push."""
-    _staged.clear()
+def release(*, keep_mapped: bool) -> None:
+    """Ends a push, after which its files must be validated again before another loads them."""
+    for staged in _staged.values():
+        staged.tensors, staged.is_spent = None, True
+    if not keep_mapped:
+        _staged.clear()
 
 
 def tensors_of(request: StagedFiles) -> Tensors:

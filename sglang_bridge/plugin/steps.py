@@ -1,89 +1,64 @@
-"""Counts verify steps, and sets their draft length under `--speculative-adaptive`."""
+"""Counts and times decode steps, for the handshake and for the choice of their depth."""
 
-import json
 import time
-from collections import Counter, deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any
 
-from sglang_bridge.adaptive_steps import CONFIG_KEY, AdaptiveStepPolicy
+from sglang_bridge.adaptive_steps import Choice
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import prefix_cache, ranks, speculation
-from sglang_bridge.protocol import PIN_PARAMETER, DecodeStats
+from sglang_bridge.plugin import depth, prefix_cache, ranks, speculation
+from sglang_bridge.plugin.depth import is_pinned
+from sglang_bridge.protocol import DecodeStats
+from sglang_bridge.savings import SavingsMeter, Seconds
 from sglang_bridge.stopwatch import Stopwatch
 
 _RESULTS = "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
+_DRAFT = "speculative.eagle_worker_v2.EagleDraftWorker"
 
 
 @dataclass
-class _Choice:
-    """A decode step whose number of draft steps the policy chose."""
+class _Pass:
+    """A batch whose result is to come."""
 
-    batch_size: int
-    steps: int
-    is_timed: bool
-    upkeep_s: Callable[[], float] = float
-    """Returns how long the step took to fill the draft's cache, if that was timed."""
+    choice: Choice | None
+    stopwatches: list[Stopwatch] = field(default_factory=list)
+
+    @property
+    def draft_s(self) -> float:
+        return sum(stopwatch.seconds() for stopwatch in self.stopwatches)
 
 
 _steps: Counter[int | None] = Counter()
 """Verify steps by their number of accepted draft tokens. None counts steps that drafted nothing."""
-_step_policy: AdaptiveStepPolicy | None = None
-_chosen: deque[_Choice | None] = deque()
-"""The steps whose results are to come. None stands for one that a probe has pinned."""
-_last_result_at = 0.0
-
-
-def is_pinned(request: Any) -> bool:
-    """Returns whether a request is a probe's, which must get the most draft steps."""
-    parameters = request.sampling_params.custom_params
-    return isinstance(parameters, dict) and PIN_PARAMETER in parameters
-
-
-@cache
-def _make_step_policy(worker: Any, overlaps: bool) -> None:
-    """Creates the step policy, once, if the engine's adaptive config has `CONFIG_KEY`."""
-    global _step_policy
-    file = worker.server_args.speculative_adaptive_config
-    if file and json.loads(Path(file).read_bytes()).get(CONFIG_KEY):
-        candidates = worker.adaptive_controller.candidate_steps
-        _step_policy = AdaptiveStepPolicy(
-            candidates, agree=lambda timings: ranks.gather(timings)[0], overlaps=overlaps
-        )
-
-
-def _step_count(batch: Any, most: int) -> int | None:
-    """Returns the number of draft steps for this batch, or None to leave the choice to SGLang."""
-    has_probe = any(map(is_pinned, batch.reqs))
-    if _step_policy is None or not batch.forward_mode.is_decode():
-        return most if has_probe else None
-    if has_probe:
-        _chosen.append(None)
-        return most
-    steps, is_timed = _step_policy.choose(len(batch.reqs))
-    _chosen.append(_Choice(len(batch.reqs), steps, is_timed))
-    return steps
+_running: _Pass | None = None
+_meter: SavingsMeter | None = None
+_totals = Seconds()
+_last_result_at = _drafting_s = 0.0
 
 
 def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs a batch with the chosen step count, and keeps SGLang's controller from changing it."""
-    controller, draft = worker.adaptive_controller, speculation.info()
-    if controller is None or draft is None or draft.weights != "own":
-        return original(worker, batch, *args, **kwargs)
+    """Runs a batch at the chosen depth, and attaches its timings to the result."""
+    global _running, _meter
     # Only the overlap scheduler passes this. SGLang can turn that off, whatever the flags say.
-    _make_step_policy(worker, kwargs.get("on_publish") is not None)
-    steps = _step_count(batch, draft.steps)
-    if steps is None:
-        return original(worker, batch, *args, **kwargs)
-    controller._activate(steps)
-    worker.adaptive_controller = None
-    try:
-        return original(worker, batch, *args, **kwargs)
-    finally:
-        worker.adaptive_controller = controller
+    with depth.chosen(worker, batch, overlaps=kwargs.get("on_publish") is not None) as choice:
+        _meter = _meter or SavingsMeter()
+        _running = _Pass(choice)
+        result = original(worker, batch, *args, **kwargs)
+    result.specroll_pass, _running = _running, None
+    return result
+
+
+def _time_draft(original: Hook, worker: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _running:
+        return original(worker, *args, **kwargs)
+    with Stopwatch(worker.device) as stopwatch:
+        _running.stopwatches.append(stopwatch)
+        return original(worker, *args, **kwargs)
+
+
+def _pass_of(result: Any) -> _Pass | None:
+    return getattr(result, "specroll_pass", None)  # other workers leave none
 
 
 def _seconds_since_last_result() -> float:
@@ -96,59 +71,63 @@ def _seconds_since_last_result() -> float:
     return _last_result_at - before
 
 
-def _time_draft_extend(original: Hook, worker: Any, *args: Any, **kwargs: Any) -> Any:
-    """Times the draft's upkeep in a trial's step without drafts, which a plain engine is spared."""
-    chosen = _chosen[-1] if _chosen else None
-    if not (chosen and chosen.is_timed and chosen.steps == 0):
-        return original(worker, *args, **kwargs)
-    with Stopwatch(worker.device) as stopwatch:
-        chosen.upkeep_s = stopwatch.seconds
-        return original(worker, *args, **kwargs)
-
-
-def _after_prefill(original: Hook, *args: Any, **kwargs: Any) -> Any:
+def _after_prefill(
+    original: Hook, processor: Any, batch: Any, result: Any, *args: Any, **kwargs: Any
+) -> Any:
     prefix_cache.on_prefill()
-    outcome = original(*args, **kwargs)
+    outcome = original(processor, batch, result, *args, **kwargs)
+    if _meter and (done := _pass_of(result)) and not any(map(is_pinned, batch.reqs)):
+        _meter.add_overhead(done.draft_s)
     _seconds_since_last_result()
     return outcome
+
+
+def _after_idle(original: Hook, processor: Any, batch: Any, result: Any) -> Any:
+    """Times a step in which only other ranks of DP attention had requests."""
+    outcome = original(processor, batch, result)
+    seconds, done = _seconds_since_last_result(), _pass_of(result)
+    if depth.policy and done and done.choice:
+        depth.policy.record(done.choice, (), seconds, done.draft_s)
+    return outcome
+
+
+def _record(done: _Pass, width: int, live: list[Any], accepted: list[int], seconds: float) -> None:
+    assert _meter
+    draft_s = done.draft_s
+    if depth.policy and done.choice:
+        counted = accepted if ranks.leads_requests() else ()
+        depth.policy.record(done.choice, counted, seconds, draft_s)
+    if live and not any(map(is_pinned, live)):
+        by_request = dict(zip((request.rid for request in live), accepted, strict=True))
+        _meter.add(by_request, seconds, draft_s, width, sum(request.seqlen for request in live))
 
 
 def _count_decode_step(
     original: Hook, processor: Any, batch: Any, result: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Counts a decode step's accepted draft tokens, for the handshake and the step policy.
+    """Counts a decode step's accepted draft tokens.
 
     A step that drafted nothing stays out of a request's histogram, where it would look rejected.
     """
-    if not result.speculative_num_draft_tokens:
+    global _drafting_s
+    if not (width := result.speculative_num_draft_tokens):
         return original(processor, batch, result, *args, **kwargs)
     live = [request for request in batch.reqs if not (request.finished() or request.is_retracted)]
-    steps = result.speculative_num_draft_tokens - 1
+    drafts = width > 1
     before = [request.spec_num_correct_drafts for request in live]
-    if not steps and speculation.has_own_draft():
+    if not drafts and (speculation.has_own_draft() or depth.policy):
         for request in live:  # in advance, because SGLang counts the step and replies in one call
             histogram = request.spec_correct_drafts_histogram
             histogram[:1] = [sum(histogram[:1]) - 1]
     outcome = original(processor, batch, result, *args, **kwargs)
     accepted = [r.spec_num_correct_drafts - had for r, had in zip(live, before, strict=True)]
-    _steps.update(count if steps else None for count in accepted)
+    _steps.update(count if drafts else None for count in accepted)
     seconds = _seconds_since_last_result()
-    chosen = _chosen.popleft() if _chosen else None
-    if _step_policy and chosen:
-        _step_policy.record(
-            chosen.batch_size,
-            steps,
-            accepted,
-            seconds,
-            is_timed=chosen.is_timed,
-            upkeep_s=chosen.upkeep_s(),
-        )
+    if drafts or (depth.policy and depth.policy.nearly_pays):
+        _drafting_s += seconds
+    if done := _pass_of(result):
+        _record(done, width, live, accepted, seconds)
     return outcome
-
-
-def _skip_if_policy_is_active(original: Hook, *args: Any, **kwargs: Any) -> None:
-    if _step_policy is None:
-        original(*args, **kwargs)
 
 
 def totals() -> tuple[list[int], int]:
@@ -161,21 +140,31 @@ def totals() -> tuple[list[int], int]:
     return [steps[accepted] for accepted in range(longest + 1)], steps[None]
 
 
-def on_new_draft() -> None:
-    """Tells the step policy, if there is one, that the draft's weights have changed."""
-    if _step_policy:
-        _step_policy.on_new_draft()
+def drafting_s() -> float:
+    """Returns the seconds of the steps that drafted, or would have with a somewhat better draft."""
+    return _drafting_s
 
 
 def decode_stats() -> DecodeStats | None:
-    """Returns the step policy's estimates, or None if the engine has no step policy."""
-    return _step_policy.decode_stats() if _step_policy else None
+    """Returns what the draft has gained so far. It is a collective."""
+    global _totals
+    # Ranks of DP attention step together, for as long as any has requests.
+    spent_s, plain_s = map(
+        max, zip(*ranks.gather(_meter.take() if _meter else Seconds()), strict=True)
+    )
+    _totals = Seconds(_totals.spent + spent_s, _totals.plain + plain_s)
+    if _meter is None:
+        return None
+    speedups = depth.policy.speedups() if depth.policy else {}
+    return DecodeStats(speedups=speedups, spent_s=_totals.spent, plain_s=_totals.plain)
 
 
 HOOKS: dict[str, Hook] = {
     "speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation": _forward,
-    "speculative.eagle_worker_v2.EAGLEWorkerV2.on_verify_complete_cpu": _skip_if_policy_is_active,
-    "speculative.eagle_worker_v2.EagleDraftWorker._draft_extend_for_decode": _time_draft_extend,
+    f"{_DRAFT}.draft": _time_draft,
+    f"{_DRAFT}._draft_extend_for_decode": _time_draft,
+    f"{_DRAFT}._draft_extend_for_prefill": _time_draft,
     f"{_RESULTS}.process_batch_result_prefill": _after_prefill,
+    f"{_RESULTS}.process_batch_result_idle": _after_idle,
     f"{_RESULTS}.process_batch_result_decode": _count_decode_step,
 }

@@ -157,7 +157,7 @@ def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests
     if request.weight_version is not None and versions.installed().records_weight_versions:
         manager.record_weight_version_after_update(request.weight_version)
     digests = _verify(manager, update.expected_digests)
-    staged.release()
+    staged.release(keep_mapped=not digests.unverified)
     receiver.release_buffer()
     return digests
 

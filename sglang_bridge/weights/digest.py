@@ -17,13 +17,16 @@ from torch import Tensor
 
 from sglang_bridge.protocol import Digests, Role, Shard
 from sglang_bridge.weights.tensors import Tensors, dtype_named, in_batches, raw_bytes
+from specroll_core.proposal import GATE_TENSOR
 
 MAP_TENSOR = "d2t"
 """The name of a draft's vocabulary map among its tensors."""
+BESIDE_WEIGHTS = {MAP_TENSOR, GATE_TENSOR}
+"""The tensors of a draft that SGLang's model does not hold."""
 _WORDS_PER_ROW = 509  # a prime, so that the grid's columns never line up with a matrix's
 _ROW_BYTES = 8 * _WORDS_PER_ROW
-_ROWS_IN_CACHE = 512  # so that the second sum need not read memory again
-_ROWS_PER_SUM = 32  # the CPU's kernel for column sums is fastest on short columns
+_ROWS_IN_CACHE = 1024  # so that the second sum need not read memory again
+_ROWS_PER_SUM = 64  # the CPU's kernel for column sums is fastest on short columns
 _STACK_BYTES = 128 * 2**20
 
 

@@ -12,10 +12,13 @@ from torch import Tensor
 
 from sglang_bridge.protocol import Layout
 from sglang_bridge.weights.tensors import Tensors, dtype_name, dtype_named
+from specroll_core.proposal import GATE_TENSOR
 
-# A language model's trainer has no other modality's encoder, and no scales of activations.
+# A language model's trainer has no other modality's encoder, and no scales of activations. Other
+# tools' drafts have no gate.
 _OPTIONAL = re.compile(
     r"\b(visual|vision_\w+|audio_tower|multi_modal_projector|mm_projector)\.|\.([kv]|input)_scale$"
+    rf"|^{GATE_TENSOR}$"
 )
 
 

@@ -3,7 +3,7 @@
 The frozen arm drafts as a stock stack does, and the online arm as the config says.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +27,7 @@ from specroll.trainer.packing import HuggingFacePacker
 NONE, FROZEN, ONLINE = ARMS = ("none", "frozen", "online")
 # SGLang takes this fraction of the memory still free at its start, so each gets a fifth of the GPU.
 _GPU_FRACTIONS = {NONE: 1 / 5, FROZEN: 1 / 4, ONLINE: 1 / 3}
-_STOCK = DraftingSettings().model_dump()
+_STOCK = DraftingSettings(draft_steps=3, rejection_sampling=False).model_dump()
 
 
 class PlainSession:
@@ -59,20 +59,28 @@ def with_overrides(config: Config, **sections: dict[str, Any]) -> Config:
     return config.model_copy(update=updated)
 
 
+def _config_of(arm: str, config: Config, draft: Path) -> Config:
+    """Returns an arm's settings. If the online arm's have no draft, it starts an untrained one."""
+    kind = kind_to_train(config.draft.kind).name
+    config = with_overrides(
+        config, draft={"kind": kind}, wandb={"mode": "disabled"}, rollout={"workers": 0}
+    )
+    if arm == ONLINE:
+        return config
+    frozen = {"path": str(draft), "time_share": 0.0, "lookup": False}
+    return with_overrides(config, engine=_STOCK, draft=frozen)
+
+
 @contextmanager
-def open_arms(
-    config: Config, policy: nn.Module, task: Task, draft: Path, key: str | None, out: Path
-) -> Iterator[dict[str, Arm]]:
-    """Starts an engine and a session for each arm, and yields them by name. All share `policy`."""
-    config = with_overrides(config, wandb={"mode": "disabled"}, rollout={"workers": 0})
-    # `time_share` is a share of wall time, of which the other arms take about half.
-    shares = {FROZEN: 0.0, ONLINE: config.draft.time_share / 2}
-    kind = kind_to_train(config.draft.kind)
-    arms: dict[str, Arm] = {}
+def start_engines(
+    config: Config, draft: Path, key: str | None, out: Path
+) -> Iterator[dict[str, str]]:
+    """Starts an engine for each arm, and yields their URLs by name."""
+    kind, model = kind_to_train(config.draft.kind), local_folder(config.model_name)
+    engines: dict[str, EngineProcess] = {}
     with ExitStack() as running:
         for name in ARMS:
-            drafting = config if name == ONLINE else with_overrides(config, engine=_STOCK)
-            spec = engine_spec(drafting, local_folder(config.model_name), draft, key, kind=kind)
+            spec = engine_spec(_config_of(name, config, draft), model, draft, key, kind=kind)
             memory = ("--mem-fraction-static", f"{_GPU_FRACTIONS[name]:.3f}")
             divides_gpu = spec.device == "cuda" and not find_flag(config.engine.flags, memory[:1])
             spec = replace(
@@ -81,15 +89,23 @@ def open_arms(
                 adaptive_steps=name == ONLINE,
                 extra_flags=spec.extra_flags + (memory if divides_gpu else ()),
             )
-            engine = running.enter_context(closing(EngineProcess(spec, out / f"{name}.log")))
-            url = engine.wait_until_ready()
-            if name == NONE:
-                arms[name] = PlainSession(config, policy, task, url)
-                continue
-            arm_config = with_overrides(
-                config, draft={"kind": kind.name, "path": str(draft), "time_share": shares[name]}
-            )
+            engines[name] = running.enter_context(closing(EngineProcess(spec, out / f"{name}.log")))
+            if spec.device == "cuda":  # the next one must see the memory that this one takes
+                engines[name].wait_until_ready()
+        yield {name: engine.wait_until_ready() for name, engine in engines.items()}
+
+
+@contextmanager
+def open_arms(
+    config: Config, policy: nn.Module, task: Task, draft: Path, urls: Mapping[str, str], out: Path
+) -> Iterator[dict[str, Arm]]:
+    """Opens a session on each arm's engine, and yields them by name. All share `policy`."""
+    plain = PlainSession(_config_of(NONE, config, draft), policy, task, urls[NONE])
+    arms: dict[str, Arm] = {NONE: plain}
+    with ExitStack() as running:
+        for name in (FROZEN, ONLINE):
+            own = _config_of(name, config, draft)
             arms[name] = running.enter_context(
-                Session(arm_config, policy=policy, **task.functions, engines=[url], out=out / name)
+                Session(own, policy=policy, **task.functions, engines=[urls[name]], out=out / name)
             )
         yield arms

@@ -1,6 +1,6 @@
 """Stores the measurements of `specroll bench`, and prints them as tables with a recommendation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from rich.console import Console
 from rich.table import Table
 
-from sglang_bridge.adaptive_steps import bucket_of
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.step_costs import bucket_of
 from specroll.bench.arms import ARMS, FROZEN, NONE, ONLINE
 from specroll_core.atomic import atomic_file
 
@@ -38,6 +38,8 @@ class Results(BaseModel):
     concurrency: int
     """The number of episodes that an engine runs at once in this config's iterations."""
     draft_steps: int
+    is_untrained: bool = False
+    """Whether the draft began untrained. `rollouts` then come before it has learnt anything."""
     iterations: list[dict[str, dict[str, float]]] = []
     """The seconds spent, by iteration, arm and phase."""
     rollouts: dict[int, list[dict[str, Rollout]]] = {}
@@ -65,19 +67,26 @@ class Results(BaseModel):
         """Returns the best number of draft steps for a batch size.
 
         That is 0 unless a draft beat no speculation at the nearest measured size. Otherwise the
-        engine's timings decide, and without any it is the configured number.
+        engine's nearest timings decide, and without any it is the configured number.
         """
-        nearest = min(self.rollouts, key=lambda other: max(other / size, size / other))
+        nearest = _nearest(self.rollouts, size)
         if max(self.speedup(nearest, FROZEN), self.speedup(nearest, ONLINE)) <= 1:
             return 0
-        speedups = self.step_speedups.get(bucket_of(size))
-        return max(speedups, key=speedups.__getitem__) if speedups else self.draft_steps
+        if not self.step_speedups:
+            return self.draft_steps
+        speedups = self.step_speedups[_nearest(self.step_speedups, bucket_of(size))]
+        return max(speedups, key=speedups.__getitem__)
+
+
+def _nearest(sizes: Iterable[int], size: int) -> int:
+    return min(sizes, key=lambda other: max(other / size, size / other))
 
 
 def _rollout_table(results: Results) -> Table:
     speedups = ("Speed-up", "By round", "Estimate")
     columns = ("Batch", "Draft", "Tokens/s", *speedups, "Accept length", "Best steps")
-    table = Table(*columns, title="Rollouts", padding=0)
+    title = "Rollouts, before any training" if results.is_untrained else "Rollouts"
+    table = Table(*columns, title=title, padding=0)
     for size, rounds in results.rollouts.items():
         for arm in ARMS:
             rollouts = results.of(size, arm)
@@ -98,8 +107,8 @@ def _rollout_table(results: Results) -> Table:
     return table
 
 
-def _iteration_table(results: Results) -> Table:
-    title = f"Seconds per iteration, at batch {results.concurrency}"
+def _iteration_table(results: Results, title: str) -> Table:
+    title += f", at batch {results.concurrency}"
     table = Table("Draft", *_PHASES.values(), "Whole", "Speed-up", title=title)
     for arm in ARMS:
         phases = [fmean(arms[arm][phase] for arms in results.iterations) for phase in _PHASES]
@@ -115,12 +124,12 @@ def advice(results: Results) -> str:
     if not (most := max(best.values())):
         return "Recommended: 0 steps, so no draft. Speculation does not pay at these batch sizes."
     lines = [
-        f"Recommended: engine.draft_steps: {most}. With a fixed count, as under slime, take "
+        f"Recommended: engine.draft_steps: {most}. With a fixed count, take "
         f"{best[results.concurrency]} for batch {results.concurrency}."
     ]
     if most == results.draft_steps:
         lines.append(f"No more were tried: see --set engine.draft_steps={most + 2}.")
-    if results.iteration_s(ONLINE) > results.iteration_s(NONE):
+    if results.iterations and results.iteration_s(ONLINE) > results.iteration_s(NONE):
         lines.append("Over whole iterations, the online draft costs more time than it saves here.")
     return "\n".join(lines)
 
@@ -128,5 +137,12 @@ def advice(results: Results) -> str:
 def show(results: Results) -> None:
     """Prints the result tables and the recommendation."""
     console = Console(highlight=False, markup=False)
-    console.print(_rollout_table(results), _iteration_table(results))
-    print(advice(results))
+    if results.rollouts:
+        console.print(_rollout_table(results))
+    if results.iterations:
+        first = results.model_copy(update={"iterations": results.iterations[:1]})
+        console.print(_iteration_table(first, "Seconds of the first iteration"))
+    if (count := len(results.iterations)) > 1:
+        console.print(_iteration_table(results, f"Mean seconds of all {count} iterations"))
+    if results.rollouts:
+        print(advice(results))

@@ -100,13 +100,13 @@ def bench(
     rounds: Annotated[
         int,
         typer.Option(
-            min=1, metavar="N", help="Time this many rollouts for each arm and batch size."
+            min=0, metavar="N", help="Time this many rollouts for each arm and batch size."
         ),
     ] = 3,
     iterations: Annotated[
         int,
         typer.Option(
-            min=1, metavar="N", help="Time this many whole iterations, training included."
+            min=0, metavar="N", help="Time this many whole iterations, training included."
         ),
     ] = 3,
 ) -> None:
@@ -119,8 +119,12 @@ def bench(
         from specroll.bench.results import show
         from specroll.bench.run import Plan, measure
         from specroll.config.settings import load_config
+        from specroll.errors import ConfigError
 
-        plan = Plan(sorted(set(batch_sizes or (1, 4, 16, 64))), rounds, iterations)
+        if not (rounds or iterations):
+            raise ConfigError("There is nothing to measure. Raise --rounds or --iterations.")
+        sizes = sorted(set(batch_sizes or (1, 4, 16, 64)))
+        plan = Plan(sizes if rounds else [], rounds, iterations)
         folder = out or Path(time.strftime("runs/bench-%Y%m%d-%H%M%S"))
         settings = load_config(config or QUICKSTART, overrides or ())
         settings.require_exact_sampling()
@@ -140,6 +144,11 @@ def serve(
         ),
     ],
     draft: Annotated[str | None, draft_option("Speculate with this EAGLE3 draft.")] = None,
+    reproducible: Annotated[
+        bool,
+        typer.Option("--reproducible", help="Have a request's seed decide its tokens."),
+    ] = False,
+    overrides: Annotated[list[str] | None, set_option("draft.lookup=false")] = None,
     sglang_flags: Annotated[
         list[str] | None,
         typer.Argument(
@@ -154,7 +163,8 @@ def serve(
     with reporting_errors():
         from specroll.cli.serve import serve_engine
 
-        serve_engine(model, draft, port, tuple(sglang_flags or ()))
+        settings = [*(overrides or []), *["engine.reproducible=true"] * reproducible]
+        serve_engine(model, draft, port, settings, tuple(sglang_flags or ()))
 
 
 @app.command(cls=PlainCommand)

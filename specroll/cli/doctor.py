@@ -32,7 +32,12 @@ def _summary(health: EngineHealth, alarms: Sequence[Alarm]) -> dict[str, Any]:
             "plugin": "live" if status.handshake else absent,
             "speculation": info.speculative_algorithm if is_on else "off",
             "max_running_requests": info.max_running_requests,
+            "reproducible": info.specroll_reproducible,
         }
+        if draft := status.handshake and status.handshake.draft:
+            summary |= {"rule": draft.rule, "lookup": draft.lookup}
+    if health.seeds:
+        summary |= {"seeded_tokens": health.seeds.tokens, "same_without_draft": health.seeds.equal}
     return summary | {
         "draft_verified": health.draft_is_verified,
         "probe_accept_length": health.probe and health.probe.accept_length,

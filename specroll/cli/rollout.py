@@ -12,7 +12,9 @@ from typing import IO
 from rollout import Prompt, RolloutManager, Status, Trajectory
 from rollout.errors import RewardError
 from rollout.tools import make_tools
+from sglang_bridge.client import distinct_urls, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.exactness import require_reproducible_engines
 from sglang_bridge.launch.ray_instance import ray_instance
 from specroll.asyncio_utils import run_sync
 from specroll.config.settings import Config
@@ -65,7 +67,9 @@ class _Output:
             # An episode that lacks only its reward can be scored later.
             self._is_worth_keeping |= isinstance(episode.error, RewardError | None)
             self._valid.update(call.valid for call in episode.tool_calls)
-            self._counts = AcceptCounts.total([self._counts, episode.counts])
+            self._counts = AcceptCounts.total(
+                [self._counts, *(s.counts for s in episode.sequences)]
+            )
         self._file.flush()
 
     def add(self, index: int, group: list[Trajectory]) -> None:
@@ -119,6 +123,10 @@ def roll_out(
         return True
     if not urls or out is None:
         raise ConfigError("Give the URL of an engine or a router, and --out. Or add --dry-run.")
+    if config.engine.reproducible:
+        run_sync(
+            require_reproducible_engines(distinct_urls(urls, ConfigError), resolve_admin_key())
+        )
     model = local_folder(config.model_name, TOKENIZER_FILES)
     manager = RolloutManager(
         model,
@@ -127,6 +135,7 @@ def roll_out(
         tools=tools,
         environment=optional_function(config.task.environment),
         group_reward=optional_function(config.task.group_reward),
+        agent=optional_function(config.task.agent),
         check_engines=config.monitor.on_alarm != "warn",
     )
     with ExitStack() as resources:
@@ -141,7 +150,7 @@ def roll_out(
             output.add(index, group)
             advance()
 
-        run_sync(manager.stream(urls, prompts, keep))
+        run_sync(manager.stream(urls, prompts, keep, seed=config.seed))
     if output.first_error and output.statuses.total() == output.statuses[Status.FAILED]:
         raise output.first_error
     print(output.summary())

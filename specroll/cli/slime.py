@@ -48,7 +48,7 @@ def slime_run(
             raise ConfigError("Give either --dry-run or --rehearse.")
         with stage("Checking the run"):
             from specroll.slime.launch import checks, run
-            from specroll.slime.launch.plan import make_plan
+            from specroll.slime.launch.planner import make_plan
 
             plan = make_plan(config, command or ())
             if not checks.check(plan):

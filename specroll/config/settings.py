@@ -18,6 +18,7 @@ from pydantic import (
     PositiveInt,
     PrivateAttr,
     ValidationError,
+    ValidationInfo,
     field_serializer,
     field_validator,
     model_validator,
@@ -25,14 +26,16 @@ from pydantic import (
 
 from draft import DraftError, OnlineSettings
 from draft.accept import rule_for
+from draft.base import DraftKind
 from draft.drafting import Drafting
-from draft.kinds import DEFAULT, KINDS
+from draft.kinds import DEFAULT, KINDS, NONE
 from rollout import Prompt, RolloutSettings
 from rollout.data.prompt_files import Prompts, RowKeys
 from rollout.settings import EvaluationSettings
 from sglang_bridge import versions
+from sglang_bridge.adaptive_steps import DEFAULT_DEPTH, FIXING_THE_STEPS
 from sglang_bridge.launch.spec import LAUNCHER_FLAGS, TP_FLAGS, find_flag
-from sglang_bridge.lossy_flags import lossy_flag, lossy_variable
+from sglang_bridge.lossy_flags import flags_allow_rejection, lossy_flag, lossy_variable
 from sglang_bridge.secrets import masked, secret_in
 from specroll.config.files import (
     absolute_paths,
@@ -48,6 +51,16 @@ from weight_sync.report import TransportName
 LearningRate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 EVALUATION_NAME = r"^[\w-]+$"
 
+# Under DP attention, buffers that are sized in tokens might not hold a deeper chain.
+_LIMITING_DEPTH = [
+    f"--{name.replace('_', '-')}"
+    for name in (
+        *FIXING_THE_STEPS,
+        "enable_dp_attention",
+        "attn_dp_size",
+        "speculative_adaptive_config",
+    )
+]
 # The API keys are secrets, which would be written to the run folder and to wandb.
 _RESERVED_FLAGS = (*LAUNCHER_FLAGS, *TP_FLAGS, "--api-key", "--admin-api-key")
 
@@ -117,6 +130,7 @@ class TaskSettings(Section, frozen=True):
     reward: str | None = None
     environment: str | None = None
     group_reward: str | None = None
+    agent: str | None = None
 
 
 class EvalSettings(Section, frozen=True):
@@ -139,27 +153,40 @@ class DraftingSettings(Section, frozen=True):
     draft_steps: PositiveInt = 3
     draft_topk: PositiveInt = 1
     draft_tokens: PositiveInt | None = None
-    rejection_sampling: bool = False
+    rejection_sampling: bool | None = None
+    """By default it is on for a chain, where SGLang allows it."""
+    reproducible: bool = False
 
-    @property
-    def drafting(self) -> Drafting:
-        rule = rule_for(self.rejection_sampling)
-        return Drafting(self.draft_steps, self.draft_topk, self.draft_tokens, rule)
+    def drafting(self, kind: DraftKind, *, lookup: bool, may_sample: bool = True) -> Drafting:
+        """Returns how engines started from here draft. Their flags say if they `may_sample`."""
+        is_hooked = kind.takes_proposals and versions.takes_proposals()
+        is_chain, samples = self.draft_topk == 1, self.rejection_sampling
+        couples = self.reproducible or not is_chain
+        if samples is None:
+            samples = is_hooked and may_sample and not couples
+        rule = rule_for(samples, couples=couples and is_hooked)
+        shape = (self.draft_steps, self.draft_topk, self.draft_tokens)
+        return Drafting(*shape, rule, lookup and is_hooked and is_chain)
 
     @model_validator(mode="after")
     def _reject_impossible_drafting(self) -> Self:
+        if self.reproducible and self.rejection_sampling:
+            raise ValueError(
+                "what rejection sampling emits depends on the draft; remove "
+                "engine.rejection_sampling, or turn engine.reproducible off"
+            )
         try:
-            _ = self.drafting
+            self.drafting(NONE, lookup=False)
         except DraftError as error:
             raise ValueError(str(error).removesuffix(".")) from None
         return self
 
     def require_sglang_support(self) -> None:
         """Raises `ConfigError` if the installed SGLang cannot run a separate draft this way."""
-        if self.rejection_sampling and not versions.installed().samples_reduced_drafts:
+        if self.rejection_sampling and not versions.takes_proposals():
             raise ConfigError(
-                "engine.rejection_sampling needs SGLang 1.0.1 for a draft with a vocabulary of "
-                "its own. Install that version, or turn the setting off."
+                "engine.rejection_sampling needs SGLang 0.5.21 for a draft with a vocabulary of "
+                "its own. Install that version or a later one, or remove the setting."
             )
 
 
@@ -203,11 +230,26 @@ class DraftSettings(OnlineSettings, frozen=True):
 
     kind: KindName = DEFAULT.name
     path: str | None = None
+    lookup: bool = True
     vocab_size: PositiveInt = 32000
-    distill_episodes: PositiveInt = 1024
-    distill_updates: PositiveInt = 2000
+    distill_episodes: NonNegativeInt | None = None
+    distill_updates: NonNegativeInt | None = None
     distill_learning_rate: LearningRate = 5e-4
     train_during_rollout: bool = False
+
+    @property
+    def starts_untrained(self) -> bool:
+        """Whether a run has no draft to start from, and is not asked to distil one."""
+        sizes = (self.distill_episodes, self.distill_updates)
+        return not self.path and (0 in sizes or not any(sizes))
+
+    @property
+    def episodes_to_distill(self) -> int:
+        return self.distill_episodes or 1024
+
+    @property
+    def updates_to_distill(self) -> int:
+        return self.distill_updates or 2000
 
     @model_validator(mode="after")
     def _reject_needless_path(self) -> Self:
@@ -221,6 +263,7 @@ class MonitorSettings(Section, frozen=True):
 
     on_alarm: Literal["auto", "warn", "stop"] = "auto"
     """`auto` stops the run for wrong samples, and only warns of other faults."""
+    probe_every: PositiveInt | None = None
     probe_prompts: PositiveInt = 4
     probe_tokens: int = Field(default=32, ge=12)
     probe_context: PositiveInt = 2048
@@ -277,7 +320,7 @@ class Config(Section, frozen=True):
         model: The policy's checkpoint folder or hub name. It may be given as `name@revision`; the
             revision is then in `revision`.
         steps: The number of iterations that `specroll train` runs.
-        seed: The seed for prompt order, draft training and the engines.
+        seed: The seed for prompt order, draft training, the engines and each episode.
     """
 
     model: str
@@ -286,10 +329,10 @@ class Config(Section, frozen=True):
     data: DataSettings = DataSettings()
     task: TaskSettings = TaskSettings()
     eval: EvalSettings = EvalSettings()
-    engine: EngineSettings = EngineSettings()
+    draft: DraftSettings = DraftSettings()
+    engine: EngineSettings = Field(default=EngineSettings(), validate_default=True)
     sync: SyncSettings = SyncSettings()
     rollout: RolloutSettings = RolloutSettings()
-    draft: DraftSettings = DraftSettings()
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     monitor: MonitorSettings = MonitorSettings()
@@ -308,6 +351,18 @@ class Config(Section, frozen=True):
         if revision:
             config._revisions[name] = revision
         return config
+
+    @field_validator("engine")
+    @classmethod
+    def _deepens_adaptive_chains(
+        cls, engine: EngineSettings, info: ValidationInfo
+    ) -> EngineSettings:
+        is_given = engine.model_fields_set & {"draft_steps", "draft_tokens"}
+        adapts = engine.adaptive_steps and engine.draft_topk == 1
+        is_eagle3 = "draft" in info.data and info.data["draft"].kind == "eagle3"
+        if is_given or not (adapts and is_eagle3) or find_flag(engine.flags, _LIMITING_DEPTH):
+            return engine
+        return engine.model_copy(update={"draft_steps": DEFAULT_DEPTH})
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
@@ -339,6 +394,11 @@ class Config(Section, frozen=True):
         """The extra SGLang flags: `engine.flags`, and any parser that `rollout.boundary` needs."""
         parser = ("--reasoning-parser", "qwen3") if self.rollout.boundary == "parser" else ()
         return parser + self.engine.flags
+
+    def drafting(self, kind: DraftKind) -> Drafting:
+        """Returns how engines launched from here run a draft of this kind."""
+        may_sample = flags_allow_rejection(self.engine.flags)
+        return self.engine.drafting(kind, lookup=self.draft.lookup, may_sample=may_sample)
 
     def require_exact_sampling(self) -> None:
         """Raises `ConfigError` if engines launched from here would not sample from the policy.

@@ -43,12 +43,12 @@ def _sample_episodes(
     It uses a temporary engine, which ends before the target is loaded for training.
     """
     shuffled = Random(config.seed).sample(prompts, len(prompts))
-    chosen = list(islice(cycle(shuffled), config.draft.distill_episodes))
+    chosen = list(islice(cycle(shuffled), config.draft.episodes_to_distill))
     tools = tools_named(config.task.tools)
     # The draft needs no rewards, so an environment's broken one should not end the sampling.
     settings = config.rollout.model_copy(update={"workers": 0, "on_reward_error": "fail-episode"})
-    environment = optional_function(config.task.environment)
-    manager = RolloutManager(model, settings, tools=tools, environment=environment)
+    environment, agent = map(optional_function, (config.task.environment, config.task.agent))
+    manager = RolloutManager(model, settings, tools=tools, environment=environment, agent=agent)
     spec = engine_spec(config, model, draft=None, key=None)
     note(f"Starting SGLang, to sample {len(chosen)} episodes.")
     with (
@@ -58,13 +58,19 @@ def _sample_episodes(
         urls = [engine.wait_until_ready()]
         with progress("Sampling", len(chosen)) as advance:
             groups = asyncio.run(
-                manager.rollout(urls, chosen, samples_per_prompt=1, on_group=lambda *_: advance())
+                manager.rollout(
+                    urls,
+                    chosen,
+                    samples_per_prompt=1,
+                    seed=config.seed,
+                    on_group=lambda *_: advance(),
+                )
             )
     kept = out / "trajectories" / "sampled.jsonl"  # saved now, in case training fails
     kept.parent.mkdir()
     written: set[str] = set()
     kept.write_text("".join(f"{episode.to_json(written)}\n" for (episode,) in groups))
-    return [DistillSample.of(episode) for (episode,) in groups if not episode.error]
+    return [DistillSample.of(s) for (one,) in groups if not one.error for s in one.sequences]
 
 
 def _episodes(
@@ -112,6 +118,11 @@ def train_draft(
     """
     if not (prompts or saved or config.data.prompts):
         raise ConfigError("There is nothing to learn from. Give --prompts or --trajectories.")
+    if 0 in (config.draft.distill_episodes, config.draft.distill_updates):
+        raise ConfigError(
+            "draft.distill_episodes or draft.distill_updates is 0, so nothing would be learnt. "
+            "Raise it, or use `specroll draft init` for an untrained draft."
+        )
     ranks = Ranks()
     with ExitStack() as held:
         # Before any long work, which would be lost if the folder could not be made.
@@ -143,7 +154,7 @@ def _train_draft(
     policy = fsdp.load_policy(config, device, dtype)
     packer = HuggingFacePacker(policy, config.train.share_prefixes)
     target, group = packer.target, dist.group.WORLD if ranks.size > 1 else None
-    loss_config = LossConfig(config.engine.drafting, config.rollout.temperature)
+    loss_config = LossConfig(config.drafting(kind), config.rollout.temperature)
     draft = given or untrained_for(kind, episodes, shape, target.head, config.seed)
     trainer = DraftTrainer(draft, target, loss_config, seed=config.seed, group=group)
     distiller = Distiller(config, packer, trainer)

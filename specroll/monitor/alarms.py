@@ -37,10 +37,14 @@ FIXES = WEIGHT_FAULTS | {
     "and --speculative-accept-threshold-acc to 1.",
     "simulated-acceptance": "Its output is not the policy's. Restart it without "
     "SGLANG_SIMULATE_ACC_LEN.",
+    "draft-changes-samples": "Verification computes another policy than a prefill does. Try "
+    "another --attention-backend, or run without a draft, and please report it.",
     "constraint-not-applied": "Give the engine's own URL, with no proxy in between, and check its "
     "--grammar-backend.",
     "concurrency-capped": "SGLang sets that under speculation. Restart it with a higher "
     "--max-running-requests.",
+    "proposal-failed": "Samples are right, but slower. Its log has the cause, which is worth a bug "
+    "report.",
     "draft-not-running": "Restart the engine from this draft's config.json: its aux layers or "
     "RoPE may differ.",
     "bad-engine": "Restart it with the flags, the draft folder and the SGLang of the others.",
@@ -67,6 +71,9 @@ FIXES = WEIGHT_FAULTS | {
     "log-probs-differ": "The trainer and the engines compute different policies from the same "
     "weights, which biases the gradient. Compare their attention, RoPE and dtype. If the gap is "
     "expected, set monitor.max_logprob_gap.",
+    "sampling-biased": "The engines do not sample from the policy, which biases the gradient. "
+    "Check their temperature, penalties and acceptance thresholds. Then try "
+    "engine.rejection_sampling: false, and no draft. If either helps, please report it.",
     "reward-collapsed": "The draft is not at fault. Unless the prompts or the reward have changed, "
     "go back to a checkpoint from before, with a lower learning rate: move the later ones away, "
     "and resume.",
@@ -83,6 +90,7 @@ ADVICE = (
     "speculation-does-not-pay",
     "unverifiable",
     "concurrency-capped",
+    "proposal-failed",
     "engine-busy",
     "mtp-not-trained",
     "nothing-captured",

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, pvariance
 
-from rollout.metrics import STEP_KEY
+from rollout.metrics import EPISODES_PATTERN, STEP_KEY
 from specroll.monitor.alarms import Alarm
 
 COLLAPSED_KEY = "health/collapsed"
-_REWARD_KEY = re.compile("(rollout|eval/[^/]+)/reward")
+_REWARD_KEY = re.compile(f"{EPISODES_PATTERN}/reward")
 _WINDOW, _LASTING, _LONGEST = 10, 3, 100
 _LOW, _RECOVERED = 0.25, 0.5
 """Shares of the way from an iteration's lowest reward up to the best level."""

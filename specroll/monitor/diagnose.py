@@ -8,6 +8,7 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.engine_status import EngineStatus
 from sglang_bridge.errors import MissingPluginError
 from sglang_bridge.protocol import Handshake
+from sglang_bridge.seed_check import SeedCheck
 from sglang_bridge.weights.digest import MAP_TENSOR, Drift
 from specroll.monitor.alarms import Alarm
 from weight_sync.report import abbreviated
@@ -51,6 +52,7 @@ class EngineHealth:
     """Whether its log-probs are NaN or infinite."""
     probe: AcceptCounts | None = None
     expected: AcceptCounts | None = None
+    seeds: SeedCheck | None = None
 
     @property
     def handshake(self) -> Handshake | None:
@@ -98,6 +100,12 @@ def _diagnose_settings(health: EngineHealth, status: EngineStatus) -> Iterator[t
         yield "simulated-acceptance", "SGLANG_SIMULATE_ACC_LEN is set"
     elif algorithm and health.greedy_is_not_argmax:
         yield "simulated-acceptance", "at temperature 0 it emits tokens that are not the likeliest"
+    if (seeds := health.seeds) and not seeds.is_sound:
+        changed = f"{seeds.tokens - seeds.equal} of {seeds.tokens}"
+        yield "draft-changes-samples", f"{changed} tokens differ from those without the draft"
+    draft = status.handshake.draft if status.handshake else None
+    if draft and draft.fallback:
+        yield "proposal-failed", f"it drafts greedily and without lookup, because {draft.fallback}"
     if status.ignores_grammars or health.broke_grammar:
         yield "constraint-not-applied", health.broke_grammar or "it answered outside a grammar"
     is_capped = algorithm and info.max_running_requests == SGLANG_REQUEST_CAP

@@ -19,6 +19,7 @@ from sglang_bridge.errors import EngineError
 from sglang_bridge.liveness import liveness
 from sglang_bridge.probe import Probe, general_prompts
 from sglang_bridge.protocol import Digests, DraftWeights, Layout, Role
+from sglang_bridge.seed_check import check_seeds
 from specroll.console import silence_transformers
 from specroll.hub import load_model
 from specroll.monitor.alarms import WEIGHT_FAULTS, Alarm
@@ -62,6 +63,12 @@ class _EngineCheck:
             if digests.unverified:
                 health.problem = f"a push of its {digests.unverified[0]} failed or was cut off"
         self.replies = await examine(self.engine, health, self.probe, check_grammars=True)
+        info = health.status.info if health.status else None
+        if self.replies and self.probe and info and info.specroll_reproducible:
+            with suppress(EngineError):  # the probe has shown that it works
+                health.seeds = await check_seeds(
+                    self.engine, self.probe.token_prompts, is_float32=info.is_float32
+                )
 
     async def run(self) -> None:
         health, running, looks = self.health, asyncio.ensure_future(self._run()), 0

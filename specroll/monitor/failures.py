@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
+from rollout.metrics import FAILED_EPISODES_PATTERN
 from specroll.monitor.alarms import Alarm
 
 _HIGH_SHARE = 0.1
 _CALLS_IN_VAIN = 8
-_FAILED_KEY = re.compile("(rollout|eval/[^/]+)/failed_episodes")
+_FAILED_KEY = re.compile(FAILED_EPISODES_PATTERN)
 _CALLS_KEY = re.compile("(tools/.+)/calls")
 
 

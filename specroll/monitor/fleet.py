@@ -1,6 +1,7 @@
 """Examines the engines after each sync, and keeps what it last found."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from specroll.monitor.diagnose import (
     probe_alarms,
 )
 from specroll.monitor.policy import Precision
+from specroll.monitor.probe_schedule import ProbeSchedule
 from specroll.monitor.traffic import Traffic
 from weight_sync import EngineReport, Verdict
 
@@ -30,7 +32,7 @@ _FAILING_DEADLINE_S = 5.0
 
 
 class FleetCheck:
-    """Reads the engines' settings, runs the probe on them, and diagnoses the results."""
+    """Reads the engines' settings, runs any probe that is due, and diagnoses the results."""
 
     def __init__(
         self,
@@ -46,6 +48,9 @@ class FleetCheck:
         self._algorithm = algorithm
         self._probe: Probe | None = None
         self._is_probe_frozen = False
+        self.schedule = ProbeSchedule(settings.probe_every)
+        self._has_probed = False
+        """Whether the last check ran the probe, or had to do without."""
         self._tolerance: float | None = None
         self._grammar_checked: set[str] = set()
         self._latest: list[tuple[EngineReport, EngineHealth]] = []
@@ -75,6 +80,7 @@ class FleetCheck:
         if not self._is_probe_frozen:
             self._probe = Probe(tails, settings.probe_tokens, grammar)
             self._is_probe_frozen = not provisional
+            self.schedule.call_for_one()
 
     @property
     def frozen_probe(self) -> Probe | None:
@@ -100,7 +106,8 @@ class FleetCheck:
 
     @property
     def steps_vary(self) -> bool:
-        return any(info.speculative_adaptive for info in self._infos)
+        adapts = any(one.draft and one.draft.adapts for one in self.handshakes())
+        return adapts or any(info.speculative_adaptive for info in self._infos)
 
     @property
     def draft_is_verified(self) -> bool:
@@ -160,8 +167,20 @@ class FleetCheck:
     def examine(self, reports: Sequence[EngineReport], traffic: Traffic, *, probes: bool) -> None:
         """Gathers the evidence on the engines of a sync that has just ended."""
         engines = [self._evidence(report, traffic) for report in reports]
-        self._waiting_replies = run_sync(self._examine(engines, self._probe if probes else None))
-        self._latest = list(zip(reports, (health for _, health in engines), strict=True))
+        fleet, schedule = [health for _, health in engines], self.schedule
+        self._latest = list(zip(reports, fleet, strict=True))
+        schedule.observe(traffic)
+        if not probes or self.unpredicted() or self.probe_alarms():  # an alarm must be renewed
+            schedule.call_for_one()
+        self._has_probed = schedule.is_due(fleet)
+        if not self._has_probed:
+            self._waiting_replies = run_sync(self._examine(engines, None))
+            self._has_probed = schedule.has_strangers(fleet)
+        if self._has_probed:
+            started, probe = time.perf_counter(), self._probe if probes else None
+            self._waiting_replies = run_sync(self._examine(engines, probe))
+            if probe:
+                schedule.record(fleet, time.perf_counter() - started)
 
     def unpredicted(self) -> list[tuple[Sequence[Sequence[int]], list[list[int]]]]:
         """Returns the probe's prompts with each distinct set of replies. Most engines agree."""
@@ -183,7 +202,8 @@ class FleetCheck:
                 health.expected = known.get(str(replies))
             self._tolerance = self._tolerance or calibrated_tolerance(fleet)
         self._waiting_replies = []
-        self._judged = {health.engine: health for health in fleet}
+        if self._has_probed:
+            self._judged = {health.engine: health for health in fleet}
 
     def alarms(self) -> list[Alarm]:
         return diagnose([health for _, health in self._latest], self._tolerance or MIN_TOLERANCE)
@@ -207,8 +227,7 @@ class FleetCheck:
         fleet = [health for _, health in self._latest]
         if any(h.unverifiable for h in fleet) or any(h.served.fp8_block for h in self.handshakes()):
             return Precision.QUANTISED
-        dtypes = {info.dtype for info in self._infos}
-        is_exact = trainer_is_float32 and dtypes <= {"float32", "float"}
+        is_exact = trainer_is_float32 and all(info.is_float32 for info in self._infos)
         return Precision.FLOAT32 if is_exact else Precision.SIXTEEN_BITS
 
     def engine_metrics(self, traffic: Traffic, draft_steps: int) -> dict[str, Metrics]:
@@ -217,7 +236,10 @@ class FleetCheck:
         def length(counts: AcceptCounts | None) -> float | None:
             return counts.accept_length if counts else None
 
-        judged = [(report, self._judged.get(report.url, new)) for report, new in self._latest]
+        judged = [
+            (report, self._judged.get(report.url, new) if report.serving else new)
+            for report, new in self._latest
+        ]
         return {
             report.url: {
                 **accept_metrics(traffic.counts.get(report.url, AcceptCounts()), draft_steps),
@@ -232,13 +254,15 @@ class FleetCheck:
     def metrics(self, traffic: Traffic, draft_steps: int) -> Metrics:
         """Returns the `spec/` and `sync/` metrics of all engines together."""
         reports = [report for report, _ in self._latest]
-        judged = self._judged.values()
+        serving = {report.url for report in reports if report.serving}
+        judged = [health for url, health in self._judged.items() if url in serving]
         probes = AcceptCounts.total(health.probe for health in judged if health.probe)
         expected = AcceptCounts.total(health.expected for health in judged if health.expected)
         return {
             **fleet_accept_metrics(traffic.counts, draft_steps),
             "spec/probe_accept_length": probes.accept_length,
             "spec/expected_accept_length": expected.accept_length,
+            "spec/probe_lag": self.schedule.lag if probes.accept_length else None,
             **traffic.verdict_metrics(reports),
             "sync/pause_s": max(report.pause_s for report in reports),
             "sync/sent_bytes": max(report.sent_bytes for report in reports),

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol
 
-from rollout.metrics import Metrics, measured_only
+from rollout.metrics import STEP_KEY, Metrics, measured_only
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.protocol import Handshake
 from specroll.asyncio_utils import run_sync
 from specroll.config.settings import MonitorSettings
 from specroll.console import note
@@ -16,11 +17,14 @@ from specroll.monitor.collapse import COLLAPSED_KEY, RewardWatch
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.failures import FailureWatch
 from specroll.monitor.fleet import FleetCheck
+from specroll.monitor.ledger import Ledger
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.policy import DIVERGED_KEY, GAP_KEY, DivergedError, PolicyReading, PolicyWatch
+from specroll.monitor.sampling import BIAS_KEY, SamplingWatch
 from specroll.monitor.traffic import Traffic
 from specroll.monitor.trends import RuleWatch, SpeedupWatch, TrafficWatch
 from specroll.trainer.draft_learner import CAPTURED_KEY
+from specroll.trainer.sampling_bias import Tally
 from weight_sync import EngineReport
 
 
@@ -34,8 +38,8 @@ class RowWatch(Protocol):
 class Monitor:
     """Checks the engines and the policy, raises alarms, and logs each iteration's metrics.
 
-    A loop calls `after_training` with the trainer's numbers, `examine_engines` and `judge_engines`
-    whenever it has synced the engines, and `end_step` once an iteration.
+    A loop calls `after_training` and `judge_sampling` with the trainer's numbers, `examine_engines`
+    and `judge_engines` whenever it has synced the engines, and `end_step` once an iteration.
     """
 
     def __init__(
@@ -59,12 +63,14 @@ class Monitor:
         self._row_watches: list[RowWatch] = [self.rewards, FailureWatch()]
         self._traffic = TrafficWatch()
         self._speedup = SpeedupWatch()
+        self.ledger = Ledger()
         self._rules = RuleWatch()
         self._alarm_log = AlarmLog()
         self._alarms: list[Alarm] = []
         self._new_alarm_count = 0
         self._unrepaired: list[Alarm] = []
-        self._gap: float | None = None
+        self._sampling = SamplingWatch()
+        self._trainers: Metrics = {}
         self._last_samples_were_wrong = False
 
     @property
@@ -90,10 +96,15 @@ class Monitor:
         """Judges the numbers of one iteration's training."""
         precision = self.fleet.precision(trainer_is_float32=reading.is_float32)
         self.announce(self.policy.observe(reading.gap, reading.grad_norm, precision))
-        self._gap = reading.gap
+        self._trainers[GAP_KEY] = reading.gap
+
+    def judge_sampling(self, tally: Tally, settings_are_known: bool = True) -> None:
+        """Judges an iteration's tokens. Unknown settings may explain a bias, which only warns."""
+        self.announce(self._sampling.observe(tally, settings_are_known))
+        self._trainers[BIAS_KEY] = tally.standard_errors
 
     def examine_engines(self, reports: Sequence[EngineReport], traffic: Traffic | None) -> None:
-        """Probes the engines, from the reports of a sync that has repaired what it could."""
+        """Examines the engines, from the reports of a sync that has repaired what it could."""
         probes = not (traffic and self.policy.is_suspect)  # or else the probe says nothing
         self.fleet.examine(reports, traffic or Traffic(), probes=probes)
         self.policy.is_not_finite_on_engines = self.fleet.policy_is_not_finite
@@ -142,6 +153,9 @@ class Monitor:
         """Keeps what the engines decode in the block out of the speed-up estimate."""
         before = run_sync(self.fleet.new_handshakes())
         yield
+        self.ignore_traffic_since(before)
+
+    def ignore_traffic_since(self, before: Sequence[Handshake]) -> None:
         self._speedup.skip(before, run_sync(self.fleet.new_handshakes()))
 
     def _watch_row(self, row: Mapping[str, float]) -> None:
@@ -158,9 +172,10 @@ class Monitor:
             evidence = "the trainer kept the hidden states of no sampled token"
             self.announce([Alarm("nothing-captured", FLEET, evidence)])
 
-    def _watch_draft(self, traffic: Traffic) -> Metrics:
-        """Checks the trends of accept length and speed-up, and returns the latter."""
-        speedup, alarms = self._speedup.observe(self.fleet.handshakes(), traffic.rollout_s)
+    def _watch_draft(self, traffic: Traffic, step: float) -> Metrics:
+        """Checks the trends of accept length and speed-up, and returns what the draft gained."""
+        engines = traffic.engines or self.fleet.handshakes()
+        speedup, saved_s, alarms = self._speedup.observe(engines, traffic.rollout_s)
         if traffic.judges_draft:
             faulty = {alarm.engine for alarm in self._alarms if alarm.name not in ADVICE}
             healthy = (counts for url, counts in traffic.counts.items() if url not in faulty)
@@ -172,7 +187,10 @@ class Monitor:
                 is_verified=self.fleet.draft_is_verified,
             )
             self.announce([a for a in trend + alarms if is_sound or self._alarm_log.has_seen(a)])
-        return {"spec/estimated_speedup": speedup}
+        if saved_s is None:
+            return {}
+        balance = self.ledger.add(step, saved_s, traffic.overhead_s, engines)
+        return balance | {"spec/estimated_speedup": speedup}
 
     def _health_metrics(self) -> Metrics:
         standing = {(alarm.name, alarm.engine) for alarm in self._alarms if not alarm.repaired}
@@ -196,20 +214,22 @@ class Monitor:
 
         `measured` holds the caller's own metrics. `extra` holds the user's, which replace none.
         """
-        own = measured_only({GAP_KEY: self._gap, **measured})
+        own = measured_only(self._trainers | measured)
         self._watch_row(own)
         summary: Metrics = {}
         engines: dict[str, Metrics] = {}
         with self.tolerating("the engines' metrics"):
             engines = self.fleet.engine_metrics(traffic, draft_steps)
-            summary = self._watch_draft(traffic) | self.fleet.metrics(traffic, draft_steps)
+            summary = self._watch_draft(traffic, own[STEP_KEY])
+            summary |= self.fleet.metrics(traffic, draft_steps)
             for number, metrics in enumerate(engines.values()):
                 summary |= {f"engine/{number}/{key}": value for key, value in metrics.items()}
         row = measured_only(summary | self._health_metrics()) | own
         row |= {key: value for key, value in (extra or {}).items() if key not in row}
         self.announce(self._logger.iteration(row, engines, episodes))
         self._alarm_log.end_iteration()
+        self.fleet.schedule.lag += 1
         has_wrong_samples = any(alarm.means_wrong_samples for alarm in self._alarms)
         self._last_samples_were_wrong = has_wrong_samples or self.policy.gross_gaps > 0
-        self._alarms, self._new_alarm_count, self._gap = [], 0, None
+        self._alarms, self._new_alarm_count, self._trainers = [], 0, {}
         return row

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
+from sglang_bridge.protocol import Handshake
 from weight_sync import EngineReport, Verdict
+
+LEARNING_ITERATIONS = 20
+"""How long an untrained draft may accept little, before that is worth an alarm."""
 
 
 @dataclass
@@ -22,6 +26,10 @@ class Traffic:
     target_is_suspect: bool = False
     """Whether the engines' target is, or seems to be, not the trainer's. None is verified then."""
     rollout_s: float = 0.0
+    overhead_s: float = 0.0
+    """The iteration's time that a loop without specroll would not have spent."""
+    engines: Sequence[Handshake] = ()
+    """Handshakes from after the rollouts, if the last check came before them."""
     pushes_target: bool = True
     """False under slime, where a sync's verdict on the target is only that engines agree."""
     matched_targets: Collection[str] | None = None

@@ -2,10 +2,30 @@
 
 from typing import Any
 
-from rollout.metrics import STEP_KEY
+from rollout.metrics import (
+    EPISODES_PATTERN,
+    FAILED_EPISODES_PATTERN,
+    HELD_OUT_REWARD_PATTERN,
+    STEP_KEY,
+)
 from specroll.errors import ConfigError
+from specroll.monitor.ledger import (
+    BREAK_EVEN_KEY,
+    GPU_HOURS_KEY,
+    NET_KEY,
+    OVERHEAD_KEY,
+    SAVED_KEY,
+    TOTAL_KEY,
+)
 
 _PLOTS: dict[str, dict[str, str | list[str]]] = {
+    "Time saved": {
+        "Net seconds saved so far": [TOTAL_KEY],
+        "Net GPU hours saved so far": [GPU_HOURS_KEY],
+        "Seconds saved and spent per iteration": [NET_KEY, SAVED_KEY, OVERHEAD_KEY],
+        "Broke even in iteration": [BREAK_EVEN_KEY],
+        "Speed-up of rollouts": ["spec/estimated_speedup"],
+    },
     "Speculation": {
         "Accept length: live, probe and expected": [
             "spec/accept_length",
@@ -19,16 +39,17 @@ _PLOTS: dict[str, dict[str, str | list[str]]] = {
     },
     "Policy": {
         "Reward and its spread": ["rollout/reward", "rollout/reward_std"],
-        "Held-out reward": "eval/[^/]+/reward$",
-        "Scores": "(rollout|eval/[^/]+)/scores/.*",
-        "Response length": "(rollout|eval/[^/]+)/response_length",
-        "Failed episodes": "(rollout|eval/[^/]+)/failed_episodes",
+        "Held-out reward": f"{HELD_OUT_REWARD_PATTERN}$",
+        "Scores": f"{EPISODES_PATTERN}/scores/.*",
+        "Response length": f"{EPISODES_PATTERN}/response_length",
+        "Failed episodes": FAILED_EPISODES_PATTERN,
         "Turns": ["rollout/turns"],
         "Truncated episodes and equal groups": [
             "rollout/truncated_share",
             "rollout/equal_groups_share",
         ],
         "Log-prob gap": ["train/logprob_gap"],
+        "Sampling bias": ["train/sampling_bias"],
     },
     "Tools": {
         "Valid tool calls": ["tools/valid_call_rate"],

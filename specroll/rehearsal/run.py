@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from sglang_bridge.protocol import REPRODUCIBLE_VARIABLE
 from specroll.console import note, silence_transformers, stage
 from specroll.errors import ConfigError
 from specroll.hub import local_folder
@@ -72,6 +73,8 @@ def rehearse(plan: Plan, environment: Mapping[str, str]) -> bool:
     """Rehearses a plan's command, prints the verdict, and returns whether all went well."""
     started = time.monotonic()
     _require_rehearsable(plan.command)
+    if plan.settings.engine.reproducible:  # a CPU engine refuses the flag that would say so
+        environment = {**environment, REPRODUCIBLE_VARIABLE: "1"}
     runner = CpuRunner(plan.command, environment)
     versions = runner.versions("miles" if plan.is_miles else "slime")
     if obstacle := installed.obstacle(versions):

@@ -17,6 +17,7 @@ from rollout.metrics import (
     outcome_metrics,
     rollout_metrics,
 )
+from rollout.trajectory import sequences_of
 from specroll.monitor.traffic import Traffic
 
 _TIMED = ("rollout", "draft", "sync", "checks")
@@ -41,6 +42,9 @@ class Iteration:
     _started: float = field(default_factory=time.perf_counter)
     _seconds: Counter[str] = field(default_factory=Counter)
 
+    def leave_out(self, seconds: float) -> None:
+        self._started += seconds
+
     def add_time(self, phase: str, since: float) -> None:
         self._seconds.update({phase: time.perf_counter() - max(since, self._started)})
 
@@ -61,6 +65,11 @@ class Iteration:
         counts, failures = counts_by_engine(self.episodes), grammar_failures(self.episodes)
         return Traffic(counts, self.concurrency, failures, rollout_s=self.sampling_s)
 
+    @property
+    def upkeep_s(self) -> float:
+        """The time so far of the draft's training and of checks."""
+        return self._seconds["draft"] + self._seconds["checks"]
+
     def add_evaluation(self, name: str, groups: Groups) -> Metrics:
         """Adds episodes to an evaluation, and returns the metrics of these alone."""
         outcomes = _outcomes(groups)
@@ -73,7 +82,7 @@ class Iteration:
 
     def _staleness(self) -> float | None:
         """Returns the mean age of the sampled tokens, in weight versions."""
-        spans = [span for episode in self.episodes for span in episode.spans]
+        spans = [span for sequence in sequences_of(self.episodes) for span in sequence.spans]
         ages = [self.step - int(span.weight_version) for span in spans]
         return fmean(ages, [span.stop - span.start for span in spans]) if spans else None
 

@@ -13,17 +13,21 @@ from typing import Any
 
 from rollout import Prompt, RolloutError, TaskError, Trajectory
 from rollout.metrics import STEP_KEY, Metrics, measured_only
+from rollout.trajectory import sequences_of
+from sglang_bridge.exactness import require_reproducible_engines
 from specroll.asyncio_utils import run_sync, worker_thread
 from specroll.config.settings import EVALUATION_NAME, Config, evaluation_settings
 from specroll.console import logging_to, note, progress, stage
 from specroll.errors import ConfigError, HealthError
 from specroll.hub import local_folder
 from specroll.monitor.alarms import tolerating
+from specroll.monitor.draft_use import DraftUseMeter
 from specroll.monitor.episodes import EpisodeRow
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor
 from specroll.monitor.policy import GRAD_NORM_KEY, DivergedError, PolicyReading
 from specroll.monitor.report.page import write_report
+from specroll.monitor.traffic import LEARNING_ITERATIONS, Traffic
 from specroll.monitor.wandb import WandbLogger
 from specroll.session.engines import admin_key, open_engines
 from specroll.session.iteration import Groups, Iteration
@@ -66,12 +70,13 @@ class Orchestrator:
         self._config, self._ranks, self._trainer = config, ranks, trainer
         self._learner, model = trainer.learner, local_folder(config.model_name)
         key = admin_key(config, launching=engines is None)
-        self._rollouts = Rollouts(config.rollout, model, task, key)
+        self._rollouts = Rollouts(config.rollout, model, task, key, config.seed)
         self._labels_are_optional = task["reward"] is None
         self._lock = RLock()  # a script may wait for a rollout in one thread, and sync in another
         self._iteration = Iteration(checkpoint.manifest.step if checkpoint else 0)
         self._failed = True  # until start-up has finished
         self._has_begun = False
+        self._draft_use = DraftUseMeter()
         self._works_during_rollout = (
             config.draft.train_during_rollout and not config.rollout.max_staleness
         )
@@ -97,6 +102,8 @@ class Orchestrator:
             )
             resources.callback(self.engines.wake)  # engines that were joined outlive the session
             resources.callback(self._rollouts.close)
+            if config.engine.reproducible:
+                run_sync(require_reproducible_engines(self.engines.urls, key))
             drafting = self.engines.drafting(config.draft.kind)
             self._draft_steps = drafting.steps if drafting else 0
             ranks.collective_rpc(trainer.start, self.engines.urls, key, drafting)
@@ -112,6 +119,8 @@ class Orchestrator:
                 algorithm=trainer.draft.algorithm if trainer.draft else None,
             )
             self._monitor.step = self.step
+            self._monitor.ledger.trainer_gpus = [gpu.uuid for gpu in gpus]
+            self._monitor.ledger.resume(run.logged_rows())
             self.syncer = Syncer(self.engines, ranks, trainer, self._rollouts, self._monitor, run)
             self.saver = Saver(config, run, ranks, trainer, self._monitor, self.step)
             if checkpoint:  # its policy is not loaded yet, so `Session.load` calls `begin`
@@ -132,6 +141,7 @@ class Orchestrator:
         self._monitor.enforce()
         self._monitor.restart_speedup()
         self._iteration = Iteration(self.step)  # its timings exclude start-up
+        self.syncer.take_overhead_s()
         self._has_begun = True
 
     def _write_report(self) -> None:
@@ -139,9 +149,10 @@ class Orchestrator:
             if (self.run.path / "metrics.jsonl").exists():
                 write_report(self.run.path)
 
-    def close(self, *, failed: bool) -> None:
+    def close(self, error: BaseException | None = None) -> None:
         """Saves the draft, writes the report, and ends everything that the session started."""
-        self._failed = failed
+        self._failed = failed = error is not None
+        self.run.log_ending(error)
         # Once the disk is full, every later write fails too, and would hide the first error.
         with self._resources, suppress(OSError) if failed else nullcontext():
             last = measured_only(self._iteration.evaluation_metrics())
@@ -165,7 +176,7 @@ class Orchestrator:
     def sleep(self) -> None:
         if self._rollouts.pending:  # SGLang would die of it
             raise RolloutError("Engines cannot sleep during a rollout. Wait for its batch first.")
-        self.engines.sleep(self._trainer.weights.serving)
+        self.syncer.sleep()
 
     def submit(self, prompts: list[Prompt]) -> Rollout:
         """Verifies the engines, distils a draft if needed, and begins to sample."""
@@ -190,7 +201,7 @@ class Orchestrator:
             groups = rollout.result()
         except BaseException:
             with suppress(OSError):  # it must not hide the first error
-                self.run.log_trajectories(self.step, rollout.episodes)
+                self.run.log_trajectories(self.step, rollout.groups)
             raise
         with self._lock:
             iteration, episodes = self._iteration, rollout.episodes
@@ -200,10 +211,13 @@ class Orchestrator:
             per_engine = len(episodes) // max(1, len(self._trainer.weights.serving))
             limit = self._config.rollout.episodes_per_engine
             iteration.concurrency = max(iteration.concurrency, min(limit, per_engine))
-            self.run.log_trajectories(iteration.step, episodes)
+            self.run.log_trajectories(iteration.step, groups)
             self._freeze_probe([group[0] for group in groups if group[0].turns])
         if any(episode.reward is None and not episode.error for episode in episodes):
-            raise TaskError("An episode has no reward. Give `reward`, or define the environment's.")
+            raise TaskError(
+                "An episode has no reward. Give `reward`, or return one from the environment "
+                "or the agent."
+            )
         return groups
 
     def evaluate(
@@ -218,12 +232,14 @@ class Orchestrator:
         with self._lock:
             self._verify_before_rollout()
             with self._iteration.timing("eval"), self._monitor.ignoring_traffic():
-                rollout = self._rollouts.start(self.syncer.serving, prompts, self.step, settings)
+                rollout = self._rollouts.start(
+                    self.syncer.serving, prompts, self.step, settings, purpose=f"eval/{name}"
+                )
                 try:
                     self._wait("Evaluating", rollout)
                     groups = rollout.result()
                 finally:
-                    self.run.log_trajectories(self.step, rollout.episodes, name)
+                    self.run.log_trajectories(self.step, rollout.groups, name)
             return measured_only(self._iteration.add_evaluation(name, groups))
 
     def sync(self, extra: Mapping[str, float]) -> dict[str, float]:
@@ -231,10 +247,13 @@ class Orchestrator:
         with self._lock:
             iteration, trainer, monitor = self._iteration, self._trainer, self._monitor
             version, traffic = self.step + 1, iteration.traffic()
+            if self._learner and self._config.draft.starts_untrained:
+                traffic.judges_draft = self.step >= LEARNING_ITERATIONS
             self._rollouts.check_staleness(version)
 
             with iteration.timing("checks"):
-                logprob_gap = self._logprob_gap()
+                logprob_gap, bias = self._logprob_gap(), trainer.meter.bias
+                monitor.judge_sampling(bias.total(self._ranks.gather_rpc(bias.own_tallies)))
             grad_norm = extra.get(GRAD_NORM_KEY)
             monitor.after_training(PolicyReading(logprob_gap, grad_norm, trainer.is_float32))
             was_sound = monitor.policy_is_sound
@@ -246,6 +265,9 @@ class Orchestrator:
                     reports = self.syncer.push(version)
                 with iteration.timing("checks"):
                     self.syncer.check(reports, traffic, may_defer=self._works_during_rollout)
+            self._plan_next_round(traffic)
+            pushes_s, capture_s = self.syncer.take_overhead_s(), trainer.take_capture_s()
+            traffic.overhead_s = iteration.upkeep_s + pushes_s + capture_s
 
             measured |= {STEP_KEY: iteration.step, "sync/target_version": version}
             with monitor.tolerating("the episodes' metrics"):
@@ -262,13 +284,30 @@ class Orchestrator:
         iteration, learner = self._iteration, self._learner
         if learner is None:
             return {}
-        step, sampled = iteration.step, sampled_tokens(iteration.episodes)
-        metrics = self._ranks.collective_rpc(learner.update, sampled, step, iteration.sampling_s)
-        if not (self._trainer.has_captured and self._config.draft.time_share):
-            del metrics[CAPTURED_KEY]  # the draft is meant to be frozen
+        step, sampled = iteration.step, sampled_tokens(sequences_of(iteration.episodes))
+        metrics = self._ranks.collective_rpc(learner.update, sampled, step)
+        if not (self._trainer.has_captured and len(sampled)):
+            del metrics[CAPTURED_KEY]  # the draft is meant to be frozen, or there was no rollout
         if learner.data_step is not None:
             metrics["draft/lag"] = step - learner.data_step
         return metrics | {"sync/draft_version": learner.draft.version}
+
+    def _plan_next_round(self, traffic: Traffic) -> None:
+        """Has the next iteration keep features only if a round will use them."""
+        if self._learner is None or self._works_during_rollout:
+            return
+        left = self._config.steps - self.step - 1
+        knows_end = "steps" in self._config.model_fields_set and left >= 0  # a script may go on
+        engines, upkeep_s = self._monitor.fleet.handshakes(), self.syncer.take_delivery_s()
+        use = self._draft_use.read(engines, traffic, upkeep_s, left if knows_end else None)
+        is_due = self._ranks.collective_rpc(self._learner.review, use)
+        self._ranks.collective_rpc(self._trainer.keep_features, is_due)
+
+    def leave_out(self, seconds: float) -> None:
+        """Ignores time in this iteration that was no part of the run."""
+        self._iteration.leave_out(seconds)
+        if self._learner:
+            self._ranks.collective_rpc(self._learner.leave_out, seconds)
 
     def _logprob_gap(self) -> float | None:
         """Returns the gap. If no token is of the current weights, engines score some anew."""
@@ -350,15 +389,20 @@ class Orchestrator:
 
     def _distill(self, prompts: list[Prompt]) -> None:
         """Samples episodes, distils the first draft from them, and pushes it."""
-        data, count = self._config.data, self._config.draft.distill_episodes
+        data, count = self._config.data, self._config.draft.episodes_to_distill
         if data.prompts:
             prompts = data.read(data.prompts, labels_optional=self._labels_are_optional)
             Random(self._config.seed).shuffle(prompts)
         chosen = list(islice(cycle(prompts), count))
-        rollout = self._rollouts.start(self.syncer.serving, chosen, self.step, samples=1)
+        rollout = self._rollouts.start(
+            self.syncer.serving, chosen, self.step, samples=1, purpose="distillation"
+        )
         self._wait("Sampling for the draft", rollout)
-        episodes = [DistillSample.of(one) for (one,) in rollout.result() if not one.error]
+        sound = (one for (one,) in rollout.result() if not one.error)
+        episodes = list(map(DistillSample.of, sequences_of(sound)))
         note("No draft was given, so one is distilled from the policy's own episodes.")
         self._ranks.collective_rpc(self._trainer.distill, episodes, self.step)
         self.syncer.check(self.syncer.push(self.step))
+        self.syncer.take_delivery_s()  # which is no cost of a round
+        self.syncer.take_overhead_s()  # and is in the draft's time already
         self._monitor.restart_speedup()

@@ -1,11 +1,13 @@
 """Samples a session's rollouts in the background, and keeps track of those that are under way."""
 
 import time
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rollout import Prompt, RolloutError, RolloutManager, RolloutSettings, Trajectory
+from rollout.seeds import derived_seed
 from rollout.task_checks import reward_functions
 from sglang_bridge.errors import EngineError
 from specroll.asyncio_utils import EventLoopThread, Job
@@ -13,6 +15,7 @@ from specroll.console import progress
 from specroll.session.iteration import Groups
 
 _PROGRESS_EVERY_S = 0.2
+_TRAINING = "training"
 
 
 class Rollout:
@@ -28,9 +31,10 @@ class Rollout:
         prompts: list[Prompt],
         version: int,
         samples: int | None,
+        seed: int,
     ) -> None:
         self._loop, self._manager, self._prompts, self._samples = loop, manager, prompts, samples
-        self.version = version
+        self.version, self._seed = version, seed
         self.groups: Groups = [[] for _ in prompts]
         """The groups that have finished, even after an error or Ctrl-C. The others are empty."""
         self.seconds = 0.0
@@ -73,6 +77,7 @@ class Rollout:
                 [self._prompts[index] for index in lost],
                 samples_per_prompt=self._samples,
                 weight_version=str(self.version),
+                seed=[derived_seed(self._seed, index) for index in lost],
                 on_group=keep,
             )
         except EngineError as error:
@@ -124,10 +129,16 @@ class Rollouts:
     """
 
     def __init__(
-        self, settings: RolloutSettings, model: Path, task: Mapping[str, Any], admin_key: str | None
+        self,
+        settings: RolloutSettings,
+        model: Path,
+        task: Mapping[str, Any],
+        admin_key: str | None,
+        seed: int,
     ) -> None:
-        reward_functions(task["reward"], task["environment"], task["group_reward"])
-        self._settings, self._model = settings, model
+        reward_functions(task["reward"], task["environment"], task["group_reward"], task["agent"])
+        self._settings, self._model, self._seed = settings, model, seed
+        self._begun: Counter[tuple[str, int]] = Counter()
         # The monitor checks the engines, as `monitor.on_alarm` says.
         self._arguments = {**task, "admin_key": admin_key, "check_engines": False}
         self._managers: dict[str, RolloutManager] = {}
@@ -142,6 +153,15 @@ class Rollouts:
             self._managers[key] = RolloutManager(self._model, settings, **self._arguments)
         return self._managers[key]
 
+    def _next_seed(self, purpose: str, version: int) -> int:
+        """Returns a seed that no other rollout of the run has, and that a resumed run finds again.
+
+        Each purpose counts apart, so that an evaluation does not change what is trained on.
+        """
+        step = version + len(self.pending) if purpose == _TRAINING else version
+        self._begun[purpose, step] += 1
+        return derived_seed(self._seed, purpose, step, self._begun[purpose, step])
+
     def start(
         self,
         urls: Sequence[str],
@@ -149,10 +169,12 @@ class Rollouts:
         version: int,
         settings: RolloutSettings | None = None,
         samples: int | None = None,
+        purpose: str = _TRAINING,
     ) -> Rollout:
         """Begins a rollout, which stays in `pending` until `end`."""
         manager = self._manager(settings or self._settings)
-        rollout = Rollout(self._loop, manager, prompts, version, samples)
+        seed = self._next_seed(purpose, version)
+        rollout = Rollout(self._loop, manager, prompts, version, samples, seed)
         rollout.start(urls)
         self.pending.append(rollout)
         return rollout

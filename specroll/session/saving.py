@@ -37,6 +37,7 @@ class Saver:
             run.checkpoints, config.checkpoint.keep, step - 1, config.rollout.max_staleness
         )
         self._saved_step = step
+        self.saves_at_stop = True
         for row in run.logged_rows():
             self._replay(measured_only(row))
 
@@ -76,7 +77,7 @@ class Saver:
 
         They go beside the checkpoints, because only the script can write what it resumes from.
         """
-        if step == self._saved_step:
+        if step == self._saved_step or not self.saves_at_stop:
             return
         folder = self._run.path / "stopped" / f"{step:06d}"
         try:

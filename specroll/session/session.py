@@ -9,7 +9,7 @@ from torch import nn
 
 from rollout import Prompt, TaskError, Trajectory
 from rollout.data.prompt_files import Prompts
-from rollout.environment import EnvironmentFactory
+from rollout.environment import Agent, EnvironmentFactory
 from rollout.rewards import GroupReward, Reward
 from sglang_bridge.client import distinct_urls
 from specroll.config.settings import Config, load_config, with_models
@@ -43,11 +43,15 @@ class Session:
         tools: Typed functions with docstrings, which the model may call.
         environment: A class or function that makes a new `Environment` for each episode.
         group_reward: A function from a group's episodes that did not fail to their final rewards.
+        agent: A function of a prompt and a base URL, which plays an episode with an OpenAI client.
+            It returns what `reward` would, or None to leave that to `reward`.
         engines: The URLs of running engines or routers to use. By default the session launches the
             engines that the config describes.
         out: The run folder, by default `runs/<time>`. It must be new or empty, unless `resume` is
             set.
         resume: Whether to resume the run in `out`. Call `load` before the first rollout.
+        save_at_stop: Whether an alarm that stops the run first has the weights saved under
+            `stopped/`. Turn it off if the script catches `HealthError` and calls `save`.
 
     Attributes:
         config: The settings, with hub models pinned to a commit.
@@ -72,16 +76,18 @@ class Session:
         tools: Iterable[Callable[..., Any]] = (),
         environment: EnvironmentFactory | None = None,
         group_reward: GroupReward | None = None,
+        agent: Agent | None = None,
         engines: Sequence[str] | None = None,
         out: str | Path | None = None,
         resume: bool = False,
+        save_at_stop: bool = True,
     ) -> None:
         try:
             urls = None if engines is None else distinct_urls(engines)
         except ValueError as error:
             raise ConfigError(f"{error} Or leave `engines` out, to launch some.") from None
-        if not (reward or environment or group_reward):
-            raise ConfigError("Nothing gives rewards. Pass `reward`, `environment` or both.")
+        if not (reward or environment or group_reward or agent):
+            raise ConfigError("Nothing gives rewards. Pass `reward`, `environment` or `agent`.")
         scoring = {"reward": reward, "environment": environment, "group_reward": group_reward}
         given = config if isinstance(config, Config) else load_config(config)
         if resume and out is None:
@@ -96,18 +102,21 @@ class Session:
             lambda: latest(Path(out, "checkpoints").resolve()) if resume and out else None
         )
         self._trainer = TrainerWorker(self.config, policy, checkpoint)
-        self._ranks.register(self._trainer, self._trainer.learner, self._trainer.meter)
+        self._ranks.register(
+            self._trainer, self._trainer.learner, self._trainer.meter, self._trainer.meter.bias
+        )
         self.step = checkpoint.manifest.step if checkpoint else 0
         self._is_closed = self._has_seen_lone_episodes = False
 
         gpus = list(filter(None, self._ranks.gather(self._trainer.gpu())))
 
         def start() -> tuple[Path, tuple[str, ...]]:
-            task = {**scoring, "tools": list(tools)}
+            task = {**scoring, "agent": agent, "tools": list(tools)}
             parts = (self.config, self._ranks, self._trainer, task, urls, out)
             self._orchestrator = Orchestrator(
                 *parts, resume=resume, checkpoint=checkpoint, gpus=gpus
             )
+            self._orchestrator.saver.saves_at_stop = save_at_stop
             return self._orchestrator.run.path, self._orchestrator.engines.urls
 
         self.out, self.engines = self._ranks.run_on_rank0(start)
@@ -139,7 +148,7 @@ class Session:
         elif self._ranks.is_first and not self._is_closed:
             # Close without a collective call, because the other ranks may not have this error.
             self._is_closed = True
-            self._orchestrator.close(failed=True)
+            self._orchestrator.close(error)
 
     def close(self) -> None:
         """Ends the engines, the Ray instance and the wandb run that this session started.
@@ -149,12 +158,12 @@ class Session:
         """
         if not self._is_closed:
             self._is_closed = True
-            self._ranks.run_on_rank0(lambda: self._orchestrator.close(failed=False))
+            self._ranks.run_on_rank0(lambda: self._orchestrator.close())  # only rank 0 has one
 
     def rollout(self, prompts: Prompts) -> Batch:
         """Samples a group of scored episodes for each prompt.
 
-        The first call distils a draft if none was given.
+        The first call distils a draft, if the config asks for that and gives none.
 
         Args:
             prompts: Texts, `Prompt`s, rows with the config's `data` keys, or a dict of columns such
@@ -243,8 +252,9 @@ class Session:
     def capture(self, batch: Batch) -> AbstractContextManager[None]:
         """Collects the draft's features from this block's forward passes over `batch.split`.
 
-        It also measures `train/logprob_gap`, until the first optimizer step. Passes over the
-        session's other batches count too, and those with adapters switched off do not.
+        It keeps none in an iteration that will not train the draft. It always measures
+        `train/logprob_gap` and `train/sampling_bias`, until the first optimizer step. Passes over
+        the session's other batches count too, and those with adapters switched off do not.
 
         Raises:
             RuntimeError: The batch is not empty, and the block ran no forward pass over a part.

@@ -1,5 +1,6 @@
 """Keeps a session's engines at the trainer's weights: pushes to them, restarts and checks them."""
 
+import time
 from collections.abc import Collection, Sequence
 
 from sglang_bridge.counts import AcceptCounts
@@ -30,12 +31,22 @@ class Syncer:
         self._engines, self._ranks, self._trainer = engines, ranks, trainer
         self._rollouts, self._monitor, self._run = rollouts, monitor, run
         self._saved_draft = trainer.draft
+        self._has_slept = False
+        self._saving_s: float | None = None
+        self._overhead_s = 0.0
         self.serving: Sequence[str] = ()
         """The engines that the last push left fit to sample. None are after a failed one."""
 
     def require_serving(self) -> None:
         if not self.serving:
             raise SyncError("The last sync failed, so engines may be stale. Call `sync` again.")
+
+    def sleep(self) -> None:
+        """Puts the engines to sleep. A probe shows whether their drafts survive the first time."""
+        self._engines.sleep(self._trainer.weights.serving)
+        if not self._has_slept:
+            self._has_slept = True
+            self._monitor.fleet.schedule.call_for_one()
 
     def wake(self) -> None:
         if self._engines.may_be_asleep:
@@ -46,6 +57,7 @@ class Syncer:
         """Returns whether any engine was restarted. Such an engine needs a push."""
         causes = self._engines.restart_dead(suspects)
         if causes:
+            self._has_slept = False
             self._monitor.fleet.why_engines_ended |= causes
             for rollout in self._rollouts.pending:
                 rollout.met_a_restart = True
@@ -75,11 +87,25 @@ class Syncer:
         finally:
             for rollout in self._rollouts.pending:
                 rollout.confine_to(self.serving)
+        self._overhead_s += max(report.overhead_s for report in reports)
         draft = self._trainer.draft
         if draft and draft is not self._saved_draft:
+            started = time.perf_counter()
             draft.save(self._run.draft)
-            self._saved_draft = draft
+            self._saved_draft, self._saving_s = draft, time.perf_counter() - started
+            self._overhead_s += self._saving_s
+            self._monitor.fleet.schedule.call_for_one()
         return reports
+
+    def take_overhead_s(self) -> float:
+        """Returns the pushes' time since the last call that went into digests and the draft."""
+        overhead_s, self._overhead_s = self._overhead_s, 0.0
+        return overhead_s
+
+    def take_delivery_s(self) -> float:
+        """Returns how long it took to save and probe a draft that is new since the last call."""
+        saving_s, self._saving_s = self._saving_s, None
+        return 0.0 if saving_s is None else saving_s + self._monitor.fleet.schedule.cost_s
 
     def _predict_probe(self) -> list[AcceptCounts]:
         probes = self._monitor.fleet.unpredicted() if self._trainer.draft else []
@@ -92,13 +118,17 @@ class Syncer:
         *,
         may_defer: bool = False,
     ) -> None:
-        """Probes the engines after a push, and judges them by what the trainer predicts.
+        """Examines the engines after a push, and judges any probe by what the trainer predicts.
 
         With `may_defer`, and if nothing seems wrong, the prediction is left to `finish_check`.
         """
         self._monitor.examine_engines(reports, traffic)
         is_deferred = may_defer and self._monitor.fleet.can_defer
-        self._monitor.judge_engines(None if is_deferred else self._predict_probe())
+        started = time.perf_counter()
+        expected = None if is_deferred else self._predict_probe()
+        if expected:
+            self._monitor.fleet.schedule.cost_s += time.perf_counter() - started
+        self._monitor.judge_engines(expected)
 
     def finish_check(self) -> None:
         """Judges a probe that was deferred. Policy and draft must not have changed since."""

@@ -1,5 +1,6 @@
 """The part of a session that runs on every rank."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from draft.drafting import Drafting, LossConfig
 from draft.kinds import KINDS
 from draft.training.trainer import DraftTrainer
 from rollout import Trajectory
+from rollout.trajectory import sequences_of
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.host_memory import trim_heap
 from specroll.asyncio_utils import run_sync
@@ -41,19 +43,23 @@ from specroll_core.target_folder import TargetFolder
 from weight_sync import EngineReport
 
 
-def _placeholder(
+def untrained_draft(
     kind: TrainedKind, config: Config, policy: nn.Module | Sequence[nn.Module]
 ) -> BaseDraft:
-    """Returns an untrained draft to start engines with, since they cannot add a draft later."""
-    if isinstance(policy, Sequence) or megatron_chunks(policy):
-        raise ConfigError(
-            "A session distils a draft only from a Hugging Face policy. Make one with "
-            "`specroll draft train`, and set draft.path."
-        )
+    """Returns a new draft, which also stands in for one to distil: engines cannot add one later."""
     # Use the checkpoint's config, because the trainer's dtype may differ from the engines'.
     target = TargetFolder(local_folder(config.model_name))
     shape = kind.shape.for_target(target.config, config.draft.vocab_size)
-    return untrained_for(kind, [], shape, HuggingFaceTarget(without_ddp(policy)).head, config.seed)
+    if isinstance(policy, nn.Module) and not megatron_chunks(policy):
+        head = HuggingFaceTarget(without_ddp(policy)).head
+    elif not config.draft.starts_untrained:
+        raise ConfigError(
+            "A session distils a draft only from a Hugging Face policy. Make one with `specroll "
+            "draft train` and set draft.path, or set draft.distill_updates to 0."
+        )
+    else:
+        head = target.head
+    return untrained_for(kind, [], shape, head, config.seed)
 
 
 class TrainerWorker:
@@ -76,6 +82,7 @@ class TrainerWorker:
         """Only ranks that train a replica of the draft have one, and rank 0 is among them."""
         self.has_captured = False
         """Whether the script has ever called `capture`. If not, the draft is meant to be frozen."""
+        self._keeps_features = config.draft.time_share > 0
         self.policy: PlainPolicy
         if isinstance(self._kind, TrainedKind):
             self.policy = self._set_up_draft(self._kind, policy, checkpoint)
@@ -85,6 +92,7 @@ class TrainerWorker:
         self._modules = nn.ModuleList(source if isinstance(source, Sequence) else [source])
         self.meter = GapMeter(self._modules)
         self._batches: WeakSet[Batch] = WeakSet()
+        self._capture_s = 0.0
 
     def _set_up_draft(
         self,
@@ -97,9 +105,11 @@ class TrainerWorker:
         folder = checkpoint.draft if checkpoint else None
         if config.draft.path and not folder:
             folder = local_folder(config.draft.path, DRAFT_FILES)
-        draft = (
-            kind.draft.load(folder, self._model) if folder else _placeholder(kind, config, model)
-        )
+        if folder:
+            draft = kind.draft.load(folder, self._model)
+        else:
+            draft = untrained_draft(kind, config, model)
+        is_new = config.draft.starts_untrained
         draft.require_trainable()
         self._starting_draft = draft
         policy: HuggingFacePolicy | MegatronPolicy
@@ -116,8 +126,9 @@ class TrainerWorker:
                 group=policy.replicas,
                 folder=folder,
                 seed=config.seed,
+                peak_rate=config.draft.distill_learning_rate if is_new else None,
             )
-            self.learner.is_placeholder = folder is None
+            self.learner.is_placeholder = not (folder or is_new)
             self.learner.data_step = checkpoint.manifest.draft_data_step if checkpoint else None
         return policy
 
@@ -161,21 +172,37 @@ class TrainerWorker:
         policy, replicas = self.policy, self.policy.replicas
         place = (replicas.rank(), replicas.size()) if replicas else (0, 1)
         temperature = self._config.rollout.temperature
+        self.meter.bias.expect([one for group in groups for one in sequences_of(group)])
         return Batch(
             groups, policy.packer, temperature, *place, meter=self.meter, related=self._batches
         )
 
+    def keep_features(self, keeps: bool) -> None:
+        """Sets whether `capture` keeps any. Ranks without a learner take part in that too."""
+        self._keeps_features = keeps
+
     @contextmanager
     def capture(self, batch: Batch) -> Iterator[None]:
         """Keeps the features and the log-prob gaps of the block's forward passes."""
+        started = time.perf_counter()
         with ExitStack() as capturing:
             if not self.meter.is_listening:  # or an outer block sees to this batch too
                 self.meter.is_listening = True
                 capturing.callback(setattr, self.meter, "is_listening", False)
                 self.has_captured |= bool(batch.total_groups)
                 if isinstance(self.policy, HuggingFacePolicy | MegatronPolicy):
-                    capturing.enter_context(self.policy.capture(batch, self.learner))
+                    keeps = self._keeps_features
+                    capturing.enter_context(self.policy.capture(batch, self.learner, keeps=keeps))
+            in_passes_s = batch._capture_s
+            self._capture_s += time.perf_counter() - started
             yield
+            started = time.perf_counter()
+        self._capture_s += time.perf_counter() - started + batch._capture_s - in_passes_s
+
+    def take_capture_s(self) -> float:
+        """Returns the time that `capture` has added to this rank's passes since the last call."""
+        capture_s, self._capture_s = self._capture_s, 0.0
+        return capture_s
 
     @property
     def is_float32(self) -> bool:

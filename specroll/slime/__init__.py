@@ -7,6 +7,7 @@ from specroll.slime.hooks import (
     generate_rollout,
     generate_rollout_fully_async,
     init,
+    post_process_rewards,
 )
 
 __all__ = [
@@ -16,4 +17,5 @@ __all__ = [
     "generate_rollout",
     "generate_rollout_fully_async",
     "init",
+    "post_process_rewards",
 ]

@@ -15,6 +15,8 @@ from specroll.slime.settings import (
     INIT,
     KEY,
     LOG_PROB,
+    POST_PROCESS,
+    POST_PROCESS_HOOK,
     ROLLOUT,
     TRAIN_STEP,
     SlimeSettings,
@@ -89,6 +91,8 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
 
     if uses(args, TRAIN_STEP):
         yield from needs("The train-step hook", ROLLOUT)
+    if settings.agent:
+        yield from _agent_conflicts(args)
     if trains_draft(args, settings):
         yield from needs("Training the draft", INIT)
         reason = f"Training the draft (unless {KEY}.draft.time_share is 0)"
@@ -107,6 +111,15 @@ def _hook_conflicts(args: Namespace, settings: SlimeSettings) -> Iterator[str]:
             )
     elif settings.shapes_turns:
         yield f"{KEY}.tools and {KEY}.rollout need {flag(GENERATE)} {HOOKS[GENERATE]}"
+
+
+def _agent_conflicts(args: Namespace) -> Iterator[str]:
+    reason = f"An episode of {KEY}.agent may be several samples, so"
+    if getattr(args, POST_PROCESS, None) != POST_PROCESS_HOOK:
+        needed = f"{flag(POST_PROCESS)} {POST_PROCESS_HOOK}"
+        yield f"{reason} it needs {needed}. Your own goes under {KEY}.chain"
+    for given in _given(args, ["log_passrate"]):
+        yield f"{reason} slime would fail in {given}. Remove it"
 
 
 def unreachable_ranks(args: Namespace) -> str | None:

@@ -12,7 +12,7 @@ from sglang_bridge.client import EngineClient, resolve_admin_key
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.errors import EngineError
 from sglang_bridge.protocol import Digests, Handshake, Layout, Role, WeightDigests
-from sglang_bridge.weights.digest import MAP_TENSOR, Drift
+from sglang_bridge.weights.digest import BESIDE_WEIGHTS, Drift
 from specroll.errors import HealthError
 from specroll.slime.digest_history import EngineWeights
 from specroll.slime.mtp_check import MtpCheck
@@ -42,7 +42,7 @@ def _layout_ids(weights: EngineWeights) -> list[str]:
 def _only_dtype(drafts: Iterable[Layout]) -> str | None:
     """Returns the dtype of the weights in these drafts, if all have the same."""
     distinct = {layout.id: layout for layout in drafts}.values()
-    dtypes = {s.dtype for layout in distinct for s in layout.shards if s.name != MAP_TENSOR}
+    dtypes = {s.dtype for layout in distinct for s in layout.shards if s.name not in BESIDE_WEIGHTS}
     return dtypes.pop() if len(dtypes) == 1 else None
 
 
@@ -269,10 +269,10 @@ class SlimeEngines:
         """Returns each serving engine's instance id and its accept counts since it started."""
         return {
             url: (
-                handshake.instance,
-                AcceptCounts.binned(handshake.accept_histogram, handshake.idle_steps),
+                one.instance,
+                AcceptCounts.binned(one.accept_histogram, one.idle_steps, one.alone_histogram),
             )
-            for url, handshake in (await self.handshakes(self.serving)).items()
+            for url, one in (await self.handshakes(self.serving)).items()
         }
 
     async def weight_version(self) -> int | None:

@@ -165,8 +165,10 @@ def amended(args: Namespace, output: Any, groups: list[Any] | None, metrics: Any
     """Returns a rollout's output with other metrics, and with `groups` if those have changed."""
     if not hasattr(output, "samples"):  # slime's queue has accepted it, and it is frozen
         return replace(output, metrics=metrics)
-    if groups is not None and stores_samples(args):
-        output.samples, output.sample_refs = groups, None
+    if groups is not None:
+        output.samples = groups
+        if stores_samples(args):
+            output.sample_refs = None
     output.metrics = metrics
     return output
 

@@ -11,7 +11,7 @@ from specroll.asyncio_utils import run_sync
 from specroll.slime import framework, samples, shared_store
 from specroll.slime.engines import SlimeEngines
 from specroll.slime.settings import GENERATE, Chain
-from specroll.slime.shared_store import GapRequest
+from specroll.slime.shared_store import GAP, ScoreRequest, Scores
 
 _SAMPLES = 4
 
@@ -23,10 +23,6 @@ class _Batch:
     excerpts: dict[bytes, Excerpt]
     log_probs: dict[bytes, list[float]] | None = None
     """The engines' log-probs under that version, once they are known."""
-
-
-def _sampled_positions(sample: Any) -> list[int]:
-    return [at for span in samples.turn_spans(sample) for at in range(span.start, span.stop)]
 
 
 class GapCheck:
@@ -42,12 +38,12 @@ class GapCheck:
         self._first: tuple[int, int] | None = None
         """The job's first rollout, and the engines' version in it."""
         self._batches: dict[int, _Batch] = {}
-        shared_store.LOG_PROBS.take_all()  # which are a failed job's
+        GAP.take_all()  # which are a failed job's
 
     def _version(self) -> int:
         return run_sync(self._engines.weight_version()) or 0
 
-    def _trainers_version(self, rollout_id: int) -> int | None:
+    def trainers_version(self, rollout_id: int) -> int | None:
         """Counts slime's pushes. It returns None if the trainer's weights are never pushed."""
         self._first = self._first or (rollout_id, self._version())
         first_id, first_version = self._first
@@ -66,9 +62,9 @@ class GapCheck:
 
     def request(self, rollout_id: int, finished: Sequence[Any]) -> None:
         """Asks the trainer for the log-probs of the first samples, which its first step covers."""
-        version = self._trainers_version(rollout_id)
+        version = self.trainers_version(rollout_id)
         sound = [one for one in finished if one.response_length and not samples.has_failed(one)]
-        chosen = [sample for sample in sound[:_SAMPLES] if _sampled_positions(sample)]
+        chosen = [sample for sample in sound[:_SAMPLES] if samples.sampled_positions(sample)]
         if version is None or not chosen:
             return
         is_raw = not all(self._has_own_log_probs(sample, version) for sample in chosen)
@@ -78,13 +74,14 @@ class GapCheck:
         batch, own = _Batch(version, {}), {}
         for sample in chosen:
             key, length = shared_store.key_of(sample.tokens), len(sample.tokens)
-            batch.excerpts[key] = excerpt = Excerpt.of(sample.tokens, _sampled_positions(sample))
+            excerpt = Excerpt.of(sample.tokens, samples.sampled_positions(sample))
+            batch.excerpts[key] = excerpt
             if not is_raw:
                 own[key] = [sample.rollout_log_probs[at - length] for at in excerpt.positions]
         batch.log_probs = own or None
         self._batches[rollout_id] = batch
         positions = {key: excerpt.positions for key, excerpt in batch.excerpts.items()}
-        shared_store.gap_request(rollout_id).put(GapRequest(rollout_id, positions, is_raw))
+        GAP.ask(ScoreRequest(rollout_id, positions, is_raw))
         self.rescore()
 
     def rescore(self) -> None:
@@ -97,9 +94,9 @@ class GapCheck:
                 found = run_sync(raw_log_probs(clients, list(batch.excerpts.values())))
                 batch.log_probs = {k: v for k, v in zip(batch.excerpts, found, strict=True) if v}
 
-    def _gaps(self, batch: _Batch, trainers: dict[tuple[bytes, int], float]) -> list[float]:
+    def _gaps(self, batch: _Batch, trainers: Scores) -> list[float]:
         return [
-            abs(trainers[key, at] - log_prob)
+            abs(trainers[key, at][0] - log_prob)
             for key, log_probs in (batch.log_probs or {}).items()
             for at, log_prob in zip(batch.excerpts[key].positions, log_probs, strict=True)
             if (key, at) in trainers
@@ -107,10 +104,7 @@ class GapCheck:
 
     def take(self, rollout_id: int) -> float | None:
         """Returns the mean gap of the batches that the trainer has scored since the last call."""
-        scored: dict[int, dict[tuple[bytes, int], float]] = {}
-        for batch_id, log_probs in shared_store.LOG_PROBS.take_all():
-            scored.setdefault(batch_id, {}).update(log_probs)
-        gaps = []
+        scored, gaps = GAP.take_all(), []
         for batch_id in scored.keys() & self._batches.keys():
             gaps += self._gaps(self._batches.pop(batch_id), scored[batch_id])
         self._batches.pop(rollout_id - shared_store.ROLLOUTS_KEPT, None)

@@ -12,12 +12,13 @@ from rollout.agent_loop import AgentLoop, AgentLoopConfig
 from rollout.engine_pool import Connections, EngineLease
 from rollout.metrics import grammar_failures
 from rollout.runner import EpisodeRunner, fatal_error
-from rollout.sampler import SamplingOptions, derived_seed
+from rollout.sampler import SamplingOptions
+from rollout.seeds import derived_seed
 from rollout.task_checks import check_functions
 from specroll.console import note
 from specroll.errors import ConfigError
 from specroll.hub import TOKENIZER_FILES, local_folder
-from specroll.slime import framework
+from specroll.slime import branches, framework
 from specroll.slime.rollout_hooks import RolloutHooks
 from specroll.slime.sample_writer import replays_routing, write_episode, write_failure
 from specroll.slime.samples import evaluation_set_of, has_failed
@@ -37,6 +38,10 @@ def _take_unfinished(sample: Any) -> Trajectory | None:
     return episode if sample.tokens else None
 
 
+def _has_reward_function(args: Namespace) -> bool:
+    return any(getattr(args, name, None) for name in ("custom_rm_path", "rm_type"))
+
+
 class EpisodeGenerator:
     """Runs slime's samples through the agent loop, directly on the serving engines."""
 
@@ -49,7 +54,10 @@ class EpisodeGenerator:
         self._args, self._hooks = args, hooks
         self._tools = tools_named(hooks.settings.tools)
         self._environment = optional_function(hooks.settings.environment)
-        check_functions(None, self._environment, None)
+        self._agent = optional_function(hooks.settings.agent)
+        check_functions(None, self._environment, None, self._agent)
+        self._has_state = bool(self._environment or self._agent)
+        """Whether the user's code opens and scores an episode, which then cannot be resumed."""
         self._runners: dict[tuple[str, int | None], EpisodeRunner] = {}
         # A fully asynchronous rollout has an event loop of its own.
         self._connections: dict[asyncio.AbstractEventLoop, Connections] = {}
@@ -76,6 +84,8 @@ class EpisodeGenerator:
                 self._tools,
                 self._environment,
                 admin_key=hooks.engines.admin_key,
+                agent=self._agent,
+                is_scored_later=_has_reward_function(args),
             )
             self._runners[key] = EpisodeRunner(config)
         return self._runners[key]
@@ -93,11 +103,11 @@ class EpisodeGenerator:
         prompt = Prompt(sample.prompt, sample.label, sample.metadata, sample.metadata.get("tools"))
         if not (self._setting(sample, "apply_chat_template") and isinstance(sample.prompt, str)):
             return agent_loop.start(prompt, 1)[0]
-        if self._environment or (prompt.tools is None and self._tools):
+        if self._has_state or (prompt.tools is None and self._tools):
             messages = messages_in(agent_loop.chat, sample.prompt)
             if messages and prompt.tools is None:
                 return agent_loop.start(Prompt(messages, sample.label, sample.metadata), 1)[0]
-            missing = "environment" if self._environment else "tools"
+            missing = "agent" if self._agent else "environment" if self._environment else "tools"
             raise ConfigError(
                 f"slime has applied the chat template without {KEY}.{missing}, so the model cannot "
                 "see its tools. Remove --apply-chat-template, and that setting from any evaluation "
@@ -121,12 +131,9 @@ class EpisodeGenerator:
         if self._failures_in_a_row >= batch_size:
             raise episode.error
 
-    def _options(self, sample: Any, sampling: dict[str, Any]) -> SamplingOptions:
+    def _options(self, sampling: dict[str, Any]) -> SamplingOptions:
         own = dict(sampling)
         budget = own.pop("max_new_tokens", None)  # which is the whole episode's
-        if (seed := own.get("sampling_seed")) is not None:
-            # slime gives every group of every rollout the same few seeds.
-            own["sampling_seed"] = derived_seed(seed, sample.index)
         return SamplingOptions(
             own,
             max_response_tokens=budget or 2**31,
@@ -135,9 +142,9 @@ class EpisodeGenerator:
         )
 
     def _write_reward(self, sample: Any, episode: Trajectory) -> None:
-        """Gives the sample its environment's reward. slime scores only those that have none."""
+        """Gives the sample its episode's reward. slime scores only those that have none."""
         args, reward = self._args, episode.reward
-        if episode.error and self._environment and not (args.custom_rm_path or args.rm_type):
+        if episode.error and self._has_state and not _has_reward_function(args):
             reward = 0.0  # until it gets its group's mean
         if reward is not None:
             keys = filter(None, (args.reward_key, args.eval_reward_key))
@@ -153,24 +160,26 @@ class EpisodeGenerator:
         episode = _take_unfinished(sample) or self._start(runner.loop, sample)
         off_policy = sample.loss_mask if sample.response_length else None
         tool_s = episode.tool_s
-        await runner.run(
-            episode, await self._lease(runner, sample), self._options(sample, sampling)
-        )
+        if (seed := sampling.get("sampling_seed")) is not None:
+            # slime gives every group of every rollout the same few seeds.
+            episode.seed = derived_seed(seed, sample.index)
+        await runner.run(episode, await self._lease(runner, sample), self._options(sampling))
         if error := fatal_error([episode], self._hooks.settings.rollout):
             raise error
         self._hooks.grammar_failures |= grammar_failures([episode])
         self._count_failures(episode)
         sample.non_generation_time += episode.tool_s - tool_s
         is_aborted = episode.unfinished and episode.status is not Status.FAILED
-        if is_aborted and self._environment:  # which is closed, so the episode must begin anew
+        if is_aborted and self._has_state:  # which is gone, so the episode must begin anew
             episode = Trajectory(episode.prompt, episode.prompt_tokens)
-        elif self._environment and not episode.error:  # for slime's reward function to read
+        elif self._has_state and not episode.error:  # for slime's reward function to read
             sample.metadata |= episode.prompt.metadata
         if episode.error:
             replays_top_p = sampling.get("top_p", 1) != 1
             write_failure(args, runner.loop.chat, sample, episode, replays_top_p=replays_top_p)
         else:
             write_episode(args, runner.loop.chat, sample, episode)
+            branches.attach(args, runner.loop.chat, sample, episode)
             # slime has zeroed that mask if earlier policies' tokens are not to be trained on.
             for at, mask_value in enumerate((off_policy or [])[: sample.response_length]):
                 sample.loss_mask[at] *= mask_value

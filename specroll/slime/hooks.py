@@ -12,7 +12,7 @@ from typing import Any
 
 from rollout.sigalrm.signals import allow_in_threads
 from specroll.console import note
-from specroll.slime import framework, store_actor
+from specroll.slime import branches, framework, store_actor
 from specroll.slime.conflicts import settings_in
 from specroll.slime.generation import EpisodeGenerator
 from specroll.slime.logit_masks import mask_logits
@@ -116,6 +116,19 @@ async def generate(args: Namespace, sample: Any, sampling_params: dict[str, Any]
     """
     generator = _generator or await asyncio.to_thread(_start_generator, args)
     return await generator.generate(sample, sampling_params)
+
+
+def post_process_rewards(args: Namespace, samples: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Counts an agent's episode once in its group, however many samples it has become.
+
+    Give this to slime as `--custom-reward-post-process-path`. A function in `specroll.chain` takes
+    the place of slime's normalisation, and gets one sample for each episode.
+
+    Returns:
+        For each sample, its episode's reward, and that reward normalised.
+    """
+    own = settings_in(args).chain.post_process_rewards
+    return branches.episode_rewards(args, samples, framework.load(own) if own else None)
 
 
 def init(args: Namespace) -> None:

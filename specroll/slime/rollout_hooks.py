@@ -2,8 +2,6 @@
 
 import time
 from argparse import Namespace
-from itertools import count
-from pathlib import Path
 from typing import Any
 
 from draft.base import TrainedKind
@@ -17,20 +15,29 @@ from specroll.config.settings import WandbSettings
 from specroll.console import note
 from specroll.errors import ConfigError, HealthError
 from specroll.monitor.alarms import FLEET, Alarm, tolerating
+from specroll.monitor.draft_use import DraftUseMeter
 from specroll.monitor.logger import RunLogger
 from specroll.monitor.monitor import Monitor
 from specroll.monitor.policy import DivergedError
-from specroll.monitor.traffic import Traffic
+from specroll.monitor.traffic import LEARNING_ITERATIONS, Traffic
 from specroll.monitor.wandb import WandbLogger
-from specroll.slime import framework, samples, shared_store, stopping, store_actor
+from specroll.slime import (
+    branches,
+    framework,
+    run_folder,
+    samples,
+    shared_store,
+    stopping,
+    store_actor,
+)
 from specroll.slime.conflicts import check_deployment, settings_in
 from specroll.slime.deployment import policy_router
 from specroll.slime.draft_store import is_ever_saved, launch_draft
 from specroll.slime.engines import SlimeEngines
 from specroll.slime.gap_check import GapCheck
-from specroll.slime.hiding import hidden_tool
 from specroll.slime.live_counts import LiveCounts
 from specroll.slime.mtp_check import MtpCheck
+from specroll.slime.sampling_check import SamplingCheck
 from specroll.slime.settings import (
     GENERATE,
     HOOKS,
@@ -47,20 +54,8 @@ from specroll.slime.target_check import TargetCheck
 from specroll.slime.trainer_link import TrainerLink
 from specroll.storage.run_dir import RunFolder
 
-_LEARNING_ITERATIONS = 20
-"""How long an untrained draft may accept little, before that is worth an alarm."""
 _LONGEST_WAIT = 10
 """The iterations for which a new draft waits, where slime never flushes the prefix cache."""
-
-
-def _new_run_folder(args: Namespace, settings: SlimeSettings) -> RunFolder | None:
-    if not (settings.out or args.save):
-        return None
-    parent = settings.out or Path(args.save, "specroll", "runs")
-    name = time.strftime("%Y%m%d-%H%M%S")
-    paths = (Path(parent, f"{name}-{n}" if n else name) for n in count())
-    shown = settings.model_copy(update={"tools": tuple(map(hidden_tool, settings.tools))})
-    return RunFolder(next(path for path in paths if not path.exists()), shown)
 
 
 def warn_of_losses(args: Namespace, settings: SlimeSettings) -> None:
@@ -98,6 +93,7 @@ class RolloutHooks:
             policy_router(args), self._targets, self._mtp, keeps_cache=keeps_cache
         )
         self._gaps = GapCheck(args, settings.chain, self.engines) if has_trainer else None
+        self._sampling = SamplingCheck(args, settings.chain) if has_trainer else None
         self._data_source: Any = None
         if earlier:
             self.engines.take_over(earlier.engines)
@@ -107,7 +103,7 @@ class RolloutHooks:
         self._served: PublishedDraft | None = None
         self._rollout_id = self._served_since = 0
         self._first_rollout_id: int | None = None
-        self._live = LiveCounts()
+        self._live, self._draft_use = LiveCounts(), DraftUseMeter()
         self._checks_s = self._started = 0.0
         self._finished_at: float | None = None
         samples.label_evaluation_sets(args)
@@ -117,17 +113,18 @@ class RolloutHooks:
         if kind:
             self._check_engines(urls, kind)
         failures: list[Alarm] = []
-        run = None
+        self._run: RunFolder | None = None
         with tolerating("the run folder", failures.append):
-            run = _new_run_folder(args, settings)
+            self._run = run_folder.new_run_folder(args, settings)
         self._monitor = Monitor(
             settings.monitor,
             self.engines.client,
-            RunLogger(run, WandbLogger(WandbSettings(), None, {}), host_logs_rows=True),
+            RunLogger(self._run, WandbLogger(WandbSettings(), None, {}), host_logs_rows=True),
             check_grammars=constrains(args, settings),
             algorithm=kind.draft.algorithm if kind else None,
         )
         self._monitor.announce(failures)
+        self._monitor.ledger.trainer_gpus = run_folder.trainer_gpus(args)
         if not self.engines.is_disaggregated:  # such an engine cannot answer a request by itself
             prompts = run_sync(general_prompts(self.engines.quick_client(urls[0])))
             self._monitor.fleet.freeze_probe(prompts, {}, provisional=True)
@@ -161,6 +158,8 @@ class RolloutHooks:
         try:
             self._monitor.enforce()
         except HealthError as error:
+            if self._run:
+                self._run.log_ending(error)
             has_unsaved_steps = self._trainer and self._trainer.has_unsaved_steps
             if isinstance(error, DivergedError) or not has_unsaved_steps:
                 raise
@@ -171,11 +170,14 @@ class RolloutHooks:
 
     def _check_policy(self, finished: list[Any]) -> None:
         """Judges the trainer's latest numbers, and asks it for this batch's."""
-        if self._trainer and self._gaps:
-            gap = self._gaps.take(self._rollout_id)
-            self._monitor.after_training(self._trainer.take_reading(gap))
+        if self._trainer and self._gaps and self._sampling:
+            at, sampling = self._rollout_id, self._sampling
+            self._monitor.after_training(self._trainer.take_reading(self._gaps.take(at)))
             with self._monitor.tolerating("the log-prob gap"):
-                self._gaps.request(self._rollout_id, finished)
+                self._gaps.request(at, finished)
+            with self._monitor.tolerating("the check of sampling"):
+                self._monitor.judge_sampling(sampling.take(at), sampling.settings_are_known)
+                sampling.request(at, finished, self._gaps.trainers_version(at))
 
     def _waits_for_a_flush(self) -> bool:
         """Returns whether a new draft is held back, as its push would flush a cache that is kept.
@@ -197,6 +199,7 @@ class RolloutHooks:
                 newer = shared_store.DRAFT.get(self._served.draft.version)
             if newer:
                 self._served, self._served_since = newer, self._rollout_id
+                self._monitor.fleet.schedule.call_for_one()
         if self._served is None:
             self._served = PublishedDraft(launch_draft(self.args))
             self._served_since = self._rollout_id
@@ -207,6 +210,9 @@ class RolloutHooks:
         self._rollout_id = self._monitor.step = rollout_id
         if self._first_rollout_id is None and not evaluation:
             self._first_rollout_id = rollout_id
+            with self._monitor.tolerating("the time saved by earlier starts"):
+                rows = self._run and run_folder.earlier_rows(self._run, self._step(rollout_id))
+                self._monitor.ledger.resume(rows or ())
         self._talk_to_trainer()  # at once, since an asynchronous trainer is starting too
         if self._never_rests:
             self._live.add_until(run_sync(self.engines.counts()))
@@ -228,6 +234,8 @@ class RolloutHooks:
         if self._gaps:
             self._gaps.rescore()
         self._live.skip_to(run_sync(self.engines.counts()))
+        if not self.rollouts:  # engines may have served others
+            self._monitor.restart_speedup()
         self.rollouts += 1
         self._started = time.perf_counter()
         self._checks_s += self._started - started
@@ -245,7 +253,7 @@ class RolloutHooks:
     def _traffic(self, counts: dict[str, AcceptCounts], rollout_s: float = 0.0) -> Traffic:
         args, engines = self.args, max(1, len(self.engines.serving))
         asked = args.rollout_batch_size * args.n_samples_per_prompt // engines
-        is_learning = self.settings.draft.untrained and self._rollout_id < _LEARNING_ITERATIONS
+        is_learning = self.settings.draft.untrained and self._rollout_id < LEARNING_ITERATIONS
         return Traffic(
             counts,
             min(asked, args.sglang_server_concurrency),
@@ -271,6 +279,7 @@ class RolloutHooks:
                 self._fix_spec_info(list(samples.flattened(dataset.get("samples") or [])))
                 samples.drop_failed_samples(dataset, group_size)
         self._live.skip_to(run_sync(self.engines.counts()))
+        self._monitor.ignore_traffic_since(self._monitor.fleet.handshakes())
         return output
 
     def _live_counts(self, finished: list[Any]) -> dict[str, AcceptCounts]:
@@ -302,7 +311,7 @@ class RolloutHooks:
         lag = None if data_id is None else rollout_id - data_id
         return {"sync/draft_version": self._served.draft.version, "draft/lag": lag}
 
-    def _send_metadata(self, finished: list[Any], rollout_s: float) -> None:
+    def _send_metadata(self, finished: list[Any]) -> None:
         version = self._served.draft.version if self._served and not self._never_rests else None
         is_suspect = self._targets.is_suspect
         metadata = {}
@@ -310,10 +319,16 @@ class RolloutHooks:
         for sample in finished:  # one by one, so that an odd sample costs the others nothing
             with tolerating("the samples' metadata for the draft", failures.append):
                 metadata[shared_store.key_of(sample.tokens)] = samples.metadata_of(
-                    sample, version, is_suspect=is_suspect, rollout_s=rollout_s
+                    sample, version, is_suspect=is_suspect
                 )
         self._monitor.announce(failures[:1])
         shared_store.add_metadata(metadata, framework.replayed_rollouts(self.args))
+
+    def _send_draft_use(self, traffic: Traffic) -> None:
+        if self._trainer and trains_draft(self.args, self.settings):
+            is_new = self._served_since == self._rollout_id != self._first_rollout_id
+            upkeep_s = self._monitor.fleet.schedule.cost_s if is_new else 0.0
+            shared_store.DRAFT_USE.put(self._draft_use.read(traffic.engines, traffic, upkeep_s))
 
     def _warn_of_unused_tools(self, finished: list[Any]) -> None:
         has_episodes = any(map(samples.own_data, finished))
@@ -352,13 +367,14 @@ class RolloutHooks:
 
     def finish(self, rollout_id: int, output: Any) -> Any:
         """Sends sample metadata to the trainer, logs the metrics, and adds them to `output`."""
+        started = time.perf_counter()
         output, rollout_s = framework.train_output(self.args, output), self._generation_seconds()
         groups = framework.groups_in(self.args, output)
-        finished = list(samples.flattened(groups))
-        self._fix_spec_info(finished)
-        has_failures = any(map(samples.has_failed, finished))
-        if has_failures:
+        if has_failures := any(map(samples.has_failed, samples.flattened(groups))):
             samples.neutralise_failed_rewards(groups)
+        trained = branches.expanded(groups) if self.settings.agent else groups
+        finished = list(samples.flattened(trained))
+        self._fix_spec_info(finished)
         if rollout_id == self._first_rollout_id:
             self._warn_of_unused_tools(finished)
         counts = self._live_counts(finished)
@@ -368,13 +384,22 @@ class RolloutHooks:
         self._monitor.announce(self._targets.alarms + self._mtp.alarms)
         if self._trainer:
             self._trainer.observe_traffic(rollout_id, live)
-            self._send_metadata(finished, rollout_s)
+            self._send_metadata(finished)
         self._check_policy(finished)
         if not self.engines.is_disaggregated:
             with self._monitor.tolerating("the probe's prompts"):
                 self._freeze_probe(groups)
-        row = self._log(groups, self._traffic(counts, rollout_s))
+        traffic = self._traffic(counts, rollout_s)
+        traffic.engines = [*run_sync(self.engines.handshakes(self.engines.serving)).values()]
+        self._monitor.fleet.schedule.observe(traffic)
+        self._send_draft_use(traffic)
+        self._checks_s += time.perf_counter() - started
+        traffic.overhead_s = self._checks_s + (self._trainer.take_hook_s() if self._trainer else 0)
+        row = self._log(groups, traffic)
         self._checks_s, self.grammar_failures = 0.0, {}
+        if self._run and rollout_id + 1 == getattr(self.args, "num_rollout", None):
+            self._run.log_ending()  # slime has no later hook
         self._enforce()
         metrics = row | (output.metrics or {})
-        return framework.amended(self.args, output, groups if has_failures else None, metrics)
+        has_changed = has_failures or self.settings.agent
+        return framework.amended(self.args, output, trained if has_changed else None, metrics)

@@ -126,16 +126,18 @@ def turn_spans(sample: Any) -> Iterator[TurnSpan]:
         start = stop
 
 
-def metadata_of(
-    sample: Any, draft_version: int | None, *, is_suspect: bool, rollout_s: float
-) -> SampleMetadata:
+def sampled_positions(sample: Any) -> list[int]:
+    return [at for span in turn_spans(sample) for at in range(span.start, span.stop)]
+
+
+def metadata_of(sample: Any, draft_version: int | None, *, is_suspect: bool) -> SampleMetadata:
     """Returns what the trainer needs to know about a sample.
 
     `draft_version` is the one draft that served its rollout, or None if that is not known.
     """
     has_one_draft = draft_version is not None and "start_rollout_id" not in (sample.metadata or {})
     steps = sample.spec_info.spec_verify_ct if has_one_draft else 0
-    return SampleMetadata(list(turn_spans(sample)), steps, draft_version, is_suspect, rollout_s)
+    return SampleMetadata(list(turn_spans(sample)), steps, draft_version, is_suspect)
 
 
 def _reward(sample: Any, reward_key: str | None) -> float | None:
@@ -165,14 +167,15 @@ def episode_row(sample: Any, reward_key: str | None) -> EpisodeRow:
 
 def _outcome(sample: Any, reward_key: str | None) -> Outcome:
     calls = own_data(sample).get("tool_calls", ())
+    branch_turns = own_data(sample).get("branch_turn_lengths", ())
     # slime trains on a sample that a user's own function has marked as failed.
     is_others_failure = status_of(sample) == "failed" and not has_failed(sample)
     return Outcome(
         "completed" if is_others_failure else status_of(sample),
         _reward(sample, reward_key),
         _scores(sample, reward_key),
-        sum(sample.loss_mask) if sample.loss_mask else sample.response_length,
-        len(list(turn_spans(sample))),
+        (sum(sample.loss_mask) if sample.loss_mask else sample.response_length) + sum(branch_turns),
+        len(list(turn_spans(sample))) + len(branch_turns),
         [ToolCall(**call) for call in calls],
     )
 

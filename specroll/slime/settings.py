@@ -29,6 +29,9 @@ HOOKS = {
 ROLLOUT, GENERATE, INIT, LOG_PROB, TRAIN_STEP = HOOKS
 FULLY_ASYNC_ROLLOUT = "specroll.slime.generate_rollout_fully_async"
 """The rollout hook's other name, since slime looks for `fully_async` in its flag's value."""
+POST_PROCESS = "custom_reward_post_process_path"
+POST_PROCESS_HOOK = "specroll.slime.post_process_rewards"
+"""Only an agent needs this hook, since its episode may be several samples."""
 _WITHOUT_ENGINES = ("debug_train_only", "load_debug_rollout_data")
 _SET_BY_SLIME = {
     "samples_per_prompt": "--n-samples-per-prompt",
@@ -51,6 +54,7 @@ class SlimeDraftSettings(OnlineSettings, frozen=True):
     kind: KindName | None = None
     """By default it follows from slime's flags."""
     path: str | None = None
+    lookup: bool = True
     vocab_size: PositiveInt = 32000
     untrained: bool = False
 
@@ -79,6 +83,7 @@ class Chain(Section, frozen=True):
     init: str | None = None
     before_log_prob: str | None = None
     before_train_step: str | None = None
+    post_process_rewards: str | None = None
 
 
 class SlimeSettings(Section, frozen=True):
@@ -89,6 +94,7 @@ class SlimeSettings(Section, frozen=True):
     draft: SlimeDraftSettings = SlimeDraftSettings()
     tools: tuple[str, ...] = ()
     environment: str | None = None
+    agent: str | None = None
     rollout: RolloutSettings = RolloutSettings()
     monitor: MonitorSettings = MonitorSettings()
     verify_target_every: NonNegativeInt = 10
@@ -100,7 +106,7 @@ class SlimeSettings(Section, frozen=True):
     @property
     def shapes_turns(self) -> bool:
         """Whether any setting is given that needs specroll's generate function."""
-        return bool(self.tools or self.environment or self.rollout.model_fields_set)
+        return bool(self.tools or self.environment or self.agent or self.rollout.model_fields_set)
 
 
 def parse_settings(raw: Any) -> SlimeSettings:
@@ -108,7 +114,7 @@ def parse_settings(raw: Any) -> SlimeSettings:
     settings = validated(SlimeSettings, {} if raw is None else raw, f" under `{KEY}`")
     if taken := sorted(settings.rollout.model_fields_set & _SET_BY_SLIME.keys()):
         raise ConfigError(f"Remove {KEY}.rollout.{taken[0]}: {_SET_BY_SLIME[taken[0]]} sets that.")
-    ours = {*HOOKS.values(), FULLY_ASYNC_ROLLOUT}
+    ours = {*HOOKS.values(), FULLY_ASYNC_ROLLOUT, POST_PROCESS_HOOK}
     if recursive := [path for path in settings.chain.model_dump().values() if path in ours]:
         raise ConfigError(f"Remove {recursive[0]} from {KEY}.chain, or it would call itself.")
     return settings

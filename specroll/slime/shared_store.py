@@ -16,6 +16,7 @@ import xxhash
 
 from draft.base import BaseDraft, DraftShape
 from draft.drafting import Drafting
+from draft.training.schedule import DraftUse
 from rollout.grammar.constraint import Constraint
 from rollout.metrics import Metrics
 from sglang_bridge.counts import AcceptCounts
@@ -30,6 +31,8 @@ ROLLOUTS_KEPT = 4
 T = TypeVar("T")
 LayoutDigests = Mapping[str, list[str]]
 """The digests that engines should report, by the id of their layout."""
+Scores = dict[tuple[bytes, int], list[float]]
+"""The trainer's rows of `Surprisal`, by sample key and position."""
 
 
 def key_of(tokens: Any) -> bytes:
@@ -60,8 +63,6 @@ class SampleMetadata:
     draft_version: int | None
     is_suspect: bool = False
     """Whether the target that sampled it was, or seemed to be, not the trainer's."""
-    rollout_s: float | None = None
-    """The duration of the whole rollout that it is part of."""
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,8 @@ class FleetInfo:
 
 
 @dataclass(frozen=True)
-class GapRequest:
-    """The tokens of a batch whose log-probs the trainer is to report."""
+class ScoreRequest:
+    """The tokens of a batch that the trainer is to score."""
 
     rollout_id: int
     positions: Mapping[bytes, Sequence[int]]
@@ -112,9 +113,11 @@ class Briefing:
 
     fleet: FleetInfo | None
     status: TargetStatus | None
-    gap_request: GapRequest | None
+    requests: Sequence[ScoreRequest | None]
+    """One for each of `SCORE_CHANNELS`."""
     stop: str | None
     """Why the run is to save and stop, if it is."""
+    draft_use: DraftUse | None
 
 
 @dataclass
@@ -129,13 +132,15 @@ class TrainerReport:
     """Whether the trainer has found that it cannot compute the target's digests."""
     measured: AcceptCounts = field(default_factory=AcceptCounts)
     expected: AcceptCounts = field(default_factory=AcceptCounts)
-    is_first_draft_only: bool = False
-    """Whether `expected` is for one draft step, and nothing is `measured`, as steps vary."""
+    expected_first: AcceptCounts = field(default_factory=AcceptCounts)
+    """What one step of the network alone should accept, where steps vary or lookup is on."""
     skipped_its_steps: bool = False
     """Whether the last iteration took no optimizer step, as when gradients are not finite."""
     needs_saving: bool = False
     """Whether the trainer must save the run, if that is to stop after this iteration."""
     alarms: list[Alarm] = field(default_factory=list)
+    seconds: float = 0.0
+    """How long the hook kept the trainer from its step."""
 
 
 def _unpickled(value: bytes | None) -> Any:
@@ -168,20 +173,45 @@ class Queue(Generic[T]):
         return list(map(pickle.loads, call("drain", self._name)))
 
 
+class ScoreChannel:
+    """Takes a check's request for each rollout to the trainer, and the scores back."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._answers = Queue[tuple[int, Scores]](f"{name}_scores")
+
+    def _slot(self, rollout_id: int) -> Slot[ScoreRequest]:
+        return Slot(f"{self._name}_request-{rollout_id % ROLLOUTS_KEPT}")
+
+    def ask(self, request: ScoreRequest) -> None:
+        self._slot(request.rollout_id).put(request)
+
+    def request_for(self, rollout_id: int) -> ScoreRequest | None:
+        request = self._slot(rollout_id).get()
+        return request if request and request.rollout_id == rollout_id else None
+
+    def answer(self, rollout_id: int, scores: Scores) -> None:
+        self._answers.add((rollout_id, scores))
+
+    def take_all(self) -> dict[int, Scores]:
+        """Returns the scores that have arrived since the last call, by rollout."""
+        scored: dict[int, Scores] = {}
+        for rollout_id, scores in self._answers.take_all():
+            scored.setdefault(rollout_id, {}).update(scores)
+        return scored
+
+
 DRAFT = Slot[PublishedDraft]("draft")
 DRAFT_SHAPE = Slot[DraftShape]("draft_config")
 """That of `DRAFT`, for the ranks that need no weights."""
 FLEET = Slot[FleetInfo | None]("fleet")
 """It is None if no engine has the plugin."""
 TARGET_STATUS = Slot[TargetStatus]("target_status")
+DRAFT_USE = Slot[DraftUse]("draft_use")
+"""That of the latest rollout."""
 REPORTS = Queue[TrainerReport]("trainer_reports")
-LOG_PROBS = Queue[tuple[int, dict[tuple[bytes, int], float]]]("log_probs")
-"""Some of the log-probs that a rollout's `GapRequest` asks for, by sample key and position."""
+GAP, SAMPLING = SCORE_CHANNELS = ScoreChannel("gap"), ScoreChannel("sampling")
 STOPS = Queue[str]("stops")
-
-
-def gap_request(rollout_id: int) -> Slot[GapRequest]:
-    return Slot(f"gap_request-{rollout_id % ROLLOUTS_KEPT}")
 
 
 def publish_draft(draft: BaseDraft, data_rollout_id: int | None = None) -> None:
@@ -214,11 +244,9 @@ def briefing(rollout_id: int) -> Briefing:
     """
     found = None
     if dist.get_rank() == 0:
-        request = gap_request(rollout_id).get()
-        if request and request.rollout_id != rollout_id:
-            request = None
+        requests = [channel.request_for(rollout_id) for channel in SCORE_CHANNELS]
         stop = next(iter(STOPS.take_all()), None)
-        found = Briefing(FLEET.get(), TARGET_STATUS.get(), request, stop)
+        found = Briefing(FLEET.get(), TARGET_STATUS.get(), requests, stop, DRAFT_USE.get())
     shared: Briefing = broadcast_from_rank0(found)
     return shared
 

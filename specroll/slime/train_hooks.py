@@ -3,11 +3,13 @@
 That is the only hook at which the model is on the GPU and every rank is present.
 """
 
+import time
 from argparse import Namespace
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor
 from draft import Features, MegatronTarget
 from draft.capture.megatron import SequenceStates
 from draft.drafting import Drafting
+from draft.training.schedule import DraftUse
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.weights.tensors import dtype_named
 from specroll.console import note
@@ -24,14 +27,15 @@ from specroll.errors import HealthError
 from specroll.monitor.alarms import tolerating
 from specroll.slime import draft_store, shared_store, stopping
 from specroll.slime.conflicts import has_other_layout
-from specroll.slime.gap_hook import GapHook
 from specroll.slime.logit_masks import sampled_under
+from specroll.slime.score_hook import ScoreHook
 from specroll.slime.settings import SlimeSettings, trains_draft
 from specroll.slime.shared_store import FleetInfo, SampleMetadata, TargetStatus, TrainerReport
 from specroll.slime.trainer_digests import TrainerDigests
 from specroll.trainer.draft_learner import CAPTURED_KEY, DraftLearner
 from specroll.trainer.dropout import turn_off_dropout
 from specroll.trainer.predict_accept import predicted_counts
+from weight_sync.distributed import broadcast_from_rank0
 
 _PREDICTED_SEQUENCES = 4
 # An engine's draft is up to two versions behind, in an asynchronous run.
@@ -78,7 +82,9 @@ class _DraftExchange:
             temperature=args.rollout_temperature,
             group=target.group,
             folder=draft_store.resume_folder(args),
+            peak_rate=settings.draft.learning_rate if settings.draft.untrained else None,
         )
+        self.has_updated = False
         self.learner.start(fleet.drafting or Drafting())
 
     def _compare(
@@ -91,11 +97,10 @@ class _DraftExchange:
         ties. Those can turn, since the policy's embedding has taken a step since the rollout.
 
         Under adaptive steps only the first draft token's fate is predicted, which every step has.
+        Lookup would hide a dead network, so the engines count that token for the network alone.
         """
-        drafting = self.learner.drafting
-        if getattr(self._args, "sglang_speculative_adaptive", False):
-            drafting = replace(drafting, steps=1, draft_tokens=None)
-            trainer_report.is_first_draft_only = True
+        drafting, temperature = self.learner.drafting, self._args.rollout_temperature
+        steps_vary = getattr(self._args, "sglang_speculative_adaptive", False)
         for draft in reversed(self._published):
             comparable = [
                 (features, known.verify_steps)
@@ -107,13 +112,16 @@ class _DraftExchange:
             ][:_PREDICTED_SEQUENCES]
             if comparable:
                 features = [item for item, _ in comparable]
-                expected = predicted_counts(
-                    features, self._target, draft, drafting, self._args.rollout_temperature
-                )
-                tokens = expected.verify_steps + expected.accepted
-                steps = sum(n for _, n in comparable)
-                trainer_report.expected = expected
-                trainer_report.measured = AcceptCounts(steps, max(0, tokens - steps))
+                predict = partial(predicted_counts, features, self._target, draft)
+                if steps_vary or drafting.lookup:
+                    one_step = replace(drafting, steps=1, draft_tokens=None)
+                    as_counted = None if drafting.lookup else temperature
+                    trainer_report.expected_first = predict(one_step, as_counted)
+                if not steps_vary:
+                    trainer_report.expected = expected = predict(drafting, temperature)
+                    tokens = expected.verify_steps + expected.accepted
+                    steps = sum(n for _, n in comparable)
+                    trainer_report.measured = AcceptCounts(steps, max(0, tokens - steps))
                 return
 
     def learn(
@@ -124,8 +132,9 @@ class _DraftExchange:
     ) -> None:
         """Trains the draft on the last iteration's sequences, and publishes any new version."""
         data_step, is_first = trainer_report.rollout_id - 1, dist.get_rank() == 0
-        is_cleared, skipped = data_step in status.matched_rollouts, self._target.skipped
-        seen = []
+        is_cleared = data_step in status.matched_rollouts
+        skipped, self._target.skipped = self._target.skipped, []
+        seen, started = [], time.perf_counter()
         for index, known in _fit_to_learn_from([s.tokens for s in sequences], is_cleared).items():
             states = sequences[index]
             positions, masks = sampled_under(self._args.hf_checkpoint, states.tokens, known.spans)
@@ -139,17 +148,20 @@ class _DraftExchange:
             for span in known.spans:
                 self.learner.skip(skipped[index][span.start : span.stop])
         sampled = torch.cat([torch.zeros(0).long(), *(f.tokens[f.sampled] for f, _ in seen)])
-        rollout_s = seen[-1][1].rollout_s if seen else None
-        trainer_report.metrics = self.learner.update(sampled, data_step, rollout_s)
+        self.learner.upkeep_s += time.perf_counter() - started
+        trainer_report.metrics = self.learner.update(sampled, data_step)
+        self.has_updated = True
         if sequences and not (seen or is_cleared):
             # Suspect samples are left out on purpose, and have an alarm of their own.
             trainer_report.metrics[CAPTURED_KEY] = None
 
         draft = self.learner.draft
         if is_first and draft.version != self._published[-1].version:
+            started = time.perf_counter()
             weights = {name: t.to(self._served_dtype) for name, t in draft.weights.items()}
             self._published.append(replace(draft, weights=weights))
             shared_store.publish_draft(self._published[-1], data_step)
+            self.learner.upkeep_s += time.perf_counter() - started
 
 
 class TrainHooks:
@@ -216,13 +228,16 @@ class TrainHooks:
         return before is not None and before == self._scheduled_steps
 
     def end_first_step(self) -> None:
-        """Stops measuring the log-prob gap, since the weights are no longer the engines'."""
+        """Stops scoring tokens, since the weights are no longer the engines'."""
         self._first_step.close()
 
     def begin_iteration(self, rollout_id: int) -> None:
         """Trains on the last iteration's features, sends a report, and starts the next capture."""
         self.end_first_step()
+        started = time.perf_counter()
         self._capture.close()  # the ranks now gather the last iteration's hidden states
+        if self._drafts:
+            self._drafts.learner.upkeep_s += time.perf_counter() - started
         if dist.get_rank() == 0 and not (self._target or shared_store.DRAFT_SHAPE.get()):
             publish_starting_draft(self._args, self._settings)  # the store has been replaced
         briefing = shared_store.briefing(rollout_id)
@@ -247,16 +262,29 @@ class TrainHooks:
                 draft_store.save_draft(self._args, rollout_id, self._drafts.learner)
         self._compare(fleet, status, trainer_report)
         if dist.get_rank() == 0:
+            trainer_report.seconds = time.perf_counter() - started
             shared_store.REPORTS.add(trainer_report)
-        if briefing.gap_request and not has_other_layout(self._args):
-            temperature, vocab_size = self._args.rollout_temperature, fleet.served.vocab_size
-            hook = GapHook(briefing.gap_request, temperature, vocab_size)
-            hook.install(self._model, self._first_step)
+        for channel, request in zip(shared_store.SCORE_CHANNELS, briefing.requests, strict=True):
+            if request and not has_other_layout(self._args):
+                hook = ScoreHook(channel, request, self._args, fleet.served.vocab_size)
+                hook.install(self._model, self._first_step)
         if self._target:
-            samples = self._args.rollout_batch_size * self._args.n_samples_per_prompt
-            capture = self._target.capture(
-                self._settings.draft.capture_bytes,
-                training_only=True,
-                sequences=-(-samples // self._target.group.size()),
-            )
-            self._captured = self._capture.enter_context(capture)
+            self._captured = self._start_capture(self._target, briefing.draft_use, rollout_id)
+
+    def _start_capture(
+        self, target: MegatronTarget, use: DraftUse | None, rollout_id: int
+    ) -> list[SequenceStates]:
+        """Returns the list for this iteration's sequences. It stays empty if no round is due."""
+        is_due = True
+        if self._drafts and use and self._drafts.has_updated:
+            left = max(0, self._args.num_rollout - rollout_id - 1)
+            is_due = self._drafts.learner.review(replace(use, iterations_left=left))
+        if not broadcast_from_rank0(is_due):
+            return []
+        samples = self._args.rollout_batch_size * self._args.n_samples_per_prompt
+        capture = target.capture(
+            self._settings.draft.capture_bytes,
+            training_only=True,
+            sequences=-(-samples // target.group.size()),
+        )
+        return self._capture.enter_context(capture)

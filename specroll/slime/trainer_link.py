@@ -29,17 +29,23 @@ class TrainerLink:
         self.has_unsaved_steps = False
         """Whether the trainer has taken steps that slime does not save, and can save them."""
         self._metrics: Metrics = {}
+        self._hook_s = 0.0
         self._first_drafts: dict[int, AcceptCounts] = {}
         self._heard_at: int = getattr(args, "num_critic_only_steps", None) or 0
         shared_store.REPORTS.take_all()  # which are on weights that a failed job has lost
 
     def observe_traffic(self, rollout_id: int, live: AcceptCounts) -> None:
-        self._first_drafts[rollout_id] = live.first_drafts()
+        self._first_drafts[rollout_id] = live.network_first_drafts()
         self._first_drafts.pop(rollout_id - ROLLOUTS_KEPT, None)
 
     def take_metrics(self) -> Metrics:
         metrics, self._metrics = self._metrics, {}
         return metrics
+
+    def take_hook_s(self) -> float:
+        """Returns the time of the train-step hooks that have reported since the last call."""
+        hook_s, self._hook_s = self._hook_s, 0.0
+        return hook_s
 
     def take_reading(self, gap: float | None) -> PolicyReading:
         """Returns the policy's numbers. Of a gradient, a hook sees only whether it was applied."""
@@ -53,26 +59,28 @@ class TrainerLink:
         if first is None or report.rollout_id < first:
             report = replace(report, target_digests={}, mtp_digests={})
         if first is None or report.rollout_id <= first:  # it is on the batch before its own
-            report = replace(report, measured=AcceptCounts(), expected=AcceptCounts())
+            nothing = AcceptCounts()
+            report = replace(report, measured=nothing, expected=nothing, expected_first=nothing)
         return report
 
     def _read(self, report: TrainerReport) -> Iterator[Alarm]:
         yield from report.alarms
+        self._hook_s += report.seconds
         self._skipped_its_steps = report.skipped_its_steps
         self.has_unsaved_steps = report.needs_saving
         measured, expected = report.measured, report.expected.accept_length
-        if report.is_first_draft_only and expected:
+        is_short = bool(expected and falls_short(measured, expected, MAX_TOLERANCE))
+        seen = "on episodes that the trainer saw"
+        if not is_short and (first := report.expected_first.accept_length):
             # These are other episodes than the few predicted, so only a gross gap counts.
-            measured = self._first_drafts.get(report.rollout_id - 1, AcceptCounts())
-            fewest = min(measured.verify_steps, report.expected.accepted)
+            live = self._first_drafts.get(report.rollout_id - 1, AcceptCounts())
             is_short = (
-                fewest >= _FEWEST_FIRST_DRAFTS
-                and 3 * measured.accepted / measured.verify_steps < expected - 1
+                min(live.verify_steps, report.expected_first.accepted) >= _FEWEST_FIRST_DRAFTS
+                and 3 * live.accepted / live.verify_steps < first - 1
             )
-            seen = "counting only each step's first draft token"
-        else:
-            is_short = bool(expected and falls_short(measured, expected, MAX_TOLERANCE))
-            seen = "on episodes that the trainer saw"
+            if is_short or not expected:
+                measured, expected = live, first
+                seen = "counting only the network's first token in each step"
         self._metrics |= report.metrics | {
             "spec/expected_accept_length": expected,
             "spec/compared_accept_length": measured.accept_length,

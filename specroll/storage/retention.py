@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import fmean
 
-from rollout.metrics import STEP_KEY
+from rollout.metrics import HELD_OUT_REWARD_PATTERN, STEP_KEY
 from specroll.storage.checkpoints import complete_checkpoints, remove
 
-_HELD_OUT_KEY = re.compile("eval/[^/]+/reward")
+_HELD_OUT_KEY = re.compile(HELD_OUT_REWARD_PATTERN)
 _SMOOTHING = 0.3
 
 

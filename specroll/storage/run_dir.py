@@ -6,6 +6,7 @@ import secrets
 import shutil
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,11 +14,14 @@ from typing import Any
 
 from rollout import Trajectory
 from rollout.metrics import STEP_KEY
+from rollout.trajectory import sequences_of
+from sglang_bridge.secrets import masked
 from specroll.config.settings import Section
 from specroll.errors import ConfigError
 from specroll_core.atomic import atomic_file, lock
 
 FORMAT = 1
+ENDING = "logs/ending.txt"
 _IDENTITY = "run.json"
 _CLAIM = ".claimed"
 _STEP_KEYS = {"metrics.jsonl": STEP_KEY, "events.jsonl": "step"}
@@ -77,6 +81,7 @@ class RunFolder:
         self.draft = self.path / "draft"
         self.checkpoints = self.path / "checkpoints"
         self._config = config
+        self._groups: Counter[str] = Counter()
         self._grammars: dict[str, set[str]] = {}
         (check_resumable if resume else check_unused)(self.path)
         try:
@@ -183,12 +188,28 @@ class RunFolder:
     def log_event(self, event: Mapping[str, Any]) -> None:
         self._append("events.jsonl", [json.dumps(event)])
 
+    def log_ending(self, error: BaseException | None = None) -> None:
+        """Records how the run ended, for its report. A resume sets that aside with the logs."""
+        words = "The run finished."
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            words = "The run was interrupted."
+        elif error:
+            words = f"The run failed. {type(error).__name__}: {masked(str(error), 2000)}"
+        with suppress(OSError):  # a full disk may be why it ended
+            _replace_text(self.path / ENDING, words.encode(errors="replace").decode())
+
     def log_trajectories(
-        self, step: int, episodes: Iterable[Trajectory], evaluation: str | None = None
+        self, step: int, groups: Iterable[list[Trajectory]], evaluation: str | None = None
     ) -> None:
         folder = f"evaluations/{evaluation}" if evaluation else "trajectories"
         (self.path / folder).mkdir(parents=True, exist_ok=True)
         name = f"{folder}/{step:06d}.jsonl"
+        episodes = []
+        for group in filter(None, groups):  # one file may get several rollouts
+            for episode in sequences_of(group):
+                episode.group = self._groups[name]
+            self._groups[name] += 1
+            episodes += group
         written = self._grammars.pop(name, set())  # which a failed write must not leave behind
         self._append(name, (episode.to_json(written) for episode in episodes))
         self._grammars = {name: written}

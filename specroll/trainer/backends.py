@@ -1,5 +1,6 @@
 """Gives a session one interface to Hugging Face and Megatron policies."""
 
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -88,16 +89,16 @@ class HuggingFacePolicy(PlainPolicy):
         self._max_tokens = config.draft.capture_bytes // token_bytes
 
     @contextmanager
-    def capture(self, batch: Batch, learner: DraftLearner | None) -> Iterator[None]:
-        """Passes the features of the block's forward passes over batches to `learner`."""
+    def capture(self, batch: Batch, learner: DraftLearner | None, *, keeps: bool) -> Iterator[None]:
+        """Watches the block's passes over batches. With `keeps`, `learner` gets their features."""
         assert learner
         self.target.gather_weights()
-        capture = Capture(batch, self.target, self._max_tokens, learner.keep)
-        with self.target.capture(self._layers, capture):
+        capture = Capture(batch, self.target, self._max_tokens, learner if keeps else None)
+        with self.target.capture(self._layers if keeps else (), capture):
             yield
         if batch.groups and not capture.saw_a_part:
             raise _nothing_captured()
-        learner.skip(sampled_tokens(capture.without_room()))
+        learner.skip(sampled_tokens(capture.without_room() if keeps else batch.trajectories))
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         """Runs a pass over `episodes` on all ranks, and returns their features on rank 0."""
@@ -119,10 +120,16 @@ class MegatronPolicy(PlainPolicy):
         self._max_bytes = config.draft.capture_bytes
 
     @contextmanager
-    def capture(self, batch: Batch, learner: DraftLearner | None) -> Iterator[None]:
+    def capture(self, batch: Batch, learner: DraftLearner | None, *, keeps: bool) -> Iterator[None]:
+        if not keeps:
+            yield
+            if learner:
+                learner.skip(sampled_tokens(batch.trajectories))
+            return
         capture = self.target.capture(self._max_bytes, sequences=len(batch.trajectories))
         with capture as sequences:
             yield
+            started = time.perf_counter()  # of gathering them from the other ranks
         if learner is None:
             return
         if batch.groups and not sequences:
@@ -136,6 +143,7 @@ class MegatronPolicy(PlainPolicy):
                 episode = DistillSample.of(found)
                 learner.keep([states.features(episode.sampled, episode.masks)])
         learner.skip(sampled_tokens(unseen.intersection(batch.trajectories)))
+        learner.upkeep_s += time.perf_counter() - started
 
     def features(self, episodes: Sequence[DistillSample]) -> list[Features]:
         packed = self.packer.pack([e.tokens for e in episodes], [e.sampled for e in episodes])

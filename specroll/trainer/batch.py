@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 from weakref import WeakSet
 
 from rollout import RolloutError, Trajectory
+from rollout.trajectory import sequences_of
 from specroll.trainer.gaps import GapMeter
 from specroll.trainer.packing import BatchPacker
 from specroll.trainer.part import Part
@@ -115,8 +116,8 @@ class Batch:
 
     @property
     def trajectories(self) -> list[Trajectory]:
-        """The episodes of all groups, in order."""
-        return [episode for group in self.groups for episode in group]
+        """The episodes of all groups, in order. An agent's are followed by their `branches`."""
+        return sequences_of(episode for group in self.groups for episode in group)
 
     @property
     def sampled_tokens(self) -> int:
@@ -143,11 +144,16 @@ class Batch:
         if (max_tokens is None and size is None) or (max_tokens is not None and max_tokens < 1):
             raise ValueError("Give a `size`, a positive `max_tokens`, or both.")
         episodes = self.trajectories
-        advantages = [value for group in self.groups for value in _group_advantages(group)]
+        advantages = [
+            value
+            for group in self.groups
+            for episode, value in zip(group, _group_advantages(group), strict=False)
+            for _ in episode.sequences
+        ]
         if not (groups := self._sound):
             return []
         shares = [groups[rank :: self._ranks] for rank in range(self._ranks)]
-        lengths = [[len(e.tokens) for group in share for e in group] for share in shares]
+        lengths = [[len(s.tokens) for g in share for s in sequences_of(g)] for share in shares]
         # Ranks that made unequal numbers of passes would hang.
         count = min(
             max(len(_edges(own, size, max_tokens)) for own in lengths) - 1, *map(len, lengths)

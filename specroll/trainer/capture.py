@@ -1,20 +1,19 @@
 """Takes the draft's features from a Hugging Face policy's forward passes over batches."""
 
 import time
-from collections.abc import Callable
 
 from torch import Tensor
 
 from draft.capture.hf import ForwardPass, HuggingFaceTarget
-from draft.features import Features
 from draft.windows import WindowChooser
 from rollout import Trajectory
 from specroll.trainer.batch import Batch
+from specroll.trainer.draft_learner import DraftLearner
 from specroll.trainer.part import Part
 
 
 class Capture:
-    """A forward-pass callback that passes windows of episodes to `keep`.
+    """A forward-pass callback that measures the log-probs, and gives `learner` windows of episodes.
 
     It takes each episode from the policy's first pass over it, whichever of the session's batches
     it is in. It ignores passes over other data, and those with adapters off.
@@ -25,9 +24,9 @@ class Capture:
         batch: Batch,
         target: HuggingFaceTarget,
         max_tokens: int,
-        keep: Callable[[list[Features]], None],
+        learner: DraftLearner | None,
     ) -> None:
-        self._batch, self._target, self._keep = batch, target, keep
+        self._batch, self._target, self._learner = batch, target, learner
         self._max_tokens = max_tokens
         self._windows: dict[Batch, dict[Trajectory, Tensor]] = {}
         self._seen: set[Trajectory] = set()
@@ -65,6 +64,8 @@ class Capture:
             return
         started = time.perf_counter()  # the comparison of ids has waited for any GPU
         self._seen.update(part.trajectories)
-        self._keep(part._features(forward, self._windows_of(batch)))
+        if self._learner:
+            self._learner.keep(part._features(forward, self._windows_of(batch)))
+            self._learner.upkeep_s += time.perf_counter() - started
         part._measure(forward, self._target.head)
         batch._capture_s += time.perf_counter() - started

@@ -24,6 +24,7 @@ class _Line(BaseModel):
     loss_mask: list[Annotated[int, Field(ge=0, le=1)]] | None = None
     grammars: list[Constraint | None] = []
     status: str | None = None
+    branches: list[Any] = []
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
@@ -97,8 +98,9 @@ def read_episodes(path: Path, model: Path, vocab_size: int) -> list[DistillSampl
     for file in _files(path):
         for number, text in _lines(file):
             try:
-                line = _Line.model_validate(_with_grammars(json.loads(text), texts))
-                episodes.append(_episode(line, vocab_size, grammars))
+                first = _Line.model_validate(_with_grammars(json.loads(text), texts))
+                others = (_Line.model_validate(_with_grammars(b, texts)) for b in first.branches)
+                episodes += [_episode(line, vocab_size, grammars) for line in (first, *others)]
             except (ValueError, RuntimeError) as error:
                 raise TaskError(
                     f"{file}, line {number}: {_reason(error)}. Each line is an episode of this "

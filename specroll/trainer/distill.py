@@ -131,7 +131,7 @@ class Distiller:
     def run(self, episodes: Sequence[DistillSample]) -> None:
         """Makes `draft.distill_updates` updates, and raises if none of them was finite."""
         settings = self._config.draft
-        rates = learning_rates(settings.distill_learning_rate, settings.distill_updates)
+        rates = learning_rates(settings.distill_learning_rate, settings.updates_to_distill)
         train, longest = self._config.train, max((len(e.tokens) for e in episodes), default=1)
         size = max(1, min(train.micro_batch, train.max_tokens_per_gpu // longest))
         episodes = self.share_of(episodes)

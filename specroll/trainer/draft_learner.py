@@ -1,6 +1,7 @@
 """Trains a run's draft, of whatever kind, in a session and under slime alike."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -12,6 +13,7 @@ from draft.base import BaseDraft, TargetWeights
 from draft.drafting import Drafting
 from draft.features import Features
 from draft.training.online import OnlineDraft, OnlineSettings, UpdateResult
+from draft.training.schedule import DraftUse
 from rollout import Trajectory
 from rollout.metrics import Metrics
 from specroll.console import note
@@ -28,7 +30,8 @@ def sampled_tokens(episodes: Iterable[Trajectory]) -> Tensor:
 class DraftLearner:
     """One replica of the draft in training. `folder` may hold the optimizer to go on with.
 
-    The replicas in `group` must call each method together, except for `keep` and `skip`.
+    `peak_rate` is the learning rate of a draft that began untrained. The replicas in `group` must
+    call each method together, except for `keep` and `skip`.
     """
 
     def __init__(
@@ -41,9 +44,15 @@ class DraftLearner:
         group: Any,
         folder: Path | None,
         seed: int = 0,
+        peak_rate: float | None = None,
     ) -> None:
         self.draft, self._target, self._settings = draft, target, settings
         self._temperature, self._group, self._folder, self._seed = temperature, group, folder, seed
+        self._peak_rate = peak_rate
+        self.wants_features = settings.time_share > 0
+        """Whether the next `update` will use any."""
+        self.upkeep_s = 0.0
+        """The time that others have spent for the learner since the last `review`."""
         self.data_step: int | None = None
         """The iteration whose data last updated the draft."""
         self.is_placeholder = False
@@ -62,6 +71,7 @@ class DraftLearner:
             drafting=drafting,
             temperature=self._temperature,
             seed=self._seed,
+            peak_rate=self._peak_rate,
             group=self._group,
         )
         if self._folder and self._online.resume(self._folder):
@@ -93,26 +103,36 @@ class DraftLearner:
             result = self._online.update(until=self.rollout_ended.is_set)
             self._early_result = self._adopt(result, step - 1)
 
-    def update(self, sampled: Tensor, step: int, rollout_s: float | None) -> Metrics:
-        """Trains the draft, unless it did so during the rollout, and returns the `draft/` metrics.
+    def update(self, sampled: Tensor, step: int) -> Metrics:
+        """Runs any round that is due and not yet done, and returns the `draft/` metrics.
 
         `sampled` holds the token ids that iteration `step` sampled, for the vocabulary's coverage.
         """
         coverage = self.draft.vocab.coverage(sampled) if len(sampled) else None
-        result = self._early_result or self._adopt(self._online.update(rollout_s=rollout_s), step)
+        result = self._early_result or self._adopt(self._online.update(), step)
         captured, self._captured_tokens, self._early_result = self._captured_tokens, 0, None
         if result.dropped:
             note(f"{result.dropped} draft updates or sequences were not finite, and were dropped.")
         return {
             "draft/loss": result.loss,
             **{RULE_KEY.format(name): length for name, length in result.by_rule.items()},
-            CAPTURED_KEY: captured,
+            CAPTURED_KEY: captured if self.wants_features else None,
             "draft/vocab_coverage": coverage,
             "draft/updates": result.updates,
             "draft/dropped": result.dropped,
             "draft/remapped_tokens": result.remapped_tokens,
             "draft/train_s": result.seconds,
         }
+
+    def review(self, use: DraftUse) -> bool:
+        """Takes the engines' use of the draft after each `update`, and returns `wants_features`."""
+        upkeep_s, self.upkeep_s = use.upkeep_s + self.upkeep_s, 0.0
+        self.wants_features = self._online.review(replace(use, upkeep_s=upkeep_s))
+        return self.wants_features
+
+    def leave_out(self, seconds: float) -> None:
+        """Ignores time that was no part of the run, and so earns no training."""
+        self._online.budget.leave_out(seconds)
 
     def save(self, folder: Path) -> None:
         """Saves the draft and its optimizer, unless the draft is a placeholder."""

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from rollout import Trajectory
 from sglang_bridge.client import EngineClient
 from sglang_bridge.scoring import Excerpt, raw_log_probs
+from specroll.trainer.sampling_bias import BiasMeter
 from specroll_core.adapters import adapted_modules, is_switched_off
 
 _WATCHED_PAIRS, _WATCHED_ELEMENTS = 4, 4096
@@ -80,7 +81,9 @@ class GapMeter:
         self._model = policy
         self._adapted = list(adapted_modules(self._model).values())
         self._watched: list[tuple[Tensor, Tensor]] = []
-        self._version = -1
+        self.version = -1
+        self.bias = BiasMeter()
+        """It reads the same passes, and stale tokens too."""
         self._readings: dict[Trajectory, _Reading] = {}
         self._stale: dict[Trajectory, StaleScores] = {}
         self.is_listening = False
@@ -96,7 +99,7 @@ class GapMeter:
         # In pairs, since LoRA's first step changes only every second matrix.
         starts = range(0, len(trained), max(2, len(trained) // _WATCHED_PAIRS))
         self._watched = [(p, _sample(p)) for start in starts for p in trained[start : start + 2]]
-        self._version = version
+        self.version = version
         self._stale.clear()  # engines can no longer score them under the same weights
 
     @property
@@ -123,7 +126,7 @@ class GapMeter:
         is_the_policys: bool,
     ) -> None:
         """Takes some tokens' gaps, with each one's place in `episodes` and its weight version."""
-        counts = (versions == self._version).float()
+        counts = (versions == self.version).float()
         values = torch.stack([gaps.abs().where(counts > 0, 0), counts], 1)
         sums = values.new_zeros(len(episodes), 2).index_add_(0, index, values).tolist()
         for episode, (total, tokens) in zip(episodes, sums, strict=True):
@@ -153,3 +156,4 @@ class GapMeter:
 
     def clear(self) -> None:
         self._readings.clear()
+        self.bias.clear()

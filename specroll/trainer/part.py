@@ -12,6 +12,7 @@ from draft.features import Features
 from rollout import Trajectory
 from specroll.trainer.gaps import GapMeter
 from specroll.trainer.packing import BatchPacker, HuggingFacePacker
+from specroll.trainer.sampling_bias import tallies
 from specroll_core.log_probs import (
     Entropy,
     FromHidden,
@@ -21,8 +22,8 @@ from specroll_core.log_probs import (
     Supports,
 )
 from specroll_core.masks import TokenMasks
+from specroll_core.surprisal import Surprisal
 
-_GAPS_WITHOUT_LOGITS = 1024  # of a part, since each costs a product with the head
 _ALL = slice(None)
 
 _Scorer = Callable[..., Tensor]
@@ -52,6 +53,7 @@ class Part:
     ) -> None:
         self.trajectories = list(trajectories)
         self._temperature, self._packer, self._meter = temperature, packer, meter
+        self._measured_at: int | None = None
         self._sampled = [torch.tensor(episode.sampled_positions) for episode in trajectories]
         self._packed = packer.pack([episode.tokens for episode in trajectories], self._sampled)
         self._masks = TokenMasks.concat([episode.masks for episode in trajectories])
@@ -242,29 +244,44 @@ class Part:
                 scores.add(score(Sampling, chosen, raw=True), is_the_policys=is_the_policys)
             offset += len(sampled)
 
+    @torch.no_grad()
+    def _read(self, score: _Scorer, *, is_the_policys: bool) -> None:
+        """Takes the log-prob gap and the sampling bias from one pass over a few of the tokens."""
+        assert self._meter
+        bias, version, episodes = self._meter.bias, self._meter.version, self.trajectories
+        chosen = bias.positions(episodes, version)
+        if chosen.start < len(self._tokens):
+            rows, index = score(Surprisal, chosen), self.trajectory_index[chosen]
+            self._note(rows[:, 0], chosen, is_the_policys=is_the_policys)
+            engines, versions = self.rollout_log_probs[chosen], self.weight_versions[chosen]
+            each = tallies(rows, engines, versions == version, index, len(episodes), bias.stride)
+            bias.note(episodes, each)
+
+    def _is_wanted(self) -> bool:
+        meter = self._meter
+        return bool(meter and self._measured_at != meter.version and meter.wants(self.trajectories))
+
     def _noting_gaps(self, score: _Scorer) -> Tensor:
         log_probs = score(Sampling)
-        if self._meter and self._meter.wants(self.trajectories):
-            self._note(log_probs, is_the_policys=False)  # they may be a reference model's
+        if self._is_wanted():
+            self._read(score, is_the_policys=False)  # they may be a reference model's
             self._note_stale(score, is_the_policys=False)
         return log_probs
 
     def _measure(self, forward: ForwardPass, head: Tensor) -> None:
-        """Takes the log-prob gaps from a pass that is known to be the policy's."""
-        if not (self._meter and self._meter.wants(self.trajectories)):
+        """Takes the readings from a pass that is known to be the policy's."""
+        if not (self._meter and self._is_wanted()):
             return
-        logits, chosen = forward.logits, _ALL
+        logits = forward.logits
         score: _Scorer = partial(self._from_hidden, forward.final, head)
-        if logits is not None and logits.shape[1:] == self._tokens.shape:  # those of `forward`
-            log_probs = logits[0]
-        elif logits is not None and logits.shape[:-1] == self._packed.logits_shape:
-            score = partial(self._from_logits, logits)
-            log_probs = score(Sampling)
+        if logits is not None and logits.shape[1:] == self._tokens.shape:
+            self._note(logits[0], is_the_policys=True)  # `forward` has just read this pass
         else:
-            chosen = slice(None, None, -(-len(self._tokens) // _GAPS_WITHOUT_LOGITS))
-            log_probs = score(Sampling, chosen)
-        self._note(log_probs, chosen, is_the_policys=True)
+            if logits is not None and logits.shape[:-1] == self._packed.logits_shape:
+                score = partial(self._from_logits, logits)
+            self._read(score, is_the_policys=True)
         self._note_stale(score, is_the_policys=True)
+        self._measured_at = self._meter.version
 
     def _features(
         self, forward: ForwardPass, windows: Mapping[Trajectory, Tensor]

@@ -32,7 +32,8 @@ def drafting_of(engine: Handshake) -> Drafting | None:
     draft = engine.draft
     if draft is None or not trained_kind(draft.algorithm):
         return None
-    return Drafting(draft.steps, draft.topk, draft.tokens, RULES[draft.rule])
+    rule = RULES[draft.rule]
+    return Drafting(draft.steps, draft.topk, draft.tokens, rule, draft.lookup, draft.blocks)
 
 
 def predicted_counts(
@@ -40,12 +41,15 @@ def predicted_counts(
     target: TargetWeights,
     draft: BaseDraft,
     drafting: Drafting,
-    temperature: float = 0,
+    temperature: float | None = None,
 ) -> AcceptCounts:
     """Returns the verify steps and accepted tokens that `draft` should give on `sequences`.
 
-    They were sampled at `temperature`. At 0, as in the probe, every draft is greedy.
+    They were sampled at `temperature`, and at 0 every draft is greedy. With none they are a
+    probe's, for which the network drafts greedily and alone.
     """
+    if temperature is None:
+        drafting = replace(drafting, lookup=False)
     if not temperature:
         drafting = replace(drafting, rule=GREEDY)
     replay = draft.replay(target, LossConfig(drafting, temperature or 1.0))

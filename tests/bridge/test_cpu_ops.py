@@ -22,20 +22,27 @@ def extend(new_counts, lengths, window=0):
     expected = []
     for row, count, length in zip(rows, new_counts, lengths, strict=True):
         for seen in range(length - count + 1, length + 1):
-            k, v = (cache[table[row, :seen]].repeat_interleave(3, 1) for cache in (keys, values))
+            slots = table[row, :seen][-window:]
+            k, v = (cache[slots].repeat_interleave(3, 1) for cache in (keys, values))
             weights = (0.3 * (k * query[len(expected)]).sum(-1)).softmax(0)
             expected.append((weights[..., None] * v).sum(0))
     return out, torch.stack(expected)
 
 
+@pytest.mark.parametrize("window", [0, 8])
 @pytest.mark.parametrize("new_counts", [[4, 4, 4], [1, 1, 1], [9, 1, 20]])
-def test_attention_equals_a_token_by_token_reference(new_counts):
-    torch.testing.assert_close(*extend(new_counts, [9, 40, 23]))
+def test_attention_equals_a_token_by_token_reference(new_counts, window):
+    torch.testing.assert_close(*extend(new_counts, [9, 40, 23], window))
 
 
-def test_a_sliding_window_is_refused_rather_than_ignored():
-    with pytest.raises(NotImplementedError, match="sliding window"):
-        extend([4, 4, 4], [9, 40, 23], window=8)
+def test_a_window_over_a_tree_counts_only_a_tokens_ancestors():
+    query, keys, values = torch.randn(3, 8, 1, 4, generator=torch.Generator().manual_seed(0))
+    ancestors = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]], dtype=torch.bool).flatten()
+    sizes = torch.arange(8)[None], torch.tensor([8]), torch.tensor([3])
+    out = attention.extend(query[5:], keys, values, *sizes, 1.0, ancestors, window=3)
+    for place, seen in enumerate([[3, 4, 5], [4, 5, 6], [4, 5, 7]]):
+        weights = (keys[seen, 0] @ query[5 + place, 0]).softmax(0)
+        torch.testing.assert_close(out[place, 0], weights @ values[seen, 0])
 
 
 def test_cache_rows_that_overlap_are_read_before_they_are_written():

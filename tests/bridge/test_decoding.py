@@ -47,6 +47,13 @@ def test_truncated_sampling_follows_them_too(qwen3, start_engine, limit):
     assert sampling_p_value(start_engine(qwen3), 1.4, requests=20, **limit) > 0.001
 
 
-@pytest.mark.essential
-def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine):
-    assert sampling_p_value(start_engine(qwen3, setup=patches.sample_greedily), 1.0) < 1e-9
+@pytest.mark.parametrize("lookup", [True, False])
+def test_so_does_the_greedy_rule(qwen3, start_engine, lookup):
+    engine = start_engine(qwen3, rejection_sampling=False, lookup=lookup)
+    assert sampling_p_value(engine, 1.0, requests=20) > 0.001
+
+
+@pytest.mark.parametrize("rule", [pytest.param(None, marks=pytest.mark.essential), False])
+def test_the_same_check_fails_with_exact_sampling_switched_off(qwen3, start_engine, rule):
+    engine = start_engine(qwen3, rejection_sampling=rule, setup=patches.sample_greedily)
+    assert sampling_p_value(engine, 1.0) < 1e-9

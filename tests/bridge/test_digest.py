@@ -13,7 +13,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64]
 
 def samples():
     generator = torch.Generator().manual_seed(0)
-    for shape in [(), (1,), (7,), (1018,), (509, 8), (333, 64), (3, 129, 700), (2100, 509)]:
+    for shape in [(), (1,), (7,), (1018,), (509, 8), (333, 64), (3, 129, 700), (4300, 509)]:
         for dtype in DTYPES:
             yield (100 * torch.randn(shape, generator=generator)).to(dtype)
 

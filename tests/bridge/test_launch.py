@@ -7,7 +7,6 @@ import pytest
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
-from sglang_bridge.launch.ports import DERIVED_OFFSETS
 from sglang_bridge.launch.process import EngineProcess
 from sglang_bridge.launch.spec import EngineSpec
 from tests.support.engines import ADMIN_KEY
@@ -17,6 +16,20 @@ from tests.support.forking import ForkedServer
 def test_an_engine_that_fails_to_start_is_reported_with_its_log(qwen3, start_engine):
     with pytest.raises(EngineError, match=r"(?s)exited with status.*--no-such-flag"):
         start_engine(qwen3, extra_flags=("--no-such-flag",))
+
+
+def test_an_engine_that_needs_the_models_code_names_our_setting(qwen3, tmp_path):
+    def spawn(flags, variables, log):
+        log.write_text("Please pass the argument `trust_remote_code=True` to allow custom code\n")
+        (process := subprocess.Popen(["false"])).wait()
+        return process
+
+    spec = EngineSpec(qwen3.model, None, "cpu")
+    with (
+        closing(EngineProcess(spec, tmp_path / "log", spawn=spawn)) as engine,
+        pytest.raises(EngineError, match=r"--trust-remote-code to engine\.flags"),
+    ):
+        engine.check_alive()
 
 
 def test_a_killed_engine_is_not_said_to_have_died_of_an_error_that_it_survived(qwen3, tmp_path):
@@ -41,7 +54,7 @@ def test_a_port_in_use_is_refused(qwen3):
 @pytest.mark.own_engine
 def test_nothing_else_gets_the_port_while_the_engine_loads(qwen3, tmp_path):
     def spawn(flags, variables, log):
-        for offset in (0, *DERIVED_OFFSETS):
+        for offset in (0, 13, *range(233, 240)):  # those that DP attention binds
             with socket.socket() as rival, pytest.raises(OSError, match="in use"):
                 rival.bind(("127.0.0.1", int(flags[flags.index("--port") + 1]) + offset))
         return ForkedServer(flags, variables, log)

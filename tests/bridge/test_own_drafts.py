@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from sglang_bridge import versions
 from sglang_bridge.errors import EngineRefusalError
 from sglang_bridge.protocol import DraftInfo
 from specroll import Session, load_config
@@ -70,7 +71,8 @@ def draft_checksums(engine):
 def test_a_policy_push_overwrites_a_standalone_draft_on_stock_sglang(start, tmp_path):
     engine = start("STANDALONE", plugin=False)
     policy = engine.tiny.load()
-    for route in ("send_flattened", "disk"):
+    survives_tensors = versions.installed().has_update_sessions  # SGLang 0.5.15 dies of them
+    for route in ("send_flattened", "disk") if survives_tensors else ("disk",):
         before = draft_checksums(engine)
         engine.stock.push(route, parameters(perturb(policy)), tmp_path)
         assert draft_checksums(engine) != before
@@ -82,6 +84,7 @@ def test_a_policy_push_overwrites_a_standalone_draft_on_stock_sglang(start, tmp_
 def test_a_policy_push_leaves_the_draft_untouched(start, algorithm, tmp_path):
     engine = start(algorithm)
     policy, first = engine.tiny.load(), engine.weight_digests()
+    proposes = algorithm == "EAGLE" and versions.installed().takes_proposals
     assert engine.handshake().draft == DraftInfo(
         algorithm=algorithm,
         weights="own",
@@ -89,7 +92,9 @@ def test_a_policy_push_leaves_the_draft_untouched(start, algorithm, tmp_path):
         steps=3,
         topk=1,
         tokens=4,
-        rule="greedy",
+        rule="rejection" if proposes else "greedy",
+        lookup=proposes,
+        blocks=proposes,
     )
     stored = load_file(engine.tiny.draft / "model.safetensors").keys() - {"embed_tokens.weight"}
     assert {shard.name for shard, _ in first["draft"]} == stored

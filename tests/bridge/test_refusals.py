@@ -11,12 +11,12 @@ import torch
 
 from sglang_bridge.errors import EngineRefusalError
 from sglang_bridge.protocol import Done, StagedFiles, UpdateWeightsRequest
-from sglang_bridge.weights.packing import write_file
+from sglang_bridge.weights.packing import StagedFile
 from sglang_bridge.weights.validate import WeightValidator
 from tests.support.engines import sync
 from tests.support.stock_client import ROUTES
 from tests.support.tiny import parameters, perturb, with_new_map
-from weight_sync import SyncError, verify
+from weight_sync import SyncError, WeightSync, verify
 
 pytestmark = pytest.mark.contract
 
@@ -75,7 +75,7 @@ def stage(engine, role, *files):
 
 def staged_file(engine, tensors):
     path = Path(engine.handshake().staging_dir) / uuid.uuid4().hex
-    write_file(path, tensors)
+    StagedFile(path).write(tensors)
     return path
 
 
@@ -141,6 +141,19 @@ def test_our_own_bad_files(sharded):
                 asyncio.run(sharded.client.update_weights(regardless, ranks=2))
     sync(sharded, target=sharded.tiny.model, version=1)
     assert sharded.accept_length() > 2
+
+
+def test_a_reused_file_that_is_damaged_is_never_served(engine, monkeypatch):
+    weights, policy, write = WeightSync([engine.url]), engine.tiny.load(), StagedFile.write
+    asyncio.run(weights.sync(target=perturb(policy)))
+
+    def damaging(file, tensors):
+        write(file, tensors | {"model.norm.weight": torch.full((64,), torch.nan)})
+
+    monkeypatch.setattr(StagedFile, "write", damaging)
+    with pytest.raises(SyncError, match=r"differs from the trainer's in model\.norm\.weight"):
+        asyncio.run(weights.sync(target=perturb(policy)))
+    engine.assert_serves_nothing()
 
 
 class Unchecked:

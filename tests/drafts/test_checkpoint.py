@@ -15,7 +15,7 @@ def test_a_saved_draft_has_the_common_layout_and_loads_back(qwen3, tmp_path):
     draft.save(tmp_path)
 
     stored, loaded = load_file(tmp_path / "model.safetensors"), Draft.load(tmp_path)
-    assert len(stored) == 15
+    assert len(stored) == 16
     assert (stored["d2t"] + torch.arange(96)).equal(stored["t2d"].nonzero()[:, 0])
     assert (loaded.config, loaded.version) == (draft.config, 1)
     torch.testing.assert_close(loaded.tensors(), draft.tensors(), rtol=0, atol=0)

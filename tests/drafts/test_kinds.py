@@ -22,7 +22,8 @@ from specroll.config.settings import config_for
 from specroll.model_support import describe
 from specroll.session.engines import engine_spec
 from specroll.slime.launch import checks
-from specroll.slime.launch.plan import DRAFT, make_plan
+from specroll.slime.launch.plan import DRAFT
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.launch.summary import summary
 from specroll.trainer.distill import untrained_for
 from specroll.trainer.draft_learner import DraftLearner
@@ -69,7 +70,7 @@ class BlockObjective:
         logits, wanted = self._block(features, anchors)
         certain, histograms = torch.ones_like(logits), {}
         for name, rule in RULES.items():
-            chances = rule.chances(logits, certain, wanted, 1.0).view(-1, BLOCK).T
+            chances = rule.chances(logits.softmax(-1), certain, wanted).view(-1, BLOCK).T
             histograms[name] = histogram_of(anchors, chances.cumprod(0))
         return histograms, cross_entropy(logits, wanted, reduction="none")[::BLOCK]
 
@@ -200,5 +201,5 @@ def test_a_new_rule_gives_flags_and_a_metric(qwen3, target, monkeypatch):
     learner = DraftLearner(draft, target, settings, temperature=1.0, group=None, folder=None)
     learner.start(drafting)
     learner.keep(traffic_for(draft, target))
-    metrics = learner.update(torch.zeros(0), 0, None)
+    metrics = learner.update(torch.zeros(0), 0)
     assert metrics["draft/accept_length_switched"] == metrics["draft/accept_length_greedy"] > 1.5

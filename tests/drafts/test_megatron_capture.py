@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from draft import Draft, MegatronTarget, OnlineDraft, VocabMap
+from draft import Draft, MegatronTarget, OnlineDraft, OnlineSettings, VocabMap
 from draft.eagle3.config import DraftConfig
 from sglang_bridge.protocol import TargetModelInfo
 from tests.support.tiny import new_model
@@ -63,7 +63,8 @@ def train_with_and_without_capture(hf, packed, options):
     if not target.is_leader:
         return None if not captured else "only leaders get sequences"
     draft = Draft.untrained(config, VocabMap(torch.arange(333), 333), target.head)
-    learner = OnlineDraft(draft, target, group=target.group)
+    settings = OnlineSettings(time_share=1e9, max_updates=4)
+    learner = OnlineDraft(draft, target, settings, group=target.group)
     learner.observe(states.features(torch.arange(2, len(states.tokens))) for states in captured)
     matrices, sample = (target.embedding, target.head), (windows, target.skipped)
     return weights, data, captured, len(capped), sample, matrices, learner.update()
@@ -108,5 +109,5 @@ def test_captured_states_are_those_of_each_sequence_alone(tied, packed, options)
         torch.testing.assert_close(
             matrices, (model.model.embed_tokens.weight, model.lm_head.weight)
         )
-        assert learnt.updates >= 4
+        assert learnt.updates == 4
         assert learnt.loss == leaders[0][-1].loss

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from draft import Draft, DraftError, OnlineDraft, OnlineSettings, VocabMap
 from draft.capture.hf import HuggingFaceTarget
 from draft.training import schedule
+from draft.training.schedule import DraftUse
 from draft.training.trainer import DraftTrainer, Score
 from tests.support.engines import sync
 from tests.support.tiny import LOSS_CONFIG, conversations, features_of, make_tokenizer
@@ -80,6 +81,19 @@ def test_held_out_sequences_are_not_trained_on(weak, target, traffic, monkeypatc
     assert (trained, scored) == (set(traffic[:6]), set(traffic[6:8]))
 
 
+def test_the_other_samples_of_a_held_out_prompt_are_not_trained_on(
+    weak, target, traffic, monkeypatch
+):
+    trained = set()
+    monkeypatch.setattr(DraftTrainer, "update", lambda t, s, *a: trained.update(s) or 1.0)
+    groups = [
+        [replace(item, tokens=torch.cat([torch.tensor([n]), item.tokens[1:]])) for item in some]
+        for n, some in enumerate([traffic[:4], traffic[4:8]])
+    ]
+    play(online(weak, target), groups[0] + groups[1])
+    assert trained == set(groups[0])
+
+
 def test_a_good_draft_is_left_alone(qwen3, target, traffic):
     done = play(online(qwen3.load_draft(), target, good_acceptance=0.4), traffic[:8])
     assert (done.updates, done.published) == (0, False)
@@ -102,38 +116,108 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def train_for(weak, target, traffic, clock, monkeypatch):
-    """Returns the seconds of each round, where `gain` is the share that an update adds."""
-    learner = OnlineDraft(weak, target)
+    """Returns each iteration's seconds of upkeep, where `gain` is the share that an update adds.
 
-    def run(rounds, *, served=2.0, gain=0.0, step_s=100, rollout_s=60):
+    A score takes half a second, and capturing and delivering take one.
+    """
+    learners, noises = {}, random.Random(0)
+
+    def run(rounds, *, gain=0.0, noise=0.0, step_s=100, peak_rate=None, **use):
+        if not learners:
+            learners.update(online=OnlineDraft(weak, target, peak_rate=peak_rate), is_due=True)
+        learner = learners["online"]
+
         def score(trainer, sequences, draft=None):
-            length = served if draft else served * (1 + gain * (clock.now - started))
-            return Score(1.0, length, {})
+            clock.now += 0.5
+            trained = 1 + gain * (clock.now - started - 1) + noises.gauss(0, noise)
+            return Score(1.0, 2.0 if draft else 2.0 * trained, {})
 
         monkeypatch.setattr(DraftTrainer, "score", score)
+        use = {"seconds": 60, "verify_steps": 1000, "accepted": 1000, "first_accepted": 550} | use
         spent = []
         for _ in range(rounds):
             started = clock.now = clock.now + step_s
-            learner.observe(traffic[:2])
-            spent.append(learner.update(rollout_s=rollout_s).seconds)
+            upkeep_s = float(learners["is_due"])
+            learner.observe(traffic[:2] if learners["is_due"] else [])
+            done = learner.update()
+            assert bool(done.updates) == learners["is_due"]
+            spent.append(done.seconds + upkeep_s)
+            learners["is_due"] = learner.review(DraftUse(**use, upkeep_s=upkeep_s))
         return spent
 
     return run
 
 
-@pytest.mark.parametrize("step_s", [10, 200])
+@pytest.mark.parametrize("step_s", [40, 200])
 def test_training_that_pays_takes_its_share_of_the_time(train_for, step_s):
-    assert sum(train_for(12, gain=0.01, step_s=step_s)) == pytest.approx(0.1 * 12 * step_s, abs=1)
+    train_for(2, gain=0.01, step_s=step_s)
+    rounds_s = sum(train_for(12, gain=0.01, step_s=step_s)) - 12
+    assert rounds_s == pytest.approx(0.1 * 12 * step_s, abs=1)
 
 
-@pytest.mark.parametrize(("gain", "rollout_s"), [(0, 60), (0.0001, 60), (0.01, 0.5)])
-def test_training_that_does_not_pay_takes_under_3_percent(train_for, gain, rollout_s):
-    assert 0.01 < sum(train_for(100, gain=gain, rollout_s=rollout_s)) / (100 * 100) < 0.03
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"gain": 0},
+        {"gain": 0.0001},
+        {"noise": 0.01},
+        {"gain": 0.01, "seconds": 0.5},  # tools and prefill take the time, or engines don't draft
+        {"gain": 0.002, "accepted": 100},  # engines draft few tokens
+        {"gain": 0.01, "iterations_left": 0},
+        {"gain": 0, "peak_rate": 1e-3},
+    ],
+    ids=str,
+)
+def test_training_that_does_not_pay_takes_under_2_percent(train_for, case):
+    spent = train_for(200, **case)
+    assert 0.009 < sum(spent) / (200 * 100) < 0.02
+    assert spent.count(0) > 150
+
+
+def test_a_small_gain_pays_where_engines_draft_in_full(train_for):
+    assert train_for(30, gain=0.002)[-5:] == [11] * 5
 
 
 def test_training_resumes_as_soon_as_the_draft_slips(train_for):
-    assert train_for(3) == [10, 0, 0]
-    assert train_for(2, served=1.5, gain=0.01) == [10, 10]
+    while not train_for(1)[0] > 4:  # until just after a trial
+        pass
+    assert train_for(1) == [0]
+    assert train_for(3, first_accepted=300, gain=0.01) == [0, 11, 11]
+
+
+def test_an_untrained_draft_is_lent_a_whole_round(train_for):
+    assert train_for(4, peak_rate=1e-3) == [3, 11, 6, 0]
+
+
+def test_without_reviews_the_rollouts_time_sets_the_price(
+    weak, target, traffic, clock, monkeypatch
+):
+    monkeypatch.setattr(DraftTrainer, "score", lambda t, s, d=None: Score(1.0, 2 if d else 2.1, {}))
+    spent = {}
+    for rollout_s in (0.01, 60):
+        learner = OnlineDraft(weak, target)
+        for _ in range(6):
+            clock.now += 100
+            learner.observe(traffic[:2])
+            spent[rollout_s] = learner.update(rollout_s=rollout_s).seconds
+    assert spent[0.01] <= 2 < spent[60] == 10
+
+
+def test_a_new_drafts_learning_rate_rises_and_then_falls_across_a_resume(
+    weak, target, traffic, tmp_path, monkeypatch
+):
+    rates = []
+    monkeypatch.setattr(DraftTrainer, "update", lambda t, s, rate: rates.append(rate) or 1.0)
+    settings = OnlineSettings(**UNHURRIED | {"max_updates": 1000, "learning_rate": 1e-4})
+    for _ in range(2):
+        learner = OnlineDraft(weak, target, settings, peak_rate=1e-3)
+        learner.resume(tmp_path)
+        play(learner, traffic[:2])
+        learner.current = weak
+        learner.save(tmp_path)
+    assert rates[0] < 1e-4 == rates[-1]
+    assert rates[15:] == sorted(rates[15:], reverse=True)
+    assert rates[15] == pytest.approx(1e-3, rel=0.01)
 
 
 def test_a_frozen_draft_is_not_trained_on_idle_hardware_either(weak, target, traffic):

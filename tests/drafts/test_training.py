@@ -5,26 +5,30 @@ from types import SimpleNamespace
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import cosine_similarity, cross_entropy
+from torch.nn.functional import cosine_similarity, cross_entropy, pad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from draft import Draft, Features, TokenMasks, VocabMap
+from draft.accept import REJECTION
 from draft.capture.hf import HuggingFaceTarget
 from draft.drafting import Drafting, LossConfig
 from draft.eagle3 import model, unroll
-from draft.eagle3.loss import Eagle3Objective
+from draft.eagle3.loss import CROSS_ENTROPY_WEIGHT, NETWORK_WEIGHT, Eagle3Objective
 from draft.eagle3.model import Branches
 from draft.features import FeatureBuffer
 from draft.training.trainer import _ANCHORS_PER_SEQUENCE, DraftTrainer
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
+from specroll_core.lookup import find
+from specroll_core.proposal import GATE_TENSOR, Vocabulary, propose
 from tests.support.engines import sync
 from tests.support.predictions import predicted_histogram
 from tests.support.tiny import LOSS_CONFIG, distill, features_of, make_tokenizer, with_new_map
 from weight_sync import Verdict
 
 LAYERS = (2, 4, 5)
+MIXED = LossConfig(Drafting(rule=REJECTION, lookup=True), 1.0)
 SCALED = {"factor": 8.0, "original_max_position_embeddings": 128}
 YARN = {"rope_type": "yarn", **SCALED}
 LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}
@@ -97,27 +101,43 @@ def gradients_on(draft, target, features, loss_config=LOSS_CONFIG):
     loss, weight = Eagle3Objective(model, draft.vocab, target, loss_config).backward(
         features, features.anchors
     )
-    return loss / weight, {name: p.grad / weight for name, p in model.named_parameters()}
+    return loss / weight, {name: gradient / weight for name, gradient in gradients_of(model)}
 
 
-def test_the_teacher_is_the_policy_at_its_temperature(qwen3):
-    """One step, where the loss is a plain cross-entropy that autograd can check."""
+def gradients_of(model):
+    return [(name, p.grad) for name, p in model.named_parameters() if p.grad is not None]
+
+
+@pytest.mark.parametrize("drafting", [Drafting(1), Drafting(1, rule=REJECTION, lookup=True)])
+def test_the_teacher_is_the_policy_at_its_temperature(qwen3, drafting):
+    """One step, where autograd can check the loss on the whole vocabulary."""
     target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
-    tokens = torch.tensor(qwen3.prompts()[0])
+    outside = int((~draft.vocab.t2d).nonzero()[0])
+    tokens = torch.tensor([*qwen3.prompts()[0], outside] * 2)
     features = features_of(target, LAYERS, tokens)
-    loss, gradients = gradients_on(draft, target, features, LossConfig(Drafting(1), 0.6))
+    loss, gradients = gradients_on(draft, target, features, LossConfig(drafting, 0.6))
 
-    model = draft.network(torch.device("cpu"), copy=True)
+    model, size = draft.network(torch.device("cpu"), copy=True), draft.config.vocab_size
     anchors, read = torch.arange(len(tokens) - 2), target.embedding[tokens[1:-1]]
     _, states = model(Branches.at(model.context(features.aux[:-2], read, anchors), anchors), read)
-    logits = target.model(tokens[None]).logits[0, 1:-1, draft.vocab.token_ids].detach()
-    proposable = draft.vocab.t2d[tokens[2:]]
-    expected = cross_entropy(
-        model.lm_head(states)[proposable], (logits / 0.6).softmax(-1)[proposable]
-    )
+    is_possible = draft.vocab.t2d.index_fill(0, tokens, True)
+    logits = target.model(tokens[None]).logits[0, 1:-1].detach()
+    policy = (logits / 0.6).masked_fill(~is_possible, -torch.inf).softmax(-1)
+    if drafting.lookup:
+        contexts = pad(tokens.int(), (len(tokens), 0), value=-1).unfold(0, len(tokens), 1)
+        vocabulary = Vocabulary(draft.vocab.token_ids, draft.vocab.rows_of(torch.arange(size)))
+        mix = (vocabulary, find(contexts[2:-1]), model.lookup_gate, torch.zeros_like(policy))
+        own = model.lm_head(states) / 0.6
+        proposal, alone = propose(own, *mix), cross_entropy(own, policy[:, draft.vocab.token_ids])
+        entropies = -(policy * proposal.where(proposal > 0, 1).log()).sum(1)
+        distances = (policy - proposal).relu().sum(1)
+        expected = (distances + CROSS_ENTROPY_WEIGHT * entropies).mean() + NETWORK_WEIGHT * alone
+    else:
+        expected = cross_entropy(model.lm_head(states), policy[:, draft.vocab.token_ids])
     expected.backward()
     torch.testing.assert_close(loss, expected)
-    torch.testing.assert_close(gradients, {name: p.grad for name, p in model.named_parameters()})
+    torch.testing.assert_close(gradients, dict(gradients_of(model)))
+    assert (GATE_TENSOR in gradients) == drafting.lookup
 
 
 def random_features(length, vocab):
@@ -132,10 +152,10 @@ def random_features(length, vocab):
 def test_chunks_and_blocks_change_no_gradient(qwen3, monkeypatch):
     target, draft = HuggingFaceTarget(qwen3.load()), qwen3.load_draft()
     features = random_features(200, draft.vocab)
-    whole = gradients_on(draft, target, features)
+    whole = gradients_on(draft, target, features, MIXED)
     monkeypatch.setattr(unroll, "_BRANCHES_PER_CHUNK", {"cpu": 23})
     monkeypatch.setattr(unroll, "_CONTEXT_BLOCK", 37)
-    torch.testing.assert_close(gradients_on(draft, target, features), whole)
+    torch.testing.assert_close(gradients_on(draft, target, features, MIXED), whole)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -185,7 +205,7 @@ def test_a_16k_response_trains_without_a_square_or_a_full_vocabulary(qwen3, monk
     matrix = torch.randn(vocab_size, 64, generator=torch.Generator().manual_seed(0))
     config = small.config.model_copy(update={"vocab_size": vocab_size})
     draft = Draft(config, small.weights, VocabMap(small.vocab.token_ids, vocab_size))
-    trainer = DraftTrainer(draft, SimpleNamespace(embedding=matrix, head=matrix), LOSS_CONFIG)
+    trainer = DraftTrainer(draft, SimpleNamespace(embedding=matrix, head=matrix), MIXED)
     features = random_features(length, draft.vocab)
     with LargestTensor() as largest:
         first = trainer.update([features], 1e-3)

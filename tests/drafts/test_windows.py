@@ -54,7 +54,7 @@ def test_what_fits_is_kept_whole_and_what_never_could_is_cut():
 
 def test_the_buffer_shortens_long_sequences_before_it_drops_any():
     tokens, sampled = torch.arange(16_000), torch.arange(100, 16_000)
-    states = tokens[:, None].float()
+    states = tokens[:, None].float().expand(-1, 32)
     one = Features(tokens, states, sampled, states[sampled - 1], TokenMasks.unconstrained(15_900))
     buffer = FeatureBuffer(8 * one.nbytes)
     for _ in range(60):

@@ -16,7 +16,14 @@ from typer.testing import CliRunner
 from sglang_bridge.client import EngineClient
 from specroll.cli import app, serve
 from tests.support import published
-from tests.support.runs import SPECROLL, metric_keys, read_lines, wandb_history, write_config
+from tests.support.runs import (
+    BREAK_EVEN,
+    SPECROLL,
+    metric_keys,
+    read_lines,
+    wandb_history,
+    write_config,
+)
 
 
 def start(*arguments, stderr=subprocess.PIPE):
@@ -54,18 +61,20 @@ def test_train_runs_the_whole_loop(llama, tmp_path, leftovers, start_engine, mon
     assert driver.returncode == 0, stderr
     assert not leftovers.remaining()
     assert [line[:8] for line in stdout.splitlines()] == ["step 1/2", "step 2/2"]
-    assert [line.split()[0] for line in messages(stderr)] == ["wandb", "Starting", "No", "Done."]
+    notes = ["wandb is", "Starting Ray", "The model's chat template", "No draft", "Done."]
+    assert [line[: len(n)] for line, n in zip(messages(stderr), notes, strict=True)] == notes
     rows = read_lines(out / "metrics.jsonl")
     assert wandb_history(out) == rows
     for row in rows:
-        assert set(row) == metric_keys(2) | {"train/grad_norm"}
+        assert set(row) - BREAK_EVEN == metric_keys(2) | {"train/grad_norm"}
         assert (row["sync/verified_engines"], row["tools/valid_call_rate"]) == (2, 1.0)
         assert row["spec/accept_length_min"] > 1.5
         assert row["train/logprob_gap"] < 1e-4
     assert {"engine-0.log", "engine-1.log", "raylet.out"} <= {p.name for p in out.rglob("*")}
 
     assert "No draft was given" in (out / "logs" / "progress.log").read_text()
-    assert "Accept length" in (out / "report.html").read_text()
+    report = (out / "report.html").read_text()
+    assert all(words in report for words in ("Accept length", "Net time saved", "run finished"))
 
     policy = out / "checkpoints" / "000002" / "policy"
     before = llama.load().state_dict()
@@ -94,7 +103,7 @@ def test_an_ended_driver_leaves_nothing_behind(qwen3, tmp_path, leftovers, endin
         else:
             driver.terminate()
         stderr = driver.communicate()[1]
-        assert (driver.returncode, messages(stderr)[2:]) == (130, ["specroll: interrupted."])
+        assert (driver.returncode, messages(stderr)[3:]) == (130, ["specroll: interrupted."])
         assert list((tmp_path / "run").glob("checkpoints/0*/policy/model.safetensors"))
     assert not leftovers.remaining()
     before = read_lines(tmp_path / "run" / "metrics.jsonl")
@@ -167,6 +176,36 @@ def test_serve_checks_a_draft_unless_it_is_of_another_algorithm(
     )
     assert (result.exit_code, served) == ((2, []) if is_refused else (0, [qwen3.model]))
     assert ("Cannot use the draft" in result.stderr) == is_refused
+
+
+@pytest.mark.sglang("takes_proposals")
+@pytest.mark.parametrize(
+    ("words", "samples", "looks_up"),
+    [
+        ("", True, True),
+        ("--set draft.lookup=false", True, False),
+        ("--set engine.rejection_sampling=false", False, True),
+        ("-- --speculative-eagle-topk=2", False, True),
+        ("-- --enable-deterministic", False, True),
+        ("-- --speculative-algorithm STANDALONE", False, True),
+    ],
+)
+def test_serve_drafts_as_a_session_does(qwen3, monkeypatch, words, samples, looks_up):
+    def interrupted_start(spec, *_):
+        served.update(spec.speculation)
+        raise KeyboardInterrupt
+
+    served, given = {}, ["--model", str(qwen3.model), "--draft", str(qwen3.draft), "--port", "0"]
+    monkeypatch.setattr(serve, "EngineProcess", interrupted_start)
+    assert CliRunner().invoke(app, ["serve", *given, *words.split()]).exit_code == 0
+    assert ("speculative_use_rejection_sampling" in served) == samples
+    assert ("speculative_ngram_max_trie_depth" not in served) == looks_up
+
+
+def test_serve_refuses_a_setting_that_it_would_ignore(qwen3):
+    given = ["--model", str(qwen3.model), "--port", "0", "--set", "engine.count=2"]
+    result = CliRunner().invoke(app, ["serve", *given])
+    assert (result.exit_code, "no setting engine.count" in result.stderr) == (2, True)
 
 
 def test_serve_refuses_a_flag_that_would_hide_the_engine():

@@ -90,6 +90,11 @@ def test_paths_follow_the_file_and_overrides_the_working_directory(tmp_path, mon
         ("model: m", "engine.draft_tokens=8", "top-k 1 verify 4 draft tokens, not 8"),
         ("model: m\nengine: {draft_topk: 2}", "engine.draft_tokens=12", "verify 4 to 11 draft"),
         ("model: m\nengine: {draft_topk: 2}", "engine.rejection_sampling=true", "needs a chain"),
+        (
+            "model: m\nengine: {reproducible: true}",
+            "engine.rejection_sampling=true",
+            "depends on",
+        ),
         ("model: m", "rollout.answer_schema={type: integer, enum: [a]}", "impossible: no value"),
         ("model: m", "eval.rollout.answer_schema={enum: []}", "impossible: no value"),
         ("model: m", "steps", "KEY=VALUE"),

@@ -8,13 +8,15 @@ import pytest
 import torch
 import yaml
 
-from specroll import Session, load_config
+from rollout.chat.chat_template import ChatTemplate
+from specroll import Prompt, Session, load_config
 from specroll.config.files import read_yaml
 from specroll.slime.launch.config_files import read_settings
 from specroll.task import tools_named
 from tests.support import task
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines, write_config
+from tests.support.scripted_engine import ScriptedEngine
 from tests.support.trainers import on_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -60,6 +62,16 @@ def test_every_example_is_run_here_or_imported_by_one_that_is():
     assert [f.name for f in files if f not in run_here and f"from {f.stem} " not in sources] == []
 
 
+def test_the_agent_calls_its_calculator_and_scores_its_answer(qwen3, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    call = '<tool_call>\n{"name": "calculator", "arguments": {"expression": "6 * 7"}}\n</tool_call>'
+    chat = ChatTemplate(qwen3.model)
+    engine = ScriptedEngine(chat, lambda text: "It is 42." if "tool\n42" in text else call)
+    agent = runpy.run_path(str(EXAMPLES / "own_agent.py"))["agent"]
+    prompts = [Prompt("Go", "42"), Prompt("Go", "2")]
+    assert [e.reward for e in engine.play(prompts, agent=agent, samples_per_prompt=1)] == [1, 0]
+
+
 @pytest.mark.parametrize("file", sorted(CONFIGS.glob("*.yaml")), ids=lambda file: file.name)
 def test_a_shipped_config_loads_with_its_tools(file):
     if "specroll" in read_yaml(file):
@@ -81,13 +93,13 @@ def test_the_slime_example_puts_slime_run_into_a_launch_script(tmp_path, mode):
     assert ("--colocate" in written) == (mode != "disaggregated")
 
 
-def test_the_hugging_face_example(qwen3, shared_engine, config):
-    run("train_hugging_face.py", config, shared_engine(qwen3).url)
+def test_the_hugging_face_example(engine, config):
+    run("train_hugging_face.py", config, engine.url)
     assert_trained(config.parent)
 
 
-def test_the_megatron_example(qwen3, shared_engine, config):
-    on_ranks(2, run, "train_megatron.py", config, shared_engine(qwen3).url)
+def test_the_megatron_example(engine, config):
+    on_ranks(2, run, "train_megatron.py", config, engine.url)
     assert_trained(config.parent)
 
 
@@ -120,10 +132,8 @@ def train_under_ddp(tiny, config, url, *overrides):
     return seen
 
 
-def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(
-    qwen3, shared_engine, config
-):
-    first, second = on_ranks(2, train_under_ddp, qwen3, config, shared_engine(qwen3).url)
+def test_each_data_parallel_rank_gets_whole_groups_and_the_same_metrics(qwen3, engine, config):
+    first, second = on_ranks(2, train_under_ddp, qwen3, config, engine.url)
     assert (first[0][0], second[0][0]) == (["4", "6"], ["5"])
     assert [row for _, row in first] == [row for _, row in second]
     assert_trained(config.parent)
@@ -139,9 +149,9 @@ def test_all_ranks_train_the_draft_during_a_rollout(qwen3, start_engine, config)
     ]
 
 
-def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, shared_engine, config, capsys):
+def test_the_example_that_breaks_a_draft_shows_it_repaired(qwen3, engine, config, capsys):
     config.write_text(config.read_text().replace("samples_per_prompt: 2", "samples_per_prompt: 3"))
-    run("break_a_draft.py", shared_engine(qwen3).url, qwen3.draft, "--config", config)
+    run("break_a_draft.py", engine.url, qwen3.draft, "--config", config)
     lines = capsys.readouterr().out.splitlines()[:6]
     steps = [{k: float(v) for k, v in re.findall(r"(\w+) ([\d.]+)", line)} for line in lines]
     assert [step["repairs"] for step in steps] == [0, 0, 0, 1, 0, 0]

@@ -60,15 +60,16 @@ def iterate_twice(config, url, out):
         return [grpo.iterate(session, learner) for _ in range(2)]
 
 
-@pytest.mark.parametrize(("dtype", "gap"), [("float32", 1e-4), ("bfloat16", 0.05)])
-def test_a_session_distils_trains_and_verifies_under_fsdp2(engine, tmp_path, dtype, gap):
+# The least gap shows that bfloat16 is in use. Rounding in float32 has no such floor.
+@pytest.mark.parametrize(("dtype", "gaps"), [("float32", (0, 1e-4)), ("bfloat16", (5e-5, 0.05))])
+def test_a_session_distils_trains_and_verifies_under_fsdp2(engine, tmp_path, dtype, gaps):
     settings = [f"train.fsdp_dtype={dtype}", "train.gradient_checkpointing=true"]
     config = load_config(write_config(tmp_path, engine.tiny), settings)
     rows, others = on_ranks(2, iterate_twice, config, engine.url, tmp_path / "run")
     assert rows == others
     for row in rows:
         assert (row["sync/verified_engines"], row["draft/updates"]) == (1, 2)
-        assert gap / 1000 < row["train/logprob_gap"] < gap
+        assert gaps[0] < row["train/logprob_gap"] < gaps[1]
         assert row["spec/expected_accept_length"] > 1.5
     assert not read_lines(tmp_path / "run" / "events.jsonl")
 

@@ -39,7 +39,8 @@ def test_all_ranks_get_as_many_parts_within_the_token_budget(monkeypatch):
     random = Random(0)
 
     def episode():
-        return SimpleNamespace(tokens=[0] * random.choice([5, 30, 120]), error=None, reward=1.0)
+        one = SimpleNamespace(tokens=[0] * random.choice([5, 30, 120]), error=None, reward=1.0)
+        return SimpleNamespace(**vars(one), sequences=[one])
 
     for ranks in (1, 2, 3) * 20:
         groups = [[episode() for _ in range(4)] for _ in range(2 * ranks)]
@@ -114,7 +115,8 @@ def test_a_pass_without_logits_is_captured(engine, join, run):
 def test_tokens_that_there_is_no_room_for_still_count_for_the_vocabulary(engine, join, monkeypatch):
     policy, counted = engine.tiny.load(), []
     monkeypatch.setattr(OnlineDraft, "count", lambda _, tokens: counted.extend(tokens))
-    with join(engine, "draft.buffer_mb=1", policy=policy) as session:
+    uncut = "rollout.max_response_tokens=80"  # of a window, only its own tokens count
+    with join(engine, "draft.buffer_mb=1", uncut, policy=policy) as session:
         batch = session.rollout(PROMPTS)
         with session.capture(batch):
             policy(**batch.split(12)[0].inputs)

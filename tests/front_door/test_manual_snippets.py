@@ -13,6 +13,7 @@ from itertools import repeat
 from pathlib import Path
 from types import SimpleNamespace
 
+import openai
 import pytest
 import torch
 import yaml
@@ -102,6 +103,16 @@ def test_the_loop(block, trainer):
     assert [(row["sync/verified_engines"], row["draft/updates"]) for row in rows] == [(1, 2)] * 2
     assert max(row["train/logprob_gap"] for row in rows) < 1e-4
     assert not trainer.model.lm_head.weight.equal(before)
+
+
+@runs("agents.md", "def agent")
+def test_an_agent(block, engine, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    agent = run(block, openai=openai)["agent"]
+    settings = rollout.RolloutSettings(samples_per_prompt=2, max_response_tokens=48)
+    manager = rollout.RolloutManager(engine.tiny.model, settings, agent=agent)
+    for episode in flat(asyncio.run(manager.rollout([engine.url], [Prompt("What is 1?", "add")]))):
+        assert (len(episode.turns), episode.reward) == (1, "add" in episode.answer)
 
 
 @runs("gpu.md", "part.forward")

@@ -80,10 +80,11 @@ def test_the_teacher_is_the_policys_own_distribution(qwen3, family, options):
     policy, draft = model_of(family, 0.2, num_hidden_layers=8, **options), qwen3.load_draft()
     target, tokens = HuggingFaceTarget(policy), torch.arange(5, 17)
     features = features_of(target, target.layers_for(draft.config), tokens)
-    chains = Chains(read=None, wanted=None, sampled=torch.arange(11))
-    teacher, _ = draft.replay(target, LOSS_CONFIG)._teacher(features, chains)
+    chains = Chains(read=None, wanted=None, sampled=torch.arange(11), lengths=None)
+    replay = draft.replay(target, LOSS_CONFIG)
+    teacher, _ = replay._teacher(features, support := replay._support(features), chains)
     with torch.no_grad():
-        own = policy(tokens[None]).logits[0, :-1, draft.vocab.token_ids].softmax(-1)
+        own = policy(tokens[None]).logits[0, :-1, support.token_ids].softmax(-1)
     torch.testing.assert_close(teacher, own, atol=1e-5, rtol=1e-3)
 
 

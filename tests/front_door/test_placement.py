@@ -63,8 +63,8 @@ def gpu_spec(**fields):
 
 def test_the_recipes_memory_is_as_the_manual_says():
     spec = gpu_spec(drafting=Drafting(7))
-    assert 6 * 3 * len(spec.graph_batch_sizes) == 324
-    assert round(working_bytes(spec, 151_936) / GB, 1) == 15.4
+    assert 4 * 3 * len(spec.graph_batch_sizes) == 216
+    assert round(working_bytes(spec, 151_936) / GB, 1) == 13.4
     fewer = replace(spec, extra_flags=("--max-running-requests=20",))
     assert fewer.graph_batch_sizes == [1, 2, 4, 8, 12, 16, 20]
     assert working_bytes(fewer, 151_936) == working_bytes(replace(spec, max_requests=20), 151_936)

@@ -11,7 +11,7 @@ from draft import Draft, DraftError
 from sglang_bridge.counts import AcceptCounts
 from specroll import ConfigError, EngineError, Prompt
 from specroll.session import worker
-from tests.support.runs import metric_keys, read_lines, wandb_history
+from tests.support.runs import BREAK_EVEN, metric_keys, read_lines, wandb_history
 from tests.support.tiny import new_model, question
 
 PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
@@ -20,7 +20,7 @@ PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
 def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_engine, join):
     policy = tiny.load()
     optimizer, rows = torch.optim.Adam(policy.parameters(), lr=2e-4), []
-    with join(shared_engine(tiny), policy=policy) as session:
+    with join(shared_engine(tiny), "monitor.probe_every=1", policy=policy) as session:
         for _ in range(3):
             batch = session.rollout(PROMPTS)
             with session.capture(batch):
@@ -33,7 +33,7 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_e
 
     assert read_lines(session.out / "metrics.jsonl") == wandb_history(session.out) == rows
     for step, row in enumerate(rows):
-        assert set(row) | {"draft/lag"} == metric_keys(1) | {"train/mine"}
+        assert set(row) - BREAK_EVEN | {"draft/lag"} == metric_keys(1) | {"train/mine"}
         assert (row["rollout/step"], row["sync/target_version"]) == (step, step + 1)
         assert row["draft/updates"] == 2
         assert row["draft/captured_tokens"] > 12 * 20
@@ -43,6 +43,7 @@ def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_e
         assert (row.get("draft/lag") == 0) == published
         assert (row["sync/verified_engines"], row["health/alarms"]) == (1, 0)
         assert row["train/logprob_gap"] < 1e-4
+        assert row["spec/probe_lag"] == 0
         assert row["spec/probe_accept_length"] == row["spec/expected_accept_length"] > 2
         episodes = read_lines(session.out / "trajectories" / f"{step:06d}.jsonl")
         assert len(episodes) == 12
@@ -67,7 +68,7 @@ def test_the_draft_can_train_during_the_next_rollout(qwen3, engine, join):
 
 
 def test_a_probe_that_is_judged_during_the_rollout_still_alarms(qwen3, engine, join, monkeypatch):
-    with join(engine, "draft.train_during_rollout=true") as session:
+    with join(engine, "draft.train_during_rollout=true", "monitor.probe_every=1") as session:
         for _ in range(2):
             session.rollout(PROMPTS)
             session.sync()
@@ -79,9 +80,9 @@ def test_a_probe_that_is_judged_during_the_rollout_still_alarms(qwen3, engine, j
     assert [e["name"] for e in read_lines(session.out / "events.jsonl")] == ["draft-not-running"]
 
 
-def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, shared_engine, join):
+def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, engine, join):
     policy = qwen3.load()
-    with join(shared_engine(qwen3), policy=policy) as session:
+    with join(engine, policy=policy) as session:
         batch = session.rollout(PROMPTS)
         policy.lm_head.weight.data *= 0.8
         with session.capture(batch):
@@ -97,9 +98,9 @@ def test_the_gap_shows_a_policy_that_the_engine_does_not_have(qwen3, shared_engi
             policy(torch.tensor([[1, 2, 3]]))
 
 
-def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, shared_engine, join):
+def test_a_nan_policy_is_not_pushed_and_the_session_recovers(qwen3, engine, join):
     policy = qwen3.load()
-    with join(shared_engine(qwen3), policy=policy) as session:
+    with join(engine, policy=policy) as session:
         batch, good = session.rollout(PROMPTS), policy.model.norm.weight.data.clone()
         policy.model.norm.weight.data.fill_(torch.nan)
         with session.capture(batch):  # these features must not poison the draft
@@ -119,14 +120,14 @@ def test_a_distilled_draft_is_served_in_its_targets_dtype(qwen3, start_engine, j
     with join(start_engine(half), "draft.path=null", policy=qwen3.load()) as session:
         session.rollout(PROMPTS)
     engine = start_engine(half, draft=session.out / "draft", extra_flags=("--dtype", "auto"))
-    assert {shard.dtype for shard, _ in engine.weight_digests()["draft"]} == {"bfloat16", "int64"}
+    dtypes = {shard.name: shard.dtype for shard, _ in engine.weight_digests()["draft"]}
+    assert (dtypes.pop("d2t"), dtypes.pop("lookup_gate")) == ("int64", "float32")
+    assert set(dtypes.values()) == {"bfloat16"}
     assert engine.accept_length() > 1.5
 
 
-def test_a_session_goes_on_from_another_runs_draft_and_optimizer(
-    qwen3, shared_engine, join, tmp_path
-):
-    engine, policy = shared_engine(qwen3), qwen3.load()
+def test_a_session_goes_on_from_another_runs_draft_and_optimizer(qwen3, engine, join, tmp_path):
+    policy = qwen3.load()
 
     def optimizer_steps_after(name, *overrides):
         with join(engine, "draft.learning_rate=1e-12", *overrides, policy=policy) as session:
@@ -162,8 +163,7 @@ def test_the_run_goes_on_without_a_dead_engine_and_takes_it_back(qwen3, start_en
     assert events == [(0, "out-of-service", mortal.url), (2, "engine-restarted", mortal.url)]
 
 
-def test_a_notebook_keeps_its_event_loop_and_its_wandb_run(qwen3, shared_engine, join, tmp_path):
-    engine = shared_engine(qwen3)
+def test_a_notebook_keeps_its_event_loop_and_its_wandb_run(engine, join, tmp_path):
 
     async def cell():
         with join(engine) as session:
@@ -189,8 +189,7 @@ def test_bad_input_is_refused_before_anything_is_written(engine, join, tmp_path)
     assert [file.read_text() for file in (tmp_path / "run").iterdir()] == ["precious"]
 
 
-def test_sleeping_engines_are_woken_by_whatever_needs_them(qwen3, shared_engine, join):
-    engine = shared_engine(qwen3)
+def test_sleeping_engines_are_woken_by_whatever_needs_them(engine, join):
     engine.stock.post("release_memory_occupation", {})  # by a driver that was then killed
     with join(engine) as session:
         for wake in (session.wake, session.sync, lambda: session.rollout(PROMPTS), session.close):

@@ -19,6 +19,8 @@ from draft.eagle3.config import DraftConfig
 from draft.eagle3.model import _Attention
 from draft.training.trainer import DraftTrainer
 from draft.windows import WindowChooser
+from sglang_bridge.noise import Noise, keys_for
+from sglang_bridge.proposer import Chain, Proposer, Request, probs_buffer, proposer_bytes, self_test
 from sglang_bridge.protocol import JoinGroup
 from sglang_bridge.stopwatch import Stopwatch
 from sglang_bridge.weights import broadcast, cuda_ipc, delta, packing
@@ -26,6 +28,8 @@ from sglang_bridge.weights.digest import digests
 from sglang_bridge.weights.tensors import specs_of
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
 from specroll_core.log_probs import FromHidden, FromLogits, Sampling
+from specroll_core.proposal import default_gate
+from tests.gpu import kernel
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -262,3 +266,71 @@ def test_capture_and_draft_training_in_bfloat16():
     online.observe(features)
     with measured("An online round for a tree", 1, "rounds"):
         assert online.update().updates == 4
+
+
+@needs_gpus(1)
+def test_the_noise_is_the_cpus_and_is_never_stored():
+    kernel.compare(DEVICE, CONFIG.vocab_size)
+    rows = torch.arange(2048, device=DEVICE)
+    noise = Noise(keys_for(rows, rows), rows < 0)
+    probs = torch.rand(len(rows), CONFIG.vocab_size, device=DEVICE)
+    noise.pick(probs)
+    with measured("Coupled sampling", 20 * len(rows), "rows") as sampling:
+        for _ in range(20):
+            noise.pick(probs)
+    assert sampling.peak < probs.nbytes / 100
+
+
+@pytest.mark.parametrize("couples", [False, True])
+@pytest.mark.parametrize("requests", [1, 256 if ON_GPU else 4])
+def test_the_proposal_in_a_cuda_graph_follows_its_inputs_and_matches_the_cpu(requests, couples):
+    steps, vocab_size, checked = 7, CONFIG.vocab_size, min(requests, 4)
+    torch.manual_seed(0)
+    token_ids = torch.randperm(vocab_size)[:DRAFT_VOCAB]
+    logits = 4 * torch.randn(steps, requests, DRAFT_VOCAB, device=DEVICE)
+    texts = torch.randint(32, (requests, LENGTH)).tolist()
+    wanted = [Request(text, float(row % 2 == 0), row, True) for row, text in enumerate(texts)]
+
+    def new_proposer(count, device):
+        probs = probs_buffer(steps, count + 1, vocab_size, device)
+        gate = default_gate().to(device)
+        proposer = Proposer(token_ids.to(device), vocab_size, gate, probs, looks_up=True)
+        proposer.couples = couples
+        return proposer
+
+    def drafted(proposer, slots, lengths):
+        chain = Chain(proposer, slots, lengths, steps)
+        for further in logits[1:, : len(slots)].to(slots.device):
+            chain.extend(further)
+        return torch.stack(chain.tokens, 1)
+
+    def fill(proposer, slots, lengths):
+        slots.copy_(torch.arange(len(slots), 0, -1))
+        lengths.fill_(LENGTH)
+        proposer.start(slots, wanted[: len(slots)])
+        proposer.remember(slots, logits[0].to(slots.device))
+        proposer.gate.add_(0.01)  # as a push does
+
+    slots = torch.zeros(requests, dtype=torch.long, device=DEVICE)  # as padding has them
+    lengths = slots + 1
+    with measured(f"The proposal's start-up for {requests} requests", 1, "starts") as start:
+        proposer = new_proposer(requests, DEVICE)
+        self_test(proposer)
+        tokens = drafted(proposer, slots, lengths)
+    assert start.peak < proposer_bytes(steps, requests + 1, vocab_size) + 2**26
+    if ON_GPU:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            tokens = drafted(proposer, slots, lengths)
+    fill(proposer, slots, lengths)
+    with measured(f"Chains of {steps} for {requests} requests", 20, "batches"):
+        for _ in range(20):
+            if ON_GPU:
+                graph.replay()
+            else:
+                tokens = drafted(proposer, slots, lengths)
+
+    reference, own_slots = new_proposer(checked, torch.device("cpu")), torch.zeros(checked).long()
+    fill(reference, own_slots, own_lengths := own_slots.clone())
+    assert tokens[:checked].cpu().equal(drafted(reference, own_slots, own_lengths))
+    probs = proposer.drafted_probs(checked, steps).cpu()
+    torch.testing.assert_close(probs, reference.drafted_probs(checked, steps), rtol=1e-3, atol=1e-6)

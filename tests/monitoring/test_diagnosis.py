@@ -6,7 +6,7 @@ from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.weights.digest import Drift
 from specroll.monitor.alarms import FIXES, Alarm, AlarmLog
 from specroll.monitor.diagnose import EngineHealth, calibrated_tolerance, diagnose
-from specroll.monitor.trends import TrafficWatch
+from specroll.monitor.trends import CollapseWatch, TrafficWatch
 from tests.monitoring.test_fault_matrix import MANUAL
 
 
@@ -71,6 +71,13 @@ def test_an_unsuited_draft_is_said_to_have_fallen_only_if_it_has(before, reason)
     assert watch.observe(AcceptCounts(300, before)) == []
     (alarm,) = watch.observe(AcceptCounts(300, 30))
     assert f"is 1.10, {reason}" in alarm.evidence
+
+
+@pytest.mark.parametrize(("alone", "is_dead"), [((), False), ((200, 100), False), ((298, 2), True)])
+def test_lookup_does_not_hide_a_dead_network_in_live_traffic(alone, is_dead):
+    live = AcceptCounts.binned([150, 50, 100], alone=alone)
+    assert bool(TrafficWatch().observe(live, steps_vary=True)) == is_dead
+    assert CollapseWatch(expects_accepts=True).observe(live) == is_dead
 
 
 def test_the_manual_explains_every_alarm():

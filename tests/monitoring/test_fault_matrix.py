@@ -210,4 +210,5 @@ def test_each_fault_is_caught_in_its_iteration_and_named(qwen3, start_engine, jo
                 assert (row["health/repairs"], row["sync/verified_engines"]) == (1, 2)
                 probe = "engine/1/spec/probe_accept_length"
                 assert row[probe] == healthy[probe] > 2
+                assert row["spec/probe_lag"] == 0
     assert found == EXPECTED

@@ -12,6 +12,7 @@ from tests.support.runs import read_lines
 
 
 @pytest.mark.soak
+@pytest.mark.alone  # it measures the shared memory of the whole host
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join, dtype):
@@ -21,6 +22,7 @@ def test_200_healthy_iterations_raise_no_load_failure(qwen3, start_engine, join,
         "rollout.samples_per_prompt=2",
         "rollout.max_context_tokens=62",
         "monitor.probe_prompts=2",
+        "monitor.probe_every=1",
     ]
     rows, lengths, held = [], set(), []
     with join(engine, *settings, "monitor.on_alarm=stop", policy=policy) as session:

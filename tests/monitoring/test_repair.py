@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from specroll import HealthError
+from specroll.monitor.ledger import BREAK_EVEN_KEY, GPU_HOURS_KEY
 from specroll.monitor.wandb_workspace import workspace
 from tests.support.episodes import PROMPTS
 from tests.support.runs import metric_keys, read_lines, wandb_history, wandb_records
@@ -20,12 +21,10 @@ def zero_the_draft(engine):
     engine.push_stock(draft.tensors() | zeros, selector="draft")
 
 
-def test_what_breaks_after_a_sync_is_repaired_before_it_samples(
-    qwen3, shared_engine, join, monkeypatch
-):
+def test_what_breaks_after_a_sync_is_repaired_before_it_samples(qwen3, engine, join, monkeypatch):
     for name, value in SECRETS.items():
         monkeypatch.setenv(name, value)
-    engine, rows, policy = shared_engine(qwen3), [], qwen3.load()
+    rows, policy = [], qwen3.load()
     with join(engine, "wandb.tables_every=2", "draft.time_share=0", policy=policy) as session:
         for step in range(4):
             if step in (1, 2):
@@ -84,8 +83,7 @@ def test_what_breaks_after_a_sync_is_repaired_before_it_samples(
         assert secret.encode() not in written
 
 
-def test_a_run_that_is_set_to_stop_stops_for_what_no_push_repairs(qwen3, shared_engine, join):
-    engine = shared_engine(qwen3)
+def test_a_run_that_is_set_to_stop_stops_for_what_no_push_repairs(engine, join):
     with join(engine, "monitor.on_alarm=stop") as session:
         session.rollout(PROMPTS)
         zero_the_draft(engine)
@@ -102,6 +100,7 @@ def test_the_workspace_view_plots_keys_that_a_run_logs():
     view._to_model()  # as `save` sends it
     *plots, table = [plot for section in view.sections for plot in section.panels]
     keys = metric_keys(1) | {"eval/held_out/reward", "rollout/scores/format"}
+    keys |= {GPU_HOURS_KEY, BREAK_EVEN_KEY}  # which test_ledger.py finds
     assert table.table_name == "tables/episodes"
     assert {key for plot in plots for key in plot.y} <= keys
     assert all(

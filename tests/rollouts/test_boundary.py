@@ -86,9 +86,11 @@ def test_reasoning_is_masked_as_the_parser_masks_it(engine, route):
     assert max(log_prob_gaps(policy, episode, 50.0)[0].max() for episode in episodes) < 1e-3
 
 
-@pytest.mark.parametrize("style", ["qwen3-coder", "llama3"])
+@pytest.mark.parametrize(
+    "style", ["qwen3-coder", "llama3", "deepseek-v4", "gemma-4", "minimax-m3", "lfm2"]
+)
 def test_other_families_calls_are_valid(engine, style):
-    strict_calls(engine, "tag", 6, call_format=style)
+    strict_calls(engine, "tag", 6, call_format=style, max_response_tokens=400)
 
 
 @pytest.mark.sglang("has_cpu_speculation")  # before that, a parser needs a one-token marker
@@ -155,6 +157,7 @@ def test_a_sync_in_mid_call_splits_the_turn_into_spans(qwen3, start_engine, paus
     new.lm_head.weight.data *= 0.9
     texts = {name: {"type": "string", "pattern": "^[a-z]{100}$"} for name in "uvwxyz"}
     parameters = {"type": "object", "properties": texts, "required": list(texts)}
+    parameters["additionalProperties"] = False  # or further arguments could use up the tokens
     prompt = Prompt(PROMPTS[0].content, "", tools=[{"name": "say", "parameters": parameters}])
     manager = manager_for(qwen3.model, samples_per_prompt=1, max_response_tokens=800)
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 from rollout import Environment, RolloutError, RolloutManager, RolloutSettings, Status, TaskError
-from rollout.chat.chat_template import TRIAL_TOOL
+from rollout.chat.rendering import TRIAL_TOOL
 from sglang_bridge.launch.ray_instance import ray_instance
 from tests.support.environments import Tally, states
 from tests.support.episodes import PROMPTS, flat, log_prob_gaps

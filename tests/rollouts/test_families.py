@@ -9,7 +9,7 @@ from typing import Literal
 import pytest
 
 from rollout import CallFormat, RolloutSettings, Status, TaskError
-from rollout.chat.chat_template import calling
+from rollout.chat.rendering import calling
 from rollout.tools.tool import make_tools
 from tests.support import task
 from tests.support.episodes import PROMPTS, flat, log_prob_gaps, manager_for
@@ -36,6 +36,7 @@ ARGUMENTS = {"text": 'é "1"\n<b>', "exact": True, "near": ["x"], "kind": "b", "
 USER = {"role": "user", "content": "Look."}
 IDS = {
     "kimi-k2": "functions.{}:{}",
+    "kimi-k3": "{2}",
     "mistral-3.2": "abcdefg{1:02d}",
     "mistral-nemo": "abcdefg{1:02d}",
 }
@@ -67,10 +68,13 @@ def test_a_familys_own_turns_work(make_chat, name, has_tokens, backend):
     assert (free.forms.syntax.name, state) == (family.format, "open" if family.opened else "absent")
 
     calls = [("search", ARGUMENTS), ("wait", {})][: 1 if family.between is None else 2]
-    calls = [(*c, (name in IDS and IDS[name].format(c[0], n)) or None) for n, c in enumerate(calls)]
+    calls = [
+        (*c, (name in IDS and IDS[name].format(c[0], n, n + 1)) or None)
+        for n, c in enumerate(calls)
+    ]
     text, end = turn_of(chat, message := calling(calls))
     assert [turn.accepts(text, end) for turn in (free, forced, last)] == [True, True, False]
-    assert json.dumps(free.read(text)[1]) == json.dumps(calls)
+    assert json.dumps(free.read(text)[1], sort_keys=True) == json.dumps(calls, sort_keys=True)
     assert free.read(text.rstrip()[:-2])[1][-1] is None
     assert not free.accepts(text.replace("search", "other"), end)
     assert not free.accepts(text, 0)
@@ -100,6 +104,8 @@ def test_sglangs_parser_reads_what_the_grammar_allows(make_chat, name):
     from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
     family, tools = FAMILIES[name], make_tools([task.add])
+    if family.parser not in FunctionCallParser.ToolCallParserEnum:
+        pytest.skip("this SGLang has no parser for the family")
     chat = make_chat(family.markers, family.template, [*family.ends, "<|im_end|>"])
     turn = Rules(chat, "xgrammar", "required", "closed", tools, parallel_calls=False)
     text = turn.sample(Random(0))
@@ -169,12 +175,11 @@ def test_an_engine_ends_a_turn_with_the_templates_token(qwen3, start_engine, tmp
         fields = json.loads((base.model / file).read_text())
         change = {"eos_token": "<|pad|>"} if "tokenizer" in file else {"eos_token_id": 0}
         (base.model / file).write_text(json.dumps(fields | change))
-    engine = start_engine(base)
-    # Without reasoning, which may run on, the grammar bounds the first turn whatever is sampled.
-    manager = manager_for(base.model, reasoning="none", max_reasoning_chars=None)
-    episodes = flat(asyncio.run(manager.rollout([engine.url], PROMPTS)))
+    engine = start_engine(base, reproducible=True)
+    manager = manager_for(base.model, max_reasoning_chars=None)  # which the oldest xgrammar lacks
+    episodes = flat(asyncio.run(manager.rollout([engine.url], PROMPTS, seed=0)))
     turns = [episode.turns[0].tokens for episode in episodes]
     assert not any(2 in tokens[:-1] for tokens in turns)
     assert {tokens[-1] for tokens in turns} == {2}
-    assert sum(episode.status is Status.COMPLETED for episode in episodes) > 9
+    assert {episode.status for episode in episodes} == {Status.COMPLETED}
     assert max(log_prob_gaps(qwen3.load(), episode)[0].max() for episode in episodes) < 1e-3

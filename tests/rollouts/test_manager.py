@@ -144,6 +144,7 @@ def test_an_answer_meets_its_schema(engine):
 def test_a_prompt_brings_its_own_tools(engine):
     nines = {name: {"const": 9} for name in "ab"}
     parameters = {"type": "object", "properties": nines, "required": ["a", "b"]}
+    parameters["additionalProperties"] = False  # or the model may add arguments of its own
     prompts = [
         Prompt(question(1, 2), "3", tools=tools)
         for tools in (

@@ -50,7 +50,8 @@ def check_truncated_sampling(engine, **limits):
 @pytest.mark.contract
 @pytest.mark.sglang("returns_sampling_masks")
 @pytest.mark.parametrize("limits", [{"top_p": 0.8}, {"top_k": 3}, {"top_p": 0.9, "top_k": 8}])
-def test_log_probs_are_exact_under_speculation(engine, limits):
+def test_log_probs_are_exact_under_speculation(qwen3, shared_engine, limits):
+    engine = shared_engine(qwen3)  # with the default rule, which no seed decides
     part, episodes = check_truncated_sampling(engine, **limits)
     assert sum(episode.counts.accepted for episode in episodes) > 50
     # A token's mean surprise is the entropy only if it is drawn from that distribution.

@@ -165,6 +165,19 @@ def test_every_valid_value_can_be_written(make_chat, backend):
     assert checked > 150
 
 
+def test_a_hundred_tools_with_open_objects_fit_one_grammar(make_chat, backend):
+    def definition(number):
+        names = ["".join(Random(8 * number + n).choices("abcdefgh_", k=10)) for n in range(8)]
+        properties = {name: {"type": "integer"} for name in [*names, "size"]}
+        return {"name": f"f{number}", "parameters": {"properties": properties}}
+
+    tools = tools_for_prompt({}, Prompt("-", tools=list(map(definition, range(100)))).tools)
+    turn = Rules(make_chat(), backend, "required", "closed", tools)
+    call = '<tool_call>\n{"name": "f99", "arguments": {"%s": "x"}}\n</tool_call>'
+    keys = ["size", "siz", "sizes", "Size", "siZe", "sé", "s\\n"]
+    assert [key for key in keys if not turn.accepts(call % key)] == ["size"]
+
+
 def test_every_call_that_can_be_written_is_valid(make_chat, backend):
     chat, random, checked = make_chat(), Random(1), 0
     for _ in range(40):

@@ -43,6 +43,7 @@ def make_args(tiny, url, hooks=(ROLLOUT,), settings=(), **flags):
         "sglang_speculative_draft_model_path": str(tiny.draft),
         "sglang_speculative_num_draft_tokens": 4,
         "sglang_server_concurrency": 512,
+        "num_rollout": 100,
         "rollout_batch_size": 2,
         "n_samples_per_prompt": 2,
         "rollout_temperature": 1.0,

@@ -66,8 +66,9 @@ def test_a_reduced_draft_is_trained_beside_colocated_pushes(request, framework):
     assert (run.events, run.column("sync/target_verified_at")[1]) == ([], 0)
     assert run.column("sync/verified_engines")[1] == 1
     assert set(run.column("sync/agreeing_engines")) == {1}
-    first, *_, last = lengths = run.column("spec/accept_length")
+    first, *_, last = run.column("spec/probe_accept_length")  # lookup helps an untrained draft too
     assert last > first + 0.5
+    lengths = run.column("spec/accept_length")
     # miles never finishes its actors' wandb runs, so an offline file lacks its last block.
     rows = slice(3 if framework == "miles" else None)
     assert run.in_wandb("spec/accept_length")[rows] == pytest.approx(lengths[rows])

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 from specroll.cli import app
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.launch.plan import make_plan
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.launch.run import show
-from specroll.slime.rollout_hooks import _new_run_folder
+from specroll.slime.run_folder import new_run_folder
 from tests.slime.test_slime_run import dry_run
 
 KEY = "made0up1key"
@@ -107,7 +107,7 @@ def test_nor_does_one_in_an_mcp_servers_command_get_out(slime_command, capfd):
     tools = [f"mcp+stdio:env SERPER={KEY} server --port 1"]
     plan = make_plan(*slime_command("--custom-config-path base64:", tools=tools))
     show(plan)
-    _new_run_folder(plan.command.namespace(), plan.settings).close()
+    new_run_folder(plan.command.namespace(), plan.settings).close()
     assert "Tools: env SERPER=HIDDEN server --port 1," in (shown := capfd.readouterr().out)
     assert (KEY in shown, plan.has_inline_config) == (False, False)
     files = Path("cache").rglob("config.yaml")

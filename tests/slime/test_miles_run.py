@@ -11,7 +11,7 @@ import yaml
 
 from specroll.slime.launch.command import SlimeCommand
 from specroll.slime.launch.miles import is_miles
-from specroll.slime.launch.plan import make_plan
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.settings import HOOKS, INIT, ROLLOUT, TRAIN_STEP
 from tests.slime.test_slime_run import TOOLS, dry_run
 from tests.support.runs import SPECROLL

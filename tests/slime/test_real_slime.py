@@ -18,10 +18,10 @@ from sglang_bridge.client import EngineClient
 from specroll import TaskError
 from specroll.slime import hooks
 from specroll.slime.samples import METADATA_KEY, flattened
-from specroll.slime.settings import HOOKS, ROLLOUT
+from specroll.slime.settings import HOOKS, POST_PROCESS, POST_PROCESS_HOOK, ROLLOUT
 from tests.slime.launch import TRAINING, join_ray, make_args
 from tests.slime.test_settings import for_tiny
-from tests.support import environments, task
+from tests.support import agents, environments, task
 from tests.support.runs import wandb_history
 from tests.support.tiny import CHAT_TEMPLATE
 from tests.support.trainers import on_ranks
@@ -304,6 +304,48 @@ def test_an_environment_scores_its_samples_and_an_aborted_one_begins_anew(
     state.reset()
     generate(args, sample)
     assert (sample.reward < 0, len(set(closed))) == (True, 2)
+
+
+def test_an_agents_sequences_become_samples_of_one_rollout_and_an_aborted_one_begins_anew(
+    engine, start_router, launch, cluster, monkeypatch
+):
+    settings = {"agent": f"{agents.__name__}:delegating", "draft": {"time_share": 0}}
+    flags = {"custom_rm_path": None, "rm_type": None, "rollout_max_response_len": 400}
+    flags |= {"rewards_normalization": True, "grpo_std_normalization": True}
+    flags |= {POST_PROCESS: POST_PROCESS_HOOK, "log_probs_chunk_size": -1, "entropy_coef": 0.1}
+    flags["dynamic_sampling_filter_path"] = (
+        "slime.rollout.filter_hub.dynamic_sampling_filters.check_reward_nonzero_std"
+    )
+    args, data = launch(start_router(engine).url, HOOKS, settings, **flags)
+    output = hooks.generate_rollout(args, 0, data)
+    samples = list(flattened(output.samples))
+    firsts, others = samples[::2], samples[1::2]
+    assert [s.rollout_id for s in others] == [s.rollout_id for s in firsts]
+    assert (len({s.rollout_id for s in samples}), output.metrics["rollout/episodes"]) == (4, 4)
+    tokens = sum(sum(sample.loss_mask) for sample in samples) / 4
+    assert output.metrics["rollout/response_length"] == tokens
+    assert output.metrics["rollout/scores/tokens"] == tokens
+    rewards = torch.tensor([sample.reward for sample in firsts]).view(2, 2)
+    expected = (rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-6)
+    advantages = hooks.post_process_rewards(args, samples)[1]
+    assert advantages == pytest.approx(expected.repeat_interleave(2).tolist(), abs=1e-4)
+    here = (cluster[0], ray.get_runtime_context().namespace)
+    layout = {"tp": 1, "cp": 1}
+    ((masked, unmasked),) = on_ranks(1, score_with_slime, here, engine.tiny, args, samples, layout)
+    assert masked < 1e-3 < unmasked
+
+    state, result_of = stock.GenerateState(args), agents.result_of
+    with monkeypatch.context() as patch:
+        patch.setattr(agents, "result_of", lambda c: setattr(state, "aborted", 1) or result_of(c))
+        generate(args, sample := data.get_samples(1)[0][0])
+    assert (sample.status, sample.response_length, sample.reward) == (
+        Sample.Status.ABORTED,
+        0,
+        None,
+    )
+    state.reset()
+    assert generate(args, sample) is sample
+    assert sample.metadata[METADATA_KEY]["scores"]["tokens"] > sum(sample.loss_mask) > 0
 
 
 def test_slimes_seed_becomes_one_for_each_sample_and_turn_and_a_broken_step_raises(

@@ -20,7 +20,8 @@ from specroll.rehearsal import installed, verdict
 from specroll.rehearsal.cpu.engine import REAL_DTYPE_VARIABLE
 from specroll.rehearsal.process import _write_site
 from specroll.rehearsal.run import prepare
-from specroll.slime.launch.plan import DRAFT, make_plan
+from specroll.slime.launch.plan import DRAFT
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.settings import KEY, flag
 
 IMAGE = {"slime": "0.3.1", "Megatron-LM": "0.16", "sglang": "0.5.15.post1", "numpy": "1.26.4"}

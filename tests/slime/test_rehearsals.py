@@ -10,7 +10,7 @@ import pytest
 
 from specroll.rehearsal.process import CpuRunner
 from specroll.rehearsal.run import prepare
-from specroll.slime.launch.plan import make_plan
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.settings import HOOKS
 from tests.slime.rehearsing import FIXED_STEPS, TOOLS, USER, Rehearser
 from tests.support.runs import read_lines
@@ -23,6 +23,7 @@ SLIME = Path(slime.__file__).parents[1]
 # slime 0.4.0 has only train.py.
 OVERLAPS = (SLIME / "train_async.py").exists()
 ASYNC_SCRIPT = "train_async.py" if OVERLAPS else "train.py"
+PINNED = {"adaptive_steps": False, "reproducible": True}
 
 
 @pytest.fixture
@@ -67,21 +68,29 @@ def test_apart_and_asynchronous_at_tp_2_with_tools_and_stops(rehearse):
     assert run.logged("train/train_rollout_logprob_abs_diff")[0] < 0.1
 
 
+def test_an_agent_with_several_sequences_at_dp_2(rehearse):
+    settings = {"agent": "tests.support.agents:brief", "rehearsal": {"trainer_ranks": 2}}
+    run = rehearse("--colocate", settings | FIXED_STEPS)
+    run.assert_passed()
+    assert len(run.called("reward")) == sum(run.column("rollout/episodes"))
+    assert max(run.column("rollout/turns")) > 1
+    assert run.logged("train/train_rollout_logprob_abs_diff")[0] < 0.1
+
+
 def test_fully_asynchronous_with_tools_and_its_own_evaluation(rehearse):
     run = rehearse(
         f"""--rollout-num-gpus 4 --eval-interval 20 --eval-prompt-data mine PROMPTS
         --rollout-function-path slime.rollout.fully_async_rollout.generate_rollout_fully_async
         --eval-function-path {USER}.evaluate""",
-        TOOLS | FIXED_STEPS | {"rehearsal": {"iterations": 5}},
+        # Seeded, since random text is so hard to draft that some samples raise `draft-unsuited`.
+        TOOLS | {"engine": PINNED, "rehearsal": {"iterations": 5}},
         script=ASYNC_SCRIPT,
     )
     run.assert_passed()
     versions = run.column("sync/draft_version")
     assert versions[4] > versions[0]
     assert [call["status"] for call in run.called("evaluate")] == [200]
-    assert run.rows[1]["sync/agreeing_engines"] == 1
-    # Random arguments are so hard to draft that the accept length is close to that alarm's limit.
-    assert {event["name"] for event in run.events} <= {"draft-unsuited"}
+    assert (run.events, run.rows[1]["sync/agreeing_engines"]) == ([], 1)
 
 
 def test_two_engines_and_dp_2_learn_a_draft_from_nothing(rehearse):
@@ -138,16 +147,17 @@ def test_an_fp8_engine_with_dp_attention_is_verified_through_slimes_quantiser(re
 
 
 def test_a_tree_is_served_predicted_and_trained(rehearse):
+    # Frozen, since the prediction reads an embedding that is one step newer than the engine's was.
     run = rehearse(
-        "--colocate --sglang-speculative-eagle-topk 2 --sglang-speculative-num-draft-tokens 6"
+        """--colocate --sglang-speculative-eagle-topk 2 --sglang-speculative-num-draft-tokens 6
+        --freeze-params-name-list embedding"""
     )
     run.assert_passed()
     assert (run.events, run.column("sync/agreeing_engines")) == ([], [1] * 4)
     assert min(run.column("spec/accept_length")) > 1.5
     row = run.rows[2]
     assert row["draft/loss"] > 0
-    ratio = row["spec/expected_accept_length"] / row["spec/compared_accept_length"]
-    assert ratio == pytest.approx(1, abs=0.03)  # a newer embedding may turn a near tie
+    assert row["spec/expected_accept_length"] == pytest.approx(row["spec/compared_accept_length"])
 
 
 def test_the_target_and_the_mtp_layers_are_verified(rehearse):
@@ -155,7 +165,7 @@ def test_the_target_and_the_mtp_layers_are_verified(rehearse):
         """--colocate --add-qkv-bias --mtp-num-layers 1 --enable-mtp-training
         --sglang-speculative-algorithm EAGLE --sglang-speculative-num-steps 3
         --sglang-speculative-eagle-topk 1 --sglang-speculative-num-draft-tokens 4""",
-        {"draft": {}},
+        FIXED_STEPS | {"draft": {}},  # or timings would decide whether drafting is said to pay
         model={
             "model_type": "mimo",
             "architectures": ["MiMoForCausalLM"],
@@ -174,7 +184,8 @@ def test_a_policy_of_zeros_is_named_at_once_and_trains_no_draft(rehearse):
         FIXED_STEPS | {"monitor": {"on_alarm": "warn"}},
     )
     assert (run.status, "FAILED: target-differs in iteration 0" in run.output) == (1, True)
-    assert {event["name"] for event in run.events} == {"target-differs"}
+    assert [event["name"] for event in run.events[:2]] == ["target-differs", "log-probs-differ"]
+    assert {event["name"] for event in run.events[2:]} == {"target-differs"}  # after the resume
     assert set(run.column("sync/agreeing_engines")) == {0}
     assert not any(run.column("sync/verified_engines"))
     assert min(run.column("health/open_alarms")) > 0

@@ -17,7 +17,7 @@ make_args = partial(launch.make_args, replies_are_greedy=True)  # so every run h
 MODES = ["colocated", "broadcast", "disk", "delta", "colocated"]
 RELEASED_KEYS = """draft/dropped draft/lag draft/loss draft/remapped_tokens draft/train_s
 draft/updates draft/vocab_coverage health/alarms health/repairs rollout/failed_episodes
-rollout/episodes rollout/reward_min train/logprob_gap
+rollout/episodes rollout/reward_min train/logprob_gap train/sampling_bias
 rollout/reward rollout/step rollout/tokens_per_s spec/accept_length spec/accept_length_min
 spec/accept_rate_pos/1 spec/compared_accept_length spec/expected_accept_length spec/off_share
 spec/probe_accept_length sync/draft_version sync/pause_s sync/target_verified_at
@@ -37,7 +37,7 @@ def events(folder):
 
 
 def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cluster, tmp_path):
-    engine = shared_engine(qwen3)
+    engine = shared_engine(qwen3, rejection_sampling=False)  # whose steps are predicted exactly
     flags = {"save": str(tmp_path), "save_interval": 3, "num_rollout": len(MODES)}
     args = make_args(qwen3, engine.url, HOOKS, {"verify_target_every": 3}, **flags)
     (rows, gaps), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, MODES, 3)
@@ -46,6 +46,10 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert set(RELEASED_KEYS.split()) <= set(rows[-1])
     assert max(row["train/logprob_gap"] for row in rows[1:]) < 1e-4
     assert [row["sync/target_version"] for row in rows] == [1, 2, 3, 4, 5]
+    assert all(row["spec/rollout_saved_s"] for row in rows)
+    assert rows[-1]["spec/overhead_s"] > rows[-1]["time/checks_s"] + rows[-1]["draft/train_s"]
+    total_s = sum(row["spec/net_saved_s"] for row in rows)
+    assert rows[-1]["spec/net_saved_total_s"] == pytest.approx(total_s)
     assert {(row["sync/agreeing_engines"], row["mine"]) for row in rows} == {(1, 1)}
     assert [row.get("sync/verified_engines") for row in rows] == [None, 1, None, None, 1]
     assert [row.get("sync/target_verified_at") for row in rows] == [None, 0, 0, 0, 3]
@@ -59,6 +63,16 @@ def test_the_draft_lives_and_learns_in_each_update_mode(qwen3, shared_engine, cl
     assert [row["draft/updates"] for row in rows[2:]] == [4, 4, 4]
     assert [row["sync/draft_version"] for row in rows] == [1, 1, 2, 3, 3]
     assert [Draft.load(folder).version for folder in saved] == [3, 4]
+
+
+def test_no_rank_captures_while_training_is_in_debt(qwen3, shared_engine, cluster, tmp_path):
+    flags = {"save": str(tmp_path), "save_interval": None, "num_rollout": 5}
+    settings = {"draft": {"time_share": 1e-6, "max_updates": 1}}  # a round lasts for two scorings
+    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, settings, **flags)
+    (rows, _), _ = on_ranks(2, replay, "train", cluster, qwen3, args, {"tp": 2}, ["disk"] * 5)
+    assert [row["draft/updates"] for row in rows[2:]] == [1, 0, 0]
+    assert ["draft/captured_tokens" in row for row in rows[2:]] == [True, False, False]
+    assert events(tmp_path) == []
 
 
 def test_a_resubmitted_job_goes_on_training_the_draft_and_verifying_the_target(
@@ -87,14 +101,16 @@ def test_a_resubmitted_job_goes_on_training_the_draft_and_verifying_the_target(
     assert events(tmp_path) == []
 
 
-def test_under_adaptive_steps_the_first_draft_token_is_predicted(
-    qwen3, shared_engine, cluster, tmp_path
+@pytest.mark.parametrize("lookup", [True, False])
+def test_under_adaptive_steps_the_networks_first_token_is_predicted(
+    qwen3, shared_engine, cluster, tmp_path, lookup
 ):
     flags = {"save": str(tmp_path), "save_interval": None, "sglang_speculative_adaptive": True}
-    args = make_args(qwen3, shared_engine(qwen3).url, HOOKS, **flags, rollout_batch_size=4)
+    engine = shared_engine(qwen3, rejection_sampling=False, lookup=lookup)
+    args = make_args(qwen3, engine.url, HOOKS, **flags, rollout_batch_size=4)
     ((rows, _),) = on_ranks(1, replay, "train", cluster, qwen3, args, {"tp": 1}, ["disk"] * 3)
     compared = rows[2]["spec/compared_accept_length"]
-    assert compared == pytest.approx(1 + rows[0]["spec/accept_rate_pos/1"])
+    assert lookup or compared == pytest.approx(1 + rows[0]["spec/accept_rate_pos/1"])
     assert rows[2]["spec/expected_accept_length"] == pytest.approx(compared, abs=0.3)
     assert events(tmp_path) == []
 

@@ -203,11 +203,8 @@ def test_another_kind_of_draft_is_monitored_and_left_alone(qwen3, shared_engine)
     zero_the_draft(engine)
     before = engine.weight_digests()
     row = hooks.generate_rollout(make_args(qwen3, engine.url, **flags), 0, None).metrics
-    assert (row["spec/accept_length"] < 1.1, row["health/alarms"], row["health/repairs"]) == (
-        True,
-        1,
-        0,
-    )
+    assert row["spec/probe_accept_length"] < 1.1
+    assert (row["health/alarms"], row["health/repairs"]) == (1, 0)
     assert engine.weight_digests() == before
 
 
@@ -224,7 +221,7 @@ def test_engines_for_prefill_and_decode_are_monitored_and_get_no_request_or_push
     args = make_args(qwen3, router.url, rollout_batch_size=6, prefill_num_servers=1)
     row = hooks.generate_rollout(args, 0, None).metrics
 
-    assert (row["spec/accept_length"] < 1.1, row["health/open_alarms"]) == (True, 1)
+    assert ("spec/probe_accept_length" in row, row["health/open_alarms"]) == (False, 1)
     assert (prefill.handshake().accept_histogram, decode.weight_digests()) == before
 
 

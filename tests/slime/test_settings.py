@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from specroll.slime import hooks
 from specroll.slime.conflicts import settings_in
 from specroll.slime.draft_store import is_saved_after, resume_folder
 from specroll.slime.engines import SlimeEngines
-from specroll.slime.launch.plan import make_plan
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.live_counts import LiveCounts
 from specroll.slime.rollout_hooks import RolloutHooks, warn_of_losses
 from specroll.slime.samples import METADATA_KEY, drop_failed_samples, own_data
@@ -146,7 +147,7 @@ def test_an_evaluation_of_another_form_ends_no_run():
     alarms, output = [], {"set": {"samples": [[SimpleNamespace()]]}, "pass_rate": 0.5}
     rollout = RolloutHooks.__new__(RolloutHooks)  # whose start needs engines
     rollout.args = SimpleNamespace(sglang_speculative_num_draft_tokens=4)
-    rollout._monitor = SimpleNamespace(tolerating=lambda what: tolerating(what, alarms.append))
+    rollout._monitor = Mock(tolerating=lambda what: tolerating(what, alarms.append))
     rollout._live, rollout.engines = LiveCounts(), SlimeEngines(URL, None, None)
     assert rollout.finish_evaluation(output) is output
     assert alarms[-1].engine == "an evaluation's results"

@@ -110,9 +110,7 @@ def test_a_silent_trainer_raises_an_alarm_until_it_reports(router, critic_steps,
 def test_under_adaptive_steps_a_draft_far_below_its_prediction_is_named(router, histogram, alarms):
     link = new_link()
     link.observe_traffic(0, AcceptCounts.binned(histogram))
-    shared_store.REPORTS.add(
-        TrainerReport(1, expected=AcceptCounts(100, 70), is_first_draft_only=True)
-    )
+    shared_store.REPORTS.add(TrainerReport(1, expected_first=AcceptCounts(100, 70)))
     assert [alarm.name for alarm in link.exchange(2, 0)] == ["draft-not-running"] * alarms
 
 

@@ -20,7 +20,8 @@ from specroll.slime.deployment import policy_router
 from specroll.slime.framework import PLAIN_ROLLOUT, rollout_function
 from specroll.slime.launch import checks
 from specroll.slime.launch.command import SlimeCommand
-from specroll.slime.launch.plan import ALGORITHM, DRAFT, make_plan
+from specroll.slime.launch.plan import ALGORITHM, DRAFT
+from specroll.slime.launch.planner import make_plan
 from specroll.slime.settings import FULLY_ASYNC_ROLLOUT, GENERATE, HOOKS, ROLLOUT
 from tests.support import task
 from tests.support.runs import SPECROLL
@@ -29,6 +30,8 @@ TOOLS = {"tools": [f"{task.__file__}:add"]}
 MTP = "--sglang-speculative-algorithm EAGLE"
 STRAW = "--rollout-data-transport straw"
 DISK = "--update-weight-transport disk"
+MTP_CHAIN = "--sglang-speculative-num-steps 3 --sglang-speculative-eagle-topk 1"
+TWO_BATCHES = "--sglang-enable-two-batch-overlap"
 DP_ATTENTION = "--sglang-dp-size 2 --sglang-enable-dp-attention"
 DETERMINISTIC = "--sglang-enable-deterministic-inference"
 FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
@@ -36,6 +39,26 @@ FULLY_ASYNC = "slime.rollout.fully_async_rollout.generate_rollout_fully_async"
 
 def dry_run(config, words):
     return CliRunner().invoke(app, ["slime-run", str(config), "--dry-run", "--", *words])
+
+
+@pytest.mark.sglang("takes_proposals")
+@pytest.mark.parametrize(
+    ("flags", "settings", "samples", "looks_up"),
+    [
+        ("", {}, True, True),
+        ("", {"engine": {"rejection_sampling": False}}, False, True),
+        (DETERMINISTIC, {}, False, True),
+        ("--sglang-speculative-eagle-topk 2", {}, False, True),
+        (f"{MTP} --sglang-speculative-eagle-topk 1", {"draft": {}}, True, True),
+        (f"{MTP} --sglang-speculative-eagle-topk 1", {"draft": {"lookup": False}}, True, False),
+    ],
+)
+def test_chains_get_rejection_sampling_and_lookup_where_sglang_would_start(
+    slime_command, flags, settings, samples, looks_up
+):
+    command = make_plan(*slime_command(flags, **settings)).command
+    assert bool(command.get("sglang_speculative_use_rejection_sampling")) == samples
+    assert (command.get("sglang_speculative_ngram_max_trie_depth") is None) == looks_up
 
 
 def test_the_command_gets_awkward_paths_whole_and_sets_the_exit_status(
@@ -60,7 +83,7 @@ def test_the_command_gets_awkward_paths_whole_and_sets_the_exit_status(
     assert Path(command.get(DRAFT)).is_relative_to(home)
     assert Draft.load(command.get(DRAFT), qwen3.model).version == 0
     steps = json.loads(Path(command.get("sglang_speculative_adaptive_config")).read_text())
-    assert steps["1"]["candidate_steps"] == [0, 1, 2, 3]
+    assert steps["1"]["candidate_steps"] == [0, 1, 3, 7]
 
 
 @pytest.mark.parametrize(
@@ -109,6 +132,7 @@ def test_the_users_functions_are_chained_and_their_config_keeps_its_keys(slime_c
         "init": "my.init",
         "before_log_prob": "my.score",
         "before_train_step": "my.step",
+        "post_process_rewards": None,
     }
     assert {hook: plan.command.get(hook) for hook in HOOKS} == HOOKS | {GENERATE: "my.generate"}
     assert plan.command.get("eval_function_path") == HOOKS[ROLLOUT]
@@ -184,7 +208,7 @@ def test_the_commands_own_engine_flags_stand_however_they_are_spelt(slime_comman
         ("--sglang-max-running-requests 20", [1, 2, 4, 8, 12, 16, 20]),
         ("--sglang-cuda-graph-max-bs 8", [1, 2, 4, 8]),
         ("--sglang-cuda-graph-bs 1 2", None),
-        (DP_ATTENTION, None),
+        (TWO_BATCHES, None),
     ],
 )
 def test_adaptive_steps_capture_graphs_at_few_batch_sizes(slime_command, flags, sizes):
@@ -240,14 +264,21 @@ def test_flags_go_after_the_script_of_a_submitted_job(slime_command):
         (f"{DISK} --colocate --no-offload-train", {}, "Target: verified"),
         ("", {}, "as many tokens as pay.*What the draft learns is lost.*--save-interval"),
         ("--save-interval 5", {}, "Kept: .*run/specroll/runs, and the draft, whenever slime saves"),
-        (DP_ATTENTION, {}, "always 3 draft steps, because .* --sglang-enable-dp-attention"),
-        (DP_ATTENTION, {"draft": {}}, "do not speculate, .* cannot pause drafting.* to eagle3"),
-        ("--sglang-attn-dp-size 2", {"draft": {}}, "do not speculate, .* cannot pause drafting"),
-        (DP_ATTENTION, {"draft": {"kind": "eagle3"}}, "untrained one.* that slows rollouts down"),
+        (DP_ATTENTION, {"draft": {}}, "as many tokens as pay.*num-steps 3"),
+        (f"{MTP} {MTP_CHAIN}", {"draft": {}}, "as many tokens as pay"),
+        (TWO_BATCHES, {}, "always 3 draft steps, because .* --sglang-enable-two-batch-overlap"),
+        (TWO_BATCHES, {"draft": {}}, "do not speculate, .* cannot pause drafting.* to eagle3"),
+        (TWO_BATCHES, {"draft": {"kind": "eagle3"}}, "untrained one.* that slows rollouts down"),
         ("", {"engine": {"adaptive_steps": False}}, "always 3 .*adaptive_steps is false"),
         (DETERMINISTIC, {"draft": {}}, "do not speculate, .* what a seed samples"),
         ("--sglang-enable-mixed-chunk", {"draft": {}}, "do not speculate, .* refuse to start"),
-        (DETERMINISTIC, {}, "always 3 draft steps.*Warning: What a seed samples"),
+        (DETERMINISTIC, {}, "draft only as many tokens as pay"),
+        ("", {"engine": {"reproducible": True}}, DETERMINISTIC),
+        (
+            f"{DETERMINISTIC} --sglang-speculative-use-rejection-sampling",
+            {},
+            "always 3 draft steps.*Warning: What a seed samples",
+        ),
     ],
 )
 def test_a_dry_run_says_what_the_run_gets_and_why(slime_command, flags, settings, expected):

@@ -12,7 +12,7 @@ from transformers import AutoConfig
 
 from draft import Draft, VocabMap
 from draft.eagle3.config import DraftConfig
-from specroll.slime.launch.plan import make_plan
+from specroll.slime.launch.planner import make_plan
 from tests.slime.test_slime_run import MTP, dry_run
 
 COMMON = {"vocab_size": 1000, "num_hidden_layers": 40, "dtype": "bfloat16"}

@@ -33,8 +33,25 @@ def test_bench_measures_each_arm_on_real_engines(qwen3, tmp_path, monkeypatch):
         name: [row["draft/updates"] for row in read_lines(out / name / "metrics.jsonl")]
         for name in ("frozen", "online")
     }
-    assert updates == {"frozen": [0, 0], "online": [2, 2]}
+    assert updates == {"frozen": [0], "online": [2]}
     assert CliRunner().invoke(app, command.split()).exit_code == 2
+
+
+@pytest.mark.soak
+def test_bench_times_an_untrained_draft_before_it_learns(qwen3, tmp_path, monkeypatch):
+    monkeypatch.setattr(arms, "EngineProcess", partial(EngineProcess, spawn=ForkedServer))
+    out, config = tmp_path / "bench", write_config(tmp_path, qwen3)
+    settings = "--set draft.distill_updates=0 --set draft.max_updates=60"
+    command = f"bench {config} --out {out} {settings} --batch 2 --rounds 1 --iterations 2"
+    result = CliRunner().invoke(app, command.split())
+
+    assert result.exit_code == 0, result.stderr
+    assert "before any training" in result.stdout
+    results = Results.model_validate_json((out / "bench.json").read_text())
+    (swept,), rows = results.of(2, "online"), read_lines(out / "online" / "metrics.jsonl")
+    assert 1 + swept.accepted / swept.verify_steps < rows[1]["spec/accept_length"]
+    for row, seconds in zip(rows, results.iterations, strict=True):
+        assert seconds["online"]["upkeep"] > row["draft/train_s"] > 0
 
 
 @pytest.mark.parametrize(
@@ -42,6 +59,7 @@ def test_bench_measures_each_arm_on_real_engines(qwen3, tmp_path, monkeypatch):
     [
         ({1: {0: 1, 1: 1.4, 3: 1.3}, 8: {0: 1, 1: 0.9}}, 1, "draft_steps: 1. .* 0 for batch 8.$"),
         ({1: {0: 1, 1: 0.9}, 8: {0: 1, 1: 0.9}}, 1, "does not pay"),
+        ({1: {0: 1, 1: 1.4}, 4: {0: 1, 1: 0.9}}, 1, "draft_steps: 1. .* 0 for batch 8.$"),
         ({}, 1, r"draft_steps: 3.*\n.*engine.draft_steps=5.$"),
         ({1: {0: 1, 1: 1.4}}, 3, "does not pay"),
     ],

@@ -10,11 +10,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sglang_bridge.adaptive_steps import AdaptiveStepPolicy, adaptive_config
+from benchmarks import gpu_rollout as gpu
+from sglang_bridge.adaptive_steps import (
+    AdaptiveStepPolicy,
+    adaptive_config,
+    graph_batch_sizes,
+    step_counts,
+)
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.probe import Probe
 from sglang_bridge.protocol import DecodeStats
+from sglang_bridge.savings import SavingsMeter
+from specroll.config.settings import config_for
 from specroll.monitor.trends import SpeedupWatch
 from specroll.session.orchestrator import Orchestrator
 from tests.support.episodes import PROMPTS
@@ -22,67 +30,131 @@ from tests.support.runs import read_lines
 from tests.support.tiny import with_new_map
 
 
-def cost(batch, steps):
+def cost(batch, steps, context=0):
     """Bound by memory up to 32 rows, and by compute from there."""
-    return max(1, batch * (steps + 1) / 32) + 0.05 * steps
+    return max(1, batch * (steps + 1) / 32) + 0.05 * steps + context
 
 
-def decode(chooser, batch, acceptance, rng, count=1000):
+def decode(chooser, batch, acceptance, rng, count=1000, context=0):
     """Returns how often each step count ran, and the true speed-up."""
     chosen, spent, plain = Counter(), 0, 0
     for _ in range(count):
-        steps, is_timed = chooser.choose(batch)
-        draws = ([rng.random() < acceptance for _ in range(steps)] for _ in range(batch))
+        choice = chooser.choose(batch)
+        draws = ([rng.random() < acceptance for _ in range(choice.steps)] for _ in range(batch))
         accepted = [len(list(takewhile(bool, own))) for own in draws]
-        seconds = cost(batch, steps) * rng.choice([0.97, 1, 1, 1.03] * 10 + [20])  # with stalls
-        chooser.record(batch, steps, accepted, seconds, is_timed=is_timed)
-        chosen[steps] += 1
-        spent += cost(batch, steps)
-        plain += cost(batch, 0) * (1 + sum(accepted) / batch)
+        seconds = cost(batch, choice.steps, context)
+        noise = rng.choice([0.97, 1, 1, 1.03] * 10 + [20])  # with stalls
+        chooser.record(choice, accepted, seconds * noise)
+        chosen[choice.steps] += 1
+        spent += seconds
+        plain += cost(batch, 0, context) * (1 + sum(accepted) / batch)
     return chosen, plain / spent
 
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(("batch", "best"), [(1, 3), (7, 3), (16, 1), (64, 0)])
 def test_each_batch_size_gets_its_fastest_count(batch, best, seed):
-    chooser = AdaptiveStepPolicy(range(4), agree=dict, overlaps=seed == 0)
-    chosen, speedup = decode(chooser, batch, 0.7, random.Random(seed), 4000)
-    assert chosen[best] > 3600
+    chooser = AdaptiveStepPolicy(range(4), overlaps=seed == 0)
+    chosen, speedup = decode(chooser, batch, 0.7, random.Random(seed), 2000)
+    assert chosen[best] > 1800
     assert speedup > 0.97
-    assert chooser.decode_stats().plain_s / chooser.decode_stats().spent_s == pytest.approx(
-        speedup, rel=0.15
-    )
+
+
+def test_a_longer_context_gets_a_deeper_chain_at_once():
+    chooser, rng = AdaptiveStepPolicy(range(4)), random.Random(0)
+    assert decode(chooser, 64, 0.7, rng, 500)[0][0] > 450
+    assert decode(chooser, 64, 0.7, rng, 100, context=30)[0][3] > 70
 
 
 def test_drafting_stops_with_a_dead_draft_and_comes_back_with_a_live_one():
-    chooser, rng = AdaptiveStepPolicy(range(4), agree=dict), random.Random(0)
-    for acceptance, best in ((0.7, {3}), (0.0, {0, 1}), (0.7, {3})):  # 0 and 1 are 5% apart
+    chooser, rng = AdaptiveStepPolicy(range(4)), random.Random(0)
+    for acceptance, best in ((0.7, 3), (0.0, 0), (0.7, 3)):
         chooser.on_new_draft()
-        chosen, _ = decode(chooser, 8, acceptance, rng)
-        assert sum(chosen[steps] for steps in best) > 900
+        assert decode(chooser, 8, acceptance, rng)[0][best] > 900
 
 
-def test_the_estimate_follows_the_clock_and_leaves_out_the_drafts_upkeep():
-    chooser = AdaptiveStepPolicy([0, 3], agree=dict)
-    for scale in [1.0] * 300 + [0.5] * 50:  # the machine speeds up between two trials
-        before, (steps, is_timed) = chooser.decode_stats(), chooser.choose(1)
-        seconds = scale * (2.0 if steps else 1.0)
-        chooser.record(1, steps, [steps], seconds, is_timed=is_timed, upkeep_s=scale * 0.1)
-    after = chooser.decode_stats()
-    assert after.spent_s - before.spent_s == pytest.approx(1.0)
-    assert after.plain_s - before.plain_s == pytest.approx(4 * 0.45)
+@pytest.mark.parametrize(("batch", "acceptance", "least"), [(64, 0.0, 0.97), (1, 0.9, 3.8)])
+def test_a_short_rollout_loses_little_to_trials(batch, acceptance, least):
+    """Any draft token doubles the large batch's cost. The small one's best count gives 4.2."""
+    chooser = AdaptiveStepPolicy(step_counts(7, "cpu"))
+    assert decode(chooser, batch, acceptance, random.Random(0), 400)[1] > least
 
 
 def test_a_deep_limit_adds_few_counts():
-    assert adaptive_config(8)["1"]["candidate_steps"] == [0, 1, 2, 3, 5, 7, 8]
+    assert adaptive_config(8, "cpu")["1"]["candidate_steps"] == [0, 1, 2, 3, 5, 7, 8]
+    assert adaptive_config(8)["1"]["candidate_steps"] == [0, 1, 3, 7, 8]
+
+
+@pytest.mark.parametrize(
+    ("settings", "depth"),
+    [
+        ([], 7),
+        (["engine.draft_steps=3"], 3),
+        (["engine.adaptive_steps=false"], 3),
+        (["engine.draft_topk=2"], 3),
+        (["engine.flags=[--enable-two-batch-overlap]"], 3),
+    ],
+)
+def test_only_a_chain_that_can_turn_itself_down_is_deep_by_default(settings, depth):
+    assert config_for("any", settings).engine.draft_steps == depth
 
 
 def test_a_stall_cannot_make_a_dead_draft_look_fast():
-    chooser = AdaptiveStepPolicy(range(4), agree=dict)
+    chooser = AdaptiveStepPolicy(range(4))
     for _ in range(20):
-        steps, is_timed = chooser.choose(1)
-        chooser.record(1, steps, [0], [9.0, 1.1, 1.2, 1.3][steps], is_timed=is_timed)
-    assert 0 < chooser.decode_stats().plain_s <= chooser.decode_stats().spent_s
+        choice = chooser.choose(1)
+        chooser.record(choice, [0], [9.0, 1.1, 1.2, 1.3][choice.steps])
+    assert min(range(4), key=partial(chooser.costs.seconds, 1)) == 0
+
+
+@pytest.mark.parametrize("load", ["256 short", "8 long"])
+def test_on_a_simulated_h100_the_policy_nears_the_oracle_and_knows_what_it_saved(load):
+    fit, errors = gpu.fit_costs()
+    h100 = gpu.Hardware(fit, graph_batch_sizes(256))
+    rollouts = [gpu.Requests(gpu.LOADS[load], 2.5, seed) for seed in range(2)]
+    plain_s = sum(gpu.plain_seconds(requests, h100) for requests in rollouts)
+    adaptive = gpu.run(rollouts, h100, gpu.Product(h100, step_counts(7)))
+    assert errors.max() < 0.06
+    assert sum(adaptive[0]) < 1.03 * sum(gpu.run(rollouts, h100, gpu.Oracle(h100, 7))[0])
+    for seconds, saved_s in (adaptive, gpu.run(rollouts, h100, gpu.Fixed(3))):
+        assert saved_s == pytest.approx(plain_s - sum(seconds), rel=0.1)
+
+
+class Cpu:
+    """Each row costs as much as the last, and the timings are noisy."""
+
+    noise, overlaps = 0.1, False
+
+    def seconds(self, batch, context, steps):
+        draft = 0 if steps is None else (4 + 0.6 * batch) * max(1, steps)
+        return (48 + 5.2 * batch + 2.4 * batch * (1 + (steps or 0)) + draft) / 1e3, draft / 1e3
+
+
+@pytest.mark.parametrize("batch", [16, 64])
+def test_the_saving_is_right_over_rollouts_of_a_few_costly_steps(batch):
+    lengths = {0: 55, 0.5: 66, 0.9: 80, 1: 100}
+    rollouts = [gpu.Requests((lengths, batch), 3.4, seed) for seed in range(30)]
+    plain_s = sum(gpu.plain_seconds(requests, Cpu()) for requests in rollouts)
+    seconds, saved_s = gpu.run(rollouts, Cpu(), gpu.Product(Cpu(), step_counts(7, "cpu")))
+    assert saved_s == pytest.approx(plain_s - sum(seconds), rel=0.15)
+
+
+def test_a_rollouts_first_step_is_not_taken_for_a_stall():
+    meter = SavingsMeter()
+    for size in (1, 64):
+        for _ in range(5):
+            meter.add(dict.fromkeys(range(size), 0), float(size), 0.0, 4, 0)
+        assert meter.take().spent == 5 * size
+
+
+@pytest.mark.parametrize("turn_steps", [60, 7])
+def test_the_saving_is_that_of_the_slowest_episode(turn_steps):
+    """Two episodes of 120 tokens get 4 and 2 a step, and every step takes a second."""
+    meter = SavingsMeter()
+    for step in range(60):
+        fast = {("fast", step // (turn_steps + 4)): 3} if step < 30 else {}
+        meter.add(fast | {("slow", step // turn_steps): 1}, 1.0, 0.0, 4, 0)
+    assert meter.take() == pytest.approx((60, 120))
 
 
 @pytest.mark.contract
@@ -98,7 +170,7 @@ def test_an_engine_tries_each_count_and_its_output_does_not_change(
     speedups = adaptive.handshake().decode_stats.speedups
     assert (sorted(speedups[4]), speedups[4][0]) == ([0, 1, 2, 3], 1)
     assert adaptive.accept_length() == engine.accept_length()
-    assert engine.handshake().decode_stats is None
+    assert engine.handshake().decode_stats.speedups == {}
 
 
 @pytest.mark.contract
@@ -130,12 +202,10 @@ def test_a_gpus_upkeep_is_timed_by_events_that_are_read_later(monkeypatch):
             self.elapsed_time = lambda end: 250.0
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    trial, ordinary = plugin._Choice(1, 0, is_timed=True), plugin._Choice(1, 0, is_timed=False)
-    for chosen in (trial, ordinary):
-        monkeypatch.setattr(plugin, "_chosen", [chosen])
-        plugin._time_draft_extend(lambda _: calls.append("extend"), SimpleNamespace(device="cuda"))
-    assert calls == ["record", "extend", "record", "extend"]
-    assert (trial.upkeep_s(), ordinary.upkeep_s()) == (0.25, 0)
+    monkeypatch.setattr(plugin, "_running", step := plugin._Pass(None))
+    plugin._time_draft(lambda _: calls.append("extend"), SimpleNamespace(device="cuda"))
+    assert calls == ["record", "extend", "record"]
+    assert step.draft_s == 0.25
 
 
 def test_a_run_says_once_that_a_useless_draft_does_not_pay(qwen3, start_engine, join, tmp_path):
@@ -187,5 +257,5 @@ def test_the_placeholders_steps_are_not_held_against_a_distilled_draft(
 def test_the_estimate_is_of_the_whole_rollout(rollout_s, speedup):
     """Decoding took 10 s in place of 30, so without a draft the rollout would be 20 s longer."""
     stats = DecodeStats(speedups={}, spent_s=10, plain_s=30)
-    engine = SimpleNamespace(instance="one", decode_stats=stats)
-    assert SpeedupWatch().observe([engine], rollout_s) == (speedup, [])
+    engine = SimpleNamespace(instance="one", decode_stats=stats, draft=None)
+    assert SpeedupWatch().observe([engine], rollout_s) == (speedup, 20, [])

@@ -1,17 +1,17 @@
 """Draft trees: the engine's output, the grammar, the prediction and the monitor."""
 
-import asyncio
+from dataclasses import replace
 
 import pytest
+import torch
 
+from draft.accept import COUPLED, GREEDY
 from draft.drafting import Drafting
-from rollout import RolloutManager
-from rollout.settings import EvaluationSettings
 from sglang_bridge.counts import AcceptCounts
-from tests.support import patches, task
-from tests.support.episodes import PROMPTS, flat, log_prob_gaps
+from tests.support import patches
+from tests.support.engines import sync
+from tests.support.episodes import PROMPTS, flat, log_prob_gaps, play
 from tests.support.predictions import predicted_histogram
-from tests.support.runs import ROLLOUT
 from tests.support.sampling import sampling_p_value
 from tests.support.tiny import log_probs
 
@@ -33,35 +33,45 @@ def test_greedy_output_and_its_log_probs_are_those_without_a_tree(qwen3, tree, s
 
 
 @pytest.mark.contract
-def test_the_trainer_predicts_every_verify_step_of_a_tree(qwen3, tree):
-    prompts, length = qwen3.prompts(8), 40
-    sampling = {"temperature": 1.5, "max_new_tokens": length, "ignore_eos": True}
+def test_the_trainer_predicts_every_verify_step_of_a_greedy_tree(qwen3, tree):
+    prompts, length, draft = qwen3.prompts(8), 40, qwen3.load_draft()
+    head = draft.weights["lm_head.weight"]  # which errs, or a chain would do as well
+    torch.manual_seed(0)
+    head = head + 2 * head.std() * torch.randn_like(head)
+    sync(tree, draft=(draft := replace(draft, weights={**draft.weights, "lm_head.weight": head})))
+    sampling = {"temperature": 0, "max_new_tokens": length, "ignore_eos": True}
     replies = tree.generate(prompts, **sampling)
     texts = [reply.tokens for reply in replies]
     predicted, as_chain = (
-        sum(predicted_histogram(qwen3, qwen3.load_draft(), drafting, prompts, texts, length))
+        sum(predicted_histogram(qwen3, draft, drafting, prompts, texts, length))
         for drafting in (Drafting(4, 3, 10), Drafting(4))
     )
     assert AcceptCounts.total(reply.counts for reply in replies).verify_steps == predicted
     assert predicted < 0.95 * as_chain
 
 
-# Sampled reasoning may never end, and the oldest xgrammar cannot cut it short.
-UNLIMITED = {"max_reasoning_chars": None}
+@pytest.mark.sglang("takes_proposals")
+def test_it_predicts_a_coupled_tree_on_average(qwen3, tree):
+    prompts, sampling = qwen3.prompts(16), {"temperature": 2.0, "max_new_tokens": 64}
+    replies = [
+        tree.generate([prompt], sampling_seed=seed, ignore_eos=True, **sampling)[0]
+        for seed, prompt in enumerate(prompts)
+    ]
+    texts, draft = [reply.tokens for reply in replies], qwen3.load_draft()
+    coupled, greedy = (
+        sum(predicted_histogram(qwen3, draft, Drafting(4, 3, 10, rule), prompts, texts, 64, 2.0))
+        for rule in (COUPLED, GREEDY)
+    )
+    steps = AcceptCounts.total(reply.counts for reply in replies).verify_steps
+    # It draws other noise, and overlooks the tokens that it cannot propose, which are many here.
+    assert coupled == pytest.approx(steps, rel=0.1)
+    assert greedy > 1.25 * steps
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        pytest.param({}, id="sampled reasoning"),
-        pytest.param(UNLIMITED | {"temperature": 0}, id="greedy", marks=pytest.mark.contract),
-        pytest.param(UNLIMITED | {"reasoning": "none"}, id="sampled", marks=pytest.mark.contract),
-    ],
-)
-def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree, options):
-    settings = EvaluationSettings(**ROLLOUT | options)
-    manager = RolloutManager(qwen3.model, settings, reward=task.reward, tools=[task.add])
-    episodes, policy = flat(asyncio.run(manager.rollout([tree.url], PROMPTS))), qwen3.load()
+@pytest.mark.contract
+def test_calls_are_valid_and_their_log_probs_agree_under_a_tree(qwen3, tree):
+    # The oldest xgrammar cannot limit reasoning.
+    episodes, policy = flat(play(tree, max_reasoning_chars=None)), qwen3.load()
     assert [[call.valid for call in episode.tool_calls] for episode in episodes] == [[True]] * 12
     assert max(log_prob_gaps(policy, episode)[0].max() for episode in episodes) < 1e-3
 

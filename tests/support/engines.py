@@ -9,11 +9,12 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from draft.kinds import MTP
+from draft.kinds import DEFAULT, MTP
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import NoAnswerError
 from sglang_bridge.launch.process import EngineProcess, spawn_server
 from sglang_bridge.launch.spec import EngineSpec
+from sglang_bridge.lossy_flags import flags_allow_rejection
 from sglang_bridge.probe import Probe, reading
 from specroll.config.settings import DraftingSettings
 from tests.support import needs
@@ -28,7 +29,7 @@ ADMIN_KEY = "key-for-these-tests"
 class Engine:
     """`setup` is called in the engine's process before SGLang starts.
 
-    `spec` has fields of `EngineSpec`, and settings of the `engine` section that say how to draft.
+    `spec` has fields of `EngineSpec`, `lookup`, and the `engine` settings that say how to draft.
     """
 
     def __init__(self, tiny, log, *, plugin=True, setup=None, port=0, mtp=False, **spec):
@@ -36,9 +37,11 @@ class Engine:
         started = time.monotonic()
         spec = {"model": tiny.model, "draft": tiny.draft, "device": "cpu", "seed": 0} | spec
         drafting = {name: spec.pop(name) for name in DraftingSettings.model_fields if name in spec}
-        spec = {"drafting": DraftingSettings(**drafting).drafting} | spec
-        if mtp:
-            spec["kind"] = MTP
+        spec["reproducible"] = drafting.get("reproducible", False)
+        spec.setdefault("kind", MTP if mtp else DEFAULT)
+        may_sample = plugin and flags_allow_rejection(spec.get("extra_flags", ()))
+        wanted = {"lookup": spec.pop("lookup", True), "may_sample": may_sample}
+        spec.setdefault("drafting", DraftingSettings(**drafting).drafting(spec["kind"], **wanted))
         self.spec = EngineSpec(**{"admin_key": ADMIN_KEY} | spec)
         self.tiny = tiny
         self.log = log

@@ -22,8 +22,9 @@ def manager_for(model, reward=task.reward, tools=(task.add,), **settings):
     return RolloutManager(model, RolloutSettings(**ROLLOUT | settings), reward=reward, tools=tools)
 
 
-def play(engine, prompts=PROMPTS, **options):
-    return asyncio.run(manager_for(engine.tiny.model, **options).rollout([engine.url], prompts))
+def play(engine, prompts=PROMPTS, *, seed=0, others=(), **options):
+    manager = manager_for(engine.tiny.model, **options)
+    return asyncio.run(manager.rollout([engine.url, *others], prompts, seed=seed))
 
 
 def flat(groups):

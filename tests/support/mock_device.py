@@ -130,6 +130,11 @@ def _registered():
         with _Factories(), _Literals():
             run(thread)
 
+    class OnHost(torch.Generator):  # where the device's values really are
+        def __new__(cls, device=None):
+            return super().__new__(cls)
+
+    torch.Generator = OnHost
     torch.optim.AdamW.__init__, threading.Thread.run = unfused, run_with_modes
     with _Factories(), _Literals():
         yield torch.device(NAME, 0)

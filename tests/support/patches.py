@@ -12,10 +12,26 @@ def unset_staging_dir():
     del os.environ["SPECROLL_STAGING_DIR"]
 
 
-def sample_greedily():
+def verify_as_on_a_gpu():
+    """Under coupled sampling, the plugin then draws for all nodes at once."""
     from sglang_bridge.cpu import sampling
 
     sampling.HOOKS.clear()
+
+
+def allow_deterministic_inference():
+    """A CPU has none of its kernels."""
+    from sglang.srt import batch_invariant_ops, server_args
+
+    batch_invariant_ops.enable_batch_invariant_mode = lambda: None
+    server_args.DETERMINISTIC_ATTENTION_BACKEND_CHOICES.append("torch_native")
+
+
+def sample_greedily():
+    from sglang_bridge.plugin import coupling
+
+    verify_as_on_a_gpu()
+    del coupling.SPARABLE_HOOKS["speculative.eagle_utils.verify_tree_greedy_func"]
 
 
 def resample_from_the_target():
@@ -23,6 +39,34 @@ def resample_from_the_target():
     from sglang_bridge.cpu import sampling
 
     sampling._residual = lambda target, draft: target
+
+
+def misreport_the_proposal():
+    """The draft takes its likeliest tokens, and verification is told that it sampled them."""
+    from sglang_bridge import proposer
+
+    proposer.draw = lambda probs, noise, is_greedy: probs.argmax(1)
+
+
+def break_the_proposal():
+    """As an op would that is wrong on some device."""
+    from sglang_bridge import proposer
+
+    proposer.propose = lambda *arguments: None
+
+
+def lose_a_hook_of_the_proposal():
+    from sglang_bridge.plugin import proposals
+
+    proposals.SPARABLE_HOOKS["speculative.eagle_worker_v2.EagleDraftWorker.moved"] = print
+
+
+def sample_too_hot():
+    """The log-probs are still those of the right temperature."""
+    from sglang_bridge.cpu import sampling
+
+    truncated = sampling._truncated
+    sampling._truncated = lambda probs, *limits: truncated((probs.log() / 1.5).softmax(0), *limits)
 
 
 def pose_as_old_sglang():
@@ -189,3 +233,9 @@ def repack_a_projection():
             layer.weight.data.copy_(layer.weight.data.T.clone())
 
     Method.process_weights_after_loading = repack
+
+
+def retract_often():
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 5

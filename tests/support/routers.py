@@ -1,7 +1,6 @@
 """The stock sglang-router, on loopback."""
 
 import asyncio
-import socket
 import subprocess
 import sys
 import time
@@ -9,27 +8,28 @@ from contextlib import contextmanager, suppress
 
 from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
+from sglang_bridge.launch.ports import reserve_ports
 
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
+HOST = "127.0.0.1"
 
 
 @contextmanager
 def router_for(engines, *, disaggregated=False):
     """With `disaggregated`, the two engines are registered for prefill and for decode."""
-    port, urls = _free_port(), [engine.url for engine in engines]
-    flags = ["--host", "127.0.0.1", "--port", port, "--policy", "round_robin"]
+    (port, held), (metrics_port, also_held) = reserve_ports(HOST, 0), reserve_ports(HOST, 0)
+    urls = [engine.url for engine in engines]
+    flags = ["--host", HOST, "--port", str(port), "--policy", "round_robin"]
     if disaggregated:
         flags += ["--pd-disaggregation", "--prefill", urls[0], "--decode", urls[1]]
     else:
         flags += ["--worker-urls", *urls]
-    flags += ["--prometheus-host", "127.0.0.1", "--prometheus-port", _free_port()]
-    with subprocess.Popen([sys.executable, "-m", "sglang_router.launch_router", *flags]) as process:
-        client = EngineClient(f"http://127.0.0.1:{port}")
+    flags += ["--prometheus-host", HOST, "--prometheus-port", str(metrics_port)]
+    command = [sys.executable, "-m", "sglang_router.launch_router", *flags]
+    with held, also_held, subprocess.Popen(command) as process:
+        client = EngineClient(f"http://{HOST}:{port}")
         try:
-            while process.poll() is None:
+            while True:
+                assert process.poll() is None, "The router has exited."
                 with suppress(EngineError):
                     if len(asyncio.run(client.get("workers"))["workers"]) == len(urls):
                         if not disaggregated:

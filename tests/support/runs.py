@@ -29,6 +29,7 @@ METRIC_KEYS = {
     "spec/accept_length_min",
     "spec/probe_accept_length",
     "spec/expected_accept_length",
+    "spec/probe_lag",
     "spec/accept_rate_pos/1",
     "spec/accept_rate_pos/2",
     "spec/accept_rate_pos/3",
@@ -40,6 +41,7 @@ METRIC_KEYS = {
     "draft/loss",
     "draft/accept_length_greedy",
     "draft/accept_length_rejection",
+    "draft/accept_length_coupled",
     "draft/lag",
     "draft/captured_tokens",
     "draft/updates",
@@ -49,6 +51,7 @@ METRIC_KEYS = {
     "draft/vocab_coverage",
     "tools/valid_call_rate",
     "train/logprob_gap",
+    "train/sampling_bias",
     "spec/off_share",
     *(f"time/{phase}_s" for phase in ("rollout", "train", "draft", "sync", "checks")),
     "health/alarms",
@@ -66,10 +69,29 @@ ROLLOUT = {
 }
 
 
+SAVINGS_KEYS = {
+    f"spec/{key}"
+    for key in (
+        "estimated_speedup",
+        "net_saved_s",
+        "net_saved_total_s",
+        "rollout_saved_s",
+        "overhead_s",
+    )
+}
+BREAK_EVEN = {"spec/break_even_step"}
+"""Whether a run logs it depends on the machine's speed."""
+
+
 def metric_keys(engines):
-    own = {key for key in METRIC_KEYS if key.startswith("spec/")} - {"spec/accept_length_min"}
+    own = {key for key in METRIC_KEYS if key.startswith("spec/")}
+    own -= {"spec/accept_length_min", "spec/probe_lag"}
     own |= {"sync/verified_engines", "sync/pause_s"}
-    return METRIC_KEYS | {f"engine/{number}/{key}" for number in range(engines) for key in own}
+    return (
+        METRIC_KEYS
+        | SAVINGS_KEYS
+        | {f"engine/{number}/{key}" for number in range(engines) for key in own}
+    )
 
 
 def write_config(folder, tiny):

@@ -13,13 +13,14 @@ def uniformity(quantiles, bins):
     return chisquare(np.histogram(np.minimum(quantiles, 1), bins=bins, range=(0, 1))[0]).pvalue
 
 
-def sampling_p_value(engine, temperature, top_k=-1, requests=10, **limits):
+def sampling_p_value(engine, temperature, top_k=-1, requests=10, is_seeded=False, **limits):
     """Each token's randomised quantile under Hugging Face's distribution must be uniform."""
     model, jitter = engine.tiny.load(), np.random.default_rng(0)
     quantiles, open_choices, counts = [], [], []
     sampling = {"temperature": temperature, "top_k": top_k, "max_new_tokens": 64, **limits}
     # One at a time, so that the engine's seed alone decides the draws.
-    for prompt in engine.tiny.prompts(requests):
+    for seed, prompt in enumerate(engine.tiny.prompts(requests)):
+        sampling["sampling_seed"] = seed if is_seeded else None
         (reply,) = engine.generate([prompt], ignore_eos=True, **sampling)
         counts.append(reply.counts)
         logits = sampled_logits(model, prompt, reply.tokens).double() / temperature

@@ -62,6 +62,8 @@ class StockClient:
 
     def send_flattened(self, tensors, **fields):
         metadata, start = [], 0
+        # Wider types first, since SGLang cannot read one that is not aligned.
+        tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))
         for name, t in tensors.items():
             span = {"start_idx": start, "end_idx": start + t.nbytes, "numel": t.nbytes}
             metadata.append(SimpleNamespace(name=name, shape=t.shape, dtype=t.dtype, **span))

@@ -27,7 +27,8 @@ from tests.support.tiny import perturb
 
 def server_at(url, leftovers):
     port = str(urlsplit(url).port)
-    (server,) = (p for p in leftovers.engine_processes() if port in p.cmdline())
+    alike = [process for process in leftovers.engine_processes() if port in process.cmdline()]
+    (server,) = (process for process in alike if process.parent() not in alike)  # and not a fork
     return server
 
 

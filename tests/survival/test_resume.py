@@ -33,11 +33,9 @@ def train_on(url, config, out, marker):
 
 
 @pytest.mark.soak
-def test_a_driver_that_is_killed_again_and_again_loses_and_repeats_nothing(
-    qwen3, shared_engine, tmp_path
-):
+def test_a_driver_that_is_killed_again_and_again_loses_and_repeats_nothing(qwen3, engine, tmp_path):
     config = load_config(write_config(tmp_path, qwen3), [f"steps={STEPS}", "checkpoint.keep=1"])
-    engine, out, marker = shared_engine(qwen3), tmp_path / "run", tmp_path / "started"
+    out, marker = tmp_path / "run", tmp_path / "started"
     rng, kills = random.Random(0), 0
 
     def progress():
@@ -88,8 +86,8 @@ def constant(episode):
     return 1.0
 
 
-def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, shared_engine, join, tmp_path):
-    engine, policy = shared_engine(qwen3), qwen3.load()
+def test_a_resumed_session_is_as_at_its_checkpoint(qwen3, engine, join, tmp_path):
+    policy = qwen3.load()
     with_new_map(qwen3.load_draft()).save(tmp_path / "draft")
     draft = f"draft.path={tmp_path}/draft"
     with join(engine, draft, policy=policy, reward=constant, resume=True) as session:
@@ -134,9 +132,9 @@ def small_disk(tmp_path):
 @pytest.mark.root
 @pytest.mark.parametrize("room", [0, 2**20, 3 * 2**20])
 def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_whole(
-    qwen3, shared_engine, join, small_disk, tmp_path, room
+    qwen3, engine, join, small_disk, tmp_path, room
 ):
-    engine, settings = shared_engine(qwen3), ("checkpoint.keep=1", "wandb.mode=disabled")
+    settings = ("checkpoint.keep=1", "wandb.mode=disabled")
     learner = grpo.Learner(load_config(write_config(tmp_path, qwen3)), PROMPTS)
     with join(engine, *settings, policy=learner.policy, reward=constant) as session:
         grpo.iterate(session, learner)

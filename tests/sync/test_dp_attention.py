@@ -82,6 +82,21 @@ def test_an_episode_stays_on_its_rank(engine, qwen3, monkeypatch):
     assert sorted(used) == [0, 0, 0, 1, 1]
 
 
+@pytest.mark.sglang("has_cpu_speculation")
+def test_ranks_agree_on_a_depth_even_while_one_is_idle(engine, start_engine, qwen3):
+    adaptive = start_engine(qwen3, tensor_parallel=2, extra_flags=dp_flags(), adaptive_steps=True)
+    options = {"temperature": 0, "max_new_tokens": 48, "ignore_eos": True}
+    for count, rank in ((1, 1), (5, None), (2, 0)):
+        own, fixed = (
+            e.generate(qwen3.prompts(count), dp_rank=rank, **options) for e in (adaptive, engine)
+        )
+        assert [reply.tokens for reply in own] == [reply.tokens for reply in fixed]
+        assert any(reply.counts.idle_steps for reply in own) or count != 1
+    assert adaptive.accept_length() == engine.accept_length()  # a probe on one rank pins both
+    for handshake, adapts in ((adaptive.handshake(), True), (engine.handshake(), False)):
+        assert (handshake.draft.adapts, handshake.decode_stats.plain_s > 0) == (adapts, True)
+
+
 def test_ranks_that_take_control_requests_apart_are_refused(start_engine, qwen3):
     flags = (*dp_flags(), "--enable-dp-attention-local-control-broadcast")
     engine = start_engine(qwen3, tensor_parallel=2, extra_flags=flags)

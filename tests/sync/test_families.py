@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 
 from specroll_core.sglang_models import is_native
 from tests.support import patches
@@ -33,8 +34,8 @@ def differences(engine, model):
 
 
 def generates_as_transformers(family):
-    if family == "granitemoehybrid":  # SGLang 0.5.15 differs even with the weights that it loaded
-        return not version("sglang").startswith("0.5.15")
+    if family == "granitemoehybrid":  # older SGLangs add the last residual twice
+        return Version(version("sglang")) >= Version("0.5.22")
     return family != "gemma2"  # the CPU engine has no logit cap
 
 

@@ -259,8 +259,10 @@ def test_an_iterator_that_fails_midway_leaves_no_half_updated_engine_serving(eng
     engine.assert_serves_nothing()
 
 
-def test_the_engine_lets_go_of_staged_files(sharded):
+def test_the_engine_keeps_staged_files_mapped_until_they_are_deleted(sharded):
     weights = WeightSync([sharded.url], transport="file")
     verdicts(weights, target=perturb(sharded.tiny.load()))
     maps = [Path(f"/proc/{process.pid}/maps") for process in sharded.children()]
+    assert sum("/push-" in file.read_text() for file in maps) == 2
+    weights.close()
     assert eventually(lambda: not any("/push-" in file.read_text() for file in maps))

@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+import tempfile
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from sglang_bridge.environment import variables_set
+from sglang_bridge.environment import SHARED_MEMORY, variables_set
 from sglang_bridge.protocol import JoinGroup, Rank, Shard
 from sglang_bridge.weights import broadcast, packing
 from sglang_bridge.weights.tensors import specs_of
@@ -111,23 +113,43 @@ def test_tensors_of_any_dtype_come_out_of_one_buffer_or_file(tmp_path):
     unpacked = packing.views(packing.pack(tensors, torch.device("cpu")), specs_of(tensors))
     torch.testing.assert_close(unpacked, tensors, rtol=0, atol=0)
 
-    packing.write_file(path := tmp_path / "bucket", {"earlier": torch.ones(9000)})
-    packing.write_file(path, tensors)
-    torch.testing.assert_close(packing.map_file(path), tensors, rtol=0, atol=0)
+    writer, reader = (packing.StagedFile(path := tmp_path / "bucket") for _ in range(2))
+    writer.write({"earlier": torch.ones(9000)})
+    writer.write(tensors)
+    torch.testing.assert_close(reader.read(), tensors, rtol=0, atol=0)
     path.write_bytes(path.read_bytes()[:-300])
     with pytest.raises(ValueError, match="cannot be read as staged weights"):
-        packing.map_file(path)
+        reader.read()
+
+
+def test_a_file_that_stays_mapped_shows_each_new_bucket():
+    with tempfile.TemporaryDirectory(dir=SHARED_MEMORY) as folder:
+        path = Path(folder, "bucket")
+        writer, reader = packing.StagedFile(path), packing.StagedFile(path)
+
+        def round_trip(size=9000):
+            writer.write(sent := {"w": torch.rand(size), "b": torch.rand(3, 5).t()})
+            torch.testing.assert_close(found := reader.read(), sent, rtol=0, atol=0)
+            return found["w"]
+
+        first = round_trip()
+        assert round_trip().data_ptr() == first.data_ptr()
+        round_trip().add_(1)  # as some of SGLang's loaders do
+        round_trip()
+        path.unlink()
+        for size in (9000, 9000, 100, 100, 9000):
+            round_trip(size)
 
 
 def test_a_delta_is_found_under_deterministic_algorithms(request):
     old = torch.zeros(64, dtype=torch.int16)
     copy = _Copy(
-        [Shard(name="w", full_shape=(64,), dtype="bfloat16", dim=0, start=0, stop=64)], old
+        [Shard(name="w", full_shape=(64,), dtype="bfloat16", dim=0, start=0, stop=64)], [old]
     )
     new = old.index_fill(0, torch.tensor([5]), 9)
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(True)
-    assert [copy.replace(new).positions.tolist() for _ in range(2)] == [[5], []]
+    assert [copy.replace([new]).positions.tolist() for _ in range(2)] == [[5], []]
 
 
 @pytest.fixture(scope="module")

@@ -91,3 +91,12 @@ def test_a_session_restores_layers_that_an_offload_lost(start_engine, tmp_path):
     (event,) = (one for one in events if one["name"] in ("draft-lost", "draft-overwritten"))
     assert (event["repaired"], engine.weight_digests()["draft"]) == (True, layers)
     engine.assert_serves(policy)
+
+
+@pytest.mark.sglang("has_cpu_speculation")
+def test_layers_that_guess_nothing_are_turned_down(start_engine, tmp_path):
+    tiny, options = mtp_checkpoint(tmp_path, "glm4_moe"), {"temperature": 0, "ignore_eos": True}
+    engine = start_engine(tiny, mtp=True, lookup=False, adaptive_steps=True)
+    (reply,) = engine.generate([[5, 6, 7]], max_new_tokens=96, **options)
+    assert reply.counts.off_share > 0.5
+    engine.assert_serves(tiny.load())

@@ -19,7 +19,7 @@ from sglang_bridge.client import EngineClient
 from sglang_bridge.errors import EngineError
 from sglang_bridge.launch.reaper import ProcessReaper
 from sglang_bridge.protocol import Done, Role, StagedFiles, WeightBucket
-from sglang_bridge.weights import packing
+from sglang_bridge.weights.packing import StagedFile
 from sglang_bridge.weights.tensors import Tensors
 from weight_sync.transports.base import LoadBucket
 
@@ -39,6 +39,7 @@ class Staging:
         self._remove: weakref.finalize[[], Staging] | None = None
         self._counts: Counter[Role] = Counter()
         self._copies: list[Path] = []
+        self._files: dict[Path, StagedFile] = {}
 
     def begin(self, engine_folders: Iterable[Path]) -> None:
         """Prepares for a sync of the engines that have these staging folders."""
@@ -75,6 +76,7 @@ class Staging:
                 if copy.stat().st_dev == path.parent.stat().st_dev:
                     if not (path.exists() and path.samefile(copy)):
                         path.unlink(missing_ok=True)
+                        self._files.pop(path, None)
                         os.link(copy, path)
                     return True
         return False
@@ -85,7 +87,7 @@ class Staging:
         path = folder / f"{role}-{self._counts[role]}"
         if not self._link(path):
             try:
-                packing.write_file(path, bucket)
+                self._files.setdefault(path, StagedFile(path)).write(bucket)
             except OSError as error:
                 raise EngineError(
                     f"Cannot write {path}: {error}. Check its space and rights."
@@ -97,7 +99,7 @@ class Staging:
         """Removes the staged files."""
         if self._remove:
             self._remove()
-        self._folders = set()
+        self._folders, self._files = set(), {}
 
 
 @dataclass

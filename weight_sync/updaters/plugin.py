@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 import uuid
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -64,6 +65,7 @@ class PluginUpdater(Updater):
         handshake: Handshake,
         before: WeightDigests,
         roles: Collection[Role],
+        digest_s: float,
     ) -> None:
         super().__init__(engine, {role: engine.layouts[role] for role in roles})
         self.served = handshake.served
@@ -74,7 +76,7 @@ class PluginUpdater(Updater):
         self._push_id = uuid.uuid4().hex
         self._transport_name: TransportName | None = None
         self._transport: Transport | None = None
-        self._sent_bytes = 0
+        self._digest_s, self._sent_bytes, self._draft_s = digest_s, 0, 0.0
         self._sent: set[Role] = set()
         self._version: str | None = None
 
@@ -111,6 +113,7 @@ class PluginUpdater(Updater):
             raise EngineError(f"{client.url} does not hold the last target. Sync that too.")
         if handshake.digests_draft("in_target"):
             roles = [*roles, "draft"]
+        started = time.perf_counter()
         # A target that another client looks after, as slime does, is not digested.
         before = await client.weight_digests(list({*roles, *engine.verified, "draft"}))
         if handshake.digests_draft("own"):
@@ -122,7 +125,7 @@ class PluginUpdater(Updater):
                 f"Another client is pushing to {client.url}, or died while it was. Wait for it to "
                 "resume the engine, or sync a target too."
             )
-        return cls(engine, handshake, before, roles)
+        return cls(engine, handshake, before, roles, time.perf_counter() - started)
 
     def _is_known(self, role: Role) -> bool:
         """Returns whether the digests from the handshake say all about a model."""
@@ -231,7 +234,10 @@ class PluginUpdater(Updater):
         assert self._transport
         self._sent.add(role)
         self._sent_bytes += sum(tensor.nbytes for tensor in bucket.values())
+        started = time.perf_counter()
         await self._transport.send(role, bucket, self._update_weights)
+        if role == "draft":
+            self._draft_s += time.perf_counter() - started
 
     def _drift(self, role: Role) -> Drift | None:
         """Returns how a model changed between its last successful sync and this handshake."""
@@ -312,6 +318,8 @@ class PluginUpdater(Updater):
             had_stale_cache=self._before.stale_cache,
             synced_draft="draft" in self._wanted,
             sent_bytes=self._sent_bytes,
+            # What was sent is digested once more, and a draft is loaded as well as sent.
+            overhead_s=self._digest_s * (1 + ("target" in self._sent)) + 2 * self._draft_s,
         )
         transport = self._transport_name if self._sent else None
         if fault:

@@ -17,6 +17,7 @@ from draft.eagle3.formats.findings import CONVERT, OTHER_DRAFT, Findings
 from draft.eagle3.model import Eagle3
 from specroll_core.errors import DraftError
 from specroll_core.model_config import EMBEDDING, HEAD, context_length
+from specroll_core.proposal import GATE_TENSOR
 from specroll_core.target_folder import TargetFolder
 from specroll_core.weight_files import map_any_format, read_config
 
@@ -76,7 +77,7 @@ def _check_tensors(
     expected = Eagle3.shapes(config)
     for name in sorted(expected.keys() | weights.keys()):
         if name not in weights:
-            if name != HEAD or not uses_target_head:
+            if name != GATE_TENSOR and (name != HEAD or not uses_target_head):
                 findings.fatal(f"{name} is missing, and SGLang would leave it unset", _EXPORT_AGAIN)
         elif name not in expected:
             findings.fatal(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draft.eagle3.config import ARCHITECTURE, AUX_KEY, default_layers
 from draft.eagle3.formats.findings import Findings
-from specroll_core.model_config import dtype_of, rope_of
+from specroll_core.model_config import dtype_of, rope_of, window_in
 
 _RENAMES = {
     r"^model\.": "",
@@ -25,7 +25,6 @@ _FIXED = {
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
     "parallel_draft_step": 1,
-    "use_sliding_window": False,
     "hidden_act": "silu",
 }
 _TRAIN_ANOTHER = "Use another draft, or make one with `specroll draft train`."
@@ -55,8 +54,11 @@ def _refuse_other_networks(options: dict[str, Any], findings: Findings) -> None:
                 "no renaming would be faithful",
                 _TRAIN_ANOTHER,
             )
-    if "sliding_attention" in (options.get("layer_types") or ()):
-        findings.fatal("It has a sliding window, which SGLang would ignore", _TRAIN_ANOTHER)
+    if window_in(options) and len(set(options.get("layer_types") or ())) > 1:
+        findings.fatal(
+            "Only some of its layers have a sliding window, and SGLang gives one to all or none",
+            _TRAIN_ANOTHER,
+        )
     rope = options.get("rope_parameters") or {}
     if (options.get("partial_rotary_factor") or rope.get("partial_rotary_factor") or 1) != 1:
         findings.fatal(
@@ -123,9 +125,15 @@ def declared(raw: dict[str, Any], depth: int | None, findings: Findings) -> dict
             "It has norm_before_residual, which SGLang alone would silently ignore",
             "Install specroll beside SGLang, for its plugin. specroll's own engines have that.",
         )
+    if type(window := window_in(options)) is int:
+        findings.note(
+            f"It has a sliding window of {window}, which SGLang does not read from its config",
+            f"Start SGLang with --speculative-draft-window-size {window - 1}, as specroll does.",
+        )
     _refuse_other_networks(options, findings)
     theta, scaling = rope_of(options)
     return options | {
+        "sliding_window": window,
         "rope_theta": theta,
         "rope_scaling": scaling,
         "fc_norm": bool(options.get("fc_norm") or options.get("use_aux_norm")),

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from types import NoneType
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +26,20 @@ _MAX_ALTERNATIVES = 256
 @dataclass(frozen=True)
 class Constant:
     value: Any
+
+    @property
+    def type(self) -> str:
+        kinds = {dict: "object", list: "array", str: "string", bool: "boolean", NoneType: "null"}
+        return kinds.get(type(self.value), "number")
+
+    @property
+    def shape(self) -> "Shape":
+        """A list or an object, as a shape whose members are constants."""
+        if isinstance(self.value, list):
+            return Shape("array", [{"prefixItems": [{"const": one} for one in self.value]}])
+        properties = {name: {"const": value} for name, value in self.value.items()}
+        fixed = {"properties": properties, "required": list(properties)}
+        return Shape("object", [fixed | {"additionalProperties": False}])
 
 
 @dataclass(frozen=True)
@@ -150,6 +165,12 @@ class Shapes:
         if len(found) > _MAX_ALTERNATIVES:
             found = list(self._conjunctions(schemas, (), branches=False))
         return [shape for parts in found for shape in self._of_parts(parts)]
+
+    def objects(self) -> Iterator[Shape]:
+        """Yields the alternatives of `root` that are objects, as a tool's arguments must be."""
+        for shape in self.of((self._root,)):
+            if shape.type == "object":
+                yield shape.shape if isinstance(shape, Constant) else shape
 
 
 def key_of(schemas: Schemas) -> str:

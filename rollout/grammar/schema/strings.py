@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import groupby
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-from rollout.grammar.nodes import Chars, Form, OneOf, Repeated, any_of
+from rollout.grammar.nodes import Chars, Form, Lexeme, OneOf, Repeated, any_of
 
 Ranges = tuple[tuple[int, int], ...]
 Spelling = Callable[[Ranges], Form]
@@ -69,10 +70,35 @@ def in_json(ranges: Ranges) -> Form:
         escapes = OneOf((Chars(ranges_of('"\\/bfnrt')), ("u", _any_unicode_escape())))
         return Chars(without(ANY, _NEED_ESCAPES), ("\\", escapes))
     codes = (code for low, high in _NEED_ESCAPES for code in range(low, high + 1))
-    escaped = [json.dumps(chr(code))[1:-1] for code in codes if _has(ranges, code)]
+    spelled = sorted(json.dumps(chr(code))[1:-1] for code in codes if _has(ranges, code))
+    # Grouped, since llguidance limits a grammar's size, and each letter of each key has these.
+    escaped = [
+        (start, Chars(ranges_of(one[-1] for one in alike)))
+        for start, alike in groupby(spelled, lambda one: one[:-1])
+    ]
     if plain := without(ranges, _NEED_ESCAPES):
         return Chars(plain, any_of(escaped) or None)
     return any_of(escaped)
+
+
+@cache
+def in_python(quote: str) -> Spelling:
+    """Returns the `Spelling` between Python's quotes. Some templates leave line breaks raw."""
+
+    def spell(ranges: Ranges) -> Form:
+        plain = without(ranges, ranges_of(f"{quote}\\"))
+        if ranges == ANY:
+            return Chars(plain, ("\\", Chars(ANY)))
+        letters = {quote: quote, "\\": "\\", "\n": "n", "\r": "r", "\t": "t"}
+        escaped = any_of(f"\\{one}" for char, one in letters.items() if _has(ranges, ord(char)))
+        return Chars(plain, escaped or None) if plain else escaped
+
+    return spell
+
+
+def key_before(ends: str, taken: Iterable[str]) -> Form:
+    """Returns the unquoted keys that are not `taken`, and have none of the characters `ends`."""
+    return Lexeme(other_than([*taken, ""], Chars, without(ANY, ranges_of(f"\n{ends}"))))
 
 
 def raw_before(end: str) -> Spelling:

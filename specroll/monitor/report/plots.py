@@ -12,6 +12,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from rollout.metrics import EVALUATION_PATTERN, HELD_OUT_REWARD_PATTERN
+from specroll.monitor.ledger import NET_KEY, OVERHEAD_KEY, SAVED_KEY, TOTAL_KEY
+
 Rows = Sequence[Mapping[str, Any]]
 
 STEP = "rollout/step"
@@ -30,18 +33,30 @@ _MAX_POINTS, _MAX_OWN_PLOTS, _MAX_LINES = 400, 24, 8
 _SPECROLLS = re.compile(
     r"(spec|sync|draft|health|engine|tools|eval)/.*|time/(rollout|train|draft|sync|checks|eval)_s"
     r"|rollout/(step|reward(_std|_min)?|scores/.*|(failed_)?episodes|tokens_per_s|response_length"
-    r"|truncated_share|equal_groups_share|turns|staleness)|train/logprob_gap"
+    r"|truncated_share|equal_groups_share|turns|staleness)|train/(logprob_gap|sampling_bias)"
 )
 # Each plot's unit, and its lines: a key's pattern with a label, in which \1 is what that matched.
+_SAVING_PLOTS = {
+    "Net time saved so far": ("seconds", {TOTAL_KEY: "total"}),
+    "Time saved and spent": (
+        "seconds per iteration",
+        {NET_KEY: "net", SAVED_KEY: "saved in rollouts", OVERHEAD_KEY: "spent by specroll"},
+    ),
+    "Speed-up of rollouts": ("times", {"spec/estimated_speedup": "estimate"}),
+    "Steps that drafted nothing": ("share", {"spec/off_share": "all engines"}),
+}
 _POLICY_PLOTS = {
     "Reward": (
         "reward",
-        {"rollout/reward": "mean", "rollout/reward_std": "spread", "eval/([^/]+)/reward": r"\1"},
+        {"rollout/reward": "mean", "rollout/reward_std": "spread", HELD_OUT_REWARD_PATTERN: r"\1"},
     ),
-    "Scores": ("mean", {"rollout/scores/(.*)": r"\1", "eval/([^/]+)/scores/(.*)": r"\1: \2"}),
+    "Scores": (
+        "mean",
+        {"rollout/scores/(.*)": r"\1", f"{EVALUATION_PATTERN}/scores/(.*)": r"\1: \2"},
+    ),
     "Response length": (
         "sampled tokens",
-        {"rollout/response_length": "mean", "eval/([^/]+)/response_length": r"\1"},
+        {"rollout/response_length": "mean", f"{EVALUATION_PATTERN}/response_length": r"\1"},
     ),
     "Turns": ("per episode", {"rollout/turns": "mean"}),
     "Truncated episodes and equal groups": (
@@ -50,9 +65,10 @@ _POLICY_PLOTS = {
     ),
     "Failed episodes": (
         "per iteration",
-        {"rollout/failed_episodes": "training", "eval/([^/]+)/failed_episodes": r"\1"},
+        {"rollout/failed_episodes": "training", f"{EVALUATION_PATTERN}/failed_episodes": r"\1"},
     ),
     "Log-prob gap": ("per token", {"train/logprob_gap": "trainer against engines"}),
+    "Sampling bias": ("standard errors", {"train/sampling_bias": "surprisal less entropy"}),
     "Tool calls": (
         "per iteration",
         {"tools/(.*)/calls": r"\1", "tools/(.*)/errors": r"\1 errors"},
@@ -124,6 +140,13 @@ def _lines(
     axes.set_ylabel(unit)
 
 
+def _around_zero(
+    rows: Rows, keys: Sequence[str], unit: str, labels: Mapping[str, str], axes: Any
+) -> None:
+    _lines(rows, keys, unit, labels, axes)
+    axes.axhline(0, color="k", linewidth=0.8)
+
+
 def _time(axes: Any, rows: Rows) -> None:
     bottom, steps = [0.0] * len(rows), _series(rows, STEP)
     edges = [*(step - 0.5 for step in steps), *(step + 0.5 for step in steps[-1:])]
@@ -158,6 +181,7 @@ def draw_plots(rows: Rows, alarm_steps: Collection[float]) -> dict[str, dict[str
     own = [key for key in keys if not _SPECROLLS.fullmatch(key)][:_MAX_OWN_PLOTS]
     sections: dict[str, dict[str, Callable[[Any], None]]] = {
         "Speculation": {
+            **{title: partial(_around_zero, rows, keys, *p) for title, p in _SAVING_PLOTS.items()},
             "Accept length": lambda axes: _accept_length(axes, rows, alarm_steps),
             "Acceptance by draft position": lambda axes: _positions(axes, rows),
         },

@@ -42,7 +42,7 @@ def _check_tools(plan: Plan) -> None:
     settings = plan.settings
     sys.path += import_folders(plan)
     tools, environment = tools_named(settings.tools), optional_function(settings.environment)
-    check_functions(None, environment, None)
+    check_functions(None, environment, None, optional_function(settings.agent))
     model = local_folder(plan.command.get("hf_checkpoint"), TOKENIZER_FILES)
     AgentLoop(AgentLoopConfig(model, settings.rollout, tools, environment=environment))
 
@@ -150,8 +150,9 @@ def warnings(plan: Plan) -> Iterator[str]:
             yield f"{flag(name)} is {command.get(name)}, but the model's config.json has {size}."
     if plan.new_draft and Path(command.get("hf_checkpoint")).is_dir() and not target.has_weights:
         yield "The model's folder has no weights, from which the untrained draft copies its head."
-    if command.get(ALGORITHM) and (given := reproducibility_flag(command.namespace())):
-        yield f"What a seed samples under {given} depends on the draft, so runs may differ."
+    given = reproducibility_flag(command.namespace())
+    if given and command.get(ALGORITHM) and not plan.settings.engine.reproducible:
+        yield f"What a seed samples under {given} depends on the draft, by rejection sampling."
     chain = plan.settings.chain
     if (
         "fully_async" in (chain.rollout_function or "")

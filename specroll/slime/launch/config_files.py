@@ -66,7 +66,7 @@ def read_settings(config: Path) -> dict[str, Any]:
     if document and KEY not in document:
         raise ConfigError(f"{config} has no key `{KEY}`. Put specroll's settings under it.")
     raw = parse_settings(document.get(KEY)).model_dump(mode="json", exclude_unset=True)
-    for key in raw.keys() & {"model", "tools", "converter", "environment"}:
+    for key in raw.keys() & {"model", "tools", "converter", "environment", "agent"}:
         raw[key] = _located(raw[key], config)
     if "path" in raw.get("draft", {}):
         raw["draft"]["path"] = _located(raw["draft"]["path"], config)

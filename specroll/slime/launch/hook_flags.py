@@ -12,6 +12,8 @@ from specroll.slime.settings import (
     INIT,
     KEY,
     LOG_PROB,
+    POST_PROCESS,
+    POST_PROCESS_HOOK,
     ROLLOUT,
     TRAIN_STEP,
     SlimeSettings,
@@ -26,6 +28,7 @@ _CHAIN_KEYS = {
     INIT: "init",
     LOG_PROB: "before_log_prob",
     TRAIN_STEP: "before_train_step",
+    POST_PROCESS: "post_process_rewards",
 }
 
 
@@ -41,6 +44,8 @@ def _wanted(command: SlimeCommand, settings: SlimeSettings, *, is_miles: bool) -
     wanted = {hook: HOOKS[hook] for hook in (ROLLOUT, INIT, TRAIN_STEP)}
     if settings.shapes_turns:
         wanted[GENERATE] = HOOKS[GENERATE]
+    if settings.agent:
+        wanted[POST_PROCESS] = POST_PROCESS_HOOK
     if settings.shapes_turns or uses(args, GENERATE):
         wanted[LOG_PROB] = HOOKS[LOG_PROB]
     if obstacle_to_trainer_hooks(args):
@@ -63,7 +68,7 @@ def _users_function(command: SlimeCommand, name: str) -> str | None:
     is_replaced_by_slime = name == ROLLOUT and keeps_old_cache(command.namespace())
     if is_replaced_by_slime and theirs == f"slime.{PLAIN_ROLLOUT}":
         return None
-    return None if theirs in (*HOOKS.values(), FULLY_ASYNC_ROLLOUT) else theirs
+    return None if theirs in (*HOOKS.values(), FULLY_ASYNC_ROLLOUT, POST_PROCESS_HOOK) else theirs
 
 
 def _has_other_generators(command: SlimeCommand) -> bool:
@@ -97,7 +102,7 @@ def chain_hooks(command: SlimeCommand, settings: SlimeSettings, *, is_miles: boo
         notes.append("Evaluations are left to miles, with no checks, since they may use snapshots.")
     # Under any other generate function, a sample that uses no tool needs slime's templating.
     is_all_ours = uses(command.namespace(), GENERATE) and not _has_other_generators(command)
-    has_tools = settings.tools or settings.environment
+    has_tools = settings.tools or settings.environment or settings.agent
     if has_tools and is_all_ours and command.get("apply_chat_template"):
         notes.append("--apply-chat-template is removed: specroll applies it, with the tools.")
         command.remove("apply_chat_template")

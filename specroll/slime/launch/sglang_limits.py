@@ -2,18 +2,15 @@
 
 import re
 from argparse import Namespace
+from importlib.util import find_spec
 
 from draft.base import DraftShape
-from specroll.slime.deployment import ServerGroup, policy_model
+from sglang_bridge.adaptive_steps import FIXING_THE_STEPS
+from sglang_bridge.lossy_flags import settings_allow_rejection
+from specroll.slime.deployment import ServerGroup, policy_model, served_models
 from specroll.slime.settings import flag
 from specroll_core.target_folder import TargetFolder
 
-_FIXING_THE_STEPS = (
-    "enable_dp_attention",
-    "enable_two_batch_overlap",
-    "enable_pdmux",
-    "enable_multi_layer_eagle",
-)
 _EXCLUDING_A_DRAFT = (
     "enable_mixed_chunk",
     "enable_unified_memory",
@@ -45,10 +42,12 @@ def obstacle_to_drafting(args: Namespace) -> str | None:
 
 def obstacle_to_adaptive_steps(args: Namespace) -> str | None:
     """Returns the flag under which SGLang always drafts the same number of tokens."""
-    if given := _set_for_any_engine(args, *_FIXING_THE_STEPS):
-        return given
-    has_dp = any(_attention_dp_size(args, g) > 1 for g in policy_model(args).engine_groups)
-    return "--sglang-attn-dp-size" if has_dp else None
+    return _set_for_any_engine(args, *FIXING_THE_STEPS)
+
+
+def has_dp_attention(args: Namespace) -> bool:
+    """Returns whether any of the policy's engines has several ranks of DP attention."""
+    return any(_attention_dp_size(args, group) > 1 for group in policy_model(args).engine_groups)
 
 
 def reproducibility_flag(args: Namespace) -> str | None:
@@ -56,6 +55,17 @@ def reproducibility_flag(args: Namespace) -> str | None:
     if vars(args).get("true_on_policy_mode"):
         return "--true-on-policy-mode"
     return _set_for_any_engine(args, "enable_deterministic_inference")
+
+
+def allow_rejection(args: Namespace) -> bool:
+    """Returns whether all engines would start with rejection sampling, as far as this host sees."""
+
+    def allows(group: ServerGroup) -> bool:
+        return settings_allow_rejection(lambda name: group.setting(args, name.replace("-", "_")))
+
+    groups = (group for model in served_models(args) for group in model.engine_groups)
+    is_known = find_spec("sglang") is not None
+    return is_known and all(map(allows, groups)) and not reproducibility_flag(args)
 
 
 def obstacle_to_splitting(args: Namespace, draft: DraftShape) -> str | None:

@@ -65,11 +65,8 @@ def _steps(plan: Plan) -> str:
     if not plan.fixed_steps_because:
         return "the engines adapt the number of draft steps, as your own flags say"
     steps = plan.settings.engine.draft_steps
-    cost = " Until the draft has learnt, that slows rollouts down." if plan.new_draft else ""
-    return (
-        f"always {steps} draft steps, because {plan.fixed_steps_because}.{cost} "
-        "No speed-up is measured, so no alarm says if the draft costs more than it saves"
-    )
+    cost = ". Until the draft has learnt, that slows rollouts down" if plan.new_draft else ""
+    return f"always {steps} draft steps, because {plan.fixed_steps_because}{cost}"
 
 
 def _mtp_advice(plan: Plan) -> str | None:
@@ -119,7 +116,7 @@ def summary(plan: Plan) -> list[str]:
     lines = [f"Draft: {_draft(plan)}.", f"Target: {verified}."]
     if plan.is_miles:
         lines.insert(0, "Framework: miles. What is said of slime holds for it.")
-    if trained_kind_in(plan.command.namespace()):
+    if trained_kind_in(plan.command.namespace()) or plan.steps_file or plan.fixed_steps_because:
         lines.append(f"Speculation: {_steps(plan)}.")
     if not has_mtp(plan.command.namespace()) and (advice := _mtp_advice(plan)):
         lines.append(f"MTP: {advice}.")
@@ -128,4 +125,8 @@ def summary(plan: Plan) -> list[str]:
         lines.append(f"Tools: {', '.join(tools)}, under a grammar.")
     if environment := plan.settings.environment:
         lines.append(f"Environment: a new {environment.rpartition(':')[2]} for each episode.")
+    if agent := plan.settings.agent:
+        lines.append(f"Agent: {agent.rpartition(':')[2]}, through an OpenAI-compatible endpoint.")
+        if not plan.command.get("use_dynamic_batch_size"):
+            lines[-1] += " If it rewrites its history, add --use-dynamic-batch-size."
     return lines + plan.notes
