@@ -123,7 +123,8 @@ def _count_decode_step(
     accepted = [r.spec_num_correct_drafts - had for r, had in zip(live, before, strict=True)]
     _steps.update(count if drafts else None for count in accepted)
     seconds = _seconds_since_last_result()
-    if drafts or (depth.policy and depth.policy.nearly_pays):
+    could_gain = drafts or (depth.policy and depth.policy.nearly_pays)
+    if could_gain and not any(map(is_pinned, batch.reqs)):  # a probe is no part of a rollout
         _drafting_s += seconds
     if done := _pass_of(result):
         _record(done, width, live, accepted, seconds)

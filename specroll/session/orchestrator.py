@@ -192,7 +192,7 @@ class Orchestrator:
         with self._lock:
             rollout = self.submit(prompts) if prompts else self._rollouts.oldest_unclaimed()
             rollout.is_claimed = True
-        since = time.perf_counter()
+        since = rollout.started if prompts else time.perf_counter()
         try:
             if self._learner and self._works_during_rollout:
                 self._wait_and_train(rollout, self._learner)

@@ -37,6 +37,7 @@ class Rollout:
         self.version, self._seed = version, seed
         self.groups: Groups = [[] for _ in prompts]
         """The groups that have finished, even after an error or Ctrl-C. The others are empty."""
+        self.started = time.perf_counter()
         self.seconds = 0.0
         """How long the sampling took, whether or not anyone waited for it."""
         self.is_claimed = False

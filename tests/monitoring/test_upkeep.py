@@ -84,6 +84,14 @@ def test_an_iteration_without_a_round_keeps_no_features(qwen3, engine, join, mon
     assert 1 + uses[1].accepted / uses[1].verify_steps == rows[1]["spec/accept_length"]
 
 
+def test_a_probe_does_not_count_as_time_that_a_better_draft_would_shorten(engine):
+    before_s = engine.handshake().drafting_s
+    engine.accept_length()
+    assert engine.handshake().drafting_s == before_s
+    engine.greedy()
+    assert engine.handshake().drafting_s > before_s
+
+
 @pytest.mark.parametrize(
     ("given", "distills"),
     [
