@@ -122,7 +122,7 @@ def test_a_draft_with_norm_before_residual_trains_converts_and_serves(
 def test_a_session_without_a_draft_is_verified_monitored_and_resumed(
     shared_engine, qwen3, tmp_path
 ):
-    engine, policy = shared_engine(qwen3, draft=None), qwen3.load()
+    engine, policy = shared_engine(qwen3, reproducible=True, draft=None), qwen3.load()
     config = load_config(write_config(tmp_path, qwen3), ["draft.kind=none"])
     options = {"tools": [task.add], "reward": lambda _: 0.0, "engines": [engine.url]}
     options |= {"policy": policy, "out": tmp_path / "run"}

@@ -18,9 +18,9 @@ PROMPTS = [Prompt(question(a, 2), str(a + 2)) for a in range(3)]
 
 
 def test_a_training_script_gets_every_metric_in_wandb_and_on_disk(tiny, shared_engine, join):
-    policy = tiny.load()
+    engine, policy = shared_engine(tiny, reproducible=True), tiny.load()
     optimizer, rows = torch.optim.Adam(policy.parameters(), lr=2e-4), []
-    with join(shared_engine(tiny), "monitor.probe_every=1", policy=policy) as session:
+    with join(engine, "monitor.probe_every=1", policy=policy) as session:
         for _ in range(3):
             batch = session.rollout(PROMPTS)
             with session.capture(batch):

@@ -131,7 +131,7 @@ def test_ranks_that_read_the_same_episodes_count_once():
 def test_a_session_reads_each_new_episode_once_from_the_weights_that_sampled_it(
     qwen3, shared_engine, join, kind, monkeypatch
 ):
-    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    engine = shared_engine(qwen3, reproducible=True, **{} if kind == "eagle3" else {"draft": None})
     policy, reference, seen = qwen3.load(), perturb(qwen3.load(), 0.05), []
     monkeypatch.setattr(SamplingWatch, "observe", lambda _, tally, __: seen.append(tally) or [])
     monkeypatch.setattr("specroll.trainer.sampling_bias._ALL_READ", 10**6)

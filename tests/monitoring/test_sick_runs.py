@@ -60,7 +60,7 @@ def test_one_bad_gradient_is_no_divergence():
 def test_the_gap_is_from_before_the_first_step_and_a_wrong_scale_raises_it(
     qwen3, shared_engine, join, kind
 ):
-    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    engine = shared_engine(qwen3, reproducible=True, **{} if kind == "eagle3" else {"draft": None})
     policy, reference = qwen3.load(), perturb(qwen3.load(), 0.05)
 
     def iterate():
@@ -85,7 +85,7 @@ def test_the_gap_is_from_before_the_first_step_and_a_wrong_scale_raises_it(
 def test_the_gap_is_measured_on_stale_batches_without_the_policys_progress(
     qwen3, shared_engine, join, kind
 ):
-    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    engine = shared_engine(qwen3, reproducible=True, **{} if kind == "eagle3" else {"draft": None})
     policy, reference = qwen3.load(), perturb(qwen3.load(), 0.05)
     settings = [f"draft.kind={kind}", "rollout.max_staleness=1", "rollout.temperature=0.7"]
 
@@ -177,7 +177,7 @@ def test_a_step_that_makes_the_policy_overflow_is_not_blamed_on_the_engine(diver
 def test_a_script_cannot_sample_from_weights_that_overflow_until_it_syncs_sound_ones(
     qwen3, shared_engine, join, kind, grad_norm
 ):
-    engine = shared_engine(qwen3, **{} if kind == "eagle3" else {"draft": None})
+    engine = shared_engine(qwen3, reproducible=True, **{} if kind == "eagle3" else {"draft": None})
     unlimited = "rollout.max_reasoning_chars=null"  # the oldest xgrammar has no such limit
     with join(engine, f"draft.kind={kind}", unlimited, policy=(policy := qwen3.load())) as session:
         session.rollout(PROMPTS[:1])
