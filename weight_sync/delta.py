@@ -2,16 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from sglang_bridge.protocol import Shard
+from sglang_bridge.weights import host_loops
 from sglang_bridge.weights.delta import Delta, as_integers, shard_key
 from sglang_bridge.weights.digest import loaded_slices
 from sglang_bridge.weights.tensors import Tensors, dtype_named
@@ -20,8 +17,7 @@ _MAX_SHARE = 0.5
 """A delta with more than this share of a bucket's bytes is slower to apply than the bucket."""
 _MAX_ELEMENTS = 2**31
 _POSITION_BYTES = 4
-_ELEMENTS_IN_CACHE = 2**21
-_SAMPLES = 2**16
+_SAMPLES = 2**12
 
 
 @dataclass(frozen=True)
@@ -30,27 +26,6 @@ class Patch:
 
     tensors: Tensors
     base: Mapping[Shard, str]
-
-
-def _changed(new: NDArray[Any], old: NDArray[Any]) -> NDArray[np.intp]:
-    """Returns where two arrays differ. Searching groups of eight first is twice as fast."""
-    differs = np.zeros(-(-len(new) // 8), np.uint64)
-    np.not_equal(new, old, out=differs.view(bool)[: len(new)])
-    groups = np.flatnonzero(differs != 0)
-    inside = np.flatnonzero(differs.take(groups).view(bool))
-    return groups.take(inside >> 3) << 3 | inside & 7
-
-
-def _update_on_host(new: Tensor, old: Tensor) -> tuple[NDArray[np.int32], NDArray[Any]]:
-    """Writes `new` over `old`, and returns the positions and values that changed."""
-    positions, values = [np.empty(0, np.int32)], [new.numpy()[:0]]
-    for start in range(0, len(new), _ELEMENTS_IN_CACHE):
-        ours, theirs = (one.numpy()[start : start + _ELEMENTS_IN_CACHE] for one in (new, old))
-        changed = _changed(ours, theirs)
-        values.append(ours.take(changed))
-        theirs[changed] = values[-1]
-        positions.append(np.add(changed, start, dtype=np.int32, casting="unsafe"))
-    return np.concatenate(positions), np.concatenate(values)
 
 
 class _Copy:
@@ -68,20 +43,17 @@ class _Copy:
 
     def replace(self, pieces: list[Tensor]) -> Delta | None:
         """Takes on each shard's new values, and returns what changed, unless that is too much."""
-        if not pieces[0].is_cpu:
-            return self._replace_from_gpu(torch.cat(pieces))
+        if not any(map(host_loops.is_suited, pieces)):
+            return self._replace_with_torch(torch.cat(pieces))
         olds, step = self._flat.split([len(one) for one in pieces]), len(self._flat) // _SAMPLES | 1
         sampled = (new[::step] != old[::step] for new, old in zip(pieces, olds, strict=True))
         if self._is_too_much(step * sum(int(differs.sum()) for differs in sampled)):
             torch.cat(pieces, out=self._flat)
             return None
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # torch's kernels are slower
-            positions, values = zip(*threads.map(_update_on_host, pieces, olds), strict=True)
-        counts = torch.tensor([len(one) for one in positions])
-        joined = (torch.from_numpy(np.concatenate(parts)) for parts in (positions, values))
-        return Delta(torch.stack([self._keys, counts], 1), *joined)
+        counts, positions, values = host_loops.overwrite(pieces, olds)
+        return Delta(torch.stack([self._keys, torch.tensor(counts)], 1), positions, values)
 
-    def _replace_from_gpu(self, flat: Tensor) -> Delta | None:
+    def _replace_with_torch(self, flat: Tensor) -> Delta | None:
         differs = flat != self._flat.to(flat.device)
         if self._is_too_much(int(differs.count_nonzero())):
             self._flat.copy_(flat)

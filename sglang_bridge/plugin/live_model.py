@@ -123,9 +123,12 @@ class LiveModel:
 
     def apply(self, deltas: Sequence[delta.Delta]) -> None:
         """Writes this rank's part of some deltas, and computes the derived tensors again."""
-        for key, positions, values in (one for found in deltas for one in found.by_shard()):
-            for region in self._regions_by_key.get(key, ()):
-                delta.apply(region.view(), positions, values)
+        delta.apply(
+            (region.view(), positions, values)
+            for found in deltas
+            for key, positions, values in found.by_shard()
+            for region in self._regions_by_key.get(key, ())
+        )
         self._tracing.derive()
 
     @cached_property

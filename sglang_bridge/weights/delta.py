@@ -4,7 +4,7 @@ A delta is three tensors with reserved names, so every transport carries it as i
 holds values and not differences, so that applying it twice, or after a failure, does no harm.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ import xxhash
 from torch import Tensor
 
 from sglang_bridge.protocol import Shard
+from sglang_bridge.weights import host_loops
 from sglang_bridge.weights.tensors import Tensors
 
 _PREFIX = "specroll.delta."
@@ -56,8 +57,14 @@ def separate(tensors: Tensors) -> tuple[Tensors, list[Delta]]:
     return {name: t for name, t in tensors.items() if not name.startswith(_PREFIX)}, deltas
 
 
-def apply(view: Tensor, positions: Tensor, values: Tensor) -> None:
-    """Writes `values` into a shard's live memory."""
-    # A damaged position must show in the digests. Out of range, it would end a CUDA process.
-    inside = positions.to(view.device).long().clamp_(0, view.numel() - 1)
-    as_integers(view).put_(inside, as_integers(values).to(view.device))
+def apply(changes: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+    """Takes the live memory of shards, each with positions and the values to write there."""
+    on_host = []
+    for view, positions, values in changes:
+        bits, new = as_integers(view), as_integers(values).to(view.device)
+        if host_loops.is_suited(view):
+            on_host.append((bits, positions.cpu(), new))
+        else:
+            # A damaged position must show in the digests. Out of range, it would end the process.
+            bits.put_(positions.to(view.device).long().clamp_(0, view.numel() - 1), new)
+    host_loops.put(on_host)

@@ -16,6 +16,7 @@ import xxhash
 from torch import Tensor
 
 from sglang_bridge.protocol import Digests, Role, Shard
+from sglang_bridge.weights import host_loops
 from sglang_bridge.weights.tensors import Tensors, dtype_named, in_batches, raw_bytes
 from specroll_core.proposal import GATE_TENSOR
 
@@ -25,38 +26,27 @@ BESIDE_WEIGHTS = {MAP_TENSOR, GATE_TENSOR}
 """The tensors of a draft that SGLang's model does not hold."""
 _WORDS_PER_ROW = 509  # a prime, so that the grid's columns never line up with a matrix's
 _ROW_BYTES = 8 * _WORDS_PER_ROW
-_ROWS_IN_CACHE = 1024  # so that the second sum need not read memory again
-_ROWS_PER_SUM = 64  # the CPU's kernel for column sums is fastest on short columns
 _STACK_BYTES = 128 * 2**20
 
 
-def _sums_on_cpu(grid: Tensor) -> list[Tensor]:
-    """Returns the row sums and then the column sums of one grid, in pieces."""
-    rows, columns = [], []
-    for block in grid.split(_ROWS_IN_CACHE):
-        rows.append(block.sum(1))
-        even = len(block) - len(block) % _ROWS_PER_SUM
-        partial = block[:even].view(-1, _ROWS_PER_SUM, _WORDS_PER_ROW).sum(1)
-        columns += [partial.sum(0, keepdim=True), block[even:]]
-    return [*rows, torch.cat(columns).sum(0)]
-
-
-def _summaries(alike: list[Tensor]) -> Tensor:
-    """Returns a row of bytes to hash for each tensor: its grid's sums, and what fills no row."""
+def _as_grids(alike: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Returns each tensor's grid of words, and its bytes that fill no row."""
     raw = raw_bytes(torch.stack(alike) if len(alike) > 1 else alike[0])
     if raw.storage_offset() % 8 or raw.data_ptr() % 8:
         raw = raw.clone()
     size = alike[0].nbytes
     raw, whole = raw.view(len(alike), size), size - size % _ROW_BYTES
     if not whole:
-        return raw
+        return raw[:, :0], raw
     words = (raw[:, :whole] if len(alike) > 1 else raw[0, :whole]).view(torch.int64)
-    grids = words.view(len(alike), -1, _WORDS_PER_ROW)
-    if grids.is_cpu:
-        sums = torch.cat(_sums_on_cpu(grids[0]))[None]
-    else:
-        sums = torch.cat([grids.sum(2), grids.sum(1)], 1)
-    return torch.cat([sums.view(torch.uint8), raw[:, whole:]], 1)
+    return words.view(len(alike), -1, _WORDS_PER_ROW), raw[:, whole:]
+
+
+def _summary(grids: Tensor, rest: Tensor) -> Tensor:
+    """Returns a row of bytes to hash for each tensor: its grid's sums, and what fills no row."""
+    if not grids.numel():
+        return rest
+    return torch.cat([torch.cat([grids.sum(2), grids.sum(1)], 1).view(torch.uint8), rest], 1)
 
 
 def _stackable(batch: list[Tensor]) -> Iterable[list[int]]:
@@ -71,20 +61,28 @@ def _stackable(batch: list[Tensor]) -> Iterable[list[int]]:
 def digests(tensors: Iterable[Tensor]) -> list[str]:
     """Returns a hex digest of each tensor's bytes. It waits for each device only once."""
     sizes: list[int] = []
+    found: dict[int, str] = {}
     pending: dict[torch.device, list[tuple[list[int], Tensor]]] = defaultdict(list)
     for batch in in_batches(tensors, _STACK_BYTES):
+        on_host = {}
         for group in _stackable(batch):
-            rows = _summaries([batch[index] for index in group])
-            pending[rows.device].append(([len(sizes) + index for index in group], rows))
+            grids, rest = _as_grids([batch[index] for index in group])
+            indices = [len(sizes) + index for index in group]
+            if host_loops.is_suited(grids):
+                on_host[indices[0]] = grids[0], rest.numpy().tobytes()
+            else:
+                pending[rest.device].append((indices, _summary(grids, rest)))
         sizes += [tensor.nbytes for tensor in batch]
-    found = [""] * len(sizes)
+        summed = host_loops.grid_sums([grid for grid, _ in on_host.values()])
+        for (index, (_, tail)), sums in zip(on_host.items(), summed, strict=True):
+            found[index] = xxhash.xxh3_64_hexdigest(sums.tobytes() + tail, seed=sizes[index])
     for groups in pending.values():
         data, start = torch.cat([rows.flatten() for _, rows in groups]).cpu().numpy().data, 0
         for indices, rows in groups:
             for index in indices:
                 summary = data[start : (start := start + rows.shape[1])]
                 found[index] = xxhash.xxh3_64_hexdigest(summary, seed=sizes[index])
-    return found
+    return [found[index] for index in range(len(sizes))]
 
 
 def combined_digest(parts: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ from sglang_bridge.noise import Noise, keys_for
 from sglang_bridge.proposer import Chain, Proposer, Request, probs_buffer, proposer_bytes, self_test
 from sglang_bridge.protocol import JoinGroup
 from sglang_bridge.stopwatch import Stopwatch
-from sglang_bridge.weights import broadcast, cuda_ipc, delta, packing
+from sglang_bridge.weights import broadcast, cuda_ipc, delta, host_loops, packing
 from sglang_bridge.weights.digest import digests
 from sglang_bridge.weights.tensors import specs_of
 from sglang_bridge.weights.validate import WeightMismatchError, peaks
@@ -81,7 +81,8 @@ def random_weights(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
-def test_digests_and_peaks_equal_the_cpus(dtype):
+def test_digests_and_peaks_equal_the_cpus(dtype, monkeypatch):
+    monkeypatch.setattr(host_loops, "is_suited", lambda _: False)  # Numba may not be installed
     weights = random_weights(dtype)
     on_host = {name: tensor.cpu() for name, tensor in weights.items()}
     assert digests(weights.values()) == digests(on_host.values())
@@ -102,7 +103,7 @@ def test_a_delta_lands_in_a_strided_shard():
     positions = (new != shard).flatten().nonzero()[:, 0]
     sent = positions.int().cpu(), new.flatten()[positions].cpu()
     with measured("Delta of 2%, in weights covered", new.nbytes / 1e9, "GB"):
-        delta.apply(shard, *sent)
+        delta.apply([(shard, *sent)])
     assert shard.equal(new)
 
 
