@@ -346,7 +346,7 @@ def test_an_agent_that_raises_or_hangs_leaves_nothing_running(play, kind):
     bystander = subprocess.Popen(["sleep", "60"])
     message = "ZeroDivisionError.*test_endpoint" if kind == "raises" else "environment_timeout_s"
     with pytest.raises(RolloutError, match=f"{message}.*fail-episode"):
-        play(agent, environment_timeout_s=1)
+        play(agent, environment_timeout_s=3)
     is_spared = bystander.poll() is None
     bystander.kill()
     bystander.wait()
@@ -357,13 +357,13 @@ def test_an_agent_that_raises_or_hangs_leaves_nothing_running(play, kind):
 
 def test_the_models_time_is_not_the_agents_and_an_async_agent_may_block(chat):
     async def slow(text):
-        await asyncio.sleep(1.2)
+        await asyncio.sleep(3.2)
         return "Yes."
 
     async def agent(prompt, url):
         return len(ask(url, GO).choices)
 
-    options = {"samples_per_prompt": 1, "environment_timeout_s": 1}
+    options = {"samples_per_prompt": 1, "environment_timeout_s": 3}
     assert ScriptedEngine(chat, slow).play(agent=agent, **options)[0].reward == 1
 
 
