@@ -12,7 +12,7 @@ _STALL, _REMEMBERED_STEPS = 3, 5
 _MOST_STEPS, _LONGEST_VACANCY = 20_000, 32
 _KNOTS = np.array([0, 16, 64, 128, 256, 1024])
 """The numbers of rows between which the cost of a pass is taken to be linear."""
-_PRIORS = [0, 0, 3e-3, *[1e-3] * len(_KNOTS)]
+_PRIORS = [0, 0, 1e-2, 3e-3, *[1e-3] * len(_KNOTS)]
 """For each of `_terms`. Of two that the steps cannot tell apart, the lower gets the time."""
 _KEPT_AT_A_READING = 0.8
 
@@ -58,14 +58,14 @@ class _PlainSteps:
 def _terms(sizes: np.ndarray, widths: np.ndarray | int, contexts: np.ndarray) -> np.ndarray:
     """Returns what each pass's time may be a sum of. More rows never make a further one cheaper."""
     rows = np.maximum((sizes * widths)[:, None] - _KNOTS, 0)
-    return np.column_stack([np.ones_like(sizes), contexts, sizes, rows])
+    return np.column_stack([np.ones_like(sizes), contexts, contexts * (widths - 1), sizes, rows])
 
 
 class _RowCosts:
     """Fits the time of the target's pass to its rows and contexts, to tell what drafts add to it.
 
-    An adaptive engine's steps differ in their depth. At a fixed depth, only a shrinking batch
-    tells the cost of rows from that of contexts.
+    An adaptive engine's steps differ in their depth. At a fixed depth and with no timed plain pass,
+    only a shrinking batch tells the cost of rows from that of contexts.
     """
 
     def __init__(self) -> None:
@@ -107,11 +107,12 @@ class SavingsMeter:
         draft_s: float,
         width: int,
         context: int,
+        plain_share: float | None = None,
     ) -> None:
         """Takes a step, with each request's accepted draft tokens.
 
         `draft_s` is the draft's part of `seconds`. The target verified `width` tokens a request,
-        after `context` tokens in all.
+        after `context` tokens in all. One token would take `plain_share` of its time, if known.
         """
         size, latest_s = len(accepted), self._latest_s
         if size * width > 2 * self._latest_rows:  # as when a rollout begins, which is no stall
@@ -122,6 +123,8 @@ class SavingsMeter:
         tokens = 1 + sum(accepted.values()) / size
         self._plain_steps.add(accepted)
         self._steps.append((size, width, context, kept * latest_s[-1], kept * seconds, tokens))
+        if plain_share:  # only for the fit, so with no time spent and no token
+            self._steps.append((size, 1, context, plain_share * kept * latest_s[-1], 0, 0))
         if len(self._steps) >= _MOST_STEPS:
             self._settle()
 

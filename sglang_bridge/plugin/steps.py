@@ -7,7 +7,7 @@ from typing import Any
 
 from sglang_bridge.adaptive_steps import Choice
 from sglang_bridge.hooks import Hook
-from sglang_bridge.plugin import depth, prefix_cache, ranks, speculation
+from sglang_bridge.plugin import depth, plain_pass, prefix_cache, ranks, speculation
 from sglang_bridge.plugin.depth import is_pinned
 from sglang_bridge.protocol import DecodeStats
 from sglang_bridge.savings import SavingsMeter, Seconds
@@ -23,6 +23,10 @@ class _Pass:
 
     choice: Choice | None
     stopwatches: list[Stopwatch] = field(default_factory=list)
+    plain_s: float = 0.0
+    """The time of an extra pass without the draft tokens, if there was one."""
+    plain_share: float | None = None
+    """That time, over the time of the pass that verified them."""
 
     @property
     def draft_s(self) -> float:
@@ -55,6 +59,16 @@ def _time_draft(original: Hook, worker: Any, *args: Any, **kwargs: Any) -> Any:
     with Stopwatch(worker.device) as stopwatch:
         _running.stopwatches.append(stopwatch)
         return original(worker, *args, **kwargs)
+
+
+def _time_target(original: Hook, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _running or depth.policy or not plain_pass.is_due(runner, batch):
+        return original(runner, batch, *args, **kwargs)
+    _running.plain_s = plain_pass.seconds(original, runner, batch)
+    started = time.perf_counter()
+    result = original(runner, batch, *args, **kwargs)
+    _running.plain_share = _running.plain_s / (time.perf_counter() - started)
+    return result
 
 
 def _pass_of(result: Any) -> _Pass | None:
@@ -91,6 +105,11 @@ def _after_idle(original: Hook, processor: Any, batch: Any, result: Any) -> Any:
     return outcome
 
 
+def _beyond_end(request: Any) -> int:
+    """Returns how many of a request's tokens came after its last, and so saved no step."""
+    return len(request.output_ids) - request.finished_len if request.finished_len else 0
+
+
 def _record(done: _Pass, width: int, live: list[Any], accepted: list[int], seconds: float) -> None:
     assert _meter
     draft_s = done.draft_s
@@ -98,8 +117,10 @@ def _record(done: _Pass, width: int, live: list[Any], accepted: list[int], secon
         counted = accepted if ranks.leads_requests() else ()
         depth.policy.record(done.choice, counted, seconds, draft_s)
     if live and not any(map(is_pinned, live)):
-        by_request = dict(zip((request.rid for request in live), accepted, strict=True))
-        _meter.add(by_request, seconds, draft_s, width, sum(request.seqlen for request in live))
+        used = {r.rid: max(0, n - _beyond_end(r)) for r, n in zip(live, accepted, strict=True)}
+        context = sum(request.seqlen for request in live)
+        _meter.add(used, seconds - done.plain_s, draft_s, width, context, done.plain_share)
+        _meter.add_overhead(done.plain_s)
 
 
 def _count_decode_step(
@@ -162,6 +183,7 @@ def decode_stats() -> DecodeStats | None:
 
 HOOKS: dict[str, Hook] = {
     "speculative.eagle_worker_v2.EAGLEWorkerV2.forward_batch_generation": _forward,
+    "model_executor.model_runner.ModelRunner.forward": _time_target,
     f"{_DRAFT}.draft": _time_draft,
     f"{_DRAFT}._draft_extend_for_decode": _time_draft,
     f"{_DRAFT}._draft_extend_for_prefill": _time_draft,

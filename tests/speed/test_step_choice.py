@@ -25,6 +25,7 @@ from sglang_bridge.savings import SavingsMeter
 from specroll.config.settings import config_for
 from specroll.monitor.trends import SpeedupWatch
 from specroll.session.orchestrator import Orchestrator
+from tests.support import patches
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines
 from tests.support.tiny import with_new_map
@@ -137,6 +138,42 @@ def test_the_saving_is_right_over_rollouts_of_a_few_costly_steps(batch):
     plain_s = sum(gpu.plain_seconds(requests, Cpu()) for requests in rollouts)
     seconds, saved_s = gpu.run(rollouts, Cpu(), gpu.Product(Cpu(), step_counts(7, "cpu")))
     assert saved_s == pytest.approx(plain_s - sum(seconds), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("request_ms", "row_ms", "attention_ms"), [(5, 0.5, 0), (0, 3, 0), (1, 1, 0.004)]
+)
+def test_at_a_fixed_depth_a_few_plain_passes_tell_what_draft_tokens_cost(
+    request_ms, row_ms, attention_ms
+):
+    def cost_s(width, context):
+        return (30 + 8 * (request_ms + width * (row_ms + attention_ms * context))) / 1e3
+
+    meter, contexts, rng = SavingsMeter(), range(100, 1100, 2), random.Random(0)
+    for step, context in enumerate(contexts):
+        seconds, accepted = cost_s(4, context), dict.fromkeys(range(8), 1)
+        share = None if step % 64 else cost_s(1, context) / seconds
+        meter.add(accepted, seconds * rng.uniform(0.9, 1.1), 0, 4, 8 * context, share)
+    assert meter.take().plain == pytest.approx(2 * sum(cost_s(1, n) for n in contexts), rel=0.03)
+
+
+@pytest.mark.contract
+@pytest.mark.parametrize(
+    "shape",
+    [{}, pytest.param({"draft_topk": 2}, marks=pytest.mark.sglang("has_cpu_speculation"))],
+    ids=["chain", "tree"],
+)
+def test_a_cpu_engine_of_fixed_depth_times_real_plain_passes(qwen3, engine, start_engine, shape):
+    fixed = start_engine(qwen3, setup=patches.log_meter, **shape)
+    assert [r.tokens for r in fixed.greedy(41)] == [r.tokens for r in engine.greedy(41)]
+    lines = [line.split() for line in fixed.log.read_text().splitlines()]
+    errors, tokens, shares = (
+        [float(words[1]) for words in lines if words[:1] == [name]]
+        for name in ("plain-error", "metered-tokens", "plain-share")
+    )
+    assert len(errors) >= len(shares) >= 2
+    assert max(errors) < 1e-4
+    assert sum(tokens) == 4 * 40  # without the prefill's, and without any beyond the limit
 
 
 def test_a_rollouts_first_step_is_not_taken_for_a_stall():

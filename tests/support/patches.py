@@ -239,3 +239,30 @@ def retract_often():
     from sglang.srt.managers import scheduler
 
     scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 5
+
+
+def log_meter():
+    """Logs what the meter is told, and how a plain pass's logits differ from its verify pass's."""
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    from sglang_bridge.savings import SavingsMeter
+
+    forward, add, plain = ModelRunner.forward, SavingsMeter.add, []
+
+    def comparing(runner, batch, *args, **kwargs):
+        output = forward(runner, batch, *args, **kwargs)
+        logits = output.logits_output.next_token_logits
+        if plain:
+            error = logits[:: batch.spec_info.draft_token_num] - plain.pop()
+            print("plain-error", error.abs().max().item(), flush=True)
+        elif batch.forward_mode.is_decode() and not runner.is_draft_worker:
+            plain.append(logits.clone())
+        return output
+
+    def logging(meter, accepted, *step):
+        print("metered-tokens", len(accepted) + sum(accepted.values()), flush=True)
+        if step[-1]:
+            print("plain-share", step[-1], flush=True)
+        add(meter, accepted, *step)
+
+    ModelRunner.forward, SavingsMeter.add = comparing, logging
