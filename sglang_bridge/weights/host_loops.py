@@ -127,7 +127,8 @@ def overwrite(news: Sequence[Tensor], olds: Sequence[Tensor]) -> tuple[list[int]
     positions, values = zip(*_run(_overwrite, calls), strict=True)
     lengths = map(len, positions)
     counts = [sum(islice(lengths, len(own))) for own in starts]
-    return counts, *(torch.from_numpy(np.concatenate(parts)) for parts in (positions, values))
+    all_positions, all_values = (np.concatenate(parts) for parts in (positions, values))
+    return counts, torch.from_numpy(all_positions), torch.from_numpy(all_values)
 
 
 def _put(flat: Array, positions: Array, values: Array) -> None:
