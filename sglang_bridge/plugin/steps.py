@@ -105,20 +105,20 @@ def _after_idle(original: Hook, processor: Any, batch: Any, result: Any) -> Any:
     return outcome
 
 
-def _beyond_end(request: Any) -> int:
-    """Returns how many of a request's tokens came after its last, and so saved no step."""
-    return len(request.output_ids) - request.finished_len if request.finished_len else 0
-
-
-def _record(done: _Pass, width: int, live: list[Any], accepted: list[int], seconds: float) -> None:
+def _record(
+    done: _Pass, width: int, lengths: dict[Any, int], accepted: list[int], seconds: float
+) -> None:
+    """Takes a step, with the length that each of its requests' replies had before."""
     assert _meter
     draft_s = done.draft_s
     if depth.policy and done.choice:
         counted = accepted if ranks.leads_requests() else ()
         depth.policy.record(done.choice, counted, seconds, draft_s)
-    if live and not any(map(is_pinned, live)):
-        used = {r.rid: max(0, n - _beyond_end(r)) for r, n in zip(live, accepted, strict=True)}
-        context = sum(request.seqlen for request in live)
+    if lengths and not any(map(is_pinned, lengths)):
+        # Draft tokens that are accepted beyond a reply's end save no step.
+        ends = {r: r.finished_len or len(r.output_ids) for r in lengths}
+        used = {r.rid: max(0, ends[r] - had - 1) for r, had in lengths.items()}
+        context = sum(request.seqlen for request in lengths)
         _meter.add(used, seconds - done.plain_s, draft_s, width, context, done.plain_share)
         _meter.add_overhead(done.plain_s)
 
@@ -136,6 +136,7 @@ def _count_decode_step(
     live = [request for request in batch.reqs if not (request.finished() or request.is_retracted)]
     drafts = width > 1
     before = [request.spec_num_correct_drafts for request in live]
+    lengths = {request: len(request.output_ids) for request in live}
     if not drafts and (speculation.has_own_draft() or depth.policy):
         for request in live:  # in advance, because SGLang counts the step and replies in one call
             histogram = request.spec_correct_drafts_histogram
@@ -148,7 +149,7 @@ def _count_decode_step(
     if could_gain and not any(map(is_pinned, batch.reqs)):  # a probe is no part of a rollout
         _drafting_s += seconds
     if done := _pass_of(result):
-        _record(done, width, live, accepted, seconds)
+        _record(done, width, lengths, accepted, seconds)
     return outcome
 
 

@@ -26,7 +26,7 @@ from specroll.config.settings import config_for
 from specroll.monitor.trends import SpeedupWatch
 from specroll.session.orchestrator import Orchestrator
 from tests.support import patches
-from tests.support.episodes import PROMPTS
+from tests.support.episodes import PROMPTS, flat, play
 from tests.support.runs import read_lines
 from tests.support.tiny import with_new_map
 
@@ -164,8 +164,9 @@ def test_at_a_fixed_depth_a_few_plain_passes_tell_what_draft_tokens_cost(
     ids=["chain", "tree"],
 )
 def test_a_cpu_engine_of_fixed_depth_times_real_plain_passes(qwen3, engine, start_engine, shape):
-    fixed = start_engine(qwen3, setup=patches.log_meter, **shape)
+    fixed = start_engine(qwen3, setup=patches.log_meter, reproducible=True, **shape)
     assert [r.tokens for r in fixed.greedy(41)] == [r.tokens for r in engine.greedy(41)]
+    turns = [turn for one in flat(play(fixed, max_reasoning_chars=None)) for turn in one.turns]
     lines = [line.split() for line in fixed.log.read_text().splitlines()]
     errors, tokens, shares = (
         [float(words[1]) for words in lines if words[:1] == [name]]
@@ -173,7 +174,8 @@ def test_a_cpu_engine_of_fixed_depth_times_real_plain_passes(qwen3, engine, star
     )
     assert len(errors) >= len(shares) >= 2
     assert max(errors) < 1e-4
-    assert sum(tokens) == 4 * 40  # without the prefill's, and without any beyond the limit
+    # Without each prefill's token, and without any beyond a limit or a grammar's end.
+    assert sum(tokens) == 4 * 40 + sum(len(turn.tokens) - 1 for turn in turns)
 
 
 def test_a_rollouts_first_step_is_not_taken_for_a_stall():
