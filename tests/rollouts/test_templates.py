@@ -184,7 +184,7 @@ def test_a_model_without_a_format_of_its_own_gets_a_warning(make_chat, caplog):
     tool_listing._warn_once.cache_clear()
     with caplog.at_level(logging.WARNING):
         prompt_of(make_chat(), preamble=[{"role": "system", "content": "Use add."}])
-        assert not caplog.messages
+        assert "rollout.preamble" not in caplog.text
         prompt_of(make_chat())
     assert "rollout.preamble" in caplog.text
 

@@ -153,7 +153,8 @@ RESERVED = """model_config model_fields model_dump model_post_init _hidden __bas
     __doc__ __class__ schema json copy dict self cls Config keys root register"""
 
 
-@pytest.mark.filterwarnings("error")
+# Garbage that earlier tests left may be collected at any time, with warnings of its own.
+@pytest.mark.filterwarnings("error", "default::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", RESERVED.split())
 def test_an_argument_may_have_a_name_that_pydantic_keeps(name):
     scope = {"Field": Field}
