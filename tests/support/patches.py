@@ -8,6 +8,11 @@ from importlib.metadata import version
 IS_SLIMES_SGLANG = version("sglang") == "0.5.21"
 
 
+def _log(*words):
+    """In one write, since the engine's other processes write to the same log."""
+    os.write(1, f"\n{' '.join(map(str, words))}\n".encode())
+
+
 def unset_staging_dir():
     del os.environ["SPECROLL_STAGING_DIR"]
 
@@ -118,7 +123,7 @@ def compile_grammars_slowly():
     compile_regex = Backend.dispatch_regex
 
     def slowly(backend, pattern):
-        print("compiling a grammar", flush=True)
+        _log("compiling a grammar")
         time.sleep(3)
         return compile_regex(backend, pattern)
 
@@ -129,7 +134,7 @@ def log_post_processing():
     from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod as Method
 
     def log(method, layer):
-        print("post-processing a layer", flush=True)
+        _log("post-processing a layer")
 
     Method.process_weights_after_loading = log
 
@@ -144,7 +149,7 @@ def log_verify_steps():
     def logged(original, **step):
         result = verify(original, **step)
         for nodes in step["accept_index"]:
-            print("emitted", step["predicts"][nodes[nodes >= 0].long()].tolist(), flush=True)
+            _log("emitted", step["predicts"][nodes[nodes >= 0].long()].tolist())
         return result
 
     sampling.HOOKS[target] = logged
@@ -254,15 +259,15 @@ def log_meter():
         logits = output.logits_output.next_token_logits
         if plain:
             error = logits[:: batch.spec_info.draft_token_num] - plain.pop()
-            print("plain-error", error.abs().max().item(), flush=True)
+            _log("plain-error", error.abs().max().item())
         elif batch.forward_mode.is_decode() and not runner.is_draft_worker:
             plain.append(logits.clone())
         return output
 
     def logging(meter, accepted, *step):
-        print("metered-tokens", len(accepted) + sum(accepted.values()), flush=True)
+        _log("metered-tokens", len(accepted) + sum(accepted.values()))
         if step[-1]:
-            print("plain-share", step[-1], flush=True)
+            _log("plain-share", step[-1])
         add(meter, accepted, *step)
 
     ModelRunner.forward, SavingsMeter.add = comparing, logging
