@@ -231,7 +231,7 @@ class AdaptiveStepPolicy:
 
     def speedups(self) -> dict[int, dict[int, float]]:
         """Returns each depth's throughput relative to depth 0, by bucket of batch sizes."""
-        rates = {size: self._rates(size) for size in self.costs.buckets if self.costs.is_known}
+        rates = {size: self._rates(size) for size in self.costs.buckets}
         return {
             size: {steps: rate / by_steps[0] for steps, rate in by_steps.items()}
             for size, by_steps in rates.items()

@@ -28,9 +28,6 @@ class Matches(NamedTuple):
     distances: Tensor
     """How many tokens ago the place is."""
 
-    def take(self, rows: Tensor) -> "Matches":
-        return Matches(*(tensor[rows] for tensor in self))
-
 
 def find(contexts: Tensor) -> Matches:
     """Searches int32 `contexts` of at most `WINDOW` tokens, padded on the left with `NO_TOKEN`.

@@ -32,11 +32,15 @@ THINKING = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), THOUGHT
 """A message's reasoning, under each key that templates read."""
 
 
+def call_id(number: int) -> str:
+    return f"call{number:05d}"  # Mistral's templates demand nine characters
+
+
 def calling(calls: Iterable[tuple[str, Any, str | None]]) -> dict[str, Any]:
     """Returns the assistant's message for calls, each with its name, arguments and any id."""
     listed = [
         {
-            "id": own_id or f"call{number:05d}",  # Mistral's templates demand nine characters
+            "id": own_id or call_id(number),
             "type": "function",
             "function": {"name": name, "arguments": arguments},
         }

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollout.chat.call_formats import FORMATS, CallFormat
 from rollout.chat.chat_template import ChatTemplate
-from rollout.chat.rendering import ANSWER, ASKING, THINKING, THOUGHT, TRIAL_TOOL, calling
+from rollout.chat.rendering import ANSWER, ASKING, THINKING, THOUGHT, TRIAL_TOOL, call_id, calling
 from rollout.chat.tool_listing import ToolListing
 from rollout.errors import TaskError
 from rollout.grammar.calls import calls_form, read_calls
@@ -68,7 +68,7 @@ def _trial(chat: ChatTemplate, call_format: CallFormat, count: int) -> tuple[str
     """Returns the template's text of some calls, and the calls that must be read from it."""
     calls = []
     for number, arguments in enumerate(_ARGUMENTS[:count]):
-        own = str(number) if re.fullmatch(call_format.id_pattern, "0") else f"call0000{number}"
+        own = str(number) if re.fullmatch(call_format.id_pattern, "0") else call_id(number)
         if call_format.keywords:  # some of these templates do not escape a quote in a string
             arguments = {**arguments, "text": str(arguments["text"]).replace('"', "")}
         full_id = call_format.full_id.replace("$name", _TOOL.name).replace("$id", own)

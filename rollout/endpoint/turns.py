@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from rollout.agent_loop import AgentLoop
 from rollout.chat.chat_template import Reasoning
+from rollout.chat.rendering import call_id
 from rollout.chat.text_encoder import TooLongError
 from rollout.endpoint.history import History, Place
 from rollout.endpoint.protocol import (
@@ -142,7 +143,7 @@ class Turns:
     def _record(self, call: Call, rules: TurnRules) -> str:
         """Adds a call to the episode, and returns the id that the client gets for it."""
         calls = self._episode.tool_calls
-        given_id = f"call{len(calls):05d}"  # Mistral's templates demand nine characters
+        given_id = call_id(len(calls))
         self._unanswered[given_id] = len(calls)
         calls.append(rules.tools[call.name].unanswered(call.arguments))
         return given_id

@@ -14,6 +14,7 @@ import torch
 from draft.kinds import kind_to_train
 from rollout import Prompt, RolloutManager
 from rollout.metrics import counts_by_engine
+from rollout.trajectory import sequences_of
 from sglang_bridge.client import EngineClient
 from sglang_bridge.counts import AcceptCounts
 from sglang_bridge.environment import variables_set
@@ -110,7 +111,7 @@ def _roll_out(manager: RolloutManager, engine: EngineClient, prompts: Sequence[P
     episodes = [episode for group in groups for episode in group]
     counts = AcceptCounts.total(counts_by_engine(episodes).values())
     return Rollout(
-        tokens=sum(sum(one.loss_mask) for episode in episodes for one in episode.sequences),
+        tokens=sum(sum(one.loss_mask) for one in sequences_of(episodes)),
         seconds=seconds,
         verify_steps=counts.verify_steps,
         accepted=counts.accepted,

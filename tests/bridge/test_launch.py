@@ -18,32 +18,29 @@ def test_an_engine_that_fails_to_start_is_reported_with_its_log(qwen3, start_eng
         start_engine(qwen3, extra_flags=("--no-such-flag",))
 
 
-def test_an_engine_that_needs_the_models_code_names_our_setting(qwen3, tmp_path):
+def assert_dies_with(message, tiny, folder, command, output):
     def spawn(flags, variables, log):
-        log.write_text("Please pass the argument `trust_remote_code=True` to allow custom code\n")
-        (process := subprocess.Popen(["false"])).wait()
+        log.write_text(output)
+        (process := subprocess.Popen(command)).wait()
         return process
 
-    spec = EngineSpec(qwen3.model, None, "cpu")
+    spec = EngineSpec(tiny.model, None, "cpu")
     with (
-        closing(EngineProcess(spec, tmp_path / "log", spawn=spawn)) as engine,
-        pytest.raises(EngineError, match=r"--trust-remote-code to engine\.flags"),
+        closing(EngineProcess(spec, folder / "log", spawn=spawn)) as engine,
+        pytest.raises(EngineError, match=message),
     ):
         engine.check_alive()
+
+
+def test_an_engine_that_needs_the_models_code_names_our_setting(qwen3, tmp_path):
+    output = "Please pass the argument `trust_remote_code=True` to allow custom code\n"
+    assert_dies_with(r"--trust-remote-code to engine\.flags", qwen3, tmp_path, ["false"], output)
 
 
 def test_a_killed_engine_is_not_said_to_have_died_of_an_error_that_it_survived(qwen3, tmp_path):
-    def spawn(flags, variables, log):
-        log.write_text("ConnectionError: freeze_gc\nThe server is fired up and ready to roll!\n")
-        (process := subprocess.Popen(["sh", "-c", "kill -9 $$"])).wait()
-        return process
-
-    spec = EngineSpec(qwen3.model, None, "cpu")
-    with (
-        closing(EngineProcess(spec, tmp_path / "log", spawn=spawn)) as engine,
-        pytest.raises(EngineError, match=r"(?s)status -9.*ready to roll!$"),
-    ):
-        engine.check_alive()
+    output = "ConnectionError: freeze_gc\nThe server is fired up and ready to roll!\n"
+    command = ["sh", "-c", "kill -9 $$"]
+    assert_dies_with(r"(?s)status -9.*ready to roll!$", qwen3, tmp_path, command, output)
 
 
 def test_a_port_in_use_is_refused(qwen3):

@@ -4,12 +4,11 @@ from collections import Counter
 from functools import partial
 
 import pytest
-from typer.testing import CliRunner
 
 from specroll import Session, grpo
-from specroll.cli import app
 from specroll.trainer.dataset import read_episodes
 from tests.support import agents
+from tests.support.commands import run
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines, write_config
 
@@ -66,12 +65,6 @@ def train_and_roll_out(engine, tmp_path, monkeypatch, workers):
     settings = [f"draft.path={engine.tiny.draft}", "task.tools=[]", "task.reward=null", *shared]
     settings += ["rollout.max_staleness=1", "data.prompts_per_step=1", "steps=3"]
     settings += [f"eval.prompts.sums={prompts}@[:1]", "eval.rollout.temperature=0"]
-
-    def run(*words, settings):
-        options = [word for setting in settings for word in ("--set", setting)]
-        result = CliRunner().invoke(app, [*map(str, words), *options])
-        assert result.exit_code == 0, result.output
-        return result.stdout
 
     config = write_config(tmp_path, engine.tiny)
     assert "delegating" in run("train", config, "--dry-run", settings=settings)

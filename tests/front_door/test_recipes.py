@@ -6,12 +6,11 @@ from functools import partial
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from rollout import Prompt, Trajectory
 from specroll import Batch, ConfigError, RolloutError, Session, grpo
-from specroll.cli import app
 from tests.support import environments, task
+from tests.support.commands import run
 from tests.support.environments import Tally, states
 from tests.support.episodes import PROMPTS
 from tests.support.runs import read_lines, write_config
@@ -189,12 +188,6 @@ def test_train_and_rollout_take_a_whole_recipe(engine, tmp_path, monkeypatch):
     settings = [f"draft.path={engine.tiny.draft}", "steps=3", "task.tools=[]", "task.reward=null"]
     settings += [f"task.group_reward={__name__}:by_rank", "rollout.max_staleness=1", *shared]
     settings += [f"eval.prompts.sums={prompts}@[:2]", "eval.every=2", "eval.rollout.temperature=0"]
-
-    def run(*words, settings):
-        options = [word for setting in settings for word in ("--set", setting)]
-        result = CliRunner().invoke(app, [*map(str, words), *options])
-        assert result.exit_code == 0, result.output
-        return result.stdout
 
     config = write_config(tmp_path, engine.tiny)
     assert "Tally" in run("train", config, "--dry-run", settings=settings)
