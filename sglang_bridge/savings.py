@@ -107,13 +107,16 @@ class SavingsMeter:
         draft_s: float,
         width: int,
         context: int,
-        plain_share: float | None = None,
+        sampling_s: float = 0.0,
+        rows_s: float | None = None,
     ) -> None:
         """Takes a step, with each request's accepted draft tokens.
 
-        `draft_s` is the draft's part of `seconds`. The target verified `width` tokens a request,
-        after `context` tokens in all. One token would take `plain_share` of its time, if known.
+        `draft_s` is the draft's part of `seconds`, and `sampling_s` that of masks, sampling and
+        log-probs. The target verified `width` tokens a request, after `context` tokens in all.
+        With one token, its pass would have taken `rows_s` less, if that is known.
         """
+        draft_s += sampling_s * (1 - 1 / width)  # a plain step samples one token a request
         size, latest_s = len(accepted), self._latest_s
         if size * width > 2 * self._latest_rows:  # as when a rollout begins, which is no stall
             latest_s.clear()
@@ -123,8 +126,8 @@ class SavingsMeter:
         tokens = 1 + sum(accepted.values()) / size
         self._plain_steps.add(accepted)
         self._steps.append((size, width, context, kept * latest_s[-1], kept * seconds, tokens))
-        if plain_share:  # only for the fit, so with no time spent and no token
-            self._steps.append((size, 1, context, plain_share * kept * latest_s[-1], 0, 0))
+        if rows_s is not None:  # only for the fit, so with no time spent and no token
+            self._steps.append((size, 1, context, kept * (latest_s[-1] - rows_s), 0, 0))
         if len(self._steps) >= _MOST_STEPS:
             self._settle()
 

@@ -20,13 +20,11 @@ _verified = 0
 
 
 def is_due(runner: Any, batch: Any) -> bool:
-    """Takes each of the target's passes. Early ones are due more often, for a short run's sake."""
+    """Takes each verify pass. Early ones are due more often, for a short run's sake."""
     global _verified
-    if runner.device != "cpu" or not batch.forward_mode.is_target_verify():
-        return False
     has_state = type(runner.attn_backend).__name__ not in _STATELESS
     is_shared = batch.global_num_tokens_cpu is not None  # with other ranks of DP attention
-    if has_state or is_shared or batch.mrope_positions is not None:
+    if runner.device != "cpu" or has_state or is_shared or batch.mrope_positions is not None:
         return False
     _verified += 1
     return _verified % _USUAL_GAP == 0 or _verified in (4, 8, 16, 32)

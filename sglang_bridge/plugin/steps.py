@@ -22,15 +22,16 @@ class _Pass:
     """A batch whose result is to come."""
 
     choice: Choice | None
-    stopwatches: list[Stopwatch] = field(default_factory=list)
+    whole: Stopwatch
+    drafts: list[Stopwatch] = field(default_factory=list)
+    target: Stopwatch | None = None
+    """The target's pass that verified the draft tokens."""
     plain_s: float = 0.0
-    """The time of an extra pass without the draft tokens, if there was one."""
-    plain_share: float | None = None
-    """That time, over the time of the pass that verified them."""
+    """The time of an extra pass without them, if there was one."""
 
     @property
     def draft_s(self) -> float:
-        return sum(stopwatch.seconds() for stopwatch in self.stopwatches)
+        return sum(stopwatch.seconds() for stopwatch in self.drafts)
 
 
 _steps: Counter[int | None] = Counter()
@@ -47,8 +48,9 @@ def _forward(original: Hook, worker: Any, batch: Any, *args: Any, **kwargs: Any)
     # Only the overlap scheduler passes this. SGLang can turn that off, whatever the flags say.
     with depth.chosen(worker, batch, overlaps=kwargs.get("on_publish") is not None) as choice:
         _meter = _meter or SavingsMeter()
-        _running = _Pass(choice)
-        result = original(worker, batch, *args, **kwargs)
+        _running = _Pass(choice, Stopwatch(worker.device))
+        with _running.whole:
+            result = original(worker, batch, *args, **kwargs)
     result.specroll_pass, _running = _running, None
     return result
 
@@ -57,18 +59,17 @@ def _time_draft(original: Hook, worker: Any, *args: Any, **kwargs: Any) -> Any:
     if not _running:
         return original(worker, *args, **kwargs)
     with Stopwatch(worker.device) as stopwatch:
-        _running.stopwatches.append(stopwatch)
+        _running.drafts.append(stopwatch)
         return original(worker, *args, **kwargs)
 
 
 def _time_target(original: Hook, runner: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    if not _running or depth.policy or not plain_pass.is_due(runner, batch):
+    if not (_running and batch.forward_mode.is_target_verify()):
         return original(runner, batch, *args, **kwargs)
-    _running.plain_s = plain_pass.seconds(original, runner, batch)
-    started = time.perf_counter()
-    result = original(runner, batch, *args, **kwargs)
-    _running.plain_share = _running.plain_s / (time.perf_counter() - started)
-    return result
+    if not depth.policy and plain_pass.is_due(runner, batch):
+        _running.plain_s = plain_pass.seconds(original, runner, batch)
+    with Stopwatch(runner.device) as _running.target:
+        return original(runner, batch, *args, **kwargs)
 
 
 def _pass_of(result: Any) -> _Pass | None:
@@ -114,12 +115,15 @@ def _record(
     if depth.policy and done.choice:
         counted = accepted if ranks.leads_requests() else ()
         depth.policy.record(done.choice, counted, seconds, draft_s)
-    if lengths and not any(map(is_pinned, lengths)):
+    if lengths and done.target and not any(map(is_pinned, lengths)):
         # Draft tokens that are accepted beyond a reply's end save no step.
         ends = {r: r.finished_len or len(r.output_ids) for r in lengths}
         used = {r.rid: max(0, ends[r] - had - 1) for r, had in lengths.items()}
         context = sum(request.seqlen for request in lengths)
-        _meter.add(used, seconds - done.plain_s, draft_s, width, context, done.plain_share)
+        target_s = done.target.seconds()
+        sampling_s = done.whole.seconds() - draft_s - target_s - done.plain_s
+        rows_s = target_s - done.plain_s if done.plain_s else None
+        _meter.add(used, seconds - done.plain_s, draft_s, width, context, sampling_s, rows_s)
         _meter.add_overhead(done.plain_s)
 
 

@@ -152,9 +152,18 @@ def test_at_a_fixed_depth_a_few_plain_passes_tell_what_draft_tokens_cost(
     meter, contexts, rng = SavingsMeter(), range(100, 1100, 2), random.Random(0)
     for step, context in enumerate(contexts):
         seconds, accepted = cost_s(4, context), dict.fromkeys(range(8), 1)
-        share = None if step % 64 else cost_s(1, context) / seconds
-        meter.add(accepted, seconds * rng.uniform(0.9, 1.1), 0, 4, 8 * context, share)
+        rows_s, speed = seconds - cost_s(1, context), rng.uniform(0.9, 1.1)
+        known = {} if step % 64 else {"rows_s": rows_s * speed}
+        meter.add(accepted, seconds * speed, 0, 4, 8 * context, **known)
     assert meter.take().plain == pytest.approx(2 * sum(cost_s(1, n) for n in contexts), rel=0.03)
+
+
+def test_a_plain_step_would_mask_and_sample_one_token_of_each_request():
+    """The target's pass takes a second at any width, and each token's mask a quarter of one."""
+    meter = SavingsMeter()
+    for step in range(100):
+        meter.add({"only": 1}, 2.0, 0.0, 4, 0, sampling_s=1.0, rows_s=None if step % 64 else 0.0)
+    assert meter.take() == pytest.approx((200, 200 * 1.25), rel=0.02)
 
 
 @pytest.mark.contract
@@ -168,11 +177,12 @@ def test_a_cpu_engine_of_fixed_depth_times_real_plain_passes(qwen3, engine, star
     assert [r.tokens for r in fixed.greedy(41)] == [r.tokens for r in engine.greedy(41)]
     turns = [turn for one in flat(play(fixed, max_reasoning_chars=None)) for turn in one.turns]
     lines = [line.split() for line in fixed.log.read_text().splitlines()]
-    errors, tokens, shares = (
+    errors, tokens, timed, sampling_s = (
         [float(words[1]) for words in lines if words[:1] == [name]]
-        for name in ("plain-error", "metered-tokens", "plain-share")
+        for name in ("plain-error", "metered-tokens", "rows-s", "sampling-s")
     )
-    assert len(errors) >= len(shares) >= 2
+    assert len(errors) >= len(timed) >= 2
+    assert min(sampling_s) > 0  # so no time is counted twice
     assert max(errors) < 1e-4
     # Without each prefill's token, and without any beyond a limit or a grammar's end.
     assert sum(tokens) == 4 * 40 + sum(len(turn.tokens) - 1 for turn in turns)

@@ -266,8 +266,10 @@ def log_meter():
 
     def logging(meter, accepted, *step):
         _log("metered-tokens", len(accepted) + sum(accepted.values()))
-        if step[-1]:
-            _log("plain-share", step[-1])
+        *_, sampling_s, rows_s = step
+        _log("sampling-s", sampling_s)
+        if rows_s is not None:
+            _log("rows-s", rows_s)
         add(meter, accepted, *step)
 
     ModelRunner.forward, SavingsMeter.add = comparing, logging
