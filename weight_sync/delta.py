@@ -1,7 +1,7 @@
 """Finds the elements of a target that changed since the last sync, from a copy on the host."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from sglang_bridge.weights import host_loops
 from sglang_bridge.weights.delta import Delta, as_integers, shard_key
 from sglang_bridge.weights.digest import loaded_slices
 from sglang_bridge.weights.tensors import Tensors, dtype_named
+from sglang_bridge.weights.validate import are_finite
 
 _MAX_SHARE = 0.5
 """A delta with more than this share of a bucket's bytes is slower to apply than the bucket."""
@@ -26,6 +27,8 @@ class Patch:
 
     tensors: Tensors
     base: Mapping[Shard, str]
+    finite: Collection[str]
+    """The bucket's tensors that are known to be finite in every engine's dtype."""
 
 
 class _Copy:
@@ -33,6 +36,7 @@ class _Copy:
 
     def __init__(self, shards: list[Shard], pieces: list[Tensor]) -> None:
         self.digests: dict[Shard, str] = {}
+        self.is_known_finite = False
         self._flat = torch.cat(pieces).cpu()
         self._keys = torch.tensor([shard_key(shard) for shard in shards])
         self._bounds = torch.tensor([0, *(shard.numel for shard in shards)]).cumsum(0)
@@ -88,15 +92,23 @@ class DeltaEncoder:
         tensors: Tensors = {}
         base: dict[Shard, str] = {}
         whole: set[str] = set()
-        for shards in by_dtype.values():
+        finite = {shard.name for shard in digests}
+        for dtype, shards in by_dtype.items():
             pieces = [as_integers(s).flatten() for s in loaded_slices(shards, bucket)]
             copy = self._earlier.pop(tuple(shards), None)
             if copy and (delta := copy.replace(pieces)):
                 tensors |= delta.tensors(str(len(self._copies)))
                 base |= copy.digests
+                unread = [delta.values] if copy.is_known_finite else pieces
+                copy.is_known_finite = are_finite(part.view(dtype) for part in unread)
             else:
                 whole.update(shard.name for shard in shards)
-            self._copies[tuple(shards)] = copy = copy or _Copy(shards, pieces)
+                copy = copy or _Copy(shards, pieces)
+                copy.is_known_finite = False
+            if not copy.is_known_finite:
+                finite.difference_update(shard.name for shard in shards)
+            self._copies[tuple(shards)] = copy
             copy.digests = {shard: digests[shard] for shard in shards}
         # Float32 norms and FP8 scales change throughout, and travel whole beside the deltas.
-        return Patch(tensors | {name: bucket[name] for name in whole}, base) if base else None
+        tensors |= {name: bucket[name] for name in whole}
+        return Patch(tensors, base, finite) if base else None

@@ -52,12 +52,13 @@ def prepared(
     if encoder:
         encoder.begin()
     for bucket in buckets:
-        peaks = expected.screen(bucket) if check else {}
         tensors = narrowed(bucket, narrow_for)
-        bucket.clear()
         if check:
             expected.digest(tensors)
         patch = encoder.encode(tensors, expected.of(tensors)) if encoder else None
+        unread = bucket.keys() - (patch.finite if patch else ())
+        peaks = expected.screen({n: t for n, t in bucket.items() if n in unread}) if check else {}
+        bucket.clear()
         yield Bucket(tensors, peaks, patch)
 
 

@@ -44,12 +44,7 @@ class Expectation:
         return list(dict.fromkeys(s for s in shards if s.full_shape == bucket[s.name].shape))
 
     def screen(self, bucket: Tensors) -> dict[str, float]:
-        """Returns the largest magnitude in each tensor of a bucket that is about to be digested.
-
-        It raises `SourceError` for a repeated name, and `SyncError` for NaN or infinity.
-        """
-        if twice := self.names & bucket.keys():
-            raise SourceError(f"The {self.role} has two tensors named {min(twice)}.")
+        """Returns the largest magnitude in each tensor, or raises `SyncError` if not finite."""
         try:
             return peaks(bucket)
         except WeightMismatchError as error:
@@ -59,7 +54,9 @@ class Expectation:
             ) from None
 
     def digest(self, bucket: Tensors) -> None:
-        """Digests the engines' slices of a bucket, and checks nothing."""
+        """Digests the engines' slices of a bucket. It raises `SourceError` for a repeated name."""
+        if twice := self.names & bucket.keys():
+            raise SourceError(f"The {self.role} has two tensors named {min(twice)}.")
         self.names.update(bucket)
         shards = self._shards_of(bucket)
         self._digests.update(zip(shards, digests(loaded_slices(shards, bucket)), strict=True))

@@ -69,6 +69,15 @@ def peaks(tensors: Tensors) -> dict[str, float]:
     return found
 
 
+def are_finite(tensors: Iterable[Tensor]) -> bool:
+    """Returns whether no tensor holds NaN or infinity."""
+    try:
+        peaks({str(number): tensor for number, tensor in enumerate(tensors)})
+    except WeightMismatchError:
+        return False
+    return True
+
+
 class WeightValidator:
     """Checks tensors against the layout of one model in an engine."""
 

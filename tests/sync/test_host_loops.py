@@ -49,6 +49,16 @@ def test_a_delta_holds_just_what_changed(dtype):
         assert digests(held) == digests(new.values())
 
 
+def test_a_value_that_overflows_in_an_engine_is_never_taken_for_finite():
+    new, encoder = {"w": torch.randn(5000)}, DeltaEncoder()
+    shards = {Shard(name="w", full_shape=(5000,), dtype="float16", dim=0, start=0, stop=5000): ""}
+    encoder.encode(new, shards)
+    for value, is_finite in [(1, True), (2, True), (1e5, False), (1e5, False), (3, True)]:
+        new["w"][7] = value
+        encoder.begin()
+        assert ("w" in encoder.encode(new, shards).finite) == is_finite
+
+
 @pytest.mark.parametrize("position", [-1, -(2**31), 8, 2**31 - 1])
 def test_a_damaged_position_stays_inside_its_shard(position):
     memory = torch.zeros(24)

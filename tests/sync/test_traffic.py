@@ -100,6 +100,22 @@ def test_an_engine_that_changed_gets_whole_tensors_in_place_of_a_delta(engine):
     engine.assert_serves(policy)
 
 
+@pytest.mark.parametrize("deltas_before", [0, 2])
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+def test_a_delta_that_is_not_finite_is_refused_each_time(engine, bad, deltas_before):
+    weights, policy = WeightSync([engine.url], delta=True), perturb(engine.tiny.load())
+    for seed in range(1 + deltas_before):
+        verified(weights, target=nudge(policy, 0.02, seed))
+    good, parameters(policy)[V][3, 5] = parameters(policy)[V][3, 5].item(), bad
+    for _ in range(2):  # the second time, the value is no change from the trainer's copy
+        with pytest.raises(SyncError, match=f"{V} holds NaN or infinity"):
+            asyncio.run(weights.sync(target=policy))
+    parameters(policy)[V][3, 5] = good
+    engine.assert_serves(policy)
+    verified(weights, target=nudge(policy, 0.02, 9))
+    engine.assert_serves(policy)
+
+
 def test_a_damaged_delta_is_caught_and_repaired(engine, monkeypatch):
     weights, policy = WeightSync([engine.url], delta=True), perturb(engine.tiny.load())
     verified(weights, target=policy)
