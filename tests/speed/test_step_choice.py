@@ -251,7 +251,7 @@ def test_a_gpus_upkeep_is_timed_by_events_that_are_read_later(monkeypatch):
             self.elapsed_time = lambda end: 250.0
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    monkeypatch.setattr(plugin, "_running", step := plugin._Pass(None))
+    monkeypatch.setattr(plugin, "_running", step := plugin._Pass(None, plugin.Stopwatch("cuda")))
     plugin._time_draft(lambda _: calls.append("extend"), SimpleNamespace(device="cuda"))
     assert calls == ["record", "extend", "record"]
     assert step.draft_s == 0.25
