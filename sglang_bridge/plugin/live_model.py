@@ -1,7 +1,7 @@
 """Validates, loads and digests one model of this scheduler process."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -12,10 +12,11 @@ from sglang_bridge.tracing.memory import Region
 from sglang_bridge.tracing.trace import loaded_names
 from sglang_bridge.weights import delta
 from sglang_bridge.weights.digest import combined_digest, digests
+from sglang_bridge.weights.host_loops import Change
 from sglang_bridge.weights.tensors import Tensors, in_batches, specs_of
 from sglang_bridge.weights.validate import WeightValidator, peaks
 
-_STEP_BYTES_ON_CPU, _STEP_BYTES_ON_GPU = 64 * 2**20, 2**30
+_STEP_BYTES, _CPU_SCAN_BYTES = 2**30, 64 * 2**20
 
 
 class LiveModel:
@@ -47,6 +48,11 @@ class LiveModel:
         self.validator = WeightValidator(
             layout.gather_layout(self._tracing, specs, self.state(), shared)
         )
+        self._is_cpu = next(module.parameters()).is_cpu
+        is_processed = self.is_repacked or getattr(module, "quant_config", None) is not None
+        is_plain = not (is_processed or self._tracing.derived)
+        self.takes_deltas_last = all(ranks.gather(self._is_cpu and is_plain))
+        """Whether the weights are on the host, and no tensor is computed from them."""
 
     def state(self) -> Tensors:
         """Returns the tensors that are pushed and digested with the weights, and held elsewhere."""
@@ -123,13 +129,25 @@ class LiveModel:
 
     def apply(self, deltas: Sequence[delta.Delta]) -> None:
         """Writes this rank's part of some deltas, and computes the derived tensors again."""
-        delta.apply(
-            (region.view(), positions, values)
+        delta.apply(self._changes(deltas).values())
+        self._tracing.derive()
+
+    def apply_last(self, deltas: Sequence[delta.Delta]) -> Digests:
+        """Ends a push with some deltas, if `takes_deltas_last`, and returns this rank's digests.
+
+        One pass over memory writes and reads back, which proves the weights as no write follows.
+        """
+        known: dict[Region, str] = {}
+        self.write(lambda: known.update(delta.apply_and_digest(self._changes(deltas))))
+        return self._digest_at_once(known)
+
+    def _changes(self, deltas: Sequence[delta.Delta]) -> dict[Region, Change]:
+        return {
+            region: (region.view(), positions, values)
             for found in deltas
             for key, positions, values in found.by_shard()
             for region in self._regions_by_key.get(key, ())
-        )
-        self._tracing.derive()
+        }
 
     @cached_property
     def _regions_by_key(self) -> dict[int, list[Region]]:
@@ -140,24 +158,29 @@ class LiveModel:
 
     def digest_gradually(self, found: Digests) -> Iterator[None]:
         """Fills `found` from this rank's weights, and yields after every few milliseconds."""
-        slots = self._tracing.opaque
-        views = (region.view() for _, region in self._tracing.shards)
+        return self._digest(found, _CPU_SCAN_BYTES if self._is_cpu else _STEP_BYTES, {})
+
+    def _digest_at_once(self, known: Mapping[Region, str]) -> Digests:
+        found = Digests(shards=[], opaque={})
+        ranks.run_on_all_ranks(lambda: list(self._digest(found, _STEP_BYTES, known)))
+        return found
+
+    def _digest(self, found: Digests, step: int, known: Mapping[Region, str]) -> Iterator[None]:
+        slots, regions = self._tracing.opaque, [region for _, region in self._tracing.shards]
+        views = (region.view() for region in regions if region not in known)
         tensors = chain((slot.tensor for slot in slots), views, self.state().values())
-        step = _STEP_BYTES_ON_CPU if next(self.module.parameters()).is_cpu else _STEP_BYTES_ON_GPU
         every: list[str] = []
         for batch in in_batches(tensors, step):
             every += digests(batch)
             yield
-        found.shards = every[len(slots) :]
+        read = iter(every[len(slots) :])
+        found.shards = [known.get(region) or next(read) for region in regions] + list(read)
         found.opaque = {slot.name: digest for slot, digest in zip(slots, every, strict=False)}
         found.stale = self._tracing.stale()
 
     def digests(self, local: Digests | None = None) -> Digests:
         """Returns the digests of all ranks. Each computes its own, unless they are in `local`."""
-        if local is None:
-            local = Digests(shards=[], opaque={})
-            ranks.run_on_all_ranks(lambda: list(self.digest_gradually(local)))
-        per_rank = ranks.gather(local)
+        per_rank = ranks.gather(local or self._digest_at_once({}))
         return Digests(
             shards=[digest for rank in per_rank for digest in rank.shards],
             opaque={

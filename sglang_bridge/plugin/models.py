@@ -62,19 +62,17 @@ def end_external_push() -> None:
 
 
 def weight_digests(
-    manager: Any, roles: Collection[Role], scanned: Mapping[Role, Digests] | None = None
+    manager: Any, roles: Collection[Role], local: Mapping[Role, Digests] | None = None
 ) -> WeightDigests:
     """Returns the digests of the models in `roles`, and the push state of all models.
 
-    `scanned` has this rank's digests, if a scan has computed them.
+    `local` has this rank's digests of any models that have just been read.
     """
     require_awake(manager)
     if roles:
         linear.refresh_copies()  # packed copies of weights, which only a CPU engine has
     return WeightDigests(
-        roles={
-            role: one(manager, role).digests(scanned[role] if scanned else None) for role in roles
-        },
+        roles={role: one(manager, role).digests((local or {}).get(role)) for role in roles},
         unverified=[role for role, model in of(manager).items() if model.is_unverified],
         in_mid_push=is_in_session(manager) or one(manager, "target").is_in_mid_push,
         stale_cache=prefix_cache.is_stale(),

@@ -14,6 +14,7 @@ from sglang_bridge import versions
 from sglang_bridge.hooks import Hook
 from sglang_bridge.plugin import models, prefix_cache, ranks, receiver, speculation, staged
 from sglang_bridge.protocol import (
+    Digests,
     Role,
     StagedFiles,
     UpdateWeightsRequest,
@@ -36,6 +37,8 @@ class _Push:
     """The selector of the SGLang update session that this push has open, if any."""
     draft: Tensors = field(default_factory=dict)
     """The tensors so far of a draft that `loads_whole`."""
+    deltas: list[delta.Delta] = field(default_factory=list)
+    """The staged deltas of a target that `takes_deltas_last`."""
 
 
 _current_push: _Push | None = None
@@ -112,6 +115,8 @@ def _receive_bucket(manager: Any, push: _Push, bucket: WeightBucket) -> None:
     model = models.one(manager, bucket.role)
     tensors = ranks.run_on_all_ranks(lambda: receiver.fetch(bucket))
     if isinstance(bucket, StagedFiles):  # validated already
+        if bucket.role == "target" and model.takes_deltas_last:
+            tensors, push.deltas = delta.separate(tensors)
         _load(manager, push, bucket.role, tensors)
     elif model.loads_whole:
         push.draft |= {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
@@ -124,9 +129,12 @@ def _receive_bucket(manager: Any, push: _Push, bucket: WeightBucket) -> None:
         ranks.run_on_all_ranks(torch.cuda.synchronize)  # the trainer frees its buffer on the reply
 
 
-def _verify(manager: Any, expected_digests: dict[Role, str]) -> WeightDigests:
+def _verify(manager: Any, push: _Push, expected_digests: dict[Role, str]) -> WeightDigests:
     """Digests each model in `expected_digests`, and records whether it matches."""
-    actual = models.weight_digests(manager, expected_digests)
+    local: dict[Role, Digests] = {}
+    if push.deltas:
+        local["target"] = models.one(manager, "target").apply_last(push.deltas)
+    actual = models.weight_digests(manager, expected_digests, local)
     for role, expected in expected_digests.items():
         found = actual.roles[role]
         is_right = combined_digest(found.shards) == expected and not found.stale
@@ -156,7 +164,7 @@ def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests
         _close_session(manager)
     if request.weight_version is not None and versions.installed().records_weight_versions:
         manager.record_weight_version_after_update(request.weight_version)
-    digests = _verify(manager, update.expected_digests)
+    digests = _verify(manager, push, update.expected_digests)
     staged.release(keep_mapped=not digests.unverified)
     receiver.release_buffer()
     return digests

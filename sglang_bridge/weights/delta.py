@@ -4,8 +4,9 @@ A delta is three tensors with reserved names, so every transport carries it as i
 holds values and not differences, so that applying it twice, or after a failure, does no harm.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 import xxhash
@@ -13,7 +14,11 @@ from torch import Tensor
 
 from sglang_bridge.protocol import Shard
 from sglang_bridge.weights import host_loops
+from sglang_bridge.weights.digest import host_digests, is_read_in_place
+from sglang_bridge.weights.host_loops import Change
 from sglang_bridge.weights.tensors import Tensors
+
+Key = TypeVar("Key")
 
 _PREFIX = "specroll.delta."
 _PARTS = ("table", "positions", "values")
@@ -57,7 +62,7 @@ def separate(tensors: Tensors) -> tuple[Tensors, list[Delta]]:
     return {name: t for name, t in tensors.items() if not name.startswith(_PREFIX)}, deltas
 
 
-def apply(changes: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
+def apply(changes: Iterable[Change]) -> None:
     """Takes the live memory of shards, each with positions and the values to write there."""
     on_host = []
     for view, positions, values in changes:
@@ -68,3 +73,15 @@ def apply(changes: Iterable[tuple[Tensor, Tensor, Tensor]]) -> None:
             # A damaged position must show in the digests. Out of range, it would end the process.
             bits.put_(positions.to(view.device).long().clamp_(0, view.numel() - 1), new)
     host_loops.put(on_host)
+
+
+def apply_and_digest(changes: Mapping[Key, Change]) -> dict[Key, str]:
+    """Applies changes in host memory, and returns the digests that the same pass could read."""
+    apply(change for change in changes.values() if not is_read_in_place(change[0]))
+    large = {
+        key: (as_integers(view), positions, as_integers(values))
+        for key, (view, positions, values) in changes.items()
+        if is_read_in_place(view)
+    }
+    found = host_digests([bits for bits, _, _ in large.values()], list(large.values()))
+    return dict(zip(large, found, strict=True))

@@ -29,10 +29,14 @@ _ROW_BYTES = 8 * _WORDS_PER_ROW
 _STACK_BYTES = 128 * 2**20
 
 
+def _is_aligned(tensor: Tensor) -> bool:
+    return not (tensor.storage_offset() * tensor.itemsize % 8 or tensor.data_ptr() % 8)
+
+
 def _as_grids(alike: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Returns each tensor's grid of words, and its bytes that fill no row."""
     raw = raw_bytes(torch.stack(alike) if len(alike) > 1 else alike[0])
-    if raw.storage_offset() % 8 or raw.data_ptr() % 8:
+    if not _is_aligned(raw):
         raw = raw.clone()
     size = alike[0].nbytes
     raw, whole = raw.view(len(alike), size), size - size % _ROW_BYTES
@@ -58,6 +62,21 @@ def _stackable(batch: list[Tensor]) -> Iterable[list[int]]:
     return groups.values()
 
 
+def is_read_in_place(tensor: Tensor) -> bool:
+    """Returns whether `host_digests` can take a tensor."""
+    return host_loops.is_suited(tensor) and _is_aligned(tensor) and tensor.nbytes >= _ROW_BYTES
+
+
+def host_digests(tensors: Sequence[Tensor], changes: Sequence[host_loops.Change] = ()) -> list[str]:
+    """Returns `digests(tensors)`. With a change to each, it writes and reads back in one pass."""
+    parts = [_as_grids([tensor]) for tensor in tensors]
+    summed = host_loops.grid_sums([grids[0] for grids, _ in parts], changes)
+    return [
+        xxhash.xxh3_64_hexdigest(sums.tobytes() + rest.numpy().tobytes(), seed=tensor.nbytes)
+        for tensor, (_, rest), sums in zip(tensors, parts, summed, strict=True)
+    ]
+
+
 def digests(tensors: Iterable[Tensor]) -> list[str]:
     """Returns a hex digest of each tensor's bytes. It waits for each device only once."""
     sizes: list[int] = []
@@ -66,16 +85,15 @@ def digests(tensors: Iterable[Tensor]) -> list[str]:
     for batch in in_batches(tensors, _STACK_BYTES):
         on_host = {}
         for group in _stackable(batch):
-            grids, rest = _as_grids([batch[index] for index in group])
+            alike = [batch[index] for index in group]
             indices = [len(sizes) + index for index in group]
-            if host_loops.is_suited(grids):
-                on_host[indices[0]] = grids[0], rest.numpy().tobytes()
+            if alike[0].is_cpu and is_read_in_place(dense := alike[0].contiguous()):
+                on_host[indices[0]] = dense
             else:
+                grids, rest = _as_grids(alike)
                 pending[rest.device].append((indices, _summary(grids, rest)))
         sizes += [tensor.nbytes for tensor in batch]
-        summed = host_loops.grid_sums([grid for grid, _ in on_host.values()])
-        for (index, (_, tail)), sums in zip(on_host.items(), summed, strict=True):
-            found[index] = xxhash.xxh3_64_hexdigest(sums.tobytes() + tail, seed=sizes[index])
+        found.update(zip(on_host, host_digests(list(on_host.values())), strict=True))
     for groups in pending.values():
         data, start = torch.cat([rows.flatten() for _, rows in groups]).cpu().numpy().data, 0
         for indices, rows in groups:
