@@ -8,7 +8,6 @@ from typing import Any
 
 from sglang_bridge.plugin import depth, first_load, layout, ranks
 from sglang_bridge.protocol import Digests, TensorSpec
-from sglang_bridge.tracing.memory import Region
 from sglang_bridge.tracing.trace import loaded_names
 from sglang_bridge.weights import delta
 from sglang_bridge.weights.digest import combined_digest, digests
@@ -137,44 +136,45 @@ class LiveModel:
 
         One pass over memory writes and reads back, which proves the weights as no write follows.
         """
-        known: dict[Region, str] = {}
+        known: dict[int, str] = {}
         self.write(lambda: known.update(delta.apply_and_digest(self._changes(deltas))))
         return self._digest_at_once(known)
 
-    def _changes(self, deltas: Sequence[delta.Delta]) -> dict[Region, Change]:
+    def _changes(self, deltas: Sequence[delta.Delta]) -> dict[int, Change]:
+        """Returns the changes to this rank's shards, by their index."""
         return {
-            region: (region.view(), positions, values)
+            index: (self._tracing.shards[index][1].view(), positions, values)
             for found in deltas
             for key, positions, values in found.by_shard()
-            for region in self._regions_by_key.get(key, ())
+            for index in self._indices_by_key.get(key, ())
         }
 
     @cached_property
-    def _regions_by_key(self) -> dict[int, list[Region]]:
+    def _indices_by_key(self) -> dict[int, list[int]]:
         found = defaultdict(list)
-        for shard, region in self._tracing.shards:
-            found[delta.shard_key(shard)].append(region)
+        for index, (shard, _) in enumerate(self._tracing.shards):
+            found[delta.shard_key(shard)].append(index)
         return found
 
     def digest_gradually(self, found: Digests) -> Iterator[None]:
         """Fills `found` from this rank's weights, and yields after every few milliseconds."""
         return self._digest(found, _CPU_SCAN_BYTES if self._is_cpu else _STEP_BYTES, {})
 
-    def _digest_at_once(self, known: Mapping[Region, str]) -> Digests:
+    def _digest_at_once(self, known: Mapping[int, str]) -> Digests:
         found = Digests(shards=[], opaque={})
         ranks.run_on_all_ranks(lambda: list(self._digest(found, _STEP_BYTES, known)))
         return found
 
-    def _digest(self, found: Digests, step: int, known: Mapping[Region, str]) -> Iterator[None]:
-        slots, regions = self._tracing.opaque, [region for _, region in self._tracing.shards]
-        views = (region.view() for region in regions if region not in known)
+    def _digest(self, found: Digests, step: int, known: Mapping[int, str]) -> Iterator[None]:
+        slots, shards = self._tracing.opaque, self._tracing.shards
+        views = (region.view() for at, (_, region) in enumerate(shards) if at not in known)
         tensors = chain((slot.tensor for slot in slots), views, self.state().values())
         every: list[str] = []
         for batch in in_batches(tensors, step):
             every += digests(batch)
             yield
         read = iter(every[len(slots) :])
-        found.shards = [known.get(region) or next(read) for region in regions] + list(read)
+        found.shards = [known.get(at) or next(read) for at in range(len(shards))] + list(read)
         found.opaque = {slot.name: digest for slot, digest in zip(slots, every, strict=False)}
         found.stale = self._tracing.stale()
 

@@ -6,7 +6,6 @@ holds values and not differences, so that applying it twice, or after a failure,
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
 
 import torch
 import xxhash
@@ -17,8 +16,6 @@ from sglang_bridge.weights import host_loops
 from sglang_bridge.weights.digest import host_digests, is_read_in_place
 from sglang_bridge.weights.host_loops import Change
 from sglang_bridge.weights.tensors import Tensors
-
-Key = TypeVar("Key")
 
 _PREFIX = "specroll.delta."
 _PARTS = ("table", "positions", "values")
@@ -75,7 +72,7 @@ def apply(changes: Iterable[Change]) -> None:
     host_loops.put(on_host)
 
 
-def apply_and_digest(changes: Mapping[Key, Change]) -> dict[Key, str]:
+def apply_and_digest(changes: Mapping[int, Change]) -> dict[int, str]:
     """Applies changes in host memory, and returns the digests that the same pass could read."""
     apply(change for change in changes.values() if not is_read_in_place(change[0]))
     large = {

@@ -70,7 +70,8 @@ def is_read_in_place(tensor: Tensor) -> bool:
 def host_digests(tensors: Sequence[Tensor], changes: Sequence[host_loops.Change] = ()) -> list[str]:
     """Returns `digests(tensors)`. With a change to each, it writes and reads back in one pass."""
     parts = [_as_grids([tensor]) for tensor in tensors]
-    summed = host_loops.grid_sums([grids[0] for grids, _ in parts], changes)
+    grids = [stacked[0] for stacked, _ in parts]
+    summed = host_loops.sums_after(grids, changes) if changes else host_loops.grid_sums(grids)
     return [
         xxhash.xxh3_64_hexdigest(sums.tobytes() + rest.numpy().tobytes(), seed=tensor.nbytes)
         for tensor, (_, rest), sums in zip(tensors, parts, summed, strict=True)

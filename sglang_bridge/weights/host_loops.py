@@ -1,10 +1,10 @@
 """Compiled loops that read weights in host memory once, where torch would need several passes."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
-from itertools import islice, pairwise, zip_longest
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,12 +14,13 @@ from torch import Tensor
 
 Array = NDArray[Any]
 Change = tuple[Tensor, Tensor, Tensor]
-"""A tensor, with flat positions in it and the values to write there."""
+"""A tensor, with ascending flat positions in it and the values to write there."""
 T = TypeVar("T")
 
 LEAST_BYTES = 2**20
 """Smaller tensors are left to torch, so that a process with no others need compile nothing."""
 _PIECE_BYTES = 8 * 2**20
+_CACHED_ROWS = 64
 _FLAGS = 4096
 _BYTE_NUMBERS = np.uint64(0x0001020304050607)
 """Times a word with a 1 in one byte, it has that byte's number in its top byte."""
@@ -43,10 +44,10 @@ def _threads(process: int, count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count)
 
 
-def _run(task: Callable[..., T], calls: Iterable[Sequence[object]]) -> list[T]:
+def _run(loop: Callable[..., T], calls: Iterable[Sequence[object]]) -> list[T]:
     """Runs all calls to their end even if one fails, so that none writes after the error."""
     threads = _threads(os.getpid(), torch.get_num_threads())
-    running = [threads.submit(task, *arguments) for arguments in calls]
+    running = [threads.submit(_compiled(loop), *arguments) for arguments in calls]
     wait(running)
     return [one.result() for one in running]
 
@@ -71,39 +72,17 @@ def _add_up(grid: Array, rows: Array) -> Array:
     return columns
 
 
-def _write_and_add_up(grid: Array, rows: Array, change: Sequence[object] | None) -> Any:
-    if change:
-        _compiled(_put)(*change)
-    return _compiled(_add_up)(grid, rows)
-
-
-def _in_pieces(change: Change, count: int, piece_bytes: int) -> Iterator[Sequence[object]]:
-    """Yields `_put`'s arguments for each of `count` pieces. The last takes the tensor's rest."""
-    flat, positions, values = (part.view(-1).numpy() for part in change)
-    starts = np.arange(count, dtype=positions.dtype) * (piece_bytes // flat.itemsize)
-    ranges = pairwise([*starts.tolist(), None])
-    cuts = pairwise([0, *np.searchsorted(positions, starts[1:]).tolist(), None])
-    for (start, stop), (first, end) in zip(ranges, cuts, strict=True):
-        yield flat[start:stop], positions[first:end], values[first:end], start
-
-
-def grid_sums(grids: Sequence[Tensor], changes: Sequence[Change] = ()) -> list[Array]:
-    """Returns the wrapping row sums and then the column sums of each `int64` matrix.
-
-    `changes` are to the tensors that the grids view. Each piece gets its own just before it is
-    read, while it is in the cache, and no position can reach into another piece.
-    """
+def grid_sums(grids: Sequence[Tensor]) -> list[Array]:
+    """Returns the wrapping row sums and then the column sums of each `int64` matrix."""
     found, calls, places = [], [], []
-    for grid, change in zip_longest(grids, changes):
+    for grid in grids:
         words, (height, width) = grid.numpy().view(np.uint64), grid.shape
         found.append(sums := np.zeros(height + width, np.uint64))
         step = _PIECE_BYTES // words[0].nbytes
-        starts = range(0, height, step)
-        pieces = _in_pieces(change, len(starts), step * words[0].nbytes) if change else ()
-        for start, piece in zip_longest(starts, pieces):
-            calls.append((words[start : start + step], sums[start:], piece))
+        for start in range(0, height, step):
+            calls.append((words[start : start + step], sums[start:]))
             places.append(sums[height:])
-    for place, columns in zip(places, _run(_write_and_add_up, calls), strict=True):
+    for place, columns in zip(places, _run(_add_up, calls), strict=True):
         place += columns
     return found
 
@@ -148,18 +127,46 @@ def overwrite(news: Sequence[Tensor], olds: Sequence[Tensor]) -> tuple[list[int]
         for new, old, own in zip(news, olds, starts, strict=True)
         for start in own
     )
-    positions, values = zip(*_run(_compiled(_overwrite), calls), strict=True)
+    positions, values = zip(*_run(_overwrite, calls), strict=True)
     lengths = map(len, positions)
     counts = [sum(islice(lengths, len(own))) for own in starts]
     all_positions, all_values = (np.concatenate(parts) for parts in (positions, values))
     return counts, torch.from_numpy(all_positions), torch.from_numpy(all_values)
 
 
-def _put(flat: Array, positions: Array, values: Array, offset: int) -> None:
+def _put(flat: Array, positions: Array, values: Array) -> None:
     for at in range(len(positions)):
-        flat[min(np.uint64(positions[at] - offset), np.uint64(len(flat) - 1))] = values[at]
+        flat[min(np.uint64(positions[at]), np.uint64(len(flat) - 1))] = values[at]
 
 
 def put(changes: Iterable[Change]) -> None:
     """Writes values at positions in integer tensors. One that is out of range means the last."""
-    _run(_compiled(_put), (call for change in changes for call in _in_pieces(change, 1, 0)))
+    _run(_put, ([part.view(-1).numpy() for part in change] for change in changes))
+
+
+def _put_and_add_up(
+    add_up: Callable[..., Array], grid: Array, flat: Array, positions: Array, values: Array
+) -> Array:
+    height, per_row = len(grid), grid.shape[1] * grid.itemsize // flat.itemsize
+    sums, at = np.zeros(height + grid.shape[1], np.uint64), 0
+    for row in range(0, height, _CACHED_ROWS):
+        below = row + _CACHED_ROWS
+        start, end = row * per_row, below * per_row if below < height else len(flat)
+        while at < len(positions) and positions[at] < end:
+            # A damaged position must not reach a row that has been read.
+            flat[np.uint64(max(positions[at], start))] = values[at]
+            at += 1
+        sums[height:] += add_up(grid[row:below], sums[row:])
+    return sums
+
+
+def sums_after(grids: Sequence[Tensor], changes: Sequence[Change]) -> list[Array]:
+    """Changes integer tensors, and returns the `grid_sums` of the grids that view them.
+
+    It reads a few rows back as soon as it has written them, while they are in the cache.
+    """
+    calls = (
+        (_compiled(_add_up), grid.numpy().view(np.uint64), *(t.view(-1).numpy() for t in change))
+        for grid, change in zip(grids, changes, strict=True)
+    )
+    return _run(_put_and_add_up, calls)

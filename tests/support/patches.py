@@ -17,6 +17,14 @@ def unset_staging_dir():
     del os.environ["SPECROLL_STAGING_DIR"]
 
 
+def use_the_host_loops():
+    """A tiny model's tensors are otherwise too small for them."""
+    from sglang_bridge.weights import host_loops
+
+    sums_after, host_loops.LEAST_BYTES = host_loops.sums_after, 1
+    host_loops.sums_after = lambda *arguments: _log("one-pass") or sums_after(*arguments)
+
+
 def verify_as_on_a_gpu():
     """Under coupled sampling, the plugin then draws for all nodes at once."""
     from sglang_bridge.cpu import sampling

@@ -66,6 +66,32 @@ def test_a_damaged_position_stays_inside_its_shard(position):
     assert memory[8:16].sum() == memory.sum() == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.float32], ids=str)
+def test_one_pass_writes_every_shard_and_digests_those_that_it_reads_in_place(dtype):
+    row = 4072 // dtype.itemsize
+    sizes = [row, 64 * row, 64 * row + 1, 150 * row + 7, row - 1]
+    held = [torch.randn(size).to(dtype) for size in sizes]
+    held += [torch.randn(9000).to(dtype)[1:], torch.randn(90, 100).to(dtype).t()]
+    wanted, changes = [tensor.contiguous().clone() for tensor in held], {}
+    for at, (view, new) in enumerate(zip(held, wanted, strict=True)):
+        is_changed = torch.rand(view.numel()) < 0.02
+        is_changed[[0, -1]] = True
+        bits = delta.as_integers(new).view(-1)
+        bits[is_changed] ^= 1
+        changes[at] = view, is_changed.nonzero()[:, 0].int(), bits[is_changed]
+    assert delta.apply_and_digest(changes) == dict(enumerate(digests(wanted[:4])))
+    assert digests(held) == digests(wanted)
+
+
+@pytest.mark.parametrize("position", [-(2**31), -1, 5, 200_000, 2**31 - 1])
+def test_no_damaged_position_is_written_after_its_row_was_read(position):
+    memory = torch.zeros(200_016)
+    shard, positions = memory[8:-8], torch.tensor([0, 150_000, position], dtype=torch.int32)
+    found = delta.apply_and_digest({0: (shard, positions, torch.ones(3))})
+    assert [found[0]] == digests([shard])
+    assert shard.sum() == memory.sum() >= 2
+
+
 def test_a_forked_process_has_threads_of_its_own():
     tensors = [torch.randn(2000)]
     found = digests(tensors)

@@ -8,6 +8,7 @@ import torch
 
 from sglang_bridge.protocol import DigestsQuery, WeightDigests
 from sglang_bridge.weights.broadcast import Group
+from tests.support import patches
 from tests.support.tiny import parameters, perturb
 from tests.support.trainers import on_ranks
 from tests.sync.test_sources import under_fsdp2
@@ -117,6 +118,19 @@ def test_a_delta_that_is_not_finite_is_refused_each_time(engine, bad, deltas_bef
 
 
 def test_a_damaged_delta_is_caught_and_repaired(engine, monkeypatch):
+    damage_and_repair(engine, monkeypatch)
+
+
+def test_a_delta_that_is_read_back_as_it_is_written_is_proved_too(qwen3, start_engine, monkeypatch):
+    engine = start_engine(qwen3, setup=patches.use_the_host_loops)
+    weights, policy = damage_and_repair(engine, monkeypatch)
+    (report,) = verified(weights, target=nudge(policy, 0.02, 2))
+    assert report.sent_bytes < 0.1 * size_of(policy)
+    engine.assert_serves(policy)
+    assert engine.log.read_text().count("one-pass") == 2
+
+
+def damage_and_repair(engine, monkeypatch):
     weights, policy = WeightSync([engine.url], delta=True), perturb(engine.tiny.load())
     verified(weights, target=policy)
     send = PluginUpdater.send
@@ -134,6 +148,7 @@ def test_a_damaged_delta_is_caught_and_repaired(engine, monkeypatch):
     (report,) = verified(weights, target=nudge(policy, 0.02, 1))
     assert report.sent_bytes == size_of(policy)
     engine.assert_serves(policy)
+    return weights, policy
 
 
 def count_passes(url, tiny, transport):
@@ -182,7 +197,7 @@ def test_staged_files_are_overwritten_until_they_are_closed(engine):
 def scan_a_tensor_at_a_time():
     from sglang_bridge.plugin import live_model, scans
 
-    live_model._STEP_BYTES_ON_CPU, scans._SLICE_S = 1, 0
+    live_model._CPU_SCAN_BYTES, scans._SLICE_S = 1, 0
 
 
 def test_digests_come_in_slices_and_never_mix_two_models(qwen3, start_engine):
