@@ -37,10 +37,10 @@ def join_group(join_request: JoinGroup) -> None:
         raise
 
 
-def release_buffer() -> None:
-    """Frees the memory into which a push's broadcasts were received."""
+def release_gpu_buffer() -> None:
+    """Frees the GPU memory into which a push's broadcasts were received."""
     if _group:
-        _group.release_buffer()
+        _group.release_gpu_buffer()
 
 
 def fetch(bucket: WeightBucket) -> Tensors:

@@ -166,7 +166,7 @@ def _update_weights(original: Hook, manager: Any, request: Any) -> WeightDigests
         manager.record_weight_version_after_update(request.weight_version)
     digests = _verify(manager, push, update.expected_digests)
     staged.release(keep_mapped=not digests.unverified)
-    receiver.release_buffer()
+    receiver.release_gpu_buffer()
     return digests
 
 

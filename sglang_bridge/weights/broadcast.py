@@ -159,8 +159,10 @@ class Group:
             self._relay(tensors)
         return tensors
 
-    def release_buffer(self) -> None:
-        self._buffer = None
+    def release_gpu_buffer(self) -> None:
+        """A host buffer stays for the next push, whose pause new pages would lengthen."""
+        if self.join_request.backend == "nccl":
+            self._buffer = None
 
     def abort(self) -> None:
         """Aborts an NCCL group without waiting for a peer that may be gone."""
