@@ -2,12 +2,15 @@
 
     python -m benchmarks.logged_saving CONFIG DRAFT [--rounds N] [--batch N] [--tokens N]
 
-Three reproducible CPU engines take turns: with no draft, with a chain of 3 steps, and with adaptive
-steps. They sample the very same episodes, so no time has to be scaled to a number of tokens. It
-exits with 1 if a logged time differs from the measured one by more than its target.
+Three reproducible CPU engines run: with no draft, with a chain of 3 steps, and with adaptive steps.
+They sample the very same episodes, so no time has to be scaled to a number of tokens. They run at
+once, each on a third of one core, because a shared machine's speed drifts by more than a draft
+saves. It exits with 1 if a logged time differs from the measured one by more than its target.
 """
 
 import asyncio
+import os
+import subprocess
 import sys
 import tempfile
 import time
@@ -31,25 +34,52 @@ ARMS = {
     "fixed": {"draft_steps": 3},
     "adaptive": {"draft_steps": 7, "adaptive_steps": True},
 }
+CORE = {max(os.sched_getaffinity(0))}
+BUSY_LOOP = f"import os\nwhile os.getppid() == {os.getpid()}: pass"  # ends if this is killed
+
+
+def pin(engine):
+    for process in engine.processes():
+        for thread in process.threads():
+            os.sched_setaffinity(thread.id, CORE)
+
+
+async def race(rollouts):
+    """Returns the seconds of each rollout. A busy loop takes over the share of one that ends."""
+
+    async def timed(rollout):
+        started = time.perf_counter()
+        await rollout
+        took_s = time.perf_counter() - started
+        loop = subprocess.Popen([sys.executable, "-c", BUSY_LOOP])
+        loops.enter_context(loop)
+        loops.callback(loop.kill)
+        os.sched_setaffinity(loop.pid, CORE)
+        return took_s
+
+    with ExitStack() as loops:
+        return await asyncio.gather(*map(timed, rollouts))
 
 
 def measure(config, engines, options):
     """Returns each arm's seconds, and those that it logs as saved, by round."""
     task, sizes = Task.load(config), {"samples_per_prompt": 1, "workers": 0}
     sizes["max_response_tokens"] = options.tokens or config.rollout.max_response_tokens
-    settings = config.rollout.model_copy(update=sizes)
-    manager = RolloutManager(local_folder(config.model_name), settings, tools=task.tools)
+    settings, model = config.rollout.model_copy(update=sizes), local_folder(config.model_name)
+    managers = {
+        one.url: RolloutManager(model, settings, tools=task.tools) for one in engines.values()
+    }
     watches, seconds, logged = defaultdict(SpeedupWatch), defaultdict(list), defaultdict(list)
     for number in range(1 + options.rounds):
         prompts = task.prompts[::-1][number * options.batch :][: options.batch]
-        for arm, engine in list(engines.items())[:: -1 if number % 2 else 1]:
-            started = time.perf_counter()
-            asyncio.run(manager.rollout([engine.url], prompts, seed=number))
-            took_s = time.perf_counter() - started
+        rollouts = [one.rollout([url], prompts, seed=number) for url, one in managers.items()]
+        for (arm, engine), took_s in zip(engines.items(), asyncio.run(race(rollouts)), strict=True):
             _, saved_s, _ = watches[arm].observe([engine.handshake()], took_s)
             if number:  # the first round compiles grammars and warms up
                 seconds[arm].append(took_s)
                 logged[arm].append(saved_s)
+                saving = "" if saved_s is None else f", and it logs {saved_s:.1f} s as saved"
+                print(f"Round {number}, {arm}: {took_s:.1f} s{saving}", flush=True)
     return seconds, logged
 
 
@@ -68,6 +98,7 @@ def main():
         for arm, spec in ARMS.items():
             engine = Engine(pair, Path(logs, arm), reproducible=True, **spec)
             engines[arm] = running.enter_context(closing(engine))
+            pin(engine)
         seconds, logged = measure(config, engines, options)
     plain, errors = seconds.pop("none"), {}
     print(f"With no draft, the rollouts took {sum(plain):.1f} s.")
