@@ -70,7 +70,7 @@ class _RowCosts:
 
     def __init__(self) -> None:
         self._fitted: np.ndarray = np.zeros((0, len(_PRIORS) + 1))
-        """A triangle with the same least squares as the earlier steps."""
+        """A triangle with the same least squares as the earlier steps, less each reading's mean."""
 
     def plain_s(
         self, sizes: np.ndarray, widths: np.ndarray, contexts: np.ndarray, target_s: np.ndarray
@@ -79,10 +79,13 @@ class _RowCosts:
         terms = _terms(sizes, widths, contexts)
         # Divided by the time, so that small batches are fitted as closely as large ones.
         table = np.column_stack([terms, target_s]) / target_s[:, None]
-        table = np.vstack([_KEPT_AT_A_READING * self._fitted, table])
-        self._fitted = np.asarray(np.linalg.qr(table, mode="r"))
-        norms = np.linalg.norm(self._fitted, axis=0).clip(min=1e-9)
-        table = np.vstack([self._fitted / norms, np.diag([*_PRIORS, 0])])
+        # Only how a reading's steps differ is kept, or a later slowdown would be charged to rows.
+        level = table.mean(axis=0)
+        kept = np.vstack([_KEPT_AT_A_READING * self._fitted, table - level])
+        self._fitted = np.asarray(np.linalg.qr(kept, mode="r"))
+        table = np.vstack([self._fitted, len(table) ** 0.5 * level])
+        norms = np.linalg.norm(table, axis=0).clip(min=1e-9)
+        table = np.vstack([table / norms, np.diag([*_PRIORS, 0])])
         costs = nnls(table[:, :-1], table[:, -1])[0] / norms[:-1]
         # As a share of the measured time, which follows any change in the machine's speed.
         return np.asarray(target_s * (_terms(sizes, 1, contexts) @ costs) / (terms @ costs))

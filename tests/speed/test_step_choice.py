@@ -158,6 +158,21 @@ def test_at_a_fixed_depth_a_few_plain_passes_tell_what_draft_tokens_cost(
     assert meter.take().plain == pytest.approx(2 * sum(cost_s(1, n) for n in contexts), rel=0.03)
 
 
+@pytest.mark.parametrize("slowdown", [0.5, 2.3])
+def test_a_change_in_the_machines_speed_is_not_taken_for_the_cost_of_rows(slowdown):
+    def cost_s(size, width):
+        return (50 + size * (9 + 2 * width)) / 1e3
+
+    meter, sizes = SavingsMeter(), [16] * 18 + [*range(15, 3, -1)]
+    for scale, widths in [(1, (1, 3, 4))] * 4 + [(slowdown, (6,))] * 2:
+        for step, size in enumerate(sizes):
+            width = widths[step % len(widths)]
+            accepted = dict.fromkeys(range(size), 0)
+            meter.add(accepted, scale * cost_s(size, width), 0, width, 500 * size)
+        plain_s = scale * sum(cost_s(size, 1) for size in sizes)
+        assert meter.take().plain == pytest.approx(plain_s, rel=0.02)
+
+
 def test_a_plain_step_would_mask_and_sample_one_token_of_each_request():
     """The target's pass takes a second at any width, and each token's mask a quarter of one."""
     meter = SavingsMeter()
